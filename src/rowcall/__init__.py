@@ -1,0 +1,50 @@
+"""Run a trained model over rows: in a process, behind a port or over files."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelError, Overloaded, RowcallError
+
+# ONNX Runtime reads this once, when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeadlineExceeded",
+    "Engine",
+    "EngineClosed",
+    "InvalidInput",
+    "Model",
+    "ModelError",
+    "Overloaded",
+    "RowcallError",
+    "Signature",
+    "TensorSpec",
+    "load",
+]
+
+# Imported on first use, so that `import rowcall` and `rowcall --help` do not pay for NumPy.
+_HOMES = {
+    "Engine": "rowcall.engine",
+    "Model": "rowcall.models",
+    "Signature": "rowcall.tensors",
+    "TensorSpec": "rowcall.tensors",
+    "load": "rowcall.models",
+}
+
+if TYPE_CHECKING:
+    from rowcall.engine import Engine
+    from rowcall.models import Model, load
+    from rowcall.tensors import Signature, TensorSpec
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rowcall' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

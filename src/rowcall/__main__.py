@@ -1,0 +1,3 @@
+from rowcall.cli import main
+
+main()

@@ -1,0 +1,25 @@
+"""The errors, sorted by whose fault they are."""
+
+
+class RowcallError(Exception):
+    """The base of every error that rowcall raises on purpose."""
+
+
+class InvalidInput(RowcallError, ValueError):
+    """The caller's fault: the same call will fail again."""
+
+
+class ModelError(RowcallError):
+    """The model's fault: it did not load, raised, or broke its own signature."""
+
+
+class Overloaded(RowcallError):
+    """The queue is full. The request was not accepted and may be sent again."""
+
+
+class DeadlineExceeded(RowcallError, TimeoutError):
+    """The request's timeout passed before its answer was ready."""
+
+
+class EngineClosed(RowcallError):
+    """The engine was closed before the request was answered."""

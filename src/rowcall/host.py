@@ -1,0 +1,44 @@
+"""What the machine gives this process."""
+
+import ctypes
+import math
+import os
+import sys
+from pathlib import Path
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may keep busy: its affinity, capped by its cgroup's quota."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return max(1, math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The tightest CPU quota on this process's cgroup and its ancestors, for cgroups v1 and v2."""
+    quotas = [math.inf]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container may see its own group at the mount's root, whatever path is listed.
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            fields = " ".join(_read(folder / name) for name in files).split()
+            if len(fields) == 2 and fields[0].isdigit():
+                quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas)
+
+
+def release_memory() -> None:
+    """Hand freed pages back. glibc otherwise keeps what loading a model used, which is twice its size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,19 @@
+"""Signatures, the input check, and taking and joining rows."""
+
+from rowcall.tensors.casting import cast
+from rowcall.tensors.rows import join_rows, row_count, size_in_bytes, take_rows
+from rowcall.tensors.signature import Array, Signature, Tensors, TensorSpec, listed, shape_text
+
+__all__ = [
+    "Array",
+    "Signature",
+    "TensorSpec",
+    "Tensors",
+    "cast",
+    "join_rows",
+    "listed",
+    "row_count",
+    "shape_text",
+    "size_in_bytes",
+    "take_rows",
+]

@@ -1,0 +1,93 @@
+"""Conversion between element types that loses nothing but float rounding, or refuses."""
+
+import reprlib
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowcall.errors import InvalidInput
+
+_EXACT_IN_A_DOUBLE = 2**53
+
+
+def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+    """`value` as an array of `dtype`, or an object array for `str` and `bytes`. `what` names it in errors."""
+    if type(value) is np.ndarray and value.dtype is dtype and dtype.itemsize:
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidInput(f"{what}: expected {dtype.name} values, got masked ones")
+    try:
+        if dtype.kind in "US":
+            # Straight to objects: NumPy's own string types drop trailing zero bytes.
+            return _strings(np.asarray(value, dtype=object), str if dtype.kind == "U" else bytes, what)
+        array = np.asarray(value)
+        if array.dtype.kind == "O" or (array.dtype.kind == "f" and dtype.kind in "iu"):
+            array = _unboxed(value, array, dtype)
+    except InvalidInput:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InvalidInput(f"{what}: expected an array of {dtype.name}: {error}") from None
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "biuf" and array.size:
+        odd = (v for v in array.flat if not isinstance(v, float | int) or abs(v) >= 2**63)
+        _refuse(what, dtype.name, next(odd, array.flat[0]))
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if array.size and (lost := _lost(array, converted)).any():
+            _refuse(what, dtype.name, array[lost].flat[0])
+    return converted
+
+
+def _unboxed(value: object, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python numbers as a plain array. NumPy's own guess sends [2**63, 1] through floats."""
+    if array.dtype.kind == "f" and not isinstance(value, list | tuple):
+        return array
+    boxed = np.asarray(value, dtype=object)
+    if dtype.kind in "iu" and all(isinstance(v, int) for v in boxed.flat):
+        limits = np.iinfo(dtype)
+        if all(limits.min <= v <= limits.max for v in boxed.flat):
+            return boxed.astype(dtype)
+    return np.array(boxed.tolist()) if boxed.size else array
+
+
+def _lost(array: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:
+    """Where `converted` differs from `array` by more than float rounding."""
+    lost: NDArray[np.bool_]
+    if converted.dtype.kind == "f":
+        lost = np.isinf(converted) & np.isfinite(array)
+        if array.dtype.kind in "iu" and array.itemsize == 8:
+            # Integers this large are identifiers, not measurements: rounding makes two of them one.
+            huge = np.abs(array.astype(np.float64)) >= _EXACT_IN_A_DOUBLE
+            lost = lost | (huge & (converted.astype(array.dtype) != array))
+    else:
+        lost = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+        if array.dtype.kind == "f":
+            # From here up a float cannot tell neighbouring integers apart, so digits may be gone already.
+            lost = lost | (np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1))
+    return np.asarray(lost)
+
+
+def _strings(array: NDArray[Any], kind: type, what: str) -> NDArray[Any]:
+    items = array.ravel().tolist()
+    if set(map(type, items)) <= {kind} and (kind is bytes or all(map(str.isascii, items))):
+        return array
+    converted = np.empty(len(items), dtype=object)
+    for index, item in enumerate(items):
+        if not isinstance(item, str | bytes):
+            _refuse(what, kind.__name__, item)
+        try:
+            encoded = item.encode() if isinstance(item, str) else bytes(item)
+            converted[index] = encoded if kind is bytes else encoded.decode()
+        except UnicodeError:
+            _refuse(what, "valid UTF-8", item)
+    return converted.reshape(array.shape)
+
+
+def _refuse(what: str, expected: str, value: object) -> NoReturn:
+    if isinstance(value, np.generic):
+        kind, value = value.dtype.type.__name__.rstrip("_"), value.item()
+    else:
+        kind = type(value).__name__
+    raise InvalidInput(f"{what}: expected {expected}, got the {kind} value {reprlib.repr(value)}")

@@ -1,0 +1,39 @@
+"""Rows lie along axis 0 of every tensor of a request."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors.signature import Array, Tensors, shape_text
+
+
+def row_count(tensors: Tensors) -> int:
+    """The number of rows, which all the tensors must share."""
+    rows = -1
+    for array in tensors.values():
+        if not array.ndim or (rows >= 0 and len(array) != rows):
+            shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in tensors.items())
+            raise InvalidInput(f"expected the same number of rows in every input, got {shapes}")
+        rows = len(array)
+    return max(rows, 0)
+
+
+def take_rows(tensors: Tensors, rows: slice | Sequence[int] | Array) -> Tensors:
+    """Some rows of every tensor: views for a slice, copies otherwise."""
+    return {name: array[rows] for name, array in tensors.items()}
+
+
+def join_rows(parts: Sequence[Tensors]) -> Tensors:
+    """The rows of all the parts, in order, in new arrays."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def size_in_bytes(tensors: Tensors) -> int:
+    """Roughly the memory that the tensors hold, the text of their strings included."""
+    size = 0
+    for array in tensors.values():
+        size += array.nbytes
+        if array.dtype.hasobject:
+            size += sum(map(len, array.ravel().tolist()))
+    return size

@@ -1,0 +1,115 @@
+"""What a model takes and gives, and the check of a request against it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors.casting import cast
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+
+def shape_text(shape: Sequence[int | None] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """One tensor of a signature.
+
+    `dtype` is a NumPy number or bool type, or `str` or `bytes` for an object array of those. In `shape`,
+    None (or -1) is a free axis; a `shape` of None leaves the rank free too.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+    def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
+        resolved = np.dtype(dtype)
+        if resolved.kind not in "biufUST":
+            raise InvalidInput(f"tensor {name!r}: expected a number type, bool, str or bytes, got {resolved}")
+        if resolved.kind in "UST":
+            resolved = np.dtype(bytes if resolved.kind == "S" else str)
+        axes = None if shape is None else tuple(None if n is None or n < 0 else int(n) for n in shape)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "dtype", resolved.newbyteorder("="))
+        object.__setattr__(self, "shape", axes)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype.name} {shape_text(self.shape)}"
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.kind in "US"
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether axis 0 is free, and so may count rows."""
+        return self.shape is None or self.shape[:1] == (None,)
+
+    def check(self, value: object) -> Array:
+        """`value` as an array of this type and shape, with no value changed. It may share its memory."""
+        array = cast(value, self.dtype, f"input {self.name!r}")
+        expected, shape = self.shape, array.shape
+        # The first test settles the usual case, in which only the row axis is free, without a loop.
+        if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):
+            return array
+        if len(shape) == len(expected) and all(e in (None, n) for e, n in zip(expected, shape, strict=True)):
+            return array
+        hint = f"; one row has shape {shape_text((1, *shape))}" if (None, *shape) == expected else ""
+        raise InvalidInput(
+            f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Signature:
+    """A model's inputs and outputs, each in order."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def __init__(self, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> None:
+        for side, specs in (("inputs", tuple(inputs)), ("outputs", tuple(outputs))):
+            if not all(isinstance(spec, TensorSpec) for spec in specs):
+                raise InvalidInput(f"a signature's {side} must be TensorSpec objects, got {listed(specs)}")
+            if len({spec.name for spec in specs}) < len(specs):
+                raise InvalidInput(f"a signature's {side} repeat a name: {listed(s.name for s in specs)}")
+            object.__setattr__(self, side, specs)
+        if not self.outputs:
+            raise InvalidInput("a signature needs at least one output")
+
+    def check(self, inputs: object) -> Tensors:
+        """A request's inputs in signature order, each checked. A bare array serves a one-input model."""
+        specs = self.inputs
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            if len(specs) != 1:
+                raise InvalidInput(f"expected a dict of the inputs {listed(s.name for s in specs)}")
+            return {specs[0].name: specs[0].check(inputs)}
+        checked = {}
+        for spec in specs:
+            if spec.name not in inputs or len(inputs) != len(specs):
+                raise InvalidInput(
+                    f"expected the inputs {listed(s.name for s in specs)}, got {listed(inputs)}"
+                )
+            checked[spec.name] = spec.check(inputs[spec.name])
+        return checked
+
+    def select(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:
+        """The names of the outputs that a request asks for, each once. Naming none means all."""
+        known = tuple(spec.name for spec in self.outputs)
+        names = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs or ()))
+        for name in names:
+            if name not in known:
+                raise InvalidInput(f"unknown output {name!r}: the model has {listed(known)}")
+        return names or known
