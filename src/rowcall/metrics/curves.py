@@ -1,0 +1,119 @@
+"""ROC and precision-recall curves, from counts of rows at each score."""
+
+import numpy as np
+
+from rowcall.tensors import Array
+
+_MAGNITUDE = np.int64(2**63 - 1)
+
+
+def exact_limit(curves: int) -> int:
+    """How many distinct scores each of a model's curves keeps apart."""
+    return max(1_000_000 // curves, 1_000)
+
+
+def score_keys(scores: Array) -> Array:
+    """Integers that order and tie as the doubles do."""
+    bits = np.ascontiguousarray(scores).view(np.int64)
+    return np.where(bits < 0, -(bits & _MAGNITUDE), bits)
+
+
+def probability_keys(probabilities: Array) -> Array:
+    """As `score_keys`, but as fine near 1 as near 0, so that confident rows stay apart when binned."""
+    upper = probabilities > 0.5
+    from_half = score_keys(np.where(upper, 1 - probabilities, probabilities)) - np.float64(0.5).view(np.int64)
+    return np.where(upper, -from_half, from_half)
+
+
+class Curve:
+    """Counts of negative and positive rows for each key.
+
+    Past `limit` distinct keys, the keys lose the fewest low bits that bring them within it. That number
+    only grows with more rows and is a function of the set of keys, so every sharding ends in the same bins.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._shift = 0
+        # A run is keys in order, their counts as [negatives, positives], and how many bits the keys lost.
+        self._runs: list[tuple[Array, Array, int]] = []
+        self._fresh: list[tuple[Array, Array]] = []
+        self._waiting = 0
+
+    def add(self, keys: Array, positive: Array) -> None:
+        self._fresh.append((keys, positive))
+        self._wait(len(keys))
+
+    def merge(self, other: "Curve") -> None:
+        # Sharing is safe: no array is changed once it is stored.
+        self._fresh += other._fresh
+        self._runs += other._runs
+        self._shift = max(self._shift, other._shift)
+        self._wait(other._waiting + sum(len(keys) for keys, _, _ in other._runs))
+
+    def _wait(self, entries: int) -> None:
+        # An array's own overhead counts too, or batches of one row would pile up.
+        self._waiting += entries + 16
+        if self._waiting > self._limit:
+            self._settle()
+
+    def _settle(self) -> Array:
+        """Fold everything into one run, and return its counts."""
+        if self._fresh:
+            keys, positive = map(np.concatenate, zip(*self._fresh, strict=True))
+            for side, chosen in enumerate((keys[~positive], keys[positive])):
+                values, times = np.unique(chosen >> self._shift, return_counts=True)
+                counts = np.zeros((2, len(values)), np.int64)
+                counts[side] = times
+                self._runs.append((values, counts, self._shift))
+        if len(self._runs) > 1:
+            keys = np.concatenate([keys >> (self._shift - shift) for keys, _, shift in self._runs])
+            order = np.argsort(keys, kind="stable")
+            keys = keys[order]
+            if np.count_nonzero(changes := (keys[1:] ^ keys[:-1]).view(np.uint64)) >= self._limit:
+                # Neighbours stay apart while the highest bit in which they differ is kept.
+                lost = int(np.partition(changes, -self._limit)[-self._limit]).bit_length()
+                keys >>= lost
+                self._shift += lost
+            starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+            counts = np.concatenate([counts for _, counts, _ in self._runs], axis=1).take(order, axis=1)
+            self._runs = [(keys[starts], np.add.reduceat(counts, starts, axis=1), self._shift)]
+        self._fresh, self._waiting = [], 0
+        return self._runs[0][1]
+
+    def _steps(self) -> tuple[Array, Array, Array, Array]:
+        """From the highest score down: negatives, positives, and the running totals of each."""
+        negatives, positives = self._settle()[:, ::-1].astype(np.float64)
+        return negatives, positives, negatives.cumsum(), positives.cumsum()
+
+    @property
+    def has_both_sides(self) -> bool:
+        return bool(self._settle().any(axis=1).all())
+
+    def roc_auc(self) -> tuple[float, float]:
+        """The area, in which a tie counts half, and the most that binning can have moved it."""
+        negatives, positives, false, true = self._steps()
+        pairs = false[-1] * true[-1]
+        area = (negatives * (true - positives / 2)).sum() / pairs
+        return float(area), float((negatives * positives).sum() / 2 / pairs) if self._shift else 0.0
+
+    def average_precision(self) -> tuple[float, float]:
+        """The value, in which tied rows are taken at once, and the most that binning can have moved it."""
+        negatives, positives, false, true = self._steps()
+
+        def average(hits: Array, misses: Array) -> float:
+            return float((positives * hits / np.maximum(hits + misses, 1)).sum() / true[-1])
+
+        value = average(true, false)
+        if not self._shift:
+            return value, 0.0
+        best, worst = average(true, false - negatives), average(true - positives + 1, false)
+        return value, max(best - value, value - worst)
+
+    def outline(self, points: int = 400) -> tuple[Array, Array, Array]:
+        """False positive rate, recall and precision at enough thresholds to draw the curves."""
+        _, _, false, true = self._steps()
+        fall_out, recall = false / false[-1], true / true[-1]
+        reached = np.searchsorted(fall_out + recall, np.linspace(0, 2, points))
+        kept = np.unique(np.concatenate([reached, np.maximum(reached - 1, 0)]))
+        return fall_out[kept], recall[kept], (true / (true + false))[kept]

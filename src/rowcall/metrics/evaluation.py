@@ -1,0 +1,280 @@
+"""The running state of one model's evaluation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.metrics.formulas import Formula, Outcome, Scope, default_names, formula
+from rowcall.metrics.labels import Label, abridged, as_matrix, distinct, in_order, unboxed
+from rowcall.metrics.options import Metric, Options, RowLoss
+from rowcall.metrics.page import MOST_CURVES, Figures, figures
+from rowcall.metrics.reader import Batch, Reader, good_batches
+from rowcall.metrics.report import Report
+from rowcall.metrics.significance import wilson_interval
+from rowcall.metrics.tallies import OWN, Extremes, Key, Own, Rows, Tallies, feed
+from rowcall.metrics.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
+from rowcall.tensors import Array, Tensors, TensorSpec
+
+MOST_GROUPS = 10_000
+
+
+class Evaluation:
+    """Takes batches of outputs and labels, merges with others made alike, and gives a `Report`.
+
+    It pickles, and the report has the same bits however the rows were batched, sharded and merged.
+    `classes` are the model's own. `page` also gathers what `Report.html` draws. One thread at a time.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[TensorSpec],
+        classes: Sequence[object] | None = None,
+        options: Options | None = None,
+        *,
+        page: bool = False,
+    ) -> None:
+        options = options or Options()
+        self.skipped = 0  # A job adds the rows that it drops itself.
+        self._page = page
+        self._named = _by_name(options.metrics)
+        self._own = {name: m for name, m in self._named.items() if not isinstance(m, Formula)}
+        kinds = {m.kind for m in self._named.values() if isinstance(m, Formula)}
+        self.reader = Reader(outputs, classes, options, kinds if self._named else None)
+        if task := self.reader.foresee(label_width=1):
+            self._check(task)
+        # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
+        self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
+        self._grouped = False
+        self._for_page = Tallies()
+        self._worst: defaultdict[str, Extremes] = defaultdict(Extremes)
+
+    def update(
+        self,
+        outputs: Tensors,
+        labels: Array,
+        *,
+        groups: Array | None = None,
+        dataset: str | None = None,
+        source: str = "",
+        positions: Array | int | None = None,
+        skip_bad: bool = False,
+    ) -> None:
+        """Count a batch. A bad row raises `BadRow` with nothing counted, or with `skip_bad` is left out.
+
+        `source` and `positions` (each row's number there, or the first's) name the worst rows.
+        """
+        if groups is not None and (len(groups) != len(labels) or groups.size != len(labels)):
+            raise InvalidInput(f"--by: expected one value for each of {len(labels)} rows, got {groups.size}")
+        batches, kept = good_batches([self.reader], [outputs], labels, skip_bad)
+        if batches:
+            places = row_numbers(self.reader.rows + self.skipped if positions is None else positions, kept)
+            self.count(batches[0], None if groups is None else groups[kept], dataset, source, places)
+        self.skipped += len(labels) - len(kept)
+
+    def count(
+        self, batch: Batch, groups: Array | None, dataset: str | None, source: str, places: Array
+    ) -> None:
+        """The second half of `update`, for a batch that this evaluation's reader has passed."""
+        task = batch.task
+        self._check(task)
+        self.reader.observe(batch)
+        keys = dict.fromkeys(Key(OWN, name) for name in self._own)
+        for reading in self.reader.readings:
+            for metric in self._formulas(task, reading).values():
+                keys |= dict.fromkeys(metric.keys(task, reading))
+        feeds = {key: feed(key, batch, self._own) for key in keys}
+        self._grouped |= groups is not None
+        for group, rows, size in _split(groups, batch.rows):
+            self._cells[dataset, group].add(feeds, rows, size)
+        self._check_groups()
+        if self._page:
+            drawn = {key for reading in self.reader.readings for key in _page_keys(task, reading)}
+            feeds = {key: feed(key, batch, self._own) for key in drawn - keys.keys()}
+            self._for_page.add(feeds, slice(None), batch.rows)
+            for reading in self.reader.readings:
+                view = batch.view(reading)
+                self._worst[reading].add(view.severity, source, places, view.describe)
+
+    def merge(self, other: "Evaluation") -> "Evaluation":
+        """Take in the rows of `other`, which stays as it is. Returns this one, to suit a reduce."""
+        if (list(self._named), self._page) != (list(other._named), other._page):
+            raise InvalidInput("expected to merge evaluations of the same metrics and options")
+        self.reader.merge(other.reader)
+        self.skipped += other.skipped
+        self._grouped |= other._grouped
+        for place, tallies in other._cells.items():
+            self._cells[place].merge(tallies)
+        self._check_groups()
+        self._for_page.merge(other._for_page)
+        for reading, worst in other._worst.items():
+            self._worst[reading].merge(worst)
+        return self
+
+    def report(self) -> Report:
+        task, readings = self.reader.task, self.reader.readings
+        if task is None:
+            raise no_rows(self.skipped)
+        reading = readings[0] if readings else ""
+        whole = _merged(self._cells.values())
+        tallies = whole.by_key | self._for_page.by_key
+        scope = (
+            _scope(task, whole.rows, tallies) if reading not in ("", VALUES) else Scope(whole.rows, (), None)
+        )
+        by_dataset, by_group = defaultdict(list), defaultdict(list)
+        for (dataset, group), cell in self._cells.items():
+            if dataset is not None:
+                by_dataset[dataset].append(cell)
+            if self._grouped:
+                by_group[group].append(cell)
+
+        def parts(cells: dict[Any, list[Tallies]]) -> dict[Any, Report]:
+            return {name: self._part(task, _merged(cells[name]), scope) for name in in_order(cells)}
+
+        report = self._part(task, whole, scope)
+        notes = self.reader.notes()
+        if scope.positive is not None:
+            cut = task.options.threshold
+            rule = "" if cut is None else f", predicted from a probability of {cut:g} up"
+            notes.append(f"The positive class is {scope.positive!r}{rule}.")
+        if self.skipped:
+            notes.append(f"Bad rows left out: {self.skipped:,}.")
+        return replace(
+            report,
+            skipped=self.skipped,
+            notes=(*notes, *report.notes),
+            groups=parts(by_group),
+            datasets=parts(by_dataset),
+            _figures=self._figures(task, reading, scope, tallies) if self._page else None,
+        )
+
+    def _formulas(self, task: Task, reading: str) -> dict[str, Formula]:
+        if not self._named:
+            return {name: formula(name) for name in default_names(task, reading)}
+        kind = VALUES if reading == VALUES else CLASSES
+        return {name: m for name, m in self._named.items() if isinstance(m, Formula) and m.kind == kind}
+
+    def _check(self, task: Task) -> None:
+        for name, metric in self._named.items():
+            if isinstance(metric, Formula) and metric.needs_scores:
+                task.require_scores(f"the metric {name!r}")
+
+    def _check_groups(self) -> None:
+        if len(self._cells) > MOST_GROUPS and len({group for _, group in self._cells}) > MOST_GROUPS:
+            raise InvalidInput(
+                f"--by: expected a column of at most {MOST_GROUPS:,} different values, got more"
+            )
+
+    def _part(self, task: Task, tallies: Tallies, scope: Scope) -> Report:
+        scope = scope._replace(rows=tallies.rows)
+        readings = self.reader.readings
+        outcomes = {}
+        for name, metric in (self._named or self._formulas(task, readings[0])).items():
+            if isinstance(metric, Formula):
+                keys = metric.keys(task, VALUES if metric.kind == VALUES else readings[0])
+                outcomes[name] = metric.compute(scope, *(tallies.by_key[key] for key in keys))
+            else:
+                tally = tallies.by_key[Key(OWN, name)]
+                outcomes[name] = Outcome(
+                    tally.result() if isinstance(tally, Own) else tally.sum.mean(scope.rows)
+                )
+        remarks = {name: outcome.remark for name, outcome in outcomes.items() if outcome.remark}
+        undefined = {name: remark for name, remark in remarks.items() if outcomes[name].value is None}
+        has_accuracy = "accuracy" in outcomes and "accuracy" not in self._own
+        return Report(
+            rows=scope.rows,
+            metrics={name: outcome.value for name, outcome in outcomes.items()},
+            undefined=undefined,
+            error_bounds={name: o.error_bound for name, o in outcomes.items() if o.error_bound},
+            accuracy_interval=wilson_interval(outcomes["accuracy"].value, scope.rows)
+            if has_accuracy
+            else None,
+            classes=scope.classes,
+            positive=scope.positive,
+            scores=readings[0] if readings[:1] in ([PROBABILITIES], [LOGITS]) else None,
+            notes=tuple(
+                f"{name}{' is undefined' * (name in undefined)}: {r}." for name, r in remarks.items()
+            ),
+        )
+
+    def _figures(self, task: Task, reading: str, scope: Scope, tallies: dict[Key, Any]) -> Figures:
+        drawn = {key.measure: tallies[key] for key in _page_keys(task, reading)}
+        size = "Absolute error" if reading == VALUES else "Log loss" if task.score_output else ""
+        return figures(
+            scope.classes, drawn.get("pairs"), drawn.get("curves"), self._worst[reading].listed(), size
+        )
+
+
+def no_rows(skipped: int) -> InvalidInput:
+    return InvalidInput(
+        f"no rows to judge: {f'all {skipped:,} were bad' if skipped else 'the data is empty'}"
+    )
+
+
+def row_numbers(positions: Array | int, kept: Array) -> Array:
+    numbers: Array = positions[kept] if isinstance(positions, np.ndarray) else kept + positions
+    return numbers
+
+
+def _by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
+    named: dict[str, Formula | Metric | RowLoss] = {}
+    alone = isinstance(metrics, str | Metric) or callable(metrics)
+    for metric in [metrics] if alone else metrics or ():
+        if isinstance(metric, str):
+            name, found = metric, formula(metric)
+        elif isinstance(metric, type) or not (isinstance(metric, Metric) or callable(metric)):
+            raise InvalidInput(
+                "expected a metric's name, a function (outputs, labels) -> loss of each row, or an instance "
+                f"with update, merge and result; got {metric!r}"
+            )
+        else:
+            name = getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
+        if name in named and not (isinstance(metric, str) and isinstance(named[name], Formula)):
+            raise InvalidInput(f"two metrics are called {name!r}: give yours another `name` attribute")
+        named[name] = found if isinstance(metric, str) else metric
+    return named
+
+
+def _page_keys(task: Task, reading: str) -> list[Key]:
+    if reading in ("", VALUES):
+        return []
+    measures = ["pairs", "curves"] if 0 < len(task.curve_codes) <= MOST_CURVES else ["pairs"]
+    return [Key(task.shared(measure, reading), measure) for measure in measures]
+
+
+def _scope(task: Task, rows: int, tallies: dict[Key, Any]) -> Scope:
+    if task.classes is not None:
+        return Scope(rows, tuple(task.classes.names), task.positive)
+    if (pairs := tallies.get(Key(CLASSES, "pairs"))) is None:
+        return Scope(rows, (), task.positive)
+    seen: list[Label] = in_order({name for pair in pairs.counts for name in pair})
+    if task.positive is not None and task.positive not in seen and len(seen) > 1:
+        raise InvalidInput(f"--positive: expected one of {abridged(seen)}, got {task.positive!r}")
+    return Scope(rows, tuple(seen), seen[1] if task.positive is None and len(seen) == 2 else task.positive)
+
+
+def _split(groups: Array | None, rows: int) -> list[tuple[Any, Rows, int]]:
+    """Each group's name, rows and size."""
+    if groups is None:
+        return [(None, slice(None), rows)]
+    values, indices = distinct(as_matrix(groups)[:, 0])
+    members = np.split(np.argsort(indices, kind="stable"), np.bincount(indices).cumsum()[:-1])
+    return [(_group_name(value), part, len(part)) for value, part in zip(values, members, strict=True)]
+
+
+def _group_name(value: object) -> Label | None:
+    """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
+    value = unboxed(value)
+    if isinstance(value, float):
+        return None if value != value else int(value) if value.is_integer() else value
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _merged(cells: Iterable[Tallies]) -> Tallies:
+    whole = Tallies()
+    for cell in cells:
+        whole.merge(cell)
+    return whole

@@ -1,0 +1,157 @@
+"""The metrics by name: the tallies that each needs, and its value from them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, NamedTuple
+
+from rowcall.errors import InvalidInput
+from rowcall.metrics.labels import Label
+from rowcall.metrics.tallies import Curves, Key, Pairs, Total
+from rowcall.metrics.task import CLASSES, VALUES, Task
+
+MOST_CLASSES_IN_A_MATRIX = 2_000
+_NAMES = (
+    "accuracy, topK, log_loss, precision, recall, f1 (these three also with _macro, _micro or _weighted), "
+    "confusion, roc_auc, average_precision, hit_ratio@K, ndcg@K, mae, mse, rmse, r2"
+)
+
+
+class Scope(NamedTuple):
+    """The number of rows being reported on, with the classes of the whole run."""
+
+    rows: int
+    classes: Sequence[Label]
+    positive: Label | None
+
+
+class Outcome(NamedTuple):
+    """A value, or None with the reason in `remark`."""
+
+    value: Any
+    remark: str = ""
+    error_bound: float = 0.0
+
+
+@dataclass(frozen=True)
+class Formula:
+    kind: str
+    measures: tuple[str, ...]
+    compute: Callable[..., Outcome]
+    k: int = 0
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.measures[0] in ("top", "gain", "loss", "curves")
+
+    def keys(self, task: Task, reading: str) -> list[Key]:
+        return [Key(task.shared(measure, reading), measure, self.k) for measure in self.measures]
+
+
+def _mean(scope: Scope, total: Total) -> Outcome:
+    return Outcome(total.sum.mean(scope.rows))
+
+
+def _rmse(scope: Scope, squared: Total) -> Outcome:
+    roots = [math.sqrt(total / scope.rows) for total in squared.sum.totals()]
+    return Outcome(math.fsum(roots) / len(roots))
+
+
+def _r2(scope: Scope, squared: Total, target: Total, target_squared: Total) -> Outcome:
+    sums = zip(target.sum.totals(), target_squared.sum.totals(), strict=True)
+    spreads = [squares - total * total / scope.rows for total, squares in sums]
+    if max(spreads) <= 0:
+        return Outcome(None, "it needs labels that vary, and all are the same")
+    columns = zip(squared.sum.totals(), spreads, strict=True)
+    scores = [
+        1 - float(error) / float(spread) if float(spread) > 0 else not error for error, spread in columns
+    ]
+    return Outcome(math.fsum(scores) / len(scores))
+
+
+def confusion_matrix(pairs: Pairs, classes: Sequence[Label]) -> list[list[int]]:
+    return [[pairs.counts.get((label, predicted), 0) for predicted in classes] for label in classes]
+
+
+def _confusion(scope: Scope, pairs: Pairs) -> Outcome:
+    if len(scope.classes) > MOST_CLASSES_IN_A_MATRIX:
+        return Outcome(
+            None, f"it takes {MOST_CLASSES_IN_A_MATRIX:,} classes at most, not {len(scope.classes):,}"
+        )
+    return Outcome(confusion_matrix(pairs, scope.classes))
+
+
+def _retrieval(name: str, average: str | None, scope: Scope, pairs: Pairs) -> Outcome:
+    """Precision, recall or F1. As in scikit-learn, an average covers the classes that occur, and 0/0 is 0."""
+    actual: Counter[Label] = Counter()
+    claimed: Counter[Label] = Counter()
+    for (label, predicted), count in pairs.counts.items():
+        actual[label] += count
+        claimed[predicted] += count
+
+    def base(c: Label) -> Fraction:
+        both = Fraction(claimed[c] + actual[c], 2)
+        return both if name == "f1" else Fraction(claimed[c] if name == "precision" else actual[c])
+
+    def score(c: Label) -> float:
+        return float(pairs.counts[c, c] / (base(c) or 1))
+
+    if average is None and scope.positive is not None:
+        how = {"precision": "predicted", "recall": "labelled", "f1": "labelled or predicted"}[name]
+        remark = "" if base(scope.positive) else f"it counts as 0, as no row is {how} {scope.positive!r}"
+        return Outcome(score(scope.positive), remark)
+    if average == "micro":
+        return Outcome(sum(pairs.counts[c, c] for c in actual) / scope.rows)
+    if average == "weighted":
+        return Outcome(math.fsum(score(c) * count for c, count in actual.items()) / scope.rows)
+    occurring = actual.keys() | claimed.keys()
+    return Outcome(math.fsum(map(score, occurring)) / len(occurring))
+
+
+def _area(name: str, scope: Scope, curves: Curves) -> Outcome:
+    areas = [getattr(curve, name)() for curve in curves.by_code.values() if curve.has_both_sides]
+    if not areas:
+        needed = "two classes" if scope.positive is None else f"{scope.positive!r} and of another class"
+        return Outcome(None, f"it needs rows of {needed}, and the labels are all on one side")
+    value, bound = (math.fsum(column) / len(areas) for column in zip(*areas, strict=True))
+    absent = len(curves.by_code) - len(areas)
+    remarks = [f"it leaves out {absent:,} of the classes, which no label has"] if absent else []
+    if bound:
+        remarks.append(f"its scores were too many to keep apart, so it may be off by up to {bound:.2e}")
+    return Outcome(value, "; ".join(remarks), bound)
+
+
+_FIXED = {
+    "accuracy": Formula(CLASSES, ("correct",), _mean),
+    "log_loss": Formula(CLASSES, ("loss",), _mean),
+    "confusion": Formula(CLASSES, ("pairs",), _confusion),
+    "roc_auc": Formula(CLASSES, ("curves",), partial(_area, "roc_auc")),
+    "average_precision": Formula(CLASSES, ("curves",), partial(_area, "average_precision")),
+    "mae": Formula(VALUES, ("error",), _mean),
+    "mse": Formula(VALUES, ("squared",), _mean),
+    "rmse": Formula(VALUES, ("squared",), _rmse),
+    "r2": Formula(VALUES, ("squared", "target", "target_squared"), _r2),
+}
+
+
+def formula(name: str) -> Formula:
+    if name in _FIXED:
+        return _FIXED[name]
+    if match := re.fullmatch(r"(precision|recall|f1)(?:_(macro|micro|weighted))?", name):
+        return Formula(CLASSES, ("pairs",), partial(_retrieval, match[1], match[2]))
+    if match := re.fullmatch(r"(top|hit_ratio@|ndcg@)([1-9][0-9]{0,8})", name):
+        return Formula(CLASSES, ("gain" if match[1] == "ndcg@" else "top",), _mean, int(match[2]))
+    raise InvalidInput(f"--metric: expected one of {_NAMES}, with K from 1 up; got {name!r}")
+
+
+def default_names(task: Task, reading: str) -> list[str]:
+    if reading == VALUES:
+        return ["mae", "rmse", "r2"]
+    scored = task.score_output is not None
+    if task.positive is not None:
+        return ["accuracy", "precision", "recall", "f1", *(["roc_auc", "log_loss"] * scored)]
+    return ["accuracy", *(["top5"] * (scored and task.width > 5)), "f1_macro", *(["log_loss"] * scored)]

@@ -1,0 +1,144 @@
+"""Labels as files hold them, turned into class numbers or regression targets."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, listed
+
+Label = str | int | float
+NO_CLASS = -1
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_TRUTH = {"false": 0, "true": 1}
+
+
+def unboxed(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def canonical(value: object) -> Label | None:
+    """One form for 1, 1.0, True, "1" and " 1.0". None stands for a missing label."""
+    value = unboxed(value)
+    if isinstance(value, str):
+        text = value.strip()
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        if not _DECIMAL.fullmatch(text):
+            return _TRUTH.get(text.lower(), text or None)
+        value = float(text)
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value if math.isfinite(value) else None
+    if isinstance(value, int):
+        return int(value)
+    return None if value is None else canonical(str(value))
+
+
+def in_order(names: Iterable[Any]) -> list[Any]:
+    """Numbers, then text, then None."""
+    return sorted(names, key=lambda name: (name is None, isinstance(name, str), name))
+
+
+def distinct(column: Array) -> tuple[list[Any], Array]:
+    """The different values of a column, and each row's index among them."""
+    if column.dtype.kind in "biuf":
+        values, indices = np.unique(column, return_inverse=True)
+        return values.tolist(), indices
+    items = column.tolist()
+    try:
+        index = {value: i for i, value in enumerate(dict.fromkeys(items))}
+    except TypeError:
+        return items, np.arange(len(items))
+    return list(index), np.fromiter(map(index.__getitem__, items), np.intp, len(items))
+
+
+def _mapped(column: Array, function: Callable[[Any], float], dtype: type) -> Array:
+    values, indices = distinct(column)
+    mapped: Array = np.array([function(value) for value in values], dtype)[indices]
+    return mapped
+
+
+def as_matrix(values: Array) -> Array:
+    """One row of values for each row, with None in place of a masked value."""
+    if np.ma.is_masked(values):
+        values = np.where(np.ma.getmaskarray(values), np.array(None), np.asarray(values).astype(object))
+    return np.asarray(values).reshape(len(values), -1)
+
+
+def as_numbers(matrix: Array) -> Array:
+    """`matrix` as doubles, with NaN for what is not a number."""
+    if matrix.dtype.kind in "biuf":
+        return matrix.astype(np.float64)
+
+    def number(value: object) -> float:
+        label = canonical(value)
+        return label if isinstance(label, int | float) else math.nan
+
+    return _mapped(matrix.ravel(), number, np.float64).reshape(matrix.shape)
+
+
+class Classes:
+    """The classes, in the order of the score columns."""
+
+    def __init__(self, names: Iterable[object]) -> None:
+        self.names: list[Label] = [unboxed(name) for name in names]
+        self._exact = {name: code for code, name in enumerate(self.names)}
+        if len(self._exact) < len(self.names):
+            raise InvalidInput(f"--classes: expected each class once, got {abridged(self.names)}")
+        self._loose: dict[Label | None, int] = {}
+        for code, key in enumerate(map(canonical, self.names)):
+            # Of the classes "1.1" and "1.10", the number 1.1 names neither.
+            self._loose[key] = NO_CLASS if key is None or key in self._loose else code
+        self._are_codes = self.names == list(range(len(self.names)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def code(self, label: object) -> int:
+        label = unboxed(label)
+        if isinstance(label, str) and label in self._exact:
+            return self._exact[label]
+        return self._loose.get(canonical(label), NO_CLASS)
+
+    def encode(self, labels: Array) -> Array:
+        """The class number of each row of a matrix of plain or one-hot labels, or NO_CLASS."""
+        if labels.shape[1] > 1:
+            numbers = as_numbers(labels)
+            one_hot = ((numbers == 1).sum(axis=1) == 1) & ((numbers != 0).sum(axis=1) == 1)
+            return np.where(one_hot, numbers.argmax(axis=1), NO_CLASS)
+        column = labels[:, 0]
+        if self._are_codes and column.dtype.kind in "iu":
+            return np.where((column >= 0) & (column < len(self)), column.astype(np.intp), NO_CLASS)
+        return _mapped(column, self.code, np.intp)
+
+    def complaint(self, label: Array) -> str:
+        """Why one row's label is none of these classes, and the option that would make it one."""
+        if len(label) > 1:
+            return f"expected a one-hot label (a single 1 among zeros), got {abridged(label.tolist())}"
+        value, count = canonical(label[0]), len(self)
+        expected = f"expected one of the classes {abridged(self.names)}"
+        if value is None:
+            return f"{expected}, got no label"
+        if value == count:
+            fix = f"if the labels count from 1, pass --classes 1..{count}"
+        elif isinstance(value, int) and 0 <= value < count:
+            fix = f"if the labels number the classes in that order, pass --classes 0..{count - 1}"
+        else:
+            fix = "--classes A,B,... says what the data calls each class, in that order"
+        return f"{expected}, got {unboxed(label[0])!r:.80}; {fix}"
+
+
+def classes_in(*columns: Array) -> Classes:
+    """The classes that occur in some columns, for a model that lists none."""
+    found = {canonical(value) for column in columns for value in distinct(column)[0]}
+    return Classes(in_order(found - {None}))
+
+
+def abridged(values: Sequence[object]) -> str:
+    return listed(values) if len(values) <= 12 else f"{listed(values[:6])}, ..., {values[-1]!r}"

@@ -1,0 +1,47 @@
+"""How much of a result chance could explain."""
+
+import math
+from fractions import Fraction
+
+_Z_95 = 1.959963984540054
+
+
+def wilson_interval(share: float, rows: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion."""
+    pull = _Z_95**2 / rows
+    centre = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return max(min(centre - reach, share), 0.0), min(max(centre + reach, share), 1.0)
+
+
+def mcnemar(only_a: int, only_b: int) -> float:
+    """The exact two-sided p-value, from the numbers of rows that only one model gets right."""
+    fewer, more = sorted((only_a, only_b))
+    return 1.0 if more - fewer <= 1 else min(2 * _beta_cdf(Fraction(1, 2), more, fewer + 1), 1.0)
+
+
+def paired_t(rows: int, total: Fraction, squares: Fraction) -> float:
+    """The two-sided p-value for a mean of 0, from the sum of the differences and of their squares."""
+    if rows < 2 or not total or not squares:
+        return 1.0
+    # This is df / (df + t**2), with no rounding.
+    return _beta_cdf(1 - total * total / (rows * squares), (rows - 1) / 2, 0.5)
+
+
+def _beta_cdf(x: Fraction, a: float, b: float) -> float:
+    """The regularised incomplete beta function, by its continued fraction."""
+    if x > (a + 1) / (a + b + 2):
+        return 1 - _beta_cdf(1 - x, b, a)  # The fraction converges quickly only below the mean.
+    if (point := float(x)) <= 0:
+        return 0.0
+    fraction, upper, lower = 1.0, 1.0, 0.0
+    for step in range(1, 1_000_000):
+        m = step // 2
+        term = (-(a + m) * (a + b + m) if step % 2 else m * (b - m)) * point / ((a + step - 1) * (a + step))
+        upper = (1 + term / upper) or 1e-300
+        lower = 1 / ((1 + term * lower) or 1e-300)
+        fraction *= upper * lower
+        if step % 2 and abs(upper * lower - 1) < 1e-15:
+            break
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    return math.exp(a * math.log(point) + b * math.log(1 - x) - log_beta) / (a * fraction)
