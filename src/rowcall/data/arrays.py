@@ -1,0 +1,117 @@
+"""Arrow's types, and NumPy arrays and other objects in memory as Arrow columns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array
+
+#: The name of the one column of a bare array or an .npy file.
+BARE = "data"
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    return isinstance(kind, lists)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def is_number(kind: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)) or (
+        kind == pa.bool_()
+    )
+
+
+def element(kind: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
+    """The type of a column's innermost values, and the shape of one row as far as the type tells it."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return kind.value_type, tuple(kind.shape[i] for i in kind.permutation or range(len(kind.shape)))
+    if isinstance(kind, pa.BaseExtensionType):
+        return element(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return element(kind.value_type)
+    if is_list(kind):
+        inner, shape = element(kind.value_type)
+        return inner, (getattr(kind, "list_size", None), *shape)
+    return kind, ()
+
+
+def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """A type that holds the values of both: text, if no other does."""
+    if one == other:
+        return one
+    try:
+        schemas = [
+            pa.schema([("column", element(k)[0] if pa.types.is_dictionary(k) else k)]) for k in (one, other)
+        ]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return pa.string()
+
+
+def from_numpy(array: Array) -> pa.Array:
+    """Rows along axis 0 as a column, of nested lists if they have more axes. Numbers are not copied."""
+    flat = array.reshape(-1)
+    if flat.dtype.kind in "UST":
+        # Arrow's own conversion of these types cuts a string at its first zero byte.
+        column = pa.array(flat.tolist(), pa.binary() if flat.dtype.kind == "S" else pa.string())
+    else:
+        column = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+    for axis in range(array.ndim - 1, 0, -1):
+        kind = pa.list_(column.type, array.shape[axis])
+        column = pa.Array.from_buffers(kind, math.prod(array.shape[:axis]), [None], children=[column])
+    return column
+
+
+def array_columns(name: str, array: Array) -> dict[str, pa.Array]:
+    """A structured array's fields as columns, and any other array as one."""
+    if array.dtype.names:
+        return {field: from_numpy(array[field]) for field in array.dtype.names}
+    return {name: from_numpy(array)}
+
+
+def as_table(data: object) -> pa.Table:
+    """An Arrow table, a data frame, an array or a dict of arrays as a table."""
+    if not isinstance(data, np.ndarray | Mapping) and not hasattr(data, "__arrow_c_stream__"):
+        raise InvalidInput(
+            "data: expected a path, a list of paths, a table, a data frame, an array or a dict of arrays, "
+            f"got {type(data).__name__}"
+        )
+    try:
+        if isinstance(data, np.ndarray):
+            return pa.table(array_columns(BARE, np.atleast_1d(data)))
+        if isinstance(data, Mapping):
+            columns = {str(name): _column(values) for name, values in data.items()}
+            if len(set(map(len, columns.values()))) > 1:
+                lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in columns.items())
+                raise ValueError(f"expected the same number of rows in every column, got {lengths}")
+            return pa.table(columns)
+        table = pa.table(data)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise InvalidInput(f"data: {'; '.join(map(str, error.args))}") from None
+    # What is left of a data frame's nameless index after filtering or shuffling is not one of its columns.
+    return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+
+
+def _column(values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, list | tuple) and any(getattr(row, "ndim", 0) > 1 for row in values[:1]):
+        return pa.array([row.tolist() for row in values])
+    if getattr(values, "ndim", 1) > 1 or isinstance(values, np.ndarray):
+        return from_numpy(np.asanyarray(values))
+    if isinstance(values, str | bytes):
+        raise ValueError(f"expected an array or a list for each column, got {values[:20]!r}")
+    return pa.array(values)

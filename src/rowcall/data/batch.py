@@ -1,0 +1,56 @@
+"""A run of rows that knows where it came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from rowcall.tensors import Array
+
+BATCH_BYTES = 4 << 20
+# Narrow rows may have wide answers, which the size of the input says nothing about.
+MAX_ROWS = 32_768
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows of one source. `Batch(record_batch)` wraps Arrow data from anywhere else."""
+
+    columns: pa.RecordBatch
+    source: str = "the data"
+    #: The number of the first row, or of each row. They count from 1, in a text file as an editor would.
+    numbers: int | Array = 1
+    #: Rows that could not be read, by position. Their columns are null.
+    problems: Mapping[int, str] = field(default_factory=dict)
+    #: The fraction of the source that has been read once this batch has.
+    done: float = 1.0
+
+    def __len__(self) -> int:
+        return int(self.columns.num_rows)
+
+    def number(self, row: int) -> int:
+        """The number in its source of the row at this position."""
+        return self.numbers + int(row) if isinstance(self.numbers, int) else int(self.numbers[row])
+
+    def where(self, row: int) -> str:
+        return f"{self.source}, row {self.number(row)}"
+
+    def split(self, since: float) -> Iterator["Batch"]:
+        """The same rows in batches of bounded size. `since` is the fraction done before them."""
+        rows = len(self)
+        # Readers aim at BATCH_BYTES and miss by a little, which is not worth a second, tiny batch.
+        pieces = max(self.columns.nbytes // BATCH_BYTES, -(-rows // MAX_ROWS), 1)
+        step = max(-(-rows // pieces), 1)
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            yield replace(
+                self,
+                columns=self.columns.slice(start, step),
+                numbers=self.numbers + start if isinstance(self.numbers, int) else self.numbers[start:stop],
+                problems={row - start: text for row, text in self.problems.items() if start <= row < stop},
+                done=self.done - (self.done - since) * (rows - stop) / rows,
+            )
+
+
+def rows_per_batch(row_bytes: float) -> int:
+    return max(1, min(int(BATCH_BYTES / max(row_bytes, 1)), MAX_ROWS))

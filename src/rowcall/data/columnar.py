@@ -1,0 +1,87 @@
+"""Parquet and Arrow files."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
+from rowcall.data.files import File
+
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
+# A footer does not say how long dictionary-encoded strings are once decoded, so they are taken to be long.
+_STRING_BYTES = 512
+
+
+@lru_cache(maxsize=8)
+def _footer(file: File) -> pq.FileMetaData:
+    """Parsed once for all of a file's row groups. A `File` equals only itself, so none is stale."""
+    with file.open() as raw:
+        return pq.read_metadata(raw)
+
+
+def parquet_schema(file: File) -> pa.Schema:
+    with file.open() as raw:
+        return pq.ParquetFile(raw, metadata=_footer(file)).schema_arrow
+
+
+def row_groups(file: File) -> Iterator[range]:
+    """The row groups in runs that are worth a thread or a task each."""
+    footer = _footer(file)
+    start = size = 0
+    for index in range(footer.num_row_groups):
+        size += footer.row_group(index).total_byte_size
+        if size >= BATCH_BYTES // 4 or index + 1 == footer.num_row_groups:
+            yield range(start, index + 1)
+            start, size = index + 1, 0
+
+
+def parquet_batches(file: File, names: Sequence[str], groups: range | None) -> Iterator[Batch]:
+    footer = _footer(file)
+    groups = range(footer.num_row_groups) if groups is None else groups
+    if not (rows := sum(footer.row_group(index).num_rows for index in groups)):
+        return
+    read = sum(footer.row_group(index).num_rows for index in range(groups.start))
+    with file.open() as raw:
+        # With any other buffering, pyarrow holds a whole row group however small the batches are.
+        parquet = pq.ParquetFile(raw, metadata=footer, pre_buffer=False, buffer_size=65536)
+        wanted = set(names)
+        leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
+        size = sum(_decoded_size(footer.row_group(g).column(leaf)) for g in groups for leaf in leaves)
+        for columns in parquet.iter_batches(rows_per_batch(size / rows), groups, names, use_threads=False):
+            first, read = read + 1, read + columns.num_rows
+            yield Batch(columns.select(names), file.name, first, done=read / footer.num_rows)
+
+
+def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+    value_bytes = _VALUE_BYTES.get(chunk.physical_type, _STRING_BYTES)
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * value_bytes))
+
+
+def arrow_schema(file: File) -> pa.Schema:
+    with file.open() as raw:
+        return _open_arrow(raw, []).schema
+
+
+def arrow_batches(file: File, schema: pa.Schema, names: Sequence[str]) -> Iterator[Batch]:
+    with file.open() as raw:
+        reader = _open_arrow(raw, sorted(map(schema.get_field_index, names)))
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            count = reader.num_record_batches
+            stored = ((reader.get_batch(index), (index + 1) / count) for index in range(count))
+        else:
+            stored = ((columns, raw.tell() / file.size) for columns in reader)
+        first = 1
+        for columns, done in stored:
+            yield Batch(columns.select(names), file.name, first, done=done)
+            first += columns.num_rows
+
+
+def _open_arrow(
+    raw: pa.NativeFile, fields: list[int]
+) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
+    """Both of Arrow's layouts go by the name .arrow. No `fields` means all of them."""
+    opener = pa.ipc.open_file if raw.read(6) == b"ARROW1" else pa.ipc.open_stream
+    raw.seek(0)
+    return opener(raw, options=pa.ipc.IpcReadOptions(included_fields=fields))

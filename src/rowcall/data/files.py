@@ -1,0 +1,150 @@
+"""Paths, folders, globs and URIs, resolved to the files that they name."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyarrow import fs
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import listed
+
+log = logging.getLogger("rowcall")
+
+FORMATS = {
+    "parquet": (".parquet", ".pq"),
+    "csv": (".csv", ".tsv", ".tab", ".txt"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "npy": (".npy",),
+    "npz": (".npz",),
+}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_CLUTTER = re.compile(r"[._]|~\$|(thumbs\.db|desktop\.ini|(readme|licen[sc]e)(\.(md|txt|rst))?)$", re.I)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    filesystem: fs.FileSystem
+    path: str
+    #: As the user would write it, for messages.
+    name: str
+    size: int
+    format: str
+    #: The `key=value` folders above it, which hold columns that the file itself leaves out.
+    partition: dict[str, str | None]
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
+        """The decompressed bytes, `size` at a time, each with the fraction of the file read so far."""
+        with self.open() as raw, pa.input_stream(raw, compression=kind_of(self.path)[1]) as stream:
+            while chunk := stream.read(size):
+                yield chunk, min(raw.tell() / self.size, 1.0)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Name this file in whatever a library raises about it."""
+        try:
+            yield
+        except InvalidInput:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+                raise InvalidInput(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
+            raise InvalidInput(f"{self.name} cannot be read as {self.format}: {error}") from None
+
+
+def kind_of(path: str) -> tuple[str | None, str | None]:
+    """The format and the compression that a file's name declares."""
+    stem, suffix = os.path.splitext(path.lower())
+    if codec := _CODECS.get(suffix):
+        suffix = os.path.splitext(stem)[1]
+    return next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None), codec
+
+
+def locate(location: str) -> tuple[fs.FileSystem, str]:
+    """The file system of a path or URI, and the absolute path in it."""
+    if "://" not in location:
+        return fs.LocalFileSystem(), Path(location).expanduser().absolute().as_posix()
+    try:
+        filesystem, path = fs.FileSystem.from_uri(location)
+    except (pa.ArrowException, OSError, ValueError, ImportError) as error:
+        raise InvalidInput(f"{location}: expected a URI that pyarrow can open: {error}") from None
+    return filesystem, path.rstrip("/") or "/"
+
+
+def find_files(location: str, format: str | None) -> list[File]:
+    """The data files at `location`, in the order of their names, with `part-2` before `part-10`."""
+    filesystem, path = locate(location)
+    try:
+        info = filesystem.get_file_info(path)
+        if info.type == fs.FileType.File:
+            return [_file(filesystem, info, location, format, [])]
+        if info.type == fs.FileType.Unknown:
+            raise InvalidInput(f"{location}: expected a file or a folder, got a pipe or a device")
+        root, pattern = path, list[str]()
+        while info.type != fs.FileType.Directory and _WILDCARD.search(root):
+            root, _, segment = root.rpartition("/")
+            pattern.insert(0, segment)
+            info = filesystem.get_file_info(root or "/")
+        if info.type != fs.FileType.Directory:
+            raise InvalidInput(f"{location}: no such file or folder")
+        found = {info.path: info for info in _matches(filesystem, info, pattern)}
+    except OSError as error:
+        raise InvalidInput(f"{location}: {error}") from None
+    shown = location.rstrip("/").split("/")[: -len(pattern) or None]
+    files = []
+    for path in sorted(found, key=_natural):
+        below = path[len(root) :].strip("/").split("/")
+        files.append(_file(filesystem, found[path], "/".join(shown + below), format, below[:-1]))
+    if not files:
+        raise InvalidInput(f"{location}: no data files {'match' if pattern else 'in this folder'}")
+    return files
+
+
+def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -> Iterator[fs.FileInfo]:
+    """The files that `pattern` names below `info`. A folder stands for all the files in it."""
+    if info.type != fs.FileType.Directory:
+        if not pattern or pattern == ["**"]:
+            yield info
+        return
+    if pattern[:1] == ["**"]:
+        yield from _matches(filesystem, info, pattern[1:])
+    segment, rest = (pattern[0], pattern[1:]) if pattern else ("*", [])
+    for child in filesystem.get_file_info(fs.FileSelector(info.path)):
+        name = child.base_name
+        if not fnmatchcase(name, segment):
+            continue
+        if not _CLUTTER.match(name) or segment[0] == name[0]:
+            yield from _matches(filesystem, child, pattern if segment == "**" else rest)
+        elif name[0] == "_" and (child.type == fs.FileType.Directory or kind_of(name)[0]):
+            log.warning("skipped %s, because its name starts with '_'; name it to read it", child.path)
+
+
+def _file(
+    filesystem: fs.FileSystem, info: fs.FileInfo, name: str, format: str | None, folders: list[str]
+) -> File:
+    if info.type != fs.FileType.File:
+        raise InvalidInput(f"{name}: expected a file, got a broken link, a pipe or a device")
+    if not (format := format or kind_of(info.path)[0]):
+        raise InvalidInput(
+            f"{name}: expected a name that ends in one of {listed(s[0] for s in FORMATS.values())}. "
+            "Say what it holds with --format, or leave it out with a glob such as 'FOLDER/*.csv'"
+        )
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+    partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+    return File(filesystem, info.path, name, info.size, format, partition)
+
+
+def _natural(path: str) -> tuple[list[str | int], str]:
+    return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"([0-9]+)", path))], path

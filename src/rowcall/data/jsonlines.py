@@ -1,0 +1,136 @@
+"""JSON Lines files: one object a line."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from rowcall.data.arrays import common_type, is_list
+from rowcall.data.batch import BATCH_BYTES, Batch
+from rowcall.data.files import File
+from rowcall.data.numerals import text_field
+from rowcall.errors import InvalidInput
+
+_LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
+
+
+def jsonl_schema(file: File) -> pa.Schema:
+    """The schema of the whole file, since a key may first appear, or first hold a decimal, on any line.
+
+    A column whose values have no one type is text, in which a stray value is a bad row or passes through.
+    """
+    types: dict[str, pa.DataType] = {}
+    samples: dict[str, list[str]] = {}
+    identifiers = set()
+    for block, _ in _blocks(file):
+        try:
+            table = _parse(block, None)
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+        except pa.ArrowException:
+            records = [r for line in block.split(b"\n") if isinstance(r := _record(line), dict)]
+            names = dict.fromkeys(name for record in records for name in record)
+            columns = {name: _column([r.get(name) for r in records], None) for name in names}
+        for name, column in columns.items():
+            types[name] = common_type(types.get(name, pa.null()), _undated(column.type))
+            if not samples.get(name):
+                samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
+            if column.type in (pa.int64(), pa.float64()) and name not in identifiers:
+                largest = max(abs(v or 0) for v in pc.min_max(column).as_py().values())
+                if largest >= 2**53 and _LONG_INTEGER.search(block):
+                    identifiers.add(name)
+    if not types and any(block.strip() for block, _ in _blocks(file)):
+        raise InvalidInput(
+            f"{file.name}: expected JSON Lines, one whole object on each line, got no such line"
+        )
+    return pa.schema(
+        text_field(name, samples[name])
+        if kind == pa.string() or (kind == pa.float64() and name in identifiers)
+        else pa.field(name, kind)
+        for name, kind in types.items()
+    )
+
+
+def jsonl_batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
+    first = 1
+    for block, done in _blocks(file):
+        lines = block.split(b"\n")[:-1]
+        places = [i for i, line in enumerate(lines) if line and not line.isspace()]
+        problems = {}
+        try:
+            columns = [column.combine_chunks() for column in _parse(block, schema).columns]
+        except pa.ArrowException:
+            records = [_record(lines[place]) for place in places]
+            problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
+            objects = [record if isinstance(record, dict) else {} for record in records]
+            columns = [_column([o.get(field.name) for o in objects], field.type) for field in schema]
+        rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+        yield Batch(rows, file.name, first + np.array(places, dtype=int), problems, done)
+        first += len(lines)
+
+
+def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
+    """Runs of whole lines, with the fraction of the file read."""
+    rest = None
+    for chunk, done in file.chunks(BATCH_BYTES):
+        if rest is None and (chunk := chunk.removeprefix(codecs.BOM_UTF8)).lstrip().startswith(b"["):
+            raise InvalidInput(
+                f"{file.name}: expected JSON Lines, one object on each line, got an array. "
+                "Convert it, for example with: jq -c '.[]'"
+            )
+        block = (rest or b"") + chunk
+        end = block.rfind(b"\n") + 1
+        rest = block[end:]
+        if end:
+            yield block[:end], done
+    if rest:
+        yield rest + b"\n", 1.0
+
+
+def _parse(block: bytes, schema: pa.Schema | None) -> pa.Table:
+    table = pyarrow.json.read_json(
+        pa.BufferReader(block),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+        pyarrow.json.ParseOptions(
+            explicit_schema=schema, unexpected_field_behavior="infer" if schema is None else "ignore"
+        ),
+    )
+    # Arrow takes objects wherever the lines end, which would put every later row number off.
+    if table.num_rows != sum(1 for line in block.split(b"\n") if line and not line.isspace()):
+        raise pa.ArrowInvalid("not one object a line")
+    return table
+
+
+def _record(line: bytes) -> dict[str, Any] | str:
+    """The object on a line, or what is wrong with the line."""
+    text = line.decode()
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        record = None
+    return record if isinstance(record, dict) else f"expected one JSON object, got {text.strip()[:60]!r}"
+
+
+def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    try:
+        return pa.array(values, kind)
+    except (pa.ArrowException, OverflowError):
+        return pa.array([None if value is None else _text(value) for value in values], pa.string())
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _undated(kind: pa.DataType) -> pa.DataType:
+    """Arrow takes text that looks like a date for a timestamp, and would write it back another way."""
+    if is_list(kind):
+        return pa.list_(_undated(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_undated(field.type)) for field in kind])
+    return pa.string() if pa.types.is_timestamp(kind) else kind

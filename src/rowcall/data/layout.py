@@ -1,0 +1,155 @@
+"""The layout of a delimited text file, worked out from its first rows. No I/O."""
+
+import csv
+import io
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from rowcall.data.numerals import Mark, is_numeral, marks_in, text_field
+from rowcall.errors import InvalidInput
+
+# In a tie the first wins: commas turn up inside other files' cells more often than the reverse.
+_DELIMITERS = "\t;|,"
+_SAMPLE_ROWS = 200
+_SAMPLE_CELLS = 20_000
+
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says about a delimited file. Whatever is None is worked out from the file."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header_row: int | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if (d := self.delimiter) is not None and (len(d) != 1 or not d.isascii() or d in '"\r\n'):
+            raise InvalidInput(f"--delimiter: expected one ASCII character such as ';', got {d!r}")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidInput(f"--decimal: expected '.' or ',', got {self.decimal!r}")
+        if self.header_row is not None and self.header_row < 0:
+            raise InvalidInput(f"--header-row: expected a row number, or 0 for none, got {self.header_row}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    #: The number of the header's row, from 1; 0 where there is none.
+    header_row: int
+    #: Fields in a row. Those beyond the schema's are the empty ones that trailing delimiters leave.
+    width: int
+    schema: pa.Schema
+    #: The first cell of what was skipped above the header.
+    title: str = ""
+
+
+def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
+    """The layout of the file `name`, which starts with `sample`."""
+    tables = {d: _rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
+    start = max((dialect.header_row or 0) - 1, 0)
+    delimiter = max(tables, key=lambda d: _agreement(tables[d][start:]))
+    if not dialect.delimiter and not _agreement(tables[delimiter][start:]):
+        delimiter = "\t" if ".tsv" in name.lower() else ","
+    rows = tables[delimiter]
+    if not any(map(_filled, rows)):
+        return Layout(delimiter, 0, 0, pa.schema([]))
+    header_row = _header_row(rows, name) if dialect.header_row is None else dialect.header_row
+    if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
+        raise InvalidInput(f"{name}: expected column names in row {header_row} (--header-row), got none")
+    body = [row for row in rows[header_row:] if _filled(row)]
+    header = rows[header_row - 1] if header_row else [str(i) for i in range(_usual_width(body))]
+    names = [cell.strip() for cell in header]
+    while len(names) > 1 and not names[-1] and not any(_filled(row[len(names) - 1 :]) for row in body):
+        names.pop()
+    width = _usual_width(body)
+    if width < len(names) or 2 * sum(bool(_filled(row[len(names) :])) for row in body) >= len(body):
+        width = len(header)
+    body = [row for row in body if len(row) == width][: max(_SAMPLE_CELLS // width, 10)]
+    columns = [[row[i] for row in body] for i in range(len(names))]
+    marks = _marks(columns, delimiter, dialect.decimal)
+    # pandas gives a nameless column this name, and users know it.
+    names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
+    title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
+    return Layout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), title)
+
+
+def _rows(sample: str, delimiter: str, quotes: bool) -> Rows:
+    rows: Rows = []
+    lines = io.StringIO(sample, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    # A cell beyond the csv module's size limit only ends the sample.
+    with suppress(csv.Error):
+        rows.extend(islice(reader, _SAMPLE_ROWS))
+    return rows
+
+
+def _filled(row: list[str]) -> bool:
+    return any(map(str.strip, row))
+
+
+def _usual_width(rows: Rows) -> int:
+    widths = Counter(len(row) for row in rows if _filled(row))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _agreement(rows: Rows) -> float:
+    """The share of rows that a delimiter cuts into the same number of fields, if that is more than one."""
+    width, filled = _usual_width(rows), list(filter(_filled, rows))
+    return sum(len(row) == width for row in filled) / len(filled) if width > 1 else 0
+
+
+def _header_row(rows: Rows, name: str) -> int:
+    filled = [i for i, row in enumerate(rows) if _filled(row)]
+    width = _usual_width(rows)
+    # A spreadsheet pads a title with empty cells, so the header is the first row that fills most columns.
+    used = max(sum(bool(cell.strip()) for cell in rows[i]) for i in filled if len(rows[i]) == width)
+    wide = (i for i in filled if 2 * len("".join(c.strip()[:1] for c in rows[i][1:])) + 2 > used)
+    first, header = filled[0], next((i for i in wide if len(rows[i]) >= used), filled[0])
+    if header != first and (_is_data(rows[header]) or not _stands_out(rows, header)):
+        if not _filled(rows[first][1:]) and not _is_data(rows[header]):
+            raise InvalidInput(
+                f"{name}: row {first + 1} may be a title or the header. Give --header-row {header + 1} if "
+                f"it is a title, or --header-row {first + 1} with a --delimiter that the cells do not hold"
+            )
+        header = first
+    if _is_data(rows[header]):
+        raise InvalidInput(
+            f"{name}: expected column names in row {header + 1}, got numbers. Give --header-row 0 if the "
+            f"file has no header, or --header-row {header + 1} if these are the names"
+        )
+    return header + 1
+
+
+def _is_data(row: list[str]) -> bool:
+    """Whether half of a row is numbers, other than the 0, 1, 2... that name a data frame's columns."""
+    numbers = [cell for cell in map(str.strip, row) if is_numeral(cell)]
+    counting = any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
+    return not counting and 2 * len(numbers) >= sum(bool(cell.strip()) for cell in row)
+
+
+def _stands_out(rows: Rows, header: int) -> bool:
+    """Whether a row is plainly a header: it follows a blank row, or has a word above a column of numbers."""
+    body = [row for row in rows[header + 1 :] if len(row) == len(rows[header]) and _filled(row)]
+    return not _filled(rows[header - 1]) or any(
+        not is_numeral(cell.strip()) and 2 * sum(is_numeral(row[i].strip()) for row in body) > len(body)
+        for i, cell in enumerate(rows[header])
+    )
+
+
+def _marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
+    """Each column's decimal mark: the one that it proves, or else the one that the rest of the file does."""
+    if decimal:
+        return [Mark.POINT if decimal == "." else Mark.COMMA] * len(columns)
+    proven = [marks_in(column) for column in columns]
+    in_file = set[Mark]().union(*proven)
+    usual = Mark.EITHER if in_file or delimiter == ";" else Mark.PLAIN
+    if len(in_file) == 1:
+        (usual,) = in_file
+    return [next(iter(marks)) if len(marks) == 1 else usual for marks in proven]

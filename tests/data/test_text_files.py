@@ -1,0 +1,228 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from rowcall.data import cells, delimited, jsonlines
+from rowcall.data.dataset import DataSet
+from rowcall.data.mapping import ColumnMap
+from rowcall.data.numerals import Mark, parse_cell, parse_column
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Signature, TensorSpec
+
+CLEAN = "a,b,label\n1.5,2,cat\n-3.25,4000,dog\n"
+VALUES = [[1.5, 2], [-3.25, 4000]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="rows.csv", dtype="f8", shape=(None, 2), inputs=None, label=None, **options):
+        """The features, the labels, the errors and the columns that pass through."""
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        data = DataSet(tmp_path / name, **options)
+        signature = Signature([TensorSpec("x", dtype, shape)], [TensorSpec("y", "f4", None)])
+        columns = ColumnMap(data.schema, signature, inputs=inputs, label=label)
+        found = {"x": [], "labels": [], "errors": [], "kept": []}
+        for batch in data.batches(columns.columns):
+            feed = columns.feed(batch, labels=True)
+            found["errors"] += [
+                message.removeprefix(f"{tmp_path / name}, ") for message in feed.errors.values()
+            ]
+            found["kept"] += batch.columns.select(columns.kept.names).to_pylist()
+            for group in feed.groups:
+                found["x"] += group.inputs["x"].tolist()
+                found["labels"] += group.labels.tolist() if label else []
+        return found
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", "\n,,\n  \n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("cat", "cat,").replace("dog", "dog,"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace(".", ",").replace("4000", "4.000"),
+        CLEAN.replace("4000", '"4,000"').replace("-", "\u2212"),
+        CLEAN.replace("1.5", '"1,5"').replace("-3.25", '"-3,25"'),
+        CLEAN.replace("a,b,label", " A , B ,LABEL "),
+        "sep=,\n" + CLEAN,
+        "\n\nPets\n" + CLEAN,
+        "Pets,,\nMade in 2024,,\n,,\n" + CLEAN,
+        "Pets, by weight\n\n" + CLEAN,
+        ",a,b,label\n0,1.5,2,cat\n1,-3.25,4000,dog\n",
+        "0,1,label\n1.5,2,cat\n-3.25,4e3,dog\n",
+    ],
+)
+def test_csv_as_people_save_it(read, text):
+    found = read(text, label="label")
+    assert (found["x"], found["labels"], found["errors"]) == (VALUES, ["cat", "dog"], [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options"),
+    [
+        ("1.5,2\n-3.25,4000\n", "--header-row 0", {"header_row": 0}),
+        ("2023,2024\n1.5,2\n-3.25,4000\n", "--header-row 1", {"header_row": 1}),
+        ('a\tb\tc\n1.5\t2\t"Fine\n-3.25\t4000\tthe "best"\n', "row 2.*--no-quotes", {"quotes": False}),
+    ],
+)
+def test_an_ambiguous_layout_names_the_option_that_settles_it(read, text, message, options):
+    with pytest.raises(InvalidInput, match=message):
+        read(text)
+    assert read(text, **options)["x"] == VALUES
+
+
+def test_lines_of_prose_are_not_taken_for_a_title_and_a_header(read):
+    text = "review\nGood, but slow\nCheap, and it shows\nLoud, really\n"
+    with pytest.raises(InvalidInput, match="may be a title or the header"):
+        read(text, dtype=str, shape=[None])
+    assert read(text, dtype=str, shape=[None], delimiter="tab")["x"] == text.splitlines()[1:]
+
+
+def test_a_number_that_may_be_thousands_is_not_guessed(read):
+    text = "a;b\n1.234;2\n"
+    assert "row 2, column 'a': '1.234' may be a decimal or" in read(text)["errors"][0]
+    assert read(text, decimal=".")["x"] == [[1.234, 2]]
+    assert read(text, decimal=",")["x"] == [[1234, 2]]
+    assert "--decimal" in read('a,b\n"1,234",2\n')["errors"][0]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
+def test_text_that_is_not_utf8(read, name, encoding):
+    text = "a,b,c\n1,2,café\n" if name == "rows.csv" else '{"a": 1, "b": 2, "c": "café"}\n'
+    with pytest.raises(InvalidInput, match="is not UTF-8"):
+        read(text.encode(encoding), name)
+
+
+def test_a_byte_that_is_not_utf8_far_into_the_file(read):
+    with pytest.raises(InvalidInput, match="is not UTF-8"):
+        read(b"a,b,c\n" + b"1,2,x\n" * 20_000 + b"1,2,caf\xe9\n")
+
+
+def test_columns_that_pass_through_stay_as_typed(read):
+    found = read("zip,land,id,a,b\n007,NA,9007199254740993,1,2\n1.10,null,1e3,3,4\n", inputs="a,b")
+    assert found["kept"] == [
+        {"zip": "007", "land": "NA", "id": "9007199254740993"},
+        {"zip": "1.10", "land": "null", "id": "1e3"},
+    ]
+
+
+def test_bad_rows_are_reported_by_their_row_in_the_file_and_the_rest_go_on(read):
+    found = read('Title\na,b,note\n1,2,"two\nlines"\n\n3,oops,x\n5\n,,only a note\n7,8,y,z\n9,10,\n')
+    assert found["x"] == [[1, 2], [9, 10]]
+    assert found["errors"] == [
+        "row 5, column 'b': expected a number, got 'oops'",
+        "row 6: expected 3 fields, got 1: '5'",
+        "row 7, column 'a': expected a value, got none",
+        "row 8: expected 3 fields, got 4: '7,8,y,z'",
+    ]
+    assert [row["note"] for row in found["kept"]] == ["two\nlines", "x", None, "only a note", None, None]
+
+
+def test_text_becomes_integers_exactly_or_not_at_all(read):
+    text = "a,b\n9007199254740993,3.0\n1,1.5\n0x10,1\n9223372036854775808,1\n"
+    found = read(text, dtype="i8")
+    assert found["x"] == [[9007199254740993, 3]]
+    assert [error[:5] for error in found["errors"]] == ["row 3", "row 4", "row 5"]
+    assert "9007199254740993" in read(text)["errors"][0]
+
+
+def test_lists_written_as_text(read):
+    assert read('id,v\n1,"[1.5, 2]"\n2,"[-3.25, 4000]"\n')["x"] == VALUES
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "line", "last"),
+    [
+        ("rows.csv", "a,b\n", "1,2\n", "1.5,2"),
+        ("rows.csv", "a;b\n", "1;2\n", "1,5;2"),
+        ("rows.jsonl", "", '{"a":1,"b":2}\n', '{"a":1.5,"b":2}'),
+    ],
+)
+def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
+    read, monkeypatch, name, head, line, last
+):
+    for module in (delimited, jsonlines):
+        monkeypatch.setattr(module, "BATCH_BYTES", 1 << 15)
+    monkeypatch.setattr(cells, "parse_cell", None)
+    monkeypatch.setattr(jsonlines, "_record", None)
+    assert read(head + line * 30_000 + last, name)["x"] == [[1, 2]] * 30_000 + [[1.5, 2]]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(*[st.text('aé,;"\n\r ', max_size=5)] * 2), max_size=12),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(3, 40),
+)
+def test_blocks_may_end_anywhere(tmp_path, monkeypatch, texts, ending, block):
+    monkeypatch.setattr(delimited, "BATCH_BYTES", block)
+    expected = [[str(number), *pair] for number, pair in enumerate(texts, 2)]
+    text = io.StringIO()
+    csv.writer(text, lineterminator=ending, quoting=csv.QUOTE_ALL).writerows([["n", "s", "t"], *expected])
+    (tmp_path / "rows.csv").write_bytes(text.getvalue().encode())
+    batches = list(DataSet(tmp_path / "rows.csv").batches())
+    assert [list(row.values()) for batch in batches for row in batch.columns.to_pylist()] == expected
+    assert [str(b.number(i)) for b in batches for i in range(len(b))] == [row[0] for row in expected]
+
+
+@settings(max_examples=400)
+@given(
+    st.from_regex(r" ?[-+]?[0-9]{0,4}([.,][0-9]{0,4}){0,2}(e-?[0-9])? ?", fullmatch=True),
+    st.sampled_from(Mark),
+)
+def test_a_cell_means_the_same_on_the_fast_path_as_beside_a_bad_row(cell, mark):
+    if (fast := parse_column(pa.array([cell]), mark)) is not None:
+        assert fast[0].as_py() == parse_cell(cell, mark)
+
+
+def test_json_lines_report_bad_lines_and_keep_the_rest(read):
+    lines = ['{"a":1.5,"b":2}', "", "{oops", '{"b":1}', '{"a":"x","b":1}', "[1]", '{"b":4000,"a":"-3.25"}']
+    found = read("\ufeff" + "\r\n".join(lines), "rows.jsonl")
+    assert found["x"] == VALUES
+    assert found["errors"] == [
+        "row 3: expected one JSON object, got '{oops'",
+        "row 4, column 'a': expected a value, got none",
+        "row 5, column 'a': expected a number, got 'x'",
+        "row 6: expected one JSON object, got '[1]'",
+    ]
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_json_lines_keep_dates_ids_and_late_keys(read, monkeypatch, block):
+    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    records = [
+        {"x": [1, 2], "day": "2024-01-02", "id": 2**53 + 1, "hash": 2**64 - 1, "mixed": 2**53 + 1},
+        {"x": [float("nan"), 4], "day": "2024-01-03", "id": 1, "hash": 1, "mixed": 0.5, "late": {"k": [1]}},
+    ]
+    found = read("\n".join(map(json.dumps, records)), "rows.jsonl")
+    np.testing.assert_array_equal(found["x"], [[1, 2], [np.nan, 4]])
+    assert found["kept"] == [
+        {"day": "2024-01-02", "id": 2**53 + 1, "hash": str(2**64 - 1), "mixed": str(2**53 + 1), "late": None},
+        {"day": "2024-01-03", "id": 1, "hash": "1", "mixed": "0.5", "late": {"k": [1]}},
+    ]
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1, "b": 2}]', '{\n "a": 1,\n "b": 2\n}\n'])
+def test_json_that_is_not_one_object_a_line(read, text):
+    with pytest.raises(InvalidInput, match="expected JSON Lines"):
+        read(text, "rows.json")
