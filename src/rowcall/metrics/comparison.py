@@ -146,8 +146,8 @@ class Comparison:
         if not (rows := self._readers[0].rows):
             raise no_rows(self.skipped)
         pair = self._pairs()[0]
-        a, b = [evaluation.report() for evaluation in self._evaluations] or [None, None]
-        notes = [list(r.notes) for r in (a, b) if r] or [reader.notes() for reader in self._readers]
+        reports = [evaluation.report() for evaluation in self._evaluations]
+        notes = [list(report.notes) for report in reports] or [reader.notes() for reader in self._readers]
         return ComparisonReport(
             rows=rows,
             skipped=self.skipped,
@@ -156,8 +156,8 @@ class Comparison:
             max_difference=self._largest,
             furthest=self._furthest[pair].listed(),
             rows_per_second=rows_per_second,
-            a=a,
-            b=b,
+            a=reports[0] if reports else None,
+            b=reports[1] if reports else None,
             test=self._test(pair, rows) if self._evaluations else None,
             notes=(
                 *self._notes(pair),

@@ -71,7 +71,7 @@ def _paired(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
         if first.shape != second.shape:
             raise InvalidInput(
                 f"expected rows of one size in the outputs {ours_name!r} and {theirs_name!r}, "
-                f"got {first.shape[1]} and {second.shape[1]} values; see --output and --output-b"
+                f"got {first.shape[1]} and {second.shape[1]} values; see --task, --output and --output-b"
             )
     return pairs
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.metrics.formulas import Formula, Outcome, Scope, default_names, formula
-from rowcall.metrics.labels import Label, abridged, as_matrix, distinct, in_order, unboxed
-from rowcall.metrics.options import Metric, Options, RowLoss
+from rowcall.metrics.formulas import Formula, Outcome, Scope, by_name, default_names, formula
+from rowcall.metrics.groups import split_rows
+from rowcall.metrics.labels import Label, abridged, in_order
+from rowcall.metrics.options import Options
 from rowcall.metrics.page import MOST_CURVES, Figures, figures
 from rowcall.metrics.reader import Batch, Reader, good_batches
 from rowcall.metrics.report import Report
 from rowcall.metrics.significance import wilson_interval
-from rowcall.metrics.tallies import OWN, Extremes, Key, Own, Rows, Tallies, feed
+from rowcall.metrics.tallies import OWN, Extremes, Key, Own, Tallies, feed
 from rowcall.metrics.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -40,7 +41,7 @@ class Evaluation:
         options = options or Options()
         self.skipped = 0  # A job adds the rows that it drops itself.
         self._page = page
-        self._named = _by_name(options.metrics)
+        self._named = by_name(options.metrics)
         self._own = {name: m for name, m in self._named.items() if not isinstance(m, Formula)}
         kinds = {m.kind for m in self._named.values() if isinstance(m, Formula)}
         self.reader = Reader(outputs, classes, options, kinds if self._named else None)
@@ -48,6 +49,7 @@ class Evaluation:
             self._check(task)
         # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
         self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
+        self._keys_by_readings: dict[tuple[str, ...], list[Key]] = {}
         self._grouped = False
         self._for_page = Tallies()
         self._worst: defaultdict[str, Extremes] = defaultdict(Extremes)
@@ -80,20 +82,18 @@ class Evaluation:
     ) -> None:
         """The second half of `update`, for a batch that this evaluation's reader has passed."""
         task = batch.task
-        self._check(task)
+        if self.reader.task is None:
+            self._check(task)
         self.reader.observe(batch)
-        keys = dict.fromkeys(Key(OWN, name) for name in self._own)
-        for reading in self.reader.readings:
-            for metric in self._formulas(task, reading).values():
-                keys |= dict.fromkeys(metric.keys(task, reading))
+        keys = self._keys(task)
         feeds = {key: feed(key, batch, self._own) for key in keys}
         self._grouped |= groups is not None
-        for group, rows, size in _split(groups, batch.rows):
+        for group, rows, size in split_rows(groups, batch.rows):
             self._cells[dataset, group].add(feeds, rows, size)
         self._check_groups()
         if self._page:
             drawn = {key for reading in self.reader.readings for key in _page_keys(task, reading)}
-            feeds = {key: feed(key, batch, self._own) for key in drawn - keys.keys()}
+            feeds = {key: feed(key, batch, self._own) for key in drawn - set(keys)}
             self._for_page.add(feeds, slice(None), batch.rows)
             for reading in self.reader.readings:
                 view = batch.view(reading)
@@ -102,7 +102,7 @@ class Evaluation:
     def merge(self, other: "Evaluation") -> "Evaluation":
         """Take in the rows of `other`, which stays as it is. Returns this one, to suit a reduce."""
         if (list(self._named), self._page) != (list(other._named), other._page):
-            raise InvalidInput("expected to merge evaluations of the same metrics and options")
+            raise InvalidInput("expected to merge evaluations of the same metrics")
         self.reader.merge(other.reader)
         self.skipped += other.skipped
         self._grouped |= other._grouped
@@ -150,6 +150,17 @@ class Evaluation:
             datasets=parts(by_dataset),
             _figures=self._figures(task, reading, scope, tallies) if self._page else None,
         )
+
+    def _keys(self, task: Task) -> list[Key]:
+        """The tallies that the metrics need under the readings that are still possible."""
+        readings = tuple(self.reader.readings)
+        if readings not in self._keys_by_readings:
+            keys = [Key(OWN, name) for name in self._own]
+            for reading in readings:
+                for metric in self._formulas(task, reading).values():
+                    keys += metric.keys(task, reading)
+            self._keys_by_readings[readings] = list(dict.fromkeys(keys))
+        return self._keys_by_readings[readings]
 
     def _formulas(self, task: Task, reading: str) -> dict[str, Formula]:
         if not self._named:
@@ -219,25 +230,6 @@ def row_numbers(positions: Array | int, kept: Array) -> Array:
     return numbers
 
 
-def _by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
-    named: dict[str, Formula | Metric | RowLoss] = {}
-    alone = isinstance(metrics, str | Metric) or callable(metrics)
-    for metric in [metrics] if alone else metrics or ():
-        if isinstance(metric, str):
-            name, found = metric, formula(metric)
-        elif isinstance(metric, type) or not (isinstance(metric, Metric) or callable(metric)):
-            raise InvalidInput(
-                "expected a metric's name, a function (outputs, labels) -> loss of each row, or an instance "
-                f"with update, merge and result; got {metric!r}"
-            )
-        else:
-            name = getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
-        if name in named and not (isinstance(metric, str) and isinstance(named[name], Formula)):
-            raise InvalidInput(f"two metrics are called {name!r}: give yours another `name` attribute")
-        named[name] = found if isinstance(metric, str) else metric
-    return named
-
-
 def _page_keys(task: Task, reading: str) -> list[Key]:
     if reading in ("", VALUES):
         return []
@@ -254,23 +246,6 @@ def _scope(task: Task, rows: int, tallies: dict[Key, Any]) -> Scope:
     if task.positive is not None and task.positive not in seen and len(seen) > 1:
         raise InvalidInput(f"--positive: expected one of {abridged(seen)}, got {task.positive!r}")
     return Scope(rows, tuple(seen), seen[1] if task.positive is None and len(seen) == 2 else task.positive)
-
-
-def _split(groups: Array | None, rows: int) -> list[tuple[Any, Rows, int]]:
-    """Each group's name, rows and size."""
-    if groups is None:
-        return [(None, slice(None), rows)]
-    values, indices = distinct(as_matrix(groups)[:, 0])
-    members = np.split(np.argsort(indices, kind="stable"), np.bincount(indices).cumsum()[:-1])
-    return [(_group_name(value), part, len(part)) for value, part in zip(values, members, strict=True)]
-
-
-def _group_name(value: object) -> Label | None:
-    """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
-    value = unboxed(value)
-    if isinstance(value, float):
-        return None if value != value else int(value) if value.is_integer() else value
-    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def _merged(cells: Iterable[Tallies]) -> Tallies:

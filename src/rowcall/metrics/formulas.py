@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rowcall.errors import InvalidInput
 from rowcall.metrics.labels import Label
+from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.tallies import Curves, Key, Pairs, Total
 from rowcall.metrics.task import CLASSES, VALUES, Task
 
@@ -146,6 +147,25 @@ def formula(name: str) -> Formula:
     if match := re.fullmatch(r"(top|hit_ratio@|ndcg@)([1-9][0-9]{0,8})", name):
         return Formula(CLASSES, ("gain" if match[1] == "ndcg@" else "top",), _mean, int(match[2]))
     raise InvalidInput(f"--metric: expected one of {_NAMES}, with K from 1 up; got {name!r}")
+
+
+def by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
+    named: dict[str, Formula | Metric | RowLoss] = {}
+    alone = isinstance(metrics, str | Metric) or callable(metrics)
+    for metric in [metrics] if alone else metrics or ():
+        if isinstance(metric, str):
+            name, found = metric, formula(metric)
+        elif isinstance(metric, type) or not (isinstance(metric, Metric) or callable(metric)):
+            raise InvalidInput(
+                "expected a metric's name, a function (outputs, labels) -> loss of each row, or an instance "
+                f"with update, merge and result; got {metric!r}"
+            )
+        else:
+            name = getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
+        if name in named and not (isinstance(metric, str) and isinstance(named[name], Formula)):
+            raise InvalidInput(f"two metrics are called {name!r}: give yours another `name` attribute")
+        named[name] = found if isinstance(metric, str) else metric
+    return named
 
 
 def default_names(task: Task, reading: str) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -73,14 +74,17 @@ def as_matrix(values: Array) -> Array:
 
 def as_numbers(matrix: Array) -> Array:
     """`matrix` as doubles, with NaN for what is not a number."""
-    if matrix.dtype.kind in "biuf":
-        return matrix.astype(np.float64)
+    if matrix.dtype.kind not in "mM":  # NumPy would count a date's ticks.
+        with suppress(TypeError, ValueError, OverflowError):
+            return matrix.astype(np.float64)
+    return _mapped(matrix.ravel(), _number, np.float64).reshape(matrix.shape)
 
-    def number(value: object) -> float:
-        label = canonical(value)
-        return label if isinstance(label, int | float) else math.nan
 
-    return _mapped(matrix.ravel(), number, np.float64).reshape(matrix.shape)
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return _TRUTH.get(str(unboxed(value)).strip().lower(), math.nan)
 
 
 class Classes:

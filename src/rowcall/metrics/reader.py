@@ -36,17 +36,17 @@ class BadRow(InvalidInput):
 class Batch:
     """One or more rows, checked. Making one changes no state. Its views are valid only if none is `bad`."""
 
-    def __init__(self, task: Task, outputs: Tensors, labels: Array | None) -> None:
+    def __init__(self, task: Task, outputs: Tensors, labels: Array | None, has_other_labels: bool) -> None:
         self.task, self.outputs, self.labels = task, outputs, labels
         self.rows = len(next(iter(outputs.values())))
         self.bad = np.zeros(self.rows, bool)
         self.first_bad: BadRow | None = None
         self.improbable_rows = 0
-        self.has_other_labels = False
+        self.has_other_labels = has_other_labels  # Some label so far is no class: the model is a regressor.
         self._views: dict[str, Any] = {}
         if task.regresses and labels is not None:
             self._read_values(as_matrix(labels))
-        if task.classifies:
+        if task.classifies and not has_other_labels:
             self._read_classes(None if labels is None else as_matrix(labels))
 
     def view(self, reading: str) -> Any:
@@ -112,8 +112,14 @@ class Batch:
                 self._flag(truth == NO_CLASS, True, lambda row: classes.complaint(labels[row]))
         if task.label_output and answers is not None:
             said = (task.emitted or classes).encode(answers)
-            expected = f"one of the classes {abridged(task.emitted.names)}" if task.emitted else "a class"
-            self._flag_output(said == NO_CLASS, task.label_output, expected, "; see --output and --classes")
+            unknown = said == NO_CLASS
+            if task.emitted and unknown.any():
+                # Not a bad row: the classes are mismatched, and skipping would leave wrong answers counted.
+                raise InvalidInput(
+                    f"output {task.label_output!r}: expected one of {abridged(task.emitted.names)}, "
+                    f"got {row_text(answers[unknown][0])}; see --output and --classes"
+                )
+            self._flag_output(unknown, task.label_output, "a class")
         scores = self._read_scores(task.score_output) if task.score_output else np.empty((self.rows, 0))
         self._classified = (classes.names, np.empty(0) if truth is None else truth, said, scores)
 
@@ -166,7 +172,7 @@ class Reader:
             specs = [TensorSpec(s.name, s.dtype, (None, *outputs[s.name].shape[1:])) for s in self._specs]
             task = Task(specs, *self._settings, label_width)
         _check_alike(task, task.width, label_width)
-        return Batch(task, outputs, labels)
+        return Batch(task, outputs, labels, self._has_other_labels)
 
     def observe(self, batch: Batch) -> None:
         self.task = batch.task
@@ -207,7 +213,7 @@ class Reader:
         elif task.undecided:
             notes.append("Judged as a classifier, as every label is 0 or 1 (--task overrides).")
         if reading == CLASSES and task.classes is None and task.label_width:
-            notes.append("The model lists no classes, so the labels were not checked (--classes lists them).")
+            notes.append("The model lists no classes, so the labels were not checked against any.")
         if reading in (PROBABILITIES, LOGITS):
             rule = "lie in [0, 1]" + " and sum to 1" * (task.width > 1)
             why = f"all rows {rule}"

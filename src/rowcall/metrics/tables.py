@@ -26,6 +26,8 @@ def cell(value: object) -> str:
     if value is None:
         return "undefined"
     if isinstance(value, float):
+        if 0.9999 < value < 1:
+            return f"{value:.10g}"  # "1.0000" would pass for perfect.
         return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.4g}"
     text = f"{value:,}" if type(value) is int else str(for_json(value))
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

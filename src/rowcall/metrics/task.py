@@ -48,6 +48,7 @@ class Task:
         self.label_width = label_width
         self.label_output: str | None = None
         self.score_output: str | None = None
+        self.value_output = ""
         self.width = 0
         self.classes: Classes | None = None
         self.emitted: Classes | None = None  # The label output's own names for `classes`.
@@ -59,6 +60,9 @@ class Task:
         specs = candidates(specs, options.output)
         known = None if model_classes is None else Classes(model_classes)
         answers = [s for s in specs if s.dtype.kind != "f" and width_of(s) == 1]
+        if known and not answers and any(isinstance(name, float) for name in known.names):
+            # Trained on float labels, a classifier answers in floats. A lone output of two classes scores.
+            answers = [s for s in specs if width_of(s) == 1 and (len(specs) > 1 or len(known) > 2)]
         scores = [s for s in specs if s not in answers and not s.is_string]
         if known and len(scores) > 1:
             scores = [s for s in scores if max(width_of(s), 2) == len(known)] or scores

@@ -1,0 +1,26 @@
+"""A batch's rows, sorted into the groups of a column."""
+
+from typing import Any
+
+import numpy as np
+
+from rowcall.metrics.labels import Label, as_matrix, distinct, unboxed
+from rowcall.metrics.tallies import Rows
+from rowcall.tensors import Array
+
+
+def split_rows(groups: Array | None, rows: int) -> list[tuple[Any, Rows, int]]:
+    """Each group's name, rows and size."""
+    if groups is None:
+        return [(None, slice(None), rows)]
+    values, indices = distinct(as_matrix(groups)[:, 0])
+    members = np.split(np.argsort(indices, kind="stable"), np.bincount(indices).cumsum()[:-1])
+    return [(_group_name(value), part, len(part)) for value, part in zip(values, members, strict=True)]
+
+
+def _group_name(value: object) -> Label | None:
+    """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
+    value = unboxed(value)
+    if isinstance(value, float):
+        return None if value != value else int(value) if value.is_integer() else value
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,164 @@
+import json
+import pickle
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+from sklearn import metrics as sk
+
+from rowcall.metrics import Comparison, Evaluation, Options, curves, tallies
+from rowcall.metrics.sums import ExactSum, square_terms
+from rowcall.tensors import take_rows
+from tests.metrics.harness import evaluate, specs_of
+
+ROWS = 120
+SCORED = ["accuracy", "top2", "log_loss", "f1", "f1_weighted", "confusion", "roc_auc", "average_precision"]
+
+
+def case(name, rng):
+    """Outputs, labels and metrics. In the late cases a single row decides the reading."""
+    z, y = rng.normal(size=(ROWS, 12)) * 3, rng.integers(0, 12, ROWS)
+    p, odd = special.softmax(z, axis=1).astype(np.float32), np.arange(ROWS) == 77
+    return {
+        "logits": ({"y": z.astype(np.float32)}, y, [*SCORED, "ndcg@4"]),
+        "wide logits": ({"y": rng.normal(size=(ROWS, 300))}, y, ["log_loss", "top5"]),
+        "tied": ({"y": np.round(z[:, :3] / 3)}, y % 3, [*SCORED, "ndcg@2"]),
+        "probabilities": ({"y": p}, y, SCORED),
+        "late logits": ({"y": np.where(odd[:, None], z, p)}, y, SCORED),
+        "late logit": ({"y": np.where(odd, -2, p[:, 0])}, y % 2, None),
+        "late regression": ({"y": p[:, 0]}, np.where(odd, 0.5, y % 2), None),
+        "labels only": ({"y": (y % 5).astype(str).astype(object)}, rng.integers(0, 6, ROWS), None),
+        "regression": ({"y": z[:, :9] + 1e6}, z[:, 3:] * 10.0 ** rng.integers(-9, 9, (ROWS, 9)), None),
+    }[name]
+
+
+def sharded(make, update, rng):
+    """Shuffled rows in batches of any size, in shards that may be empty, pickled and merged in any tree."""
+    shards = [make() for _ in range(rng.integers(1, 7))]
+    cuts = np.sort(rng.integers(0, ROWS + 1, rng.integers(0, 12)))
+    for rows in np.split(rng.permutation(ROWS), np.sort([*cuts, 1])):
+        update(shards[rng.integers(len(shards))], rows)
+    while len(shards) > 1:
+        one, other = (pickle.loads(pickle.dumps(shards.pop(rng.integers(len(shards))))) for _ in range(2))
+        shards.append(one.merge(other))
+    return shards[0].report()
+
+
+def whole(make, update):
+    accumulator = make()
+    update(accumulator, np.arange(ROWS))
+    return accumulator.report()
+
+
+CASES = ["logits", "wide logits", "tied", "probabilities", "late logits", "late logit", "late regression"]
+CASES += ["labels only", "regression"]
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=6)
+@given(seed=st.integers(0, 2**32), limit=st.sampled_from([9, 1000]))
+def test_any_sharding_gives_the_same_bits(name, seed, limit):
+    rng = np.random.default_rng(seed)
+    outputs, labels, metrics = case(name, rng)
+    groups = rng.integers(0, 3, ROWS)
+
+    def make():
+        return Evaluation(specs_of(outputs), None, Options(metrics=metrics), page=True)
+
+    def update(evaluation, rows):
+        for dataset, part in (("even", rows[rows % 2 == 0]), ("odd", rows[rows % 2 == 1])):
+            batch = take_rows(outputs, part)
+            evaluation.update(batch, labels[part], groups=groups[part], dataset=dataset, positions=part)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tallies, "exact_limit", lambda _: limit)
+        expected, got = whole(make, update), sharded(make, update, rng)
+    assert json.dumps(got.to_dict()) == json.dumps(expected.to_dict())
+    assert got == expected  # The figures and the worst rows too.
+    assert [part.rows for part in got.datasets.values()] == [ROWS / 2] * 2
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 2**32), labelled=st.booleans())
+def test_any_sharding_of_a_comparison(name, seed, labelled):
+    rng = np.random.default_rng(seed)
+    (a, labels, _), (b, _, _) = case(name, rng), case(name, rng)
+
+    def make():
+        return Comparison(specs_of(a), specs_of(b), labelled=labelled)
+
+    def update(comparison, rows):
+        truth = labels[rows] if labelled else None
+        comparison.update(take_rows(a, rows), take_rows(b, rows), truth, positions=rows)
+
+    assert json.dumps(sharded(make, update, rng).to_dict()) == json.dumps(whole(make, update).to_dict())
+
+
+@pytest.mark.parametrize("width", [3, 64, 65, 20_000])
+def test_a_row_alone_has_the_loss_that_it_has_in_company(width):
+    logits = np.asfortranarray(np.random.default_rng(0).normal(size=(30, width)))
+    alone, together = (
+        evaluate(logits, [1] * 30, ["log_loss"], groups=np.arange(30), batch=n) for n in (1, 30)
+    )
+    assert alone == together
+
+
+def test_merging_and_reporting_leave_the_parts_usable():
+    outputs, labels, metrics = case("probabilities", np.random.default_rng(0))
+    first, second = (Evaluation(specs_of(outputs), None, Options(metrics=metrics)) for _ in range(2))
+    second.update(outputs, labels)
+    before = second.report()
+    first.merge(second).report()
+    first.update(outputs, labels[::-1])
+    assert second.report() == before
+    assert first.report().rows == 2 * ROWS
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=40), st.integers(0, 40))
+def test_sums_are_exact(values, cut):
+    first, second = ExactSum(), ExactSum()
+    first.add(np.array(values[:cut]))
+    second.add(np.array(values[cut:]))
+    first.merge(second)
+    assert first.totals() == [sum(map(Fraction, values))]
+
+
+def test_a_sum_of_many_largest_mantissas_does_not_overflow():
+    total, value = ExactSum(), np.nextafter(2, 0)
+    total.add(np.full(2**16 - 1, value))
+    assert total.totals() == [Fraction(value) * (2**16 - 1)]
+
+
+@given(st.floats(1e-100, 1e100))
+def test_squares_are_exact(value):
+    assert sum(map(Fraction, square_terms(np.array([value]))[0])) == Fraction(value) ** 2
+
+
+@pytest.mark.parametrize("sharpness", [1, 8])
+@pytest.mark.parametrize("squash", [np.positive, special.expit])
+def test_past_the_limit_memory_is_bounded_and_the_bound_holds(monkeypatch, sharpness, squash):
+    monkeypatch.setattr(tallies, "exact_limit", lambda _: 1000)
+    rng = np.random.default_rng(1)
+    y = rng.integers(0, 2, 60_000)
+    scores = squash((rng.normal(size=len(y)) + y - 0.5) * sharpness)
+    options = Options(metrics=["roc_auc", "average_precision"])
+    evaluation = Evaluation(specs_of({"y": scores}), None, options)
+    for rows in np.split(np.arange(len(y)), 100):
+        evaluation.update({"y": scores[rows]}, y[rows])
+    assert len(pickle.dumps(evaluation)) < 80_000
+    report = evaluation.report()
+    for name, exact in (("roc_auc", sk.roc_auc_score), ("average_precision", sk.average_precision_score)):
+        assert 0 < abs(report[name] - exact(y, scores)) <= report.error_bounds[name] < 0.01
+    assert any("may be off by up to" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("distinct", "exact"), [(50, True), (51, False)])
+def test_the_limit_counts_distinct_scores(distinct, exact):
+    curve = curves.Curve(50)
+    for side in (True, False, True):
+        curve.add(curves.score_keys(np.linspace(-1, 1, distinct)), np.full(distinct, side))
+    assert (curve.roc_auc()[1] == 0) == exact

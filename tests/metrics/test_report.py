@@ -1,0 +1,107 @@
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.metrics.harness import evaluate, text
+
+P = np.array([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4], [0.3, 0.7]])
+Y = np.array([0, 1, 1, 1])
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts += [data.strip()] * bool(data.strip())
+
+
+def test_json_is_strict():
+    def endless(outputs, labels):
+        return np.where(labels, np.inf, 1)
+
+    report = evaluate(P, Y, ["accuracy", "confusion", "roc_auc", endless], groups=Y == 1)
+    assert report["endless"] == np.inf
+    result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert result["rows"] == 4
+    assert result["metrics"] == {
+        "accuracy": 0.75,
+        "confusion": [[1, 0], [1, 2]],
+        "roc_auc": 1,
+        "endless": None,
+    }
+    assert [(g["group"], g["rows"], list(g["undefined"])) for g in result["groups"]] == [
+        (False, 1, ["roc_auc"]),
+        (True, 3, ["roc_auc"]),
+    ]
+
+
+def test_tables():
+    report = evaluate(P, Y, ["confusion", "accuracy"], groups=text("a\x1b[2J", "", None, None))
+    summary, groups, confusion = report.tables()
+    assert summary.rows == [
+        ["rows", "4"],
+        ["accuracy", "0.7500"],
+        ["accuracy, 95% interval", "0.3006 to 0.9544"],
+    ]
+    assert groups.rows == [["", "1", "1.0000"], ["a\\x1b[2J", "1", "1.0000"], ["(missing)", "2", "0.5000"]]
+    assert confusion.rows == [["0", "1", "0"], ["1", "1", "2"]]
+    with pytest.raises(KeyError, match="the report has 'confusion', 'accuracy'"):
+        report["f1"]
+
+
+def test_the_page_has_its_figures_whatever_the_metrics():
+    page = Page(evaluate(P, Y, ["accuracy"], page=True).html())
+    assert "95% interval: 0.3006 to 0.9544" in page.texts
+    matrix = page.texts.index("Confusion matrix") + 4
+    assert page.texts[matrix : matrix + 6] == ["0", "1", "0", "1", "1", "2"]
+    roc, _ = (attributes["points"] for tag, attributes in page.tags if tag == "polyline")
+    assert roc == "0.0,100.0 0.0,66.7 0.0,33.3 0.0,0.0 100.0,0.0"
+    worst = page.texts.index("Worst rows") + 5
+    assert page.texts[worst : worst + 5] == ["row 2", "1", "0", "0.9163", "row 3"]
+
+
+def test_the_page_escapes_user_text_and_loads_nothing():
+    names = ['<b x="1">bold</b>', "</title><i>{{ 7 * 7 }}"]
+    labels = text(*names)[Y]
+    page = Page(evaluate(P, labels, model_classes=names, groups=labels, page=True).html(title=names[1]))
+    assert set(names) <= set(page.texts)
+    assert not {"b", "i", "script", "link", "img"} & {tag for tag, _ in page.tags}
+    assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
+
+
+def test_many_classes_list_their_commonest_mistakes():
+    report = evaluate(np.eye(40)[[5, 5, 7, 1]], [3, 3, 2, 1], ["confusion"], page=True)
+    assert report.tables()[-1].rows == [["3", "5", "2"], ["2", "7", "1"]]
+    texts = Page(report.html()).texts
+    assert texts[texts.index("Commonest mistakes") + 4 :][:6] == ["3", "5", "2", "2", "7", "1"]
+
+
+def test_a_regressors_page_lists_its_largest_errors():
+    texts = Page(evaluate([1.0, 5, 3], [1.5, 2, 3], page=True).html()).texts
+    assert texts[texts.index("Absolute error") + 1 :] == [
+        "row 1",
+        "2",
+        "5",
+        "3.0000",
+        "row 0",
+        "1.5",
+        "1",
+        "0.5000",
+    ]
+
+
+def test_the_manuals_examples_run():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    assert names["report"].metrics == {"accuracy": 0.75, "brier": pytest.approx(0.125), "Unsure": 1}
