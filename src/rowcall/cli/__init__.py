@@ -1,0 +1,47 @@
+"""The `rowcall` command. A command imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import rowcall
+from rowcall.cli.inspect import inspect
+from rowcall.cli.serve import serve
+from rowcall.errors import InvalidInput, RowcallError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (serve, inspect):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"rowcall {rowcall.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run a trained model over rows."""
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("rowcall: %(message)s"))
+    log = logging.getLogger("rowcall")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="rowcall")
+    except RowcallError as error:
+        log.error("%s", error)
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)

@@ -1,0 +1,1 @@
+"""Bytes to tensors and back. Nothing here does I/O."""

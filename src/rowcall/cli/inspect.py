@@ -1,0 +1,65 @@
+"""`rowcall inspect`"""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rowcall.cli.options import MODEL_HELP, AsJson, Example, Independence, Outputs, load_model
+
+if TYPE_CHECKING:
+    from rowcall.models import Model
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    as_json: AsJson = False,
+    outputs: Outputs = None,
+    independence: Independence = "auto",
+    example: Example = None,
+) -> None:
+    """Show a model's signature, fingerprint and size, and whether its rows are independent."""
+    loaded = load_model(model, outputs, independence, example)
+    if as_json:
+        print(json.dumps(_facts(loaded), indent=2, default=lambda label: label.item()))
+    else:
+        size = "unknown" if loaded._size is None else f"{loaded._size:,} bytes"
+        print(model, describe(loaded), sep="\n")
+        print(f"  fingerprint  {loaded.fingerprint or 'none'}\n  size         {size}")
+
+
+def describe(model: "Model") -> str:
+    """The signature, the classes and the verdict, as indented lines."""
+    from rowcall.models.independence import verdict_of
+
+    lines = [("input", str(spec)) for spec in model.signature.inputs]
+    lines += [("output", str(spec)) for spec in model.signature.outputs]
+    if model.classes is not None:
+        more = f" and {len(model.classes) - 12:,} more" if len(model.classes) > 12 else ""
+        lines.append(("classes", ", ".join(map(str, model.classes[:12])) + more))
+    verdict = verdict_of(model)
+    lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
+    return "\n".join(f"  {label:<13}{_printable(text)}" for label, text in lines)
+
+
+def _printable(text: str) -> str:
+    """Names come from the model's file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _facts(model: "Model") -> dict[str, Any]:
+    from rowcall.models.independence import verdict_of
+
+    sides = {"inputs": model.signature.inputs, "outputs": model.signature.outputs}
+    verdict = verdict_of(model)
+    return {
+        **{
+            side: [{"name": s.name, "dtype": s.dtype.name, "shape": s.shape} for s in sides[side]]
+            for side in sides
+        },
+        "classes": None if model.classes is None else list(model.classes),
+        "fingerprint": model.fingerprint,
+        "size_bytes": model._size,
+        "independence": verdict,
+        "reason": verdict.reason,
+    }

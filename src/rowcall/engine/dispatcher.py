@@ -1,0 +1,138 @@
+"""The engine without its conveniences: requests go in with a callback, to the current version's pool."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from time import monotonic
+
+from rowcall.engine.deadlines import Deadlines
+from rowcall.engine.lender import Lender
+from rowcall.engine.options import Options
+from rowcall.engine.pool import Pool
+from rowcall.engine.request import Done, Request
+from rowcall.engine.statistics import Counters
+from rowcall.engine.version import Version
+from rowcall.engine.workers import Workers
+from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelError, Overloaded, RowcallError
+from rowcall.models import Model, call, load
+from rowcall.tensors import Tensors
+
+_everyone: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+class Dispatcher:
+    def __init__(self, model: object, options: Options, *, owned: bool = False) -> None:
+        self.options = options
+        self.counters = Counters()
+        self._deadlines = Deadlines()
+        self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
+        self._swapping = threading.Lock()
+        self.closed: str | None = None
+        self.pool = self._start(model, None, owned)
+        self._pools = [self.pool]  # the current one, and those that still drain
+        _everyone.add(self)
+
+    def offer(
+        self,
+        inputs: object,
+        outputs: Iterable[str] | None,
+        done: Done,
+        timeout: float | None = None,
+        *,
+        copy: bool = False,
+    ) -> Request:
+        """Check a request and queue it; `dispatch` then starts it. If this raises, `done` is never called.
+
+        The engine reads the inputs until the request ends, unless it is told to `copy` them.
+        """
+        while self.closed is None:
+            pool = self.pool
+            version = pool.version
+            checked = version.signature.check(inputs)
+            if copy:
+                checked = {name: array.copy() for name, array in checked.items()}
+            names = version.all_outputs if outputs is None else version.signature.select(outputs)
+            request = version.request(checked, names, done)
+            if (not request.rows and version.answer_if_empty(request)) or self._queue(pool, request, timeout):
+                self.counters.accepted(request.rows)
+                return request
+            # A swap retired that pool meanwhile. The new version checks the request for itself.
+        raise EngineClosed(self.closed)
+
+    def dispatch(self, *, help_out: bool = False) -> None:
+        self.pool.dispatch(help_out=help_out)
+
+    def swap(self, model: object) -> None:
+        with self._swapping:
+            if self.closed is not None:
+                raise EngineClosed(self.closed)
+            new = self._start(model, self.pool.version.sample)
+            with self._lock:
+                old = new
+                if self.closed is None:
+                    old, self.pool = self.pool, new
+                    self._pools = [*(pool for pool in self._pools if not pool.drained.is_set()), new]
+                    old.version.hand_over(new.version)
+            old.retire()
+            if old is new:
+                raise EngineClosed("the engine was closed during the swap")
+
+    def close(self, timeout: float | None) -> None:
+        with self._lock:
+            self.closed = self.closed or "the engine is closed"
+            pools = self._pools
+        for pool in pools:
+            pool.retire()
+        deadline = None if timeout is None else monotonic() + timeout
+        # A worker that closes the engine from a callback would wait for itself.
+        if threading.current_thread().name != "rowcall-worker":
+            for pool in pools:
+                if not pool.drained.wait(None if deadline is None else deadline - monotonic()):
+                    pool.abandon()
+                    self._pools = [other for other in self._pools if other is not pool]
+        self._deadlines.close()
+
+    def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
+        if timeout is None or self.options.mode == "inplace":
+            return pool.offer(request, timeout)
+        if timeout <= 0:
+            raise DeadlineExceeded("the timeout had passed when the request came")
+        forget = self._deadlines.watch(request, timeout)
+        try:
+            queued = pool.offer(request, timeout)
+        except Overloaded:
+            if forget():
+                raise
+            return True  # it timed out first, and has ended
+        return queued or not forget()
+
+    def _start(self, source: object, sample: Tensors | None, owned: bool = False) -> Pool:
+        model = load(source)
+        if model._untried and sample is not None:
+            _try_out(model, sample)
+        owned = owned or isinstance(source, str | os.PathLike)
+        version = Version(model, self.options, self.counters, owned=owned)
+        return (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
+
+
+def _try_out(model: Model, sample: Tensors) -> None:
+    """Warm a model that ran no made-up row on a real one. If it cannot run that either, it is broken."""
+    try:
+        sample = model.signature.check(sample)
+    except InvalidInput:
+        return
+    try:
+        call(model, sample)
+    except RowcallError as error:
+        raise ModelError(f"{model!r} fails on rows that the current model answered: {error}") from error
+
+
+def _forget_threads() -> None:
+    for dispatcher in _everyone:
+        dispatcher.closed = "an engine's threads do not survive a fork: make the engine in the child process"
+        dispatcher._lock, dispatcher._pools, dispatcher._deadlines = threading.Lock(), [], Deadlines()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

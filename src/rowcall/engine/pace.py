@@ -1,0 +1,50 @@
+"""How long a model takes over rows of one shape, and so how many to run at once. No I/O, no clock."""
+
+import math
+
+_AIM = 0.05  # seconds: a longer batch keeps others waiting, and must earn that by being cheaper a row
+_LONGEST = 2.0
+_GAIN = 1.1  # a smaller difference between two batch sizes is noise
+_FIRST_STEP = 5
+_LAST_STEP = 12
+_BATCH_BYTES = 32 << 20
+
+
+class Pace:
+    """Seconds a row at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
+
+    def __init__(self, row_bytes: int, max_batch: int | None) -> None:
+        self._fixed = max_batch is not None
+        self._last = min(_LAST_STEP, max(0, (_BATCH_BYTES // max(1, row_bytes)).bit_length() - 1))
+        self._step = min(_FIRST_STEP, self._last)
+        self._cost: dict[int, float] = {}
+        self.limit = max_batch or 1 << self._step
+
+    def seconds(self, rows: int) -> float:
+        """A cautious forecast: rows cost no less than in the nearest smaller batch that was measured."""
+        step = (rows - 1).bit_length()
+        for smaller in range(step, -1, -1):
+            if smaller in self._cost:
+                return rows * self._cost[smaller]
+        return math.inf
+
+    def record(self, rows: int, seconds: float) -> None:
+        step, cost = (rows - 1).bit_length(), seconds / rows
+        # Interruptions only ever add time, so good news is believed sooner than bad.
+        known = self._cost.get(step, cost)
+        self._cost[step] = known + (cost - known) * (0.5 if cost < known else 0.125)
+        if step == self._step and not self._fixed:
+            self._step = max(0, min(self._last, step + self._direction(step)))
+            self.limit = 1 << self._step
+
+    def _direction(self, step: int) -> int:
+        here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))
+        assert here is not None
+        seconds = here * (1 << step)
+        if seconds < _AIM / 2:
+            return 1
+        if seconds < _LONGEST and above is not None and above * _GAIN < here:
+            return 1
+        if seconds > _AIM and step and (below is None or below < here * _GAIN):
+            return -1
+        return 1 if seconds < _LONGEST and above is None else 0

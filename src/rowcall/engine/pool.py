@@ -1,0 +1,47 @@
+"""What the two ways of running a version share: its lifetime."""
+
+import threading
+from abc import ABC, abstractmethod
+
+from rowcall.engine.request import Request
+from rowcall.engine.version import Version
+from rowcall.errors import EngineClosed
+
+
+class Pool(ABC):
+    """Owns a version: lends its replicas, drains its requests, and frees it when the last has ended.
+
+    `_lock` guards all state. No request is ended, and no model is called, while it is held.
+    """
+
+    def __init__(self, version: Version) -> None:
+        self.version = version
+        self.drained = threading.Event()
+        self._lock = threading.Lock()
+        self._retired = False
+
+    @abstractmethod
+    def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
+        """Take the request, or return False once retired. Raises `Overloaded`.
+
+        Work that was `accepted` earlier, and comes back from a run in this pool, is never turned away.
+        """
+
+    @abstractmethod
+    def dispatch(self, *, help_out: bool) -> None:
+        """Get what was offered going. With `help_out`, this thread runs batches that are very short."""
+
+    @abstractmethod
+    def retire(self) -> None:
+        """Take no more, and finish what was taken."""
+
+    @abstractmethod
+    def unfinished(self) -> list[Request]: ...
+
+    def abandon(self) -> None:
+        for request in self.unfinished():
+            request.fail(EngineClosed("the engine was closed before this request was answered"))
+
+    def _free(self) -> None:
+        self.version.free()
+        self.drained.set()

@@ -1,0 +1,98 @@
+"""One caller's rows on their way through the engine."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from rowcall.errors import ModelError
+from rowcall.tensors import Tensors, join_rows, size_in_bytes, take_rows
+
+Done = Callable[["Request"], None]
+
+_OVERHEAD_BYTES = 1024  # its Python objects, so that a queue of empty requests is bounded too
+
+
+class Request:
+    """Ends exactly once, from any thread: `done` is called with `result` or `error` set.
+
+    Requests with one `group` have rows of one shape. None marks a request that must run alone and whole.
+    """
+
+    __slots__ = (
+        *("_open", "_parts", "done", "error", "group", "inputs", "open", "outputs", "queued_at"),
+        *("queued", "result", "rows", "size", "waiting", "withdraw"),
+    )
+
+    result: Tensors
+    queued_at: float
+    waiting: int  # rows that no worker has taken yet
+
+    def __init__(
+        self, inputs: Tensors, rows: int, group: Hashable | None, outputs: tuple[str, ...], done: Done
+    ) -> None:
+        self.inputs = inputs
+        self.rows = rows
+        self.group = group
+        self.outputs = outputs
+        self.done = done
+        self.size = size_in_bytes(inputs) + _OVERHEAD_BYTES
+        self.error: BaseException | None = None
+        self.queued = False  # the queue's lock guards this, `queued_at` and `waiting`
+        self.withdraw: Callable[[Request], Any] | None = None  # takes it out of what it waits in
+        self.open = self._open = True
+        self._parts: _Parts | None = None
+
+    def finish(self, result: Tensors) -> None:
+        try:
+            del self._open  # atomic, and raises for all but the first
+        except AttributeError:
+            return
+        self.open = False
+        self.result = result
+        self.done(self)
+
+    def fail(self, error: BaseException) -> None:
+        try:
+            del self._open
+        except AttributeError:
+            return
+        self.open = False
+        self.error = error
+        if self.withdraw is not None:
+            self.withdraw(self)
+        self.done(self)
+
+    def part(self, start: int, stop: int) -> "Request":
+        """Some of its rows as a request of their own. It ends when its last part does, or one fails."""
+        if self._parts is None:
+            self._parts = _Parts(self.rows)
+        parts = self._parts
+
+        def gather(part: Request) -> None:
+            if part.error is not None:
+                self.fail(part.error)
+            elif results := parts.add(start, part):
+                try:
+                    self.finish(join_rows(results))
+                except (ValueError, MemoryError) as error:
+                    self.fail(
+                        ModelError(f"the answers to the parts of one request cannot be joined: {error}")
+                    )
+
+        return Request(
+            take_rows(self.inputs, slice(start, stop)), stop - start, self.group, self.outputs, gather
+        )
+
+
+class _Parts:
+    def __init__(self, rows: int) -> None:
+        self._lock = threading.Lock()
+        self._missing = rows
+        self._results: dict[int, Tensors] = {}
+
+    def add(self, start: int, part: Request) -> list[Tensors]:
+        """Every part's result in row order, once this is the last."""
+        with self._lock:
+            self._results[start] = part.result
+            self._missing -= part.rows
+            return [] if self._missing else [self._results.pop(key) for key in sorted(self._results)]

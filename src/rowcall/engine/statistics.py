@@ -1,0 +1,40 @@
+"""What an engine has done."""
+
+import threading
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the engine started, across swaps. Probes and warm-up are not in them."""
+
+    requests: int
+    """Requests accepted."""
+    rows: int
+    """Rows in those requests."""
+    rows_computed: int
+    """Rows that the model answered."""
+    batches: int
+    """Calls in which it answered them."""
+    cache_hits: int
+    """Rows answered without the model."""
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = 0
+
+    def accepted(self, rows: int) -> None:
+        with self._lock:
+            self._requests += 1
+            self._rows += rows
+
+    def computed(self, rows: int) -> None:
+        with self._lock:
+            self._batches += 1
+            self._rows_computed += rows
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            return Stats(self._requests, self._rows, self._rows_computed, self._batches, self._cache_hits)

@@ -1,0 +1,124 @@
+"""Threads that take batches from a backlog: the `batched` and `sequential` modes."""
+
+import math
+import threading
+from time import monotonic
+
+from rowcall.engine.backlog import Backlog, Group
+from rowcall.engine.options import Options
+from rowcall.engine.pool import Pool
+from rowcall.engine.replicas import Replica
+from rowcall.engine.request import Request
+from rowcall.engine.version import Version
+
+# Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an
+# event loop that runs it is held up for no longer.
+_BRIEF = 0.0005
+
+
+class Workers(Pool):
+    def __init__(self, version: Version, options: Options) -> None:
+        super().__init__(version)
+        self._backlog = Backlog(options)
+        self._wake = threading.Condition(self._lock)
+        self._running: dict[int, list[Request]] = {}
+        self._alive = self._free_workers = len(version.replicas)
+        self._may_help = version.model._steady and options.mode == "batched" and not options.max_wait
+        for replica in version.replicas:
+            threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
+
+    def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
+        request.withdraw = self._withdraw
+        with self._lock:
+            if self._retired and not (accepted and self._alive):
+                return False
+            self._backlog.add(request, monotonic(), accepted)
+        return True
+
+    def dispatch(self, *, help_out: bool) -> None:
+        try:
+            if help_out and self._may_help:
+                self._help()
+        finally:
+            if self._backlog.groups:
+                with self._lock:
+                    self._wake.notify()
+
+    def retire(self) -> None:
+        with self._lock:
+            self._retired = True
+            self._wake.notify_all()
+
+    def unfinished(self) -> list[Request]:
+        with self._lock:
+            return [*self._backlog.requests(), *(r for batch in self._running.values() for r in batch)]
+
+    def _help(self) -> None:
+        with self._lock:
+            group = self._backlog.next_group(math.inf)
+            if group is None or len(self._running) + self._free_workers > self._alive:
+                return  # nothing waits, or another caller is helping: what comes meanwhile is merged
+            if group.key is None or group.pace.seconds(min(group.rows, group.pace.limit)) > _BRIEF:
+                return
+            batch = self._take(group, 1)
+        try:
+            self.version.run(batch, self.version.replicas[0], group.pace)
+        finally:
+            with self._lock:
+                del self._running[id(batch)]
+                if self._retired:
+                    self._wake.notify_all()
+
+    def _work(self, replica: Replica) -> None:
+        while self._work_once(replica):
+            pass
+        with self._lock:
+            self._alive -= 1
+            self._free_workers -= 1
+            self._wake.notify_all()
+            last = not self._alive
+        if last:
+            self._free()
+
+    def _work_once(self, replica: Replica) -> bool:
+        with self._lock:
+            # A retired pool expects no more rows, so it does not wait for them.
+            while (group := self._backlog.next_group(math.inf if self._retired else monotonic())) is None:
+                if self._retired and not self._running:
+                    return False
+                due = self._backlog.next_due()
+                self._wake.wait(None if due is None else due - monotonic())
+            batch = self._take(group, self._free_workers)
+            self._free_workers -= 1
+            if self._backlog.groups:
+                self._wake.notify()
+        if group.key is not None:
+            self.version.run(batch, replica, group.pace)
+        elif not self._requeued(batch[0], replica):
+            self.version.run(batch, replica)
+        with self._lock:
+            del self._running[id(batch)]
+            self._free_workers += 1
+        return True
+
+    def _take(self, group: Group, free_workers: int) -> list[Request]:
+        batch = self._backlog.take(group, free_workers)
+        self._running[id(batch)] = batch
+        return batch
+
+    def _requeued(self, request: Request, replica: Replica) -> bool:
+        """A request that came before the verdict may turn out to be one that can be merged or split."""
+        if self.version.undecided:
+            self.version.examine(request, replica)
+        group = self.version.group_of(request.inputs, request.rows)
+        if group is None:
+            return False
+        with self._lock:
+            if request.open:
+                request.group = group
+                self._backlog.add(request, request.queued_at, force=True)
+        return True
+
+    def _withdraw(self, request: Request) -> None:
+        with self._lock:
+            self._backlog.remove(request)

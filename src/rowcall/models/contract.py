@@ -1,0 +1,89 @@
+"""What every model is, and how to call one without trusting it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
+
+
+class Verdict(str):
+    """One of "independent", "coupled" and "auto" (not known yet), with the grounds for it.
+
+    It is a string so that a model which wraps another can pass `independence` on, grounds and all.
+    """
+
+    reason: str
+    random: bool  # the same input may get another answer
+    row_for_row: bool  # every tensor has a row axis, and each input row has one output row
+    declared = False  # the user said so
+
+    def __new__(cls, word: str, reason: str = "", random: bool = False, row_for_row: bool = False) -> Self:
+        verdict = super().__new__(cls, word)
+        verdict.reason, verdict.random = reason, random
+        verdict.row_for_row = row_for_row or word != "coupled"
+        return verdict
+
+
+class Model(ABC):
+    """Named arrays in, named arrays out, rows along axis 0. Set `signature` and write `run`."""
+
+    signature: Signature
+    fingerprint: str | None = None
+    """A digest of all that decides its answers, or None where that cannot be known."""
+    independence: str = "auto"
+    """Either "independent", "coupled", or "auto" to have it probed on the first real rows."""
+    classes: Sequence[Any] | None = None
+    """The label of each column of its scores."""
+    concurrency: int = 1
+    """Calls worth having in flight. More than one says that `run` is thread-safe."""
+    thread_safe: bool = False
+    """Whether several threads may be in `run` at once."""
+
+    # Facts that only rowcall's own backends can vouch for.
+    _pure = False  # no side effects, leaves its inputs alone, returns new arrays of the declared types
+    _steady = False  # computes on this machine's CPU, in a time that the input's shape decides
+    _untried = False  # pure, but it ran none of the rows that were made up for it
+    _example: Tensors | None = None  # one row that it runs
+    _platform = "python"
+    _size: int | None = None  # bytes on disk
+
+    @abstractmethod
+    def run(self, inputs: Tensors) -> Tensors:
+        """Every output of the signature, for a batch of checked inputs."""
+
+    def replicate(self) -> "Model":
+        """A copy for another worker. Write it to run a model that is not thread-safe in parallel."""
+        return self
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the model holds."""
+
+
+def call(model: Model, inputs: Tensors) -> Tensors:
+    """Run the model. The inputs stay as they were, the outputs are the caller's, and errors are ours."""
+    try:
+        if model._pure:
+            return model.run(inputs)
+        outputs = model.run({name: array.copy() for name, array in inputs.items()})
+    except RowcallError:
+        raise
+    except Exception as error:
+        raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
+    specs = model.signature.outputs
+    if not isinstance(outputs, Mapping) or any(spec.name not in outputs for spec in specs):
+        came = listed(outputs) if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
+        raise ModelError(f"expected the model to return {listed(s.name for s in specs)} by name, got {came}")
+    try:
+        return {s.name: cast(outputs[s.name], s.dtype, f"output {s.name!r}").copy() for s in specs}
+    except InvalidInput as error:
+        raise ModelError(str(error)) from None
+
+
+def misaligned(outputs: Tensors, rows: int) -> str | None:
+    """What shows that the outputs do not hold one row for each of `rows` input rows, if anything does."""
+    for name, array in outputs.items():
+        if not array.ndim or len(array) != rows:
+            return f"output {name!r} has shape {shape_text(array.shape)} for {rows} input rows"
+    return None

@@ -1,0 +1,90 @@
+"""From whatever names a model to a `Model`."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+
+from rowcall import host
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.models.contract import Model
+from rowcall.models.function import FunctionModel
+from rowcall.models.independence import WORDS, verdict_of
+from rowcall.models.view import View
+from rowcall.tensors import Signature, listed
+
+PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
+
+
+def load(
+    model: object,
+    *,
+    outputs: Iterable[str] | str | None = None,
+    device: str = "cpu",
+    independence: str = "auto",
+    signature: Signature | None = None,
+    example: object = None,
+) -> Model:
+    """Load an ONNX file, a "file.py:name" or "package.module:name", a callable or a `Model`.
+
+    `outputs` are the outputs to keep; a graph's inner tensors may be named. `independence` overrides the
+    check of whether rows may be batched. A callable needs a `signature`, or an `example` of real rows.
+    """
+    if device != "cpu":
+        raise InvalidInput(f"device: expected 'cpu', got {device!r}")
+    if independence not in WORDS:
+        raise InvalidInput(f"independence: expected one of {listed(WORDS)}, got {independence!r}")
+    if signature is not None and not isinstance(signature, Signature):
+        raise InvalidInput(f"signature: expected a rowcall.Signature, got a {type(signature).__name__}")
+    names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs or ())) or None
+
+    if isinstance(model, str) and (match := PYTHON_NAME.fullmatch(model)) and not os.path.exists(model):
+        model = _imported(match["module"], match["name"])
+    if isinstance(model, type) and issubclass(model, Model):
+        model = model()
+    if isinstance(model, str | os.PathLike | Model) and (signature is not None or example is not None):
+        raise InvalidInput(f"signature= and example= are for a callable; {model} describes itself")
+
+    if isinstance(model, str | os.PathLike):
+        from rowcall.models.onnx_model import OnnxModel
+
+        loaded = OnnxModel(Path(model).expanduser(), names, independence)
+        host.release_memory()
+        return loaded
+    if not isinstance(model, Model):
+        if not callable(model):
+            raise InvalidInput(
+                f"expected a path, a callable or a rowcall.Model, got a {type(model).__name__}"
+            )
+        if signature is None and example is None:
+            signature, example = getattr(model, "signature", None), getattr(model, "example", None)
+        model = FunctionModel(model, signature, example)
+        model.independence = verdict_of(model)
+    if not isinstance(getattr(model, "signature", None), Signature):
+        raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
+    return model if names is None and independence == "auto" else View(model, names, independence)
+
+
+def _imported(source: str, name: str) -> object:
+    """Run the user's code, which only a local caller can name. A file is read anew each time."""
+    is_file = source.endswith(".py")
+    folder = str(Path(source).expanduser().resolve().parent) if is_file else os.getcwd()
+    if folder not in sys.path:
+        sys.path.append(folder)  # its neighbours are importable, as if it had been run
+    try:
+        if is_file:
+            path = Path(source).expanduser()
+            module = ModuleType(f"_rowcall_{path.stem}")
+            module.__file__ = str(path)
+            sys.modules[module.__name__] = module
+            # Not through the bytecode cache, which misses an edit made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        else:
+            module = importlib.import_module(source)
+        return reduce(getattr, name.split("."), module)
+    except Exception as error:
+        raise ModelError(f"cannot load {source}:{name}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,204 @@
+"""An ONNX file, run by ONNX Runtime."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from rowcall import host
+from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.models import onnx_edits, onnx_file, onnx_graph
+from rowcall.models.contract import Model, Verdict, call, misaligned
+from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
+from rowcall.models.made_up_rows import made_up_rows
+from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, row_count, take_rows
+
+_DTYPES: dict[str, Any] = {
+    **{f"tensor({t})": t for bits in (8, 16, 32, 64) for t in (f"int{bits}", f"uint{bits}")},
+    "tensor(float16)": "float16",
+    "tensor(float)": "float32",
+    "tensor(double)": "float64",
+    "tensor(bool)": bool,
+    "tensor(string)": str,
+}
+
+
+class OnnxModel(Model):
+    """One thread-safe session: every replica is this object, and there is one copy of the weights."""
+
+    thread_safe = True
+    _pure = True
+    _platform = "onnxruntime_onnx"
+    _session: Any
+
+    def __init__(self, path: Path, outputs: Sequence[str] | None, independence: str) -> None:
+        file = onnx_file.read(path)
+        graph = file.proto.graph
+        self._path, self._size = path, file.size
+        self.fingerprint = hashlib.sha256(
+            file.digest + json.dumps(["onnx", "cpu", outputs]).encode()
+        ).hexdigest()
+        self.classes = onnx_graph.class_labels(graph)
+        self.concurrency = host.usable_cpus()
+        onnx_edits.ensure_default_opset(file.proto)
+        onnx_edits.unzip_maps(graph)
+        if outputs is not None:
+            onnx_edits.keep_outputs(graph, outputs)
+        self._steady = onnx_graph.is_steady(file.proto)
+        self._row_by_row = False
+
+        forced = onnx_graph.coupling(file.proto)
+        if onnx_edits.has_batch_of_one(graph):
+            found = self._open_for_any_batch(file, forced)
+        else:
+            self._open(file)
+            found = self._examine(forced)
+        if independence != "auto":
+            found = declared(independence, self.signature, random=found.random)
+        self.independence = found
+
+    def run(self, inputs: Tensors) -> Tensors:
+        if self._row_by_row and (rows := row_count(inputs)) > 1:
+            return self._run_each(inputs, rows)
+        if self._takes_strings:
+            inputs = self.signature.check(inputs)  # given bytes, the runtime would compute on their repr
+        if self._rows_known and not row_count(inputs):
+            # Many kernels refuse an empty batch. One blank row shows the outputs' shapes instead.
+            blank = {
+                name: np.full((1, *array.shape[1:]), "" if array.dtype.hasobject else 0, array.dtype)
+                for name, array in inputs.items()
+            }
+            return take_rows(self.run(blank), slice(0))
+        try:
+            return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+        except Exception as error:
+            raise self._blame(error, inputs) from error
+
+    def close(self) -> None:
+        self._session = None
+
+    def __repr__(self) -> str:
+        return f"<ONNX model {self._path}>"
+
+    def _run_each(self, inputs: Tensors, rows: int) -> Tensors:
+        answers = [self.run(take_rows(inputs, slice(row, row + 1))) for row in range(rows)]
+        if problem := misaligned(answers[0], 1):
+            raise InvalidInput(f"the model takes one row at a time, since its {problem}; got {rows} rows")
+        try:
+            return join_rows(answers)
+        except ValueError:
+            raise InvalidInput("these rows' outputs differ in shape: send one row at a time") from None
+
+    def _open(self, file: onnx_file.OnnxFile, proto: bytes | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # errors reach the caller as exceptions
+        options.intra_op_num_threads = 1
+        options.inter_op_num_threads = 1
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if weights := file.weights:
+            sizes = [len(data) for data in weights.values()]
+            options.add_external_initializers_from_files_in_memory(
+                list(weights), list(weights.values()), sizes
+            )
+        try:
+            session = onnxruntime.InferenceSession(
+                proto or file.proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+            )
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime cannot load {self._path}: {_plain(error)}") from error
+        session._model_bytes = None  # a second copy of the weights, kept only for changing providers
+        graph = file.proto.graph
+        # The runtime reports an unknown rank as the shape of a scalar.
+        ranked = {v.name for v in (*graph.input, *graph.output) if v.type.tensor_type.HasField("shape")}
+        inputs = [_spec(value, value.name in ranked, "input") for value in session.get_inputs()]
+        outputs = [_spec(value, value.name in ranked, "output") for value in session.get_outputs()]
+        self.signature = Signature(inputs, outputs)
+        self._session = session
+        self._names = [spec.name for spec in outputs]
+        self._takes_strings = any(spec.is_string for spec in inputs)
+        self._rows_known = False
+
+    def _open_for_any_batch(self, file: onnx_file.OnnxFile, forced: Verdict | None) -> Verdict:
+        """Run an export for one row in true batches if the probe agrees, and row by row otherwise."""
+        original = file.proto.SerializeToString()
+        if forced is None:
+            onnx_edits.free_batch_axis(file.proto.graph)
+            with suppress(ModelError):
+                self._open(file)
+                if (found := self._examine(None)) == "independent":
+                    return found
+        self._session = None
+        self._open(file, original)
+        self.signature = Signature(_with_rows(self.signature.inputs), self.signature.outputs)
+        self._row_by_row = True
+        found = self._examine(forced if forced and forced.random else None)
+        if found != "coupled":
+            self._note_rows()
+            return Verdict("independent", "it was exported for one row, and runs row by row")
+        return found
+
+    def _examine(self, forced: Verdict | None) -> Verdict:
+        """Decide on independence. Running made-up rows also warms the session."""
+        if rowless := from_inputs(self.signature):
+            return forced or rowless
+        run, found = partial(call, self), None
+        if rows := made_up_rows(run, self.signature):
+            with suppress(RowcallError):
+                found = probe(run, *rows, kind="made-up")
+        self._untried = rows is None
+        if rows:
+            self._example = {
+                n: a[:1] if a.dtype.kind != "f" else np.zeros_like(a[:1]) for n, a in rows[0].items()
+            }
+        if found is None:
+            return forced or without_rows(self.signature.outputs, "output") or UNDECIDED
+        if found.row_for_row:
+            self._note_rows()
+        return found if forced is None else Verdict(forced, forced.reason, forced.random, found.row_for_row)
+
+    def _note_rows(self) -> None:
+        """The outputs follow the rows, though exporters often declare the example's batch size for them."""
+        self.signature = Signature(self.signature.inputs, _with_rows(self.signature.outputs))
+        self._rows_known = True
+
+    def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
+        if self._session is None:
+            return ModelError(f"{self._path} has been closed")
+        lengths: dict[str, tuple[str, int]] = {}
+        for value in self._session.get_inputs():
+            for axis, length in zip(value.shape, np.shape(inputs.get(value.name, 0)), strict=False):
+                other, expected = lengths.setdefault(axis, (value.name, length))
+                if isinstance(axis, str) and length != expected and other != value.name:
+                    return InvalidInput(
+                        f"input {value.name!r}: expected {axis} {expected}, as in {other!r}, got {length}"
+                    )
+        if isinstance(error, InvalidArgument | ValueError):
+            return InvalidInput(f"the model refused the values of {listed(inputs)}: {_plain(error)}")
+        return ModelError(f"the model failed: {_plain(error)}")
+
+
+def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
+    if value.type not in _DTYPES:
+        hint = "; name the outputs to keep with outputs= (--outputs)" if side == "output" else ""
+        raise ModelError(
+            f"{side} {value.name!r}: expected a tensor of numbers, bools or strings, got {value.type}{hint}"
+        )
+    shape = [axis if isinstance(axis, int) else None for axis in value.shape]
+    return TensorSpec(value.name, _DTYPES[value.type], shape if shape or ranked else None)
+
+
+def _with_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None) for s in specs]
+
+
+def _plain(error: Exception) -> str:
+    """The runtime's message without its status code."""
+    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()

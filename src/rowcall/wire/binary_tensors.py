@@ -1,0 +1,55 @@
+"""A tensor as raw bytes: little-endian, row-major, each string after its 32-bit length."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, shape_text
+
+_LENGTH = struct.Struct("<I")
+
+
+def decode(
+    body: bytes | memoryview, start: int, size: int, dtype: np.dtype[Any], shape: Sequence[int]
+) -> Array:
+    """The tensor in `size` bytes of `body`. Numbers share its memory if they are aligned."""
+    count = math.prod(shape)
+    if dtype.hasobject:
+        return _strings(bytes(body[start : start + size]), count).reshape(shape)
+    if count * dtype.itemsize != size:
+        raise InvalidInput(
+            f"expected {count * dtype.itemsize:,} bytes for {dtype} shape {shape_text(shape)}, got {size:,}"
+        )
+    array: Array = np.ndarray(shape, dtype, body, start)
+    if dtype.kind == "b" and count and (largest := array.view(np.uint8).max()) > 1:
+        raise InvalidInput(f"expected bool bytes of 0 or 1, got {largest}")
+    return array if array.flags.aligned else array.copy()
+
+
+def encode(array: Array) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    items = (item.encode() if isinstance(item, str) else item for item in array.ravel().tolist())
+    return b"".join([_LENGTH.pack(len(item)) + item for item in items])
+
+
+def _strings(data: bytes, count: int) -> Array:
+    if count * _LENGTH.size > len(data):
+        raise InvalidInput(
+            f"expected {count:,} strings, each after its 4-byte length, got {len(data):,} bytes"
+        )
+    strings = np.empty(count, dtype=object)
+    stop = 0
+    for index in range(count):
+        start = stop + _LENGTH.size
+        stop = start + int.from_bytes(data[stop:start], "little")
+        if stop > len(data):
+            raise InvalidInput(f"expected string {index} to end within {len(data):,} bytes, got {stop:,}")
+        strings[index] = data[start:stop]
+    if stop < len(data):
+        raise InvalidInput(f"expected {stop:,} bytes for {count:,} strings, got {len(data):,}")
+    return strings
