@@ -146,8 +146,14 @@ def test_a_later_file_without_a_needed_column_is_named(tmp_path):
         rows(data)
 
 
+def test_formats_may_be_mixed(tmp_path):
+    paths = [save(tmp_path / "a.parquet", TABLE[:2]), save(tmp_path / "b.csv", TABLE[2:5])]
+    np.testing.assert_array_equal(features(DataSet([*paths, save(tmp_path / "c.jsonl", TABLE[5:])])), X)
+
+
 def test_files_without_rows_are_passed_over(tmp_path):
     (tmp_path / "0.csv").touch()
+    (tmp_path / "0a.csv").write_text("a,b,c\n")
     (tmp_path / "2.csv").write_text("a,b,c")
     (tmp_path / "3.csv").write_text("\n")
     save(tmp_path / "1.csv")

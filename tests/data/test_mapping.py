@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rowcall.data import cells
 from rowcall.data.batch import Batch
 from rowcall.data.cells import fitted
 from rowcall.data.mapping import ColumnMap
@@ -67,6 +68,7 @@ def test_only_the_columns_that_have_a_role_are_read():
 @pytest.mark.parametrize(
     ("columns", "signature", "options", "message"),
     [
+        (schema("a b c", sex=pa.string(), year=pa.int64()), THREE, {}, "--input x=a,b,c"),
         (schema("a b"), THREE, {}, "2 numeric columns.*'a', 'b'"),
         (schema("a b c", v=FLOATS), THREE, {}, r"\['a', 'b', 'c'\] or \['v'\]"),
         (schema("", x=pa.list_(pa.float32(), 4)), THREE, {}, "a row has 4 values"),
@@ -186,6 +188,16 @@ def test_every_row_is_in_one_group_unpadded_or_is_an_error(pairs):
     assert len(result.groups) == len({(len(a), len(b)) for a, b in good.values()})
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.string_view()])
+def test_many_rows_with_one_fault_are_set_aside_together(monkeypatch, kind):
+    attempts, dense = [], cells.dense
+    monkeypatch.setattr(cells, "dense", lambda *arguments: attempts.append(1) or dense(*arguments))
+    result = feed({"x": pa.array(["1.5", "NA", None, "2"] * 500, kind)}, model(x=("f4", [None])))
+    assert result.groups[0].inputs["x"].tolist() == [1.5, 2] * 500
+    assert len(result.errors) == 1000
+    assert len(attempts) < 10
+
+
 def test_columns_of_mixed_types_lie_side_by_side():
     (group,) = feed({"a": [1, None, 3], "b": [[0.5, 2], [0, 0], [4, 5]]}, THREE, inputs="b,a").groups
     assert group.inputs["x"].tolist() == [[0.5, 2, 1], [4, 5, 3]]
@@ -198,6 +210,7 @@ def test_labels_and_groups():
     assert (group.labels.tolist(), group.by.tolist()) == ([[1, 0], [0, 1]], ["7", ""])
     assert feed(columns, one, label="name").groups[0].labels.tolist() == ["007", "1"]
     assert feed(columns, one, label="name", label_type="i8").groups[0].labels.tolist() == [7, 1]
+    assert feed(columns, one, label="is_a", label_type=str).groups[0].labels.tolist() == ["1", "0"]
     assert list(feed({"x": [1, 2], "y": [np.nan, 1]}, one, label="y").errors) == [0]
 
 

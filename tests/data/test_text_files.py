@@ -63,6 +63,7 @@ def read(tmp_path):
         CLEAN.replace("4000", '"4,000"').replace("-", "\u2212"),
         CLEAN.replace("1.5", '"1,5"').replace("-3.25", '"-3,25"'),
         CLEAN.replace("a,b,label", " A , B ,LABEL "),
+        CLEAN.replace("a,b", "true,inf"),
         "sep=,\n" + CLEAN,
         "\n\nPets\n" + CLEAN,
         "Pets,,\nMade in 2024,,\n,,\n" + CLEAN,
@@ -80,6 +81,7 @@ def test_csv_as_people_save_it(read, text):
     ("text", "message", "options"),
     [
         ("1.5,2\n-3.25,4000\n", "--header-row 0", {"header_row": 0}),
+        ("1.5,2,Good,day,all\n-3.25,4000,Bad,night,all\n", "--header-row 0", {"header_row": 0}),
         ("2023,2024\n1.5,2\n-3.25,4000\n", "--header-row 1", {"header_row": 1}),
         ('a\tb\tc\n1.5\t2\t"Fine\n-3.25\t4000\tthe "best"\n', "row 2.*--no-quotes", {"quotes": False}),
     ],
@@ -88,6 +90,18 @@ def test_an_ambiguous_layout_names_the_option_that_settles_it(read, text, messag
     with pytest.raises(InvalidInput, match=message):
         read(text)
     assert read(text, **options)["x"] == VALUES
+
+
+@pytest.mark.parametrize("text", ["1,2,3\n4,5,6\n", "0,1\n1,1\n", "0,dull\n1,fine\n"])
+def test_a_first_row_of_small_numbers_is_not_taken_for_names(read, text):
+    with pytest.raises(InvalidInput, match="--header-row 0"):
+        read(text)
+
+
+def test_a_header_without_rows_says_so(read):
+    with pytest.raises(InvalidInput, match="no values in the first rows of 'a', 'b'"):
+        read("a,b\n")
+    assert read("a,b\n", inputs="a,b")["x"] == []
 
 
 def test_lines_of_prose_are_not_taken_for_a_title_and_a_header(read):
@@ -220,6 +234,11 @@ def test_json_lines_keep_dates_ids_and_late_keys(read, monkeypatch, block):
         {"day": "2024-01-02", "id": 2**53 + 1, "hash": str(2**64 - 1), "mixed": str(2**53 + 1), "late": None},
         {"day": "2024-01-03", "id": 1, "hash": "1", "mixed": "0.5", "late": {"k": [1]}},
     ]
+
+
+def test_true_among_decimals_passes_through_as_true(read):
+    found = read('{"x":[1,2],"t":1.5}\n{"x":[1,2],"t":true}\n', "rows.jsonl")
+    assert found["kept"] == [{"t": "1.5"}, {"t": "true"}]
 
 
 @pytest.mark.parametrize("text", ['[{"a": 1, "b": 2}]', '{\n "a": 1,\n "b": 2\n}\n'])

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import json
+import uuid
 
 import numpy as np
 import pyarrow as pa
@@ -116,6 +117,18 @@ def test_rows_are_written_as_they_come_and_appear_at_the_end(tmp_path, monkeypat
         float(score) for batch in DataSet(path).batches() for score in batch.columns["score"].to_pylist()
     ]
     assert scores == pytest.approx([0.3, 0.2, 0.1] * 200)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_extension_types_as_text(tmp_path, suffix):
+    columns = {
+        "id": pa.array([uuid.UUID(int=1).bytes], pa.uuid()),
+        "image": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2, 1))),
+    }
+    write(tmp_path / f"out.{suffix}", Batch(pa.record_batch(columns)), answers=[])
+    (row,) = load(tmp_path / f"out.{suffix}")
+    assert row["id"] == str(uuid.UUID(int=1))
+    assert row["image"] == ("[1,1]" if suffix == "csv" else [1, 1])
 
 
 def test_a_failed_job_leaves_the_old_output_and_nothing_else(tmp_path):

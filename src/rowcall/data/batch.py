@@ -35,6 +35,14 @@ class Batch:
     def where(self, row: int) -> str:
         return f"{self.source}, row {self.number(row)}"
 
+    def slice(self, start: int, stop: int) -> "Batch":
+        return replace(
+            self,
+            columns=self.columns[start:stop],
+            numbers=self.numbers + start if isinstance(self.numbers, int) else self.numbers[start:stop],
+            problems={row - start: text for row, text in self.problems.items() if start <= row < stop},
+        )
+
     def split(self, since: float) -> Iterator["Batch"]:
         """The same rows in batches of bounded size. `since` is the fraction done before them."""
         rows = len(self)
@@ -44,11 +52,7 @@ class Batch:
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             yield replace(
-                self,
-                columns=self.columns.slice(start, step),
-                numbers=self.numbers + start if isinstance(self.numbers, int) else self.numbers[start:stop],
-                problems={row - start: text for row, text in self.problems.items() if start <= row < stop},
-                done=self.done - (self.done - since) * (rows - stop) / rows,
+                self.slice(start, stop), done=self.done - (self.done - since) * (rows - stop) / rows
             )
 
 

@@ -39,7 +39,8 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
     if not rows:
         return np.empty(0, object if dtype.kind in "US" else dtype)
     if dtype.kind in "US":
-        return _cast(_objects(column), dtype)
+        # A code such as 7 is the same whether a CSV file holds it as text or a Parquet file as an integer.
+        return _cast(_objects(column.cast(pa.string()) if pa.types.is_integer(kind) else column), dtype)
     if is_text(kind) or pa.types.is_decimal(kind):
         text = column.cast(pa.string())
         if (numbers := parse_column(text, mark)) is None:
@@ -52,6 +53,9 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
 
 def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Array, Array]], dict[int, str]]:
     """For each shape of row, the positions of those rows and their values; and the faults of the rest."""
+    # Arrow cannot take rows from views, which is how Polars hands text over.
+    if column.type in (pa.string_view(), pa.binary_view()):
+        column = column.cast(pa.large_string() if is_text(column.type) else pa.large_binary())
     problems: dict[int, str] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}
     for rows, values in _pieces(column, np.arange(len(column)), dtype, mark, problems):
@@ -70,22 +74,32 @@ def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Arr
 def _pieces(
     column: pa.Array, rows: Array, dtype: DType, mark: Mark, problems: dict[int, str]
 ) -> Iterator[tuple[Array, Array]]:
-    """Divide the rows until each piece converts: by length and by presence where that helps, else in half."""
+    """Divide the rows until each piece converts or is all bad: by sort if they differ, else in half."""
     try:
         yield rows, dense(column, dtype, mark)
         return
     except InvalidInput as error:
-        if len(rows) == 1 or column.null_count == len(rows):
+        alike = is_text(column.type) and pc.count_distinct(column, "all").as_py() == 1
+        if len(rows) == 1 or alike or column.null_count == len(rows):
             problems.update(dict.fromkeys(rows.tolist(), str(error)))
             return
-    keys = _numbers(pc.list_value_length(column).fill_null(-1) if is_list(column.type) else column.is_null())
-    if len(distinct := np.unique(keys)) > 1:
-        for key in distinct:
-            chosen = np.flatnonzero(keys == key)
+    sorts = _sorts(column)
+    if len(distinct := np.unique(sorts)) > 1:
+        for sort in distinct:
+            chosen = np.flatnonzero(sorts == sort)
             yield from _pieces(column.take(chosen), rows[chosen], dtype, mark, problems)
     else:
         for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
             yield from _pieces(column[half], rows[half], dtype, mark, problems)
+
+
+def _sorts(column: pa.Array) -> Array:
+    """A number for each row that sets the usual faults apart in one step: NA in a third of the rows, say."""
+    if is_list(column.type):
+        return _numbers(pc.list_value_length(column).fill_null(-1))
+    if is_text(column.type) and not column.null_count:
+        return _numbers(pc.match_substring_regex(column, r"^\s*[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?\s*$"))
+    return _numbers(column.is_null())
 
 
 def _numbers(column: pa.Array) -> Array:
@@ -105,9 +119,9 @@ def _objects(column: pa.Array) -> Array:
 
 def _parse_cells(text: pa.Array, dtype: DType, mark: Mark) -> Array:
     values = [parse_cell(cell, mark) for cell in text.to_pylist()]
-    if len(set(map(type, values))) > 1 and any(isinstance(v, int) and abs(v) >= 2**53 for v in values):
-        # In one array with decimals, such an integer would be rounded before the cast could object.
-        raise InvalidInput("expected numbers of one kind")
+    # In one array with other numbers, such an integer might be rounded before the cast could object.
+    for huge in (value for value in values if isinstance(value, int) and abs(value) >= 2**53):
+        _cast(huge, dtype)
     return _cast(values, dtype)
 
 

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -57,7 +58,7 @@ def row_shape(spec: TensorSpec) -> tuple[int | None, ...] | None:
 
 
 def is_numeric(field: pa.Field) -> bool:
-    return is_number(element(field.type)[0]) or holds(field) != "text"
+    return is_number(element(field.type)[0]) or holds(field) in ("numbers", "lists")
 
 
 def _cell_shape(field: pa.Field) -> tuple[int | None, ...]:
@@ -74,7 +75,8 @@ def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None
     fields = [schema.field(name) for name in columns]
     for field in fields:
         kind = element(field.type)[0]
-        if not _is_string(field) and kind != pa.null() and (spec.is_string or not is_number(kind)):
+        convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
+        if not (convertible or _is_string(field) or kind == pa.null()):
             return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
     shapes = [() if spec.is_string and holds(field) == "lists" else _cell_shape(field) for field in fields]
     sizes = [tuple(n for n in shape if n is not None) for shape in shapes]
@@ -115,6 +117,8 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
     else:
         reason = f"the data has {len(usable)} {kind} column{'s' * (len(usable) != 1)}"
         reason += f" besides the label: {some([f.name for f in usable])}" if label and usable else ""
+        if empty := [field.name for field in free if holds(field) == "nothing" or field.type == pa.null()]:
+            reason += f", and no values in the first rows of {some(empty)}"
     example = shlex.quote(f"{spec.name}={_example(schema, (fits or options or [()])[-1], spec)}")
     hint = "" if label or spec.is_string or not alone else ", and the label, if there is one, with --label"
     raise InvalidInput(
@@ -124,10 +128,12 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
 
 
 def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:
-    """A selector of the right size, from the last of the columns: ids tend to come first."""
+    """A selector of the right size, from neighbours if some fit, else from the last: ids come first."""
     size = math.prod(n or 1 for n in row_shape(spec) or ())
     if len(columns) > size and (size > 1 or spec.is_string):
-        columns = columns[-size:]
+        offered = set(columns)
+        runs = [tuple(run) for taken, run in groupby(schema.names, offered.__contains__) if taken]
+        columns = next((run for run in reversed(runs) if len(run) == size), columns[-size:])
     if len(columns) > 3:
         span = f"{columns[0]}:{columns[-1]}"
         if len(columns) > 12 or Names(schema.names).select(span, "") == columns:

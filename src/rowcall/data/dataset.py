@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowcall.data.arrays import as_table, common_type
+from rowcall.data.arrays import as_table
 from rowcall.data.batch import Batch
 from rowcall.data.columnar import arrow_batches, arrow_schema, parquet_batches, parquet_schema, row_groups
 from rowcall.data.delimited import CsvReader
@@ -20,6 +20,7 @@ from rowcall.data.jsonlines import jsonl_batches, jsonl_schema
 from rowcall.data.layout import Dialect
 from rowcall.data.names import Names, some
 from rowcall.data.npy import numpy_batches, numpy_schema
+from rowcall.data.numerals import holds, widened
 from rowcall.data.readahead import in_order
 from rowcall.errors import InvalidInput
 from rowcall.host import usable_cpus
@@ -39,7 +40,7 @@ class Part:
     file: File
     dialect: Dialect
     #: The data set's columns, whose names the batches take.
-    columns: tuple[str, ...]
+    columns: tuple[str, ...] = ()
     row_groups: range | None = None
     #: The schema of a JSON Lines file, which takes a pass over the file to learn.
     schema: pa.Schema | None = None
@@ -158,31 +159,32 @@ class DataSet:
         return Batches(partial(self._read_files if self._table is None else self._read_table, names))
 
     def _survey(self, dialect: Dialect) -> pa.Schema:
+        """List the files that have columns in `_whole`, and find the schema."""
         fields: dict[str, pa.Field] = {}
-        columns: tuple[str, ...] = ()
+        known, settled = Names([]), False
         for file in self.files:
             if not file.size and file.format in ("csv", "jsonl"):
                 continue
-            part = Part(file, dialect, columns)
-            if fields and file.format == "csv":
+            part = Part(file, dialect)
+            if settled and file.format == "csv":
                 # Its columns can only be text, so there is nothing to learn by opening it yet.
-                if self._whole[0].file.format != "csv":
-                    fields = {name: field.with_type(pa.string()) for name, field in fields.items()}
+                if self._whole[-1].file.format != "csv":
+                    fields = {name: widened(field, pa.string()) for name, field in fields.items()}
                 self._whole.append(part)
                 continue
-            schema = part.open()[0]
-            if not fields and schema.names:
+            if not (schema := part.open()[0]).names:
+                continue
+            self._whole.append(replace(part, schema=schema) if file.format == "jsonl" else part)
+            if not settled:
                 fields = {field.name: field for field in schema}
                 fields |= {key: pa.field(key, pa.string()) for key in file.partition if key not in fields}
-                columns = tuple(fields)
-                known = Names(columns)
+                # A file that is only a header cannot tell which columns are numbers, so the next is asked.
+                known, settled = Names(list(fields)), any(holds(field) != "nothing" for field in schema)
             for field in schema:
                 if name := field.name if field.name in fields else known.find(field.name):
-                    fields[name] = fields[name].with_type(common_type(fields[name].type, field.type))
-            if schema.names:
-                self._whole.append(
-                    Part(file, dialect, columns, None, schema if file.format == "jsonl" else None)
-                )
+                    fields[name] = widened(fields[name], field.type)
+        columns = tuple(fields)
+        self._whole = [replace(part, columns=columns) for part in self._whole]
         return pa.schema(fields.values())
 
     def _read_table(self, names: list[str]) -> Generator[Batch, None, None]:

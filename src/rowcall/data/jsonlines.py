@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def jsonl_schema(file: File) -> pa.Schema:
             table = _parse(block, None)
             columns = dict(zip(table.column_names, table.columns, strict=True))
         except pa.ArrowException:
-            records = [r for line in block.split(b"\n") if isinstance(r := _record(line), dict)]
+            records = [r for r in map(_record, _lines(block).values()) if isinstance(r, dict)]
             names = dict.fromkeys(name for record in records for name in record)
             columns = {name: _column([r.get(name) for r in records], None) for name in names}
         for name, column in columns.items():
@@ -59,19 +60,19 @@ def jsonl_schema(file: File) -> pa.Schema:
 def jsonl_batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
     first = 1
     for block, done in _blocks(file):
-        lines = block.split(b"\n")[:-1]
-        places = [i for i, line in enumerate(lines) if line and not line.isspace()]
         problems = {}
         try:
             columns = [column.combine_chunks() for column in _parse(block, schema).columns]
         except pa.ArrowException:
-            records = [_record(lines[place]) for place in places]
+            records = list(map(_record, _lines(block).values()))
             problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
             objects = [record if isinstance(record, dict) else {} for record in records]
             columns = [_column([o.get(field.name) for o in objects], field.type) for field in schema]
         rows = pa.RecordBatch.from_arrays(columns, schema=schema)
-        yield Batch(rows, file.name, first + np.array(places, dtype=int), problems, done)
-        first += len(lines)
+        count = block.count(b"\n")
+        numbers = first if rows.num_rows == count else first + np.fromiter(_lines(block), int)
+        yield Batch(rows, file.name, numbers, problems, done)
+        first += count
 
 
 def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
@@ -101,9 +102,14 @@ def _parse(block: bytes, schema: pa.Schema | None) -> pa.Table:
         ),
     )
     # Arrow takes objects wherever the lines end, which would put every later row number off.
-    if table.num_rows != sum(1 for line in block.split(b"\n") if line and not line.isspace()):
+    if table.num_rows != block.count(b"\n") and table.num_rows != len(_lines(block)):
         raise pa.ArrowInvalid("not one object a line")
     return table
+
+
+def _lines(block: bytes) -> dict[int, bytes]:
+    """The lines that are not blank, by position."""
+    return {place: line for place, line in enumerate(block.split(b"\n")) if line and not line.isspace()}
 
 
 def _record(line: bytes) -> dict[str, Any] | str:
@@ -117,10 +123,11 @@ def _record(line: bytes) -> dict[str, Any] | str:
 
 
 def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
-    try:
-        return pa.array(values, kind)
-    except (pa.ArrowException, OverflowError):
-        return pa.array([None if value is None else _text(value) for value in values], pa.string())
+    # Among floats, Arrow would turn true into 1.0.
+    if not {bool, float} <= set(map(type, values)):
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, kind)
+    return pa.array([None if value is None else _text(value) for value in values], pa.string())
 
 
 def _text(value: object) -> str:

@@ -106,20 +106,24 @@ def _agreement(rows: Rows) -> float:
 
 
 def _header_row(rows: Rows, name: str) -> int:
-    filled = [i for i, row in enumerate(rows) if _filled(row)]
+    filled = {i: [cell.strip() != "" for cell in row] for i, row in enumerate(rows) if _filled(row)}
     width = _usual_width(rows)
+    used = max(sum(cells) for cells in filled.values() if len(cells) == width)
     # A spreadsheet pads a title with empty cells, so the header is the first row that fills most columns.
-    used = max(sum(bool(cell.strip()) for cell in rows[i]) for i in filled if len(rows[i]) == width)
-    wide = (i for i in filled if 2 * len("".join(c.strip()[:1] for c in rows[i][1:])) + 2 > used)
-    first, header = filled[0], next((i for i in wide if len(rows[i]) >= used), filled[0])
-    if header != first and (_is_data(rows[header]) or not _stands_out(rows, header)):
-        if not _filled(rows[first][1:]) and not _is_data(rows[header]):
+    # Its first cell does not count: a data frame's index has no name.
+    wide = (i for i, cells in filled.items() if len(cells) >= used and 2 * (1 + sum(cells[1:])) > used)
+    first = min(filled)
+    header = next(wide, first)
+    if header != first and _is_data(rows, header):
+        header = first
+    if header != first and _filled(rows[header - 1]) and not _names_numbers(rows, header):
+        if not any(filled[first][1:]):
             raise InvalidInput(
                 f"{name}: row {first + 1} may be a title or the header. Give --header-row {header + 1} if "
                 f"it is a title, or --header-row {first + 1} with a --delimiter that the cells do not hold"
             )
         header = first
-    if _is_data(rows[header]):
+    if _is_data(rows, header):
         raise InvalidInput(
             f"{name}: expected column names in row {header + 1}, got numbers. Give --header-row 0 if the "
             f"file has no header, or --header-row {header + 1} if these are the names"
@@ -127,19 +131,23 @@ def _header_row(rows: Rows, name: str) -> int:
     return header + 1
 
 
-def _is_data(row: list[str]) -> bool:
-    """Whether half of a row is numbers, other than the 0, 1, 2... that name a data frame's columns."""
-    numbers = [cell for cell in map(str.strip, row) if is_numeral(cell)]
-    counting = any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
-    return not counting and 2 * len(numbers) >= sum(bool(cell.strip()) for cell in row)
+def _is_data(rows: Rows, index: int) -> bool:
+    """Whether a row has numbers where a header would have names."""
+    cells = [cell.strip() for cell in rows[index] if cell.strip()]
+    numbers = [cell for cell in cells if is_numeral(cell) and not cell.isalpha()]
+    if numbers == [str(i) for i in range(len(numbers))]:
+        # So a data frame names its columns. But a row of whole numbers may well start with 0, or 0 and 1.
+        below = (cell.strip() for row in rows[index + 1 :] for cell in row)
+        return 0 < len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
+    return 2 * len(numbers) >= len(cells) or not _names_numbers(rows, index)
 
 
-def _stands_out(rows: Rows, header: int) -> bool:
-    """Whether a row is plainly a header: it follows a blank row, or has a word above a column of numbers."""
-    body = [row for row in rows[header + 1 :] if len(row) == len(rows[header]) and _filled(row)]
-    return not _filled(rows[header - 1]) or any(
+def _names_numbers(rows: Rows, index: int) -> bool:
+    """Whether a row has a word above a column of numbers, as only a header does."""
+    body = [row for row in rows[index + 1 :] if len(row) == len(rows[index]) and _filled(row)]
+    return any(
         not is_numeral(cell.strip()) and 2 * sum(is_numeral(row[i].strip()) for row in body) > len(body)
-        for i, cell in enumerate(rows[header])
+        for i, cell in enumerate(rows[index])
     )
 
 

@@ -124,22 +124,23 @@ def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, st
 def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
     schema = batch.columns.schema
     columns = [batch.columns.column(name) for name in names]
-    marks = [mark_of(schema.field(name)) for name in names]
-    if len(names) > 1 and len({c.type for c in columns}) == len(set(marks)) == 1:
+    fields = [schema.field(name) for name in names]
+    first = fields[0]
+    if len(names) > 1 and all(f.type == first.type and f.metadata == first.metadata for f in fields):
         # Hundreds of like columns convert several times as fast end to end as one by one.
         try:
-            values = dense(pa.concat_arrays(columns), spec.dtype, marks[0])
+            values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first))
         except InvalidInput:
             pass
         else:
             values = values.reshape(len(names), len(batch), -1).swapaxes(0, 1)
             return [(np.arange(len(batch)), values.reshape(len(batch), -1))]
     converted = []
-    for name, column, mark in zip(names, columns, marks, strict=True):
-        pieces, problems = by_shape(column, spec.dtype, mark)
+    for field, column in zip(fields, columns, strict=True):
+        pieces, problems = by_shape(column, spec.dtype, mark_of(field))
         converted.append(pieces)
         for row, problem in problems.items():
-            errors.setdefault(row, f"{batch.where(row)}, column {name!r}: {problem}")
+            errors.setdefault(row, f"{batch.where(row)}, column {field.name!r}: {problem}")
     if len(names) == 1:
         return converted[0]
     return [

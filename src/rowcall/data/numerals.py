@@ -14,6 +14,7 @@ from enum import Enum
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowcall.data.arrays import common_type, element, is_number, is_text
 from rowcall.errors import InvalidInput
 
 
@@ -38,15 +39,26 @@ def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.
     """A text column. It counts as numbers if half of the values in `sample` are, so one typo is a bad row."""
     values = [cell.strip() for cell in sample if cell.strip().lower() not in _MISSING]
     holds = b"text"
-    if values and 2 * sum(map(is_numeral, values)) >= len(values):
+    if not values:
+        holds = b"nothing"
+    elif 2 * sum(v.isdigit() or is_numeral(v) for v in values) >= len(values):
         holds = b"numbers"
-    elif values and 2 * sum(bool(re.match(r"\[+\s*-?[0-9].*\]$", v)) for v in values) >= len(values):
+    elif 2 * sum(bool(re.match(r"\[+\s*-?[0-9].*\]$", v)) for v in values) >= len(values):
         holds = b"lists"
     return pa.field(name, pa.string(), metadata={b"rowcall.holds": holds, b"rowcall.mark": mark.value})
 
 
+def widened(field: pa.Field, kind: pa.DataType) -> pa.Field:
+    """`field` with room for values of `kind` too. Numbers that must become text still count as numbers."""
+    common = common_type(field.type, kind)
+    inner, shape = element(field.type)
+    if is_text(common) and is_number(inner):
+        return field.with_type(common).with_metadata({b"rowcall.holds": b"lists" if shape else b"numbers"})
+    return field.with_type(common)
+
+
 def holds(field: pa.Field) -> str:
-    """What a text column seems to hold: "numbers", "lists" of them, or "text"."""
+    """What a text column seems to hold: "numbers", "lists" of them, "text" or, so far, "nothing"."""
     return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode())
 
 

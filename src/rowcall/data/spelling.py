@@ -16,6 +16,8 @@ _SIGNED = r"^\s*[-+]([0-9.,]*([eE][-+]?[0-9]+)?|[iI]nf(inity)?)\s*$"
 
 def as_text(column: pa.Array) -> pa.Array:
     """Lists and structs as JSON, bytes as base64, and everything else as Arrow prints it."""
+    if column.type == pa.uuid():
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     if isinstance(column.type, pa.BaseExtensionType):
         return as_text(column.storage)
     if pa.types.is_dictionary(column.type):
@@ -30,7 +32,7 @@ def as_text(column: pa.Array) -> pa.Array:
 def as_json(column: pa.Array) -> pa.Array:
     """Each value as JSON text. A float keeps its shortest spelling, which it would lose as a Python float."""
     kind = column.type
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
         return as_json(column.storage)
     if pa.types.is_dictionary(kind):
         return as_json(column.dictionary_decode())

@@ -109,7 +109,7 @@ class Writer:
                 raise InvalidInput(f"the output {self._name} would replace the input {file.name}: change -o")
 
     def _flush(self) -> None:
-        empty = (self._results.schema if self._schema is None else self._schema).empty_table()
+        empty = pa.Table.from_batches([], self._results.schema if self._schema is None else self._schema)
         try:
             table = pa.concat_tables([empty, *self._gathered], promote_options="default")
             if self._schema is not None and table.schema != self._schema:
@@ -134,7 +134,8 @@ class Writer:
             return
         if self._format == "csv":
             names = for_spreadsheet(pa.array(table.column_names)).to_pylist()
-            table = pa.table([for_spreadsheet(column.combine_chunks()) for column in table.columns], names)
+            columns = (c.combine_chunks() if len(c) else pa.nulls(0, c.type) for c in table.columns)
+            table = pa.table(list(map(for_spreadsheet, columns)), names)
         if self._encoder is None:
             self._encoder = self._open.enter_context(self._start(table.schema))
         if table.num_rows:
