@@ -116,6 +116,8 @@ def test_a_number_that_may_be_thousands_is_not_guessed(read):
     assert "row 2, column 'a': '1.234' may be a decimal or" in read(text)["errors"][0]
     assert read(text, decimal=".")["x"] == [[1.234, 2]]
     assert read(text, decimal=",")["x"] == [[1234, 2]]
+    assert "--decimal" in read("a;b\n1,5;3,750\n2,5;950\n")["errors"][0]
+    assert read("a;b\n1,5;3,750\n2,5;9,125\n")["x"] == [[1.5, 3.75], [2.5, 9.125]]
     assert "--decimal" in read('a,b\n"1,234",2\n')["errors"][0]
 
 

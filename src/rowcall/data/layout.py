@@ -160,4 +160,9 @@ def _marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
     usual = Mark.EITHER if in_file or delimiter == ";" else Mark.PLAIN
     if len(in_file) == 1:
         (usual,) = in_file
-    return [next(iter(marks)) if len(marks) == 1 else usual for marks in proven]
+    marks = []
+    for column, own in zip(columns, proven, strict=True):
+        # 3,750 above 950 looks like thousands, even where the other columns have decimal commas.
+        doubtful = usual is Mark.COMMA and any("," in c for c in column) and any(map(str.isdigit, column))
+        marks.append(own.pop() if len(own) == 1 else Mark.EITHER if doubtful else usual)
+    return marks
