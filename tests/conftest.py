@@ -1,8 +1,39 @@
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """The example model, its rows and labels, and plain ONNX Runtime's answers."""
+    import onnxruntime
+
+    folder = Path(__file__).parent.parent / "examples"
+    table = np.loadtxt(folder / "digits.csv", delimiter=",", skiprows=1, dtype=np.float32)
+    rows = np.ascontiguousarray(table[:, :-1])
+    predicted, maps = onnxruntime.InferenceSession(folder / "digits.onnx").run(None, {"X": rows})
+    return SimpleNamespace(
+        path=folder / "digits.onnx",
+        csv=folder / "digits.csv",
+        rows=rows,
+        labels=table[:, -1].astype(int),
+        predicted=predicted,
+        probabilities=np.array([[row[label] for label in range(10)] for row in maps], np.float32),
+    )
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """Fetches a file of Xenova/all-MiniLM-L6-v2."""
+    from huggingface_hub import hf_hub_download
+
+    return lambda name: hf_hub_download("Xenova/all-MiniLM-L6-v2", name)

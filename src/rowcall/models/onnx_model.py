@@ -137,7 +137,7 @@ class OnnxModel(Model):
                     return found
         self._session = None
         self._open(file, original)
-        self.signature = Signature(_with_rows(self.signature.inputs), self.signature.outputs)
+        self.signature = Signature(_with_rows(self.signature.inputs), _with_rows(self.signature.outputs))
         self._row_by_row = True
         found = self._examine(forced if forced and forced.random else None)
         if found != "coupled":
@@ -152,7 +152,7 @@ class OnnxModel(Model):
         run, found = partial(call, self), None
         if rows := made_up_rows(run, self.signature):
             with suppress(RowcallError):
-                found = probe(run, *rows, kind="made-up")
+                found = probe(run, *rows, kind="made-up") or UNDECIDED
         self._untried = rows is None
         if rows:
             self._example = {

@@ -22,8 +22,10 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
             # Straight to objects: NumPy's own string types drop trailing zero bytes.
             return _strings(np.asarray(value, dtype=object), str if dtype.kind == "U" else bytes, what)
         array = np.asarray(value)
-        if array.dtype.kind == "O" or (array.dtype.kind == "f" and dtype.kind in "iu"):
-            array = _unboxed(value, array, dtype)
+        # NumPy's guess for Python numbers may pass through floats, as it does for [2**63, 1].
+        guessed = array.dtype.kind == "f" and isinstance(value, list | tuple)
+        if array.dtype.kind == "O" or (guessed and (np.abs(array, dtype=float) >= _EXACT_IN_A_DOUBLE).any()):
+            array = _unboxed(np.asarray(value, dtype=object), dtype, what)
     except InvalidInput:
         raise
     except (ValueError, TypeError) as error:
@@ -40,16 +42,19 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     return converted
 
 
-def _unboxed(value: object, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Python numbers as a plain array. NumPy's own guess sends [2**63, 1] through floats."""
-    if array.dtype.kind == "f" and not isinstance(value, list | tuple):
-        return array
-    boxed = np.asarray(value, dtype=object)
-    if dtype.kind in "iu" and all(isinstance(v, int) for v in boxed.flat):
+def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+    """An array of Python objects as a plain one, with every integer intact."""
+    integers = [int(v) for v in boxed.flat if isinstance(v, int | np.integer)]
+    if dtype.kind in "iu" and len(integers) == boxed.size:
         limits = np.iinfo(dtype)
-        if all(limits.min <= v <= limits.max for v in boxed.flat):
+        if all(limits.min <= v <= limits.max for v in integers):
             return boxed.astype(dtype)
-    return np.array(boxed.tolist()) if boxed.size else array
+    array = np.array(boxed.tolist()).reshape(boxed.shape)
+    if array.dtype.kind == "f":
+        for integer in integers:
+            if float(integer) != integer:
+                _refuse(what, dtype.name, integer)
+    return array
 
 
 def _lost(array: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:

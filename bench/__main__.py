@@ -1,0 +1,19 @@
+"""`python -m bench [NAME...]` runs the named benchmarks, or all of them."""
+
+import sys
+from functools import partial
+
+from bench import WORK, endurance, serving
+from bench.workloads import WORKLOADS
+
+BENCHMARKS = {
+    **{name: partial(serving.run, name) for name in WORKLOADS},
+    "endurance": endurance.run,
+}
+
+names = sys.argv[1:] or list(BENCHMARKS)
+if unknown := set(names) - BENCHMARKS.keys():
+    sys.exit(f"unknown benchmark {', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")
+WORK.mkdir(exist_ok=True)
+for name in names:
+    BENCHMARKS[name]()

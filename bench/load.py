@@ -1,0 +1,39 @@
+"""Load from wrk: one thread, a fixed number of connections, one row a request."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+from bench import WORK
+
+SCRIPT = """
+wrk.method = "POST"
+wrk.body = io.open(%s, "rb"):read("*a")
+function done(summary, latency)
+  local e = summary.errors
+  local errors = e.connect + e.read + e.write + e.status + e.timeout
+  io.write(string.format('\\n{"requests": %%d, "seconds": %%f, "p99": %%f, "errors": %%d}',
+    summary.requests, summary.duration / 1e6, latency:percentile(99) / 1e3, errors))
+end
+"""
+
+
+def start(server, row, connections, seconds):
+    if not shutil.which("wrk"):
+        sys.exit("the serving benchmarks need wrk: apt-get install wrk")
+    headers, body = server.request(row)
+    (WORK / "body").write_bytes(body)
+    (WORK / "load.lua").write_text(SCRIPT % json.dumps(str(WORK / "body"), ensure_ascii=False))
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "-s", WORK / "load.lua"]
+    command += [f"-H{name}: {value}" for name, value in headers.items()]
+    return subprocess.Popen(
+        [*command, f"http://127.0.0.1:{server.port}{server.path}"], stdout=subprocess.PIPE
+    )
+
+
+def result(wrk):
+    figures = json.loads(wrk.communicate()[0].splitlines()[-1])
+    if figures["errors"] or not figures["requests"]:
+        raise RuntimeError(f"requests failed under load: {figures}")
+    return figures | {"rate": figures["requests"] / figures["seconds"]}

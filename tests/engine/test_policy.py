@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from rowcall import DeadlineExceeded, Overloaded
+from rowcall.engine.backlog import Backlog
+from rowcall.engine.deadlines import Deadlines
+from rowcall.engine.options import Options
+from rowcall.engine.pace import Pace
+from rowcall.engine.request import Request
+
+
+def request(rows=1, width=1):
+    return Request({"x": np.broadcast_to(np.uint8(0), (rows, width))}, rows, (width,), ("y",), lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("a_call", "a_row", "row_bytes", "limit"),
+    [
+        (1e-5, 1e-7, 256, 4096),  # tiny: as many as allowed
+        (1e-5, 1e-5, 600_000, 32),  # images: bounded in bytes
+        (1e-3, 5e-3, 800, 8),  # a transformer: batching gains little, so batches stay short
+        (1e-3, 1.0, 800, 1),
+        (0.2, 1e-5, 256, 4096),  # a costly call: long batches pay
+    ],
+)
+def test_the_batch_size_settles_from_run_time(a_call, a_row, row_bytes, limit):
+    pace, limits = Pace(row_bytes, None), []
+    for _ in range(40):
+        pace.record(pace.limit, a_call + a_row * pace.limit)
+        limits.append(pace.limit)
+    assert set(limits[-10:]) == {limit}
+
+
+def test_rows_are_due_at_once_unless_max_wait_asks():
+    for max_wait, due in ((0, 100), (2, 102)):
+        backlog = Backlog(Options(max_wait=max_wait))
+        backlog.add(request(), now=100)
+        assert backlog.next_group(due - 0.001) is None
+        assert backlog.next_group(due) is not None
+
+
+def test_costly_rows_are_shared_among_free_workers_and_cheap_ones_are_not():
+    for seconds, taken in ((0.01, 4), (1e-6, 8)):
+        backlog = Backlog(Options())
+        for _ in range(8):
+            backlog.add(request(), now=0)
+        group = backlog.next_group(0)
+        group.pace.record(1, seconds)
+        assert len(backlog.take(group, free_workers=2)) == taken
+
+
+def test_the_queue_is_bounded_in_bytes_too():
+    backlog = Backlog(Options())
+    backlog.add(large := request(width=600 << 20), now=0)
+    with pytest.raises(Overloaded, match="600 MiB"):
+        backlog.add(request(width=600 << 20), now=0)
+    backlog.remove(large)
+    backlog.add(request(width=600 << 20), now=0)
+
+
+def test_deadlines_fall_in_order_and_spare_the_answered():
+    now = 0
+    deadlines = Deadlines(lambda: now)
+    late, soon, answered = requests = [request() for _ in range(3)]
+    for each, timeout in zip(requests, (2000, 1000, 1000), strict=True):
+        deadlines.watch(each, timeout)
+    answered.finish({})
+    now = 1500
+    deadlines.expire()
+    assert (late.open, type(soon.error), answered.error) == (True, DeadlineExceeded, None)
+    late.finish({})
+    deadlines.close()

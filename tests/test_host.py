@@ -1,0 +1,39 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+from rowcall import host
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "200000 100000"}, 2),
+        (
+            "4:cpu,cpuacct:/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            0.5,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+    ],
+)
+def test_the_tightest_quota_counts(tmp_path, groups, files, quota):
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host.cpu_quota(tmp_path) == quota
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")
+def test_workers_follow_the_affinity(digits):
+    code = (
+        "import os, sys, rowcall; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+        "print(len(rowcall.Engine(sys.argv[1]).replicas))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, digits.path]) == b"1\n"

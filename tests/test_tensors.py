@@ -1,0 +1,95 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from rowcall import InvalidInput, Signature, TensorSpec
+
+NUMBERS = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()  # noqa: SIM905
+
+
+def check(value, dtype):
+    return TensorSpec("t", dtype, None).check(value)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "shown"),
+    [
+        ([256], "uint8", "256"),
+        ([-1], "uint64", "-1"),
+        ([1.5], "int64", "1.5"),
+        ([float("nan")], "int32", "nan"),
+        ([2], "bool", "2"),
+        ([1e39], "float32", "1e"),
+        ([70_000], "float16", "70000"),
+        (np.array([2**53 + 1]), "float64", "9007199254740993"),
+        (np.array([2.0**53]), "int64", "9007199254740992"),
+        ([2**60 + 1, 1.0], "int64", "1152921504606846977"),
+        ([2**53 + 1, 0.5], "float64", "9007199254740993"),
+        (np.array([2**63], np.uint64), "int64", "9223372036854775808"),
+        ([2**70], "int64", "1180"),
+        (["1"], "float32", "'1'"),
+        ([None, 1.0], "float32", "None"),
+        ([1j], "float32", "1j"),
+        ([[1], [1, 2]], "float32", "inhomogeneous"),
+        (np.ma.array([1.0], mask=[True]), "float64", "masked"),
+        ([1], str, "1"),
+        ([b"\xff"], str, "UTF-8"),
+        (["\ud800"], str, "UTF-8"),
+    ],
+)
+def test_a_lossy_cast_names_the_tensor_and_the_value(value, dtype, shown):
+    with pytest.raises(InvalidInput, match=f"input 't': expected .*{shown}"):
+        check(value, dtype)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "expected"),
+    [
+        ([1.0, 255], "uint8", [1, 255]),
+        ([2**63 + 1, 1], "uint64", [2**63 + 1, 1]),
+        (np.array([1, 2.5], object), "float32", [1, 2.5]),
+        (np.array([1, 2], ">i4"), "int32", [1, 2]),
+        ([0.1, float("inf")], "float32", [float(np.float32(0.1)), float("inf")]),
+        (["a\0", b"\xc3\xa9"], str, ["a\0", "é"]),
+        (["é", b"\xff\0"], bytes, [b"\xc3\xa9", b"\xff\0"]),
+        (np.array(["ab"]), str, ["ab"]),
+        ([], "int8", []),
+    ],
+)
+def test_a_faithful_cast_passes(value, dtype, expected):
+    array = check(value, dtype)
+    assert array.tolist() == expected
+    assert array.dtype == (object if dtype in (str, bytes) else dtype)
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(NUMBERS).flatmap(lambda dtype: npst.arrays(dtype, 1)), st.sampled_from(NUMBERS[:-3]))
+def test_a_cast_to_integers_is_exact_or_refused(array, dtype):
+    try:
+        converted = check(array, dtype)
+    except InvalidInput:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        assert array.dtype.kind == "f" or not low <= array.item() <= high
+    else:
+        assert Fraction(converted.item()) == Fraction(array.item())
+
+
+def test_a_request_is_held_against_the_signature():
+    specs = [TensorSpec("a", "float32", (-1, 2)), TensorSpec("b", "int64", ())]
+    signature = Signature(specs, specs)
+    assert list(signature.check({"b": 1, "a": [[1, 2]]})) == ["a", "b"]
+    for inputs, message in [
+        ({"a": [[1, 2]]}, "expected the inputs 'a', 'b', got 'a'"),
+        ({"a": [[1, 2]], "b": 1, "c": 1}, "got 'a', 'b', 'c'"),
+        ({"a": [1, 2], "b": 1}, r"'a': expected shape \[\?, 2\], got \[2\]; one row has shape \[1, 2\]"),
+        ({"a": [[1, 2]], "b": [1]}, r"'b': expected shape \[\], got \[1\]"),
+        ([[1, 2]], "expected a dict"),
+    ]:
+        with pytest.raises(InvalidInput, match=message):
+            signature.check(inputs)
+    with pytest.raises(InvalidInput, match="unknown output 'c'"):
+        signature.select(["c"])
