@@ -22,6 +22,7 @@ __all__ = [
     "RowcallError",
     "Signature",
     "TensorSpec",
+    "joint",
     "load",
 ]
 
@@ -31,10 +32,12 @@ _HOMES = {
     "Model": "rowcall.models",
     "Signature": "rowcall.tensors",
     "TensorSpec": "rowcall.tensors",
+    "joint": "rowcall.data.feeding",
     "load": "rowcall.models",
 }
 
 if TYPE_CHECKING:
+    from rowcall.data.feeding import joint
     from rowcall.engine import Engine
     from rowcall.models import Model, load
     from rowcall.tensors import Signature, TensorSpec

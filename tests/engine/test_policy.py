@@ -18,7 +18,7 @@ def request(rows=1, width=1):
     [
         (1e-5, 1e-7, 256, 4096),  # tiny: as many as allowed
         (1e-5, 1e-5, 600_000, 32),  # images: bounded in bytes
-        (1e-3, 5e-3, 800, 8),  # a transformer: batching gains little, so batches stay short
+        (1e-3, 5e-3, 800, 16),  # a transformer: batching gains little, so batches stay short
         (1e-3, 1.0, 800, 1),
         (0.2, 1e-5, 256, 4096),  # a costly call: long batches pay
     ],
@@ -39,14 +39,14 @@ def test_rows_are_due_at_once_unless_max_wait_asks():
         assert backlog.next_group(due) is not None
 
 
-def test_costly_rows_are_shared_among_free_workers_and_cheap_ones_are_not():
+def test_costly_rows_are_shared_among_workers_and_cheap_ones_are_not():
     for seconds, taken in ((0.01, 4), (1e-6, 8)):
         backlog = Backlog(Options())
         for _ in range(8):
             backlog.add(request(), now=0)
         group = backlog.next_group(0)
         group.pace.record(1, seconds)
-        assert len(backlog.take(group, free_workers=2)) == taken
+        assert len(backlog.take(group, workers=2, running_rows=0)) == taken
 
 
 def test_the_queue_is_bounded_in_bytes_too():

@@ -32,10 +32,22 @@ Example = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def load_model(source: str, outputs: list[str] | None, independence: str, example: Path | None) -> "Model":
-    from rowcall.models import load
+def load_model(
+    source: str,
+    outputs: list[str] | None,
+    independence: str,
+    example: Path | None,
+    workers: int | None = None,
+) -> "Model":
+    from rowcall.models.loading import open_model
 
-    return load(source, outputs=outputs, independence=independence, example=example and _arrays(example))
+    return open_model(
+        source,
+        workers=workers,
+        outputs=outputs,
+        independence=independence,
+        example=example and _arrays(example),
+    )
 
 
 def size_in_bytes(text: str, option: str) -> int:

@@ -25,7 +25,9 @@ def serve(
     mode: Annotated[
         Literal["batched", "sequential"], typer.Option(help="Merge requests, or not.")
     ] = "batched",
-    workers: Annotated[int | None, typer.Option(help="Threads a model. [default: the usable CPUs]")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Threads a model. [default: from the usable CPUs]")
+    ] = None,
     max_batch: Annotated[int | None, typer.Option(help="Rows a batch. [default: from run time]")] = None,
     max_wait: Annotated[float, typer.Option(help="Seconds to wait for a fuller batch.")] = 0.0,
     max_queue: Annotated[int | None, typer.Option(help="Waiting rows a model. [default: 1,048,576]")] = None,
@@ -64,7 +66,7 @@ def serve(
 
     with ExitStack() as stack:
         for name, source in _named(models).items():
-            model = load_model(source, outputs, independence, example)
+            model = load_model(source, outputs, independence, example, workers)
             dispatchers[name] = Dispatcher(model, options, owned=True)
             stack.callback(dispatchers[name].close, 2.0)  # every client has its answer, or has left
         lifetime.run(dispatchers, host, port, limits, announce)

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from typing import Self
 
-from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.dispatcher import BRIEF, Dispatcher
 from rowcall.engine.options import Options, checked_timeout
 from rowcall.engine.request import Request
 from rowcall.engine.statistics import Stats
@@ -25,6 +25,8 @@ class Engine:
     by itself on the next free worker. `inplace` runs on the caller's thread with a borrowed replica: the
     longest-free one (`fifo`) or each in turn (`round_robin`). `max_queue` is in rows, times in seconds.
     """
+
+    _copies = True  # the inputs of `submit`, which its caller is free to change
 
     def __init__(
         self,
@@ -45,6 +47,9 @@ class Engine:
             max_wait=max_wait,
             max_queue=max_queue,
         )
+        self._start(model, options)
+
+    def _start(self, model: object, options: Options) -> None:
         self._dispatcher = Dispatcher(model, options)
         weakref.finalize(self, _let_go, self._dispatcher)
 
@@ -55,10 +60,15 @@ class Engine:
         ended = threading.Lock()
         ended.acquire()
         request = self._dispatcher.offer(
-            inputs, _kept(outputs), lambda _: ended.release(), checked_timeout(timeout), copy=True
+            inputs,
+            _kept(outputs),
+            lambda _: ended.release(),
+            checked_timeout(timeout),
+            copy=True,
+            spare=BRIEF,
         )
         try:
-            self._dispatcher.dispatch(help_out=True)
+            self._dispatcher.dispatch()
             ended.acquire()
         except BaseException:
             request.fail(CancelledError())
@@ -81,7 +91,9 @@ class Engine:
                     future.set_exception(request.error)
 
         pending = [
-            self._dispatcher.offer(inputs, _kept(outputs), settle, checked_timeout(timeout), copy=True)
+            self._dispatcher.offer(
+                inputs, _kept(outputs), settle, checked_timeout(timeout), copy=self._copies
+            )
         ]
 
         def release(future: Future[Tensors]) -> None:

@@ -76,6 +76,10 @@ class Backlog:
     def requests(self) -> list[Request]:
         return [request for group in self.groups.values() for request in group.requests]
 
+    def pace(self, request: Request) -> Pace | None:
+        group = self._known.get(request.group)
+        return None if group is None else group.pace
+
     def next_group(self, now: float) -> Group | None:
         """The first group that need not wait for more rows."""
         for group in self.groups.values():
@@ -86,12 +90,12 @@ class Backlog:
     def next_due(self) -> float | None:
         return min(map(self._due, self.groups.values()), default=None)
 
-    def take(self, group: Group, free_workers: int) -> list[Request]:
-        """The group's next batch, leaving a share for each other free worker when that pays."""
+    def take(self, group: Group, workers: int, running_rows: int) -> list[Request]:
+        """The group's next batch. Where rows are costly, it is at most one worker's share of all there are."""
         requests = group.requests
         limit = requests[0].waiting if group.key is None else group.pace.limit
-        if group.key is not None and free_workers > 1 and not self._options.max_wait:
-            share = -(-group.rows // free_workers)
+        if group.key is not None and workers > 1 and not self._options.max_wait:
+            share = -(-(group.rows + running_rows) // workers)
             if share < limit and group.pace.seconds(group.rows) > _WORTH_SHARING:
                 limit = share
         batch = []

@@ -15,8 +15,13 @@ from rowcall.engine.statistics import Counters
 from rowcall.engine.version import Version
 from rowcall.engine.workers import Workers
 from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelError, Overloaded, RowcallError
-from rowcall.models import Model, call, load
+from rowcall.models import Model, call
+from rowcall.models.loading import open_model
 from rowcall.tensors import Tensors
+
+# Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
+# loop that runs it is held up for no longer.
+BRIEF = 0.0005
 
 _everyone: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -41,10 +46,12 @@ class Dispatcher:
         timeout: float | None = None,
         *,
         copy: bool = False,
+        spare: float = 0.0,
     ) -> Request:
         """Check a request and queue it; `dispatch` then starts it. If this raises, `done` is never called.
 
-        The engine reads the inputs until the request ends, unless it is told to `copy` them.
+        The engine reads the inputs until the request ends, unless it is told to `copy` them. A request
+        that will take at most `spare` seconds may be answered on this thread, before this returns.
         """
         while self.closed is None:
             pool = self.pool
@@ -54,14 +61,36 @@ class Dispatcher:
                 checked = {name: array.copy() for name, array in checked.items()}
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
             request = version.request(checked, names, done)
-            if (not request.rows and version.answer_if_empty(request)) or self._queue(pool, request, timeout):
+            if timeout == 0 and self.options.mode != "inplace":
+                raise DeadlineExceeded("the timeout had passed when the request came")
+            if (
+                (not request.rows and version.answer_if_empty(request))
+                or (spare and pool.run_here(request, spare))
+                or self._queue(pool, request, timeout)
+            ):
                 self.counters.accepted(request.rows)
                 return request
             # A swap retired that pool meanwhile. The new version checks the request for itself.
         raise EngineClosed(self.closed)
 
-    def dispatch(self, *, help_out: bool = False) -> None:
-        self.pool.dispatch(help_out=help_out)
+    def offer_joined(self, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
+        """Queue the rows of several callers as one request, if the model allows it and all is well.
+
+        It is not counted. If this returns False or the request fails, offer each caller's rows alone.
+        """
+        pool = self.pool
+        try:
+            version = pool.version
+            names = version.all_outputs if outputs is None else version.signature.select(outputs)
+            request = version.request(version.signature.check(inputs), names, done)
+            if request.group is None or request.rows > (self.options.max_queue or request.rows):
+                return False
+            return pool.run_here(request, BRIEF) or pool.offer(request, None)
+        except RowcallError:
+            return False
+
+    def dispatch(self) -> None:
+        self.pool.dispatch()
 
     def swap(self, model: object) -> None:
         with self._swapping:
@@ -96,8 +125,6 @@ class Dispatcher:
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
         if timeout is None or self.options.mode == "inplace":
             return pool.offer(request, timeout)
-        if timeout <= 0:
-            raise DeadlineExceeded("the timeout had passed when the request came")
         forget = self._deadlines.watch(request, timeout)
         try:
             queued = pool.offer(request, timeout)
@@ -108,7 +135,7 @@ class Dispatcher:
         return queued or not forget()
 
     def _start(self, source: object, sample: Tensors | None, owned: bool = False) -> Pool:
-        model = load(source)
+        model = open_model(source, workers=self.options.workers)
         if model._untried and sample is not None:
             _try_out(model, sample)
         owned = owned or isinstance(source, str | os.PathLike)

@@ -39,14 +39,11 @@ class Lender(Pool):
                 request.fail(DeadlineExceeded(f"no replica came free within {timeout} s"))
             else:
                 if self.version.undecided:
-                    self.version.examine(request, self.version.replicas[index])
+                    self.version.examine(request.inputs, self.version.replicas[index])
                 self.version.run([request], self.version.replicas[index])
         finally:
             self._leave(request, index)
         return True
-
-    def dispatch(self, *, help_out: bool) -> None:
-        pass  # each caller has run its own request
 
     def retire(self) -> None:
         with self._lock:

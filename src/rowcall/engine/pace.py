@@ -2,7 +2,7 @@
 
 import math
 
-_AIM = 0.05  # seconds: a longer batch keeps others waiting, and must earn that by being cheaper a row
+_AIM = 0.1  # seconds: a longer batch keeps others waiting, and must earn that by being cheaper a row
 _LONGEST = 2.0
 _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5

@@ -27,9 +27,12 @@ class Pool(ABC):
         Work that was `accepted` earlier, and comes back from a run in this pool, is never turned away.
         """
 
-    @abstractmethod
-    def dispatch(self, *, help_out: bool) -> None:
-        """Get what was offered going. With `help_out`, this thread runs batches that are very short."""
+    def run_here(self, request: Request, spare: float) -> bool:
+        """Answer on this thread, if nothing waits and that will take at most `spare` seconds."""
+        return False
+
+    def dispatch(self) -> None:  # noqa: B027
+        """Get what was offered going."""
 
     @abstractmethod
     def retire(self) -> None:

@@ -25,9 +25,9 @@ class Counters:
         self._lock = threading.Lock()
         self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = 0
 
-    def accepted(self, rows: int) -> None:
+    def accepted(self, rows: int, requests: int = 1) -> None:
         with self._lock:
-            self._requests += 1
+            self._requests += requests
             self._rows += rows
 
     def computed(self, rows: int) -> None:

@@ -23,6 +23,8 @@ from rowcall.tensors import Tensors, join_rows, row_count
 
 log = logging.getLogger("rowcall")
 
+_CHEAP_ROW = 0.001  # seconds
+
 
 class Version:
     """A request is bound to one version from its check to its answer, which makes a swap all or nothing."""
@@ -33,6 +35,7 @@ class Version:
         self.replicas = replicate(model, options.workers)
         self.all_outputs = self.signature.select(None)
         self.sample: Tensors | None = None  # a small request that was answered, to try a successor on
+        self.cheap_rows = False  # whether rows of the last batch cost little beside their handling
         self._owned = owned
         self._counters = counters
         self._batched = options.mode == "batched"
@@ -65,10 +68,10 @@ class Version:
         request.finish({name: empty[name] for name in request.outputs})
         return True
 
-    def examine(self, request: Request, replica: Replica) -> None:
-        """Probe an undecided model on this request's rows."""
+    def examine(self, inputs: Tensors, replica: Replica) -> None:
+        """Probe an undecided model on these rows."""
         with suppress(Exception, SystemExit):  # the request meets the same failure when it runs
-            verdict = self._real_rows.examine(partial(self._call, replica), request.inputs)
+            verdict = self._real_rows.examine(partial(self._call, replica), inputs)
             if verdict != "auto" and self.undecided:
                 self._adopt(verdict)
                 self.model.independence = verdict
@@ -121,7 +124,9 @@ class Version:
                     self._answer(half, replica, None)
             return
         if pace is not None:
-            pace.record(rows, self._clock() - started)
+            seconds = self._clock() - started
+            pace.record(rows, seconds)
+            self.cheap_rows = self.model._steady and seconds < _CHEAP_ROW * rows
         self._counters.computed(rows)
         if self.sample is None and 0 < first.rows <= 64:
             self.sample = {name: array.copy() for name, array in first.inputs.items()}

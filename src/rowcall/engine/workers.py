@@ -4,16 +4,12 @@ import math
 import threading
 from time import monotonic
 
-from rowcall.engine.backlog import Backlog, Group
+from rowcall.engine.backlog import Backlog
 from rowcall.engine.options import Options
 from rowcall.engine.pool import Pool
 from rowcall.engine.replicas import Replica
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
-
-# Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an
-# event loop that runs it is held up for no longer.
-_BRIEF = 0.0005
 
 
 class Workers(Pool):
@@ -22,8 +18,10 @@ class Workers(Pool):
         self._backlog = Backlog(options)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
-        self._alive = self._free_workers = len(version.replicas)
+        self._running_rows = 0
+        self._alive = len(version.replicas)
         self._may_help = version.model._steady and options.mode == "batched" and not options.max_wait
+        self._helped = False
         for replica in version.replicas:
             threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
 
@@ -35,14 +33,33 @@ class Workers(Pool):
             self._backlog.add(request, monotonic(), accepted)
         return True
 
-    def dispatch(self, *, help_out: bool) -> None:
+    def run_here(self, request: Request, spare: float) -> bool:
+        if not self._may_help or request.group is None:
+            return False
+        batch = [request]
+        with self._lock:
+            # With one helper at a time, what comes meanwhile is still merged.
+            if self._helped or self._backlog.groups or self._retired:
+                return False
+            pace = self._backlog.pace(request)
+            if pace is None or request.rows > pace.limit or pace.seconds(request.rows) > spare:
+                return False
+            self._helped = True
+            self._running[id(batch)] = batch
         try:
-            if help_out and self._may_help:
-                self._help()
+            self.version.run(batch, self.version.replicas[0], pace)
         finally:
-            if self._backlog.groups:
-                with self._lock:
-                    self._wake.notify()
+            with self._lock:
+                self._helped = False
+                del self._running[id(batch)]
+                if self._retired:
+                    self._wake.notify_all()
+        return True
+
+    def dispatch(self) -> None:
+        if self._backlog.groups:
+            with self._lock:
+                self._wake.notify()
 
     def retire(self) -> None:
         with self._lock:
@@ -53,28 +70,11 @@ class Workers(Pool):
         with self._lock:
             return [*self._backlog.requests(), *(r for batch in self._running.values() for r in batch)]
 
-    def _help(self) -> None:
-        with self._lock:
-            group = self._backlog.next_group(math.inf)
-            if group is None or len(self._running) + self._free_workers > self._alive:
-                return  # nothing waits, or another caller is helping: what comes meanwhile is merged
-            if group.key is None or group.pace.seconds(min(group.rows, group.pace.limit)) > _BRIEF:
-                return
-            batch = self._take(group, 1)
-        try:
-            self.version.run(batch, self.version.replicas[0], group.pace)
-        finally:
-            with self._lock:
-                del self._running[id(batch)]
-                if self._retired:
-                    self._wake.notify_all()
-
     def _work(self, replica: Replica) -> None:
         while self._work_once(replica):
             pass
         with self._lock:
             self._alive -= 1
-            self._free_workers -= 1
             self._wake.notify_all()
             last = not self._alive
         if last:
@@ -88,8 +88,10 @@ class Workers(Pool):
                     return False
                 due = self._backlog.next_due()
                 self._wake.wait(None if due is None else due - monotonic())
-            batch = self._take(group, self._free_workers)
-            self._free_workers -= 1
+            batch = self._backlog.take(group, self._alive, self._running_rows)
+            self._running[id(batch)] = batch
+            rows = sum([request.rows for request in batch])
+            self._running_rows += rows
             if self._backlog.groups:
                 self._wake.notify()
         if group.key is not None:
@@ -98,18 +100,13 @@ class Workers(Pool):
             self.version.run(batch, replica)
         with self._lock:
             del self._running[id(batch)]
-            self._free_workers += 1
+            self._running_rows -= rows
         return True
-
-    def _take(self, group: Group, free_workers: int) -> list[Request]:
-        batch = self._backlog.take(group, free_workers)
-        self._running[id(batch)] = batch
-        return batch
 
     def _requeued(self, request: Request, replica: Replica) -> bool:
         """A request that came before the verdict may turn out to be one that can be merged or split."""
         if self.version.undecided:
-            self.version.examine(request, replica)
+            self.version.examine(request.inputs, replica)
         group = self.version.group_of(request.inputs, request.rows)
         if group is None:
             return False

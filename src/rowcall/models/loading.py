@@ -36,6 +36,19 @@ def load(
     """
     if device != "cpu":
         raise InvalidInput(f"device: expected 'cpu', got {device!r}")
+    return open_model(model, outputs=outputs, independence=independence, signature=signature, example=example)
+
+
+def open_model(
+    model: object,
+    *,
+    outputs: Iterable[str] | str | None = None,
+    independence: str = "auto",
+    signature: Signature | None = None,
+    example: object = None,
+    workers: int | None = None,
+) -> Model:
+    """`load`, for an engine that knows how many `workers` will share the CPUs."""
     if independence not in WORDS:
         raise InvalidInput(f"independence: expected one of {listed(WORDS)}, got {independence!r}")
     if signature is not None and not isinstance(signature, Signature):
@@ -52,7 +65,7 @@ def load(
     if isinstance(model, str | os.PathLike):
         from rowcall.models.onnx_model import OnnxModel
 
-        loaded = OnnxModel(Path(model).expanduser(), names, independence)
+        loaded = OnnxModel(Path(model).expanduser(), names, independence, workers)
         host.release_memory()
         return loaded
     if not isinstance(model, Model):

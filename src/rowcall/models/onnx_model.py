@@ -21,6 +21,7 @@ from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe,
 from rowcall.models.made_up_rows import made_up_rows
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, row_count, take_rows
 
+_MOST_WORKERS = 8  # each needs the GIL between runs
 _DTYPES: dict[str, Any] = {
     **{f"tensor({t})": t for bits in (8, 16, 32, 64) for t in (f"int{bits}", f"uint{bits}")},
     "tensor(float16)": "float16",
@@ -39,7 +40,9 @@ class OnnxModel(Model):
     _platform = "onnxruntime_onnx"
     _session: Any
 
-    def __init__(self, path: Path, outputs: Sequence[str] | None, independence: str) -> None:
+    def __init__(
+        self, path: Path, outputs: Sequence[str] | None, independence: str, workers: int | None
+    ) -> None:
         file = onnx_file.read(path)
         graph = file.proto.graph
         self._path, self._size = path, file.size
@@ -47,7 +50,11 @@ class OnnxModel(Model):
             file.digest + json.dumps(["onnx", "cpu", outputs]).encode()
         ).hexdigest()
         self.classes = onnx_graph.class_labels(graph)
-        self.concurrency = host.usable_cpus()
+        # A worker a CPU gave 15% more than sharing each run among threads. The CPUs that no worker takes
+        # go to the runtime's pool, whose size counts the calling thread.
+        cpus = host.usable_cpus()
+        self.concurrency = min(cpus, _MOST_WORKERS)
+        self._threads = max(1, cpus - (workers or self.concurrency) + 1)
         onnx_edits.ensure_default_opset(file.proto)
         onnx_edits.unzip_maps(graph)
         if outputs is not None:
@@ -100,7 +107,7 @@ class OnnxModel(Model):
     def _open(self, file: onnx_file.OnnxFile, proto: bytes | None = None) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # errors reach the caller as exceptions
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = self._threads
         options.inter_op_num_threads = 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if weights := file.weights:

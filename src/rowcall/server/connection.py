@@ -9,21 +9,20 @@ from typing import cast
 from rowcall.errors import DeadlineExceeded
 from rowcall.server.exchange import CLOSE, Exchange, Refusal
 from rowcall.server.limits import LINGER, MAX_PIPELINED, Limits
-from rowcall.server.reader import Reader, Uploads
+from rowcall.server.reader import Commons, Reader
 
 Handler = Callable[[Exchange, bytes | memoryview], None]
 
 
-class Connections:
+class Connections(Commons):
     """The open connections, and one clock that ticks for them all while there are any."""
 
     def __init__(self, handle: Handler, limits: Limits) -> None:
-        self.handle, self.limits = handle, limits
-        self.uploads = Uploads(limits)
+        super().__init__(limits)
+        self.handle = handle
         self.open: set[Connection] = set()
         self.none_open = asyncio.Event()
         self.none_open.set()
-        self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
         self._tick = min(1.0, limits.idle_timeout / 4, limits.timeout / 4)
         self._ticking = False
 
@@ -48,17 +47,15 @@ class Connections:
             asyncio.get_running_loop().call_later(self._tick, self._sweep)
 
 
-class Connection(asyncio.BufferedProtocol):
+class Connection(Reader):
     """Callbacks on the event loop's thread: no task and no timer is made for a request."""
 
     def __init__(self, everyone: Connections) -> None:
+        super().__init__(everyone)
         self._all = everyone
-        self._reader = Reader(self, everyone.uploads)
         self._waiting: deque[Exchange] = deque()
-        self._last = False  # no request is read after those that wait
         self._stopping = self._paused = self._congested = self._client_done = self._said_h = False
         self._refused_at: float | None = None
-        self._active = everyone.now
         self._unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -69,24 +66,9 @@ class Connection(asyncio.BufferedProtocol):
                 Refusal(503, f"the server has its limit of {limit:,} connections (--max-connections)")
             )
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._reader.buffer()
-
-    def buffer_updated(self, nbytes: int) -> None:
-        if self._last:
-            return
-        if not self._reader.in_head:  # a head has one allowance of time, however slowly it trickles
-            self._active = self._all.now
-        try:
-            self._reader.feed(nbytes)
-        except Refusal as refusal:
-            self._refuse(refusal)
-        except MemoryError:
-            self._refuse(Refusal(503, "the server has no memory for this request now"))
-
     def eof_received(self) -> bool:
         self._last = self._client_done = True
-        self._reader.drop()
+        self._drop()
         if not self._waiting:
             return False
         # A client that only stopped sending looks the same as one that left, until something is written
@@ -99,11 +81,11 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._last = True
         self._all.remove(self)
-        self._reader.drop()
+        self._drop()
         waiting, self._waiting = self._waiting, deque()
         for exchange in waiting:
             exchange.give_up(Refusal(400, "the client has left"))
-        del self._reader  # it refers back to this, and would hold both until the collector ran
+        del self._parser  # it refers back to this, and would hold both until the collector ran
 
     def pause_writing(self) -> None:
         self._congested = True
@@ -113,16 +95,11 @@ class Connection(asyncio.BufferedProtocol):
         self._congested = False
         self._send()
 
-    def begin(self, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> Exchange:
-        return Exchange(method, target, headers, self._all.now, self._send)
-
-    def invite_body(self) -> None:
-        interim = self.begin(b"", b"", {})
-        interim.pieces = (b"HTTP/1.1 100 Continue\r\n\r\n",)
-        self._waiting.append(interim)
+    def _invite_body(self) -> None:
+        self._waiting.append(Exchange(self._send, self._all.now, data=b"HTTP/1.1 100 Continue\r\n\r\n"))
         self._send()
 
-    def receive(self, exchange: Exchange, body: bytes | memoryview) -> None:
+    def _receive(self, exchange: Exchange, body: bytes | memoryview) -> None:
         if self._last:
             return
         if self._stopping or exchange.connection_header is CLOSE:
@@ -136,7 +113,7 @@ class Connection(asyncio.BufferedProtocol):
     def stop(self) -> None:
         """Close once the requests that have begun are answered."""
         self._stopping = True
-        if self._reader.in_head or self._reader.in_body:
+        if self._mid_request:
             return
         self._last = True
         if self._waiting:
@@ -159,7 +136,7 @@ class Connection(asyncio.BufferedProtocol):
         elif self._refused_at is not None and not unsent and now - self._refused_at >= LINGER:
             self._transport.close()
         elif now - self._active >= limits.idle_timeout:
-            if not self._last and (self._reader.in_head or self._reader.in_body):
+            if not self._last and self._mid_request:
                 self._refuse(
                     Refusal(408, f"the request stalled for {limits.idle_timeout:g} s (--idle-timeout)")
                 )
@@ -173,12 +150,11 @@ class Connection(asyncio.BufferedProtocol):
                 self._transport.abort()
 
     def _refuse(self, refusal: Refusal) -> None:
-        self._reader.drop()
+        self._drop()
         if self._last:
             return
         self._last, self._refused_at = True, self._all.now
-        exchange = self.begin(b"", b"", {})
-        exchange.connection_header = CLOSE
+        exchange = Exchange(self._send, self._all.now, connection_header=CLOSE)
         self._waiting.append(exchange)
         exchange.refuse(refusal)
 
@@ -186,14 +162,11 @@ class Connection(asyncio.BufferedProtocol):
         waiting, transport = self._waiting, self._transport
         if transport.is_closing():
             return
-        while waiting and not self._congested and (pieces := waiting[0].pieces) is not None:
+        while waiting and not self._congested and (data := waiting[0].data) is not None:
             waiting.popleft()
             if self._said_h:
-                self._said_h, pieces = False, (pieces[0][1:], *pieces[1:])
-            if len(pieces) == 1:
-                transport.write(pieces[0])
-            else:
-                transport.writelines(pieces)
+                self._said_h, data = False, data[1:]
+            transport.write(data)
             self._active = self._all.now
         if self._paused:
             self._throttle()

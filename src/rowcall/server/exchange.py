@@ -10,8 +10,12 @@ from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, Overloa
 
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _STATUSES = {InvalidInput: 400, Overloaded: 503, EngineClosed: 503, DeadlineExceeded: 503}
-_JSON = b"Content-Type: application/json\r\n"  # with a charset, KServe's client hides the error text
-_JOINED_UP_TO = 1 << 16
+# With a charset after the type, KServe's client hides the text of an error.
+_JSON_HEAD = b"%b%bContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+_BINARY_HEAD = (
+    b"%b%bContent-Type: application/octet-stream\r\nContent-Length: %d\r\n"
+    b"Inference-Header-Content-Length: %d\r\n\r\n%b"
+)
 
 CLOSE = b"Connection: close\r\n"
 
@@ -30,58 +34,31 @@ def status_of(error: BaseException) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """Only the event loop's thread touches it."""
 
-    __slots__ = ("began", "connection_header", "headers", "method", "on_reply", "pieces", "request", "target")
+    on_reply: Callable[[], None]
+    began: float
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = {}
+    json_size: int | None = None  # the length of the JSON that binary tensors follow
+    connection_header: bytes = b""
+    request: Request | None = None  # what the engine is doing for it alone
+    data: bytes | None = None  # the reply, once there is one
 
-    def __init__(
-        self,
-        method: bytes,
-        target: bytes,
-        headers: dict[bytes, bytes],
-        began: float,
-        on_reply: Callable[[], None],
+    def reply(
+        self, text: bytes, blobs: Sequence[bytes] = (), status: int = 200, headers: bytes = b""
     ) -> None:
-        self.method, self.target, self.headers, self.began = method, target, headers, began
-        self.on_reply = on_reply
-        self.connection_header = b""
-        self.request: Request | None = None  # what the engine is doing for it
-        self.pieces: Sequence[bytes] | None = None  # the reply, once there is one
-
-    def json_size(self) -> int | None:
-        """The length of the JSON that binary tensors follow."""
-        text = self.headers.get(b"inference-header-content-length")
-        if text is None:
-            return None
-        if len(text) > 20 or not text.strip().isdigit():
-            raise Refusal(400, f"Inference-Header-Content-Length: expected a byte count, got {text[:40]!r}")
-        return int(text)
-
-    def reply(self, status: int, text: bytes, blobs: Sequence[bytes] = (), headers: bytes = b"") -> None:
         """The first reply counts: a timeout may have got in before the answer."""
-        if self.pieces is not None:
+        if self.data is not None:
             return
-        size = len(text)
+        line, headers = _STATUS_LINES[status], headers + self.connection_header
         if blobs:
-            headers = (
-                b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n" % size
-            )
-            size += sum(map(len, blobs))
+            binary = b"".join(blobs)
+            self.data = _BINARY_HEAD % (line, headers, len(text) + len(binary), len(text), text) + binary
         else:
-            headers += _JSON
-        head = b"%b%b%bContent-Length: %d\r\n\r\n" % (
-            _STATUS_LINES[status],
-            headers,
-            self.connection_header,
-            size,
-        )
-        if self.method == b"HEAD":
-            self.pieces = (head,)
-        elif size <= _JOINED_UP_TO:
-            self.pieces = (b"".join((head, text, *blobs)),)
-        else:
-            self.pieces = (head, text, *blobs)
+            self.data = _JSON_HEAD % (line, headers, len(text), b"" if self.method == b"HEAD" else text)
         self.request = None
         self.on_reply()
 
@@ -89,7 +66,7 @@ class Exchange:
         status = status_of(error)
         message = str(error).encode(errors="replace")[:4096].decode(errors="ignore")
         headers += b"Retry-After: 1\r\n" if status == 503 else b""
-        self.reply(status, msgspec.json.encode({"error": message}), headers=headers)
+        self.reply(msgspec.json.encode({"error": message}), (), status, headers)
 
     def give_up(self, error: BaseException) -> None:
         """Stop the work for it, and say why if anyone still listens."""

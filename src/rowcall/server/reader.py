@@ -1,6 +1,11 @@
-"""Bytes in, whole HTTP requests out, within the limits. It does no I/O; llhttp does the parsing."""
+"""The reading half of a connection: bytes in, whole HTTP requests out, within the limits.
 
-from typing import Protocol
+It does no I/O, and llhttp does the parsing. `Connection` inherits from it instead of holding one, because
+the calls between two objects were a tenth of the cost of a small request.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
 
 import httptools
 import numpy as np
@@ -12,90 +17,108 @@ READ_SIZE = 1 << 16
 _ALIGNMENT = 64
 
 
-class Listener(Protocol):
-    def begin(self, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> Exchange: ...
-    def invite_body(self) -> None: ...
-    def receive(self, exchange: Exchange, body: bytes | memoryview) -> None: ...
-
-
-class Uploads:
-    """What the readers of one event loop share: the buffer for reads, and the room for unfinished bodies."""
+class Commons:
+    """What the readers of one event loop share."""
 
     def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.buffer = memoryview(bytearray(READ_SIZE))
-        self.max_body = limits.max_body
-        self.room = limits.max_uploading
+        self.room = limits.max_uploading  # for more bytes of unfinished bodies
+        self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
 
 
-class Reader:
-    """Read into `buffer()`, then call `feed`, which raises `Refusal` when the stream cannot go on."""
-
-    def __init__(self, listener: Listener, uploads: Uploads) -> None:
-        self._listener, self._uploads = listener, uploads
+class Reader(asyncio.BufferedProtocol, ABC):
+    def __init__(self, commons: Commons) -> None:
+        self._commons = commons
         self._parser = httptools.HttpRequestParser(self)
-        self._target = b""
+        self._last = False  # no further request is read
+        self._active = commons.now  # when the client last made progress
+        self._target = b""  # set during the head
         self._headers: dict[bytes, bytes] = {}
-        self._head_size = 0  # bytes since the last of a body, which is exact whenever it matters
+        self._head_size = 0  # bytes read since the last of a body, which is exact whenever it matters
         self._exchange: Exchange | None = None  # set from the end of the head to the end of the body
         self._body: bytes | bytearray = b""
         self._large: memoryview | None = None
         self._received = self._charged = 0
 
-    @property
-    def in_head(self) -> bool:
-        return bool(self._target)
+    @abstractmethod
+    def _receive(self, exchange: Exchange, body: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def _send(self) -> None:
+        """Called when an exchange has got its reply."""
+
+    @abstractmethod
+    def _invite_body(self) -> None: ...
+
+    @abstractmethod
+    def _refuse(self, refusal: Refusal) -> None:
+        """The stream cannot go on."""
 
     @property
-    def in_body(self) -> bool:
-        return self._exchange is not None
+    def _mid_request(self) -> bool:
+        return bool(self._target) or self._exchange is not None
 
-    def buffer(self) -> memoryview:
+    def get_buffer(self, sizehint: int) -> memoryview:
         # The rest of a large body goes from the socket straight to where the model will read it.
-        return self._uploads.buffer if self._large is None else self._large[self._received :]
+        return self._commons.buffer if self._large is None else self._large[self._received :]
 
-    def feed(self, count: int) -> None:
-        if self._large is None:
-            self._head_size += count
-            self._parse(self._uploads.buffer[:count])
-            if self._head_size > MAX_HEAD:
-                raise _head_too_large()
-        else:
-            self._received += count
-            if self._received == len(self._large):
-                self._parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
-                self.on_message_complete()
-        if self._received > self._charged:
-            self._uploads.room -= self._received - self._charged
-            self._charged = self._received
-            if self._uploads.room < 0:
-                raise Refusal(503, "the server is receiving too many large requests at once")
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._last:
+            return
+        commons = self._commons
+        if not self._head_size:  # a head has one allowance of time, however slowly it trickles
+            self._active = commons.now
+        try:
+            if self._large is None:
+                self._head_size += nbytes
+                try:
+                    self._parser.feed_data(commons.buffer[:nbytes])
+                except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
+                    self._resume(stop, bytes(commons.buffer[:nbytes]))
+                if self._head_size > MAX_HEAD:
+                    raise _head_too_large()
+            else:
+                self._received += nbytes
+                if self._received == len(self._large):
+                    self._parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
+                    self.on_message_complete()
+            if self._received:
+                commons.room -= self._received - self._charged
+                self._charged = self._received
+                if commons.room < 0:
+                    raise Refusal(503, "the server is receiving too many large requests at once")
+        except Refusal as refusal:
+            self._refuse(refusal)
 
-    def drop(self) -> None:
+    def _drop(self) -> None:
         """Let go of the request that is being read."""
-        self._uploads.room += self._charged
+        self._commons.room += self._charged
         self._exchange = self._large = None
         self._body = self._target = b""
-        self._received = self._charged = self._head_size = 0
+        self._received = self._charged = 0
 
-    def _parse(self, data: bytes | memoryview) -> None:
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:
-            raise error.__context__ or error from None
-        except httptools.HttpParserError as error:
-            raise Refusal(400, f"expected an HTTP/1.1 request: {error}") from None
-        except httptools.HttpParserUpgrade as upgrade:
-            # Java's client offers HTTP/2 on every request, and llhttp then skips the body. Declining
-            # means reading the same head again without the offer.
+    def _resume(self, stop: Exception, data: bytes) -> None:
+        """Carry on after an offer to change protocols, which is declined. Any other stop is a refusal.
+
+        Java's client offers HTTP/2 on every request, and llhttp then skips the body. Declining means
+        reading the same head again without the offer.
+        """
+        while isinstance(stop, httptools.HttpParserUpgrade):
             method, target, headers = self._parser.get_method(), self._target, self._headers
             if headers.pop(b"upgrade", None) is None:
-                raise Refusal(405, "this server is not a proxy") from None
+                raise Refusal(405, "this server is not a proxy")
             self._target, self._headers = b"", {}
             self._parser = httptools.HttpRequestParser(self)
             lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
-            self._parse(
-                b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, target, lines, bytes(data[upgrade.args[0] :]))
-            )
+            data = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, target, lines, data[stop.args[0] :])
+            try:
+                return self._parser.feed_data(data)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as again:
+                stop = again
+        if isinstance(stop, httptools.HttpParserCallbackError):
+            raise stop.__context__ or stop
+        raise Refusal(400, f"expected an HTTP/1.1 request: {stop}")
 
     # The parser calls the rest.
 
@@ -110,59 +133,64 @@ class Reader:
         headers, parser = self._headers, self._parser
         if (
             self._head_size > MAX_HEAD
-            and len(self._target) + sum(map(len, (*headers, *headers.values()))) > MAX_HEAD
+            and sum(map(len, (self._target, *headers, *headers.values()))) > MAX_HEAD
         ):
             raise _head_too_large()
         self._head_size = 0
         if parser.should_upgrade():
             return
-        exchange = self._exchange = self._listener.begin(parser.get_method(), self._target, headers)
-        self._target, self._headers = b"", {}
+        exchange = Exchange(self._send, self._commons.now, parser.get_method(), self._target, headers)
+        self._exchange, self._target, self._headers = exchange, b"", {}
+        if (text := headers.get(b"inference-header-content-length")) is not None:
+            if len(text) > 20 or not text.rstrip().isdigit():
+                raise Refusal(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")
+            exchange.json_size = int(text)
         if not parser.should_keep_alive():
             exchange.connection_header = CLOSE
         elif b"connection" in headers and parser.get_http_version() == "1.0":
             exchange.connection_header = b"Connection: keep-alive\r\n"
-        size = int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
-        self._check_size(size)
-        if size > READ_SIZE:
-            self._large = _aligned(size, exchange.json_size() or 0)
-        if b"expect" in headers and headers[b"expect"].strip().lower() == b"100-continue":
-            self._listener.invite_body()
+        if len(text := headers.get(b"content-length", b"")) > 4:
+            self._expect(int(text.rstrip()[-20:]), exchange)  # llhttp has seen that it fits 64 bits
+        if b"expect" in headers and headers[b"expect"].rstrip().lower() == b"100-continue":
+            self._invite_body()
 
     def on_body(self, piece: bytes) -> None:
         start = self._received
-        self._received += len(piece)
+        self._received = stop = start + len(piece)
         self._head_size = 0
+        if stop > self._commons.limits.max_body:
+            raise self._body_too_large("more")
         if self._large is not None:
-            self._large[start : self._received] = piece
+            self._large[start:stop] = piece
         elif not start:
             self._body = piece
         else:
             if isinstance(self._body, bytes):
                 self._body = bytearray(self._body)
             self._body += piece
-        self._check_size(self._received)
 
     def on_message_complete(self) -> None:
-        if (exchange := self._exchange) is not None:
-            body = self._large or self._body
-            self.drop()
-            self._listener.receive(exchange, memoryview(body) if isinstance(body, bytearray) else body)
+        exchange, body = self._exchange, self._large or self._body
+        if exchange is not None:
+            self._drop()
+            self._head_size = 0
+            if type(body) is bytearray:
+                body = bytes(body) if len(body) <= READ_SIZE else memoryview(body)
+            self._receive(exchange, body)  # type: ignore[arg-type]
 
-    def _check_size(self, size: int) -> None:
-        if size > self._uploads.max_body:
-            limit = self._uploads.max_body
-            raise Refusal(
-                413, f"expected a body of at most {limit:,} bytes (--max-body), got {size:,} or more"
-            )
+    def _expect(self, size: int, exchange: Exchange) -> None:
+        if size > self._commons.limits.max_body:
+            raise self._body_too_large(f"{size:,}")
+        if size > READ_SIZE:
+            # Placed so that the first tensor is aligned. The pages cost nothing until they are written.
+            block = np.empty(size + _ALIGNMENT, np.uint8)
+            start = -(block.__array_interface__["data"][0] + (exchange.json_size or 0)) % _ALIGNMENT
+            self._large = block.data[start : start + size]
+
+    def _body_too_large(self, came: str) -> Refusal:
+        limit = self._commons.limits.max_body
+        return Refusal(413, f"expected a body of at most {limit:,} bytes (--max-body), got {came}")
 
 
 def _head_too_large() -> Refusal:
     return Refusal(431, f"expected a request line and headers of at most {MAX_HEAD:,} bytes, got more")
-
-
-def _aligned(size: int, offset: int) -> memoryview:
-    """Memory whose byte at `offset` is aligned. Its pages cost nothing until they are written."""
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -(block.__array_interface__["data"][0] + offset) % _ALIGNMENT
-    return block.data[start : start + size]

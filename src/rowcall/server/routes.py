@@ -70,7 +70,7 @@ class Routes:
         elif document is None:
             return served
         else:
-            exchange.reply(200, msgspec.json.encode(document, enc_hook=_plain))
+            exchange.reply(msgspec.json.encode(document, enc_hook=_plain))
         return None
 
     def _find(self, name: str, version: str | None) -> Served:

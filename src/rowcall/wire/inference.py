@@ -60,7 +60,7 @@ class _Names(msgspec.Struct):
     inputs: list[_Named]
 
 
-class _Answer(msgspec.Struct, omit_defaults=True, gc=False):
+class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -68,10 +68,10 @@ class _Answer(msgspec.Struct, omit_defaults=True, gc=False):
     data: Any = None
 
 
-class _Response(msgspec.Struct, omit_defaults=True, gc=False):
+class Response(msgspec.Struct, omit_defaults=True, gc=False):
     model_name: str
     model_version: str
-    outputs: list[_Answer]
+    outputs: list[Answer]
     id: str | None = None
 
 
@@ -83,6 +83,9 @@ class Query(msgspec.Struct, gc=False):
     binary: bool = False  # the same, where none is named
     id: str | None = None
     timeout: float | None = None
+
+    def wants_binary(self, output: str) -> bool:
+        return self.binary if self.outputs is None else self.outputs[output]
 
 
 _DECODER = msgspec.json.Decoder(_Request)
@@ -145,8 +148,8 @@ def encode_response(model: str, version: str, query: Query, outputs: Tensors) ->
     """The JSON part, and the binary tensors that follow it."""
     answers, blobs = [], []
     for name, array in outputs.items():
-        answer = _Answer(name, DATATYPES[array.dtype], array.shape)
-        if query.binary if query.outputs is None else query.outputs[name]:
+        answer = Answer(name, DATATYPES[array.dtype], array.shape)
+        if query.wants_binary(name):
             blobs.append(binary_tensors.encode(array))
             answer.parameters = {"binary_data_size": len(blobs[-1])}
         else:
@@ -155,7 +158,7 @@ def encode_response(model: str, version: str, query: Query, outputs: Tensors) ->
             except InvalidInput as error:
                 raise InvalidInput(f"output {name!r}: {error}") from None
         answers.append(answer)
-    return _encode(_Response(model, version, answers, query.id)), blobs
+    return _encode(Response(model, version, answers, query.id)), blobs
 
 
 def _supported(parameters: _TensorParameters) -> _TensorParameters:

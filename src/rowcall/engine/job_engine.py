@@ -1,0 +1,26 @@
+"""The engine as the file jobs use it."""
+
+from rowcall.engine.api import Engine
+from rowcall.engine.options import Options
+from rowcall.models import Model, Verdict
+from rowcall.tensors import Tensors
+
+
+class JobEngine(Engine):
+    """A job leaves its inputs alone until they are answered, and waits for the cache's disk."""
+
+    _copies = False
+
+    def __init__(self, model: object, *, workers: int | None = None, cache: object = None) -> None:
+        self._start(model, Options(workers=workers))
+
+    @property
+    def model(self) -> Model:
+        return self._dispatcher.pool.version.model
+
+    def verdict(self, inputs: Tensors) -> Verdict:
+        """Whether rows may go together. A model that is undecided is probed on these, and may stay so."""
+        version = self._dispatcher.pool.version
+        if version.undecided:
+            version.examine(version.signature.check(inputs), version.replicas[0])
+        return version.verdict
