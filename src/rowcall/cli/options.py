@@ -9,6 +9,7 @@ import typer
 from rowcall.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from rowcall.cache import Cache
     from rowcall.models import Model
 
 MODEL_HELP = "An .onnx file, file.py:name or package.module:name."
@@ -29,6 +30,17 @@ Example = Annotated[
         metavar="FILE", help="A few real rows (.npy or .npz), from which a function's signature is learned."
     ),
 ]
+CacheDir = Annotated[
+    Path | None, typer.Option("--cache", metavar="DIR", help="Keep each row's result in this folder.")
+]
+CacheSize = Annotated[
+    str | None,
+    typer.Option("--cache-size", metavar="SIZE", help="The most disk it may take. [default: 4GiB]"),
+]
+CacheNamespace = Annotated[
+    str | None,
+    typer.Option("--cache-namespace", metavar="NAME", help="Stands for a model that has no fingerprint."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -48,6 +60,18 @@ def load_model(
         independence=independence,
         example=example and _arrays(example),
     )
+
+
+def cache_from(folder: Path | None, size: str | None, namespace: str | None) -> "Cache | None":
+    if folder is None:
+        if size is not None or namespace is not None:
+            raise InvalidInput("--cache-size and --cache-namespace need --cache DIR")
+        return None
+    from rowcall.cache import Cache
+
+    if size is None:
+        return Cache(folder, namespace=namespace)
+    return Cache(folder, max_bytes=size_in_bytes(size, "--cache-size"), namespace=namespace)
 
 
 def size_in_bytes(text: str, option: str) -> int:

@@ -91,7 +91,7 @@ class Backlog:
         return min(map(self._due, self.groups.values()), default=None)
 
     def take(self, group: Group, workers: int, running_rows: int) -> list[Request]:
-        """The group's next batch. Where rows are costly, it is at most one worker's share of all there are."""
+        """The group's next batch. Of costly rows, it is at most one worker's share of all there are."""
         requests = group.requests
         limit = requests[0].waiting if group.key is None else group.pace.limit
         if group.key is not None and workers > 1 and not self._options.max_wait:

@@ -35,7 +35,8 @@ class Reader(asyncio.BufferedProtocol, ABC):
         self._active = commons.now  # when the client last made progress
         self._target = b""  # set during the head
         self._headers: dict[bytes, bytes] = {}
-        self._head_size = 0  # bytes read since the last of a body, which is exact whenever it matters
+        self._head_size = 0  # bytes in the reads since a head or body last made progress
+        self._head_split = False  # only a head that took several reads can be too large
         self._exchange: Exchange | None = None  # set from the end of the head to the end of the body
         self._body: bytes | bytearray = b""
         self._large: memoryview | None = None
@@ -72,6 +73,7 @@ class Reader(asyncio.BufferedProtocol, ABC):
         try:
             if self._large is None:
                 self._head_size += nbytes
+                self._head_split = self._target != b""
                 try:
                     self._parser.feed_data(commons.buffer[:nbytes])
                 except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
@@ -131,10 +133,7 @@ class Reader(asyncio.BufferedProtocol, ABC):
 
     def on_headers_complete(self) -> None:
         headers, parser = self._headers, self._parser
-        if (
-            self._head_size > MAX_HEAD
-            and sum(map(len, (self._target, *headers, *headers.values()))) > MAX_HEAD
-        ):
+        if self._head_split and sum(map(len, (self._target, *headers, *headers.values()))) > MAX_HEAD:
             raise _head_too_large()
         self._head_size = 0
         if parser.should_upgrade():
@@ -149,7 +148,8 @@ class Reader(asyncio.BufferedProtocol, ABC):
             exchange.connection_header = CLOSE
         elif b"connection" in headers and parser.get_http_version() == "1.0":
             exchange.connection_header = b"Connection: keep-alive\r\n"
-        if len(text := headers.get(b"content-length", b"")) > 4:
+        # A body of under 10,000 bytes needs no preparation, and is held to the limit as it comes.
+        if (text := headers.get(b"content-length")) and (len(text) > 4 or b"expect" in headers):
             self._expect(int(text.rstrip()[-20:]), exchange)  # llhttp has seen that it fits 64 bits
         if b"expect" in headers and headers[b"expect"].rstrip().lower() == b"100-continue":
             self._invite_body()
