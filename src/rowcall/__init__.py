@@ -16,29 +16,43 @@ __all__ = [
     "Engine",
     "EngineClosed",
     "InvalidInput",
+    "Metric",
     "Model",
     "ModelError",
     "Overloaded",
+    "Report",
     "RowcallError",
     "Signature",
     "TensorSpec",
+    "compare",
+    "evaluate",
     "joint",
     "load",
+    "predict",
 ]
 
 # Imported on first use, so that `import rowcall` and `rowcall --help` do not pay for NumPy.
 _HOMES = {
     "Engine": "rowcall.engine",
+    "Metric": "rowcall.metrics",
     "Model": "rowcall.models",
+    "Report": "rowcall.metrics",
     "Signature": "rowcall.tensors",
     "TensorSpec": "rowcall.tensors",
+    "compare": "rowcall.jobs.comparison",
+    "evaluate": "rowcall.jobs.evaluation",
     "joint": "rowcall.data.feeding",
     "load": "rowcall.models",
+    "predict": "rowcall.jobs.prediction",
 }
 
 if TYPE_CHECKING:
     from rowcall.data.feeding import joint
     from rowcall.engine import Engine
+    from rowcall.jobs.comparison import compare
+    from rowcall.jobs.evaluation import evaluate
+    from rowcall.jobs.prediction import predict
+    from rowcall.metrics import Metric, Report
     from rowcall.models import Model, load
     from rowcall.tensors import Signature, TensorSpec
 else:

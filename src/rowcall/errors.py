@@ -9,6 +9,10 @@ class InvalidInput(RowcallError, ValueError):
     """The caller's fault: the same call will fail again."""
 
 
+class BadData(InvalidInput):
+    """The data's fault: the call was right, but a row is bad or a file cannot be read."""
+
+
 class ModelError(RowcallError):
     """The model's fault: it did not load, raised, or broke its own signature."""
 

@@ -162,8 +162,6 @@ def test_each_kind_of_bad_row_fails_alone():
         5: "f, row 6, column 'x': expected uint8, got the float64 value 1.5",
         7: "f, row 8, column 'y': expected a value, got none",
     }
-    with pytest.raises(InvalidInput, match=r"row 2.*--on-error keep"):
-        result.check()
 
 
 LISTS = st.none() | st.lists(st.none() | st.integers(-1, 30) | st.just(2**53 + 1), max_size=3)

@@ -7,14 +7,17 @@ from typing import Annotated
 import typer
 
 import rowcall
+from rowcall.cli.compare import compare
+from rowcall.cli.evaluate import evaluate
 from rowcall.cli.inspect import inspect
+from rowcall.cli.predict import predict
 from rowcall.cli.serve import serve
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import BadData, InvalidInput, RowcallError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve, inspect):
+for command in (serve, predict, evaluate, compare, inspect):
     app.command()(command)
 
 
@@ -44,4 +47,4 @@ def main() -> None:
         app(prog_name="rowcall")
     except RowcallError as error:
         log.error("%s", error)
-        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+        sys.exit(2 if isinstance(error, InvalidInput) and not isinstance(error, BadData) else 1)

@@ -24,6 +24,8 @@ class Batch:
     problems: Mapping[int, str] = field(default_factory=dict)
     #: The fraction of the source that has been read once this batch has.
     done: float = 1.0
+    #: The name of its data set, where several are mixed.
+    dataset: str | None = None
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -31,6 +33,9 @@ class Batch:
     def number(self, row: int) -> int:
         """The number in its source of the row at this position."""
         return self.numbers + int(row) if isinstance(self.numbers, int) else int(self.numbers[row])
+
+    def numbers_of(self, rows: Array) -> Array:
+        return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]
 
     def where(self, row: int) -> str:
         return f"{self.source}, row {self.number(row)}"
@@ -49,11 +54,12 @@ class Batch:
         # Readers aim at BATCH_BYTES and miss by a little, which is not worth a second, tiny batch.
         pieces = max(self.columns.nbytes // BATCH_BYTES, -(-rows // MAX_ROWS), 1)
         step = max(-(-rows // pieces), 1)
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
-            yield replace(
-                self.slice(start, stop), done=self.done - (self.done - since) * (rows - stop) / rows
-            )
+        return (self.piece(start, start + step, since) for start in range(0, rows, step))
+
+    def piece(self, start: int, stop: int, since: float) -> "Batch":
+        """A slice with its own `done`. `since` is the fraction done before this whole batch."""
+        stop = min(stop, len(self))
+        return replace(self.slice(start, stop), done=self.done - (self.done - since) * (1 - stop / len(self)))
 
 
 def rows_per_batch(row_bytes: float) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 
@@ -22,7 +22,7 @@ from rowcall.data.names import Names, some
 from rowcall.data.npy import numpy_batches, numpy_schema
 from rowcall.data.numerals import holds, widened
 from rowcall.data.readahead import in_order
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput
 from rowcall.host import usable_cpus
 from rowcall.tensors import listed
 
@@ -106,6 +106,16 @@ class Part:
         return own
 
 
+class Reading(TypedDict, total=False):
+    """The options that a job passes on to its data sets."""
+
+    format: str | None
+    delimiter: str | None
+    decimal: str | None
+    header_row: int | None
+    quotes: bool
+
+
 class DataSet:
     """A path, folder, glob or URI, a list of them, or a table, data frame, array or dict of arrays.
 
@@ -139,7 +149,7 @@ class DataSet:
             self.schema = self._table.schema.remove_metadata()
             _check_distinct(self.schema.names, self.name)
         if not self.schema.names:
-            raise InvalidInput(f"{self.name} is empty: it has no columns")
+            raise BadData(f"{self.name} is empty: it has no columns")
 
     def parts(self) -> Iterator[Part]:
         """The pieces of the files that can be read independently, in order."""
@@ -222,4 +232,4 @@ class Batches:
 
 def _check_distinct(names: Sequence[str], source: str) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InvalidInput(f"{source}: more than one column is called {some(repeated)}; rename all but one")
+        raise BadData(f"{source}: more than one column is called {some(repeated)}; rename all but one")

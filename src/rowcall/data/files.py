@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import fs
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput
 from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
@@ -53,15 +53,15 @@ class File:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Name this file in whatever a library raises about it."""
+        """Whatever goes wrong in reading this file is `BadData` that names it."""
         try:
             yield
-        except InvalidInput:
-            raise
+        except InvalidInput as error:
+            raise BadData(str(error)) from None
         except (pa.ArrowException, OSError, ValueError) as error:
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
-                raise InvalidInput(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
-            raise InvalidInput(f"{self.name} cannot be read as {self.format}: {error}") from None
+                raise BadData(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
+            raise BadData(f"{self.name} cannot be read as {self.format}: {error}") from None
 
 
 def kind_of(path: str) -> tuple[str | None, str | None]:

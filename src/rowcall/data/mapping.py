@@ -40,11 +40,6 @@ class Feed:
     #: By position, ascending: a message with the file, the row and the column.
     errors: dict[int, str]
 
-    def check(self) -> None:
-        """Stop at the first bad row."""
-        for message in self.errors.values():
-            raise InvalidInput(f"{message}. To go on past bad rows, give --on-error keep")
-
 
 class ColumnMap:
     """The role of each column. It is made and checked from a schema alone, and can be pickled.
@@ -90,7 +85,7 @@ class ColumnMap:
             self._label_spec = TensorSpec("label", own if label_type is None else label_type, None)
 
     def __str__(self) -> str:
-        return "; ".join(f"{name} <- {some(columns)}" for name, columns in self.inputs.items())
+        return "; ".join(f"{name} <- {_in_brief(columns)}" for name, columns in self.inputs.items())
 
     def feed(self, batch: Batch, *, labels: bool = False) -> Feed:
         """The batch as tensors. Only with `labels` are labels converted, and a row without one bad."""
@@ -107,6 +102,12 @@ class ColumnMap:
             truth = arrays[-1] if len(arrays) > len(inputs) else None
             groups.append(Group(rows, inputs, truth, None if by is None else by[rows]))
         return Feed(groups, dict(sorted(errors.items())))
+
+
+def _in_brief(names: Columns) -> str:
+    return (
+        some(names) if len(names) <= 20 else f"{some(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
+    )
 
 
 def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:

@@ -10,7 +10,7 @@ from rowcall.data.arrays import from_numpy, is_text
 from rowcall.data.batch import Batch
 from rowcall.data.names import folded
 from rowcall.data.spelling import as_text
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import BadData, ModelError
 from rowcall.tensors import Array, Tensors, TensorSpec, shape_text
 
 #: For each group of a batch: the positions of its rows, and their outputs.
@@ -101,7 +101,7 @@ def _passed(batch: Batch, field: pa.Field) -> pa.Array:
     try:
         return (as_text(column) if is_text(field.type) else column).cast(field.type)
     except pa.ArrowException as error:
-        raise InvalidInput(
+        raise BadData(
             f"{batch.source}, column {field.name!r}: the other files need it to be {field.type}, and as "
             f"{column.type} it does not fit ({error}). Leave it out with --keep"
         ) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput
 from rowcall.metrics.formulas import Formula, Outcome, Scope, by_name, default_names, formula
 from rowcall.metrics.groups import split_rows
 from rowcall.metrics.labels import Label, abridged, in_order
@@ -219,10 +219,8 @@ class Evaluation:
         )
 
 
-def no_rows(skipped: int) -> InvalidInput:
-    return InvalidInput(
-        f"no rows to judge: {f'all {skipped:,} were bad' if skipped else 'the data is empty'}"
-    )
+def no_rows(skipped: int) -> BadData:
+    return BadData(f"no rows to judge: {f'all {skipped:,} were bad' if skipped else 'the data is empty'}")
 
 
 def row_numbers(positions: Array | int, kept: Array) -> Array:

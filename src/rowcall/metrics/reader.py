@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import BadData, InvalidInput, ModelError
 from rowcall.metrics.labels import NO_CLASS, abridged, as_matrix, as_numbers, classes_in, unboxed
 from rowcall.metrics.options import Options
 from rowcall.metrics.predictions import Classified, Regressed, row_text
@@ -22,7 +22,7 @@ _RANGE_SLACK, _SUM_SLACK = 1e-5, 0.02
 _LARGEST_VALUE = 1e70  # Squares of squared errors must stay finite.
 
 
-class BadRow(InvalidInput):
+class BadRow(BadData):
     """A row that cannot be judged: `position` counts from 0 in its batch. Its label or an output is bad."""
 
     def __init__(self, reason: str, position: int, in_label: bool) -> None:

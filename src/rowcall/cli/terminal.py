@@ -1,0 +1,64 @@
+"""What a job shows: a progress bar on standard error, and its report on standard output."""
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rowcall.metrics import ComparisonReport, Report
+
+
+@contextmanager
+def running() -> Iterator[Callable[[int, float], None] | None]:
+    """The time of a job. It gives the job's `progress`, if there is a terminal to draw on."""
+    # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished output.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    columns = BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn(), "left"
+    console = Console(stderr=True, soft_wrap=True)
+    with (
+        Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar,
+        ExitStack() as undo,
+    ):
+        # Through the bar's stand-in for standard error, notices appear above it.
+        for handler in logging.getLogger("rowcall").handlers:
+            if isinstance(handler, logging.StreamHandler):
+                undo.callback(handler.setStream, handler.stream)
+                handler.setStream(sys.stderr)
+        task, began = bar.add_task("", total=1), monotonic()
+
+        def advance(rows: int, done: float) -> None:
+            speed = rows / (monotonic() - began)
+            bar.update(task, completed=done, description=f"{rows:,} rows, {speed:,.0f} a second,")
+
+        yield advance
+
+
+def show(report: "Report | ComparisonReport", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+        return
+    from rich.cells import cell_len
+
+    # Plain columns, never cut to the terminal's width: a number that has lost digits is a wrong one.
+    for table in report.tables():
+        lines = [table.header, *table.rows]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        if table.title:
+            print(table.title)
+        for first, *others in [table.header, ["-" * width for width in widths], *table.rows]:
+            padded = (" " * (width - cell_len(c)) + c for c, width in zip(others, widths[1:], strict=True))
+            print(first + " " * (widths[0] - cell_len(first)), *padded, sep="  ")
+        print()
+    for note in report.notes:
+        print(note)

@@ -1,0 +1,134 @@
+"""`rowcall.evaluate`"""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Unpack
+
+from rowcall.data.dataset import DataSet, Reading
+from rowcall.data.mapping import ColumnMap
+from rowcall.data.names import Names, Selector, some
+from rowcall.engine.job_engine import JobEngine
+from rowcall.errors import BadData, InvalidInput, RowcallError
+from rowcall.jobs.judging import judge, label_type
+from rowcall.jobs.mixture import mixed, open_datasets
+from rowcall.jobs.scoring import Scorer
+from rowcall.metrics import Evaluation, Metric, Options, Report
+from rowcall.metrics.options import RowLoss
+
+log = logging.getLogger("rowcall")
+
+
+def evaluate(
+    model: object,
+    data: object,
+    *,
+    label: Selector,
+    metrics: Sequence[str | Metric | RowLoss] | None = None,
+    inputs: Mapping[str, Selector] | Selector | None = None,
+    by: str | None = None,
+    cache: object = None,
+    uneven: str = "relocate",
+    on_error: str = "stop",
+    output: str | None = None,
+    task: str = "auto",
+    classes: Sequence[object] | str | None = None,
+    scores: str = "auto",
+    positive: object = None,
+    threshold: float | None = None,
+    report: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, float], object] | None = None,
+    **reading: Unpack[Reading],
+) -> Report:
+    """Judge the model's outputs against the column `label`, computing all the metrics in one pass.
+
+    A list is several data sets, each reported beside the total; `uneven` "stop_everyone" or "reset" gives
+    each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
+    `progress` is called with the rows and the fraction done. `reading` says how to read the files.
+    """
+    options = Options(
+        metrics=metrics,
+        output=output,
+        task=task,
+        classes=classes,
+        scores=scores,
+        positive=positive,
+        threshold=threshold,
+    )
+    if label in (None, [], ()):
+        raise InvalidInput(f"--label: expected the column with the right answers, got {label!r}")
+    page = None if report is None else _page_path(report)
+    datasets = open_datasets(data, reading)
+    with JobEngine(model, cache=cache) as engine:
+        scorer = Scorer(engine, on_error)
+        evaluation = Evaluation(scorer.signature.outputs, scorer.classes, options, page=page is not None)
+        maps = _column_maps(datasets, scorer, inputs, label, by, options)
+        rows = 0
+        with (
+            closing(mixed(datasets, {name: m.columns for name, m in maps.items()}, uneven)) as batches,
+            closing(scorer.score(batches, lambda b: maps[str(b.dataset)].feed(b, labels=True))) as results,
+        ):
+            for scored in results:
+                judge(evaluation, scored, maps[str(scored.batch.dataset)].label, skip_bad=scorer.keeps)
+                rows += len(scored.batch)
+                if progress:
+                    progress(rows, scored.batch.done)
+        title = f"{repr(engine.model).strip('<>')} on {datasets[0].name}"
+    result = evaluation.report()
+    if page:
+        try:
+            page.write_text(result.html(title + " and more" * (len(datasets) > 1)), encoding="utf-8")
+        except OSError as error:
+            raise RowcallError(f"cannot write {report}: {error.strerror}") from None
+        log.info("wrote %s", report)
+    return result
+
+
+def _column_maps(
+    datasets: Sequence[DataSet],
+    scorer: Scorer,
+    inputs: Mapping[str, Selector] | Selector | None,
+    label: Selector,
+    by: str | None,
+    options: Options,
+) -> dict[str, ColumnMap]:
+    """Later data sets take the first one's columns by name, unless they have none of them."""
+    maps: dict[str, ColumnMap] = {}
+    for dataset in datasets:
+        schema, first = dataset.schema, maps.get(datasets[0].name)
+        names = Names(schema.names)
+        wanted = [name for columns in first.inputs.values() for name in columns] if first else []
+        missing = [name for name in wanted if not names.find(name)]
+        follows = first if len(missing) < len(wanted) else None
+        if follows and missing:
+            raise BadData(
+                f"{dataset.name} lacks {some(missing)}, which {datasets[0].name} has; "
+                f"its columns are {some(schema.names)}"
+            )
+        prefix = f"{dataset.name}: " * (len(datasets) > 1)
+        labels = follows.label if follows and all(map(names.find, follows.label)) else label
+        try:
+            maps[dataset.name] = ColumnMap(
+                schema,
+                scorer.signature,
+                inputs=follows.inputs if follows else inputs,
+                label=labels,
+                by=by,
+                keep=[],
+                label_type=label_type(schema, labels, scorer.signature.outputs, scorer.classes, options),
+            )
+        except InvalidInput as error:
+            raise InvalidInput(f"{prefix}{error}") from None
+        if not follows:
+            log.info("%s%s", prefix, maps[dataset.name])
+    return maps
+
+
+def _page_path(report: str | os.PathLike[str]) -> Path:
+    """Checked before the work, which a wrong name would waste."""
+    path = Path(report).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir():
+        raise InvalidInput(f"--report: expected an .html file in a folder that exists, got {report}")
+    return path

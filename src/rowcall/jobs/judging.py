@@ -1,0 +1,94 @@
+"""Scored batches into an evaluation or a comparison."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from rowcall.data.arrays import is_text
+from rowcall.data.batch import Batch
+from rowcall.data.names import Names, Selector, some
+from rowcall.data.numerals import holds
+from rowcall.errors import BadData
+from rowcall.jobs.scoring import Scored
+from rowcall.metrics import BadRow, Comparison, Evaluation, Options
+from rowcall.metrics.labels import canonical
+from rowcall.tensors import Array, TensorSpec, take_rows
+
+
+def label_type(
+    schema: pa.Schema,
+    label: Selector | None,
+    outputs: Sequence[TensorSpec],
+    classes: Sequence[object] | None,
+    options: Options,
+) -> DTypeLike | None:
+    """A text file has no types, so a label that looks like a number is read as what the classes are."""
+    columns = () if label is None else Names(schema.names).select(label, "--label")
+    if len(columns) != 1 or options.task == "regression":
+        return None
+    field = schema.field(columns[0])
+    if not is_text(field.type) or holds(field) != "numbers":
+        return None
+    names = [] if classes is None else list(classes)
+    if options.class_names is not None:
+        names = [canonical(name) for name in options.class_names]
+    elif any(spec.is_string for spec in outputs):
+        return str
+    if any(isinstance(name, str) for name in names):
+        return str
+    return np.int64 if names and all(isinstance(name, int | np.integer) for name in names) else None
+
+
+def judge(evaluation: Evaluation, scored: Scored, label: Sequence[str], *, skip_bad: bool) -> None:
+    """Count a batch. `label` is the label's columns, for messages."""
+    batch = scored.batch
+    for rows, outputs, labels, by in scored.answers:
+        assert labels is not None
+        with _placed(batch, rows, label):
+            evaluation.update(
+                outputs,
+                labels,
+                groups=None if by is None else np.where(by == "", np.array(None), by),
+                dataset=batch.dataset,
+                source=batch.source,
+                positions=batch.numbers_of(rows),
+                skip_bad=skip_bad,
+            )
+    evaluation.skipped += len(scored.errors)
+
+
+def judge_both(comparison: Comparison, a: Scored, b: Scored, label: Sequence[str], *, skip_bad: bool) -> None:
+    """Count the rows of one batch that both models answered."""
+    batch = a.batch
+    # The models may group the rows differently. For each row: which of B's answers has it, and where.
+    which, place = np.full(len(batch), -1), np.zeros(len(batch), int)
+    for index, answer in enumerate(b.answers):
+        which[answer.rows], place[answer.rows] = index, np.arange(len(answer.rows))
+    for answer in a.answers:
+        for index in sorted(set(which[answer.rows].tolist()) - {-1}):
+            shared = np.flatnonzero(which[answer.rows] == index)
+            rows = answer.rows[shared]
+            with _placed(batch, rows, label):
+                comparison.update(
+                    take_rows(answer.outputs, shared),
+                    take_rows(b.answers[index].outputs, place[rows]),
+                    None if answer.labels is None else answer.labels[shared],
+                    source=batch.source,
+                    positions=batch.numbers_of(rows),
+                    skip_bad=skip_bad,
+                )
+    comparison.skipped += len(a.errors.keys() | b.errors.keys())
+
+
+@contextmanager
+def _placed(batch: Batch, rows: Array, label: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        where = batch.where(rows[error.position])
+        if error.in_label:
+            raise BadData(f"{where}, column {some(label)}: {error}") from None
+        raise BadData(f"{where}: {error}. To go on past bad rows, give --on-error keep") from None
