@@ -3,11 +3,12 @@
 import sys
 from functools import partial
 
-from bench import WORK, endurance, serving
+from bench import WORK, endurance, files, serving
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
+    "files": files.run,
     "endurance": endurance.run,
 }
 

@@ -1,0 +1,88 @@
+"""`evaluate` over Parquet, against a pyarrow loop and pandas, and at ten times the rows."""
+
+import gzip
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bench import ROUNDS, WORK, verdict
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+ROUTES = Path(__file__).parent / "peers" / "file_routes.py"
+ROWS, GROUP = 200_000, 10_000
+
+
+def run():
+    print("\nfiles", flush=True)
+    model, small, large = (WORK / name for name in ("fashion.onnx", "fashion.parquet", "fashion-x10.parquet"))
+    if not all(path.exists() for path in (model, small, large)):
+        if not FASHION.is_dir():
+            print(f"  skipped: {FASHION} is missing. On Debian: apt-get install dataset-fashion-mnist")
+            return
+        build(model, {small: ROWS, large: 10 * ROWS})
+    routes = {name: (name, small) for name in ("rowcall", "pyarrow", "pandas")}
+    routes["rowcall, ten times the rows"] = ("rowcall", large)
+    rounds = [{name: measure(model, *route) for name, route in routes.items()} for _ in range(ROUNDS)]
+    for results in rounds:
+        # The large file holds the small one's rows ten times, so it has the same metrics.
+        for name, result in results.items():
+            expected = results["pandas"]
+            assert result["rows"] == ROWS * (10 if routes[name][1] == large else 1), (name, result)
+            assert np.allclose(result["metrics"], expected["metrics"], atol=1e-4), (name, result, expected)
+    for name in routes:
+        seconds, memory = (
+            median(results[name][what] for results in rounds) for what in ("seconds", "memory")
+        )
+        print(f"  {name:<28}{seconds:6.2f} s{memory:7.0f} MiB")
+
+    def over_rowcall(name, what):
+        return median(results[name][what] / results["rowcall"][what] for results in rounds)
+
+    verdict("speed over the pyarrow loop", over_rowcall("pyarrow", "seconds"), 1.4)
+    verdict("speed over pandas", over_rowcall("pandas", "seconds"), 3)
+    verdict("peak MiB", max(results["rowcall"]["memory"] for results in rounds), 400, at_most=True)
+    for what, name, target in (("seconds", "time", 11), ("memory", "memory", 1.2)):
+        growth = over_rowcall("rowcall, ten times the rows", what)
+        verdict(f"{name} at ten times the rows", growth, target, at_most=True)
+
+
+def measure(model, route, data):
+    command = [sys.executable, ROUTES, route, model, data]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def build(model, files):
+    """A scikit-learn MLP, and the 10,000 test images tiled to a number of rows, a row group each time."""
+    from skl2onnx import to_onnx
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.neural_network import MLPClassifier
+
+    print("  building the model and the data, once", flush=True)
+    images, labels = fashion("train")
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        mlp = MLPClassifier((256, 128), max_iter=2, random_state=0).fit(images[:20_000], labels[:20_000])
+    model.write_bytes(to_onnx(mlp, images[:1], options={"zipmap": False}).SerializeToString())
+    images, labels = fashion("t10k")
+    pixels = pa.FixedSizeListArray.from_arrays(images.ravel(), 784).cast(pa.list_(pa.float32()))
+    table = pa.table({"pixels": pixels, "label": labels})
+    for path, rows in files.items():
+        draft = path.with_suffix(".part")
+        with pq.ParquetWriter(draft, table.schema) as writer:
+            for _ in range(rows // GROUP):
+                writer.write_table(table)
+        draft.rename(path)
+
+
+def fashion(part):
+    images, labels = (
+        np.frombuffer(gzip.decompress((FASHION / f"{part}-{name}-ubyte.gz").read_bytes()), np.uint8)[header:]
+        for name, header in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    return images.reshape(-1, 784).astype(np.float32) / 255, labels.astype(np.int64)

@@ -1,0 +1,73 @@
+"""`python file_routes.py ROUTE MODEL DATA` computes accuracy, macro F1 and log loss, and prints what it took.
+
+A route imports what it needs and returns its job. The time is the job's, loading the model included.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def with_rowcall():
+    import rowcall.models.onnx_model
+    from rowcall import evaluate
+
+    def job(model, data):
+        report = evaluate(
+            rowcall.load(model), data, label="label", metrics=["accuracy", "f1_macro", "log_loss"]
+        )
+        return report.rows, list(report.metrics.values())
+
+    return job
+
+
+def with_pyarrow():
+    import onnxruntime
+    import pyarrow.parquet as pq
+
+    def job(model, data):
+        session = onnxruntime.InferenceSession(model)
+        confusion, loss = np.zeros((10, 10)), 0.0
+        for batch in pq.ParquetFile(data).iter_batches(1024):
+            pixels, labels = batch["pixels"].flatten().to_numpy().reshape(-1, 784), batch["label"].to_numpy()
+            predicted, scores = session.run(None, {"X": pixels})
+            confusion += np.bincount(10 * labels + predicted.ravel(), minlength=100).reshape(10, 10)
+            loss -= np.log(scores[np.arange(len(labels)), labels].astype(float).clip(2.2e-16)).sum()
+        rows, right = confusion.sum(), confusion.diagonal()
+        f1 = 2 * right / (confusion.sum(0) + confusion.sum(1))
+        return rows, [right.sum() / rows, f1.mean(), loss / rows]
+
+    return job
+
+
+def with_pandas():
+    import onnxruntime
+    import pandas as pd
+    from sklearn.metrics import accuracy_score, f1_score, log_loss
+
+    def job(model, data):
+        frame = pd.read_parquet(data)
+        predicted, scores = onnxruntime.InferenceSession(model).run(None, {"X": np.stack(frame["pixels"])})
+        labels = frame["label"]
+        f1 = f1_score(labels, predicted, average="macro")
+        return len(frame), [accuracy_score(labels, predicted), f1, log_loss(labels, scores)]
+
+    return job
+
+
+def peak_memory():
+    """In MiB. `getrusage` would report the parent's peak, if that is higher."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
+
+
+if __name__ == "__main__":
+    route, model, data = sys.argv[1:]
+    job = {"rowcall": with_rowcall, "pyarrow": with_pyarrow, "pandas": with_pandas}[route]()
+    began = time.perf_counter()
+    rows, metrics = job(model, data)
+    seconds = time.perf_counter() - began
+    print(json.dumps({"seconds": seconds, "memory": peak_memory(), "rows": rows, "metrics": metrics}))
