@@ -3,13 +3,16 @@
 import sys
 from functools import partial
 
-from bench import WORK, endurance, files, serving
+from bench import WORK, cache, endurance, files, serving
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
     "files": files.run,
     "endurance": endurance.run,
+    "cache": cache.run,
+    "cache-minilm": cache.run_minilm,
+    "cache-size": cache.run_size,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

@@ -12,6 +12,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cache",
     "DeadlineExceeded",
     "Engine",
     "EngineClosed",
@@ -33,6 +34,7 @@ __all__ = [
 
 # Imported on first use, so that `import rowcall` and `rowcall --help` do not pay for NumPy.
 _HOMES = {
+    "Cache": "rowcall.cache",
     "Engine": "rowcall.engine",
     "Metric": "rowcall.metrics",
     "Model": "rowcall.models",
@@ -47,6 +49,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from rowcall.cache import Cache
     from rowcall.data.feeding import joint
     from rowcall.engine import Engine
     from rowcall.jobs.comparison import compare

@@ -146,7 +146,7 @@ def test_any_traffic_agrees_with_plain_onnx_runtime(digits, mode, workers, max_b
         np.testing.assert_allclose(answer["output_probability"], digits.probabilities[span], atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["batched", "inplace"])
+@pytest.mark.parametrize("mode", ["batched", "sequential"])
 def test_coroutines_leave_the_loop_free(mode):
     model = Scaler(held=True)
 

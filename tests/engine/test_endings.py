@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import wait
 
+import numpy as np
 import pytest
 
 import rowcall
@@ -128,3 +129,8 @@ if not os.fork():
 os.wait()
 """
     assert b"fork" in subprocess.check_output([sys.executable, "-c", code, digits.path], timeout=60)
+
+
+def test_endless_rows_of_nothing_are_refused():
+    with rowcall.Engine(Scaler()) as engine, pytest.raises(rowcall.InvalidInput, match="expected values"):
+        engine.predict(np.zeros((10**12, 0), np.float32))

@@ -76,13 +76,29 @@ def test_a_model_that_does_not_load_or_run_leaves_the_old_one(tmp_path):
             assert engine.predict(rows(1))["y"][0, 0] == 2
 
 
-def test_the_engine_closes_what_it_loaded_and_nothing_else(tmp_path):
-    path = save(tmp_path, times(2))
-    with rowcall.Engine(path) as engine:
+def test_the_engine_closes_what_it_loaded_and_nothing_else():
+    with rowcall.Engine("tests.doubles:Scaler") as engine:
         loaded = engine.replicas[0]
         engine.swap(loaded)
-        assert engine.predict(rows(1))["y"][0, 0] == 2
+        engine.predict(rows(1))
+        assert not loaded.closed
         engine.swap(mine := Scaler())
-    assert not mine.closed
-    with pytest.raises(ModelError, match="closed"):
-        loaded.run({"x": rows(1)})
+    assert (loaded.closed, mine.closed) == (True, False)
+
+
+def test_a_replica_can_be_swapped_back_in_unless_it_was_closed(tmp_path):
+    with rowcall.Engine(save(tmp_path, times(2))) as engine:
+        old = engine.replicas[0]
+        for model, factor in ((save(tmp_path, times(3)), 3), (old, 2), (Scaler(4), 4)):
+            engine.swap(model)
+            assert engine.predict(rows(1))["y"][0, 0] == factor
+        old.close()
+        with pytest.raises(ModelError, match="closed"):
+            engine.swap(old)
+
+
+def test_an_example_shows_a_broken_model_before_the_swap():
+    with pytest.raises(ModelError, match="poisoned"):
+        rowcall.load(Scaler(), example=rows(-1))
+    with pytest.raises(ModelError, match="ZeroDivisionError"):
+        rowcall.load(lambda x: 1 / 0, signature=Scaler().signature, example=rows(1))

@@ -49,6 +49,7 @@ def test_calling_conventions(function):
         (lambda x: None, "got None"),
         (lambda x: {"z": x}, "return 'y' by name, got 'z'"),
         (lambda x: x / 2, "output 'y': expected int64, got the float64 value 0.5"),
+        (lambda x: x[:, None], r"expected shape \[\?\], got"),
         (lambda x: x[:-1], "wrong number of rows"),
         (lambda x: np.concatenate([x, x]), "wrong number of rows"),
         (lambda other: other + 1, "not named like its inputs"),
@@ -79,7 +80,7 @@ def test_python_code_is_loaded_by_name(tmp_path):
         (3, {}, "got a int"),
         (Scaler(), {"device": "cuda"}, "device"),
         (Scaler(), {"independence": "yes"}, "independence"),
-        (Scaler(), {"example": [1]}, "describes itself"),
+        (Scaler(), {"signature": Scaler().signature}, "describes itself"),
     ],
 )
 def test_a_wrong_call_of_load(model, options, message):

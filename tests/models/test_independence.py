@@ -121,3 +121,25 @@ def test_the_override_leaves_the_callers_model_alone(tmp_path):
     model = rowcall.load(save(tmp_path, "g (float[N,2] x) => (float[N,2] y) { y = Softmax<axis=0>(x) }"))
     assert rowcall.load(model, independence="independent").independence == "independent"
     assert model.independence == "coupled"
+
+
+def test_integer_rows_are_probed_at_different_magnitudes(tmp_path):
+    graph = "g (uint8[N,32,32] x) => (float[N,32,32] y) { f = Cast<to=1>(x) m = ReduceMax(f) y = Div(f, m) }"
+    assert rowcall.load(save(tmp_path, graph)).independence == "coupled"
+
+
+@pytest.mark.parametrize("cache", [None, rowcall.Cache()])
+def test_a_probe_on_rows_of_one_magnitude_is_repeated_when_others_come(cache):
+    model = rowcall.load(lambda x: x / x.max(), signature=SIGNATURE)
+    with rowcall.Engine(model, cache=cache, max_batch=1) as engine:
+        engine.predict([[16, 1], [3, 16]])
+        assert model.independence == "independent"
+        assert engine.predict(rows(4, 8))["y"][:, 0].tolist() == [0.5, 1]
+        assert model.independence == "coupled"
+
+
+def test_a_list_of_texts_is_probed():
+    model = rowcall.load(lambda text: [len(t) for t in text], example=["a"])
+    with rowcall.Engine(model) as engine:
+        assert engine.predict(["a", "bcd"])["output"].tolist() == [1, 3]
+    assert model.independence == "independent"

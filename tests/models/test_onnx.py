@@ -5,6 +5,8 @@ from skl2onnx import to_onnx
 from sklearn.datasets import load_wine
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import rowcall
 from rowcall import InvalidInput, ModelError
@@ -157,6 +159,8 @@ def test_what_the_runtime_refuses_is_the_callers_fault(minilm):
     ones = np.ones((1, 4), int)
     good = {"input_ids": ones, "attention_mask": ones, "token_type_ids": 0 * ones}
     with rowcall.Engine(minilm("onnx/model.onnx")) as engine:
+        with pytest.raises(InvalidInput, match=r"'input_ids' of shape \[1, 600\][^/]*'/embeddings[^(]*$"):
+            engine.predict(dict.fromkeys(good, np.ones((1, 600), int)))
         with pytest.raises(InvalidInput, match=r"'input_ids'.*999999"):
             engine.predict(good | {"input_ids": 999_999 * ones})
         with pytest.raises(
@@ -175,3 +179,36 @@ def test_what_the_runtime_refuses_is_the_callers_fault(minilm):
 )
 def test_only_a_graph_whose_time_follows_its_shapes_may_run_on_the_event_loop(tmp_path, graph, steady):
     assert rowcall.load(save(tmp_path, graph))._steady == steady
+
+
+def test_rows_run_one_by_one_never_get_a_neighbours_output(tmp_path):
+    body = "{ m = ReduceMax(x) top = Equal(x, m) s = Squeeze(top) y = Compress(x, s) }"
+    with rowcall.Engine(
+        save(tmp_path, "g (float[1,3] x) => (float[K] y) " + body), workers=1, max_wait=20, max_batch=3
+    ) as engine:
+        futures = [engine.submit([row]) for row in ([1, 0, 0], [2, 2, 0], [np.nan] * 3)]
+        assert futures[0].result()["y"].tolist() == [1]
+        assert [type(future.exception()) for future in futures[1:]] == [ModelError] * 2
+
+
+@pytest.mark.parametrize(
+    ("graph", "other"),
+    [
+        ("g (float[N,2] x, float[1] k) => (float[N,2] y) { y = Mul(x, k) }", [2]),
+        ("g (float[N,2] x, float[C] k) => (float[N,2] y) { y = Sub(x, k) }", [1, 2]),
+        ("g (float[N,2] x, float[M,2] k) => (float[N,M] y) { y = Gemm<transB=1>(x, k) }", X[:3]),
+    ],
+)
+def test_a_coupled_graphs_inputs_may_differ_in_their_first_axis(tmp_path, graph, other):
+    path, inputs = save(tmp_path, graph), {"x": X, "k": np.float32(other)}
+    np.testing.assert_array_equal(predict(path, inputs)["y"], reference(path, inputs)["y"])
+
+
+def test_a_one_hot_pipeline_is_probed_on_its_own_categories(tmp_path):
+    rows, labels = np.array([["a", "x"], ["b", "y"], ["c", "x"]], object), [0, 1, 0]
+    pipeline = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(rows, labels)
+    model = rowcall.load(save(tmp_path, to_onnx(pipeline, rows[:1].astype(str), target_opset=17)))
+    assert model.independence == "independent"
+    assert predict(model, model._example)["output_label"].tolist() == [0]  # the printed curl line sends this
+    with pytest.raises(InvalidInput, match=r"'X' of shape \[1, 2\].*Unknown Category"):
+        predict(model, [["z", "x"]])

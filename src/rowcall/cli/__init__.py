@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import rowcall
+from rowcall.cli import cache
 from rowcall.cli.compare import compare
 from rowcall.cli.evaluate import evaluate
 from rowcall.cli.inspect import inspect
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 for command in (serve, predict, evaluate, compare, inspect):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(asked: bool) -> None:

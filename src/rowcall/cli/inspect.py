@@ -39,10 +39,10 @@ def describe(model: "Model") -> str:
         lines.append(("classes", ", ".join(map(str, model.classes[:12])) + more))
     verdict = verdict_of(model)
     lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
-    return "\n".join(f"  {label:<13}{_printable(text)}" for label, text in lines)
+    return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from the model's file, and must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

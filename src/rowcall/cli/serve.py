@@ -2,13 +2,25 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from rowcall.cli.inspect import describe
-from rowcall.cli.options import MODEL_HELP, Example, Independence, Outputs, load_model, size_in_bytes
+from rowcall.cli.options import (
+    MODEL_HELP,
+    CacheDir,
+    CacheNamespace,
+    CacheSize,
+    Example,
+    Independence,
+    Outputs,
+    cache_from,
+    load_model,
+    size_in_bytes,
+)
 from rowcall.errors import InvalidInput
 from rowcall.server.limits import Limits
 
@@ -20,6 +32,9 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     outputs: Outputs = None,
+    cache: CacheDir = None,
+    cache_size: CacheSize = None,
+    cache_namespace: CacheNamespace = None,
     independence: Independence = "auto",
     example: Example = None,
     mode: Annotated[
@@ -54,6 +69,7 @@ def serve(
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
+    settings = cache_from(cache, cache_size, cache_namespace)
     dispatchers: dict[str, Dispatcher] = {}
 
     def announce(port: int) -> None:
@@ -67,8 +83,11 @@ def serve(
     with ExitStack() as stack:
         for name, source in _named(models).items():
             model = load_model(source, outputs, independence, example, workers)
-            dispatchers[name] = Dispatcher(model, options, owned=True)
-            stack.callback(dispatchers[name].close, 2.0)  # every client has its answer, or has left
+            own = settings
+            if settings and settings.namespace and len(models) > 1 and model.fingerprint is None:
+                own = replace(settings, namespace=f"{settings.namespace}/{name}")  # one for each model
+            dispatchers[name] = Dispatcher(model, replace(options, cache=own), owned=True)
+            stack.callback(dispatchers[name].close, 5.0)  # for the cache: every client has had its answer
         lifetime.run(dispatchers, host, port, limits, announce)
 
 

@@ -1,6 +1,7 @@
 """The engine as Python callers see it: results, futures and coroutines."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -8,8 +9,9 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from typing import Self
 
+from rowcall.cache import Cache
 from rowcall.engine.dispatcher import BRIEF, Dispatcher
-from rowcall.engine.options import Options, checked_timeout
+from rowcall.engine.options import Options, as_cache, checked_timeout
 from rowcall.engine.request import Request
 from rowcall.engine.statistics import Stats
 from rowcall.models import Model
@@ -24,6 +26,7 @@ class Engine:
     `batched` merges waiting requests up to `max_batch` rows and splits larger ones. `sequential` runs each
     by itself on the next free worker. `inplace` runs on the caller's thread with a borrowed replica: the
     longest-free one (`fifo`) or each in turn (`round_robin`). `max_queue` is in rows, times in seconds.
+    `cache` is a folder or a `Cache`.
     """
 
     _copies = True  # the inputs of `submit`, which its caller is free to change
@@ -38,6 +41,7 @@ class Engine:
         max_batch: int | None = None,
         max_wait: float = 0.0,
         max_queue: int | None = None,
+        cache: Cache | str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options(
             workers=workers,
@@ -46,6 +50,7 @@ class Engine:
             max_batch=max_batch,
             max_wait=max_wait,
             max_queue=max_queue,
+            cache=as_cache(cache),
         )
         self._start(model, options)
 
@@ -110,8 +115,6 @@ class Engine:
         self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
     ) -> Tensors:
         """Like `predict`, for asyncio. Cancelling the task withdraws the request."""
-        if self._dispatcher.options.mode == "inplace":  # the caller's thread is the event loop's
-            return await asyncio.to_thread(self.predict, inputs, outputs=outputs, timeout=timeout)
         return await asyncio.wrap_future(self.submit(inputs, outputs=outputs, timeout=timeout))
 
     def swap(self, model: object) -> None:
@@ -121,10 +124,10 @@ class Engine:
     @property
     def replicas(self) -> list[Model]:
         """The models that the workers hold now."""
-        return [replica.model for replica in self._dispatcher.pool.version.replicas]
+        return self._dispatcher.pool.version.lend_models()
 
     def stats(self) -> Stats:
-        return self._dispatcher.counters.snapshot()
+        return self._dispatcher.stats()
 
     def close(self, timeout: float | None = None) -> None:
         """Finish accepted work. What is unanswered after `timeout` seconds fails with `EngineClosed`."""

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Iterable
 from time import monotonic
 
+from rowcall.engine.cached import Cached
 from rowcall.engine.deadlines import Deadlines
 from rowcall.engine.lender import Lender
 from rowcall.engine.options import Options
 from rowcall.engine.pool import Pool
 from rowcall.engine.request import Done, Request
-from rowcall.engine.statistics import Counters
+from rowcall.engine.shelves import Shelves
+from rowcall.engine.statistics import Counters, Stats
 from rowcall.engine.version import Version
 from rowcall.engine.workers import Workers
 from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelError, Overloaded, RowcallError
@@ -34,7 +36,12 @@ class Dispatcher:
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
         self._swapping = threading.Lock()
         self.closed: str | None = None
-        self.pool = self._start(model, None, owned)
+        self._shelves = options.cache and Shelves(options.cache, patient=options.patient)
+        try:
+            self.pool = self._start(model, None, owned)
+        except BaseException:
+            self._close_cache(None)
+            raise
         self._pools = [self.pool]  # the current one, and those that still drain
         _everyone.add(self)
 
@@ -96,7 +103,7 @@ class Dispatcher:
         with self._swapping:
             if self.closed is not None:
                 raise EngineClosed(self.closed)
-            new = self._start(model, self.pool.version.sample)
+            new = self._start(model, self.pool.version)
             with self._lock:
                 old = new
                 if self.closed is None:
@@ -121,10 +128,21 @@ class Dispatcher:
                     pool.abandon()
                     self._pools = [other for other in self._pools if other is not pool]
         self._deadlines.close()
+        self._close_cache(timeout)
+
+    def stats(self) -> Stats:
+        return self.counters.snapshot(self._shelves.store.dropped if self._shelves else 0)
+
+    def _close_cache(self, timeout: float | None) -> None:
+        if self._shelves:
+            self._shelves.store.close(timeout)
 
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
         if timeout is None or self.options.mode == "inplace":
-            return pool.offer(request, timeout)
+            queued = pool.offer(request, timeout)
+            if timeout is not None and queued and request.open:  # it waits for another caller's rows
+                self._deadlines.watch(request, timeout)
+            return queued
         forget = self._deadlines.watch(request, timeout)
         try:
             queued = pool.offer(request, timeout)
@@ -134,13 +152,15 @@ class Dispatcher:
             return True  # it timed out first, and has ended
         return queued or not forget()
 
-    def _start(self, source: object, sample: Tensors | None, owned: bool = False) -> Pool:
+    def _start(self, source: object, serving: Version | None, owned: bool = False) -> Pool:
         model = open_model(source, workers=self.options.workers)
-        if model._untried and sample is not None:
-            _try_out(model, sample)
+        if model._untried and serving and serving.sample:
+            _try_out(model, serving.sample)
+        shelf = self._shelves and self._shelves.shelf_for(model, serving.model if serving else None)
         owned = owned or isinstance(source, str | os.PathLike)
         version = Version(model, self.options, self.counters, owned=owned)
-        return (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
+        pool = (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
+        return Cached(pool, shelf, self.options) if shelf else pool
 
 
 def _try_out(model: Model, sample: Tensors) -> None:
@@ -158,6 +178,7 @@ def _try_out(model: Model, sample: Tensors) -> None:
 def _forget_threads() -> None:
     for dispatcher in _everyone:
         dispatcher.closed = "an engine's threads do not survive a fork: make the engine in the child process"
+        dispatcher._shelves = None
         dispatcher._lock, dispatcher._pools, dispatcher._deadlines = threading.Lock(), [], Deadlines()
 
 

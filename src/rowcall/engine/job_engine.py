@@ -1,7 +1,7 @@
 """The engine as the file jobs use it."""
 
 from rowcall.engine.api import Engine
-from rowcall.engine.options import Options
+from rowcall.engine.options import Options, as_cache
 from rowcall.models import Model, Verdict
 from rowcall.tensors import Tensors
 
@@ -12,7 +12,7 @@ class JobEngine(Engine):
     _copies = False
 
     def __init__(self, model: object, *, workers: int | None = None, cache: object = None) -> None:
-        self._start(model, Options(workers=workers))
+        self._start(model, Options(workers=workers, cache=as_cache(cache), patient=True))
 
     @property
     def model(self) -> Model:
@@ -21,6 +21,7 @@ class JobEngine(Engine):
     def verdict(self, inputs: Tensors) -> Verdict:
         """Whether rows may go together. A model that is undecided is probed on these, and may stay so."""
         version = self._dispatcher.pool.version
-        if version.undecided:
-            version.examine(version.signature.check(inputs), version.replicas[0])
+        if version.verdict != "coupled":
+            request = version.request(version.signature.check(inputs), (), lambda _: None)
+            version.prepare(request, version.replicas[0])
         return version.verdict

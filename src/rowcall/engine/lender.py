@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
+from time import monotonic
 
 from rowcall.engine.backlog import Capacity
 from rowcall.engine.options import Options
 from rowcall.engine.pool import Pool
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
-from rowcall.errors import DeadlineExceeded
+from rowcall.errors import DeadlineExceeded, ModelError
 
 
 class Lender(Pool):
@@ -27,22 +28,26 @@ class Lender(Pool):
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         request.withdraw = self._withdraw
         with self._lock:
-            if self._retired and not (accepted and self._holders):
+            if self._retired:
                 return False
             self._capacity.reserve(request, accepted)
             self._line.append(request)
             self._holders.add(request)
-        index = None
+        # What `done` does may need a replica, so it waits until this one is back.
+        index, done, request.done = None, request.done, lambda _: None
         try:
+            started = monotonic()
             index = self._borrow(request, timeout)
-            if index is None:
+            left = None if timeout is None else timeout - (monotonic() - started)
+            if index is None or not self.version.replicas[index].comes_free(left):
                 request.fail(DeadlineExceeded(f"no replica came free within {timeout} s"))
-            else:
-                if self.version.undecided:
-                    self.version.examine(request.inputs, self.version.replicas[index])
+            elif self.version.prepare(request, self.version.replicas[index]):
                 self.version.run([request], self.version.replicas[index])
         finally:
             self._leave(request, index)
+            if request.open:
+                request.fail(ModelError("the caller's thread was interrupted"))
+            done(request)
         return True
 
     def retire(self) -> None:

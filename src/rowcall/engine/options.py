@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from rowcall.cache import Cache
 from rowcall.errors import InvalidInput
 from rowcall.tensors import listed
 
@@ -19,6 +20,8 @@ class Options:
     max_batch: int | None = None
     max_wait: float = 0.0
     max_queue: int | None = None
+    cache: Cache | None = None
+    patient: bool = False  # whether to wait for the cache's disk, instead of dropping writes
 
     def __post_init__(self) -> None:
         choices = {"mode": ("batched", "sequential", "inplace"), "balance": ("fifo", "round_robin")}
@@ -33,6 +36,10 @@ class Options:
             raise InvalidInput(
                 f"max_wait: expected seconds, from 0 to less than a day, got {self.max_wait!r}"
             )
+
+
+def as_cache(cache: object) -> Cache | None:
+    return cache if isinstance(cache, Cache | None) else Cache(cache)  # type: ignore[arg-type]
 
 
 def checked_timeout(timeout: float | None) -> float | None:

@@ -1,4 +1,4 @@
-"""What the two ways of running a version share: its lifetime."""
+"""What all the ways of running a version share: its lifetime."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ class Pool(ABC):
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         """Take the request, or return False once retired. Raises `Overloaded`.
 
-        Work that was `accepted` earlier, and comes back from a run in this pool, is never turned away.
+        Work that was `accepted` earlier is taken even if the queue is full.
         """
 
     def run_here(self, request: Request, spare: float) -> bool:
@@ -33,6 +33,9 @@ class Pool(ABC):
 
     def dispatch(self) -> None:  # noqa: B027
         """Get what was offered going."""
+
+    def hurry(self) -> None:  # noqa: B027
+        """Hold no more batches back: nothing new is coming."""
 
     @abstractmethod
     def retire(self) -> None:

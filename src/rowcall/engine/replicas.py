@@ -22,8 +22,17 @@ class Replica:
         self.model = model
         self._turn = None
         if not _is_thread_safe(model):
+            own = users_object(model)  # a method's state is its object's
             with _turns_lock:
-                self._turn = _turns.setdefault(id(_stateful(model)), threading.Lock())
+                self._turn = _turns.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
+
+    def comes_free(self, timeout: float | None) -> bool:
+        """Whether another pool's caller, if there is one inside, leaves in time."""
+        if self._turn is not None and timeout is not None:
+            if not self._turn.acquire(timeout=max(0.0, timeout)):
+                return False
+            self._turn.release()
+        return True
 
     def run(self, inputs: Tensors) -> Tensors:
         if self._turn is None:
@@ -51,9 +60,10 @@ def _is_thread_safe(model: Model) -> bool:
     return model.thread_safe or model.concurrency > 1
 
 
-def _stateful(model: Model) -> object:
+def users_object(model: Model) -> object:
+    """What the user gave, under rowcall's wrappers."""
     if isinstance(model, View):
-        return _stateful(model.inner)
+        return users_object(model.inner)
     if isinstance(model, FunctionModel):
-        return getattr(model.function, "__self__", model.function)
+        return model.function
     return model

@@ -19,7 +19,18 @@ class Request:
     """
 
     __slots__ = (
-        *("_open", "_parts", "done", "error", "group", "inputs", "open", "outputs", "queued_at"),
+        *(
+            "_open",
+            "_parts",
+            "done",
+            "error",
+            "group",
+            "inputs",
+            "instructive",
+            "open",
+            "outputs",
+            "queued_at",
+        ),
         *("queued", "result", "rows", "size", "waiting", "withdraw"),
     )
 
@@ -37,6 +48,7 @@ class Request:
         self.done = done
         self.size = size_in_bytes(inputs) + _OVERHEAD_BYTES
         self.error: BaseException | None = None
+        self.instructive = False  # its rows are unlike those that the model was probed on
         self.queued = False  # the queue's lock guards this, `queued_at` and `waiting`
         self.withdraw: Callable[[Request], Any] | None = None  # takes it out of what it waits in
         self.open = self._open = True

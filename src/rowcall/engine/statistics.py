@@ -18,6 +18,8 @@ class Stats:
     """Calls in which it answered them."""
     cache_hits: int
     """Rows answered without the model."""
+    cache_writes_dropped: int
+    """Rows that the cache could not put on disk."""
 
 
 class Counters:
@@ -35,6 +37,12 @@ class Counters:
             self._batches += 1
             self._rows_computed += rows
 
-    def snapshot(self) -> Stats:
+    def hit(self, rows: int) -> None:
         with self._lock:
-            return Stats(self._requests, self._rows, self._rows_computed, self._batches, self._cache_hits)
+            self._cache_hits += rows
+
+    def snapshot(self, dropped: int = 0) -> Stats:
+        with self._lock:
+            return Stats(
+                self._requests, self._rows, self._rows_computed, self._batches, self._cache_hits, dropped
+            )

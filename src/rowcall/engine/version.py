@@ -1,6 +1,7 @@
 """One loaded model: it checks requests, and answers batches of them on its replicas."""
 
 import logging
+import math
 import threading
 import time
 from contextlib import suppress
@@ -9,17 +10,17 @@ from functools import partial
 import numpy as np
 
 from rowcall import host
-from rowcall.engine.options import Options
+from rowcall.engine.options import MAX_QUEUED_ROWS, Options
 from rowcall.engine.pace import Pace
 from rowcall.engine.replicas import Replica, replicate
 from rowcall.engine.request import Done, Request
 from rowcall.engine.statistics import Counters
-from rowcall.errors import ModelError, RowcallError
+from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models import Model, Verdict
 from rowcall.models.contract import misaligned
 from rowcall.models.independence import verdict_of
 from rowcall.models.real_rows import RealRows
-from rowcall.tensors import Tensors, join_rows, row_count
+from rowcall.tensors import Tensors, join_rows, listed, row_count
 
 log = logging.getLogger("rowcall")
 
@@ -29,6 +30,10 @@ _CHEAP_ROW = 0.001  # seconds
 class Version:
     """A request is bound to one version from its check to its answer, which makes a swap all or nothing."""
 
+    verdict: Verdict
+    undecided: bool
+    _coupled: bool
+
     def __init__(self, model: Model, options: Options, counters: Counters, *, owned: bool) -> None:
         self.model = model
         self.signature = model.signature
@@ -37,7 +42,9 @@ class Version:
         self.sample: Tensors | None = None  # a small request that was answered, to try a successor on
         self.cheap_rows = False  # whether rows of the last batch cost little beside their handling
         self._owned = owned
-        self._counters = counters
+        self.counters = counters
+        self._caching = options.cache is not None
+        self._seconds, self._rows = 0.0, 0  # rough totals, which take no lock
         self._batched = options.mode == "batched"
         self._real_rows = RealRows()
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
@@ -46,11 +53,16 @@ class Version:
 
     def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done) -> Request:
         """A request for inputs that passed the signature's check."""
-        if not self.verdict.row_for_row:
+        if self._coupled:  # its inputs need not agree on axis 0
             rows = next((len(array) for array in inputs.values() if array.ndim), 1)
             return Request(inputs, rows, None, outputs, done)
         rows = row_count(inputs)
-        return Request(inputs, rows, self.group_of(inputs, rows), outputs, done)
+        request = Request(inputs, rows, self.group_of(inputs, rows), outputs, done)
+        if rows > MAX_QUEUED_ROWS and not any(array.size for array in inputs.values()):
+            raise InvalidInput(f"{listed(inputs)}: expected values in {rows:,} rows, got none")
+        if self._real_rows.narrow and self._real_rows.surprises(inputs):
+            request.group, request.instructive = None, True
+        return request
 
     def group_of(self, inputs: Tensors, rows: int) -> tuple[object, ...] | None:
         return tuple([array.shape[1:] for array in inputs.values()]) if self._merges and rows else None
@@ -59,7 +71,7 @@ class Version:
         """Answer zero rows without the model, where the signature gives the outputs' whole shapes."""
         specs = [spec for spec in self.signature.outputs if spec.name in request.outputs]
         shapes = [(0, *spec.shape[1:]) for spec in specs if spec.shape]
-        if not self.verdict.row_for_row or len(shapes) < len(specs) or any(None in shape for shape in shapes):
+        if self._coupled or len(shapes) < len(specs) or any(None in shape for shape in shapes):
             return False
         empty = {
             spec.name: np.empty([n or 0 for n in shape], object if spec.is_string else spec.dtype)
@@ -68,12 +80,40 @@ class Version:
         request.finish({name: empty[name] for name in request.outputs})
         return True
 
+    @property
+    def cacheable(self) -> bool:
+        """Whether the same input is known to get the same answer."""
+        vouched = self.model._pure or self.verdict == "independent" or self._real_rows.repeatable
+        return vouched and not self.verdict.random
+
+    @property
+    def unproven(self) -> bool:
+        """Whether something that matters has yet to be learned from real rows."""
+        return self.undecided or (self._caching and not self.cacheable and not self.verdict.random)
+
+    @property
+    def row_seconds(self) -> float:
+        return self._seconds / self._rows if self._rows else math.inf
+
+    def prepare(self, request: Request, replica: Replica) -> bool:
+        """Learn what a request can teach. Returns whether it must still run: one for no output need not."""
+        try:
+            if self.unproven or request.instructive:
+                self.examine(request.inputs, replica)
+        except BaseException as error:
+            _fail([request], error)
+        if not request.outputs:
+            request.finish({})
+        return request.open
+
     def examine(self, inputs: Tensors, replica: Replica) -> None:
-        """Probe an undecided model on these rows."""
-        with suppress(Exception, SystemExit):  # the request meets the same failure when it runs
-            verdict = self._real_rows.examine(partial(self._call, replica), inputs)
-            if verdict != "auto" and self.undecided:
-                self._adopt(verdict)
+        run = partial(self._call, replica)
+        if self._coupled:
+            with suppress(RowcallError):  # the request meets the same failure when it runs
+                self.verdict = self._real_rows.repeat(run, inputs) or self.verdict
+        elif (verdict := self._real_rows.examine(run, inputs)) != "auto" and not self._coupled:
+            self._adopt(verdict)
+            with suppress(AttributeError):  # a property of the user's
                 self.model.independence = verdict
 
     def run(self, batch: list[Request], replica: Replica, pace: Pace | None = None) -> None:
@@ -81,12 +121,12 @@ class Version:
         try:
             self._answer(batch, replica, pace)
         except BaseException as error:
-            failure = ModelError(f"the model raised {type(error).__name__}: {error}")
-            failure.__cause__ = error
-            for request in batch:
-                request.fail(failure)
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise
+            _fail(batch, error)
+
+    def lend_models(self) -> list[Model]:
+        """Whoever holds a graph may swap it back in later, so it is now freed with its last reference."""
+        self._owned = self._owned and not self.model._pure
+        return [replica.model for replica in self.replicas]
 
     def hand_over(self, successor: "Version") -> None:
         """A model that is swapped in for itself must not be closed under its successor."""
@@ -123,11 +163,12 @@ class Version:
                 if half := [request for request in half if request.open]:
                     self._answer(half, replica, None)
             return
+        seconds = self._clock() - started
+        self._seconds, self._rows = self._seconds + seconds, self._rows + rows
         if pace is not None:
-            seconds = self._clock() - started
             pace.record(rows, seconds)
             self.cheap_rows = self.model._steady and seconds < _CHEAP_ROW * rows
-        self._counters.computed(rows)
+        self.counters.computed(rows)
         if self.sample is None and 0 < first.rows <= 64:
             self.sample = {name: array.copy() for name, array in first.inputs.items()}
         if len(batch) == 1:
@@ -143,8 +184,10 @@ class Version:
         outputs = replica.run(inputs)
         # A graph's free axis need not count rows, so there the probe decides. In a signature that someone
         # wrote or that an example showed, it does.
-        checked = self.verdict.row_for_row and not (self.undecided and self.model._pure)
-        if checked and (problem := misaligned(outputs, row_count(inputs))):
+        if not self.verdict.row_for_row or (self.model._pure and (self.undecided or self._coupled)):
+            return outputs
+        counts = set(map(len, inputs.values()))
+        if len(counts) == 1 and (problem := misaligned(outputs, counts.pop())):
             raise ModelError(
                 f"the model returned the wrong number of rows: {problem}. If its outputs are not one a row, "
                 "load it with independence='coupled'"
@@ -153,7 +196,7 @@ class Version:
 
     def _adopt(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        self.undecided = verdict == "auto"
+        self.undecided, self._coupled = verdict == "auto", verdict == "coupled"
         self._merges = self._batched and verdict == "independent"
         if verdict == "coupled" and not verdict.declared:
             override = " To batch it anyway, load it with independence='independent' (--independence)."
@@ -161,3 +204,13 @@ class Version:
                 "%r is coupled: %s. Each request will run alone and whole.%s",
                 *(self.model, verdict.reason, override if verdict.row_for_row else ""),
             )
+
+
+def _fail(batch: list[Request], error: BaseException) -> None:
+    """Whatever a model raises, its thread lives on. Only Ctrl-C goes further."""
+    failure = ModelError(f"the model raised {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    for request in batch:
+        request.fail(failure)
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise error

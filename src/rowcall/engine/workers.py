@@ -21,14 +21,14 @@ class Workers(Pool):
         self._running_rows = 0
         self._alive = len(version.replicas)
         self._may_help = version.model._steady and options.mode == "batched" and not options.max_wait
-        self._helped = False
+        self._helped = self._hurried = False
         for replica in version.replicas:
             threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         request.withdraw = self._withdraw
         with self._lock:
-            if self._retired and not (accepted and self._alive):
+            if self._retired:
                 return False
             self._backlog.add(request, monotonic(), accepted)
         return True
@@ -61,9 +61,14 @@ class Workers(Pool):
             with self._lock:
                 self._wake.notify()
 
+    def hurry(self) -> None:
+        with self._lock:
+            self._hurried = True
+            self._wake.notify_all()
+
     def retire(self) -> None:
         with self._lock:
-            self._retired = True
+            self._retired = self._hurried = True
             self._wake.notify_all()
 
     def unfinished(self) -> list[Request]:
@@ -82,8 +87,7 @@ class Workers(Pool):
 
     def _work_once(self, replica: Replica) -> bool:
         with self._lock:
-            # A retired pool expects no more rows, so it does not wait for them.
-            while (group := self._backlog.next_group(math.inf if self._retired else monotonic())) is None:
+            while (group := self._backlog.next_group(math.inf if self._hurried else monotonic())) is None:
                 if self._retired and not self._running:
                     return False
                 due = self._backlog.next_due()
@@ -96,17 +100,17 @@ class Workers(Pool):
                 self._wake.notify()
         if group.key is not None:
             self.version.run(batch, replica, group.pace)
-        elif not self._requeued(batch[0], replica):
+        elif not self._diverted(batch[0], replica):
             self.version.run(batch, replica)
         with self._lock:
             del self._running[id(batch)]
             self._running_rows -= rows
         return True
 
-    def _requeued(self, request: Request, replica: Replica) -> bool:
+    def _diverted(self, request: Request, replica: Replica) -> bool:
         """A request that came before the verdict may turn out to be one that can be merged or split."""
-        if self.version.undecided:
-            self.version.examine(request.inputs, replica)
+        if not self.version.prepare(request, replica):
+            return True
         group = self.version.group_of(request.inputs, request.rows)
         if group is None:
             return False

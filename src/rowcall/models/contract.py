@@ -46,6 +46,7 @@ class Model(ABC):
     _steady = False  # computes on this machine's CPU, in a time that the input's shape decides
     _untried = False  # pure, but it ran none of the rows that were made up for it
     _example: Tensors | None = None  # one row that it runs
+    _guessed = False  # its outputs' shapes were learned from an example, and are no promise
     _platform = "python"
     _size: int | None = None  # bytes on disk
 
@@ -76,9 +77,15 @@ def call(model: Model, inputs: Tensors) -> Tensors:
         came = listed(outputs) if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
         raise ModelError(f"expected the model to return {listed(s.name for s in specs)} by name, got {came}")
     try:
-        return {s.name: cast(outputs[s.name], s.dtype, f"output {s.name!r}").copy() for s in specs}
+        arrays = {s.name: cast(outputs[s.name], s.dtype, f"output {s.name!r}").copy() for s in specs}
     except InvalidInput as error:
         raise ModelError(str(error)) from None
+    for spec in () if model._guessed else specs:
+        if not spec.fits(shape := arrays[spec.name].shape):
+            raise ModelError(
+                f"output {spec.name!r}: expected shape {shape_text(spec.shape)}, got {shape_text(shape)}"
+            )
+    return arrays
 
 
 def misaligned(outputs: Tensors, rows: int) -> str | None:

@@ -29,6 +29,8 @@ class FunctionModel(Model):
                 f"{self._name} cannot describe its tensors: load it with example= (--example), a few real "
                 "rows, or with signature="
             )
+        if inspect.iscoroutinefunction(function):
+            raise InvalidInput(f"expected a plain function, got the coroutine function {self._name}")
         parameters = _parameters(function)
         bare = example is not None and not isinstance(example, Mapping)
         if signature is None:
@@ -36,6 +38,7 @@ class FunctionModel(Model):
             rows = {name: _as_array(value, f"example {name!r}") for name, value in named.items()}
         names = [spec.name for spec in signature.inputs] if signature else list(rows)
         self._invoke = _convention(function, parameters, names, bare)
+        self._guessed = signature is None
         self.signature = signature or self._learn(rows)
         self._outputs = [spec.name for spec in self.signature.outputs]
 

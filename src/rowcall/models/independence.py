@@ -108,8 +108,9 @@ def _change(before: Tensors, after: Tensors) -> str | None:
 def _difference(a: Array, b: Array) -> str | None:
     if a.shape != b.shape:
         return "changed its shape"
-    if a.dtype.kind != "f":
+    if a.dtype.kind != "f" or not a.size:
         return None if np.array_equal(a, b) else "changed"
+    a, b = np.atleast_1d(a, b)
     finite = np.isfinite(a)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
         return "changed"

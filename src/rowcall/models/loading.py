@@ -11,7 +11,7 @@ from types import ModuleType
 
 from rowcall import host
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.contract import Model
+from rowcall.models.contract import Model, call
 from rowcall.models.function import FunctionModel
 from rowcall.models.independence import WORDS, verdict_of
 from rowcall.models.view import View
@@ -33,6 +33,7 @@ def load(
 
     `outputs` are the outputs to keep; a graph's inner tensors may be named. `independence` overrides the
     check of whether rows may be batched. A callable needs a `signature`, or an `example` of real rows.
+    Any model is tried on its `example`, if it has one.
     """
     if device != "cpu":
         raise InvalidInput(f"device: expected 'cpu', got {device!r}")
@@ -59,27 +60,31 @@ def open_model(
         model = _imported(match["module"], match["name"])
     if isinstance(model, type) and issubclass(model, Model):
         model = model()
-    if isinstance(model, str | os.PathLike | Model) and (signature is not None or example is not None):
-        raise InvalidInput(f"signature= and example= are for a callable; {model} describes itself")
+    if isinstance(model, str | os.PathLike | Model) and signature is not None:
+        raise InvalidInput(f"signature= is for a callable; {model} describes itself")
 
     if isinstance(model, str | os.PathLike):
         from rowcall.models.onnx_model import OnnxModel
 
-        loaded = OnnxModel(Path(model).expanduser(), names, independence, workers)
+        loaded: Model = OnnxModel(Path(model).expanduser(), names, independence, workers)
         host.release_memory()
-        return loaded
-    if not isinstance(model, Model):
-        if not callable(model):
-            raise InvalidInput(
-                f"expected a path, a callable or a rowcall.Model, got a {type(model).__name__}"
-            )
-        if signature is None and example is None:
-            signature, example = getattr(model, "signature", None), getattr(model, "example", None)
-        model = FunctionModel(model, signature, example)
-        model.independence = verdict_of(model)
-    if not isinstance(getattr(model, "signature", None), Signature):
-        raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
-    return model if names is None and independence == "auto" else View(model, names, independence)
+    else:
+        if not isinstance(model, Model):
+            if not callable(model):
+                kind = type(model).__name__
+                raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {kind}")
+            if signature is None and example is None:
+                signature, example = getattr(model, "signature", None), getattr(model, "example", None)
+            model = FunctionModel(model, signature, example)
+            model.independence = verdict_of(model)
+            example = None if signature is None else example  # learning has run it
+        if not isinstance(getattr(model, "signature", None), Signature):
+            raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
+        loaded = model if names is None and independence == "auto" else View(model, names, independence)
+    if example is not None:
+        call(loaded, rows := loaded.signature.check(example))
+        loaded._example, loaded._untried = rows, False
+    return loaded
 
 
 def _imported(source: str, name: str) -> object:

@@ -68,7 +68,7 @@ def has_batch_of_one(graph: onnx.GraphProto) -> bool:
         return max(0, tensor.shape.dim[0].dim_value) if tensor.shape.dim else 0  # 0: free or unknown
 
     inputs, outputs = ({first_axis(v) for v in values} for values in (fed_inputs(graph), graph.output))
-    return 1 in inputs and inputs | outputs <= {0, 1}
+    return inputs == {1} and outputs <= {0, 1}
 
 
 def free_batch_axis(graph: onnx.GraphProto) -> None:

@@ -121,3 +121,17 @@ def class_labels(graph: onnx.GraphProto) -> tuple[Any, ...] | None:
         if labels:
             return tuple(label.decode() if isinstance(label, bytes) else label for label in labels)
     return None
+
+
+def categories(graph: onnx.GraphProto) -> dict[str, list[list[Any]]]:
+    """For each input that is one-hot encoded, the values that each of its encoders knows, in graph order."""
+    sources = {value.name: {value.name} for value in fed_inputs(graph)}
+    known: dict[str, list[list[Any]]] = {}
+    if any(node.op_type == "OneHotEncoder" for node in graph.node):
+        for node in graph.node:
+            upstream = {source for name in node.input for source in sources.get(name, ())}
+            sources |= dict.fromkeys(node.output, upstream)
+            if node.op_type == "OneHotEncoder" and len(upstream) == 1:
+                values = [v for a in node.attribute for v in (*a.ints, *map(bytes.decode, a.strings))]
+                known.setdefault(min(upstream), []).append(values)
+    return known

@@ -19,7 +19,15 @@ from rowcall.models import onnx_edits, onnx_file, onnx_graph
 from rowcall.models.contract import Model, Verdict, call, misaligned
 from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
-from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, row_count, take_rows
+from rowcall.tensors import (
+    Signature,
+    Tensors,
+    TensorSpec,
+    join_rows,
+    row_count,
+    shape_text,
+    take_rows,
+)
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
 _DTYPES: dict[str, Any] = {
@@ -60,6 +68,7 @@ class OnnxModel(Model):
         if outputs is not None:
             onnx_edits.keep_outputs(graph, outputs)
         self._steady = onnx_graph.is_steady(file.proto)
+        self._categories = onnx_graph.categories(graph)
         self._row_by_row = False
 
         forced = onnx_graph.coupling(file.proto)
@@ -77,7 +86,7 @@ class OnnxModel(Model):
             return self._run_each(inputs, rows)
         if self._takes_strings:
             inputs = self.signature.check(inputs)  # given bytes, the runtime would compute on their repr
-        if self._rows_known and not row_count(inputs):
+        if self._rows_known and not any(map(len, inputs.values())):
             # Many kernels refuse an empty batch. One blank row shows the outputs' shapes instead.
             blank = {
                 name: np.full((1, *array.shape[1:]), "" if array.dtype.hasobject else 0, array.dtype)
@@ -90,14 +99,14 @@ class OnnxModel(Model):
             raise self._blame(error, inputs) from error
 
     def close(self) -> None:
-        self._session = None
+        self._session, self._untried = None, True
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"
 
     def _run_each(self, inputs: Tensors, rows: int) -> Tensors:
         answers = [self.run(take_rows(inputs, slice(row, row + 1))) for row in range(rows)]
-        if problem := misaligned(answers[0], 1):
+        if problem := next(filter(None, (misaligned(answer, 1) for answer in answers)), None):
             raise InvalidInput(f"the model takes one row at a time, since its {problem}; got {rows} rows")
         try:
             return join_rows(answers)
@@ -147,23 +156,24 @@ class OnnxModel(Model):
         self.signature = Signature(_with_rows(self.signature.inputs), _with_rows(self.signature.outputs))
         self._row_by_row = True
         found = self._examine(forced if forced and forced.random else None)
-        if found != "coupled":
-            self._note_rows()
+        if found != "coupled" and self._rows_known:
             return Verdict("independent", "it was exported for one row, and runs row by row")
         return found
 
     def _examine(self, forced: Verdict | None) -> Verdict:
         """Decide on independence. Running made-up rows also warms the session."""
+        self._untried = True
         if rowless := from_inputs(self.signature):
             return forced or rowless
         run, found = partial(call, self), None
-        if rows := made_up_rows(run, self.signature):
+        if rows := made_up_rows(run, self.signature, self._categories):
             with suppress(RowcallError):
                 found = probe(run, *rows, kind="made-up") or UNDECIDED
         self._untried = rows is None
         if rows:
             self._example = {
-                n: a[:1] if a.dtype.kind != "f" else np.zeros_like(a[:1]) for n, a in rows[0].items()
+                n: a[:1] if a.dtype.kind != "f" or n in self._categories else np.zeros_like(a[:1])
+                for n, a in rows[0].items()
             }
         if found is None:
             return forced or without_rows(self.signature.outputs, "output") or UNDECIDED
@@ -187,9 +197,13 @@ class OnnxModel(Model):
                     return InvalidInput(
                         f"input {value.name!r}: expected {axis} {expected}, as in {other!r}, got {length}"
                     )
-        if isinstance(error, InvalidArgument | ValueError):
-            return InvalidInput(f"the model refused the values of {listed(inputs)}: {_plain(error)}")
-        return ModelError(f"the model failed: {_plain(error)}")
+        shapes = ", ".join(f"{name!r} of shape {shape_text(np.shape(a))}" for name, a in inputs.items())
+        cause = _plain(error)
+        # A graph has no state. If it has run other rows and memory is not short, these are at fault.
+        refused = isinstance(error, InvalidArgument | ValueError) or "Unknown Category" in cause
+        if refused or not (self._untried or re.search("alloc|memory", cause, re.IGNORECASE)):
+            return InvalidInput(f"the model refused the input {shapes}: {cause}")
+        return ModelError(f"the model failed on {shapes}: {cause}")
 
 
 def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
@@ -207,5 +221,6 @@ def _with_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
 
 
 def _plain(error: Exception) -> str:
-    """The runtime's message without its status code."""
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+    """The runtime's message without its status code and its place in the runtime's source."""
+    noise = r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/\S+:\d+ [^(]*\([^()]*\)(?: const)? "
+    return re.sub(noise, "", str(error)).strip()

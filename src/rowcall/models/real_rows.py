@@ -7,7 +7,9 @@ import numpy as np
 from rowcall.errors import RowcallError
 from rowcall.models.contract import Verdict, misaligned
 from rowcall.models.independence import SUBJECTS, UNDECIDED, Run, probe, repeats
-from rowcall.tensors import Tensors, join_rows, row_count, take_rows
+from rowcall.tensors import Array, Tensors, join_rows, row_count, take_rows
+
+_ALIKE = 1.25
 
 
 class RealRows:
@@ -17,6 +19,8 @@ class RealRows:
     _SHAPES = 64
 
     def __init__(self) -> None:
+        self.repeatable = False  # an input has run twice, with one answer
+        self.narrow = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
         self._busy = threading.Lock()
         self._kept: dict[object, Tensors] = {}  # rows known to run, by row shape
         self._inconclusive = 0
@@ -32,6 +36,17 @@ class RealRows:
         finally:
             self._busy.release()
 
+    def surprises(self, inputs: Tensors) -> bool:
+        """Rows of one magnitude cannot show a division by the batch's largest value. These might."""
+        sizes = _magnitudes(inputs)
+        return bool(((sizes / _ALIKE > self.narrow) | (sizes < self.narrow / _ALIKE)).any())
+
+    def repeat(self, run: Run, inputs: Tensors) -> Verdict | None:
+        """The verdict on a model that turns out to be random."""
+        verdict = repeats(run, inputs, run(inputs))
+        self.repeatable = verdict is None
+        return verdict
+
     def _examine(self, run: Run, inputs: Tensors) -> Verdict | None:
         shape = tuple(array.shape[1:] for array in inputs.values())
         kept = self._kept.get(shape)
@@ -42,12 +57,16 @@ class RealRows:
                 return None
             verdict = probe(run, rows, take_rows(rows, [-1, 0, -1]), kind="real")
             self._inconclusive += 1
+            sizes = _magnitudes(rows)
+            alike = verdict == "independent" and sizes.max() / _ALIKE < sizes.min()
+            self.narrow = float(sizes.max()) if alike and self._inconclusive < self._PATIENCE else 0.0
             if verdict is None and self._inconclusive >= self._PATIENCE:
                 verdict = Verdict("independent", "real rows got one answer, alone and in batches")
         elif kept is None:
             first = run(rows)
             problem = misaligned(first, 1)
             verdict = Verdict("coupled", problem) if problem else repeats(run, rows, first)
+        self.repeatable = verdict is None or not verdict.random
         if len(self._kept) >= self._SHAPES:
             self._kept.clear()
         self._kept[shape] = rows
@@ -57,17 +76,25 @@ class RealRows:
 def _varied(inputs: Tensors) -> Tensors:
     """A few different rows, from the smallest in magnitude to the largest."""
     total = row_count(inputs)
-    sample = take_rows(inputs, np.linspace(0, total - 1, min(total, 64)).astype(int))
+    sizes = _magnitudes(inputs)
+    spread = np.linspace(0, total - 1, min(total, 64)).astype(int)
+    sample = take_rows(inputs, np.append(spread, [sizes.argmin(), sizes.argmax()]))
     distinct = list({identity: index for index, identity in enumerate(_identities(sample))}.values())
-    size = np.zeros(row_count(sample))
-    for array in sample.values():
-        values = np.vectorize(len, otypes=[float])(array) if array.dtype.hasobject else array.astype(float)
-        size = np.fmax(
-            size, np.fmax.reduce(np.abs(values).reshape(len(size), array[0].size), axis=1, initial=0)
-        )
-    distinct.sort(key=size.__getitem__)
+    distinct.sort(key=_magnitudes(sample, with_text=True).__getitem__)
     picks = np.linspace(0, len(distinct) - 1, min(len(distinct), SUBJECTS)).astype(int)
     return take_rows(sample, [distinct[pick] for pick in picks])
+
+
+def _magnitudes(rows: Tensors, *, with_text: bool = False) -> Array:
+    """Each row's largest absolute value; a string counts as its length."""
+    sizes = np.zeros(row_count(rows))
+    for array in rows.values():
+        if array.size and (with_text or not array.dtype.hasobject):
+            values = np.vectorize(len)(array) if array.dtype.hasobject else array
+            values = values.reshape(len(sizes), -1)
+            for extreme in (np.fmax.reduce(values, axis=1), np.fmin.reduce(values, axis=1)):
+                sizes = np.fmax(sizes, np.abs(extreme.astype(float)))
+    return sizes
 
 
 def _identities(rows: Tensors) -> list[object]:

@@ -19,7 +19,7 @@ class View(Model):
         self.classes, self.concurrency, self.thread_safe = model.classes, model.concurrency, model.thread_safe
         self._pure, self._steady = model._pure, model._steady
         self._platform, self._size = model._platform, model._size
-        self._example = model._example
+        self._example, self._guessed, self._untried = model._example, model._guessed, model._untried
         self.fingerprint = model.fingerprint
         if model.fingerprint is not None and outputs is not None:
             self.fingerprint = hashlib.sha256(json.dumps([model.fingerprint, outputs]).encode()).hexdigest()

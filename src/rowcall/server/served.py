@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.options import MAX_QUEUED_BYTES
 from rowcall.engine.request import Done, Request
+from rowcall.errors import Overloaded
 from rowcall.server.exchange import Exchange, status_of
-from rowcall.tensors import Tensors, take_rows
+from rowcall.tensors import Signature, Tensors, take_rows
 from rowcall.wire.inference import Query, decode_request, encode_response
 from rowcall.wire.plain import Layout, Layouts
 
@@ -42,6 +44,7 @@ class Served:
         self._arrived: dict[Layout, list[Caller]] = {}
         self._ready: deque[tuple[Done, Request]] = deque()
         self._will_dispatch = self._will_deliver = False
+        self._undecoded = 0  # bytes of bodies that wait for another thread
         self._failure = ""
 
     def infer(self, exchange: Exchange, body: bytes | memoryview) -> None:
@@ -52,9 +55,19 @@ class Served:
                 callers = self._arrived[layout] = []
                 self._dispatch_soon()
             callers.append((exchange, values, own_id))
-        else:
+        elif not _is_slow_to_decode(body, json_size):
             decode = partial(decode_request, body, json_size, version.signature)
-            self._then(exchange, decode, partial(self._offer, exchange), _is_slow_to_decode(body, json_size))
+            self._then(exchange, decode, partial(self._offer, exchange))
+        elif self._undecoded and self._undecoded + len(body) > MAX_QUEUED_BYTES:
+            exchange.refuse(Overloaded("too many large requests wait to be decoded"))
+        else:
+            self._undecoded += len(body)
+            future = self._loop.run_in_executor(None, _decode_and_check, body, json_size, version.signature)
+            future.add_done_callback(partial(self._decoded, exchange, len(body)))
+
+    def _decoded(self, exchange: Exchange, size: int, future: asyncio.Future[Query]) -> None:
+        self._undecoded -= size
+        self._then(exchange, future.result, partial(self._offer, exchange))
 
     def _offer(self, exchange: Exchange, query: Query) -> None:
         done = partial(self._ended, partial(self._answer, exchange, query))
@@ -148,6 +161,13 @@ class Served:
             self._failure = str(error)
             log.error("%s: %s", self.name, error, exc_info=error.__cause__ or error)
         exchange.refuse(error)
+
+
+def _decode_and_check(body: bytes | memoryview, json_size: int | None, signature: Signature) -> Query:
+    """The engine checks again, but finds nothing left to convert."""
+    query = decode_request(body, json_size, signature)
+    query.inputs = signature.check(query.inputs)
+    return query
 
 
 def _is_slow_to_decode(body: bytes | memoryview, json_size: int | None) -> bool:

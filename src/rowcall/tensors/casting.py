@@ -1,6 +1,7 @@
 """Conversion between element types that loses nothing but float rounding, or refuses."""
 
 import reprlib
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -76,8 +77,11 @@ def _lost(array: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:
 
 def _strings(array: NDArray[Any], kind: type, what: str) -> NDArray[Any]:
     items = array.ravel().tolist()
-    if set(map(type, items)) <= {kind} and (kind is bytes or all(map(str.isascii, items))):
-        return array
+    if set(map(type, items)) <= {kind}:
+        with suppress(UnicodeError):  # a lone surrogate, which the loop below finds and names
+            if kind is str:
+                "".join(items).encode()
+            return array
     converted = np.empty(len(items), dtype=object)
     for index, item in enumerate(items):
         if not isinstance(item, str | bytes):

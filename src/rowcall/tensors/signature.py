@@ -57,6 +57,12 @@ class TensorSpec:
         """Whether axis 0 is free, and so may count rows."""
         return self.shape is None or self.shape[:1] == (None,)
 
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(axis in (None, length) for axis, length in pairs)
+
     def check(self, value: object) -> Array:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
         array = cast(value, self.dtype, f"input {self.name!r}")
@@ -64,7 +70,7 @@ class TensorSpec:
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):
             return array
-        if len(shape) == len(expected) and all(e in (None, n) for e, n in zip(expected, shape, strict=True)):
+        if self.fits(shape):
             return array
         hint = f"; one row has shape {shape_text((1, *shape))}" if (None, *shape) == expected else ""
         raise InvalidInput(

@@ -78,6 +78,8 @@ def _packed(data: bytes, dtype: np.dtype[Any]) -> bytes:
     values = []
     try:
         for value in msgspec.json.decode(data):
+            if isinstance(value, dict) and "" not in value:
+                raise InvalidInput(f"expected {dtype}, got an object")
             if isinstance(value, dict):
                 value = float(msgspec.convert(value, Special))
             elif value is None:

@@ -15,7 +15,8 @@ T = TypeVar("T")
 # An unclosed string matches too, or each quote inside it would start another scan to the end.
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
 STRINGS = re.compile(_STRING, re.DOTALL)
-_STRINGS_AND_TOKENS = re.compile(_STRING + rb"|(NaN|-?Infinity)", re.DOTALL)
+# A stretch with no bare token, or all from one up to the next string: few matches, however many tokens.
+_STRETCHES = re.compile(rb'(?:[^"NI-]++|-(?!I)|%b)++|([^"]++)' % _STRING, re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ALL_SQUARE = bytes.maketrans(b"{}", b"[]")
 
@@ -39,12 +40,18 @@ def decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            rewritten = _STRINGS_AND_TOKENS.sub(lambda m: b'{"":"%b"}' % m[1] if m[1] else m[0], text)
-            return decoder.decode(rewritten)
+            return decoder.decode(_STRETCHES.sub(_without_tokens, text, 2 * MAX_OBJECTS))
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"expected a request in UTF-8 JSON: {error}") from None
+
+
+def _without_tokens(stretch: re.Match[bytes]) -> bytes:
+    if stretch.lastindex is None:
+        return stretch[0]
+    text = stretch[0].replace(b"NaN", b'{"":"NaN"}').replace(b"Infinity", b'{"":"Infinity"}')
+    return text.replace(b'-{"":"I', b'{"":"-I')
 
 
 def _check_structure(text: bytes) -> None:

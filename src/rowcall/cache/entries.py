@@ -1,0 +1,84 @@
+"""Tensors to keys and entries, and entries back to tensors, a whole column at a time.
+
+A *unit* is what one key stands for: a row, or all of a coupled model's request. Both have the same form,
+since a row is a request of one row. The stored format rests on this file: see docs/cache.md.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec
+
+Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each output's values
+
+_LONGEST_KEY = 72  # a unit that fits is its own key, which saves the digest
+
+pack = msgspec.msgpack.Encoder().encode
+unpack = msgspec.msgpack.Decoder().decode
+
+
+def model_id(signature: Signature, *identity: str | None) -> bytes:
+    tensors = [
+        [(spec.name, spec.dtype.name) for spec in side] for side in (signature.inputs, signature.outputs)
+    ]
+    return hashlib.sha256(pack([identity, tensors])).digest()[:16]
+
+
+def keys_of(model: bytes, inputs: Tensors, rows: int | None) -> list[bytes]:
+    """A key for each of `rows` rows, or one for the whole if that is None. Every field is delimited."""
+    keys = list(map(pack, _units(list(inputs.values()), rows, model)))
+    if max(map(len, keys)) <= _LONGEST_KEY:
+        return keys
+    digested, sha256 = pack((model, None, bytes(32)))[:-32], hashlib.sha256
+    return [key if len(key) <= _LONGEST_KEY else digested + sha256(key).digest() for key in keys]
+
+
+def entries_of(outputs: Tensors, rows: int | None) -> list[Entry]:
+    return list(_units(list(outputs.values()), rows))
+
+
+def assemble(entries: Sequence[Entry], specs: Sequence[TensorSpec], names: Sequence[str]) -> Tensors | None:
+    """New arrays of the named outputs, or None if the entries' shapes differ."""
+    shapes, *columns = zip(*entries, strict=True)
+    count = len(entries)
+    if shapes.count(shapes[0]) != count:
+        return None
+    outputs = {}
+    for spec, shape, column in zip(specs, unpack(shapes[0]), columns, strict=True):
+        if spec.name not in names:
+            continue
+        if spec.is_string:
+            size = math.prod(shape)
+            flat = np.fromiter(column if size == 1 else chain.from_iterable(column), object, count * size)
+        else:
+            flat = np.frombuffer(bytearray().join(column), spec.dtype)
+        outputs[spec.name] = flat.reshape(shape if count == 1 else (count, *shape[1:]))
+    return {name: outputs[name] for name in names}
+
+
+def _units(arrays: list[Array], rows: int | None, *before: bytes) -> Iterator[Entry]:
+    count = rows or 1
+    shapes = pack([array.shape if rows is None else (1, *array.shape[1:]) for array in arrays])
+    fields = (repeat(field, count) for field in (*before, shapes))
+    return zip(*fields, *(_column(array, count) for array in arrays), strict=True)
+
+
+def _column(array: Array, count: int) -> list[Any]:
+    """Each unit's values: the bytes of its numbers, its one string, or a tuple of its strings."""
+    size = array.size // count
+    column: list[Any]
+    if array.dtype.hasobject:
+        column = (
+            array.ravel().tolist() if size == 1 else list(map(tuple, array.reshape(count, size).tolist()))
+        )
+    elif count == 1 or not size:
+        column = [array.tobytes()] * count
+    else:
+        column = array.ravel().view(f"V{size * array.itemsize}").tolist()
+    return column

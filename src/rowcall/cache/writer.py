@@ -1,0 +1,93 @@
+"""The bounded queue of writes, and the thread that empties it into the folder."""
+
+import threading
+
+from rowcall.cache.entries import Entry, pack
+from rowcall.cache.folder import Folder
+from rowcall.cache.generation import seal
+
+_MAX_QUEUED = 64 << 20
+_LINGER = 0.1  # seconds: every commit waits for the disk, so a trickle of rows is gathered first
+
+
+class Writer:
+    """`queued` and then `writing` hold every entry on its way. Reading them needs no lock."""
+
+    def __init__(self, folder: Folder, *, patient: bool) -> None:
+        self.queued: dict[bytes, Entry] = {}
+        self.writing: dict[bytes, Entry] = {}
+        self.dropped = 0
+        self._folder = folder
+        self._patient = patient  # whether a full queue holds the caller up, instead of dropping its rows
+        self._used: dict[bytes, Entry] = {}  # written only if they would otherwise be evicted soon
+        self._labels: dict[bytes, bytes] = {}
+        self._size = 0
+        self._closed = False
+        self._changed = threading.Condition(threading.Lock())
+        self._thread = threading.Thread(target=self._run, name="rowcall-cache", daemon=True)
+        self._thread.start()
+
+    def label(self, model: bytes, text: str) -> None:
+        """What `rowcall cache stats` calls the model."""
+        key = pack([model])
+        with self._changed:
+            self._labels.pop(key, None)
+            self._labels[key] = seal(key, (text[:200].encode(errors="replace").decode(),))
+            if len(self._labels) > 4:  # earlier models have written all that they will
+                del self._labels[next(iter(self._labels))]
+
+    def add(self, entries: dict[bytes, Entry], size: int) -> None:
+        with self._changed:
+            while self._patient and not self._has_room(size) and not self._closed:
+                self._changed.wait()
+            if self._has_room(size):
+                self._enqueue(self.queued, entries, size)
+                return
+            self.dropped += len(entries)
+        self._folder.warn("slow", "is written more slowly than rows come: some are kept only in memory")
+
+    def keep(self, entries: dict[bytes, Entry], size: int) -> None:
+        """Save entries that are in use from eviction, if there is room to."""
+        with self._changed:
+            if self._size + size <= _MAX_QUEUED // 2:
+                self._enqueue(self._used, entries, size)
+
+    def close(self, timeout: float | None) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join(timeout)
+
+    def _has_room(self, size: int) -> bool:
+        return not self._size or self._size + size <= _MAX_QUEUED
+
+    def _enqueue(self, queue: dict[bytes, Entry], entries: dict[bytes, Entry], size: int) -> None:
+        if not self._size or self._size + size > _MAX_QUEUED // 4:
+            self._changed.notify_all()
+        queue.update(entries)
+        self._size += size
+
+    def _run(self) -> None:
+        while self._write_once():
+            pass
+        self._folder.close()
+
+    def _write_once(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._size or self._closed)
+            self._changed.wait_for(lambda: self._size > _MAX_QUEUED // 4 or self._closed, _LINGER)
+            if not self._size:
+                return False
+            self.writing = self.queued
+            self.queued, self._size = {}, 0
+            used, self._used = self._used, {}
+            labels = list(self._labels.items())
+            self._changed.notify_all()
+        for key in self._folder.fresh(list(used)):
+            del used[key]
+        entries = used | self.writing
+        lost = self._folder.put([(key, seal(key, entries[key])) for key in sorted(entries)], labels)
+        with self._changed:
+            self.writing = {}
+            self.dropped += lost
+        return True
