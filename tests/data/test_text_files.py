@@ -99,9 +99,9 @@ def test_a_first_row_of_small_numbers_is_not_taken_for_names(read, text):
 
 
 def test_a_header_without_rows_says_so(read):
-    with pytest.raises(InvalidInput, match="no values in the first rows of 'a', 'b'"):
-        read("a,b\n")
-    assert read("a,b\n", inputs="a,b")["x"] == []
+    with pytest.raises(InvalidInput, match="expected rows below the header"):
+        read("a,b,c\n")
+    assert read("a,b\n")["x"] == []
 
 
 def test_lines_of_prose_are_not_taken_for_a_title_and_a_header(read):

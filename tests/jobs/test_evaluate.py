@@ -62,6 +62,12 @@ def test_data_sets_and_groups_are_reported_beside_the_total(digits, frame, tmp_p
     }
 
 
+def test_numbered_groups_are_in_numerical_order(digits, frame):
+    frame["month"] = np.arange(450) % 12 + 1
+    report = rowcall.evaluate(digits.path, frame, label="label", by="month", inputs=frame.columns[:64])
+    assert list(report.groups) == [str(month) for month in range(1, 13)]
+
+
 def test_a_later_data_set_with_a_renamed_column_is_not_read_by_position(digits, frame):
     with pytest.raises(BadData, match="data set 2 lacks 'pixel_9'"):
         rowcall.evaluate(digits.path, [frame, frame.rename(columns={"pixel_9": "age"})], label="label")
@@ -127,7 +133,9 @@ def test_the_page_names_the_worst_row_as_the_file_numbers_it(digits, tmp_path):
 
 
 def test_calls_that_cannot_work(digits, frame, tmp_path):
+    frame[:0].to_csv(tmp_path / "header.csv", index=False)
     for data, options, message in [
+        (tmp_path / "header.csv", {}, "no rows to judge"),
         (frame[:0], {}, "no rows to judge"),
         ([frame, frame[:0]], {"uneven": "reset"}, "none in 'data set 2'"),
         (frame, {"uneven": "longest"}, "--uneven"),

@@ -12,7 +12,7 @@ from rowcall.data.arrays import element, is_bytes, is_number, is_text
 from rowcall.data.cells import fitted
 from rowcall.data.names import Names, Selector, some
 from rowcall.data.numerals import holds
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput
 from rowcall.tensors import TensorSpec, listed
 
 Columns = tuple[str, ...]
@@ -30,7 +30,7 @@ def choose_columns(
 ) -> dict[str, Columns]:
     """The columns of each input: those `given`, else the one of its name, else the only ones that fit."""
     names, known = Names(schema.names), [spec.name for spec in specs]
-    if given and not isinstance(given, Mapping):
+    if given is not None and not isinstance(given, Mapping):
         if len(specs) != 1:
             raise InvalidInput(f"--input: expected NAME=COLUMNS, as the model has the inputs {listed(known)}")
         given = {known[0]: given}
@@ -91,7 +91,10 @@ def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None
 
 def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool) -> Columns:
     free = [field for field in schema if field.name not in label and not _INDEX.fullmatch(field.name)]
-    if spec.is_string:
+    # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
+    if blank := bool(free) and all(holds(field) == "nothing" for field in schema):
+        usable = free
+    elif spec.is_string:
         usable = [field for field in free if _is_string(field) and not is_numeric(field)]
     else:
         usable = [field for field in free if is_numeric(field)]
@@ -106,6 +109,8 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
         fits = [option for option in fits if len(option) == 1]
     if alone and len(fits) == 1:
         return fits[0]
+    if blank:
+        raise BadData(f"expected rows below the header, got no values; the columns are {some(schema.names)}")
     kind = "text" if spec.is_string else "numeric"
     own = Names(schema.names).find(spec.name)
     if own and own not in label:

@@ -1,8 +1,8 @@
 """`rowcall.compare`"""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import Unpack
@@ -76,7 +76,10 @@ def compare(
         sides = []
         for name, scorer, other in (("A", a, b), ("B", b, a)):
             own = _own_inputs(inputs, scorer.signature, other.signature)
-            columns = ColumnMap(schema, scorer.signature, inputs=own, label=label, keep=[], label_type=kind)
+            with _about(name):
+                columns = ColumnMap(
+                    schema, scorer.signature, inputs=own, label=label, keep=[], label_type=kind
+                )
             log.info("model %s: %s", name, columns)
             sides.append(_Side(name, scorer, columns))
         rows = 0
@@ -109,12 +112,18 @@ class _Side:
     def score(self, batch: Batch) -> Scored:
         feed = self.columns.feed(batch, labels=True)
         began = perf_counter()
-        try:
+        with _about(self.name):
             scored = self._scorer.finish(self._scorer.start(batch, feed))
-        except RowcallError as error:
-            raise type(error)(f"model {self.name}: {error}") from error.__cause__
         self.seconds += perf_counter() - began
         return scored
+
+
+@contextmanager
+def _about(model: str) -> Iterator[None]:
+    try:
+        yield
+    except RowcallError as error:
+        raise type(error)(f"model {model}: {error}") from error.__cause__
 
 
 def _own_inputs(inputs: Inputs, own: Signature, other: Signature) -> Inputs:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import closing
 from pathlib import Path
 from typing import Unpack
@@ -17,6 +17,7 @@ from rowcall.jobs.mixture import mixed, open_datasets
 from rowcall.jobs.scoring import Scorer
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
+from rowcall.models.view import View
 
 log = logging.getLogger("rowcall")
 
@@ -57,7 +58,7 @@ def evaluate(
         positive=positive,
         threshold=threshold,
     )
-    if label in (None, [], ()):
+    if label is None or (isinstance(label, Sized) and not len(label)):
         raise InvalidInput(f"--label: expected the column with the right answers, got {label!r}")
     page = None if report is None else _page_path(report)
     datasets = open_datasets(data, reading)
@@ -75,11 +76,11 @@ def evaluate(
                 rows += len(scored.batch)
                 if progress:
                     progress(rows, scored.batch.done)
-        title = f"{repr(engine.model).strip('<>')} on {datasets[0].name}"
+        title = f"{_name(engine.model)} on {datasets[0].name}" + " and more" * (len(datasets) > 1)
     result = evaluation.report()
     if page:
         try:
-            page.write_text(result.html(title + " and more" * (len(datasets) > 1)), encoding="utf-8")
+            page.write_text(result.html(title), encoding="utf-8")
         except OSError as error:
             raise RowcallError(f"cannot write {report}: {error.strerror}") from None
         log.info("wrote %s", report)
@@ -120,10 +121,15 @@ def _column_maps(
                 label_type=label_type(schema, labels, scorer.signature.outputs, scorer.classes, options),
             )
         except InvalidInput as error:
-            raise InvalidInput(f"{prefix}{error}") from None
+            raise type(error)(f"{prefix}{error}") from None
         if not follows:
             log.info("%s%s", prefix, maps[dataset.name])
     return maps
+
+
+def _name(model: object) -> str:
+    model = model.inner if isinstance(model, View) else model
+    return type(model).__name__ if type(model).__repr__ is object.__repr__ else repr(model).strip("<>")
 
 
 def _page_path(report: str | os.PathLike[str]) -> Path:

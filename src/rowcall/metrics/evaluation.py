@@ -9,7 +9,7 @@ import numpy as np
 
 from rowcall.errors import BadData, InvalidInput
 from rowcall.metrics.formulas import Formula, Outcome, Scope, by_name, default_names, formula
-from rowcall.metrics.groups import split_rows
+from rowcall.metrics.groups import in_reading_order, split_rows
 from rowcall.metrics.labels import Label, abridged, in_order
 from rowcall.metrics.options import Options
 from rowcall.metrics.page import MOST_CURVES, Figures, figures
@@ -132,7 +132,7 @@ class Evaluation:
                 by_group[group].append(cell)
 
         def parts(cells: dict[Any, list[Tallies]]) -> dict[Any, Report]:
-            return {name: self._part(task, _merged(cells[name]), scope) for name in in_order(cells)}
+            return {name: self._part(task, _merged(cells[name]), scope) for name in in_reading_order(cells)}
 
         report = self._part(task, whole, scope)
         notes = self.reader.notes()
