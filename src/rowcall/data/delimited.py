@@ -46,7 +46,10 @@ class CsvReader:
         rest, number, done = b"", 1, 0.0
         # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
         # read. The last line may lack its line end.
-        for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"\n", 1.0)]):
+        for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
+            if not chunk and not rest:
+                return
+            chunk = chunk or b"\n"
             block = rest + chunk if done else chunk.removeprefix(codecs.BOM_UTF8)
             done = fraction
             while number <= layout.header_row and (skipped := self._row.match(block)):
