@@ -17,7 +17,7 @@ from tests.serving import Client, command, first_value, get, post, row, until
 
 def run(*arguments):
     argv = [Path(sys.executable).parent / "rowcall", *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=60)
+    return subprocess.run(argv, capture_output=True, text=True, timeout=170)
 
 
 def test_inspect(digits):

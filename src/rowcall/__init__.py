@@ -49,6 +49,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from rowcall import spark as spark
     from rowcall.cache import Cache
     from rowcall.data.feeding import joint
     from rowcall.engine import Engine
@@ -61,6 +62,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "spark":  # an extra, so `import *` must not load it
+            return importlib.import_module("rowcall.spark")
         if name not in _HOMES:
             raise AttributeError(f"module 'rowcall' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -17,6 +17,10 @@ class ModelError(RowcallError):
     """The model's fault: it did not load, raised, or broke its own signature."""
 
 
+class MissingExtra(RowcallError, ImportError):
+    """The installation's fault: a feature's optional packages are not there."""
+
+
 class Overloaded(RowcallError):
     """The queue is full. The request was not accepted and may be sent again."""
 

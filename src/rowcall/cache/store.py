@@ -75,6 +75,10 @@ class Store:
         if on_disk and self._writer:
             self._writer.add(entries, size)
 
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
     def close(self, timeout: float | None) -> None:
         """Write what is queued."""
         if self._writer:

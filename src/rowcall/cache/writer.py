@@ -21,7 +21,7 @@ class Writer:
         self._patient = patient  # whether a full queue holds the caller up, instead of dropping its rows
         self._used: dict[bytes, Entry] = {}  # written only if they would otherwise be evicted soon
         self._labels: dict[bytes, bytes] = {}
-        self._size = 0
+        self._size = self._awaited = 0
         self._closed = False
         self._changed = threading.Condition(threading.Lock())
         self._thread = threading.Thread(target=self._run, name="rowcall-cache", daemon=True)
@@ -52,6 +52,13 @@ class Writer:
             if self._size + size <= _MAX_QUEUED // 2:
                 self._enqueue(self._used, entries, size)
 
+    def flush(self) -> None:
+        with self._changed:
+            self._awaited += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not (self.queued or self.writing))
+            self._awaited -= 1
+
     def close(self, timeout: float | None) -> None:
         with self._changed:
             self._closed = True
@@ -75,7 +82,9 @@ class Writer:
     def _write_once(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._size or self._closed)
-            self._changed.wait_for(lambda: self._size > _MAX_QUEUED // 4 or self._closed, _LINGER)
+            self._changed.wait_for(
+                lambda: self._size > _MAX_QUEUED // 4 or self._closed or self._awaited, _LINGER
+            )
             if not self._size:
                 return False
             self.writing = self.queued
@@ -90,4 +99,5 @@ class Writer:
         with self._changed:
             self.writing = {}
             self.dropped += lost
+            self._changed.notify_all()
         return True

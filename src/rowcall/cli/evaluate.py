@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 import typer
 
-import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.options import (
     MODEL_HELP,
@@ -18,7 +17,7 @@ from rowcall.cli.options import (
     cache_from,
     load_model,
 )
-from rowcall.cli.terminal import running, show
+from rowcall.cli.terminal import job_named, show
 
 
 def evaluate(
@@ -47,6 +46,7 @@ def evaluate(
     scores: job.Scores = "auto",
     positive: job.Positive = None,
     threshold: job.Threshold = None,
+    spark: job.Spark = None,
     cache: CacheDir = None,
     cache_size: CacheSize = None,
     cache_namespace: CacheNamespace = None,
@@ -61,15 +61,16 @@ def evaluate(
 ) -> None:
     """Judge a model against labels. Each DATA is reported as well as the total."""
     loaded = load_model(model, outputs, independence, example)
-    with running() as progress:
-        result = rowcall.evaluate(
+    with job_named(
+        "evaluate", spark, **({} if uneven in ("relocate", "pass_none") else {"uneven": uneven})
+    ) as run:
+        result = run(
             loaded,
             data,
             label=label,
             metrics=metrics,
             report=report,
             by=by,
-            uneven=uneven,
             inputs=job.inputs_from(inputs),
             on_error=on_error,
             output=output,
@@ -79,7 +80,6 @@ def evaluate(
             positive=positive,
             threshold=threshold,
             cache=cache_from(cache, cache_size, cache_namespace),
-            progress=progress,
             **job.reading_from(format, delimiter, decimal, header_row, no_quotes),
         )
     show(result, as_json)

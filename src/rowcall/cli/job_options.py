@@ -25,6 +25,10 @@ OnError = Annotated[
     Literal["stop", "keep"], typer.Option(help="Stop at a bad row, or go on and report how many there were.")
 ]
 
+Spark = Annotated[
+    str | None, typer.Option(metavar="MASTER", help="Run on Spark: 'local[*]', spark://HOST:7077 or yarn.")
+]
+
 Format = Annotated[
     Literal["parquet", "csv", "jsonl", "arrow", "npy", "npz"] | None,
     typer.Option(help="What the data files hold. [default: from their names]"),

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.options import (
     MODEL_HELP,
@@ -17,14 +16,20 @@ from rowcall.cli.options import (
     cache_from,
     load_model,
 )
-from rowcall.cli.terminal import running
+from rowcall.cli.terminal import job_named
 
 
 def predict(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     data: job.Data,
     to: Annotated[
-        str, typer.Option("-o", "--to", metavar="OUT", help="A .parquet, .csv, .tsv, .jsonl or .arrow file.")
+        str,
+        typer.Option(
+            "-o",
+            "--to",
+            metavar="OUT",
+            help="A .parquet, .csv, .tsv, .jsonl or .arrow file; with --spark, a folder.",
+        ),
     ],
     inputs: job.Inputs = None,
     label: Annotated[
@@ -42,6 +47,7 @@ def predict(
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="NAME", help="The output that --top-k ranks.")] = None,
     classes: job.Classes = None,
+    spark: job.Spark = None,
     cache: CacheDir = None,
     cache_size: CacheSize = None,
     cache_namespace: CacheNamespace = None,
@@ -56,8 +62,8 @@ def predict(
 ) -> None:
     """Write a model's outputs for every row, in the order of the input."""
     loaded = load_model(model, outputs, independence, example)
-    with running() as progress:
-        rowcall.predict(
+    with job_named("predict", spark) as run:
+        run(
             loaded,
             data,
             to=to,
@@ -69,6 +75,5 @@ def predict(
             output=output,
             classes=classes,
             cache=cache_from(cache, cache_size, cache_namespace),
-            progress=progress,
             **job.reading_from(format, delimiter, decimal, header_row, no_quotes),
         )

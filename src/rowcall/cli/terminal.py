@@ -6,11 +6,30 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import rowcall
+from rowcall.errors import InvalidInput
 
 if TYPE_CHECKING:
     from rowcall.metrics import ComparisonReport, Report
+
+
+@contextmanager
+def job_named(name: str, master: str | None, **local_only: object) -> Iterator[Callable[..., Any]]:
+    """The job's function, ready to run here or on Spark."""
+    if master is None:
+        with running() as progress:
+            yield partial(getattr(rowcall, name), progress=progress, **local_only)
+        return
+    if local_only:
+        raise InvalidInput(f"--{next(iter(local_only))}: not with --spark, where every row counts once")
+    from rowcall.spark.session import started
+
+    with started(master):
+        yield getattr(rowcall.spark, name)
 
 
 @contextmanager

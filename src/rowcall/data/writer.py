@@ -24,6 +24,17 @@ _GATHER_BYTES = 4 * BATCH_BYTES
 _GATHER_BATCHES = 1024
 
 
+def output_format(path: str, name: str) -> tuple[str | None, str | None]:
+    """The format and the compression that `path` asks for, if they can be written."""
+    format, codec = kind_of(path)
+    if format not in ("csv", "jsonl") and (format not in ("parquet", "arrow") or codec):
+        raise InvalidInput(
+            f"{name}: expected an output that ends in .parquet, .arrow, .csv, .tsv or .jsonl; "
+            "the last three may add .gz, .bz2, .zst or .lz4"
+        )
+    return format, codec
+
+
 class Writer:
     """A context manager: leaving it normally puts the file in place, and an exception leaves no trace.
 
@@ -42,12 +53,7 @@ class Writer:
     ) -> None:
         self._name = os.fspath(to)
         self._filesystem, self._path = locate(self._name)
-        self._format, self._codec = kind_of(self._path)
-        if self._format not in ("csv", "jsonl") and (self._format not in ("parquet", "arrow") or self._codec):
-            raise InvalidInput(
-                f"{self._name}: expected an output that ends in .parquet, .arrow, .csv, .tsv or .jsonl; "
-                "the last three may add .gz, .bz2, .zst or .lz4"
-            )
+        self._format, self._codec = output_format(self._path, self._name)
         if isinstance(self._filesystem, fs.LocalFileSystem):
             self._path = os.path.realpath(self._path).replace(os.sep, "/")
         self._check_place(inputs)

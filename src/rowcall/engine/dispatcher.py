@@ -133,6 +133,10 @@ class Dispatcher:
     def stats(self) -> Stats:
         return self.counters.snapshot(self._shelves.store.dropped if self._shelves else 0)
 
+    def flush(self) -> None:
+        if self._shelves:
+            self._shelves.store.flush()
+
     def _close_cache(self, timeout: float | None) -> None:
         if self._shelves:
             self._shelves.store.close(timeout)

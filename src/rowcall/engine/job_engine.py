@@ -18,6 +18,10 @@ class JobEngine(Engine):
     def model(self) -> Model:
         return self._dispatcher.pool.version.model
 
+    def flush(self) -> None:
+        """Wait until the cache has written what it was given."""
+        self._dispatcher.flush()
+
     def verdict(self, inputs: Tensors) -> Verdict:
         """Whether rows may go together. A model that is undecided is probed on these, and may stay so."""
         version = self._dispatcher.pool.version

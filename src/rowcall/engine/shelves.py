@@ -12,6 +12,7 @@ from rowcall.cache.store import Store
 from rowcall.engine.replicas import users_object
 from rowcall.errors import InvalidInput
 from rowcall.models import Model, Verdict
+from rowcall.models.contract import title_of
 from rowcall.tensors import Signature
 
 log = logging.getLogger("rowcall")
@@ -63,17 +64,12 @@ class Shelves:
             name, on_disk = self._name_for(model, serving)
         elif not isinstance(name, str):
             raise InvalidInput(f"{model!r}: expected its fingerprint to be a str or None, got {name!r}")
-        label = ", ".join(filter(None, [_title(model), name and name[:12], namespace]))
+        label = ", ".join(filter(None, [title_of(model), name and name[:12], namespace]))
         return Shelf(self.store, model.signature, (name, namespace), label, on_disk)
 
     def _name_for(self, model: Model, serving: Model | None) -> tuple[str | None, bool]:
         settings, own = self.store.settings, users_object(model)
-        if settings.folder is not None and settings.namespace is None:
-            raise InvalidInput(
-                f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give it a "
-                "namespace, as in Cache(folder, namespace='scorer-v1') or --cache-namespace scorer-v1, and "
-                "change that whenever its answers change"
-            )
+        require_identity(model, settings)
         # Swapping a model in for itself says that it has changed.
         if serving is None or own is not users_object(serving):
             with suppress(KeyError, TypeError):
@@ -91,5 +87,10 @@ class Shelves:
         return name
 
 
-def _title(model: Model) -> str:
-    return repr(model).strip("<>") if type(model).__repr__ is not object.__repr__ else type(model).__name__
+def require_identity(model: Model, settings: Cache) -> None:
+    if model.fingerprint is None and settings.folder is not None and settings.namespace is None:
+        raise InvalidInput(
+            f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give it a "
+            "namespace, as in Cache(folder, namespace='scorer-v1') or --cache-namespace scorer-v1, and "
+            "change that whenever its answers change"
+        )

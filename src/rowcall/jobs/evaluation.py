@@ -7,7 +7,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Unpack
 
-from rowcall.data.dataset import DataSet, Reading
+import pyarrow as pa
+
+from rowcall.data.dataset import Reading
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.names import Names, Selector, some
 from rowcall.engine.job_engine import JobEngine
@@ -17,7 +19,7 @@ from rowcall.jobs.mixture import mixed, open_datasets
 from rowcall.jobs.scoring import Scorer
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
-from rowcall.models.view import View
+from rowcall.models.contract import Model, title_of
 
 log = logging.getLogger("rowcall")
 
@@ -58,14 +60,12 @@ def evaluate(
         positive=positive,
         threshold=threshold,
     )
-    if label is None or (isinstance(label, Sized) and not len(label)):
-        raise InvalidInput(f"--label: expected the column with the right answers, got {label!r}")
-    page = None if report is None else _page_path(report)
+    page = page_path(report)
     datasets = open_datasets(data, reading)
     with JobEngine(model, cache=cache) as engine:
         scorer = Scorer(engine, on_error)
         evaluation = Evaluation(scorer.signature.outputs, scorer.classes, options, page=page is not None)
-        maps = _column_maps(datasets, scorer, inputs, label, by, options)
+        maps = column_maps({d.name: d.schema for d in datasets}, scorer, inputs, label, by, options)
         rows = 0
         with (
             closing(mixed(datasets, {name: m.columns for name, m in maps.items()}, uneven)) as batches,
@@ -76,19 +76,13 @@ def evaluate(
                 rows += len(scored.batch)
                 if progress:
                     progress(rows, scored.batch.done)
-        title = f"{_name(engine.model)} on {datasets[0].name}" + " and more" * (len(datasets) > 1)
     result = evaluation.report()
-    if page:
-        try:
-            page.write_text(result.html(title), encoding="utf-8")
-        except OSError as error:
-            raise RowcallError(f"cannot write {report}: {error.strerror}") from None
-        log.info("wrote %s", report)
+    write_page(result, page, engine.model, list(maps))
     return result
 
 
-def _column_maps(
-    datasets: Sequence[DataSet],
+def column_maps(
+    schemas: Mapping[str, pa.Schema],
     scorer: Scorer,
     inputs: Mapping[str, Selector] | Selector | None,
     label: Selector,
@@ -96,22 +90,24 @@ def _column_maps(
     options: Options,
 ) -> dict[str, ColumnMap]:
     """Later data sets take the first one's columns by name, unless they have none of them."""
+    if label is None or (isinstance(label, Sized) and not len(label)):
+        raise InvalidInput(f"--label: expected the column with the right answers, got {label!r}")
     maps: dict[str, ColumnMap] = {}
-    for dataset in datasets:
-        schema, first = dataset.schema, maps.get(datasets[0].name)
+    for dataset, schema in schemas.items():
+        first = next(iter(maps.values()), None)
         names = Names(schema.names)
         wanted = [name for columns in first.inputs.values() for name in columns] if first else []
         missing = [name for name in wanted if not names.find(name)]
         follows = first if len(missing) < len(wanted) else None
         if follows and missing:
             raise BadData(
-                f"{dataset.name} lacks {some(missing)}, which {datasets[0].name} has; "
+                f"{dataset} lacks {some(missing)}, which {next(iter(maps))} has; "
                 f"its columns are {some(schema.names)}"
             )
-        prefix = f"{dataset.name}: " * (len(datasets) > 1)
+        prefix = f"{dataset}: " * (len(schemas) > 1)
         labels = follows.label if follows and all(map(names.find, follows.label)) else label
         try:
-            maps[dataset.name] = ColumnMap(
+            maps[dataset] = ColumnMap(
                 schema,
                 scorer.signature,
                 inputs=follows.inputs if follows else inputs,
@@ -123,18 +119,26 @@ def _column_maps(
         except InvalidInput as error:
             raise type(error)(f"{prefix}{error}") from None
         if not follows:
-            log.info("%s%s", prefix, maps[dataset.name])
+            log.info("%s%s", prefix, maps[dataset])
     return maps
 
 
-def _name(model: object) -> str:
-    model = model.inner if isinstance(model, View) else model
-    return type(model).__name__ if type(model).__repr__ is object.__repr__ else repr(model).strip("<>")
-
-
-def _page_path(report: str | os.PathLike[str]) -> Path:
+def page_path(report: str | os.PathLike[str] | None) -> Path | None:
     """Checked before the work, which a wrong name would waste."""
+    if report is None:
+        return None
     path = Path(report).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir():
         raise InvalidInput(f"--report: expected an .html file in a folder that exists, got {report}")
     return path
+
+
+def write_page(report: Report, page: Path | None, model: Model, datasets: Sequence[str]) -> None:
+    if page is None:
+        return
+    title = f"{title_of(model)} on {datasets[0]}" + " and more" * (len(datasets) > 1)
+    try:
+        page.write_text(report.html(title), encoding="utf-8")
+    except OSError as error:
+        raise RowcallError(f"cannot write {page}: {error.strerror}") from None
+    log.info("wrote %s", page)

@@ -2,17 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple, Unpack
 
+import pyarrow as pa
+
+from rowcall.data.batch import Batch
 from rowcall.data.dataset import DataSet, Reading
+from rowcall.data.files import File
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.names import Selector
+from rowcall.data.results import Answers
 from rowcall.data.writer import Writer
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scoring import Scored, Scorer
 from rowcall.jobs.top_k import TopK
 from rowcall.metrics import Options
 from rowcall.tensors import TensorSpec
@@ -49,31 +54,67 @@ def predict(
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
     """
-    if top_k is None and (output is not None or classes is not None):
-        raise InvalidInput("--output and --classes go with --top-k; to choose outputs, give --outputs")
     dataset = DataSet(data, **reading)
     with JobEngine(model, cache=cache) as engine:
         scorer = Scorer(engine, on_error)
-        columns = ColumnMap(dataset.schema, scorer.signature, inputs=inputs, label=label, keep=keep)
-        specs: Sequence[TensorSpec] = scorer.signature.outputs
-        top = None
+        plan = Plan(scorer, dataset.schema, inputs, label, keep, top_k, output, classes)
+        with closing(iter(dataset.batches(plan.columns.columns))) as batches:
+            written = plan.write(scorer, batches, to, dataset.files, progress)
+    return announce(written, to)
+
+
+class Plan:
+    """Which columns go in and which come out. It is checked from a schema alone, and can be pickled."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        schema: pa.Schema,
+        inputs: Mapping[str, Selector] | Selector | None,
+        label: Selector | None,
+        keep: Selector | None,
+        top_k: int | None,
+        output: str | None,
+        classes: Sequence[object] | str | None,
+    ) -> None:
+        if top_k is None and (output is not None or classes is not None):
+            raise InvalidInput("--output and --classes go with --top-k; to choose outputs, give --outputs")
+        self.columns = ColumnMap(schema, scorer.signature, inputs=inputs, label=label, keep=keep)
+        self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
+        self._top = None
         if top_k is not None:
-            top = TopK(top_k, specs, Options(classes=classes).class_names or scorer.classes, output)
-            specs = top.outputs
-        log.info("%s", columns)
+            self._top = TopK(
+                top_k, self.outputs, Options(classes=classes).class_names or scorer.classes, output
+            )
+            self.outputs = self._top.outputs
+        log.info("%s", self.columns)
+
+    def answers(self, scored: Scored) -> Answers:
+        return [(a.rows, self._top.apply(a.outputs) if self._top else a.outputs) for a in scored.answers]
+
+    def write(
+        self,
+        scorer: Scorer,
+        batches: Iterable[Batch],
+        to: str | os.PathLike[str],
+        inputs: Sequence[File] = (),
+        progress: Callable[[int, float], object] | None = None,
+    ) -> Written:
         rows = bad_rows = 0
         with (
-            Writer(to, columns.kept, specs, inputs=dataset.files, errors=scorer.keeps) as writer,
-            closing(iter(dataset.batches(columns.columns))) as batches,
-            closing(scorer.score(batches, columns.feed)) as results,
+            Writer(to, self.columns.kept, self.outputs, inputs=inputs, errors=scorer.keeps) as writer,
+            closing(scorer.score(batches, self.columns.feed)) as results,
         ):
             for scored in results:
-                answers = [(a.rows, top.apply(a.outputs) if top else a.outputs) for a in scored.answers]
-                writer.write(scored.batch, answers, scored.errors)
+                writer.write(scored.batch, self.answers(scored), scored.errors)
                 rows, bad_rows = rows + len(scored.batch), bad_rows + len(scored.errors)
                 if progress:
                     progress(rows, scored.batch.done)
-    log.info("wrote %s to %s", f"{rows:,} row{'s' * (rows != 1)}", to)
-    if bad_rows:
-        log.warning("bad rows, written with their error and no outputs: %s", f"{bad_rows:,}")
-    return Written(rows, bad_rows)
+        return Written(rows, bad_rows)
+
+
+def announce(written: Written, to: str | os.PathLike[str]) -> Written:
+    log.info("wrote %s to %s", f"{written.rows:,} row{'s' * (written.rows != 1)}", to)
+    if written.bad_rows:
+        log.warning("bad rows, written with their error and no outputs: %s", f"{written.bad_rows:,}")
+    return written

@@ -31,6 +31,9 @@ class RowSignature:
         """What the model takes for one row."""
         return {name: array[0, ...] if name in self._whole_inputs else array for name, array in row.items()}
 
+    def first_row(self, request: Tensors) -> Tensors:
+        return {name: array if name in self._whole_inputs else array[:1] for name, array in request.items()}
+
     def answer(self, outputs: Tensors, rows: int) -> Tensors:
         """What the model gave, with a row for each of the request's."""
         outputs = {name: a[None] if name in self._whole_outputs else a for name, a in outputs.items()}

@@ -83,6 +83,12 @@ class Scorer:
             for started in window:
                 _withdraw(started)
 
+    def sample(self) -> Tensors | None:
+        """The outputs for the model's example, if it has one."""
+        if (example := self._engine.model._example) is None:
+            return None
+        return self._rows.answer(self._engine.predict(self._rows.first_row(example)), 1)
+
     def start(self, batch: Batch, feed: Feed) -> Started:
         self._began = self._began or monotonic()
         requests = []

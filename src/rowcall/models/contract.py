@@ -58,8 +58,15 @@ class Model(ABC):
         """A copy for another worker. Write it to run a model that is not thread-safe in parallel."""
         return self
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
     def close(self) -> None:  # noqa: B027
         """Free what the model holds."""
+
+
+def title_of(model: Model) -> str:
+    return repr(model).strip("<>")
 
 
 def call(model: Model, inputs: Tensors) -> Tensors:

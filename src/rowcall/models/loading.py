@@ -14,9 +14,11 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.contract import Model, call
 from rowcall.models.function import FunctionModel
 from rowcall.models.independence import WORDS, verdict_of
+from rowcall.models.source import Source
 from rowcall.models.view import View
 from rowcall.tensors import Signature, listed
 
+FILE_MODULE = "_rowcall_"  # starts the name of a module that was loaded from a file
 PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
 
 
@@ -66,7 +68,7 @@ def open_model(
     if isinstance(model, str | os.PathLike):
         from rowcall.models.onnx_model import OnnxModel
 
-        loaded: Model = OnnxModel(Path(model).expanduser(), names, independence, workers)
+        loaded: Model = OnnxModel(Source(Path(model).expanduser()), names, independence, workers)
         host.release_memory()
     else:
         if not isinstance(model, Model):
@@ -96,7 +98,7 @@ def _imported(source: str, name: str) -> object:
     try:
         if is_file:
             path = Path(source).expanduser()
-            module = ModuleType(f"_rowcall_{path.stem}")
+            module = ModuleType(FILE_MODULE + path.stem)
             module.__file__ = str(path)
             sys.modules[module.__name__] = module
             # Not through the bytecode cache, which misses an edit made within the same second.

@@ -4,16 +4,16 @@ The fingerprint and the session come from the same bytes, and the runtime maps n
 model on disk cannot change the one that is loaded.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from rowcall.errors import ModelError
 from rowcall.models.onnx_graph import all_nodes, subgraphs
+from rowcall.models.source import Source
 
 _INLINE_BELOW = 4096  # shape inference reads small constants before external ones are attached
 
@@ -26,8 +26,9 @@ class OnnxFile:
     size: int
 
 
-def read(path: Path) -> OnnxFile:
-    data = _contents(path)
+def read(source: Source) -> OnnxFile:
+    path = source.path
+    data = source.read(path.name)
     try:
         proto = onnx.load_model_from_string(data)
     except DecodeError:
@@ -50,7 +51,7 @@ def read(path: Path) -> OnnxFile:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
             raise ModelError(f"{path}: weight {tensor.name!r} lies outside the model's folder, in {name!r}")
         if name not in files:
-            files[name] = _contents(path.parent / name)
+            files[name] = source.read(name)
         start = int(entry.get("offset", 0))
         stop = start + int(entry["length"]) if "length" in entry else len(files[name])
         if stop > len(files[name]):
@@ -64,16 +65,10 @@ def read(path: Path) -> OnnxFile:
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
 
-    parts = [data, *(files[name] for name in sorted(files))]
-    digest = b"".join(hashlib.sha256(part).digest() for part in parts)
-    return OnnxFile(proto, {name: files[name] for name in referred}, digest, sum(map(len, parts)))
-
-
-def _contents(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    source.release()
+    digest = b"".join(map(source.digest, [path.name, *sorted(files)]))
+    size = len(data) + sum(map(len, files.values()))
+    return OnnxFile(proto, {name: files[name] for name in referred}, digest, size)
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from rowcall.models import onnx_edits, onnx_file, onnx_graph
 from rowcall.models.contract import Model, Verdict, call, misaligned
 from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
+from rowcall.models.source import Source
 from rowcall.tensors import (
     Signature,
     Tensors,
@@ -49,11 +50,12 @@ class OnnxModel(Model):
     _session: Any
 
     def __init__(
-        self, path: Path, outputs: Sequence[str] | None, independence: str, workers: int | None
+        self, source: Source, outputs: Sequence[str] | None, independence: str, workers: int | None
     ) -> None:
-        file = onnx_file.read(path)
+        file = onnx_file.read(source)
         graph = file.proto.graph
-        self._path, self._size = path, file.size
+        self._path, self._size = source.path, file.size
+        self._recipe = source, outputs
         self.fingerprint = hashlib.sha256(
             file.digest + json.dumps(["onnx", "cpu", outputs]).encode()
         ).hexdigest()
@@ -100,6 +102,10 @@ class OnnxModel(Model):
 
     def close(self) -> None:
         self._session, self._untried = None, True
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """It arrives with the same verdict, and one thread a run: the other process has its own budget."""
+        return OnnxModel, (*self._recipe, "auto", sys.maxsize), {"independence": self.independence}
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"

@@ -35,5 +35,8 @@ class View(Model):
         copy = self.inner.replicate()
         return self if copy is self.inner else View(copy, *self._options)
 
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
     def close(self) -> None:
         self.inner.close()

@@ -38,7 +38,7 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
         _refuse(what, dtype.name, next(odd, array.flat[0]))
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-        if array.size and (lost := _lost(array, converted)).any():
+        if array.size and not _is_plainly_safe(array, dtype) and (lost := _lost(array, converted)).any():
             _refuse(what, dtype.name, array[lost].flat[0])
     return converted
 
@@ -56,6 +56,17 @@ def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[An
             if float(integer) != integer:
                 _refuse(what, dtype.name, integer)
     return array
+
+
+def _is_plainly_safe(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Most arrays are settled by their extremes, with no temporary arrays. NaN fails both comparisons."""
+    if dtype.kind == "f":
+        high = min(float(np.finfo(dtype).max), _EXACT_IN_A_DOUBLE - 1)
+        return bool(-high <= array.min().item() and array.max().item() <= high)
+    if dtype.kind in "iu" and array.dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        return bool(limits.min <= array.min().item() and array.max().item() <= limits.max)
+    return False
 
 
 def _lost(array: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:

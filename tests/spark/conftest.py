@@ -1,0 +1,38 @@
+import os
+import shutil
+import sys
+
+import pytest
+from pyspark.sql import SparkSession
+
+from tests.cluster import standalone
+
+
+@pytest.fixture(scope="session")
+def master(tmp_path_factory):
+    if not shutil.which("java") and not os.environ.get("CI"):
+        pytest.skip("Spark needs Java 17")
+    with standalone(tmp_path_factory.mktemp("cluster"), cores=3) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def spark(master):
+    """Two executors that run one task of two cores each. A core of each worker is left for commands."""
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": False,
+        "spark.ui.showConsoleProgress": False,
+        "spark.log.level": "OFF",
+        "spark.executor.cores": 2,
+        "spark.executor.memory": "768m",
+        "spark.task.cpus": 2,
+        "spark.sql.shuffle.partitions": 4,
+        "spark.scheduler.minRegisteredResourcesRatio": 1.0,
+        "spark.cores.max": 4,
+    }
+    session = SparkSession.builder.master(master).config(map=settings).getOrCreate()
+    yield session
+    session.stop()

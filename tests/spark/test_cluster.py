@@ -1,0 +1,300 @@
+"""On a real cluster. Functions that run on it are defined inside the tests, so that they travel by value."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+
+import numpy as np
+import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyspark.errors import PythonException
+from pyspark.ml.linalg import Vectors
+
+import rowcall
+from rowcall import InvalidInput, ModelError, RowcallError
+from rowcall.errors import BadData
+from tests.graphs import parse
+from tests.test_command import run
+
+pytestmark = pytest.mark.timeout(400)
+
+METRICS = ["accuracy", "f1", "confusion", "log_loss", "roc_auc"]
+
+
+@pytest.fixture(scope="module")
+def table(digits):
+    return pa.table({"id": 2**53 + np.arange(450), "X": list(digits.rows), "label": digits.labels})
+
+
+@pytest.fixture(scope="module")
+def frame(spark, table):
+    return spark.createDataFrame(table)
+
+
+@pytest.fixture(scope="module")
+def parquet(table, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for number, start in enumerate(range(0, 450, 40)):
+        pq.write_table(table[start : start + 40], folder / f"{number}.parquet", row_group_size=15)
+    return folder
+
+
+def doubler(example=((1.0, 1.0),), **options):
+    return rowcall.load(lambda x: 2 * x, example=np.array(example), **options)
+
+
+def jobs_started(spark):
+    return max(spark.sparkContext.statusTracker().getJobIdsForGroup(), default=-1)
+
+
+@pytest.mark.parametrize("partitions", [1, 2, 7, 64])
+def test_results_equal_the_local_jobs(spark, digits, table, frame, parquet, tmp_path, partitions):
+    local = rowcall.evaluate(digits.path, table, label="label", metrics=METRICS)
+    frame = frame.repartition(partitions)
+    for data, options in ((frame, {}), (parquet, {"partitions": partitions})):
+        report = rowcall.spark.evaluate(digits.path, data, label="label", metrics=METRICS, **options)
+        assert (report.rows, report["accuracy"], report["f1"]) == (450, local["accuracy"], local["f1"])
+        np.testing.assert_array_equal(report["confusion"], local["confusion"])
+        assert [report[m] for m in METRICS[3:]] == pytest.approx([local[m] for m in METRICS[3:]], abs=1e-6)
+
+    written = rowcall.spark.predict(digits.path, parquet, to=tmp_path / "out", partitions=partitions)
+    names = sorted(os.listdir(tmp_path / "out"))
+    assert (written, names[0], len(names)) == ((450, 0), "_SUCCESS", partitions + 1)
+    from_files = pa.concat_tables(pq.read_table(tmp_path / "out" / name) for name in names[1:])
+    for result in (from_files, rowcall.spark.predict(digits.path, frame).toArrow().sort_by("id")):
+        assert result.column_names == ["id", "label", "output_label", "output_probability"]
+        assert result["id"].to_pylist() == table["id"].to_pylist()
+        assert result["output_label"].to_pylist() == digits.predicted.tolist()
+        np.testing.assert_allclose(result["output_probability"].to_pylist(), digits.probabilities, atol=1e-5)
+
+
+def test_the_same_outputs_give_the_same_bits_and_the_same_report(spark, tmp_path):
+    random = np.random.default_rng(0)
+    table = pa.table(
+        {"x": random.normal(5e5, 1, 3001), "y": random.normal(1e6, 2, 3001), "g": np.arange(3001) % 3}
+    )
+    model = doubler([1.0])
+
+    def loss(outputs, labels):
+        return np.abs(outputs["output"] - labels) ** 3
+
+    options = {"label": "y", "by": "g", "metrics": ["r2", "mse", loss]}
+    report = rowcall.spark.evaluate(
+        model, spark.createDataFrame(table).repartition(20), report=tmp_path / "r.html", **options
+    )
+    assert report.to_dict() == rowcall.evaluate(model, table, **options).to_dict()
+    assert "partition " in (tmp_path / "r.html").read_text()
+
+
+def test_predict_is_lazy_and_typed_and_a_bad_mapping_starts_no_job(spark, digits, frame):
+    before = jobs_started(spark)
+    assert rowcall.spark.predict(digits.path, frame, keep=[]).dtypes == [
+        ("output_label", "bigint"),
+        ("output_probability", "array<float>"),
+    ]
+    with pytest.raises(InvalidInput, match="nope"):
+        rowcall.spark.predict(digits.path, frame, inputs={"X": "nope"})
+    with pytest.raises(InvalidInput, match="nope"):
+        rowcall.spark.evaluate(digits.path, frame, label="nope")
+    with pytest.raises(InvalidInput, match="namespace"):
+        rowcall.spark.predict(doubler(np.ones((1, 64))), frame, inputs="X", cache="somewhere")
+    assert jobs_started(spark) == before
+
+
+def test_a_model_travels_with_its_external_weights(spark, tmp_path):
+    weights = np.random.default_rng(0).normal(size=(2, 1000)).astype(np.float32)
+    graph = parse("g (float[N,2] x) => (float[N,1000] y) { y = MatMul(x, w) }")
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(graph, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    model = rowcall.load(tmp_path / "m.onnx")
+    shutil.rmtree(tmp_path)
+    (row,) = rowcall.spark.predict(model, spark.createDataFrame([(1.0, 2.0)], "a double, b double")).collect()
+    np.testing.assert_allclose(row.y, [1, 2] @ weights, atol=1e-5)
+
+
+def test_a_model_is_loaded_once_a_worker_spread_over_its_cores_and_freed_by_the_next(spark, tmp_path):
+    class Witness(rowcall.Model):
+        independence, thread_safe = "independent", True
+        specs = tuple(rowcall.TensorSpec(name, str, (None,)) for name in ("pid", "load", "thread"))
+        signature = rowcall.Signature([rowcall.TensorSpec("id", "int64", (None,))], specs)
+
+        def __init__(self, name):
+            self.name = name
+
+        def __setstate__(self, state):
+            self.name, self.load = state["name"], str(uuid.uuid4())
+
+        def run(self, inputs):
+            import threading
+            import time
+
+            time.sleep(0.005)
+            facts = {"pid": os.getpid(), "load": self.load, "thread": threading.get_ident()}
+            return {name: [str(fact)] * len(inputs["id"]) for name, fact in facts.items()}
+
+        def close(self):
+            (tmp_path / f"{self.name}-{os.getpid()}").touch()
+
+    def seen(name):
+        result = rowcall.spark.predict(Witness(name), spark.range(4000, numPartitions=8), keep=[])
+        return set(map(tuple, result.collect()))
+
+    first = seen("first") | seen("first")
+    pids = {pid for pid, _, _ in first}
+    assert len({load for _, load, _ in first}) == len(pids)
+    assert max(sum(pid == each for each, _, _ in first) for pid in pids) == 2
+    reused = pids & {pid for pid, _, _ in seen("second")}
+    assert reused and {f"first-{pid}" for pid in reused} <= set(os.listdir(tmp_path))
+
+
+def test_vectors_odd_names_and_large_nullable_integers(spark):
+    vectors = [
+        Vectors.dense(1, 2, 3),
+        Vectors.sparse(3, {2: 5}),
+        Vectors.sparse(3, {}),
+        None,
+        Vectors.dense(4, 5, 6),
+    ]
+    ids = [2**62 + 1, None, 2**53 + 1, 0, -(2**63)]
+    frame = spark.createDataFrame(list(zip(ids, vectors, strict=True)), ["the.`id", "features"]).coalesce(1)
+    model = doubler([[1.0] * 3])
+    rows = rowcall.spark.predict(
+        model, frame, inputs="features", keep=frame.columns, on_error="keep"
+    ).collect()
+    assert [tuple(row[:2]) for row in rows] == list(zip(ids, vectors, strict=True))
+    assert [row.output for row in rows] == [[2, 4, 6], [0, 0, 10], [0, 0, 0], None, [8, 10, 12]]
+    assert [row.error and row.error[:37] for row in rows] == [None] * 3 + [
+        "partition 0, row 4, column 'features'",
+        None,
+    ]
+
+    model = rowcall.load(
+        lambda x: {"less": x - 1, "u": x.astype(np.uint64), "h": np.float16(x > 0)}, example=[1]
+    )
+    frame = spark.createDataFrame([(2**62 + 1,), (None,), (-1,)], "x long")
+    rows = rowcall.spark.predict(model, frame, on_error="keep").collect()
+    assert [tuple(row[:3]) for row in rows] == [(2**62, 2**62 + 1, 1), (None,) * 3, (-2, 2**64 - 1, 0)]
+
+
+def test_twelve_numbered_columns_empty_partitions_and_a_last_batch_of_one(spark):
+    values = np.arange(5 * 12.0).reshape(5, 12)
+    frame = spark.createDataFrame(values.tolist(), [str(n) for n in range(12)])
+    model = doubler(values)
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 2)
+    try:
+        for data in (frame.coalesce(1), frame.repartition(9)):
+            assert (
+                sorted(row.output for row in rowcall.spark.predict(model, data).collect())
+                == (2 * values).tolist()
+            )
+    finally:
+        spark.conf.unset("spark.sql.execution.arrow.maxRecordsPerBatch")
+
+
+def test_no_rows(digits, frame):
+    for empty in (frame.limit(0), frame.where("id < 0")):
+        assert rowcall.spark.predict(digits.path, empty).collect() == []
+        with pytest.raises(InvalidInput, match="no rows"):
+            rowcall.spark.evaluate(digits.path, empty, label="label")
+
+
+def test_a_failure_in_a_task_is_one_readable_error(spark, digits, frame, parquet, tmp_path):
+    with pytest.raises(BadData, match=r"^partition \d+, row \d+, column 'label': ") as caught:
+        rowcall.spark.evaluate(digits.path, frame.selectExpr("X", "label + 1 as label"), label="label")
+    assert "\n" not in str(caught.value)
+
+    model = rowcall.load(lambda id: id if id.max() < 2**53 + 99 else {}["x"], example=[1])
+    with pytest.raises(ModelError, match=r"\.parquet, row \d+: the model raised KeyError"):
+        rowcall.spark.predict(model, parquet, to=tmp_path / "out")
+    with pytest.raises(pa.ArrowInvalid, match="UNFINISHED"):
+        pq.read_table(tmp_path / "out")
+    with pytest.raises(PythonException, match="the model raised KeyError") as caught:
+        rowcall.spark.predict(model, frame).collect()
+    assert "org.apache" not in str(caught.value)
+
+    assert rowcall.spark.predict(digits.path, parquet, to=tmp_path / "out").rows == 450
+    assert pq.read_table(tmp_path / "out").num_rows == 450
+    for taken in (tmp_path / "out", parquet):
+        with pytest.raises(InvalidInput, match="new or empty folder"):
+            rowcall.spark.predict(digits.path, parquet, to=taken)
+
+
+def test_the_cache_is_a_folder_on_the_executors(spark, tmp_path):
+    def noted(id):
+        with open(tmp_path / "seen", "a") as file:
+            file.write("." * len(id))
+        return -id
+
+    model = rowcall.load(noted, example=[1], independence="independent")
+    for rows, seen in ((100, 100), (130, 30)):
+        (tmp_path / "seen").write_text("")
+        cache = rowcall.Cache(tmp_path / "cache", namespace="noted")
+        result = rowcall.spark.predict(model, spark.range(rows, numPartitions=rows // 30), cache=cache)
+        assert ([row.output for row in result.collect()], len((tmp_path / "seen").read_text())) == (
+            [-n for n in range(rows)],
+            seen,
+        )
+
+
+@pytest.mark.parametrize("job", ["evaluate", "predict"])
+def test_every_row_counts_once_when_an_executor_is_killed(spark, parquet, tmp_path, job):
+    def treacherous(id):
+        if (id == 2**53 + 300).any() and not (tmp_path / "killed").exists():
+            with open(f"/proc/{os.getppid()}/stat") as daemon:
+                executor = int(daemon.read().rpartition(")")[2].split()[1])
+            with open(f"/proc/{executor}/cmdline") as command:
+                assert "CoarseGrainedExecutorBackend" in command.read()
+            (tmp_path / "killed").touch()
+            os.kill(executor, signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return (id - 2**53).astype(float)
+
+    model = rowcall.load(treacherous, example=[2**53], independence="independent")
+    if job == "evaluate":
+        frame = spark.read.parquet(str(parquet)).selectExpr("id", "0.0d as zero").repartition(20)
+        report = rowcall.spark.evaluate(model, frame, label="zero", metrics=["mae"])
+        assert (report.rows, report["mae"]) == (450, 224.5)
+    else:
+        rowcall.spark.predict(model, parquet, to=tmp_path / "out", keep=[], partitions=6)
+        assert pq.read_table(tmp_path / "out")["output"].to_pylist() == list(range(450))
+        assert len(os.listdir(tmp_path / "out")) == 7
+    assert (tmp_path / "killed").exists()
+
+
+def test_the_commands(master, digits, tmp_path):
+    (tmp_path / "m.py").write_text("def f(label):\n    return label + 1\nf.example = [1]\n")
+    result = run("evaluate", digits.path, digits.csv, "--label", "label", "--json", "--spark", master)
+    assert json.loads(result.stdout)["metrics"]["accuracy"] == (digits.predicted == digits.labels).mean()
+    result = run("predict", f"{tmp_path}/m.py:f", digits.csv, "-o", tmp_path / "out.csv", "--spark", master)
+    assert result.returncode == 0, result.stderr
+    assert (
+        (tmp_path / "out.csv/part-00000000.csv")
+        .read_text()
+        .splitlines()[1]
+        .endswith(f",{digits.labels[0] + 1}")
+    )
+
+
+def test_what_is_missing_is_named(master, digits, tmp_path, monkeypatch):
+    arguments = ["evaluate", digits.path, digits.csv, "--label", "label", "--spark", master]
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    monkeypatch.setenv("PYSPARK_PYTHON", str(tmp_path / "bare/bin/python"))
+    monkeypatch.setenv("PYSPARK_DRIVER_PYTHON", sys.executable)
+    result = run(*arguments)
+    assert (result.returncode, "org.apache.spark.api" in result.stderr) == (1, False)
+    assert "the executors need rowcall" in result.stderr.splitlines()[-1]
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    assert "Spark needs Java 17" in run(*arguments).stderr
+
+
+def test_a_model_whose_file_was_overwritten_is_not_sent(spark, digits, frame, tmp_path):
+    model = rowcall.load(shutil.copy(digits.path, tmp_path / "m.onnx"), outputs=["output_label"])
+    (tmp_path / "m.onnx").write_bytes(b"something else")
+    with pytest.raises(RowcallError, match="overwritten"):
+        rowcall.spark.predict(model, frame)
