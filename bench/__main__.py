@@ -3,12 +3,13 @@
 import sys
 from functools import partial
 
-from bench import WORK, cache, endurance, files, serving
+from bench import WORK, cache, endurance, files, serving, spark
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
     "files": files.run,
+    "spark": spark.run,
     "endurance": endurance.run,
     "cache": cache.run,
     "cache-minilm": cache.run_minilm,

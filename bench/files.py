@@ -21,12 +21,7 @@ ROWS, GROUP = 200_000, 10_000
 
 def run():
     print("\nfiles", flush=True)
-    model, small, large = (WORK / name for name in ("fashion.onnx", "fashion.parquet", "fashion-x10.parquet"))
-    if not all(path.exists() for path in (model, small, large)):
-        if not FASHION.is_dir():
-            print(f"  skipped: {FASHION} is missing. On Debian: apt-get install dataset-fashion-mnist")
-            return
-        build(model, {small: ROWS, large: 10 * ROWS})
+    model, small, large = job()
     routes = {name: (name, small) for name in ("rowcall", "pyarrow", "pandas")}
     routes["rowcall, ten times the rows"] = ("rowcall", large)
     rounds = [{name: measure(model, *route) for name, route in routes.items()} for _ in range(ROUNDS)]
@@ -51,6 +46,16 @@ def run():
     for what, name, target in (("seconds", "time", 11), ("memory", "memory", 1.2)):
         growth = over_rowcall("rowcall, ten times the rows", what)
         verdict(f"{name} at ten times the rows", growth, target, at_most=True)
+
+
+def job():
+    """The model, the 200,000 rows, and ten times as many."""
+    model, small, large = (WORK / name for name in ("fashion.onnx", "fashion.parquet", "fashion-x10.parquet"))
+    if not all(path.exists() for path in (model, small, large)):
+        if not FASHION.is_dir():
+            sys.exit(f"{FASHION} is missing. On Debian: apt-get install dataset-fashion-mnist")
+        build(model, {small: ROWS, large: 10 * ROWS})
+    return model, small, large
 
 
 def measure(model, route, data):

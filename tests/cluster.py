@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pyspark
+import pytest
+
+
+def need_java():
+    if not shutil.which("java") and not os.environ.get("CI"):
+        pytest.skip("Spark needs Java 17")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rowcall
+from tests.cluster import need_java
 from tests.serving import command
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +40,11 @@ def test_the_demo_scores_the_example(digits):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_in_the_docs_run(page, tmp_path):
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    if page.name == "spark.md":
+        need_java()
+        monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     with command(ROOT / "examples/digits.onnx") as server:

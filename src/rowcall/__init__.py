@@ -1,4 +1,4 @@
-"""Run a trained model over rows: in a process, behind a port or over files."""
+"""Run a trained model over rows: in a process, behind a port, over files or on Spark."""
 
 import importlib
 import os

@@ -83,6 +83,21 @@ with rowcall.Engine(Spread(), cache=sys.argv[1]) as engine:
     )
 
 
+def test_forking_beside_a_busy_cache_hangs_no_child(tmp_path):
+    code = """
+import os, signal, sys, threading, rowcall
+from tests.cache.worker import *
+engine = rowcall.Engine(Spread(), cache=sys.argv[1])
+busy = threading.Thread(target=ask, args=(engine, 0, 100_000))
+busy.start()
+while busy.is_alive():
+    os.fork() or os._exit(0)
+    os.wait()
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], cwd=root, timeout=100).returncode == 0
+
+
 def test_the_size_is_bounded_and_rows_in_use_stay(tmp_path):
     with JobEngine(Spread(), cache=Cache(tmp_path, max_bytes=4 * MIB)) as engine:
         store = engine._dispatcher._shelves.store
@@ -159,6 +174,9 @@ def test_kill_9_in_the_middle_of_writing(tmp_path, caplog):
         (lambda data: data[: len(data) // 2], "truncated"),
         (lambda data: data[:100], "header"),
         (lambda data: b"", "empty"),
+        (lambda data: data[:44] + b"\x0c" + data[45:], "header"),
+        (lambda data: data[:4188] + b"\x02" + data[4189:], "header"),
+        (lambda data: data[:130] + b"\x01" + data[131:], "header"),
         (lambda data: b"\xa5" * 8192 + data[8192:], "header"),
     ],
 )
@@ -231,6 +249,18 @@ def test_check_finds_garbage_over_inner_pages_and_survives(tmp_path, seed):
     assert session(tmp_path, 0, 3000) == 3000
 
 
+def test_check_finds_garbage_that_only_a_writer_would_meet(tmp_path):
+    for start in range(3):
+        session(tmp_path, 100 * start, 100)
+    (path,) = data_files(tmp_path)
+    data = bytearray(path.read_bytes())
+    for header in (0, 4096):
+        free_root = int.from_bytes(data[header + 80 : header + 88], "little")
+        data[free_root * 4096 : (free_root + 1) * 4096] = b"\xa5" * 4096
+    path.write_bytes(data)
+    assert "is damaged" in run("cache", "check", tmp_path).stdout
+
+
 def test_the_command_serves_counts_and_clears(tmp_path, digits):
     session(tmp_path, 0, 7)
     (tmp_path / "data.mdb").write_text("mine")
@@ -256,5 +286,5 @@ def test_the_command_serves_counts_and_clears(tmp_path, digits):
 def test_a_folder_of_format_1_opens_whole(tmp_path):
     """Made by the first release. It must never be made again: later formats get fixtures of their own."""
     shutil.copytree(Path(__file__).parent / "format_1_folder", tmp_path, dirs_exist_ok=True)
-    assert not upkeep.survey(tmp_path).problems
+    assert not upkeep.survey(tmp_path, thorough=True).problems
     assert ask_everything(tmp_path) == 0

@@ -205,17 +205,72 @@ def test_a_function_needs_a_namespace_and_finds_its_rows_after_a_restart(tmp_pat
             assert engine.stats().rows_computed == computed
 
 
-@pytest.mark.parametrize("on_disk", [True, False])
-def test_models_without_fingerprints_never_share_rows_across_swaps(tmp_path, on_disk):
+@pytest.mark.parametrize("namespace", ["n", None])
+def test_models_without_fingerprints_never_share_rows_across_swaps(tmp_path, namespace):
     first, second = Scaler(2), Scaler(3)
-    with rowcall.Engine(first, cache=Cache(tmp_path, namespace="n") if on_disk else Cache()) as engine:
+    with rowcall.Engine(first, cache=Cache(tmp_path if namespace else None, namespace=namespace)) as engine:
         for model in (second, first, second, first):
+            engine.predict(rows(1))
+            second.factor += 1
             engine.swap(model)
             assert engine.predict(rows(1))["y"][0, 0] == model.factor
-        assert engine.stats().rows_computed == 2
-        first.factor = 5
-        engine.swap(first)
-        assert engine.predict(rows(1))["y"][0, 0] == 5
+        assert engine.stats().rows_computed == (3 if namespace else 5)
+        first.factor = 9
+        for model in (first, second, first):
+            engine.swap(model)
+            assert engine.predict(rows(1))["y"][0, 0] == model.factor
+
+
+def test_a_refitted_objects_method_is_not_answered_from_before(tmp_path):
+    class Estimator:
+        weight = 1
+
+        def predict(self, x):
+            return self.weight * x
+
+    estimator = Estimator()
+    cache = Cache(tmp_path, namespace="n")
+    with rowcall.Engine(rowcall.load(estimator.predict, example=[1]), cache=cache) as engine:
+        engine.predict([1, 1, 50, 900])
+        assert engine.stats().cache_hits == 1  # the probe is not counted
+        estimator.weight = 5
+        engine.swap(rowcall.load(estimator.predict, example=[1]))
+        assert engine.predict([1])["output"] == [5]
+
+
+def test_a_request_that_a_swap_overtakes_is_still_run(monkeypatch):
+    with rowcall.Engine(Scaler(), cache=Cache()) as engine:
+        pool = engine._dispatcher.pool
+        get = pool._shelf.get
+
+        def overtaken(keys):
+            engine.swap(Scaler(10))
+            until(lambda: pool._inner._wake._waiters)
+            return get(keys)
+
+        monkeypatch.setattr(pool._shelf, "get", overtaken)
+        assert engine.predict(rows(1), timeout=WAIT)["y"][0, 0] == 2
+
+
+def test_requests_that_mostly_hit_are_bounded_too():
+    engine, model, _ = occupied(cache=Cache(), max_queue=10)
+    engine.submit(rows(*[0] * 7, 1))
+    with pytest.raises(Overloaded):
+        engine.submit(rows(*[2] * 8))
+    model.gate.set()
+    engine.close()
+
+
+def test_closing_from_a_callback_loses_no_write(tmp_path):
+    engine, model, first = occupied(cache=(cache := Cache(tmp_path, namespace="n")), mode="sequential")
+    engine.submit(rows(1))
+    first.add_done_callback(lambda _: engine.close())
+    model.gate.set()
+    first.result()
+    engine.close()
+    with rowcall.Engine(Scaler(), cache=cache) as engine:
+        engine.predict(rows(0, 1))
+        assert engine.stats().cache_hits == 2
 
 
 def test_a_model_that_is_cheaper_than_its_lookups_is_said_to_be_once(tmp_path, caplog, minilm):

@@ -1,22 +1,20 @@
 import os
-import shutil
 import sys
 
 import pytest
 from pyspark.sql import SparkSession
 
-from tests.cluster import standalone
+from tests.cluster import need_java, standalone
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def master(tmp_path_factory):
-    if not shutil.which("java") and not os.environ.get("CI"):
-        pytest.skip("Spark needs Java 17")
+    need_java()
     with standalone(tmp_path_factory.mktemp("cluster"), cores=3) as url:
         yield url
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def spark(master):
     """Two executors that run one task of two cores each. A core of each worker is left for commands."""
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")

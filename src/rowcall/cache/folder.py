@@ -11,7 +11,8 @@ from pathlib import Path
 import lmdb
 
 from rowcall.cache.entries import Entry
-from rowcall.cache.generation import LOCK_SIZE, NAME, Damaged, Generation, new_name, parse_name
+from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged
+from rowcall.cache.generation import NAME, Generation, new_name, parse_name
 
 log = logging.getLogger("rowcall")
 
@@ -57,7 +58,7 @@ class Folder:
     def __init__(self, path: Path, max_bytes: int | None, on_turn: Callable[[], None]) -> None:
         self.path = path.expanduser().resolve()
         self.writable = True
-        self._max_bytes = max_bytes
+        self._max_bytes = max_bytes  # if None, the folder's own size once that is known
         self._on_turn = on_turn  # called when a generation has begun
         self._generations: list[Generation] = []  # the newest first; replaced, never changed
         self._listed: list[str] = []
@@ -83,6 +84,9 @@ class Folder:
         for age, generation in enumerate(self._current()):
             try:
                 found, size, damaged = generation.get(keys)
+            except DAMAGE as error:
+                self._discard(generation.path.name, error)
+                continue
             except lmdb.Error as error:
                 self.warn("read", f"cannot read {generation.path.name} ({error}): try `rowcall cache check`")
                 continue
@@ -118,6 +122,12 @@ class Folder:
                         raise
                     self._turn(generation)
                     continue
+                except DAMAGE as error:
+                    if not generation.count:
+                        raise
+                    self._discard(generation.path.name, error)
+                    self._turn(generation)
+                    continue
                 too_large += stop - done - len(run)
                 done = stop
         except (OSError, lmdb.Error) as error:
@@ -132,6 +142,12 @@ class Folder:
     def close(self) -> None:
         self._generations = []
         self._on_turn = lambda: None
+
+    def _discard(self, name: str, cause: object) -> None:
+        self.warn("damage", f"has a damaged file, whose rows are computed again: {name}: {cause}")
+        if self.writable:
+            with suppress(OSError):
+                remove(self.path / name)
 
     def _if_full(self) -> str:
         """LMDB reports a write that the disk cut short as an input/output error."""
@@ -153,28 +169,26 @@ class Folder:
 
     def _refresh(self) -> None:
         with self._refreshing:
+            known = {generation.path.name: generation for generation in self._generations}
             generations, names = [], generation_names(self.path)
-            for name in list(names):
+            for name in names:
                 try:
-                    generations.append(Generation.open(self.path / name, writable=self.writable))
-                except Damaged as damage:
-                    self.warn(
-                        "damage", f"has a damaged file, whose rows are computed again: {name}: {damage}"
+                    generations.append(
+                        known.get(name) or Generation(self.path / name, writable=self.writable)
                     )
-                    if self.writable:
-                        remove(self.path / name)
-                        names.remove(name)
+                except Damaged as damage:
+                    self._discard(name, damage)
                 except (OSError, lmdb.Error) as error:
                     self.warn("write", f"cannot open {name} ({error}): its rows are computed again")
             turned = bool(self._generations) and generations[:1] != self._generations[:1]
             self._generations, self._listed = generations, names
+            if generations and self._max_bytes is None:
+                self._max_bytes = GENERATIONS * (generations[0].capacity + LOCK_SIZE)
         if turned:
             self._on_turn()
 
     def _size(self) -> int:
-        """Without a size of its own, an engine keeps the folder's."""
-        known = (GENERATIONS * (generation.capacity + LOCK_SIZE) for generation in self._generations)
-        return self._max_bytes or next(known, DEFAULT_SIZE)
+        return self._max_bytes or DEFAULT_SIZE
 
     def _most_size(self, generations: list[Generation]) -> int:
         """Only the newest still grows."""
@@ -198,13 +212,13 @@ class Folder:
                 return
             share = self._size() // GENERATIONS
             room, number = self._size() - share, 0
-            for age, name in enumerate(self._listed):
+            for age, name in enumerate(generation_names(self.path)):
                 number, room = max(number, parse_name(name)[0]), room - _size_of(self.path / name)
                 if room < 0 or age >= GENERATIONS - 1:
                     remove(self.path / name)
             path = self.path / new_name(number + 1, (share - LOCK_SIZE) // _PAGE * _PAGE)
             try:
-                Generation.open(path, writable=True, new=True)
+                Generation(path, writable=True, new=True)
             except (OSError, lmdb.Error):
                 remove(path)
                 raise

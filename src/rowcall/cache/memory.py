@@ -5,14 +5,15 @@ from itertools import islice
 
 from rowcall.cache.entries import Entry
 
-_OVERHEAD = 320  # bytes of Python objects around an entry of one output, its key and its slot
-_FIELD_OVERHEAD = 64
+_OVERHEAD = 256  # bytes of Python objects around an entry, its key and its slot
+_FIELD_OVERHEAD = 64  # and around each output and each string in it
 
 
 def weight(entries: dict[bytes, Entry], payload: int) -> int:
     """Roughly the memory that entries take, given the size of their values."""
-    fields = len(next(iter(entries.values()), ())) - 2
-    return payload + len(entries) * (_OVERHEAD + _FIELD_OVERHEAD * fields)
+    outputs = next(iter(entries.values()), ())[1:]
+    objects = sum(1 + (len(output) if isinstance(output, tuple | list) else 0) for output in outputs)
+    return payload + len(entries) * (_OVERHEAD + _FIELD_OVERHEAD * objects)
 
 
 class Memory:

@@ -12,8 +12,9 @@ from pathlib import Path
 import lmdb
 
 from rowcall.cache.entries import unpack
+from rowcall.cache.environment import Damaged
 from rowcall.cache.folder import generation_names, guarded, remove
-from rowcall.cache.generation import NAME, Damaged, Generation, is_intact
+from rowcall.cache.generation import NAME, Generation, is_intact
 from rowcall.errors import InvalidInput, RowcallError
 
 
@@ -28,7 +29,8 @@ class Survey:
     disk: int = 0
 
 
-def survey(folder: Path) -> Survey:
+def survey(folder: Path, *, thorough: bool = False) -> Survey:
+    """`thorough` also verifies the pages that no row leads to."""
     folder = _existing(folder)
     total, sound = Survey(), list[str]()
     for name in generation_names(folder):
@@ -36,7 +38,16 @@ def survey(folder: Path) -> Survey:
             size = (folder / name).stat().st_size
         except FileNotFoundError:  # evicted meanwhile
             continue
-        command = [sys.executable, "-P", "-m", "rowcall.cache.upkeep", str(folder), name, *sound]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "rowcall.cache.upkeep",
+            str(folder),
+            "1" * thorough,
+            name,
+            *sound,
+        ]
         try:
             # Garbage can also send LMDB round in circles.
             child = subprocess.run(command, capture_output=True, text=True, timeout=60 + size / 1e6)
@@ -85,7 +96,7 @@ def _existing(folder: Path) -> Path:
 def _open(folder: Path, names: list[str]) -> list[Generation | None]:
     def each(writable: bool) -> list[Generation | None]:
         paths = (folder / name for name in names)
-        return [Generation.open(path, writable=writable) if path.exists() else None for path in paths]
+        return [Generation(path, writable=writable) if path.exists() else None for path in paths]
 
     if not os.access(folder, os.W_OK):
         return each(False)
@@ -117,13 +128,15 @@ def _read(generation: Generation, newer: list[Generation], result: Survey) -> No
         raise Damaged(f"only {count:,} of its {expected:,} entries can be reached")
 
 
-def _child(folder: str, name: str, *newer: str) -> None:
+def _child(folder: str, thorough: str, name: str, *newer: str) -> None:
     result = Survey()
     try:
         generation, *others = _open(Path(folder), [name, *newer])
         try:
             if generation is not None:
                 _read(generation, [other for other in others if other], result)
+                if thorough and (flaws := generation.flaws()):
+                    raise Damaged(flaws[0])
         except (lmdb.Error, MemoryError, OverflowError) as error:
             raise Damaged(f"{type(error).__name__}: {error}") from None
     except Damaged as damage:

@@ -92,12 +92,16 @@ class Writer:
             used, self._used = self._used, {}
             labels = list(self._labels.items())
             self._changed.notify_all()
+        lost = self._put(self.writing, labels)
+        # Second, since the new rows may have pushed these toward eviction, or out.
         for key in self._folder.fresh(list(used)):
             del used[key]
-        entries = used | self.writing
-        lost = self._folder.put([(key, seal(key, entries[key])) for key in sorted(entries)], labels)
+        self._put(used, labels)
         with self._changed:
             self.writing = {}
             self.dropped += lost
             self._changed.notify_all()
         return True
+
+    def _put(self, entries: dict[bytes, Entry], labels: list[tuple[bytes, bytes]]) -> int:
+        return self._folder.put([(key, seal(key, entries[key])) for key in sorted(entries)], labels)

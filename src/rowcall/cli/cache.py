@@ -47,11 +47,13 @@ def check(
     """Read every row, in a child process, and report damage."""
     from rowcall.cache import upkeep
 
-    found = upkeep.survey(folder)
+    found = upkeep.survey(folder, thorough=True)
     for name, problem in found.problems.items():
         print(f"{name} is damaged: {problem}")
     if not found.problems:
-        print(f"No damage in {sum(found.rows.values()):,} rows.")
+        print(
+            f"No damage in {sum(found.rows.values()):,} rows." if found.disk else f"{folder} holds no cache."
+        )
     elif repair:
         print(f"Removed the damaged files: {upkeep.clear(folder, list(found.problems)):,} bytes.")
     else:

@@ -31,7 +31,8 @@ class _Lookup:
     flights: set["_Flight"] = field(default_factory=set)  # those that it still waits for
     landed: list[dict[bytes, Entry]] = field(default_factory=list)
     computed: int = 0  # rows that were run on its behalf
-    follows: bool = False  # whether it has a place among those who wait for others' rows
+    charged: bool = False  # whether it has a place among those who hold more rows than they queued
+    burned: bool = False  # a flight that it waited for failed, so it joins and offers no other
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +53,7 @@ class Cached(Pool):
         self.drained = inner.drained
         self._inner, self._shelf = inner, shelf
         self._inplace = options.mode == "inplace"
-        self._followers = Capacity(options.max_queue)
+        self._capacity = Capacity(options.max_queue)
         self._lookups: set[_Lookup] = set()
         self._flying: dict[bytes, _Flight] = {}
         self._landings = 0
@@ -123,16 +124,18 @@ class Cached(Pool):
             if landings != self._landings and (late := self._shelf.store.recent(list(missing))):
                 lookup.landed.append(late)  # they landed after the lookup, and fly no more
                 missing = {key: row for key, row in missing.items() if key not in late}
-            flights = {self._flying[key] for key in missing.keys() & self._flying.keys()}
-            if flights and not lookup.follows:
-                self._followers.reserve(request, accepted)
-                lookup.follows = True
-            if rest := {key: row for key, row in missing.items() if key not in self._flying}:
+            flying = {} if lookup.burned else self._flying
+            flights = {flying[key] for key in missing.keys() & flying.keys()}
+            rest = {key: row for key, row in missing.items() if key not in flying}
+            everything = len(rest) == len(lookup.keys)
+            if not everything and not lookup.charged:
+                self._capacity.reserve(request, accepted)
+                lookup.charged = True
+            if rest:
                 own = _Flight(lookup, list(rest), set())
-                everything = len(rest) == len(lookup.keys)
                 inputs = request.inputs if everything else take_rows(request.inputs, list(rest.values()))
                 inner = self._board(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
-                self._flying.update(dict.fromkeys(rest, own))
+                flying.update(dict.fromkeys(rest, own))
                 flights.add(own)
             for flight in flights:
                 flight.waiters.add(lookup)
@@ -166,7 +169,7 @@ class Cached(Pool):
                 flight.waiters.discard(flight.owner)  # who is told by the exception
             inner.fail(error)
             raise
-        if accepted:
+        if accepted or self._retired:  # nobody else will: after a swap, the caller wakes the new pool
             self._inner.dispatch()
 
     def _land(self, flight: _Flight, inner: Request) -> None:
@@ -181,11 +184,13 @@ class Cached(Pool):
         with self._lock:
             self._landings += 1
             for key in flight.keys:
-                del self._flying[key]
+                if self._flying.get(key) is flight:
+                    del self._flying[key]
             waiters, flight.waiters, ready = flight.waiters, set(), []
             flight.request = None
-            owner.computed += inner.rows if error is None else 0
+            owner.computed += inner.rows if error is None and flight.keys else 0
             for lookup in waiters:
+                lookup.burned |= error is not None
                 lookup.landed.append(entries)
                 lookup.flights.discard(flight)
                 ready += [] if lookup.flights else [lookup]
@@ -235,8 +240,8 @@ class Cached(Pool):
                 return
             self._lookups.remove(lookup)
             lookup.request.withdraw = None
-            if lookup.follows:
-                self._followers.release(lookup.request.rows, lookup.request.size)
+            if lookup.charged:
+                self._capacity.release(lookup.request.rows, lookup.request.size)
             unwanted: list[Request | None] = []
             for flight in lookup.flights:
                 if lookup in flight.waiters:

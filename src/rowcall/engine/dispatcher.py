@@ -120,13 +120,14 @@ class Dispatcher:
             pools = self._pools
         for pool in pools:
             pool.retire()
+        if threading.current_thread().name == "rowcall-worker":  # from a callback, it would wait for itself
+            threading.Thread(target=self.close, args=(timeout,), daemon=True).start()
+            return
         deadline = None if timeout is None else monotonic() + timeout
-        # A worker that closes the engine from a callback would wait for itself.
-        if threading.current_thread().name != "rowcall-worker":
-            for pool in pools:
-                if not pool.drained.wait(None if deadline is None else deadline - monotonic()):
-                    pool.abandon()
-                    self._pools = [other for other in self._pools if other is not pool]
+        for pool in pools:
+            if not pool.drained.wait(None if deadline is None else deadline - monotonic()):
+                pool.abandon()
+                self._pools = [other for other in self._pools if other is not pool]
         self._deadlines.close()
         self._close_cache(timeout)
 

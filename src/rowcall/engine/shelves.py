@@ -1,10 +1,9 @@
 """Which part of a cache is whose. Two models must never share one."""
 
+import inspect
 import logging
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from rowcall.cache import Cache
 from rowcall.cache.entries import Entry, model_id
@@ -56,7 +55,7 @@ class Shelves:
     def __init__(self, settings: Cache, *, patient: bool) -> None:
         self.store = Store(settings, patient=patient)
         self._namespace_taken = False
-        self._anonymous: WeakKeyDictionary[object, tuple[str | None, bool]] = WeakKeyDictionary()
+        self._named: object = None  # the model that the namespace stands for
 
     def shelf_for(self, model: Model, serving: Model | None) -> Shelf:
         namespace, name, on_disk = self.store.settings.namespace, model.fingerprint, True
@@ -70,21 +69,25 @@ class Shelves:
     def _name_for(self, model: Model, serving: Model | None) -> tuple[str | None, bool]:
         settings, own = self.store.settings, users_object(model)
         require_identity(model, settings)
-        # Swapping a model in for itself says that it has changed.
-        if serving is None or own is not users_object(serving):
-            with suppress(KeyError, TypeError):
-                return self._anonymous[own]
-        if self._namespace_taken and settings.folder is not None:
+        if not self._namespace_taken:
+            self._namespace_taken, self._named = True, own if settings.namespace else None
+            return None, True
+        if _is_same(own, self._named):
+            if serving is None or not _is_same(own, users_object(serving)):
+                return None, True
+            self._named = None  # swapping a model in for itself says that it has changed
+        if settings.folder is not None:
             log.warning(
                 "%r is cached only in memory: it has no fingerprint, and the namespace %r stands for the "
                 "model before it. Set its `fingerprint` to keep its rows on disk.",
                 *(model, settings.namespace),
             )
-        name = (secrets.token_hex(16), False) if self._namespace_taken else (None, True)
-        self._namespace_taken = True
-        with suppress(TypeError):  # it cannot be hashed, and so is not known again
-            self._anonymous[own] = name
-        return name
+        return secrets.token_hex(16), False
+
+
+def _is_same(a: object, b: object) -> bool:
+    """A bound method is a new object each time it is looked up."""
+    return a is b or (inspect.ismethod(a) and a == b)
 
 
 def require_identity(model: Model, settings: Cache) -> None:

@@ -1,0 +1,133 @@
+"""Opening an LMDB file without being killed by it: once in a process, header checked, and safe to fork."""
+
+import os
+import struct
+import threading
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import lmdb
+
+LOCK_SIZE = 16_384  # LMDB's table of readers: 254 at once
+DAMAGE = (
+    lmdb.InvalidError,
+    lmdb.CorruptedError,
+    lmdb.VersionMismatchError,
+    lmdb.PageNotFoundError,
+    lmdb.CursorFullError,
+)
+
+# From each of the two header pages: the magic number and the page size; the flags and the root of the tree
+# of free pages, then of the main tree; and the last page in use.
+_HEADER = struct.Struct("=16xI20xIH34xq4xH34xqQ")
+_MAGIC, _FREE_FLAGS = 0xBEEFC0DE, 0x4008  # integer keys, in a file that is not in a folder of its own
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Environment:
+    """A transaction is made under `reading` or `writing`, so that a fork can wait for it to end."""
+
+    handle: lmdb.Environment
+    users: int = 0
+    reading: threading.Lock = field(default_factory=threading.Lock)
+    writing: threading.Lock = field(default_factory=threading.Lock)
+
+
+_open: dict[Path, Environment] = {}
+_opening = threading.RLock()  # the collector may let go of a user on a thread that holds it
+_held_for_fork: list[threading.Lock] = []
+_left_by_fork: list[Environment] = []
+
+
+def acquire(user: object, path: Path, capacity: int, *, writable: bool, new: bool) -> Environment:
+    """The file's one environment in this process, open for as long as some `user` lives."""
+    with _opening:
+        environment = _open.get(path) or Environment(_opened(path, capacity, writable, new))
+        environment.users += 1
+        _open[path] = environment
+    weakref.finalize(user, _release, path, environment).atexit = False
+    return environment
+
+
+def _release(path: Path, environment: Environment) -> None:
+    with _opening:
+        environment.users -= 1
+        if not environment.users and _open.get(path) is environment:
+            del _open[path]
+            environment.handle.close()
+
+
+def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Environment:
+    if not new:
+        _check_header(path)
+    lock = Path(f"{path}-lock")
+    if writable and (not lock.exists() or lock.stat().st_size < LOCK_SIZE):
+        # LMDB maps this file. Were it sparse, the first touch on a full disk would kill the process.
+        with lock.open("ab") as file:
+            file.write(bytes(LOCK_SIZE - file.tell()))
+    try:
+        return lmdb.open(
+            str(path),
+            map_size=capacity,
+            subdir=False,
+            readonly=not writable,
+            lock=writable,
+            metasync=False,  # a power cut may lose the last commit, but leaves the file whole
+            readahead=False,
+            mode=0o666,
+            lib_version=0,
+        )
+    except DAMAGE as error:
+        raise Damaged(f"its header is bad ({str(error).rpartition(': ')[2]})") from None
+
+
+def _check_header(path: Path) -> None:
+    """LMDB believes these fields, and reading a mapped page beyond the file's end kills the process."""
+    with path.open("rb", buffering=0) as file:
+        page_size = 0
+        for _ in range(2):
+            data = os.pread(file.fileno(), _HEADER.size, page_size)
+            if len(data) < _HEADER.size:
+                raise Damaged("its header is cut short" if data or page_size else "it is empty")
+            magic, its_size, free_flags, free_root, flags, root, last = _HEADER.unpack(data)
+            if (
+                (magic, free_flags, flags, its_size.bit_count()) != (_MAGIC, _FREE_FLAGS, 0, 1)
+                or page_size not in (0, its_size)
+                or not all(page == -1 or 2 <= page <= last for page in (free_root, root))
+            ):
+                raise Damaged("its header is bad")
+            page_size = its_size
+            # The size is read last: a writer makes the file longer before its header says so.
+            if (size := os.fstat(file.fileno()).st_size) < (last + 1) * page_size:
+                raise Damaged(f"it is truncated to {size:,} of {(last + 1) * page_size:,} bytes")
+
+
+def _before_fork() -> None:
+    _opening.acquire()
+    locks = [lock for each in list(_open.values()) for lock in (each.writing, each.reading)]
+    _held_for_fork.extend(lock for lock in locks if lock.acquire(timeout=2))
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+    _opening.release()
+
+
+def _in_child() -> None:
+    """A child must not use its parent's environments, and can open their files only once they are closed."""
+    _after_fork()
+    while _open:
+        environment = _open.popitem()[1]
+        if environment.reading.locked() or environment.writing.locked():
+            _left_by_fork.append(environment)  # closing would wait for a thread that is not here
+        else:
+            environment.handle.close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
