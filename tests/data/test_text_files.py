@@ -151,7 +151,7 @@ def test_bad_rows_are_reported_by_their_row_in_the_file_and_the_rest_go_on(read)
         "row 7, column 'a': expected a value, got none",
         "row 8: expected 3 fields, got 4: '7,8,y,z'",
     ]
-    assert [row["note"] for row in found["kept"]] == ["two\nlines", "x", None, "only a note", None, None]
+    assert [row["note"] for row in found["kept"]] == ["two\nlines", "x", None, "only a note", "y", None]
 
 
 def test_text_becomes_integers_exactly_or_not_at_all(read):
@@ -180,7 +180,7 @@ def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
     for module in (delimited, jsonlines):
         monkeypatch.setattr(module, "BATCH_BYTES", 1 << 15)
     monkeypatch.setattr(cells, "parse_cell", None)
-    monkeypatch.setattr(jsonlines, "_record", None)
+    monkeypatch.setattr(jsonlines, "_column", None)
     assert read(head + line * 30_000 + last, name)["x"] == [[1, 2]] * 30_000 + [[1.5, 2]]
 
 
@@ -247,3 +247,91 @@ def test_true_among_decimals_passes_through_as_true(read):
 def test_json_that_is_not_one_object_a_line(read, text):
     with pytest.raises(InvalidInput, match="expected JSON Lines"):
         read(text, "rows.json")
+
+
+@pytest.mark.parametrize("inputs", [None, "a,b"])
+def test_a_decimal_comma_is_not_borrowed_from_another_column(read, inputs):
+    text = 'tags,a,b\n"3,7",1.250,2.125\nx,3.500,4.750\ny,1,2\n'
+    values = [[1.25, 2.125], [3.5, 4.75], [1, 2]]
+    assert read(text, inputs=inputs)["x"] == values
+    late = 'tags,a,b\n"3,7",1,1\n' + "x,2,2\n" * 300 + "x,2.125,2\n"
+    assert read(late, inputs=inputs)["x"][-1] == [2.125, 2]
+    tabs = "tags\ta\tb\n3,7\t1.250\t2.125\nx\t3.500\t4.750\ny\t1\t2\n"
+    assert "--decimal" in read(tabs, inputs=inputs)["errors"][0]
+    assert read(tabs, inputs=inputs, decimal=".")["x"] == values
+
+
+def test_a_decimal_point_is_not_borrowed_between_semicolons(read):
+    text = "Monat;Preis;Menge\n01.2024;1.250;2\n02.2024;950;4\n"
+    assert "--decimal" in read(text, inputs="Preis,Menge")["errors"][0]
+    assert read(text, inputs="Preis,Menge", decimal=",")["x"] == [[1250, 2], [950, 4]]
+
+
+@pytest.mark.parametrize("cell", ["NA", "", "5%", "$5", "5 kg"])
+def test_an_id_does_not_stand_in_for_a_feature_that_is_not_plain_numbers(read, cell):
+    with pytest.raises(InvalidInput, match=r"'a' may be meant too.*--input"):
+        read("id,a,b\n" + f"7,{cell},2\n" * 250 + "7,1,2\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options"),
+    [
+        ("Report,Q1 2024,\n,,\nid,a,b\nx,1.5,2\ny,-3.25,4000\n", "--header-row 3", {"header_row": 3}),
+        ("Report,Q1\n\na,b\n1.5,2\n-3.25,4000\n", "--header-row 3", {"header_row": 3}),
+        ("1.5e0 2e0\n-3.25e0 4e3\n", "--delimiter ' '", {"delimiter": " ", "header_row": 0}),
+        ('n, a, b\n "x", 1.5, 2\n "y", -3.25, 4000\n', "a space stands.*--no-quotes", {"quotes": False}),
+    ],
+)
+def test_more_layouts_that_need_an_option(read, text, message, options):
+    with pytest.raises(InvalidInput, match=message):
+        read(text)
+    assert read(text, **options)["x"] == VALUES
+
+
+def test_one_column_with_decimal_commas(read):
+    with pytest.raises(InvalidInput, match="--delimiter ';' and --decimal"):
+        read("a\n1,5\n3,25\n", shape=[None])
+    assert read("a\n1,5\n3,25\n", shape=[None], delimiter=";", decimal=",")["x"] == [1.5, 3.25]
+
+
+@pytest.mark.parametrize("first", ["Adelie,Torg,NA,3.5", "Adelie,Torg,?,?"])
+def test_a_missing_value_is_not_a_name(read, first):
+    with pytest.raises(InvalidInput, match="--header-row 0"):
+        read(first + "\nAdelie,Torg,1.5,2\nGentoo,Biscoe,2.5,2\n")
+
+
+def test_rows_that_are_not_read_as_data_get_a_notice(read, caplog):
+    assert read("0,1\n1.5,2\n,\n,\n-3.25,4000\n")["x"] == VALUES
+    assert "give --header-row 0" in caplog.text
+    assert "rows without any value, skipped: 2" in caplog.text
+    caplog.clear()
+    read(CLEAN)
+    assert not caplog.text
+
+
+def test_a_row_may_lack_the_trailing_delimiter_and_a_short_one_keeps_its_cells(read):
+    found = read("n,a,b\nw,1,2,\nx,3,4\nshort,5\ny,6,7,\nz,8,9,\n")
+    assert found["x"] == [[1, 2], [3, 4], [6, 7], [8, 9]]
+    assert [error[:5] for error in found["errors"]] == ["row 4"]
+    assert [row["n"] for row in found["kept"]] == ["w", "x", "short", "y", "z"]
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+@pytest.mark.parametrize("first", ['{"b":9}', '{"b":9}\n{"a":9}', '{oops\n{"b":9,"s":"x","t":"y"}'])
+def test_json_keys_keep_their_order_when_the_first_lines_lack_some(read, monkeypatch, block, first):
+    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    assert read(first + '\n{"a":1.5,"b":2}\n{"a":-3.25,"b":4000}\n', "rows.jsonl")["x"] == VALUES
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_large_integers_in_nested_json_are_not_rounded(read, monkeypatch, block):
+    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    fine = {"id": 2**53 + 1, "score": 0.5}
+    first = {"hash": {"k": 2**64 - 1}, "list": [2**53 + 1, 0.5], "late": [2**53 + 1]}
+    text = json.dumps({"x": [1, 2], "fine": fine, **first}) + '\n{"x":[1,2],"late":[0.5]}\n'
+    kept = read(text, "rows.jsonl")["kept"][0]
+    assert kept == {"fine": fine} | {name: json.dumps(value) for name, value in first.items()}
+
+
+def test_a_date_with_points_is_no_amount(read):
+    assert read("d;a;b\n01.02.2020;1,5;2\n")["x"] == [[1.5, 2]]

@@ -98,11 +98,9 @@ def as_table(data: object) -> pa.Table:
                 lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in columns.items())
                 raise ValueError(f"expected the same number of rows in every column, got {lengths}")
             return pa.table(columns)
-        table = pa.table(data)
+        return pa.table(data)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise InvalidInput(f"data: {'; '.join(map(str, error.args))}") from None
-    # What is left of a data frame's nameless index after filtering or shuffling is not one of its columns.
-    return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 
 
 def _column(values: Any) -> pa.Array | pa.ChunkedArray:

@@ -20,7 +20,7 @@ class Batch:
     source: str = "the data"
     #: The number of the first row, or of each row. They count from 1, in a text file as an editor would.
     numbers: int | Array = 1
-    #: Rows that could not be read, by position. Their columns are null.
+    #: Rows that could not be read, by position. Their columns hold what could be, or null.
     problems: Mapping[int, str] = field(default_factory=dict)
     #: The fraction of the source that has been read once this batch has.
     done: float = 1.0

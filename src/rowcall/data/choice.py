@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rowcall.data.arrays import element, is_bytes, is_number, is_text
 from rowcall.data.cells import fitted
+from rowcall.data.frames import place_of
 from rowcall.data.names import Names, Selector, some
 from rowcall.data.numerals import holds
 from rowcall.errors import BadData, InvalidInput
@@ -90,7 +91,9 @@ def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None
 
 
 def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool) -> Columns:
-    free = [field for field in schema if field.name not in label and not _INDEX.fullmatch(field.name)]
+    free = [
+        f for f in schema if f.name not in label and not _INDEX.fullmatch(f.name) and place_of(f) != "index"
+    ]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(holds(field) == "nothing" for field in schema):
         usable = free
@@ -107,7 +110,8 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
     if spec.is_string and None in (row_shape(spec) or (None,) * (spec.shape is None)):
         # A free axis would take a title and a review as one row of two strings, which nobody means.
         fits = [option for option in fits if len(option) == 1]
-    if alone and len(fits) == 1:
+    doubt = _doubt(free, scalars, spec) if fits and not blank and set(fits[0]) <= set(scalars) else None
+    if alone and len(fits) == 1 and not doubt:
         return fits[0]
     if blank:
         raise BadData(f"expected rows below the header, got no values; the columns are {some(schema.names)}")
@@ -119,6 +123,7 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
         reason = "no column has its name"
     elif fits:
         reason = "it could take " + " or ".join(f"[{some(option)}]" for option in fits)
+        reason += f", but {doubt}" if doubt else ""
     else:
         reason = f"the data has {len(usable)} {kind} column{'s' * (len(usable) != 1)}"
         reason += f" besides the label: {some([f.name for f in usable])}" if label and usable else ""
@@ -130,6 +135,17 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
         f"cannot tell which columns feed the input {spec}: {reason}. The columns are {some(schema.names)}. "
         f"Name the input's columns, as in --input {example}{hint}"
     )
+
+
+def _doubt(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:
+    """Why columns whose number fits may do so by chance, with an id in place of a feature, say."""
+    if empty := [field.name for field in free if holds(field) == "nothing" or field.type == pa.null()]:
+        return f"{some(empty)} may be meant too, with no values in the first rows"
+    if not spec.is_string and (amounts := [field.name for field in free if holds(field) == "amounts"]):
+        return f"{some(amounts)} may be meant too, with units or signs that would have to be removed"
+    if len(taken) > 1 and (folders := [f.name for f in free if f.name in taken and place_of(f) == "folder"]):
+        return f"the folder names do not say where {some(folders)} stands among them"
+    return None
 
 
 def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:

@@ -11,16 +11,16 @@ from typing import Any, TypedDict
 
 import pyarrow as pa
 
-from rowcall.data.arrays import as_table
 from rowcall.data.batch import Batch
 from rowcall.data.columnar import arrow_batches, arrow_schema, parquet_batches, parquet_schema, row_groups
 from rowcall.data.delimited import CsvReader
 from rowcall.data.files import FORMATS, File, find_files
+from rowcall.data.frames import from_place, table_of, with_index_marked
 from rowcall.data.jsonlines import jsonl_batches, jsonl_schema
 from rowcall.data.layout import Dialect
 from rowcall.data.names import Names, some
 from rowcall.data.npy import numpy_batches, numpy_schema
-from rowcall.data.numerals import holds, widened
+from rowcall.data.numerals import holds, text_field, widened
 from rowcall.data.readahead import in_order
 from rowcall.errors import BadData, InvalidInput
 from rowcall.host import usable_cpus
@@ -145,8 +145,8 @@ class DataSet:
             self.files = [file for location in locations for file in find_files(location, format)]
             self.schema = self._survey(dialect)
         else:
-            self.name, self._table = "the data", as_table(data)
-            self.schema = self._table.schema.remove_metadata()
+            self.name, self._table = "the data", table_of(data)
+            self.schema = with_index_marked(self._table.schema)
             _check_distinct(self.schema.names, self.name)
         if not self.schema.names:
             raise BadData(f"{self.name} is empty: it has no columns")
@@ -186,8 +186,8 @@ class DataSet:
                 continue
             self._whole.append(replace(part, schema=schema) if file.format == "jsonl" else part)
             if not settled:
-                fields = {field.name: field for field in schema}
-                fields |= {key: pa.field(key, pa.string()) for key in file.partition if key not in fields}
+                fields = {field.name: field for field in with_index_marked(schema)}
+                fields |= {key: self._folder_field(key) for key in file.partition if key not in fields}
                 # A file that is only a header cannot tell which columns are numbers, so the next is asked.
                 known, settled = Names(list(fields)), any(holds(field) != "nothing" for field in schema)
             for field in schema:
@@ -196,6 +196,9 @@ class DataSet:
         columns = tuple(fields)
         self._whole = [replace(part, columns=columns) for part in self._whole]
         return pa.schema(fields.values())
+
+    def _folder_field(self, key: str) -> pa.Field:
+        return from_place(text_field(key, [file.partition.get(key) or "" for file in self.files]), "folder")
 
     def _read_table(self, names: list[str]) -> Generator[Batch, None, None]:
         assert self._table is not None

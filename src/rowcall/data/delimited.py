@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File
-from rowcall.data.layout import Dialect, Layout, find_layout
+from rowcall.data.layout import Dialect, Layout, find_layout, split_rows
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array
 
@@ -39,16 +39,14 @@ class CsvReader:
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         layout = self._layout
-        if layout.title:
-            log.warning(
-                "%s: the header is row %d, below %r", self._file.name, layout.header_row, layout.title
-            )
-        rest, number, done = b"", 1, 0.0
+        if layout.notice:
+            log.warning("%s: %s", self._file.name, layout.notice)
+        rest, number, done, blank = b"", 1, 0.0, 0
         # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
         # read. The last line may lack its line end.
         for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
             if not chunk and not rest:
-                return
+                break
             chunk = chunk or b"\n"
             block = rest + chunk if done else chunk.removeprefix(codecs.BOM_UTF8)
             done = fraction
@@ -57,7 +55,7 @@ class CsvReader:
             end = self._whole_rows(block)
             if end:
                 batch, count = self._parse(memoryview(block)[:end], number, names, done)
-                number += count
+                number, blank = number + count, blank + count - len(batch)
                 yield batch
             if len(rest := block[end:]) > _LONGEST_ROW:
                 break
@@ -66,6 +64,9 @@ class CsvReader:
                 f"{self._file.name}, row {number}: a cell starts with a quote and does not end with one. "
                 "Give --no-quotes if quotes are ordinary text in this file"
             )
+        if blank:
+            # pandas writes a row whose values are all missing in just this way.
+            log.warning("%s: rows without any value, skipped: %s", self._file.name, f"{blank:,}")
 
     def _whole_rows(self, block: bytes) -> int:
         if (not self._quotes or b'"' not in block) and (end := block.rfind(b"\n") + 1):
@@ -102,12 +103,21 @@ class CsvReader:
         columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
         count = table.num_rows + len(uneven)
         places = np.delete(np.arange(count), [row.number - 1 for row in uneven])
-        blank = self._layout.delimiter + ' \t"'
-        problems = {
-            row.number - 1: f"expected {width} fields, got {row.actual_columns}: {row.text[:60]!r}"
-            for row in uneven
-            if row.text.strip(blank)
-        }
+        problems = {}
+        if uneven:
+            blank = self._layout.delimiter + ' \t"'
+            uneven = [row for row in uneven if row.text.strip(blank)]
+            problems = {
+                row.number - 1: f"expected {width} fields, got {row.actual_columns}: {row.text[:60]!r}"
+                for row in uneven
+                if not named <= row.actual_columns < width
+            }
+            cells = [self._cells(row.text) for row in uneven]
+            columns = [
+                pa.concat_arrays([column, pa.array([row[i] or None for row in cells], pa.string())])
+                for i, column in enumerate(columns)
+            ]
+            places = np.concatenate([places, np.array([row.number - 1 for row in uneven], int)])
         if width > named:
             for place in places[~_blank(columns[named:])].tolist():
                 problems[place] = f"expected {named} fields, got a value beyond the last named column"
@@ -116,7 +126,7 @@ class CsvReader:
         indices = [self.schema.get_field_index(name) for name in names]
         schema = pa.schema([self.schema.field(i) for i in indices])
         rows = pa.RecordBatch.from_arrays([columns[i] for i in indices], schema=schema)
-        if not uneven and not problems and filled.all():
+        if table.num_rows == count and not problems and filled.all():
             return Batch(rows, self._file.name, first, done=done), count
         origin = np.full(count, -1)
         origin[places] = np.arange(len(places))
@@ -124,6 +134,11 @@ class CsvReader:
         rows = rows.take(pa.array(origin[kept], mask=origin[kept] < 0))
         problems = {int(kept.searchsorted(place)): text for place, text in problems.items()}
         return Batch(rows, self._file.name, first + kept, problems, done), count
+
+    def _cells(self, line: str) -> list[str]:
+        """The cells of a row that has too few or too many, by position."""
+        cells = [cell for row in split_rows(line, self._layout.delimiter, self._quotes) for cell in row]
+        return cells + [""] * (self._layout.width - len(cells))
 
 
 def _blank(columns: Sequence[pa.Array]) -> Array:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -29,32 +29,76 @@ def jsonl_schema(file: File) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
     samples: dict[str, list[str]] = {}
     identifiers = set()
+    orders: dict[str, list[str]] = {}
     for block, _ in _blocks(file):
         try:
             table = _parse(block, None)
             columns = dict(zip(table.column_names, table.columns, strict=True))
         except pa.ArrowException:
-            records = [r for r in map(_record, _lines(block).values()) if isinstance(r, dict)]
+            records = [r if isinstance(r, dict) else {} for r in map(_record, _lines(block).values())]
             names = dict.fromkeys(name for record in records for name in record)
             columns = {name: _column([r.get(name) for r in records], None) for name in names}
+        for keys in _fullest(block, columns.values()):
+            orders |= {key: keys for key in keys if len(keys) > len(orders.get(key, ()))}
         for name, column in columns.items():
             types[name] = common_type(types.get(name, pa.null()), _undated(column.type))
             if not samples.get(name):
                 samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
-            if column.type in (pa.int64(), pa.float64()) and name not in identifiers:
-                largest = max(abs(v or 0) for v in pc.min_max(column).as_py().values())
-                if largest >= 2**53 and _LONG_INTEGER.search(block):
-                    identifiers.add(name)
+            for path, values in _leaves((name,), column):
+                if values.type in (pa.int64(), pa.float64()) and path not in identifiers:
+                    largest = max(abs(v or 0) for v in pc.min_max(values).as_py().values())
+                    if largest >= 2**53 and _LONG_INTEGER.search(block):
+                        identifiers.add(path)
     if not types and any(block.strip() for block, _ in _blocks(file)):
         raise InvalidInput(
             f"{file.name}: expected JSON Lines, one whole object on each line, got no such line"
         )
+    rounded = {
+        name
+        for name in {path[0] for path in identifiers}
+        for path, values in _leaves((name,), pa.nulls(0, types[name]))
+        if path in identifiers and values.type == pa.float64()
+    }
     return pa.schema(
         text_field(name, samples[name])
-        if kind == pa.string() or (kind == pa.float64() and name in identifiers)
-        else pa.field(name, kind)
-        for name, kind in types.items()
+        if types[name] == pa.string() or name in rounded
+        else pa.field(name, types[name])
+        for name in dict.fromkeys([*_merged(orders.values()), *types])
     )
+
+
+def _fullest(block: bytes, columns: Iterable[pa.Array]) -> list[list[str]]:
+    """For each column, the keys of the fullest line on which it has a value."""
+    columns, rows = list(columns), {0}
+    if gaps := [c.is_valid().to_numpy(zero_copy_only=False) for c in columns if c.null_count]:
+        counts = np.sum(gaps, axis=0)
+        rows = {int((counts * valid).argmax()) for valid in gaps}
+    lines = list(_lines(block).values()) if gaps else block.lstrip().split(b"\n", 1)
+    records = (_record(lines[row]) for row in sorted(rows))
+    return [list(record) for record in records if isinstance(record, dict)]
+
+
+def _merged(orders: Iterable[list[str]]) -> list[str]:
+    """The longest order of keys, with each other key in front of the one that follows it in its own."""
+    merged: list[str] = []
+    for keys in sorted(dict.fromkeys(map(tuple, orders)), key=len, reverse=True):
+        place = len(merged)
+        for key in reversed(keys):
+            if key in merged:
+                place = merged.index(key)
+            else:
+                merged.insert(place, key)
+    return merged
+
+
+def _leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    if is_list(column.type):
+        yield from _leaves(path, pc.list_flatten(column))
+    elif pa.types.is_struct(column.type):
+        for field, child in zip(column.type, column.flatten(), strict=True):
+            yield from _leaves((*path, field.name), child)
+    else:
+        yield path, column
 
 
 def jsonl_batches(file: File, schema: pa.Schema) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from itertools import islice
 
 import pyarrow as pa
 
-from rowcall.data.numerals import Mark, is_numeral, marks_in, text_field
+from rowcall.data.numerals import Mark, is_missing, is_numeral, marks_in, text_field
 from rowcall.errors import InvalidInput
 
 # In a tie the first wins: commas turn up inside other files' cells more often than the reverse.
@@ -46,13 +46,13 @@ class Layout:
     #: Fields in a row. Those beyond the schema's are the empty ones that trailing delimiters leave.
     width: int
     schema: pa.Schema
-    #: The first cell of what was skipped above the header.
-    title: str = ""
+    #: What the user should know about the choice of the header.
+    notice: str = ""
 
 
 def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
     """The layout of the file `name`, which starts with `sample`."""
-    tables = {d: _rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
+    tables = {d: split_rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
     start = max((dialect.header_row or 0) - 1, 0)
     delimiter = max(tables, key=lambda d: _agreement(tables[d][start:]))
     if not dialect.delimiter and not _agreement(tables[delimiter][start:]):
@@ -60,6 +60,7 @@ def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
     rows = tables[delimiter]
     if not any(map(_filled, rows)):
         return Layout(delimiter, 0, 0, pa.schema([]))
+    _check_cuts([row for row in rows[start:] if _filled(row)], dialect, name)
     header_row = _header_row(rows, name) if dialect.header_row is None else dialect.header_row
     if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
         raise InvalidInput(f"{name}: expected column names in row {header_row} (--header-row), got none")
@@ -77,10 +78,34 @@ def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
     # pandas gives a nameless column this name, and users know it.
     names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
     title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
-    return Layout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), title)
+    notice = f"the header is row {header_row}, below {title!r}" if title else ""
+    if dialect.header_row is None and all(name.isdigit() for name in names):
+        notice = f"the numbers in row {header_row} are taken as names; if they are data, give --header-row 0"
+    return Layout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), notice)
 
 
-def _rows(sample: str, delimiter: str, quotes: bool) -> Rows:
+def _check_cuts(rows: Rows, dialect: Dialect, name: str) -> None:
+    """Refuse the layouts whose rows would all be cut wrongly, and fail later for no reason one could see."""
+    if not (body := rows[1:]):
+        return
+    if dialect.quotes and all(any(c[:1] == " " and c.lstrip()[:1] == '"' for c in row) for row in body):
+        raise InvalidInput(
+            f"{name}: a space stands between a delimiter and a quote, so the quote opens no cell. Remove "
+            "those spaces, or give --no-quotes if quotes are ordinary text in this file"
+        )
+    if dialect.delimiter or len(rows[0]) > 1:
+        return
+    if any(len(row) > 1 for row in body) and all(is_numeral(",".join(row).strip()) for row in body):
+        raise InvalidInput(
+            f"{name}: the commas may be delimiters or part of one column's numbers. Give --delimiter ';' "
+            "and --decimal for one column, or --delimiter , and --header-row for several"
+        )
+    lines = [",".join(row).strip() for row in body]
+    if not any(map(is_numeral, lines)) and all(is_numeral(word) for line in lines for word in line.split()):
+        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give --delimiter ' '")
+
+
+def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
     rows: Rows = []
     lines = io.StringIO(sample, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
@@ -128,6 +153,16 @@ def _header_row(rows: Rows, name: str) -> int:
             f"{name}: expected column names in row {header + 1}, got numbers. Give --header-row 0 if the "
             f"file has no header, or --header-row {header + 1} if these are the names"
         )
+    # A title of several cells passes for a header, until a fuller row, or one after a gap, has names too.
+    later = (
+        i for i in filled if i > header and (sum(filled[i]) > sum(filled[header]) or i - 1 not in filled)
+    )
+    rival = next(later, None)
+    if rival and _names_numbers(rows, rival) and not any(is_numeral(cell.strip()) for cell in rows[rival]):
+        raise InvalidInput(
+            f"{name}: row {header + 1} may be a title or the header. Give --header-row {rival + 1} if it is "
+            f"a title, or --header-row {header + 1} if it is the header"
+        )
     return header + 1
 
 
@@ -135,34 +170,48 @@ def _is_data(rows: Rows, index: int) -> bool:
     """Whether a row has numbers where a header would have names."""
     cells = [cell.strip() for cell in rows[index] if cell.strip()]
     numbers = [cell for cell in cells if is_numeral(cell) and not cell.isalpha()]
+    if not numbers:
+        return any(_above_numbers(rows, index)) and not _names_numbers(rows, index)
     if numbers == [str(i) for i in range(len(numbers))]:
         # So a data frame names its columns. But a row of whole numbers may well start with 0, or 0 and 1.
         below = (cell.strip() for row in rows[index + 1 :] for cell in row)
-        return 0 < len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
+        return len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
     return 2 * len(numbers) >= len(cells) or not _names_numbers(rows, index)
 
 
 def _names_numbers(rows: Rows, index: int) -> bool:
     """Whether a row has a word above a column of numbers, as only a header does."""
+    return not all(map(is_missing, _above_numbers(rows, index)))
+
+
+def _above_numbers(rows: Rows, index: int) -> list[str]:
+    """A row's cells that are no numbers, though those below them are."""
     body = [row for row in rows[index + 1 :] if len(row) == len(rows[index]) and _filled(row)]
-    return any(
-        not is_numeral(cell.strip()) and 2 * sum(is_numeral(row[i].strip()) for row in body) > len(body)
-        for i, cell in enumerate(rows[index])
-    )
+    return [
+        cell
+        for i, cell in enumerate(map(str.strip, rows[index]))
+        if not is_numeral(cell) and 2 * sum(is_numeral(row[i].strip()) for row in body) > len(body)
+    ]
 
 
 def _marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
-    """Each column's decimal mark: the one that it proves, or else the one that the rest of the file does."""
+    """Each column's decimal mark: the one that it proves, or else the delimiter's usual one.
+
+    Another column may only confirm the usual mark, since 3,7 may be a list of tags and 01.2024 a month.
+    """
     if decimal:
         return [Mark.POINT if decimal == "." else Mark.COMMA] * len(columns)
     proven = [marks_in(column) for column in columns]
     in_file = set[Mark]().union(*proven)
-    usual = Mark.EITHER if in_file or delimiter == ";" else Mark.PLAIN
-    if len(in_file) == 1:
-        (usual,) = in_file
+    if delimiter == ",":
+        usual = Mark.POINT if in_file == {Mark.POINT} else Mark.PLAIN
+    elif delimiter == ";":
+        usual = Mark.COMMA if in_file == {Mark.COMMA} else Mark.EITHER
+    else:
+        usual = Mark.EITHER if Mark.COMMA in in_file else Mark.PLAIN
     marks = []
     for column, own in zip(columns, proven, strict=True):
         # 3,750 above 950 looks like thousands, even where the other columns have decimal commas.
         doubtful = usual is Mark.COMMA and any("," in c for c in column) and any(map(str.isdigit, column))
-        marks.append(own.pop() if len(own) == 1 else Mark.EITHER if doubtful else usual)
+        marks.append(own.pop() if len(own) == 1 else Mark.EITHER if doubtful or own else usual)
     return marks

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from rowcall.data.arrays import element, is_text
+from rowcall.data.arrays import element, is_bytes, is_text
 from rowcall.data.batch import Batch
 from rowcall.data.cells import by_shape, dense, fitted, natural_dtype
 from rowcall.data.choice import Columns, choose_columns, is_numeric, row_shape
 from rowcall.data.names import Names, Selector, some
 from rowcall.data.numerals import Mark, mark_of
+from rowcall.data.spelling import as_text
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
 
@@ -73,7 +74,7 @@ class ColumnMap:
             used = {name for spec in self._specs if not spec.is_string for name in self.inputs[spec.name]}
             kept = [name for name in schema.names if name not in used]
         else:
-            kept = list(dict.fromkeys(names.select(keep, "--keep")))
+            kept = list(dict.fromkeys(names.select([] if keep == "" else keep, "--keep")))
         #: The columns that pass through.
         self.kept = pa.schema((name, schema.field(name).type) for name in kept)
         needed = {*self.label, *groups, *kept}.union(*self.inputs.values())
@@ -196,5 +197,7 @@ def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, st
 
 
 def _group_names(column: pa.Array) -> Array:
-    text = dense(column.cast(pa.string()).fill_null(""), np.dtype(str), Mark.PLAIN)
+    if is_bytes(element(column.type)[0]) and not isinstance(column.type, pa.BaseExtensionType):
+        column = pa.array([(v or b"").decode(errors="backslashreplace") for v in column.to_pylist()])
+    text = dense(as_text(column).fill_null(""), np.dtype(str), Mark.PLAIN)
     return np.fromiter(map(str.strip, text), object, len(text))

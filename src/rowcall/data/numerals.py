@@ -33,11 +33,16 @@ _WORDS = {"true": 1, "false": 0} | {
     s + w: float(s + w) for s in ("", "+", "-") for w in ("nan", "inf", "infinity")
 }
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "?", "-"}
+_AMOUNT = re.compile(r"[-+]?[$€£¥<>] ?[-+]?[0-9][0-9.,]*|[-+]?[0-9][0-9.,]*\s?([%$€£¥]|°?[a-zA-Z]{1,3})")
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.Field:
     """A text column. It counts as numbers if half of the values in `sample` are, so one typo is a bad row."""
-    values = [cell.strip() for cell in sample if cell.strip().lower() not in _MISSING]
+    values = [cell.strip() for cell in sample if not is_missing(cell)]
     holds = b"text"
     if not values:
         holds = b"nothing"
@@ -45,6 +50,8 @@ def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.
         holds = b"numbers"
     elif 2 * sum(bool(re.match(r"\[+\s*-?[0-9].*\]$", v)) for v in values) >= len(values):
         holds = b"lists"
+    elif 2 * sum(bool(_AMOUNT.fullmatch(v)) for v in values) >= len(values):
+        holds = b"amounts"
     return pa.field(name, pa.string(), metadata={b"rowcall.holds": holds, b"rowcall.mark": mark.value})
 
 
@@ -58,7 +65,7 @@ def widened(field: pa.Field, kind: pa.DataType) -> pa.Field:
 
 
 def holds(field: pa.Field) -> str:
-    """What a text column seems to hold: "numbers", "lists" of them, "text" or, so far, "nothing"."""
+    """What a text column seems to hold: "numbers", "lists", "amounts" (5%), "text" or, so far, "nothing"."""
     return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode())
 
 

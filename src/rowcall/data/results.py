@@ -96,6 +96,8 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 def _passed(batch: Batch, field: pa.Field) -> pa.Array:
     column = batch.columns.column(field.name)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
     if column.type == field.type:
         return column
     try:
