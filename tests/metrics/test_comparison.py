@@ -92,8 +92,20 @@ def test_values_agree_within_the_tolerance():
     b = np.array([5e-5, 5e-4, 1e6 + 50, 1e6 + 500, np.nan, np.inf])
     assert (compare(a, b).disagreements, compare(a, b).max_difference) == (2, 500)
     assert compare(a, b, tolerance=1e-3).agreement == 1
-    assert compare(P, P * 2).agreement == 1
-    assert compare(P, P * 2, options=Options(task="regression")).agreement == 0
+
+
+def test_without_labels_rows_are_scores_only_if_something_says_so():
+    assert compare(P, P * 1000).agreement == 0
+    assert compare(P, P * 1000, options=Options(task="classification")).agreement == 1
+    assert compare(P, P * 1000, classes=(None, "abc")).agreement == 1
+    count, price = np.arange(3), P[:, 0]
+    assert compare({"n": count, "price": price}, {"n": count, "price": price * 7}).agreement == 0
+
+
+@pytest.mark.parametrize("other", [{"a": P, "c": -P}, {"a": P}])
+def test_an_output_without_a_partner_is_not_dropped(other):
+    with pytest.raises(InvalidInput, match=r"--output and --output-b.*--outputs"):
+        compare({"a": P, "b": P}, other)
 
 
 def test_a_new_nan_is_the_largest_difference():

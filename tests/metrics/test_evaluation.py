@@ -28,7 +28,7 @@ REGRESSION = ["mae", "rmse", "r2"]
         (SIGMOID, text("True", "false", "1.0", " 0"), {}, BINARY),
         (SIGMOID, text("no", "yes", "no", "no"), {"classes": "no, yes"}, BINARY),
         (SIGMOID, Y % 2, {"task": "regression"}, REGRESSION),
-        (SIGMOID, Y, {}, REGRESSION),
+        (SIGMOID * 3, Y, {}, REGRESSION),
         (SIGMOID, text("1.5", "2", "-1e3", "0"), {}, REGRESSION),
         (P, P[::-1], {}, REGRESSION),
         (np.ones((4, 3, 3)), np.arange(36).reshape(4, 9), {}, REGRESSION),

@@ -58,13 +58,14 @@ def _paired(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
         names = [(a.task.value_output, b.task.value_output)]
     else:
         ours, theirs = ([n for n in side.outputs if side.task.options.output in (None, n)] for side in (a, b))
-        names = [(name, name) for name in ours if name in theirs]
-        if not names and len(ours) == len(theirs) == 1:
+        if len(ours) == len(theirs) == 1:
             names = [(ours[0], theirs[0])]
-        if not names:
+        elif set(ours) == set(theirs):
+            names = [(name, name) for name in ours]
+        else:
             raise InvalidInput(
-                f"expected outputs of the same name, got {listed(ours)} and {listed(theirs)}; "
-                "choose a pair with --output and --output-b"
+                f"expected outputs of the same names, got {listed(ours)} and {listed(theirs)}; "
+                "choose a pair with --output and --output-b, or the shared ones with --outputs"
             )
     pairs = [(as_matrix(a.outputs[ours]), as_matrix(b.outputs[theirs])) for ours, theirs in names]
     for (ours_name, theirs_name), (first, second) in zip(names, pairs, strict=True):

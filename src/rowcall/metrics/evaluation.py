@@ -119,6 +119,7 @@ class Evaluation:
         if task is None:
             raise no_rows(self.skipped)
         reading = readings[0] if readings else ""
+        self.reader.doubts.check(task, reading)
         whole = _merged(self._cells.values())
         tallies = whole.by_key | self._for_page.by_key
         scope = (

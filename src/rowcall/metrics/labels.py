@@ -121,6 +121,15 @@ class Classes:
             return np.where((column >= 0) & (column < len(self)), column.astype(np.intp), NO_CLASS)
         return _mapped(column, self.code, np.intp)
 
+    def check_order(self, own: "Classes") -> None:
+        """These rename a model's `own` classes by position, so the same names reordered would swap them."""
+        codes = [own.code(name) for name in self.names]
+        if codes != sorted(codes) == list(range(len(own))):
+            raise InvalidInput(
+                f"--classes: these are the model's own classes, {abridged(own.names)}, in another order, "
+                "which would swap them. Leave it out; to choose the positive class, give --positive"
+            )
+
     def complaint(self, label: Array) -> str:
         """Why one row's label is none of these classes, and the option that would make it one."""
         if len(label) > 1:

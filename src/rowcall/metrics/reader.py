@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import BadData, InvalidInput, ModelError
+from rowcall.metrics.doubts import Doubts
 from rowcall.metrics.labels import NO_CLASS, abridged, as_matrix, as_numbers, classes_in, unboxed
 from rowcall.metrics.options import Options
 from rowcall.metrics.predictions import Classified, Regressed, row_text
@@ -159,6 +160,7 @@ class Reader:
         self.task: Task | None = None
         self.rows = self._improbable_rows = 0
         self._has_other_labels = False
+        self.doubts = Doubts()
 
     def foresee(self, label_width: int) -> Task | None:
         """The task as far as the signature tells it, so that a wrong option fails before any work."""
@@ -179,6 +181,7 @@ class Reader:
         self.rows += batch.rows
         self._improbable_rows += batch.improbable_rows
         self._has_other_labels |= batch.has_other_labels
+        self.doubts.add(batch.task, batch.outputs, batch.labels)
 
     def merge(self, other: "Reader") -> None:
         if self.task and other.task:
@@ -187,6 +190,7 @@ class Reader:
         self.rows += other.rows
         self._improbable_rows += other._improbable_rows
         self._has_other_labels |= other._has_other_labels
+        self.doubts.merge(other.doubts)
 
     @property
     def readings(self) -> list[str]:
@@ -213,7 +217,10 @@ class Reader:
         elif task.undecided:
             notes.append("Judged as a classifier, as every label is 0 or 1 (--task overrides).")
         if reading == CLASSES and task.classes is None and task.label_width:
-            notes.append("The model lists no classes, so the labels were not checked against any.")
+            notes.append(
+                "The model lists no classes, so the labels were not checked against any "
+                "(--classes names them; --task regression judges amounts)."
+            )
         if reading in (PROBABILITIES, LOGITS):
             rule = "lie in [0, 1]" + " and sum to 1" * (task.width > 1)
             why = f"all rows {rule}"
@@ -221,7 +228,7 @@ class Reader:
                 why = f"{self._improbable_rows:,} of {self.rows:,} rows do not {rule}"
             why = f", as {why} (--scores overrides)" if task.options.scores == "auto" else ""
             notes.append(f"The output {task.score_output!r} was read as {reading}{why}.")
-        return notes
+        return notes + self.doubts.notes(task, self.rows)
 
 
 def _check_alike(task: Task, width: int, label_width: int) -> None:

@@ -47,6 +47,7 @@ class Task:
         self.options = options
         self.label_width = label_width
         self.label_output: str | None = None
+        self.own_answer: str | None = None  # The label output, also where a threshold overrules it.
         self.score_output: str | None = None
         self.value_output = ""
         self.width = 0
@@ -81,14 +82,17 @@ class Task:
             self.classifies, self.regresses = CLASSES in asked, VALUES in asked
         elif options.task == "regression":
             self.regresses = True
-        elif is_classifier or answers:
+        elif is_classifier:
             self.classifies = True
+        elif answers:
+            # Without labels, a count beside a price must not pass for a class beside its score.
+            self.classifies = label_width > 0 or not scores or self.width > 1
         elif not _is_flat(judged):
             self.regresses = label_width > 0
         elif label_width == self.width:
             self.classifies = self.regresses = self.undecided = True
         else:
-            self.classifies = self.width > 1
+            self.classifies = self.width > 1 and label_width > 0
 
         self.value_output = judged.name
         if self.regresses and judged.is_string:
@@ -106,7 +110,9 @@ class Task:
     ) -> None:
         given = self.options.class_names
         self.classes = known if given is None else Classes(given)
-        self.label_output = answer.name if answer else None
+        self.label_output = self.own_answer = answer.name if answer else None
+        if self.classes and known:
+            self.classes.check_order(known)
         gives_names = answer is not None and answer.is_string
         if score is not None and not (gives_names and self.classes is None):
             self.score_output = score.name
