@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn import metrics
 
@@ -83,7 +84,7 @@ def test_a_later_data_set_with_a_renamed_column_is_not_read_by_position(digits, 
     ],
 )
 def test_a_balanced_mix_counts_rows_not_batches(uneven, counts):
-    data = [{"x": np.zeros((n, 2)), "target": np.arange(n) + 2.0} for n in (70_001, 33_000)]
+    data = [{"x": np.zeros((n, 2)), "target": np.arange(n) + 2.5} for n in (70_001, 33_000)]
     model, done = model_of(total, independence="independent"), []
     report = rowcall.evaluate(
         model, data, label="target", uneven=uneven, progress=lambda _, part: done.append(part)
@@ -145,3 +146,17 @@ def test_calls_that_cannot_work(digits, frame, tmp_path):
     ]:
         with pytest.raises(rowcall.InvalidInput, match=message):
             rowcall.evaluate(digits.path, data, label="label", **options)
+
+
+@pytest.mark.parametrize(
+    ("column", "first"),
+    [
+        (pa.array([b"a", b"a", b"\xff"]), "a"),
+        (pa.array([bytes(16), bytes(16), b"\xff" * 16], pa.uuid()), "00000000-0000-0000-0000-000000000000"),
+        (pa.array(pd.cut([1, 2, 9], [0, 5, 10])), '{"left":0,"right":5}'),
+    ],
+)
+def test_groups_of_any_type(column, first):
+    data = pa.table({"a": [1, 2, 3], "b": [1, 2, 3], "y": [2.5, 4, 6], "g": column})
+    groups = rowcall.evaluate(model_of(total), data, label="y", by="g").groups
+    assert (len(groups), groups[first]["mae"]) == (2, 0.25)

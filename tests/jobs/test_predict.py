@@ -175,3 +175,52 @@ def test_token_rows_of_many_lengths_match_the_runtime(minilm, predicted):
     for row, got in zip(rows, result, strict=True):
         alone = graphs.reference(path, {name: values[None] for name, values in row.items()})
         np.testing.assert_allclose(got, alone["last_hidden_state"][0], atol=1e-4)
+
+
+def test_a_named_index_passes_through_and_is_no_feature(predicted, tmp_path):
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}, pd.Index([10, 20, 7], name="id"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    for data in (frame, tmp_path / "in.parquet"):
+        assert predicted(model_of(total), data) == {"id": [10, 20, 7], "y": [5, 7, 9]}
+
+
+def test_a_frame_with_mixed_objects_bins_and_a_nameless_index(predicted, caplog):
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": 1, "c": ["x", 1, "y"]}, ["u", "v", "w"])
+    frame["bin"] = pd.cut([1, 2, 9], [0, 5, 10])
+    found = predicted(model_of(total), frame)
+    assert (found["c"], found["y"]) == (["x", "1", "y"], [2, 3, 4])
+    assert [interval["right"] for interval in found["bin"]] == [5, 5, 10]
+    assert "index has no name and is left out" in caplog.text
+    assert frame["c"].tolist() == ["x", 1, "y"]
+    assert predicted(model_of(total), frame, keep="") == {"y": [2, 3, 4]}
+
+
+def test_a_numeric_folder_column_counts_but_has_no_place_in_the_order(predicted, tmp_path):
+    data = tmp_path / "data"
+    pd.DataFrame({"id": [7, 8], "a": [1, 2], "b": [3, 4]}).to_parquet(data, partition_cols=["a"])
+    with pytest.raises(rowcall.InvalidInput, match="3 numeric columns"):
+        predicted(model_of(total), data)
+    with pytest.raises(rowcall.InvalidInput, match="do not say where 'a' stands"):
+        predicted(model_of(total), data, label="id")
+    assert predicted(model_of(total), data, inputs="a,b")["y"] == [4, 6]
+
+
+def test_top_k_does_not_rank_nan_or_swap_classes(predicted):
+    model, rows = (
+        model_of(lambda x: x * 1, gives=(None, 2), classes=["f", "m"]),
+        np.array([[np.nan] * 2, [1, 2]]),
+    )
+    with pytest.raises(BadData, match="row 1: expected scores to rank, got NaN"):
+        predicted(model, rows, top_k=1)
+    found = predicted(model, rows, top_k=1, on_error="keep")
+    assert (found["top_class"], [bool(e) for e in found["error"]]) == ([None, ["m"]], [True, False])
+    with pytest.raises(rowcall.InvalidInput, match="another order"):
+        predicted(model, rows, top_k=1, classes="m,f")
+
+
+@pytest.mark.parametrize(("sign", "notices"), [(1, 0), (-1, 1)])
+def test_top_k_says_when_the_scores_contradict_the_label_output(predicted, caplog, sign, notices):
+    rows = np.random.default_rng(0).normal(size=(500, 2))
+    model = rowcall.load(lambda x: {"label": x.argmax(axis=1), "scores": sign * x}, example=rows[:2])
+    predicted(model, rows, top_k=1)
+    assert caplog.text.count("contradict the model's own 'label'") == notices

@@ -16,11 +16,11 @@ from rowcall.data.names import Selector
 from rowcall.data.results import Answers
 from rowcall.data.writer import Writer
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput
 from rowcall.jobs.scoring import Scored, Scorer
 from rowcall.jobs.top_k import TopK
 from rowcall.metrics import Options
-from rowcall.tensors import TensorSpec
+from rowcall.tensors import TensorSpec, take_rows
 
 log = logging.getLogger("rowcall")
 
@@ -81,16 +81,30 @@ class Plan:
             raise InvalidInput("--output and --classes go with --top-k; to choose outputs, give --outputs")
         self.columns = ColumnMap(schema, scorer.signature, inputs=inputs, label=label, keep=keep)
         self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
-        self._top = None
+        self._top, self._keeps = None, scorer.keeps
         if top_k is not None:
             self._top = TopK(
-                top_k, self.outputs, Options(classes=classes).class_names or scorer.classes, output
+                top_k, self.outputs, scorer.classes, Options(classes=classes).class_names, output
             )
             self.outputs = self._top.outputs
         log.info("%s", self.columns)
 
     def answers(self, scored: Scored) -> Answers:
-        return [(a.rows, self._top.apply(a.outputs) if self._top else a.outputs) for a in scored.answers]
+        """What to write. A row whose scores cannot be ranked joins `scored.errors`, or stops the job."""
+        if self._top is None:
+            return [(answer.rows, answer.outputs) for answer in scored.answers]
+        answers = []
+        for rows, outputs, _, _ in scored.answers:
+            bad = self._top.unranked(outputs)
+            for row in rows[bad].tolist():
+                scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
+                if not self._keeps:
+                    raise BadData(f"{scored.errors[row]}. To go on past bad rows, give --on-error keep")
+            if not bad.all():
+                answers.append(
+                    (rows[~bad], self._top.apply(take_rows(outputs, ~bad) if bad.any() else outputs))
+                )
+        return answers
 
     def write(
         self,

@@ -1,21 +1,36 @@
 """A row of scores as its k best classes."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.metrics.labels import abridged, unboxed
+from rowcall.metrics.doubts import contradicted
+from rowcall.metrics.labels import Classes, abridged, unboxed
 from rowcall.metrics.task import width_of
-from rowcall.tensors import Tensors, TensorSpec
+from rowcall.tensors import Array, Tensors, TensorSpec
+
+log = logging.getLogger("rowcall")
 
 
 class TopK:
-    """Replaces the scores with `top_class` and `top_score`, best first. Ties keep the model's order."""
+    """Replaces the scores with `top_class` and `top_score`, best first. Ties keep the model's order.
+
+    `own` are the model's classes, and `given` the user's names for them.
+    """
 
     def __init__(
-        self, k: int, specs: Sequence[TensorSpec], classes: Sequence[object] | None, output: str | None
+        self,
+        k: int,
+        specs: Sequence[TensorSpec],
+        own: Sequence[object] | None,
+        given: Sequence[object] | None,
+        output: str | None,
     ) -> None:
+        classes = given or own
+        if given and own is not None:
+            Classes(given).check_order(Classes(own))
         if not isinstance(k, int | np.integer) or k < 1:
             raise InvalidInput(f"--top-k: expected a whole number from 1 up, got {k!r}")
         found = [spec for spec in specs if output in (None, spec.name) and _may_score(spec)]
@@ -34,6 +49,10 @@ class TopK:
             )
         shape = (None, min(k, width) or None)
         others = [spec for spec in specs if spec is not self._scores]
+        answers = [spec for spec in others if spec.dtype.kind != "f" and width_of(spec) == 1]
+        self._answer = answers[0].name if len(answers) == 1 else None
+        self._emitted = classes if own is None and self._answer and answers[0].is_string else own
+        self._rows = self._contradicted = 0
         prefix = "top"
         while any(spec.name in (f"{prefix}_class", f"{prefix}_score") for spec in others):
             prefix = f"predicted_{prefix}"
@@ -45,6 +64,11 @@ class TopK:
             TensorSpec(self._names[1], self._scores.dtype, shape),
         ]
 
+    def unranked(self, outputs: Tensors) -> Array:
+        """The rows that have a NaN among their scores."""
+        scores = outputs[self._scores.name]
+        return np.asarray(np.isnan(scores.reshape(len(scores), -1)).any(axis=1))
+
     def apply(self, outputs: Tensors) -> Tensors:
         scores = outputs[self._scores.name]
         scores = scores.reshape(len(scores), -1)
@@ -52,9 +76,29 @@ class TopK:
             raise ModelError(
                 f"output {self._scores.name!r}: expected {len(self._classes)} scores, got {scores.shape[1]}"
             )
+        self._check_answers(outputs, scores)
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
         ranked = best if self._classes is None else self._classes[best], np.take_along_axis(scores, best, 1)
         return outputs | dict(zip(self._names, ranked, strict=True))
+
+    def _check_answers(self, outputs: Tensors, scores: Array) -> None:
+        if self._answer is None:
+            return
+        classes = Classes(range(scores.shape[1]) if self._emitted is None else self._emitted)
+        if len(classes) != scores.shape[1]:
+            return
+        self._rows += len(scores)
+        self._contradicted += contradicted(outputs[self._answer], scores, classes)
+        if 2 * self._contradicted > self._rows:
+            log.warning(
+                "--top-k: the scores in %r contradict the model's own %r in %d of the first %d rows, "
+                "so do not trust the top classes",
+                self._scores.name,
+                self._answer,
+                self._contradicted,
+                self._rows,
+            )
+            self._answer = None  # Once is enough.
 
 
 def _may_score(spec: TensorSpec) -> bool:
