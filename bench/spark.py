@@ -53,7 +53,7 @@ def run():
             "from a DataFrame": lambda names: ours(frame, names),
             "from Parquet paths": lambda names: ours(data, names),
         }
-        for route in routes.values():
+        for route in 2 * [*routes.values()]:  # the JVM takes two passes to warm up
             route(["accuracy"])
         for names, targets in ((["accuracy"], (2, 4)), (list(METRICS), (4, 8))):
             rounds = [{name: timed(route, names) for name, route in routes.items()} for _ in range(ROUNDS)]

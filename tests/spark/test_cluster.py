@@ -153,6 +153,22 @@ def test_a_model_is_loaded_once_a_worker_spread_over_its_cores_and_freed_by_the_
     assert reused and {f"first-{pid}" for pid in reused} <= set(os.listdir(tmp_path))
 
 
+def test_lazy_frames_outlive_later_models_and_an_edited_module_is_not_stale(spark, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    frame, results = (
+        spark.range(3, numPartitions=3).selectExpr("id", "timestamp'2020-01-02 03:04:05' as at"),
+        [],
+    )
+    for factor in (2, 1000):
+        (tmp_path / "edited.py").write_text(f"K = {factor}\ndef f(id):\n    return K * id\n")
+        sys.modules.pop("edited", None)
+        results.append(rowcall.spark.predict(rowcall.load("edited:f", example=[1]), frame))
+        assert [row.output for row in results[-1].collect()] == [0, factor, 2 * factor]
+    both = results[0].union(results[1]).selectExpr("cast(at as string) as at", "output").collect()
+    assert [tuple(row) for row in both] == [("2020-01-02 03:04:05", n) for n in (0, 2, 4, 0, 1000, 2000)]
+
+
 def test_vectors_odd_names_and_large_nullable_integers(spark):
     vectors = [
         Vectors.dense(1, 2, 3),
@@ -214,6 +230,10 @@ def test_a_failure_in_a_task_is_one_readable_error(spark, digits, frame, parquet
         rowcall.spark.predict(model, parquet, to=tmp_path / "out")
     with pytest.raises(pa.ArrowInvalid, match="UNFINISHED"):
         pq.read_table(tmp_path / "out")
+    with pytest.raises(ModelError):
+        rowcall.spark.predict(model, parquet, to=tmp_path / "out.csv", keep=[])
+    with pytest.raises(Exception, match="UNFINISHED"):
+        spark.read.text(str(tmp_path / "out.csv")).count()
     with pytest.raises(PythonException, match="the model raised KeyError") as caught:
         rowcall.spark.predict(model, frame).collect()
     assert "org.apache" not in str(caught.value)

@@ -29,6 +29,7 @@ def job_named(name: str, master: str | None, **local_only: object) -> Iterator[C
     from rowcall.spark.session import started
 
     with started(master):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         yield getattr(rowcall.spark, name)
 
 

@@ -74,8 +74,9 @@ def evaluate(
     blank = Evaluation(scorer.signature.outputs, scorer.classes, options, page=page is not None)
     maps = column_maps(schemas, scorer, inputs, label, by, options)
 
-    context = session.context_of(df.sparkSession if isinstance(df, DataFrame) else session.current())
-    with session.readable():
+    spark = df.sparkSession if isinstance(df, DataFrame) else session.current()
+    context = session.context_of(spark)
+    with session.readable(), session.small_batches(spark):
         if isinstance(df, DataFrame):
             (columns,) = maps.values()
             selection, frame = Selection.of(df, columns.columns, columns.columns)

@@ -20,9 +20,15 @@ _resident: dict[tuple[object, ...], JobEngine] = {}
 
 
 def run(
-    task: Task, key: str, cache: Cache | None, on_error: str, model: Broadcast, partition: Iterable[Any]
+    task: Task,
+    key: str,
+    cache: Cache | None,
+    on_error: str,
+    lazy: bool,
+    model: Broadcast,
+    partition: Iterable[Any],
 ) -> Iterator[Any]:
-    with marked():
+    with marked(marks=not lazy):
         engine = _engine(key, cache, model)
         yield from task(Scorer(engine, on_error), partition)
         engine.flush()  # Spark ends idle workers without notice

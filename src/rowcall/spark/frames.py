@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
 from rowcall.data.names import some
@@ -32,9 +33,17 @@ def schema_of(frame: DataFrame) -> pa.Schema:
         raise BadData(f"more than one column is called {some(repeated)}; rename all but one")
     vectors = _vectors(frame)
     return pa.schema(
-        (f.name, pa.list_(pa.float64()) if f.name in vectors else to_arrow_type(f.dataType))
-        for f in frame.schema
+        (field.name, pa.list_(pa.float64()) if field.name in vectors else _arrow_type(field.dataType))
+        for field in frame.schema
     )
+
+
+def _arrow_type(kind: DataType) -> pa.DataType:
+    """A type that Arrow lacks is no reason to refuse a DataFrame whose job does not use it."""
+    try:
+        return to_arrow_type(kind, timezone="UTC")
+    except TypeError:
+        return pa.binary()
 
 
 def spark_type(kind: pa.DataType) -> pa.DataType:

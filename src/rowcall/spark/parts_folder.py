@@ -39,7 +39,9 @@ class PartsFolder:
     @contextmanager
     def filling(self, count: int) -> Iterator[None]:
         """After an error, the folder is left marked as unfinished, and the next run may take it over."""
-        marker = _UNFINISHED + self._suffix
+        # Any bytes pass for text, so a marker among text files claims to be compressed.
+        format, codec = kind_of(self.part(0))
+        marker = _UNFINISHED + self._suffix + ".gz" * (format in ("csv", "jsonl") and not codec)
         try:
             self._filesystem.create_dir(self._path)
             self._write(marker, b'"The job that writes this folder has not finished.\0')

@@ -63,7 +63,7 @@ def predict(
         fields = [df.schema[name] for name in plan.columns.kept.names]
         fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in made]
         names = zip(numbered(len(fields)), fields, strict=True)
-        work = with_model(context, loaded, cache, on_error, partial(_of_frame, plan, selection))
+        work = with_model(context, loaded, cache, on_error, partial(_of_frame, plan, selection), lazy=True)
         result = frame.mapInArrow(work, StructType([StructField(n, f.dataType) for n, f in names]))
         return result.toDF(*(field.name for field in fields))
     if dataset is None or to is None:

@@ -13,6 +13,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from rowcall import errors
+from rowcall.data.batch import BATCH_BYTES
 from rowcall.errors import InvalidInput, RowcallError
 
 _ON_THIS_MACHINE = re.compile(r"local(-cluster)?(\[.*\])?|spark://(127\.0\.0\.1|localhost):\d+")
@@ -55,14 +56,28 @@ def context_of(session: SparkSession) -> SparkContext:
 
 
 @contextmanager
-def marked() -> Iterator[None]:
+def small_batches(session: SparkSession) -> Iterator[None]:
+    """Batches that fit the CPU's cache cross from the JVM a quarter faster. A user's own setting stays."""
+    key = "spark.sql.execution.arrow.maxBytesPerBatch"
+    if session.conf.get(key, None) is not None:
+        yield
+        return
+    session.conf.set(key, BATCH_BYTES)
+    try:
+        yield
+    finally:
+        session.conf.unset(key)
+
+
+@contextmanager
+def marked(*, marks: bool = True) -> Iterator[None]:
     """In a task: an error of ours goes on with its marks, and without the pages of trace behind it."""
     try:
         yield
     except RowcallError as error:
         if TaskContext.get() is None:
             raise
-        raise type(error)(f"{BEGIN} {error} {END}") from None
+        raise type(error)(f"{BEGIN} {error} {END}" if marks else str(error)) from None
 
 
 @contextmanager
@@ -77,7 +92,7 @@ def readable(doing: str = "the Spark job failed") -> Iterator[None]:
         if "JAVA_GATEWAY_EXITED" in text:
             raise RowcallError(f"{doing}: Java exited at once. {_JAVA}") from None
         causes = re.findall(
-            r"^(?:: |Caused by: )?(?:[\w$]+\.)*\w*(?:Exception|Error): (.+)", text, re.MULTILINE
+            r"^(?:: |Caused by: )?(?:[\w$]+\.)*(\w*(?:Exception|Error): .+)", text, re.MULTILINE
         )
         raise RowcallError(f"{doing}: {causes[-1] if causes else text.splitlines()[0]}") from None
 

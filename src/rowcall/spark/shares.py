@@ -11,7 +11,7 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame
 
 from rowcall.data.batch import Batch
-from rowcall.data.dataset import DataSet, Part
+from rowcall.data.dataset import DataSet, Part, Reading
 from rowcall.data.readahead import in_order
 from rowcall.errors import InvalidInput
 from rowcall.tensors import listed
@@ -37,12 +37,16 @@ class Share:
 
 
 def check_source(data: object, **for_files: object) -> None:
+    if unknown := for_files.keys() - {"to", "partitions", *Reading.__annotations__}:
+        raise TypeError(f"unexpected keyword argument {listed(sorted(unknown))}")
     items = data if isinstance(data, list | tuple) else [data]
     if isinstance(data, DataFrame):
         if given := [name for name, value in for_files.items() if value is not None]:
             raise InvalidInput(f"{listed(given)}: expected with paths only, got a DataFrame")
     elif not items or not all(isinstance(item, str | os.PathLike) for item in items):
-        raise InvalidInput(f"expected a Spark DataFrame or paths, got a {type(data).__name__}")
+        raise InvalidInput(
+            f"expected a Spark DataFrame or paths, got a {type(data).__module__}.{type(data).__name__}"
+        )
 
 
 def shares_of(context: SparkContext, datasets: Sequence[DataSet], partitions: int | None) -> RDD:
