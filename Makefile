@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev
+test: .venv/.dev .venv/kserve/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,4 +30,11 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps graphpipe  # its own pins no longer import
 	touch $@ .venv/.base
+
+# KServe's client cannot share a process, or its pins, with Triton's.
+.venv/kserve/.done: | $(BIN)/python
+	$(PYTHON) -m venv .venv/kserve
+	.venv/kserve/bin/pip install --quiet kserve==0.21.0
+	touch $@

@@ -3,13 +3,16 @@
 import sys
 from functools import partial
 
-from bench import WORK, cache, endurance, files, serving, spark
+from bench import WORK, cache, endurance, files, protocols, serving, spark
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
     "files": files.run,
     "spark": spark.run,
+    "protocols": protocols.run,
+    "overload": protocols.run_overload,
+    "remote": protocols.run_remote,
     "endurance": endurance.run,
     "cache": cache.run,
     "cache-minilm": cache.run_minilm,

@@ -14,6 +14,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
+from graphpipe import convert
 
 from bench import WORK
 from bench.workloads import session
@@ -27,17 +28,22 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Server:
     port: int
     pid: int
-    encoding: str  # "binary", "json" or "bare"
+    encoding: str  # "binary", "json", "graphpipe" or "bare"
+    grpc_port: int | None = None
 
     @property
     def path(self):
-        return "/inference" if self.encoding == "bare" else "/v2/models/model/infer"
+        return {"bare": "/inference", "graphpipe": "/"}.get(self.encoding, "/v2/models/model/infer")
 
     def request(self, row):
         """The headers and the body for one row."""
         blob = b"".join(array.tobytes() for array in row.values())
         if self.encoding == "bare":
             return {}, blob
+        if self.encoding == "graphpipe":  # as its stock client writes it
+            return {}, bytes(
+                convert.serialize_infer_request(convert.InferReq(None, list(row.values()), None, None))
+            )
         inputs = [{"name": n, "shape": a.shape, "datatype": DATATYPES[a.dtype.name]} for n, a in row.items()]
         for tensor, array in zip(inputs, row.values(), strict=True):
             if self.encoding == "json":
@@ -62,6 +68,8 @@ class Server:
             client.close()
         if response.status != 200:
             raise ConnectionError(f"{response.status}: {data[:200]}")
+        if self.encoding == "graphpipe":
+            return convert.deserialize_infer_response(data)[0][0].ravel()
         if self.encoding == "json":
             return np.array(json.loads(data)["outputs"][0]["data"], np.float32)
         return np.frombuffer(
@@ -80,16 +88,17 @@ def memory(pid):
     return own + sum(memory(child) for child, parent in parents.items() if parent == pid)
 
 
-def rowcall(model, workload, row):
-    port = _free_port()
+def rowcall(model, workload, row, grpc=False):
+    port, grpc_port = free_port(), free_port() if grpc else None
     command = [sys.executable, "-m", "rowcall", "serve", f"model={model}", "--port", port]
-    return _running(command, {}, port, "binary", row)
+    command += ["--grpc-port", grpc_port] * grpc
+    return _running(command, {}, Server(port, 0, "binary", grpc_port), row)
 
 
 def mosec(model, workload, row):
     python, port = (
         _environment("mosec", ["mosec==0.9.8", "onnxruntime", "numpy"]) / "bin/python",
-        _free_port(),
+        free_port(),
     )
     command = [
         python,
@@ -101,10 +110,10 @@ def mosec(model, workload, row):
         "--log-level",
         "error",
     ]
-    return _running(command, _settings(model, row, *workload.mosec), port, "bare", row)
+    return _running(command, _settings(model, row, *workload.mosec), Server(port, 0, "bare"), row)
 
 
-def triton(model, workload, row):
+def triton(model, workload, row, grpc=False):
     # The wheel is used for its server program alone, so its Python dependencies are left out.
     environment = _environment("triton", ["onnxruntime", "numpy<2"], ["--no-deps", "nvidia-pytriton==0.7.0"])
     packages = environment / f"lib/python{PYTHON}/site-packages"
@@ -128,7 +137,7 @@ def triton(model, workload, row):
             config.append(f'{side} {{name: "{name}", data_type: TYPE_{kind}, dims: {[*a.shape[1:]]}}}')
     (folder / "config.pbtxt").write_text("\n".join(config))
 
-    port = _free_port()
+    port, grpc_port = free_port(), free_port()
     command = [
         home / "bin/tritonserver",
         f"--model-repository={folder.parent}",
@@ -140,13 +149,18 @@ def triton(model, workload, row):
         "--http-thread-count=2",
         "--exit-timeout-secs=2",
     ]
-    command += ["--allow-grpc=false", "--allow-metrics=false"]
+    command += [
+        f"--allow-grpc={grpc}".lower(),
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={grpc_port}",
+        "--allow-metrics=false",
+    ]
     variables = _settings(model, row, batch, wait) | {
         "PYTHONHOME": sys.base_prefix,
         "PEER_PACKAGES": str(packages),
         "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{packages / 'nvidia_pytriton.libs'}",
     }
-    return _running(command, variables, port, "binary", row)
+    return _running(command, variables, Server(port, 0, "binary", grpc_port), row)
 
 
 def _settings(model, row, batch, wait):
@@ -167,13 +181,13 @@ def _environment(name, *installs):
     return folder
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 @contextmanager
-def _running(command, variables, port, encoding, row):
+def _running(command, variables, server, row):
     with open(WORK / "server.log", "w") as log:
         process = subprocess.Popen(
             list(map(str, command)),
@@ -183,7 +197,7 @@ def _running(command, variables, port, encoding, row):
             start_new_session=True,
         )
     try:
-        server, deadline = Server(port, process.pid, encoding), time.monotonic() + 60
+        server.pid, deadline = process.pid, time.monotonic() + 60
         while True:
             try:
                 server.ask(row)

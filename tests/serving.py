@@ -12,27 +12,47 @@ from contextlib import contextmanager
 from http.client import HTTPResponse
 from types import SimpleNamespace
 
-from rowcall.engine.dispatcher import Dispatcher
+import rowcall
 from rowcall.engine.options import Options
 from rowcall.server import lifetime
+from rowcall.server.access import Access
+from rowcall.server.catalog import Catalog
 from rowcall.server.limits import Limits
+from rowcall.server.repository import Repository
 from tests.doubles import WAIT
 
 
 class Running:
     """Serves `model` as "m"."""
 
-    def __init__(self, model, limits=None, **options):
-        self.model, self.dispatcher = model, Dispatcher(model, Options(**options))
+    def __init__(self, model, limits=None, access=None, grpc=False, watch=False, **options):
+        """`model` may also be a list of the command's arguments."""
+        self.model = model
+        arguments, load = (
+            (model, rowcall.load) if isinstance(model, list) else (["m=m"], lambda _: rowcall.load(model))
+        )
+        self.repository = Repository(Catalog(list(map(str, arguments))), load, Options(**options))
+        self.repository.start(watch=watch)
         self._loop, self._stop, self._clients, ports = lifetime.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context))
-        limits = Limits(**limits or {})
-        main = lifetime.serve({"m": self.dispatcher}, "127.0.0.1", 0, limits, ports.put, self._stop)
+        where = lifetime.Listening(
+            grpc_port=0 if grpc else None, limits=Limits(**limits or {}), access=Access(**access or {})
+        )
+        main = lifetime.serve(self.repository, where, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])
         self._thread.start()
-        self.port = ports.get(timeout=WAIT)
-        self.address = f"127.0.0.1:{self.port}"
+        self.port, self.grpc_port = ports.get(timeout=WAIT)
+        self.address, self.grpc_address = f"127.0.0.1:{self.port}", f"127.0.0.1:{self.grpc_port}"
+        self.urls = {
+            "http": f"http://{self.address}/v2/models/m",
+            "grpc": f"grpc://{self.grpc_address}/m",
+            "graphpipe": f"graphpipe://{self.address}/graphpipe/m",
+        }
+
+    @property
+    def dispatcher(self):
+        return self.repository.latest["m"].dispatcher
 
     def connect(self):
         self._clients.append(Client(self.port))
@@ -42,13 +62,15 @@ class Running:
         until(lambda: self.dispatcher.counters.snapshot().requests >= requests)
 
     def stop(self):
+        if self._loop.is_closed():
+            return
         if hasattr(self.model, "gate"):
             self.model.gate.set()
         for client in self._clients:
             client.close()
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
-        self.dispatcher.close(WAIT)
+        self.repository.close()
         self._loop.close()
         assert not self.faults
 
@@ -114,10 +136,10 @@ def until(condition):
 
 
 @contextmanager
-def command(*arguments, models=1):
+def command(*arguments, models=1, **options):
     """`rowcall serve` in a process of its own, with what it printed at its start."""
     argv = [sys.executable, "-m", "rowcall", "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             process.banner, process.curls = [], []
             for line in process.stdout:
@@ -126,6 +148,9 @@ def command(*arguments, models=1):
                 if len(process.curls) == models:
                     break
             process.port = int(process.banner[0].rpartition(":")[2])
+            process.grpc_address = next(
+                (line.split()[2] for line in process.banner if "gRPC on" in line), None
+            )
             yield process
         finally:
             process.terminate()

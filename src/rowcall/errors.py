@@ -21,6 +21,14 @@ class MissingExtra(RowcallError, ImportError):
     """The installation's fault: a feature's optional packages are not there."""
 
 
+class Unavailable(RowcallError):
+    """A remote model's fault, and no row's: it cannot be reached."""
+
+
+class ModelChanged(Unavailable):
+    """The model at an address is no longer the one that was asked for."""
+
+
 class Overloaded(RowcallError):
     """The queue is full. The request was not accepted and may be sent again."""
 

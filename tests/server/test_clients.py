@@ -24,7 +24,7 @@ def test_health_and_metadata(serve, digits):
         assert client.is_server_live()
         assert client.is_server_ready()
         assert [client.is_model_ready(*a) for a in (["m"], ["m", "1"], ["m", "2"], ["x"])] == [1, 1, 0, 0]
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert client.get_server_metadata()["extensions"][0] == "binary_tensor_data"
         metadata = client.get_model_metadata("m")
     assert metadata["inputs"] == [{"name": "X", "datatype": "FP32", "shape": [-1, 64]}]
     assert [output["shape"] for output in metadata["outputs"]] == [[-1], [-1, 10]]

@@ -80,7 +80,7 @@ def test_routes(serve):
         (get("/v2/"), 200),
         (get("/v2/models/%6d/versions/1/ready?x=1"), 200),
         (post(row(1), path="/v2/models/m/versions/1/infer?x=1"), 200),
-        (get("/"), 404),
+        (get("/nowhere"), 404),
         (get("/v2/models/m/infer"), 405),
         (post(b"", path="/v2"), 405),
         (post(row(1), "Content-Encoding: br"), 415),

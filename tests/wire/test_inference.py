@@ -8,8 +8,8 @@ from hypothesis.extra import numpy as npst
 
 from rowcall import InvalidInput, Signature, TensorSpec
 from rowcall.wire.datatypes import DATATYPES, DTYPES
+from rowcall.wire.http_codec import HttpCodec
 from rowcall.wire.inference import decode_request, encode_response
-from rowcall.wire.plain import Layouts
 
 SPECS = [TensorSpec("x", "float32", (None, None))]
 SIGNATURE = Signature(SPECS, SPECS)
@@ -139,7 +139,7 @@ def bodies(draw):
 @settings(max_examples=600)
 @given(bodies())
 def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
-    plain = Layouts().decode(*body)
+    plain = HttpCodec().plain(*body, SIGNATURE)
     try:
         query = decode(*body)
     except InvalidInput:
@@ -152,6 +152,6 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
         for name, array in query.inputs.items():
             np.testing.assert_array_equal(joined[name], np.concatenate([array, array]), strict=True)
         if list(query.outputs or joined) == list(joined) and (
-            both := layout.responses("m", "1", [None, own_id], joined)
+            both := layout.replies("m", "1", [None, own_id], joined)
         ):
             assert (both[1][0], list(both[1][1])) == encode_response("m", "1", query, query.inputs)

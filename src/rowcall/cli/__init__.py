@@ -1,6 +1,5 @@
 """The `rowcall` command. A command imports what it needs when it runs, so that `--help` is quick."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from rowcall.cli import cache
 from rowcall.cli.compare import compare
 from rowcall.cli.evaluate import evaluate
 from rowcall.cli.inspect import inspect
+from rowcall.cli.logs import log, log_as_text
 from rowcall.cli.predict import predict
 from rowcall.cli.serve import serve
 from rowcall.errors import BadData, InvalidInput, RowcallError
@@ -39,12 +39,7 @@ def _root(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("rowcall: %(message)s"))
-    log = logging.getLogger("rowcall")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_as_text()
     try:
         app(prog_name="rowcall")
     except RowcallError as error:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rowcall.cache import Cache
     from rowcall.models import Model
 
-MODEL_HELP = "An .onnx file, file.py:name or package.module:name."
+MODEL_HELP = "An .onnx file, a server's URL, file.py:name or package.module:name."
 
 Outputs = Annotated[
     list[str] | None,

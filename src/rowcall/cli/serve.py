@@ -1,14 +1,13 @@
 """`rowcall serve`"""
 
-import os
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from rowcall.cli.inspect import describe
+from rowcall.cli.inspect import describe, printable
+from rowcall.cli.logs import log_as_json
 from rowcall.cli.options import (
     MODEL_HELP,
     CacheDir,
@@ -21,16 +20,26 @@ from rowcall.cli.options import (
     load_model,
     size_in_bytes,
 )
-from rowcall.errors import InvalidInput
 from rowcall.server.limits import Limits
 
 _DEFAULT = Limits()
 
 
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="[NAME=]MODEL...", help=MODEL_HELP)],
+    models: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP} Or a folder of models.")
+    ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Also serve gRPC there.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Swap a model in when its files change.")] = False,
+    allow_load: Annotated[bool, typer.Option("--allow-load", help="Obey load and unload calls.")] = False,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ROWCALL_API_KEY", metavar="KEY", help="Needed for all but health.")
+    ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
     outputs: Outputs = None,
     cache: CacheDir = None,
     cache_size: CacheSize = None,
@@ -55,55 +64,49 @@ def serve(
     ),
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds an answer may take.")] = _DEFAULT.timeout,
 ) -> None:
-    """Serve models over the Open Inference Protocol, for Triton's and KServe's HTTP clients."""
-    from rowcall.engine.dispatcher import Dispatcher
+    """Serve models to Triton's, KServe's and GraphPipe's clients."""
     from rowcall.engine.options import Options
-    from rowcall.server import lifetime
+    from rowcall.server import documents, lifetime
+    from rowcall.server.access import Access
+    from rowcall.server.catalog import Catalog
     from rowcall.server.curl import curl_line
+    from rowcall.server.repository import Repository
     from rowcall.server.routes import infer_path
 
-    options = Options(workers=workers, mode=mode, max_batch=max_batch, max_wait=max_wait, max_queue=max_queue)
+    if log_format == "json":
+        log_as_json()
+    options = Options(
+        workers=workers,
+        mode=mode,
+        max_batch=max_batch,
+        max_wait=max_wait,
+        max_queue=max_queue,
+        cache=cache_from(cache, cache_size, cache_namespace),
+        sheds=True,
+    )
     limits = Limits(
         max_body=size_in_bytes(max_body, "--max-body"),
         max_connections=max_connections,
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
-    settings = cache_from(cache, cache_size, cache_namespace)
-    dispatchers: dict[str, Dispatcher] = {}
+    access = Access(api_key=api_key, certificate=tls_cert, private_key=tls_key, allow_load=allow_load)
+    repository = Repository(
+        Catalog(models), lambda m: load_model(m, outputs, independence, example, workers), options
+    )
 
-    def announce(port: int) -> None:
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        lines = [f"Serving on {address}"]
-        for name, dispatcher in dispatchers.items():
-            model = dispatcher.pool.version.model
-            lines += ["", name, describe(model), "", curl_line(address + infer_path(name), model)]
+    def announce(port: int, grpc_port: int | None) -> None:
+        place, secure = f"[{host}]" if ":" in host else host, "s" * bool(tls_cert)
+        address = f"http{secure}://{place}:{port}"
+        lines = [f"Serving on {address}", f"Dashboard at {address}/ui"]
+        lines += [f"gRPC on {place}:{grpc_port}"] if grpc_port else []
+        for name, served in repository.latest.items():
+            model = documents.model_of(served)
+            lines += ["", printable(name), describe(model), ""]
+            lines.append(curl_line(address + infer_path(name), model, with_key=api_key is not None))
         print("\n".join(lines), flush=True)
 
-    with ExitStack() as stack:
-        for name, source in _named(models).items():
-            model = load_model(source, outputs, independence, example, workers)
-            own = settings
-            if settings and settings.namespace and len(models) > 1 and model.fingerprint is None:
-                own = replace(settings, namespace=f"{settings.namespace}/{name}")  # one for each model
-            dispatchers[name] = Dispatcher(model, replace(options, cache=own), owned=True)
-            stack.callback(dispatchers[name].close, 5.0)  # for the cache: every client has had its answer
-        lifetime.run(dispatchers, host, port, limits, announce)
-
-
-def _named(arguments: list[str]) -> dict[str, str]:
-    from rowcall.models.loading import PYTHON_NAME
-
-    sources: dict[str, str] = {}
-    for argument in arguments:
-        name, equals, source = argument.partition("=")
-        if not equals or not name or "/" in name or os.path.exists(argument):
-            source, python = argument, PYTHON_NAME.fullmatch(argument)
-            if python is None or python["module"].endswith(".py"):
-                name = Path(python["module"] if python else argument).stem
-            else:
-                name = python["module"].rpartition(".")[2]
-        if name in sources:
-            raise InvalidInput(f"two models are named {name!r}: name them, as in first={sources[name]}")
-        sources[name] = source
-    return sources
+    with closing(repository):
+        repository.start(watch=watch)
+        where = lifetime.Listening(host=host, port=port, grpc_port=grpc_port, access=access, limits=limits)
+        lifetime.run(repository, where, announce)

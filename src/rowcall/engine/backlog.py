@@ -1,5 +1,6 @@
 """The requests that wait, and which of them run next. No I/O, no lock; the time is passed in."""
 
+import math
 from collections import deque
 from collections.abc import Hashable
 
@@ -75,6 +76,21 @@ class Backlog:
 
     def requests(self) -> list[Request]:
         return [request for group in self.groups.values() for request in group.requests]
+
+    @property
+    def rows(self) -> int:
+        return self._capacity.rows
+
+    def delay(self, request: Request, running_rows: int, workers: int) -> float:
+        """A forecast of the seconds until it would be answered, if rows like its own already wait."""
+        group = self.groups.get(request.group)
+        if group is None or group.key is None:
+            return 0.0
+        # A large request lets others by after each batch, so it counts as one.
+        ahead = min(group.rows, len(group.requests) * group.pace.limit) + running_rows + request.rows
+        batch = min(ahead, group.pace.limit)
+        seconds = group.pace.seconds(batch) * (ahead / batch / workers + 1)
+        return seconds if seconds < math.inf else 0.0
 
     def pace(self, request: Request) -> Pace | None:
         group = self._known.get(request.group)

@@ -68,7 +68,7 @@ class Cached(Pool):
             self._lookups.add(lookup)
         request.withdraw = lambda _: self._leave(lookup)
         try:
-            if self.version.unproven or request.instructive:
+            if self.version.unproven or request.instructive or self.version.model._moves:
                 # The verdict decides what a key stands for, so the probe comes first. It asks for no output.
                 self._alone(lookup, (), accepted=False)
             else:
@@ -79,6 +79,10 @@ class Cached(Pool):
         if not request.open:  # it may have timed out before it could be withdrawn
             self._leave(lookup)
         return True
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._inner.waiting_rows
 
     def dispatch(self) -> None:
         self._inner.dispatch()

@@ -4,10 +4,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from time import monotonic
+
+import numpy as np
 
 from rowcall.engine.cached import Cached
 from rowcall.engine.deadlines import Deadlines
+from rowcall.engine.following import follow
 from rowcall.engine.lender import Lender
 from rowcall.engine.options import Options
 from rowcall.engine.pool import Pool
@@ -16,14 +20,24 @@ from rowcall.engine.shelves import Shelves
 from rowcall.engine.statistics import Counters, Stats
 from rowcall.engine.version import Version
 from rowcall.engine.workers import Workers
-from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelError, Overloaded, RowcallError
+from rowcall.errors import (
+    DeadlineExceeded,
+    EngineClosed,
+    InvalidInput,
+    ModelChanged,
+    ModelError,
+    Overloaded,
+    RowcallError,
+)
 from rowcall.models import Model, call
+from rowcall.models.contract import CONFIG
 from rowcall.models.loading import open_model
 from rowcall.tensors import Tensors
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
 BRIEF = 0.0005
+_LONGEST_CONFIG = 4096  # it is hashed into the key of every row
 
 _everyone: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -34,7 +48,7 @@ class Dispatcher:
         self.counters = Counters()
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
-        self._swapping = threading.Lock()
+        self._swapping = threading.RLock()
         self.closed: str | None = None
         self._shelves = options.cache and Shelves(options.cache, patient=options.patient)
         try:
@@ -54,20 +68,35 @@ class Dispatcher:
         *,
         copy: bool = False,
         spare: float = 0.0,
+        config: str = "",
+        fingerprint: str | None = None,
+        follows: int = 2,
     ) -> Request:
         """Check a request and queue it; `dispatch` then starts it. If this raises, `done` is never called.
 
         The engine reads the inputs until the request ends, unless it is told to `copy` them. A request
-        that will take at most `spare` seconds may be answered on this thread, before this returns.
+        that will take at most `spare` seconds may be answered on this thread, before this returns. Given a
+        `fingerprint`, only that model answers. If a remote model is replaced, the request goes to its
+        successor, at most `follows` times.
         """
         while self.closed is None:
             pool = self.pool
             version = pool.version
+            if fingerprint is not None and fingerprint != version.model.fingerprint:
+                raise ModelChanged("the model has been replaced since its metadata was read")
             checked = version.signature.check(inputs)
             if copy:
                 checked = {name: array.copy() for name, array in checked.items()}
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
-            request = version.request(checked, names, done)
+            request = version.request(
+                checked | _config(version.model, checked, config) if config else checked, names, done
+            )
+            if version.model._moves and follows and fingerprint is None and not self.options.patient:
+                again = partial(self.offer, checked, outputs, timeout=timeout, config=config)
+                later = partial(again, follows=follows - 1)
+                return follow(
+                    request, partial(again, follows=0), later, partial(self._renew, version), self.dispatch
+                )
             if timeout == 0 and self.options.mode != "inplace":
                 raise DeadlineExceeded("the timeout had passed when the request came")
             if (
@@ -99,11 +128,11 @@ class Dispatcher:
     def dispatch(self) -> None:
         self.pool.dispatch()
 
-    def swap(self, model: object) -> None:
+    def swap(self, model: object, *, owned: bool = False) -> None:
         with self._swapping:
             if self.closed is not None:
                 raise EngineClosed(self.closed)
-            new = self._start(model, self.pool.version)
+            new = self._start(model, self.pool.version, owned)
             with self._lock:
                 old = new
                 if self.closed is None:
@@ -142,6 +171,11 @@ class Dispatcher:
         if self._shelves:
             self._shelves.store.close(timeout)
 
+    def _renew(self, version: Version) -> None:
+        with self._swapping:
+            if self.pool.version is version:  # the first of its callers does it for all
+                self.swap(version.model._reopened(), owned=True)
+
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
         if timeout is None or self.options.mode == "inplace":
             queued = pool.offer(request, timeout)
@@ -166,6 +200,15 @@ class Dispatcher:
         version = Version(model, self.options, self.counters, owned=owned)
         pool = (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
         return Cached(pool, shelf, self.options) if shelf else pool
+
+
+def _config(model: Model, inputs: Tensors, text: str) -> Tensors:
+    if not model.takes_config:
+        raise InvalidInput(f"expected no config, since this model takes none, got {text[:40]!r}")
+    if len(text) > _LONGEST_CONFIG:
+        raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
+    rows = next((len(array) for array in inputs.values() if array.ndim), 1)
+    return {CONFIG: np.broadcast_to(np.array(text, dtype=object), rows)} if rows else {}
 
 
 def _try_out(model: Model, sample: Tensors) -> None:

@@ -21,7 +21,8 @@ class Options:
     max_wait: float = 0.0
     max_queue: int | None = None
     cache: Cache | None = None
-    patient: bool = False  # whether to wait for the cache's disk, instead of dropping writes
+    sheds: bool = False  # whether to refuse at once a request that could not be answered in its time
+    patient: bool = False  # a job: it waits for the cache's disk, and keeps to one version of a remote model
 
     def __post_init__(self) -> None:
         choices = {"mode": ("batched", "sequential", "inplace"), "balance": ("fifo", "round_robin")}

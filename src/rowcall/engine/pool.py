@@ -27,6 +27,10 @@ class Pool(ABC):
         Work that was `accepted` earlier is taken even if the queue is full.
         """
 
+    @property
+    def waiting_rows(self) -> int:
+        return 0
+
     def run_here(self, request: Request, spare: float) -> bool:
         """Answer on this thread, if nothing waits and that will take at most `spare` seconds."""
         return False

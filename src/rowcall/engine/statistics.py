@@ -25,6 +25,7 @@ class Stats:
 class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._steps = [[0, 0.0] for _ in range(64)]
         self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = 0
 
     def accepted(self, rows: int, requests: int = 1) -> None:
@@ -32,10 +33,18 @@ class Counters:
             self._requests += requests
             self._rows += rows
 
-    def computed(self, rows: int) -> None:
+    def computed(self, rows: int, seconds: float) -> None:
         with self._lock:
+            step = self._steps[(rows - 1).bit_length() if rows else 0]
+            step[0] += 1
+            step[1] += seconds
             self._batches += 1
             self._rows_computed += rows
+
+    def batches_by_size(self) -> dict[int, tuple[int, float]]:
+        """For each power of two: the batches that it is the nearest bound of, and their seconds."""
+        with self._lock:
+            return {1 << step: (int(count), took) for step, (count, took) in enumerate(self._steps) if count}
 
     def hit(self, rows: int) -> None:
         with self._lock:

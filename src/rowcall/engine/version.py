@@ -15,9 +15,9 @@ from rowcall.engine.pace import Pace
 from rowcall.engine.replicas import Replica, replicate
 from rowcall.engine.request import Done, Request
 from rowcall.engine.statistics import Counters
-from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.errors import InvalidInput, ModelError, RowcallError, Unavailable
 from rowcall.models import Model, Verdict
-from rowcall.models.contract import misaligned
+from rowcall.models.contract import misaligned, row_kind
 from rowcall.models.independence import verdict_of
 from rowcall.models.real_rows import RealRows
 from rowcall.tensors import Tensors, join_rows, listed, row_count
@@ -65,7 +65,7 @@ class Version:
         return request
 
     def group_of(self, inputs: Tensors, rows: int) -> tuple[object, ...] | None:
-        return tuple([array.shape[1:] for array in inputs.values()]) if self._merges and rows else None
+        return row_kind(inputs) if self._merges and rows else None
 
     def answer_if_empty(self, request: Request) -> bool:
         """Answer zero rows without the model, where the signature gives the outputs' whole shapes."""
@@ -98,6 +98,8 @@ class Version:
     def prepare(self, request: Request, replica: Replica) -> bool:
         """Learn what a request can teach. Returns whether it must still run: one for no output need not."""
         try:
+            if not request.outputs:  # the cache asks, and must not answer for a model that has been replaced
+                self.model._confirm()
             if self.unproven or request.instructive:
                 self.examine(request.inputs, replica)
         except BaseException as error:
@@ -109,7 +111,7 @@ class Version:
     def examine(self, inputs: Tensors, replica: Replica) -> None:
         run = partial(self._call, replica)
         if self._coupled:
-            with suppress(RowcallError):  # the request meets the same failure when it runs
+            with suppress(InvalidInput, ModelError):  # the request meets the same failure when it runs
                 self.verdict = self._real_rows.repeat(run, inputs) or self.verdict
         elif (verdict := self._real_rows.examine(run, inputs)) != "auto" and not self._coupled:
             self._adopt(verdict)
@@ -155,8 +157,8 @@ class Version:
         try:
             outputs = self._call(replica, inputs)
         except RowcallError as error:
-            if len(batch) == 1:
-                first.fail(error)
+            if len(batch) == 1 or isinstance(error, Unavailable):
+                _fail(batch, error)
                 return
             # Halving finds the culprit in a few runs, and everyone else is answered on the way.
             for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
@@ -168,7 +170,7 @@ class Version:
         if pace is not None:
             pace.record(rows, seconds)
             self.cheap_rows = self.model._steady and seconds < _CHEAP_ROW * rows
-        self.counters.computed(rows)
+        self.counters.computed(rows, seconds)
         if self.sample is None and 0 < first.rows <= 64:
             self.sample = {name: array.copy() for name, array in first.inputs.items()}
         if len(batch) == 1:
@@ -208,8 +210,10 @@ class Version:
 
 def _fail(batch: list[Request], error: BaseException) -> None:
     """Whatever a model raises, its thread lives on. Only Ctrl-C goes further."""
-    failure = ModelError(f"the model raised {type(error).__name__}: {error}")
-    failure.__cause__ = error
+    failure = error
+    if not isinstance(error, RowcallError):
+        failure = ModelError(f"the model raised {type(error).__name__}: {error}")
+        failure.__cause__ = error
     for request in batch:
         request.fail(failure)
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():

@@ -10,6 +10,9 @@ from rowcall.engine.pool import Pool
 from rowcall.engine.replicas import Replica
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
+from rowcall.errors import Overloaded
+
+_PUNCTUAL = 0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
 
 
 class Workers(Pool):
@@ -18,7 +21,7 @@ class Workers(Pool):
         self._backlog = Backlog(options)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
-        self._running_rows = 0
+        self._running_rows, self._sheds = 0, options.sheds
         self._alive = len(version.replicas)
         self._may_help = version.model._steady and options.mode == "batched" and not options.max_wait
         self._helped = self._hurried = False
@@ -30,8 +33,19 @@ class Workers(Pool):
         with self._lock:
             if self._retired:
                 return False
+            if timeout and self._sheds and not accepted:
+                delay = self._backlog.delay(request, self._running_rows, self._alive)
+                # Under overload, a queue served in order would spend its time on answers that come too late.
+                if delay > _PUNCTUAL * timeout:
+                    raise Overloaded(
+                        f"about {delay:.2g} s of work waits, too much for a timeout of {timeout:.3g} s"
+                    )
             self._backlog.add(request, monotonic(), accepted)
         return True
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._backlog.rows
 
     def run_here(self, request: Request, spare: float) -> bool:
         if not self._may_help or request.group is None:

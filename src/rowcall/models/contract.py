@@ -2,10 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
+
+# A request's config text travels as one more input, a copy for each row. So it is split, probed and keyed
+# with the rows, and only grouping has to know of it.
+CONFIG = "\0config"
+
+
+def row_kind(inputs: Tensors) -> tuple[object, ...]:
+    """Rows of one kind can be in one batch."""
+    kind: list[object] = [array.shape[1:] for array in inputs.values()]
+    return (*kind, inputs[CONFIG][0]) if CONFIG in inputs else tuple(kind)
 
 
 class Verdict(str):
@@ -40,6 +51,8 @@ class Model(ABC):
     """Calls worth having in flight. More than one says that `run` is thread-safe."""
     thread_safe: bool = False
     """Whether several threads may be in `run` at once."""
+    takes_config: bool = False
+    """Whether `run` has a keyword `config`, for the text that a GraphPipe request may carry."""
 
     # Facts that only rowcall's own backends can vouch for.
     _pure = False  # no side effects, leaves its inputs alone, returns new arrays of the declared types
@@ -47,6 +60,7 @@ class Model(ABC):
     _untried = False  # pure, but it ran none of the rows that were made up for it
     _example: Tensors | None = None  # one row that it runs
     _guessed = False  # its outputs' shapes were learned from an example, and are no promise
+    _moves = False  # it is on another host, where it may be replaced, and its fingerprint will tell
     _platform = "python"
     _size: int | None = None  # bytes on disk
 
@@ -57,6 +71,17 @@ class Model(ABC):
     def replicate(self) -> "Model":
         """A copy for another worker. Write it to run a model that is not thread-safe in parallel."""
         return self
+
+    def _confirm(self) -> None:  # noqa: B027
+        """For a model that `_moves`: raise `ModelChanged` if it has."""
+
+    def _reopened(self) -> "Model":
+        """For a model that `_moves`: the one that is in its place now."""
+        return self
+
+    def _files(self) -> list[Path]:
+        """The files that it was read from."""
+        return []
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
@@ -74,7 +99,9 @@ def call(model: Model, inputs: Tensors) -> Tensors:
     try:
         if model._pure:
             return model.run(inputs)
-        outputs = model.run({name: array.copy() for name, array in inputs.items()})
+        own = {name: array.copy() for name, array in inputs.items()}
+        extra = {"config": own.pop(CONFIG)[0]} if CONFIG in own else {}
+        outputs = model.run(own, **extra)
     except RowcallError:
         raise
     except Exception as error:

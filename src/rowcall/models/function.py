@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,15 @@ class FunctionModel(Model):
             named = example if isinstance(example, Mapping) else {next(iter(parameters), "x"): example}
             rows = {name: _as_array(value, f"example {name!r}") for name, value in named.items()}
         names = [spec.name for spec in signature.inputs] if signature else list(rows)
-        self._invoke = _convention(function, parameters, names, bare)
+        self.takes_config = "config" in parameters and "config" not in names
+        others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
+        self._pass = _convention(function, others, names, bare)
         self._guessed = signature is None
         self.signature = signature or self._learn(rows)
         self._outputs = [spec.name for spec in self.signature.outputs]
 
-    def run(self, inputs: Tensors) -> Tensors:
-        result = self._invoke(inputs)
+    def run(self, inputs: Tensors, config: str = "") -> Tensors:
+        result = self._invoke(inputs, config)
         if isinstance(result, Mapping):
             return dict(result)
         values = result if isinstance(result, tuple) else (result,)
@@ -54,6 +57,11 @@ class FunctionModel(Model):
 
     def __repr__(self) -> str:
         return f"<function model {self._name}>"
+
+    def _invoke(self, inputs: Tensors, config: str = "") -> Any:
+        return self._pass(
+            partial(self.function, config=config) if self.takes_config else self.function, inputs
+        )
 
     def _learn(self, example: Tensors) -> Signature:
         """Run the example, and again with a row repeated, to see which output axes follow the rows."""
@@ -98,7 +106,7 @@ def _convention(
     parameters: Mapping[str, inspect.Parameter],
     names: Sequence[str],
     bare: bool,
-) -> Callable[[Tensors], Any]:
+) -> Callable[[Callable[..., Any], Tensors], Any]:
     def accepts(*args: object, **keywords: object) -> bool:
         try:
             inspect.Signature(list(parameters.values())).bind(*args, **keywords)
@@ -106,7 +114,7 @@ def _convention(
             return False
         return True
 
-    def with_one_dict(inputs: Tensors) -> Any:
+    def with_one_dict(function: Callable[..., Any], inputs: Tensors) -> Any:
         try:
             return function(inputs)
         except (TypeError, AttributeError) as error:
@@ -116,9 +124,9 @@ def _convention(
             ) from error
 
     if not bare and parameters and accepts(**dict.fromkeys(names)):
-        return lambda inputs: function(**inputs)
+        return lambda function, inputs: function(**inputs)
     if bare or (not inspect.isfunction(function) and (not parameters or isinstance(function, np.ufunc))):
-        return lambda inputs: function(*inputs.values())
+        return lambda function, inputs: function(*inputs.values())
     if accepts({}):
         return with_one_dict
     raise InvalidInput(

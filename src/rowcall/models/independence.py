@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.contract import Model, Verdict, misaligned
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, row_count, take_rows
 
@@ -76,7 +76,7 @@ def probe(run: Run, subjects: Tensors, company: Tensors, *, kind: str) -> Verdic
     for order in ([*range(count)], [*extra[::2], *reversed(range(count)), *extra[1::2]]):
         try:
             together = run(take_rows(everyone, order))
-        except RowcallError as error:
+        except (InvalidInput, ModelError) as error:
             if len(order) > count:
                 run(company)  # raises if the company is at fault, not the batching
             return Verdict("coupled", f"rows that run alone fail together: {error}", row_for_row=True)

@@ -19,6 +19,7 @@ from rowcall.models.view import View
 from rowcall.tensors import Signature, listed
 
 FILE_MODULE = "_rowcall_"  # starts the name of a module that was loaded from a file
+URL = re.compile(r"\w+://")
 PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
 
 
@@ -30,15 +31,21 @@ def load(
     independence: str = "auto",
     signature: Signature | None = None,
     example: object = None,
+    api_key: str | None = None,
+    timeout: float | None = None,
 ) -> Model:
-    """Load an ONNX file, a "file.py:name" or "package.module:name", a callable or a `Model`.
+    """Load an ONNX file, a URL, a "file.py:name" or "package.module:name", a callable or a `Model`.
 
     `outputs` are the outputs to keep; a graph's inner tensors may be named. `independence` overrides the
     check of whether rows may be batched. A callable needs a `signature`, or an `example` of real rows.
-    Any model is tried on its `example`, if it has one.
+    Any model is tried on its `example`, if it has one. `api_key` and `timeout` are for a URL.
     """
     if device != "cpu":
         raise InvalidInput(f"device: expected 'cpu', got {device!r}")
+    if api_key is not None or timeout is not None:
+        if not (isinstance(model, str) and URL.match(model)):
+            raise InvalidInput(f"api_key= and timeout= are for a URL, got {model!r}")
+        model = _remote(model, api_key, timeout)
     return open_model(model, outputs=outputs, independence=independence, signature=signature, example=example)
 
 
@@ -58,6 +65,8 @@ def open_model(
         raise InvalidInput(f"signature: expected a rowcall.Signature, got a {type(signature).__name__}")
     names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs or ())) or None
 
+    if isinstance(model, str) and URL.match(model):
+        model = _remote(model, None, None)
     if isinstance(model, str) and (match := PYTHON_NAME.fullmatch(model)) and not os.path.exists(model):
         model = _imported(match["module"], match["name"])
     if isinstance(model, type) and issubclass(model, Model):
@@ -87,6 +96,12 @@ def open_model(
         call(loaded, rows := loaded.signature.check(example))
         loaded._example, loaded._untried = rows, False
     return loaded
+
+
+def _remote(url: str, api_key: str | None, timeout: float | None) -> Model:
+    from rowcall.models.remote import RemoteModel
+
+    return RemoteModel(url, api_key or os.environ.get("ROWCALL_REMOTE_API_KEY"), timeout)
 
 
 def _imported(source: str, name: str) -> object:

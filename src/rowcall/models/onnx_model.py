@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,9 @@ class OnnxModel(Model):
 
     def close(self) -> None:
         self._session, self._untried = None, True
+
+    def _files(self) -> list[Path]:
+        return self._recipe[0].paths()
 
     def __reduce__(self) -> tuple[object, ...]:
         """It arrives with the same verdict, and one thread a run: the other process has its own budget."""

@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 
-from rowcall.errors import RowcallError
-from rowcall.models.contract import Verdict, misaligned
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.models.contract import Verdict, misaligned, row_kind
 from rowcall.models.independence import SUBJECTS, UNDECIDED, Run, probe, repeats
 from rowcall.tensors import Array, Tensors, join_rows, row_count, take_rows
 
@@ -31,7 +31,7 @@ class RealRows:
             return UNDECIDED
         try:
             return self._examine(run, inputs) or UNDECIDED
-        except RowcallError:
+        except (InvalidInput, ModelError):
             return UNDECIDED  # a bad row says nothing; its request meets the error by itself
         finally:
             self._busy.release()
@@ -48,7 +48,7 @@ class RealRows:
         return verdict
 
     def _examine(self, run: Run, inputs: Tensors) -> Verdict | None:
-        shape = tuple(array.shape[1:] for array in inputs.values())
+        shape = row_kind(inputs)
         kept = self._kept.get(shape)
         rows = _varied(inputs if kept is None else join_rows([kept, _varied(inputs)]))
         verdict = None

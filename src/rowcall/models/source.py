@@ -32,6 +32,9 @@ class Source:
     def digest(self, name: str) -> bytes:
         return self._digests[name]
 
+    def paths(self) -> list[Path]:
+        return [self._folder / name for name in self._digests]
+
     def release(self) -> None:
         """The model has loaded, and carried bytes would only double its memory."""
         self._carried = self._carried and {}

@@ -10,6 +10,7 @@ from rowcall.errors import DeadlineExceeded
 from rowcall.server.exchange import CLOSE, Exchange, Refusal
 from rowcall.server.limits import LINGER, MAX_PIPELINED, Limits
 from rowcall.server.reader import Commons, Reader
+from rowcall.server.traffic import Cancelled
 
 Handler = Callable[[Exchange, bytes | memoryview], None]
 
@@ -69,7 +70,7 @@ class Connection(Reader):
     def eof_received(self) -> bool:
         self._last = self._client_done = True
         self._drop()
-        if not self._waiting:
+        if not self._waiting or not self._transport.can_write_eof():  # TLS has no half-closed state
             return False
         # A client that only stopped sending looks the same as one that left, until something is written
         # to it. Every reply starts with this letter, so it can go ahead.
@@ -84,7 +85,7 @@ class Connection(Reader):
         self._drop()
         waiting, self._waiting = self._waiting, deque()
         for exchange in waiting:
-            exchange.give_up(Refusal(400, "the client has left"))
+            exchange.give_up(Cancelled())
         del self._parser  # it refers back to this, and would hold both until the collector ran
 
     def pause_writing(self) -> None:
@@ -174,7 +175,7 @@ class Connection(Reader):
             # Closing with unread bytes resets the connection, and the reason for a refusal would be lost.
             if self._refused_at is None or self._client_done or self._stopping:
                 transport.close()
-            else:
+            elif transport.can_write_eof():
                 transport.write_eof()
 
     def _throttle(self) -> None:

@@ -1,4 +1,4 @@
-"""A shell command that calls a served model."""
+"""A request that a served model takes, to paste into a shell or to edit on its page."""
 
 import json
 import shlex
@@ -11,15 +11,19 @@ from rowcall.tensors import Array, TensorSpec
 from rowcall.wire import json_tensors
 from rowcall.wire.datatypes import DATATYPES
 
-_WRITTEN_OUT = 100  # values; a larger tensor is sent as binary zeros
+
+def sample_request(model: Model) -> str:
+    """A JSON body, or as much of one as is worth showing."""
+    return _request(model, 4096)[0]
 
 
-def curl_line(url: str, model: Model) -> str:
+def _request(model: Model, most_values: int) -> tuple[str, int]:
+    """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
         array = model._example[spec.name] if model._example else _blank(spec)
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
-        if array.size <= _WRITTEN_OUT and spec.dtype.kind != "S":
+        if array.size <= most_values and spec.dtype.kind != "S":
             values = json.loads(json_tensors.encode(array))
             tensor["data"] = [
                 int(v) if isinstance(v, float) and v.is_integer() and abs(v) < 1e9 else v for v in values
@@ -31,8 +35,12 @@ def curl_line(url: str, model: Model) -> str:
             tensor["parameters"] = {"binary_data_size": size}
             zeros += size
         tensors.append(tensor)
-    text = json.dumps({"inputs": tensors}, separators=(",", ":"))
-    command = f"curl {shlex.quote(url)}"
+    return json.dumps({"inputs": tensors}, separators=(",", ":")), zeros
+
+
+def curl_line(url: str, model: Model, *, with_key: bool) -> str:
+    text, zeros = _request(model, 100)
+    command = f"curl {shlex.quote(url)}" + ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
     header = shlex.quote(f"Inference-Header-Content-Length: {len(text)}")

@@ -6,22 +6,33 @@ from http import HTTPStatus
 import msgspec
 
 from rowcall.engine.request import Request
-from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, Overloaded
+from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelChanged, Overloaded, Unavailable
+from rowcall.wire import graphpipe
+from rowcall.wire.http_codec import HttpCodec
+from rowcall.wire.query import Codec
+
+CLOSE = b"Connection: close\r\n"
+GRAPHPIPE: Codec = graphpipe.GraphPipeCodec()
+_OPEN_INFERENCE: Codec = HttpCodec()
 
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
-_STATUSES = {InvalidInput: 400, Overloaded: 503, EngineClosed: 503, DeadlineExceeded: 503}
-# With a charset after the type, KServe's client hides the text of an error.
-_JSON_HEAD = b"%b%bContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
-_BINARY_HEAD = (
+_HEAD = b"%b%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n%b"
+_MIXED_HEAD = (
     b"%b%bContent-Type: application/octet-stream\r\nContent-Length: %d\r\n"
     b"Inference-Header-Content-Length: %d\r\n\r\n%b"
 )
 
-CLOSE = b"Connection: close\r\n"
+
+class TooLarge(InvalidInput):
+    pass
+
+
+_STATUSES: dict[type[BaseException], int] = {TooLarge: 413, InvalidInput: 400, ModelChanged: 412}
+_STATUSES |= dict.fromkeys((Overloaded, EngineClosed, DeadlineExceeded, Unavailable), 503)
 
 
 class Refusal(Exception):
-    """A request that HTTP itself turns away."""
+    """A request that is turned away before any model sees it, with HTTP's status for the cause."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -34,6 +45,10 @@ def status_of(error: BaseException) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
+def message_of(error: BaseException) -> str:
+    return str(error).encode(errors="replace")[:4096].decode(errors="ignore")
+
+
 class Exchange(msgspec.Struct, eq=False):
     """Only the event loop's thread touches it."""
 
@@ -44,29 +59,42 @@ class Exchange(msgspec.Struct, eq=False):
     headers: dict[bytes, bytes] = {}
     json_size: int | None = None  # the length of the JSON that binary tensors follow
     connection_header: bytes = b""
+    codec: Codec = _OPEN_INFERENCE
+    timeout: float | None = None
+    pin: str | None = None
     request: Request | None = None  # what the engine is doing for it alone
     data: bytes | None = None  # the reply, once there is one
 
     def reply(
-        self, text: bytes, blobs: Sequence[bytes] = (), status: int = 200, headers: bytes = b""
+        self,
+        text: bytes,
+        blobs: Sequence[bytes] = (),
+        status: int = 200,
+        headers: bytes = b"",
+        kind: bytes = b"application/json",  # with a charset, KServe's client hides the text of an error
     ) -> None:
         """The first reply counts: a timeout may have got in before the answer."""
         if self.data is not None:
             return
         line, headers = _STATUS_LINES[status], headers + self.connection_header
-        if blobs:
+        if not blobs:
+            self.data = _HEAD % (line, headers, kind, len(text), b"" if self.method == b"HEAD" else text)
+        elif text:
             binary = b"".join(blobs)
-            self.data = _BINARY_HEAD % (line, headers, len(text) + len(binary), len(text), text) + binary
+            self.data = _MIXED_HEAD % (line, headers, len(text) + len(binary), len(text), text) + binary
         else:
-            self.data = _JSON_HEAD % (line, headers, len(text), b"" if self.method == b"HEAD" else text)
+            binary = b"".join(blobs)
+            self.data = _HEAD % (line, headers, b"application/octet-stream", len(binary), binary)
         self.request = None
         self.on_reply()
 
     def refuse(self, error: BaseException, headers: bytes = b"") -> None:
         status = status_of(error)
-        message = str(error).encode(errors="replace")[:4096].decode(errors="ignore")
-        headers += b"Retry-After: 1\r\n" if status == 503 else b""
-        self.reply(msgspec.json.encode({"error": message}), (), status, headers)
+        if self.codec is GRAPHPIPE:  # its client reads the message only from a 200
+            self.reply(b"", [graphpipe.encode_error(status, message_of(error))])
+        else:
+            headers += b"Retry-After: 1\r\n" if status == 503 else b""
+            self.reply(msgspec.json.encode({"error": message_of(error)}), (), status, headers)
 
     def give_up(self, error: BaseException) -> None:
         """Stop the work for it, and say why if anyone still listens."""

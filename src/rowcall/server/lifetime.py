@@ -3,24 +3,36 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
-from rowcall.engine.dispatcher import Dispatcher
 from rowcall.errors import RowcallError
+from rowcall.server.access import Access, is_loopback
 from rowcall.server.connection import Connection, Connections
 from rowcall.server.limits import GRACE, Limits
+from rowcall.server.repository import Repository
 from rowcall.server.routes import Routes
-from rowcall.server.served import Served
+
+log = logging.getLogger("rowcall")
 
 _SPARE_FILES = 128  # for models, the cache, and connections that are being refused
 
+Ready = Callable[[int, int | None], None]  # is told the HTTP port and the gRPC port
 
-def run(
-    models: Mapping[str, Dispatcher], host: str, port: int, limits: Limits, ready: Callable[[int], None]
-) -> None:
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 0
+    grpc_port: int | None = None
+    access: Access = field(default_factory=Access)
+    limits: Limits = field(default_factory=Limits)
+
+
+def run(repository: Repository, where: Listening, ready: Ready) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish accepted work. A second signal stops at once."""
 
     async def until_signalled() -> None:
@@ -34,7 +46,7 @@ def run(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         with contextlib.suppress(asyncio.CancelledError):
-            await serve(models, host, port, _within_file_limit(limits), ready, stop)
+            await serve(repository, replace(where, limits=_within_file_limit(where.limits)), ready, stop)
 
     gc.collect()
     gc.freeze()  # what loading left behind is not scanned again between requests
@@ -42,37 +54,41 @@ def run(
         runner.run(until_signalled())
 
 
-async def serve(
-    models: Mapping[str, Dispatcher],
-    host: str,
-    port: int,
-    limits: Limits,
-    ready: Callable[[int], None],
-    stop: asyncio.Event,
-) -> None:
-    """Listen, tell `ready` the port, and return once `stop` is set and accepted work is answered."""
-    routes = Routes({name: Served(name, dispatcher) for name, dispatcher in models.items()})
-    connections = Connections(routes.handle, limits)
+async def serve(repository: Repository, where: Listening, ready: Ready, stop: asyncio.Event) -> None:
+    """Listen, and return once `stop` is set and accepted work is answered."""
+    connections = Connections(Routes(repository, where.access, where.limits).handle, where.limits)
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(connections), host, port, backlog=4096
+            lambda: Connection(connections), where.host, where.port, backlog=4096, ssl=where.access.tls()
         )
     except OSError as error:
         raise RowcallError(
-            f"cannot listen on {host} port {port}: {error.strerror}. Choose another with --host and --port"
+            f"cannot listen on {where.host} port {where.port}: {error.strerror}. Choose another with --host "
+            "and --port"
         ) from None
+    addresses, grpc_server, grpc_port = [each.getsockname() for each in listener.sockets], None, None
     try:
-        ready(listener.sockets[0].getsockname()[1])
+        if where.grpc_port is not None:
+            from rowcall.server.grpc_service import Service
+
+            service = Service(repository, where.access, where.limits)
+            grpc_server, grpc_port = await service.start(addresses[0][0], where.grpc_port)
+        if where.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
+            log.warning("listening on %s with no --api-key: anyone who can reach it may call", where.host)
+        ready(addresses[0][1], grpc_port)
         await stop.wait()
         listener.close()
         for connection in list(connections.open):
             connection.stop()
+        endings = [connections.none_open.wait(), *([grpc_server.stop(GRACE)] if grpc_server else [])]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(connections.none_open.wait(), GRACE)
+            await asyncio.wait_for(asyncio.gather(*endings), GRACE)
     finally:
         listener.close()
         for connection in list(connections.open):
             connection.abort()
+        if grpc_server:
+            await grpc_server.stop(None)
 
 
 def new_loop() -> asyncio.AbstractEventLoop:

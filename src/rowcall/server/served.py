@@ -1,33 +1,45 @@
-"""One served model: decode, hand to the engine, encode."""
+"""One served model: decode, hand to the engine, encode. Every transport comes through here."""
 
 import asyncio
 import logging
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, Protocol
 
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES
 from rowcall.engine.request import Done, Request
 from rowcall.errors import Overloaded
-from rowcall.server.exchange import Exchange, status_of
+from rowcall.server.traffic import Traffic
 from rowcall.tensors import Signature, Tensors, take_rows
-from rowcall.wire.inference import Query, decode_request, encode_response
-from rowcall.wire.plain import Layout, Layouts
+from rowcall.wire.classification import classified
+from rowcall.wire.query import Codec, Layout, Query, Reply
 
 log = logging.getLogger("rowcall")
 
-VERSION = "1"
+_MANY_VALUES = 1 << 15  # encoding more, one by one, leaves the event loop
+_ALONE = 0.0001  # seconds: a request this short is run as it comes, since merging would save less
 
-# Work that converts values one by one leaves the event loop from this size up, a few milliseconds' worth.
-_LARGE_JSON = 1 << 18
-_MANY_VALUES = 1 << 15
 
-# Seconds. A request this short is run as it comes: merging it would save less than it costs.
-_ALONE = 0.0001
+class Call(Protocol):
+    """A transport's side of one request. The first reply or refusal counts, and sets `data`."""
 
-Caller = tuple[Exchange, bytes, str | None]  # with the bytes of its values, and its id
+    codec: Codec
+    json_size: int | None
+    timeout: float | None
+    pin: str | None  # the fingerprint of the only model that may answer
+    request: Request | None  # what the engine is doing for it alone
+    data: bytes | None
+
+    def reply(self, text: bytes, blobs: Sequence[bytes]) -> None: ...
+
+    def refuse(self, error: BaseException) -> None: ...
+
+
+Caller = tuple[Call, bytes, str | None]  # with the bytes of its values, and its id
 
 
 class Served:
@@ -37,67 +49,93 @@ class Served:
     plain, cheap rows are joined before the engine sees them; if anything then fails, each goes again alone.
     """
 
-    def __init__(self, name: str, dispatcher: Dispatcher) -> None:
-        self.name, self.dispatcher = name, dispatcher
-        self._loop = asyncio.get_running_loop()
-        self._layouts = Layouts()
-        self._arrived: dict[Layout, list[Caller]] = {}
+    def __init__(self, name: str, version: str, dispatcher: Dispatcher) -> None:
+        self.name, self.version, self.dispatcher = name, version, dispatcher
+        self.traffic = Traffic()
+        self._loop: asyncio.AbstractEventLoop
+        self._arrived: dict[Layout, tuple[float, list[Caller]]] = {}
         self._ready: deque[tuple[Done, Request]] = deque()
         self._will_dispatch = self._will_deliver = False
         self._undecoded = 0  # bytes of bodies that wait for another thread
         self._failure = ""
 
-    def infer(self, exchange: Exchange, body: bytes | memoryview) -> None:
-        version, json_size = self.dispatcher.pool.version, exchange.json_size
-        if version.cheap_rows and type(body) is bytes and (plain := self._layouts.decode(body, json_size)):
+    def infer(self, call: Call, body: Any) -> None:
+        version, codec, json_size = self.dispatcher.pool.version, call.codec, call.json_size
+        if version.cheap_rows and not call.pin and (plain := codec.plain(body, json_size, version.signature)):
             layout, values, own_id = plain
-            if (callers := self._arrived.get(layout)) is None:
-                callers = self._arrived[layout] = []
+            if (arrived := self._arrived.get(layout)) is None:
+                arrived = self._arrived[layout] = monotonic(), []
                 self._dispatch_soon()
-            callers.append((exchange, values, own_id))
-        elif not _is_slow_to_decode(body, json_size):
-            decode = partial(decode_request, body, json_size, version.signature)
-            self._then(exchange, decode, partial(self._offer, exchange))
-        elif self._undecoded and self._undecoded + len(body) > MAX_QUEUED_BYTES:
-            exchange.refuse(Overloaded("too many large requests wait to be decoded"))
+            arrived[1].append((call, values, own_id))
+            return
+        offer = partial(self._offer, call, monotonic())
+        if size := codec.slow_size(body, json_size):
+            self.aside(call, size, partial(_decode_and_check, call, body, version.signature), offer)
         else:
-            self._undecoded += len(body)
-            future = self._loop.run_in_executor(None, _decode_and_check, body, json_size, version.signature)
-            future.add_done_callback(partial(self._decoded, exchange, len(body)))
+            self._then(call, partial(codec.decode, body, json_size, version.signature), offer)
 
-    def _decoded(self, exchange: Exchange, size: int, future: asyncio.Future[Query]) -> None:
-        self._undecoded -= size
-        self._then(exchange, future.result, partial(self._offer, exchange))
+    def aside(self, call: Call, size: int, work: Callable[[], Any], use: Callable[[Any], None]) -> None:
+        """`use(work())`, with the work on another thread. `size` is the bytes that it holds meanwhile."""
 
-    def _offer(self, exchange: Exchange, query: Query) -> None:
-        done = partial(self._ended, partial(self._answer, exchange, query))
+        def resume(future: asyncio.Future[Any]) -> None:
+            self._undecoded -= size
+            self._then(call, future.result, use)
+
+        if size and self._undecoded and self._undecoded + size > MAX_QUEUED_BYTES:
+            self.refuse(call, Overloaded("too many large requests wait to be decoded"))
+        else:
+            self._undecoded += size
+            asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(resume)
+
+    def refuse(self, call: Call, error: BaseException) -> None:
+        if self.traffic.failed(error) == "model":
+            # Only where it was raised: the message of a model's error may quote a tensor.
+            cause = error.__cause__ or error
+            places = [
+                f"{f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(cause.__traceback__)
+            ]
+            failure = f"{type(cause).__name__} at {', from '.join(reversed(places[-3:])) or 'its outputs'}"
+            if failure != self._failure:  # a repeated failure is logged once
+                self._failure = failure
+                log.error("%s failed with %s", self.name, failure)
+        call.refuse(error)
+
+    def _offer(self, call: Call, began: float, query: Query) -> None:
+        done = partial(self._ended, partial(self._answer, call, began, query))
+        timeout = min(filter(None, (query.timeout, call.timeout)), default=None)
         self._will_deliver = True  # the dispatch that follows does
         self._dispatch_soon()
-        exchange.request = self.dispatcher.offer(
-            query.inputs, query.outputs, done, query.timeout, spare=_ALONE
+        call.request = self.dispatcher.offer(
+            query.inputs,
+            query.outputs,
+            done,
+            timeout,
+            spare=_ALONE,
+            config=query.config,
+            fingerprint=call.pin,
         )
 
-    def _offer_each(self, layout: Layout, callers: list[Caller]) -> None:
-        for exchange, values, own_id in callers:
+    def _offer_each(self, layout: Layout, began: float, callers: list[Caller]) -> None:
+        for call, values, own_id in callers:
             query = partial(
                 Query, layout.tensors([values]), layout.query.outputs, layout.query.binary, own_id
             )
-            self._then(exchange, query, partial(self._offer, exchange))
+            self._then(call, query, partial(self._offer, call, began))
 
     def _dispatch_soon(self) -> None:
         if not self._will_dispatch:
-            self._will_dispatch = True
+            self._will_dispatch, self._loop = True, asyncio.get_running_loop()
             self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         arrived, self._arrived = self._arrived, {}
         self._will_deliver = True
         try:
-            for layout, callers in arrived.items():
+            for layout, (began, callers) in arrived.items():
                 inputs = layout.tensors([caller[1] for caller in callers])
-                done = partial(self._ended, partial(self._answer_all, layout, callers))
+                done = partial(self._ended, partial(self._answer_all, layout, began, callers))
                 if not self.dispatcher.offer_joined(inputs, layout.query.outputs, done):
-                    self._offer_each(layout, callers)
+                    self._offer_each(layout, began, callers)
             self.dispatcher.dispatch()
         finally:
             self._will_dispatch = False
@@ -115,69 +153,62 @@ class Served:
             answer, request = self._ready.popleft()
             answer(request)
 
-    def _answer(self, exchange: Exchange, query: Query, request: Request) -> None:
+    def _answer(self, call: Call, began: float, query: Query, request: Request) -> None:
         if request.error is None:
-            self._reply(exchange, query, request.result)
+            self._reply(call, began, query, request.result)
         else:
-            self._refuse(exchange, request.error)
+            self.refuse(call, request.error)
 
-    def _answer_all(self, layout: Layout, callers: list[Caller], request: Request) -> None:
+    def _answer_all(self, layout: Layout, began: float, callers: list[Caller], request: Request) -> None:
         if request.error is not None:
-            self._offer_each(layout, callers)
+            self._offer_each(layout, began, callers)
             return
-        self.dispatcher.counters.accepted(request.rows, len(callers))
-        outputs, rows = request.result, layout.rows
-        if not _is_slow_to_encode(layout.query, outputs) and (
-            responses := layout.responses(self.name, VERSION, [caller[2] for caller in callers], outputs)
-        ):
-            for caller, (text, blobs) in zip(callers, responses, strict=True):
+        outputs, rows, ids = request.result, layout.rows, [caller[2] for caller in callers]
+        slow = _is_slow_to_encode(layout.query, outputs)
+        if not slow and (replies := layout.replies(self.name, self.version, ids, outputs)):
+            for caller, (text, blobs) in zip(callers, replies, strict=True):
                 caller[0].reply(text, blobs)
-            return
-        for index, (exchange, _, own_id) in enumerate(callers):
-            query = Query({}, layout.query.outputs, layout.query.binary, own_id)
-            self._reply(exchange, query, take_rows(outputs, slice(index * rows, (index + 1) * rows)))
+            self.traffic.answered(len(callers), monotonic() - began)
+        else:
+            for index, (call, _, own_id) in enumerate(callers):
+                query = Query({}, layout.query.outputs, layout.query.binary, own_id)
+                self._reply(call, began, query, take_rows(outputs, slice(index * rows, (index + 1) * rows)))
+        self.dispatcher.counters.accepted(request.rows, len(callers))
 
-    def _reply(self, exchange: Exchange, query: Query, outputs: Tensors) -> None:
-        encode = partial(encode_response, self.name, VERSION, query, outputs)
-        self._then(exchange, encode, lambda parts: exchange.reply(*parts), _is_slow_to_encode(query, outputs))
+    def _reply(self, call: Call, began: float, query: Query, outputs: Tensors) -> None:
+        def encode() -> Reply:
+            classes = self.dispatcher.pool.version.model.classes
+            shown = classified(outputs, query.top, classes) if query.top else outputs
+            return call.codec.encode(self.name, self.version, query, shown)
 
-    def _then(
-        self, exchange: Exchange, work: Callable[[], Any], use: Callable[[Any], None], slow: bool = False
-    ) -> None:
-        """Do some work for an exchange, on another thread if it is slow. An error becomes the reply."""
-        if slow:
-            future = self._loop.run_in_executor(None, work)
-            future.add_done_callback(lambda _: self._then(exchange, future.result, use))
-            return
+        def send(reply: Reply) -> None:
+            call.reply(*reply)
+            self.traffic.answered(1, monotonic() - began)
+
+        if _is_slow_to_encode(query, outputs):
+            self.aside(call, 0, encode, send)
+        else:
+            self._then(call, encode, send)
+
+    def _then(self, call: Call, work: Callable[[], Any], use: Callable[[Any], None]) -> None:
+        """`use(work())`, unless the call has ended. An error becomes its reply."""
         try:
             result = work()
-            if exchange.data is None:
+            if call.data is None:
                 use(result)
         except Exception as error:
-            self._refuse(exchange, error)
-
-    def _refuse(self, exchange: Exchange, error: BaseException) -> None:
-        if status_of(error) == 500 and str(error) != self._failure:  # a repeated failure is logged once
-            self._failure = str(error)
-            log.error("%s: %s", self.name, error, exc_info=error.__cause__ or error)
-        exchange.refuse(error)
+            self.refuse(call, error)
 
 
-def _decode_and_check(body: bytes | memoryview, json_size: int | None, signature: Signature) -> Query:
+def _decode_and_check(call: Call, body: Any, signature: Signature) -> Query:
     """The engine checks again, but finds nothing left to convert."""
-    query = decode_request(body, json_size, signature)
+    query = call.codec.decode(body, call.json_size, signature)
     query.inputs = signature.check(query.inputs)
     return query
 
 
-def _is_slow_to_decode(body: bytes | memoryview, json_size: int | None) -> bool:
-    if len(body) <= _LARGE_JSON:
-        return False
-    return json_size is None or json_size > _LARGE_JSON or b"BYTES" in bytes(body[:json_size])
-
-
 def _is_slow_to_encode(query: Query, outputs: Tensors) -> bool:
     for name, array in outputs.items():
-        if array.size > _MANY_VALUES and (array.dtype.hasobject or not query.wants_binary(name)):
+        if array.size > _MANY_VALUES and (array.dtype.hasobject or query.top or not query.wants_binary(name)):
             return True
     return False

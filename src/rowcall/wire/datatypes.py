@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rowcall.errors import InvalidInput
+
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
     **{
@@ -15,7 +17,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 
-DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()} | {
     np.dtype(str): "BYTES",
     np.dtype(bytes): "BYTES",
 }
+
+
+def dtype_named(datatype: str) -> np.dtype[Any]:
+    if datatype not in DTYPES:
+        raise InvalidInput(f"expected a datatype among {', '.join(DTYPES)}, got {datatype[:40]!r}")
+    return DTYPES[datatype]

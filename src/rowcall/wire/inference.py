@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
 from rowcall.wire import binary_tensors, json_tensors, json_text
-from rowcall.wire.datatypes import DATATYPES, DTYPES
+from rowcall.wire.datatypes import DATATYPES, dtype_named
+from rowcall.wire.query import Query, Reply
 
 Body = bytes | memoryview
+T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _ABSENT = msgspec.Raw(b"null")
@@ -22,9 +25,8 @@ _ABSENT = msgspec.Raw(b"null")
 class _TensorParameters(msgspec.Struct, gc=False):
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
-    # Extensions that change what is asked. Passing over them would answer another question.
-    classification: int | None = None
-    shared_memory_region: str | None = None
+    classification: _Size | None = None
+    shared_memory_region: str | None = None  # refused: passing over it would answer another question
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -75,17 +77,8 @@ class Response(msgspec.Struct, omit_defaults=True, gc=False):
     id: str | None = None
 
 
-class Query(msgspec.Struct, gc=False):
-    """A decoded request."""
-
-    inputs: Tensors
-    outputs: dict[str, bool] | None = None  # whether each that is asked for goes back as binary
-    binary: bool = False  # the same, where none is named
-    id: str | None = None
-    timeout: float | None = None
-
-    def wants_binary(self, output: str) -> bool:
-        return self.binary if self.outputs is None else self.outputs[output]
+class _Reply(msgspec.Struct):
+    outputs: list[_Input]
 
 
 _DECODER = msgspec.json.Decoder(_Request)
@@ -96,60 +89,84 @@ def decode_request(body: Body, json_size: int | None, signature: Signature) -> Q
     """`json_size` is the Inference-Header-Content-Length. Only a body with no JSON needs the signature."""
     if json_size == 0:
         return Query(_raw_input(body, signature), binary=True)
-    offset = len(body) if json_size is None else json_size
-    if offset > len(body):
+    request = _json_part(_DECODER, body, json_size)
+    query = Query(_tensors(request.inputs, body, json_size, "input"), id=request.id)
+    if parameters := request.parameters:
+        query.binary = parameters.binary_data_output is True
+        query.timeout = parameters.timeout / 1e6 if parameters.timeout else None
+    if request.outputs:
+        query.outputs, query.top = {}, {}
+        for output in request.outputs:
+            own = _supported(output.parameters or _TensorParameters())
+            query.outputs[output.name] = query.binary if own.binary_data is None else own.binary_data
+            if own.classification:
+                query.top[output.name] = own.classification
+    return query
+
+
+def encode_request(inputs: Tensors, outputs: Sequence[str], *, binary: bool) -> Reply:
+    tensors, blobs = _answers(inputs, lambda _: binary)
+    wanted = [
+        {"name": name, "parameters": {"binary_data": True}} if binary else {"name": name} for name in outputs
+    ]
+    return _encode({"inputs": tensors, "outputs": wanted}), blobs
+
+
+def decode_response(body: bytes, json_size: int | None) -> Tensors:
+    return _tensors(
+        _json_part(msgspec.json.Decoder(_Reply), body, json_size).outputs, body, json_size, "output"
+    )
+
+
+def _json_part(decoder: msgspec.json.Decoder[T], body: Body, json_size: int | None) -> T:
+    if json_size is not None and json_size > len(body):
         raise InvalidInput(
-            f"Inference-Header-Content-Length: expected at most the body's {len(body):,}, got {offset:,}"
+            f"Inference-Header-Content-Length: expected at most the body's {len(body):,}, got {json_size:,}"
         )
-    text = bytes(body[:offset])
+    text = bytes(body[:json_size])
     try:
-        request = json_text.decode(_DECODER, text)
+        return json_text.decode(decoder, text)
     except msgspec.ValidationError as error:
         raise InvalidInput(_with_name(str(error), text)) from None
 
-    inputs = {}
-    for tensor in request.inputs:
+
+def _tensors(tensors: list[_Input], body: Body, json_size: int | None, side: str) -> Tensors:
+    arrays, offset = {}, len(body) if json_size is None else json_size
+    for tensor in tensors:
         try:
-            if tensor.name in inputs:
+            if tensor.name in arrays:
                 raise InvalidInput("expected it once, got it twice")
-            if (dtype := DTYPES.get(tensor.datatype)) is None:
-                raise InvalidInput(f"expected a datatype among {', '.join(DTYPES)}, got {tensor.datatype!r}")
+            dtype = dtype_named(tensor.datatype)
             size = _supported(tensor.parameters).binary_data_size if tensor.parameters else None
             if (size is None) == (tensor.data == _ABSENT):
                 came = "neither" if size is None else "both"
                 raise InvalidInput(f"expected either data or the parameter binary_data_size, got {came}")
             if size is None:
-                inputs[tensor.name] = json_tensors.decode(bytes(tensor.data), dtype, tensor.shape)
+                arrays[tensor.name] = json_tensors.decode(bytes(tensor.data), dtype, tensor.shape)
             elif size > len(body) - offset:
                 raise InvalidInput(f"expected {size:,} bytes of binary data, got {len(body) - offset:,}")
             else:
-                inputs[tensor.name] = binary_tensors.decode(body, offset, size, dtype, tensor.shape)
+                arrays[tensor.name] = binary_tensors.decode(body, offset, size, dtype, tensor.shape)
                 offset += size
         except ValueError as error:  # ours, or NumPy's about a shape that no array can have
-            raise InvalidInput(f"input {tensor.name!r}: {str(error).removeprefix('data: ')}") from None
+            raise InvalidInput(f"{side} {tensor.name!r}: {str(error).removeprefix('data: ')}") from None
     if offset < len(body):
         raise InvalidInput(
-            f"expected the body to end after {listed(inputs)}, got {len(body) - offset:,} more bytes"
+            f"expected the body to end after {listed(arrays)}, got {len(body) - offset:,} more bytes"
         )
-
-    query = Query(inputs, id=request.id)
-    if parameters := request.parameters:
-        query.binary = parameters.binary_data_output is True
-        query.timeout = parameters.timeout / 1e6 if parameters.timeout else None
-    if request.outputs:
-        query.outputs = {}
-        for output in request.outputs:
-            binary = _supported(output.parameters).binary_data if output.parameters else None
-            query.outputs[output.name] = query.binary if binary is None else binary
-    return query
+    return arrays
 
 
-def encode_response(model: str, version: str, query: Query, outputs: Tensors) -> tuple[bytes, list[bytes]]:
-    """The JSON part, and the binary tensors that follow it."""
+def encode_response(model: str, version: str, query: Query, outputs: Tensors) -> Reply:
+    answers, blobs = _answers(outputs, query.wants_binary)
+    return _encode(Response(model, version, answers, query.id)), blobs
+
+
+def _answers(arrays: Tensors, is_binary: Callable[[str], bool]) -> tuple[list[Answer], list[bytes]]:
     answers, blobs = [], []
-    for name, array in outputs.items():
+    for name, array in arrays.items():
         answer = Answer(name, DATATYPES[array.dtype], array.shape)
-        if query.wants_binary(name):
+        if is_binary(name):
             blobs.append(binary_tensors.encode(array))
             answer.parameters = {"binary_data_size": len(blobs[-1])}
         else:
@@ -158,13 +175,12 @@ def encode_response(model: str, version: str, query: Query, outputs: Tensors) ->
             except InvalidInput as error:
                 raise InvalidInput(f"output {name!r}: {error}") from None
         answers.append(answer)
-    return _encode(Response(model, version, answers, query.id)), blobs
+    return answers, blobs
 
 
 def _supported(parameters: _TensorParameters) -> _TensorParameters:
-    if parameters.classification or parameters.shared_memory_region:
-        extension = "classification" if parameters.classification else "shared memory"
-        raise InvalidInput(f"this server does not have the {extension} extension")
+    if parameters.shared_memory_region:
+        raise InvalidInput("this server does not have the shared memory extension")
     return parameters
 
 

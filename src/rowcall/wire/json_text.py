@@ -44,7 +44,7 @@ def decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidInput(f"expected a request in UTF-8 JSON: {error}") from None
+        raise InvalidInput(f"expected UTF-8 JSON: {error}") from None
 
 
 def _without_tokens(stretch: re.Match[bytes]) -> bytes:

@@ -1,23 +1,17 @@
-"""Small requests of plain numbers, decoded and answered many at a time.
-
-Most of the cost of a one-row request is making arrays of it. Requests that declare the same tensors share
-a `Layout`, which is checked once and makes one set of arrays for them all. Whatever is unusual or wrong in
-any way is left to `inference`, which alone reports errors.
-"""
+"""The Open Inference Protocol over HTTP as a codec, with a quick way for small requests of numbers."""
 
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
-from rowcall.tensors import Tensors
-from rowcall.wire.datatypes import DATATYPES, DTYPES
-from rowcall.wire.inference import Answer, Query, Response
+from rowcall.tensors import Signature, Tensors
+from rowcall.wire.datatypes import DATATYPES, dtype_named
+from rowcall.wire.inference import Answer, Body, Response, decode_request, encode_response
+from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
 
-_REMEMBERED = 256
 _LONGEST_KEY = 4096
 
 
@@ -62,51 +56,26 @@ _decode = msgspec.json.Decoder(_Request).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class Layout:
-    """All that a request says but its values and its id."""
-
+class _Layout(Layout):
     def __init__(self, request: _Request) -> None:
-        """Raises `ValueError` unless the tensors are numbers, with rows, and all in one encoding."""
-        tensors = request.inputs
-        (self.rows,) = {rows for tensor in tensors for rows in tensor.shape[:1] or [0]}
-        (self.binary,) = {tensor.parameters is not None for tensor in tensors}
-        fields: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
-        self.packers = []
-        for tensor in tensors:
-            dtype, count = DTYPES.get(tensor.datatype, np.dtype(object)), math.prod(tensor.shape)
-            if dtype.kind not in "iuf" or self.rows < 1 or min(tensor.shape) < 1 or count > 1 << 16:
-                raise ValueError
-            if tensor.parameters and tensor.parameters.binary_data_size != count * dtype.itemsize:
-                raise ValueError
-            fields.append((str(len(fields)), dtype, tuple(tensor.shape)))
-            self.packers.append(
-                struct.Struct(f"={count}{dtype.char.replace('l', 'q').replace('L', 'Q')}").pack
-            )
-        self._names = [tensor.name for tensor in tensors]
-        if len(set(self._names)) < len(tensors) or max(len(tensor.shape) for tensor in tensors) > 8:
-            raise ValueError
-        self._record = np.dtype(fields)
-        self._dtype, self._shape = fields[0][1], (-1, *fields[0][2][1:])
-        self.size = self._record.itemsize
+        declared = [(tensor.name, dtype_named(tensor.datatype), tensor.shape) for tensor in request.inputs]
         binary = request.parameters is not None and request.parameters.binary_data_output
         outputs = {
             o.name: o.parameters.binary_data if o.parameters else binary for o in request.outputs or ()
         }
-        self.query = Query({}, outputs or None, binary)
+        super().__init__(declared, Query({}, outputs or None, binary))
+        sizes = [tensor.parameters.binary_data_size for tensor in request.inputs if tensor.parameters]
+        if sizes not in ([], self.sizes):
+            raise ValueError
+        self.binary = bool(sizes)
+        codes = (
+            (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in declared
+        )
+        self.packers = [struct.Struct(f"={count}{code}").pack for count, code in codes]
 
-    def tensors(self, values: Sequence[bytes]) -> Tensors:
-        """The rows of several requests, in order."""
-        data = b"".join(values)
-        if len(self._names) == 1:
-            return {self._names[0]: np.frombuffer(data, self._dtype).reshape(self._shape)}
-        records = np.frombuffer(data, self._record)
-        fields = (records[str(index)].copy() for index in range(len(self._names)))
-        return {name: f.reshape(-1, *f.shape[2:]) for name, f in zip(self._names, fields, strict=True)}
-
-    def responses(
+    def replies(
         self, model: str, version: str, ids: Sequence[str | None], outputs: Tensors
-    ) -> list[tuple[bytes, Sequence[bytes]]] | None:
-        """What `encode_response` gives for each request's share of the outputs, if those are plain."""
+    ) -> list[Reply] | None:
         query, count, rows = self.query, len(ids), self.rows
         answers, numbers, blobs = [], [], []
         for name, array in outputs.items():
@@ -116,14 +85,13 @@ class Layout:
             if array.dtype.hasobject or not array.size or not (binary or np.isfinite(array).all()):
                 return None
             if binary:
-                data, size = array.tobytes(), array.nbytes // count
-                blobs.append([data[start : start + size] for start in range(0, len(data), size)])
-                answer.parameters = {"binary_data_size": size}
+                blobs.append(shares(array.tobytes(), count))
+                answer.parameters = {"binary_data_size": array.nbytes // count}
             else:
                 numbers.append((answer, array.reshape(count, -1).tolist()))
         response = Response(model, version, answers)
         text = b""
-        responses: list[tuple[bytes, Sequence[bytes]]] = []
+        responses: list[Reply] = []
         for index, own_blobs in enumerate(zip(*blobs, strict=True) if blobs else [()] * count):
             if numbers or not text or response.id != ids[index]:
                 for answer, values in numbers:
@@ -134,12 +102,22 @@ class Layout:
         return responses
 
 
-class Layouts:
-    def __init__(self) -> None:
-        self._known: dict[bytes, Layout] = {}
+class HttpCodec:
+    decode, encode = staticmethod(decode_request), staticmethod(encode_response)
 
-    def decode(self, body: bytes, json_size: int | None) -> tuple[Layout, bytes, str | None] | None:
-        """A plain request's layout, the bytes of its values, and its id. None for any other request."""
+    def __init__(self) -> None:
+        self._known: dict[bytes, _Layout] = {}
+
+    def slow_size(self, body: Body, json_size: int | None) -> int:
+        if len(body) <= SLOW_BYTES:
+            return 0
+        return len(body) * (
+            json_size is None or json_size > SLOW_BYTES or b"BYTES" in bytes(body[:json_size])
+        )
+
+    def plain(self, body: Body, json_size: int | None, signature: Signature) -> Plain | None:
+        if type(body) is not bytes:
+            return None
         try:
             request = _decode(body[:json_size])
             own_id, request.id = request.id, None
@@ -163,10 +141,10 @@ class Layouts:
         except (ValueError, msgspec.DecodeError, struct.error, OverflowError):
             return None
 
-    def _learn(self, key: bytes, request: _Request) -> Layout:
+    def _learn(self, key: bytes, request: _Request) -> _Layout:
         if len(key) > _LONGEST_KEY:
             raise ValueError
-        if len(self._known) >= _REMEMBERED:
+        if len(self._known) >= MOST_LAYOUTS:
             self._known.clear()
-        layout = self._known[key] = Layout(request)
+        layout = self._known[key] = _Layout(request)
         return layout

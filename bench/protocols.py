@@ -1,0 +1,163 @@
+"""GraphPipe and gRPC against their ceilings, goodput under overload, and Triton as a remote model."""
+
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from statistics import median
+from urllib.request import urlopen
+
+import numpy as np
+
+import rowcall
+from bench import ROUNDS, WORK, load, servers, verdict
+from bench.workloads import WORKLOADS, session
+from rowcall.wire import grpc_inference
+
+
+def run():
+    workload, random = WORKLOADS["tiny"], np.random.default_rng(0)
+    model, row = workload.model(), workload.rows(random, 1)
+    answer = session(model).run(None, row)[0]
+    print(f"\nprotocols: tiny, {workload.connections} connections", flush=True)
+    message = grpc_inference.encode_request("model", "", row, []).SerializeToString()
+    (WORK / "grpc-body").write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
+
+    def over_http(server):
+        load.result(load.start(server, row, workload.connections, 1))
+        np.testing.assert_allclose(server.ask(row), answer.ravel(), atol=1e-4)
+        return load.result(load.start(server, row, workload.connections, 4))["rate"]
+
+    def over_grpc(server):
+        remote = rowcall.load(f"grpc://127.0.0.1:{server.grpc_port}/model")
+        np.testing.assert_allclose(remote.run(row)["y"], answer, atol=1e-4)
+        remote.close()
+        rate = h2load(server.grpc_port, workload.connections)
+        # A failed call is a 200 to h2load and to wrk, so the server's own count is asked.
+        with urlopen(f"http://127.0.0.1:{server.port}/v2/models/model/stats") as reply:
+            assert (
+                not json.load(reply)["model_stats"][0]["inference_stats"]["fail"]["count"]
+                > 2 * workload.connections
+            )
+        return rate
+
+    rounds = []
+    for _ in range(ROUNDS):
+        with servers.rowcall(model, workload, row, grpc=True) as server:
+            rates = {
+                "HTTP, binary": over_http(server),
+                "GraphPipe": over_http(replace(server, encoding="graphpipe")),
+            }
+            rates["gRPC"] = over_grpc(server)
+        rates["grpcio's ceiling"] = max(ceiling(kind, workload.connections) for kind in ("aio", "threads"))
+        with servers.triton(model, workload, row, grpc=True) as server:
+            rates["Triton's gRPC"] = over_grpc(server)
+        rounds.append(rates)
+    for name in rounds[0]:
+        print(f"  {name:<18}{median(r[name] for r in rounds):9,.0f} a second")
+    verdict("GraphPipe over binary HTTP", median(r["GraphPipe"] / r["HTTP, binary"] for r in rounds), 0.7)
+    verdict("gRPC over grpcio's ceiling", median(r["gRPC"] / r["grpcio's ceiling"] for r in rounds), 0.8)
+
+
+def h2load(port, connections):
+    if not shutil.which("h2load"):
+        sys.exit("the gRPC benchmark needs h2load: apt-get install nghttp2-client")
+    command = [
+        "h2load",
+        "-t1",
+        f"-c{connections}",
+        "-m1",
+        "-D3",
+        "--warm-up-time=1",
+        "-d",
+        WORK / "grpc-body",
+    ]
+    command += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
+    url = f"http://127.0.0.1:{port}/inference.GRPCInferenceService/ModelInfer"
+    report = subprocess.run([*command, url], capture_output=True, text=True, timeout=60).stdout
+    assert " 0 failed, 0 errored" in report, report
+    return float(re.search(r"([\d.]+) req/s", report)[1])
+
+
+def ceiling(kind, connections):
+    port = servers.free_port()
+    command = [sys.executable, servers.PEERS / "grpc_ceiling.py", kind, str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
+        try:
+            peer.stdout.readline()
+            return h2load(port, connections)
+        finally:
+            peer.kill()
+
+
+def run_overload():
+    """Requests come at a fixed rate, whatever becomes of them. A good one is answered within a second."""
+    workload = WORKLOADS["minilm"]
+    model, row = workload.model(), workload.rows(np.random.default_rng(0), 1)
+    print("\noverload: minilm, requests with a timeout of 1 s", flush=True)
+    shares, growths = [], []
+    with servers.rowcall(model, workload, row) as server:
+        headers, body = server.request(row)
+        body = body.replace(
+            b'"binary_data_output":true', extra := b'"binary_data_output":true,"timeout":1000000'
+        )
+        size = int(headers["Inference-Header-Content-Length"]) + len(extra) - len('"binary_data_output":true')
+        head = f"POST {server.path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+        request = f"{head}Inference-Header-Content-Length: {size}\r\n\r\n".encode() + body
+        load.result(load.start(server, row, workload.connections, 2))
+        for _ in range(ROUNDS):
+            peak = load.result(load.start(server, row, workload.connections, 5))["rate"]
+            asyncio.run(goodput(server.port, request, 2 * peak, 3))
+            before = servers.memory(server.pid)
+            shares.append(asyncio.run(goodput(server.port, request, 2 * peak, 12)) / peak)
+            growths.append(servers.memory(server.pid) / before)
+    verdict("goodput at twice the peak, over the peak", median(shares), 0.9)
+    verdict("memory after over before", max(growths), 1.05, at_most=True)
+
+
+async def goodput(port, request, rate, seconds):
+    idle, good, began = [], [], time.monotonic()
+
+    async def call():
+        sent = time.monotonic()
+        reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
+        writer.write(request)
+        head = await reader.readuntil(b"\r\n\r\n")
+        await reader.readexactly(int(re.search(rb"\nContent-Length: (\d+)", head)[1]))
+        idle.append((reader, writer))
+        assert head[9:12] in (b"200", b"503"), head
+        if head[9:12] == b"200" and time.monotonic() - sent <= 1:
+            good.append(time.monotonic() - began)
+
+    async with asyncio.TaskGroup() as calls:
+        for number in range(int(rate * seconds)):
+            if (ahead := began + number / rate - time.monotonic()) > 0:
+                await asyncio.sleep(max(ahead, 0.01))
+            calls.create_task(call())
+    for _, writer in idle:
+        writer.close()
+    return sum(1 < at <= seconds for at in good) / (seconds - 1)  # while the load was on, and steady
+
+
+def run_remote():
+    """Not a timing: Triton takes 32 rows a request, and an engine in front of it takes any number."""
+    workload = WORKLOADS["tiny"]
+    model, rows = workload.model(), workload.rows(np.random.default_rng(0), 1000)
+    print("\nremote: Triton's Python backend behind an engine", flush=True)
+    with servers.triton(model, workload, {"x": rows["x"][:1]}, grpc=True) as server:
+        for url in (
+            f"http://127.0.0.1:{server.port}/v2/models/model",
+            f"grpc://127.0.0.1:{server.grpc_port}/model",
+        ):
+            with rowcall.Engine(url, cache=rowcall.Cache()) as engine:
+                for _ in range(2):
+                    np.testing.assert_allclose(
+                        engine.predict(rows)["y"], session(model).run(None, rows)[0], atol=1e-4
+                    )
+                print(
+                    f"  {url.partition(':')[0]}: right, {engine.replicas[0].independence}, {engine.stats()}"
+                )

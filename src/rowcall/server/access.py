@@ -1,0 +1,57 @@
+"""Who may call: the API key and TLS."""
+
+import base64
+import binascii
+import hmac
+import ipaddress
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rowcall.errors import InvalidInput
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    certificate: Path | None = None
+    private_key: Path | None = None
+    allow_load: bool = False
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise InvalidInput("--api-key: expected printable ASCII with no space at either end")
+        if (self.certificate is None) != (self.private_key is None):
+            raise InvalidInput("--tls-cert and --tls-key go together")
+
+    def admits(self, authorization: bytes) -> bool:
+        """`Bearer KEY`, or the key as the password of `Basic`, which is all that a browser can send."""
+        if self.api_key is None:
+            return True
+        scheme, _, secret = authorization.strip().partition(b" ")
+        if scheme.lower() == b"basic":
+            try:
+                secret = base64.b64decode(secret).partition(b":")[2]
+            except binascii.Error:
+                return False
+        return scheme.lower() in (b"basic", b"bearer") and hmac.compare_digest(
+            secret.strip(), self.api_key.encode()
+        )
+
+    def tls(self) -> ssl.SSLContext | None:
+        if self.certificate is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.private_key, password="")
+        except OSError as error:
+            raise InvalidInput(
+                f"--tls-cert, --tls-key: expected a PEM certificate and its unencrypted key in "
+                f"{self.certificate} and {self.private_key}: {error}"
+            ) from None
+        return context
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.partition("%")[0]).is_loopback

@@ -1,0 +1,155 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from graphpipe import convert
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall.wire import compression, graphpipe, grpc_inference, inference
+from rowcall.wire.classification import classified
+from rowcall.wire.flatbuffers import Numbers, Table, build
+from rowcall.wire.grpc_messages import MESSAGES
+
+SPECS = [TensorSpec("x", "float32", None)]
+SIGNATURE = Signature(SPECS, SPECS)
+SHAPES = npst.array_shapes(min_dims=0, min_side=0, max_side=3)
+ARRAYS = npst.arrays(st.sampled_from(list("bBhHiIlLefd")), SHAPES) | npst.arrays(
+    object, SHAPES, elements=st.binary()
+)
+TENSORS = st.dictionaries(st.text("xyé/", min_size=1), ARRAYS, min_size=1, max_size=3)
+
+
+def over_graphpipe(tensors):
+    return graphpipe.GraphPipeCodec(), graphpipe.encode_request(tensors, []), bytes
+
+
+def over_grpc(tensors):
+    data = grpc_inference.encode_request("m", "", tensors, []).SerializeToString()
+    return grpc_inference.GrpcCodec(), data, MESSAGES["InferRequest"].FromString
+
+
+def same(a, b):
+    return [(x.dtype, x.shape, x.tolist() if x.dtype.hasobject else x.tobytes()) for x in a] == [
+        (x.dtype, x.shape, x.tolist() if x.dtype.hasobject else x.tobytes()) for x in b
+    ]
+
+
+@settings(max_examples=150)
+@given(TENSORS)
+def test_round_trips(tensors):
+    readers = {
+        over_graphpipe: lambda data: graphpipe.decode_response(data)[0],
+        over_grpc: lambda data: grpc_inference.decode_response(
+            MESSAGES["InferResponse"].FromString(data)
+        ).values(),
+    }
+    for over, read in readers.items():
+        codec, data, parse = over(tensors)
+        query = codec.decode(parse(data), None, SIGNATURE)
+        assert list(query.inputs) == list(tensors)
+        assert same(read(b"".join(codec.encode("m", "1", query, query.inputs)[1])), tensors.values())
+    text, blobs = inference.encode_request(tensors, [], binary=True)
+    query = inference.decode_request(b"".join([text, *blobs]), len(text), SIGNATURE)
+    query.binary = True
+    text, blobs = inference.encode_response("m", "1", query, query.inputs)
+    assert same(inference.decode_response(b"".join([text, *blobs]), len(text)).values(), tensors.values())
+
+
+@settings(max_examples=800)
+@given(
+    TENSORS | st.just({"x": np.ones((1, 3), "f")}), st.sampled_from([over_graphpipe, over_grpc]), st.data()
+)
+def test_a_damaged_body_is_refused_or_read_alike_by_both_paths(tensors, over, data):
+    codec, body, parse = over(tensors)
+    codec.plain(parse(body), None, SIGNATURE)  # so that a remembered layout could mislead it
+    body = bytearray(body)
+    for place, byte in data.draw(
+        st.lists(st.tuples(st.integers(0, len(body) - 1), st.integers(0, 255)), max_size=3)
+    ):
+        body[place] = byte
+    try:
+        message = parse(bytes(body[: data.draw(st.none() | st.integers(0, len(body)))]))
+    except Exception as error:
+        assert type(error).__name__ == "DecodeError"
+        return
+    plain = codec.plain(message, None, SIGNATURE)
+    try:
+        query = codec.decode(message, None, SIGNATURE)
+    except InvalidInput:
+        assert plain is None
+        return
+    if plain:
+        layout, values, own_id = plain
+        assert (list(layout.tensors([values])), layout.query.outputs) == (list(query.inputs), query.outputs)
+        assert same(layout.tensors([values]).values(), query.inputs.values())
+        quick = b"".join(layout.replies("m", "1", [own_id] * 2, layout.tensors([values] * 2))[1][1])
+        read = (
+            bytes
+            if over is over_graphpipe
+            else lambda d: MESSAGES["InferResponse"].FromString(d).SerializeToString()
+        )
+        assert read(quick) == b"".join(codec.encode("m", "1", query, query.inputs)[1])
+
+
+def lying(kind, shape, *values):
+    tensor = Table([kind, Numbers(struct.pack(f"<{len(shape)}q", *shape), 8), *values])
+    return build(Table([1, Table([None, None, [tensor]])]))[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "offsets within"),
+        (b"\xf0\xff\xff\xff" + bytes(20), "offsets within"),
+        (lying(10, [2**62, 2**62], Numbers(bytes(4))), "'x': expected .* bytes"),
+        (lying(10, [-1, 1], Numbers(bytes(4))), "from 0 up"),
+        (lying(10, [1] * 99, Numbers(bytes(4))), "32 axes"),
+        (lying(99, [1]), "a type from 1 to 12"),
+        (lying(12, [2**40], None, [b"a"]), "strings for shape"),
+    ],
+    ids=range(7),
+)
+def test_a_lying_graphpipe_body(body, message):
+    with pytest.raises(InvalidInput, match=message):
+        graphpipe.GraphPipeCodec().decode(body, None, SIGNATURE)
+
+
+def test_offsets_that_all_point_at_one_string_are_bounded():
+    body = bytearray(lying(12, [1000], None, [b""] * 999 + [b"x" * 10_000]))
+    first, target = body.rindex(struct.pack("<I", 1000)) + 4, body.index(b"x" * 10_000) - 4
+    for place in range(first, first + 4000, 4):
+        struct.pack_into("<I", body, place, target - place)
+    with pytest.raises(InvalidInput, match="8 times its size"):
+        graphpipe.GraphPipeCodec().decode(bytes(body), None, SIGNATURE)
+
+
+def test_a_large_graphpipe_tensor_is_not_copied():
+    x = np.arange(100_000, dtype=np.float32).reshape(10, -1)
+    body = bytes(convert.serialize_infer_request(convert.InferReq(None, [x], None, None)))
+    decoded = graphpipe.GraphPipeCodec().decode(body, None, SIGNATURE).inputs["x"]
+    assert np.array_equal(decoded, x)
+    assert np.shares_memory(decoded, np.frombuffer(body, np.uint8))
+
+
+def test_compressed_bodies():
+    data = zlib.compress(bytes(1000))
+    assert (compression.expanded(data, b"deflate", 1000), compression.expanded(data, b"deflate", 999)) == (
+        bytes(1000),
+        None,
+    )
+    for broken in (data[:-3], data + b"x", b"nonsense"):
+        with pytest.raises(InvalidInput):
+            compression.expanded(broken, b"deflate", 1000)
+
+
+def test_classification_of_integers_and_nan():
+    outputs = {"i": np.array([[0, 255, 7]], np.uint8), "f": np.array([[np.nan, 1, 1]])}
+    shown = classified(outputs, {"i": 9, "f": 2}, ["a", "b", "c"])
+    assert [a.tolist() for a in shown.values()] == [
+        [["255:1:b", "7:2:c", "0:0:a"]],
+        [["1.000000:1:b", "1.000000:2:c"]],
+    ]
