@@ -83,27 +83,27 @@ def run():
 def run_minilm():
     print(f"\ncache: MiniLM, {ROWS:,} rows of 32 tokens a request", flush=True)
     model, random, misses, mostly_hits = rowcall.load(minilm()), np.random.default_rng(0), [], []
-
-    def with_cache(folder, request):
-        """The time for a request to a new engine. Closing is in it, so that no write is left out."""
-        with rowcall.Engine(model, cache=folder) as engine:
-            engine.predict(tokens(random, 64))
-            started = time.perf_counter()
-            outputs = engine.predict(request)
-        return time.perf_counter() - started, outputs, engine.stats().cache_hits
-
-    with rowcall.Engine(model) as plain:
-        plain.predict(tokens(random, 64))
-        for _ in range(2 * ROUNDS + 1):
-            first, second = tokens(random, ROWS), tokens(random, ROWS)
+    with (
+        tempfile.TemporaryDirectory(dir=WORK) as folder,
+        rowcall.Engine(model) as plain,
+        rowcall.Engine(model, cache=folder) as cached,
+    ):
+        plain.predict(tokens(random, ROWS))
+        for _ in range(ROUNDS):
+            earlier, new, mixed = (tokens(random, ROWS) for _ in range(3))
             seen = random.permutation(ROWS)[: round(0.9 * ROWS)]
-            second["input_ids"][seen] = first["input_ids"][seen]
-            with tempfile.TemporaryDirectory(dir=WORK) as folder:
-                before = timed(plain.predict, first)[0]
-                cold, _, none = with_cache(folder, first)
-                after, expected = timed(plain.predict, second)
-                warm, outputs, most = with_cache(folder, second)
-            assert (none, most) == (0, len(seen))
+            mixed["input_ids"][seen] = new["input_ids"][seen]
+            before, hits_before = timed(plain.predict, new)[0], cached.stats().cache_hits
+            cached.predict(earlier)  # so that its rows are being written during the next, as in a stream
+            cold = timed(cached.predict, new)[0]
+            cached._dispatcher.flush()
+            warm, outputs = timed(cached.predict, mixed)
+            cached._dispatcher.flush()
+            after, expected = timed(plain.predict, mixed)
+            assert (cached.stats().cache_hits - hits_before, cached.stats().cache_writes_dropped) == (
+                len(seen),
+                0,
+            )
             np.testing.assert_allclose(outputs["last_hidden_state"], expected["last_hidden_state"], atol=1e-4)
             misses.append(2 * cold / (before + after))
             mostly_hits.append(after / warm)
@@ -117,25 +117,30 @@ def run_size():
     random, model, sizes = np.random.default_rng(0), Crossed("uint32"), (1_000_000, 10_000_000)
 
     def rows(numbers):
-        scattered = numbers.astype(np.uint32) * np.uint32(2_654_435_761)  # distinct, and in no order
-        return {"a": scattered, "b": ~scattered}
+        values = numbers.astype(np.uint32).byteswap()  # in the order of their keys, which fills quickly
+        return {"a": values, "b": ~values}
 
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
         for size in sizes:
             with JobEngine(model, cache=f"{folder}/{size}") as engine:
-                chunks = np.arange(size).reshape(-1, 50_000)
-                rates = [len(chunk) / timed(engine.predict, rows(chunk))[0] for chunk in chunks]
-            first, last = (len(part) / sum(1 / r for r in part) for part in np.array_split(rates, 2))
-            print(
-                f"  filled {size:,}: {first:,.0f} rows a second in the first half, {last:,.0f} in the second"
-            )
+                for chunk in np.arange(size).reshape(-1, 50_000):
+                    engine.predict(rows(chunk))
         rounds = []
         for _ in range(ROUNDS):
             rounds.append([])
             for size in sizes:
                 with rowcall.Engine(model, cache=f"{folder}/{size}") as engine:
-                    requests = random.choice(size, (100, ROWS), replace=False)  # none is asked for twice
+                    requests = random.choice(size, (200, ROWS), replace=False)  # none is asked for twice
                     rounds[-1].append(median(hits(engine, rows(numbers)) for numbers in requests))
+
+        with JobEngine(model, cache=rowcall.Cache(f"{folder}/stream", max_bytes=64 << 20)) as engine:
+            stream = (rows(random.integers(2**32, size=50_000)) for _ in range(60))
+            _, second, last = np.reshape([timed(engine.predict, chunk)[0] for chunk in stream], (3, -1)).sum(
+                1
+            )
+    print(
+        f"  new rows through 64 MiB: {1e6 / second:,.0f} a second in the second million, then {1e6 / last:,.0f}"
+    )
     small, large = np.array(rounds).T
     print(f"  {1e6 * median(small) / ROWS:.2f} and {1e6 * median(large) / ROWS:.2f} µs a row")
     verdict("time among ten million over one million", median(large / small), 2, at_most=True)

@@ -78,7 +78,8 @@ def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Enviro
             readonly=not writable,
             lock=writable,
             metasync=False,  # a power cut may lose the last commit, but leaves the file whole
-            readahead=False,
+            # Reading ahead saves most page faults while the cache fits in memory, and wastes it otherwise.
+            readahead=8 * capacity < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
             mode=0o666,
             lib_version=0,
         )
