@@ -139,7 +139,7 @@ def run_size():
                 1
             )
     print(
-        f"  new rows through 64 MiB: {1e6 / second:,.0f} a second in the second million, then {1e6 / last:,.0f}"
+        f"  into 64 MiB: {1e6 / second:,.0f} new rows a second in the second million, then {1e6 / last:,.0f}"
     )
     small, large = np.array(rounds).T
     print(f"  {1e6 * median(small) / ROWS:.2f} and {1e6 * median(large) / ROWS:.2f} µs a row")

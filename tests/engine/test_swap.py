@@ -93,7 +93,7 @@ def test_a_replica_can_be_swapped_back_in_unless_it_was_closed(tmp_path):
             engine.swap(model)
             assert engine.predict(rows(1))["y"][0, 0] == factor
         old.close()
-        with pytest.raises(ModelError, match="closed"):
+        with pytest.raises(ModelError, match="fails on rows"):
             engine.swap(old)
 
 

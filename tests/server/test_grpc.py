@@ -181,3 +181,14 @@ asyncio.run(main(*sys.argv[1:3], np.float32(json.loads(sys.argv[3]))))
     result = subprocess.run([python, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1]) == [True] * 3 + [digits.predicted[:3].tolist()] * 4
+
+
+def test_stopping_answers_a_streams_work_and_ends_it(serve):
+    server, answers = serve(model := Scaler(held=True), grpc=True), queue.Queue()
+    with triton.InferenceServerClient(server.grpc_address) as client:
+        client.start_stream(lambda result, error: answers.put(error or result))
+        client.async_stream_infer("m", [tensor("x", rows(4))])
+        model.wait_until_entered()
+        server.stop()
+        assert answers.get(timeout=WAIT).as_numpy("y")[0, 0] == 8
+        assert "the server is stopping" in str(answers.get(timeout=WAIT))

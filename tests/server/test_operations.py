@@ -113,6 +113,17 @@ def test_load_and_unload_reach_only_what_the_operator_named(serve, tmp_path, mod
         assert factor_of(plain, "m") == 4
 
 
+def test_the_watcher_outlives_code_that_exits(serve, tmp_path):
+    good = "def f(x):\n    return %d * x\nf.example = [[1.0, 1.0]]\n"
+    (path := tmp_path / "m.py").write_text(good % 2)
+    server = serve([f"{path}:f"], watch=True)
+    path.write_text("raise SystemExit('no weights')")
+    until(lambda: "no weights" in server.repository.entries["m", "1"].reason)
+    path.write_text(good % 3)
+    client = server.connect()
+    until(lambda: factor_of(client, "m") == 3)
+
+
 def test_a_model_with_a_full_queue_holds_no_other_up(serve, tmp_path):
     server = serve(["m=tests.doubles:Scaler", put(tmp_path / "light.onnx", 3)])
     (heavy := server.dispatcher.pool.version.model).gate.clear()

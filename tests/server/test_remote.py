@@ -12,7 +12,7 @@ from rowcall.errors import Unavailable
 from rowcall.models.remote import model as remote_model
 from tests.doubles import Scaler, rows
 from tests.graphs import save, times
-from tests.serving import first_value, post, row
+from tests.serving import first_value, post, row, until
 
 PROTOCOLS = pytest.mark.parametrize("protocol", ["http", "grpc", "graphpipe"])
 
@@ -141,3 +141,16 @@ def test_wrong_urls():
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(ModelError, match="refused"):
             rowcall.load(f"graphpipe://127.0.0.1:{unheard.getsockname()[1]}")
+
+
+def test_a_proxy_follows_a_model_without_a_fingerprint_and_a_new_signature(serve, tmp_path):
+    upstream = serve(Scaler(2))
+    proxy = serve(upstream.urls["http"], cache=Cache(tmp_path))
+    client = proxy.connect()
+    assert [first_value(client.ask(post(row(1)))) for _ in range(2)] == [2, 2]
+    upstream.dispatcher.swap(Scaler(3))
+    assert first_value(client.ask(post(row(1)))) == 3
+    assert rowcall.load(proxy.urls["http"]).fingerprint is None  # what it knows may be out of date
+    for width in (2, 3):
+        upstream.dispatcher.swap(rowcall.load(lambda x: -x, example=rows(1, width=width)))
+        until(lambda width=width: client.ask(post(row(1, width))).status == 200)

@@ -4,8 +4,9 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 
 import numpy as np
 
@@ -48,6 +49,7 @@ class Dispatcher:
         self.counters = Counters()
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
+        self._asking = threading.Lock()
         self._swapping = threading.RLock()
         self.closed: str | None = None
         self._shelves = options.cache and Shelves(options.cache, patient=options.patient)
@@ -82,9 +84,9 @@ class Dispatcher:
         while self.closed is None:
             pool = self.pool
             version = pool.version
-            if fingerprint is not None and fingerprint != version.model.fingerprint:
+            if fingerprint is not None and fingerprint != version.pin:
                 raise ModelChanged("the model has been replaced since its metadata was read")
-            checked = version.signature.check(inputs)
+            checked = self._checked(version, inputs)
             if copy:
                 checked = {name: array.copy() for name, array in checked.items()}
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
@@ -171,6 +173,24 @@ class Dispatcher:
         if self._shelves:
             self._shelves.store.close(timeout)
 
+    def _checked(self, version: Version, inputs: object) -> Tensors:
+        try:
+            return version.signature.check(inputs)
+        except InvalidInput:
+            # The caller may know of a remote model's new signature. The next request then meets it.
+            if version.model._moves and not self.options.patient and self._asking.acquire(blocking=False):
+                threading.Thread(target=self._ask_after, args=(version,), daemon=True).start()
+            raise
+
+    def _ask_after(self, version: Version) -> None:
+        with suppress(RowcallError):
+            try:
+                version.model._confirm()
+            except ModelChanged:
+                self._renew(version)
+        sleep(1)  # bad requests must not turn into as many calls
+        self._asking.release()
+
     def _renew(self, version: Version) -> None:
         with self._swapping:
             if self.pool.version is version:  # the first of its callers does it for all
@@ -219,8 +239,8 @@ def _try_out(model: Model, sample: Tensors) -> None:
         return
     try:
         call(model, sample)
-    except RowcallError as error:
-        raise ModelError(f"{model!r} fails on rows that the current model answered: {error}") from error
+    except RowcallError as error:  # its message may quote a caller's values, and this one is logged
+        raise ModelError(f"{model!r} fails on rows that the current model answered") from error
 
 
 def _forget_threads() -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import threading
 import time
 from contextlib import suppress
@@ -41,6 +42,8 @@ class Version:
         self.all_outputs = self.signature.select(None)
         self.sample: Tensors | None = None  # a small request that was answered, to try a successor on
         self.cheap_rows = False  # whether rows of the last batch cost little beside their handling
+        #: What tells a remote caller that this is still the same model. A proxy's own may be out of date.
+        self.pin = None if model._moves else model.fingerprint or secrets.token_hex(16)
         self._owned = owned
         self.counters = counters
         self._caching = options.cache is not None

@@ -40,11 +40,13 @@ def metadata(repository: Repository, served: Served) -> Document:
     }
 
 
-def facts(model: Model) -> Document:
+def facts(served: Served) -> Document:
     """What the protocols have no field for. Another rowcall reads it when it loads this server's model."""
+    version = served.dispatcher.pool.version
+    model = version.model
     verdict, sides = verdict_of(model), (model.signature.inputs, model.signature.outputs)
     return {
-        "fingerprint": model.fingerprint,
+        "fingerprint": version.pin,
         "classes": None if model.classes is None else list(map(_plain, model.classes)),
         "signature": [[(spec.name, spec.dtype.name, spec.shape) for spec in side] for side in sides],
         "independence": str(verdict),

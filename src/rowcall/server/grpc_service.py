@@ -69,6 +69,12 @@ class _Call:
 class Service:
     def __init__(self, repository: Repository, access: Access, limits: Limits) -> None:
         self._repository, self._access, self._limits = repository, access, limits
+        self._readers: set[asyncio.Future[None]] = set()  # of the open streams
+
+    def end_streams(self) -> None:
+        """Each answers what it has begun and closes, or it would hold up the server's end."""
+        for reader in self._readers:
+            reader.cancel()
 
     async def start(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
         options = [
@@ -154,11 +160,13 @@ class Service:
         except Refusal as error:
             await _abort(context, error)
         strict = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
-        begun: asyncio.Queue[tuple[str, _Call] | None] = asyncio.Queue(MAX_PIPELINED)
+        begun: asyncio.Queue[tuple[str, _Call] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(MAX_PIPELINED)
         calls: set[_Call] = set()
 
         async def read() -> None:
             async for data in messages:
+                await room.acquire()
                 own_id, call = "", _Call(0, None)
                 try:
                     message = _parsed("InferRequest", data)
@@ -166,14 +174,16 @@ class Service:
                 except (Refusal, RowcallError) as error:
                     call.refuse(error)
                 calls.add(call)
-                await begun.put((own_id, call))
-            await begun.put(None)
+                begun.put_nowait((own_id, call))
 
         reader = asyncio.ensure_future(read())
+        reader.add_done_callback(lambda _: begun.put_nowait(None))
+        self._readers.add(reader)
         try:
             while item := await begun.get():
                 outcome = await item[1].outcome
                 calls.discard(item[1])
+                room.release()
                 if isinstance(outcome, bytes):
                     reply = MESSAGES["StreamResponse"](infer_response=outcome + _FINAL)
                 elif strict:
@@ -184,7 +194,10 @@ class Service:
                         error_message=message_of(outcome), infer_response=response
                     )
                 await context.write(reply.SerializeToString())
+            if reader.cancelled():
+                await _abort(context, Refusal(503, "the server is stopping"))
         finally:
+            self._readers.discard(reader)
             reader.cancel()
             for call in calls:
                 call.withdraw()
@@ -210,7 +223,7 @@ class Service:
 
     def _metadata(self, message: Any) -> object:
         served = self._repository.find(message.name, message.version)
-        facts = json.dumps(documents.facts(documents.model_of(served)))
+        facts = json.dumps(documents.facts(served))
         return documents.metadata(self._repository, served) | {"rowcall": facts}
 
     def _config(self, message: Any) -> object:

@@ -80,6 +80,8 @@ async def serve(repository: Repository, where: Listening, ready: Ready, stop: as
         listener.close()
         for connection in list(connections.open):
             connection.stop()
+        if grpc_server:
+            service.end_streams()
         endings = [connections.none_open.wait(), *([grpc_server.stop(GRACE)] if grpc_server else [])]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*endings), GRACE)

@@ -77,11 +77,7 @@ class Repository:
         """Load each of its versions anew, and drop those that are gone. It may take long."""
         with self._changing:
             sources = self._sources_of(name)
-            for source in sources.values():
-                if PYTHON_NAME.fullmatch(source) and not URL.match(source) and not Path(source).exists():
-                    raise InvalidInput(
-                        f"model {name!r} is Python code, which no request may load: use --watch"
-                    )
+            self._refuse_code(name)
             self._unloaded.discard(name)
             if errors := [error for key, source in sources.items() if (error := self._reload(key, source))]:
                 raise ModelError(str(errors[0]))
@@ -90,6 +86,7 @@ class Repository:
 
     def unload(self, name: str) -> None:
         with self._changing:
+            self._refuse_code(name)
             keys = [key for key in self.entries if key[0] == name] or list(self._sources_of(name))
             self._unloaded.add(name)
             for key in keys:
@@ -99,6 +96,17 @@ class Repository:
         self._closed.set()
         for served in self.ready():
             served.dispatcher.close(_FAREWELL)
+
+    def _refuse_code(self, name: str) -> None:
+        for key, source in self._catalog.named.items():
+            if (
+                key[0] == name
+                and PYTHON_NAME.fullmatch(source)
+                and not (URL.match(source) or Path(source).exists())
+            ):
+                raise InvalidInput(
+                    f"model {name!r} is Python code, which no request may load or unload: use --watch"
+                )
 
     def _sources_of(self, name: str) -> dict[Key, str]:
         sources = {key: source for key, source in self._catalog.sources().items() if key[0] == name}
@@ -118,7 +126,10 @@ class Repository:
             served = entry.served or Served(
                 *key, Dispatcher(model, self._options_for(key, model), owned=True)
             )
-        except RowcallError as error:
+        except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
+            error = (
+                cause if isinstance(cause, RowcallError) else ModelError(f"cannot load {source}: {cause!r}")
+            )
             self._publish(key, Entry(source, entry.served, str(error), stamp))
             return error
         own = [path.absolute() for path in model._files()] or list(stamp)[:1]
@@ -157,7 +168,7 @@ class Repository:
     def _watch(self) -> None:
         seen: dict[Key, Stamp] = {}
         while not self._closed.wait(_POLL):
-            with self._changing:
+            with self._changing, suppress(OSError):  # a folder that cannot be read now may be later
                 sources, before, seen = self._catalog.sources(), seen, {}
                 for key, source in sources.items():
                     entry, file = self.entries.get(key), file_of(source)

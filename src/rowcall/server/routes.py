@@ -142,7 +142,7 @@ class Routes:
             self._remember(exchange, name, version)
         if asks_metadata:
             model = documents.model_of(served)
-            description = msgspec.json.encode({"rowcall": documents.facts(model)}).decode()
+            description = msgspec.json.encode({"rowcall": documents.facts(served)}).decode()
             names = served.name, served.version, f"rowcall {rowcall.__version__}", description
             exchange.reply(b"", [graphpipe.encode_metadata(*names, model.signature)])
         else:
@@ -200,7 +200,7 @@ class Routes:
 
     def _metadata(self, _: Exchange, __: Body, name: str, version: str | None) -> object:
         served = self._repository.find(name, version)
-        facts = documents.facts(documents.model_of(served))
+        facts = documents.facts(served)
         classes = {} if facts["classes"] is None else {"classes": facts["classes"]}
         return documents.metadata(self._repository, served) | classes | {"rowcall": facts}
 
