@@ -27,5 +27,8 @@ class TritonPythonModel:
             rows = [backend.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
             inputs[name] = rows[0] if len(rows) == 1 else np.concatenate(rows)
         output = self.session.run(None, inputs)[0]
-        tensors = (backend.Tensor(self.output, output[row : row + 1]) for row in range(len(requests)))
-        return [backend.InferenceResponse([tensor]) for tensor in tensors]
+        responses, start = [], 0
+        for own in rows:
+            tensor = backend.Tensor(self.output, output[start : (start := start + len(own))])
+            responses.append(backend.InferenceResponse([tensor]))
+        return responses

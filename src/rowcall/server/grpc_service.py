@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -22,6 +24,8 @@ from rowcall.wire.grpc_inference import GrpcCodec
 from rowcall.wire.grpc_messages import MESSAGES, SERVICE
 from rowcall.wire.query import Codec
 
+_CROWD = 24  # calls
+_LINGER = 0.004  # seconds: less than a crowd takes to get through grpcio
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -69,6 +73,7 @@ class _Call:
 class Service:
     def __init__(self, repository: Repository, access: Access, limits: Limits) -> None:
         self._repository, self._access, self._limits = repository, access, limits
+        self._recent: deque[tuple[float, str]] = deque(maxlen=_CROWD)
         self._readers: set[asyncio.Future[None]] = set()  # of the open streams
 
     def end_streams(self) -> None:
@@ -213,8 +218,18 @@ class Service:
     def _begin(self, message: Any, context: Any, pin: str | None) -> _Call:
         served = self._repository.find(message.model_name, message.model_version)
         call = _Call(min(context.time_remaining() or self._limits.timeout, self._limits.timeout), pin)
-        served.infer(call, message)
+        served.infer(call, message, self._linger(context.peer()))
         return call
+
+    def _linger(self, peer: str) -> float:
+        """grpcio hands over one call at a time, so a backlog in it never shows as a batch.
+
+        Calls from many clients in quick succession betray one. Waiting then costs each less than it saves.
+        """
+        now, recent = monotonic(), self._recent
+        recent.append((now, peer))
+        crowded = now - recent[0][0] < _CROWD * 0.001 and len({peer for _, peer in recent}) > _CROWD * 0.75
+        return _LINGER if crowded else 0.0
 
     def _model_ready(self, message: Any) -> object:
         with suppress(Refusal):

@@ -59,13 +59,14 @@ class Served:
         self._undecoded = 0  # bytes of bodies that wait for another thread
         self._failure = ""
 
-    def infer(self, call: Call, body: Any) -> None:
+    def infer(self, call: Call, body: Any, linger: float = 0.0) -> None:
+        """Cheap rows wait `linger` seconds for company, if the transport knows that it is on its way."""
         version, codec, json_size = self.dispatcher.pool.version, call.codec, call.json_size
         if version.cheap_rows and not call.pin and (plain := codec.plain(body, json_size, version.signature)):
             layout, values, own_id = plain
             if (arrived := self._arrived.get(layout)) is None:
                 arrived = self._arrived[layout] = monotonic(), []
-                self._dispatch_soon()
+                self._dispatch_soon(linger)
             arrived[1].append((call, values, own_id))
             return
         offer = partial(self._offer, call, monotonic())
@@ -122,10 +123,13 @@ class Served:
             )
             self._then(call, query, partial(self._offer, call, began))
 
-    def _dispatch_soon(self) -> None:
+    def _dispatch_soon(self, linger: float = 0.0) -> None:
         if not self._will_dispatch:
             self._will_dispatch, self._loop = True, asyncio.get_running_loop()
-            self._loop.call_soon(self._dispatch)
+            if linger:
+                self._loop.call_later(linger, self._dispatch)
+            else:
+                self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         arrived, self._arrived = self._arrived, {}
