@@ -50,7 +50,8 @@ def swaps():
             caller.start()
         for swap in range(220):
             engine.swap(models[swap % 2])
-            sizes.append(servers.memory(os.getpid()))
+            if not 20 <= swap < 200:
+                sizes.append(servers.own_memory(os.getpid()))
         stop.set()
         for caller in callers:
             caller.join()

@@ -77,15 +77,19 @@ class Server:
         )
 
 
-def memory(pid):
-    """The proportional set size of a process and its descendants, in MiB."""
+def own_memory(pid):
+    """The proportional set size of a process, in MiB."""
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    own = next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+
+
+def memory(pid):
+    """The same, with its descendants'."""
     parents = {}
     for status in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             parents[int(status.parent.name)] = int(status.read_text().rpartition(")")[2].split()[1])
-    return own + sum(memory(child) for child, parent in parents.items() if parent == pid)
+    return own_memory(pid) + sum(memory(child) for child, parent in parents.items() if parent == pid)
 
 
 def rowcall(model, workload, row, grpc=False):

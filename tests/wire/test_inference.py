@@ -139,7 +139,9 @@ def bodies(draw):
 @settings(max_examples=600)
 @given(bodies())
 def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
-    plain = HttpCodec().plain(*body, SIGNATURE)
+    codec = HttpCodec()
+    plain = codec.plain(*body, SIGNATURE)
+    assert codec.plain(*body, SIGNATURE) == plain  # now from what it remembers
     try:
         query = decode(*body)
     except InvalidInput:
@@ -154,4 +156,5 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
         if list(query.outputs or joined) == list(joined) and (
             both := layout.replies("m", "1", [None, own_id], joined)
         ):
+            assert layout.replies("m", "1", [None, own_id], joined) == both
             assert (both[1][0], list(both[1][1])) == encode_response("m", "1", query, query.inputs)

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -68,6 +69,7 @@ class _Layout(Layout):
         if sizes not in ([], self.sizes):
             raise ValueError
         self.binary = bool(sizes)
+        self._last: tuple[object, bytes] = None, b""  # the JSON of the last reply that held no value or id
         codes = (
             (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in declared
         )
@@ -77,6 +79,10 @@ class _Layout(Layout):
         self, model: str, version: str, ids: Sequence[str | None], outputs: Tensors
     ) -> list[Reply] | None:
         query, count, rows = self.query, len(ids), self.rows
+        form = model, version, [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()]
+        if form == self._last[0] and ids.count(None) == count:
+            columns = [shares(array.tobytes(), count) for array in outputs.values()]
+            return list(zip(repeat(self._last[1]), zip(*columns, strict=True)))
         answers, numbers, blobs = [], [], []
         for name, array in outputs.items():
             answer = Answer(name, DATATYPES[array.dtype], (rows, *array.shape[1:]))
@@ -99,6 +105,8 @@ class _Layout(Layout):
                 response.id = ids[index]
                 text = _encode(response)
             responses.append((text, own_blobs))
+        if not numbers and response.id is None:
+            self._last = form, text
         return responses
 
 
@@ -107,6 +115,7 @@ class HttpCodec:
 
     def __init__(self) -> None:
         self._known: dict[bytes, _Layout] = {}
+        self._by_text: dict[bytes, _Layout] = {}  # a client of binary tensors repeats its JSON to the byte
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         if len(body) <= SLOW_BYTES:
@@ -118,8 +127,11 @@ class HttpCodec:
     def plain(self, body: Body, json_size: int | None, signature: Signature) -> Plain | None:
         if type(body) is not bytes:
             return None
+        text = body[:json_size]
+        if json_size and (known := self._by_text.get(text)) and len(body) - json_size == known.size:
+            return known, body[json_size:], None
         try:
-            request = _decode(body[:json_size])
+            request = _decode(text)
             own_id, request.id = request.id, None
             data = []
             for tensor in request.inputs:
@@ -131,6 +143,10 @@ class HttpCodec:
             if layout.binary:
                 if data or json_size is None or len(body) - json_size != layout.size:
                     return None
+                if own_id is None and len(text) <= _LONGEST_KEY:
+                    if len(self._by_text) >= MOST_LAYOUTS:
+                        self._by_text.clear()
+                    self._by_text[text] = layout
                 return layout, body[json_size:], own_id
             if len(data) != len(layout.packers) or json_size not in (None, len(body)):
                 return None
