@@ -33,7 +33,7 @@ from rowcall.errors import (
 from rowcall.models import Model, call
 from rowcall.models.contract import CONFIG
 from rowcall.models.loading import open_model
-from rowcall.tensors import Tensors
+from rowcall.tensors import Tensors, loose_row_count
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
@@ -227,7 +227,7 @@ def _config(model: Model, inputs: Tensors, text: str) -> Tensors:
         raise InvalidInput(f"expected no config, since this model takes none, got {text[:40]!r}")
     if len(text) > _LONGEST_CONFIG:
         raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
-    rows = next((len(array) for array in inputs.values() if array.ndim), 1)
+    rows = loose_row_count(inputs)
     return {CONFIG: np.broadcast_to(np.array(text, dtype=object), rows)} if rows else {}
 
 

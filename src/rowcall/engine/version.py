@@ -21,7 +21,7 @@ from rowcall.models import Model, Verdict
 from rowcall.models.contract import misaligned, row_kind
 from rowcall.models.independence import verdict_of
 from rowcall.models.real_rows import RealRows
-from rowcall.tensors import Tensors, join_rows, listed, row_count
+from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count
 
 log = logging.getLogger("rowcall")
 
@@ -57,8 +57,7 @@ class Version:
     def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done) -> Request:
         """A request for inputs that passed the signature's check."""
         if self._coupled:  # its inputs need not agree on axis 0
-            rows = next((len(array) for array in inputs.values() if array.ndim), 1)
-            return Request(inputs, rows, None, outputs, done)
+            return Request(inputs, loose_row_count(inputs), None, outputs, done)
         rows = row_count(inputs)
         request = Request(inputs, rows, self.group_of(inputs, rows), outputs, done)
         if rows > MAX_QUEUED_ROWS and not any(array.size for array in inputs.values()):

@@ -20,7 +20,7 @@ from rowcall.tensors import Signature, listed
 
 FILE_MODULE = "_rowcall_"  # starts the name of a module that was loaded from a file
 URL = re.compile(r"\w+://")
-PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
+_PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
 
 
 def load(
@@ -67,7 +67,7 @@ def open_model(
 
     if isinstance(model, str) and URL.match(model):
         model = _remote(model, None, None)
-    if isinstance(model, str) and (match := PYTHON_NAME.fullmatch(model)) and not os.path.exists(model):
+    if isinstance(model, str) and (match := python_name(model)):
         model = _imported(match["module"], match["name"])
     if isinstance(model, type) and issubclass(model, Model):
         model = model()
@@ -96,6 +96,11 @@ def open_model(
         call(loaded, rows := loaded.signature.check(example))
         loaded._example, loaded._untried = rows, False
     return loaded
+
+
+def python_name(source: str) -> re.Match[str] | None:
+    """Its `module` and `name`, if `source` names Python code. A URL or an existing path never does."""
+    return None if URL.match(source) or os.path.exists(source) else _PYTHON_NAME.fullmatch(source)
 
 
 def _remote(url: str, api_key: str | None, timeout: float | None) -> Model:

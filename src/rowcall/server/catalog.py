@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from rowcall.errors import InvalidInput
-from rowcall.models.loading import PYTHON_NAME, URL
+from rowcall.models.loading import URL, python_name
 
 Key = tuple[str, str]  # a model's name and version
 
@@ -52,7 +52,7 @@ class Catalog:
 
 
 def file_of(source: str) -> Path | None:
-    python = None if os.path.exists(source) else PYTHON_NAME.fullmatch(source)
+    python = python_name(source)
     if URL.match(source) or (python and not python["module"].endswith(".py")):
         return None
     return Path(python["module"] if python else source).expanduser()

@@ -11,7 +11,7 @@ from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import Options
 from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models import Model
-from rowcall.models.loading import PYTHON_NAME, URL
+from rowcall.models.loading import python_name
 from rowcall.server.catalog import Catalog, Key, file_of
 from rowcall.server.exchange import Refusal
 from rowcall.server.served import Served
@@ -99,11 +99,7 @@ class Repository:
 
     def _refuse_code(self, name: str) -> None:
         for key, source in self._catalog.named.items():
-            if (
-                key[0] == name
-                and PYTHON_NAME.fullmatch(source)
-                and not (URL.match(source) or Path(source).exists())
-            ):
+            if key[0] == name and python_name(source):
                 raise InvalidInput(
                     f"model {name!r} is Python code, which no request may load or unload: use --watch"
                 )

@@ -1,7 +1,7 @@
 """Signatures, the input check, and taking and joining rows."""
 
 from rowcall.tensors.casting import cast
-from rowcall.tensors.rows import join_rows, row_count, size_in_bytes, take_rows
+from rowcall.tensors.rows import join_rows, loose_row_count, row_count, size_in_bytes, take_rows
 from rowcall.tensors.signature import Array, Signature, Tensors, TensorSpec, listed, shape_text
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "cast",
     "join_rows",
     "listed",
+    "loose_row_count",
     "row_count",
     "shape_text",
     "size_in_bytes",

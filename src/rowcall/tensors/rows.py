@@ -19,6 +19,11 @@ def row_count(tensors: Tensors) -> int:
     return max(rows, 0)
 
 
+def loose_row_count(tensors: Tensors) -> int:
+    """For tensors that need not agree on axis 0: the first one's length, or 1 if all are scalars."""
+    return next((len(array) for array in tensors.values() if array.ndim), 1)
+
+
 def take_rows(tensors: Tensors, rows: slice | Sequence[int] | Array) -> Tensors:
     """Some rows of every tensor: views for a slice, copies otherwise."""
     return {name: array[rows] for name, array in tensors.items()}
