@@ -17,6 +17,10 @@ class ModelError(RowcallError):
     """The model's fault: it did not load, raised, or broke its own signature."""
 
 
+class OutOfMemory(ModelError):
+    """The batch's fault: fewer rows may fit the device."""
+
+
 class MissingExtra(RowcallError, ImportError):
     """The installation's fault: a feature's optional packages are not there."""
 

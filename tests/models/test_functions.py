@@ -80,7 +80,7 @@ def test_python_code_is_loaded_by_name(tmp_path):
         (3, {}, "got a int"),
         (Scaler(), {"device": "cuda"}, "device"),
         (Scaler(), {"independence": "yes"}, "independence"),
-        (Scaler(), {"signature": Scaler().signature}, "describes itself"),
+        (Scaler(), {"signature": Scaler().signature}, "signature= is for a callable"),
     ],
 )
 def test_a_wrong_call_of_load(model, options, message):

@@ -9,6 +9,7 @@ import rowcall
 from rowcall.cli import cache
 from rowcall.cli.compare import compare
 from rowcall.cli.evaluate import evaluate
+from rowcall.cli.groups import flattened
 from rowcall.cli.inspect import inspect
 from rowcall.cli.logs import log, log_as_text
 from rowcall.cli.predict import predict
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (serve, predict, evaluate, compare, inspect):
-    app.command()(command)
+    app.command()(flattened(command))
 app.add_typer(cache.app, name="cache")
 
 

@@ -6,19 +6,20 @@ import typer
 
 import rowcall
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, AsJson, Example, Independence, Outputs, load_model
+from rowcall.cli.options import MODEL_HELP, AsJson, Loading
 from rowcall.cli.terminal import running, show
 from rowcall.errors import InvalidInput, RowcallError
 
 
 def compare(
+    *,
     model_a: Annotated[str, typer.Argument(metavar="MODEL_A", help=f"The current model. {MODEL_HELP}")],
     model_b: Annotated[str, typer.Argument(metavar="MODEL_B", help="The new model.")],
     data: job.Data,
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Add each model's metrics and a paired test.")
     ] = None,
-    metrics: job.Metrics = None,
+    judging: job.Judging,
     as_json: AsJson = False,
     min_agreement: Annotated[
         float, typer.Option(metavar="SHARE", help="Exit with status 1 if a smaller share of the rows agree.")
@@ -26,49 +27,27 @@ def compare(
     tolerance: Annotated[
         float, typer.Option(help="Values agree within this, relative to those above 1.")
     ] = 1e-4,
-    inputs: job.Inputs = None,
-    on_error: job.OnError = "stop",
-    output: job.Output = None,
     output_b: Annotated[
         str | None, typer.Option(metavar="NAME", help="MODEL_B's name for --output, if it differs.")
     ] = None,
-    task: job.Task = "auto",
-    classes: job.Classes = None,
-    scores: job.Scores = "auto",
-    positive: job.Positive = None,
-    threshold: job.Threshold = None,
-    format: job.Format = None,
-    delimiter: job.Delimiter = None,
-    decimal: job.Decimal = None,
-    header_row: job.HeaderRow = None,
-    no_quotes: job.NoQuotes = False,
-    outputs: Outputs = None,
-    independence: Independence = "auto",
-    example: Example = None,
+    reading: job.Reading,
+    loading: Loading,
 ) -> None:
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
-    a, b = (load_model(model, outputs, independence, example) for model in (model_a, model_b))
+    a, b = (loading.load(model) for model in (model_a, model_b))
     with running() as progress:
         result = rowcall.compare(
             a,
             b,
             data,
             label=label,
-            metrics=metrics,
             tolerance=tolerance,
-            inputs=job.inputs_from(inputs),
-            on_error=on_error,
             output_b=output_b,
-            output=output,
-            task=task,
-            classes=classes,
-            scores=scores,
-            positive=positive,
-            threshold=threshold,
             progress=progress,
-            **job.reading_from(format, delimiter, decimal, header_row, no_quotes),
+            **vars(judging),
+            **reading.keywords(),
         )
     show(result, as_json)
     # A row that was left out may be one that only the new model fails on, so it is no evidence of agreement.

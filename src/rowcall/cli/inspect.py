@@ -5,21 +5,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rowcall.cli.options import MODEL_HELP, AsJson, Example, Independence, Outputs, load_model
+from rowcall.cli.options import MODEL_HELP, AsJson, Loading
 
 if TYPE_CHECKING:
     from rowcall.models import Model
 
 
 def inspect(
+    *,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     as_json: AsJson = False,
-    outputs: Outputs = None,
-    independence: Independence = "auto",
-    example: Example = None,
+    loading: Loading,
 ) -> None:
     """Show a model's signature, fingerprint and size, and whether its rows are independent."""
-    loaded = load_model(model, outputs, independence, example)
+    loaded = loading.load(model)
     if as_json:
         print(json.dumps(_facts(loaded), indent=2, default=lambda label: label.item()))
     else:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,66 +13,88 @@ if TYPE_CHECKING:
     from rowcall.cache import Cache
     from rowcall.models import Model
 
-MODEL_HELP = "An .onnx file, a server's URL, file.py:name or package.module:name."
+MODEL_HELP = (
+    "An .onnx, .pt2, .skops or .joblib file, a split or Hugging Face folder, hf://owner/repo, a server's "
+    "URL, file.py:name or package.module:name."
+)
 
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--outputs", metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."
-    ),
-]
-Independence = Annotated[
-    Literal["auto", "independent", "coupled"],
-    typer.Option(help="Whether rows may be merged, split and cached one by one."),
-]
-Example = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", help="A few real rows (.npy or .npz), from which a function's signature is learned."
-    ),
-]
-CacheDir = Annotated[
-    Path | None, typer.Option("--cache", metavar="DIR", help="Keep each row's result in this folder.")
-]
-CacheSize = Annotated[
-    str | None,
-    typer.Option("--cache-size", metavar="SIZE", help="The most disk it may take. [default: 4GiB]"),
-]
-CacheNamespace = Annotated[
-    str | None,
-    typer.Option("--cache-namespace", metavar="NAME", help="Stands for a model that has no fingerprint."),
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Processes = Annotated[
+    bool,
+    typer.Option("--processes", help="Run the model in worker processes: it holds the GIL, or may crash."),
+]
 
 
-def load_model(
-    source: str,
-    outputs: list[str] | None,
-    independence: str,
-    example: Path | None,
-    workers: int | None = None,
-) -> "Model":
-    from rowcall.models.loading import open_model
+@dataclass(kw_only=True)
+class Loading:
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."),
+    ] = None
+    device: Annotated[
+        list[str] | None,
+        typer.Option("--device", metavar="KIND", help="cpu, cuda or cuda:1. Repeat it for several."),
+    ] = None
+    independence: Annotated[
+        Literal["auto", "independent", "coupled"],
+        typer.Option(help="Whether rows may be merged, split and cached one by one."),
+    ] = "auto"
+    example: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A few real rows (.npy or .npz), to learn a signature from."),
+    ] = None
+    place: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STAGE=DEVICE", help="Run a split model's stage on a device or at a URL."),
+    ] = None
+    pooling: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="mean, cls, max or last. [default: from the model's files]"),
+    ] = None
+    normalize: Annotated[
+        bool | None, typer.Option(help="Scale embeddings to length 1. [default: from the model's files]")
+    ] = None
 
-    return open_model(
-        source,
-        workers=workers,
-        outputs=outputs,
-        independence=independence,
-        example=example and _arrays(example),
-    )
+    def load(self, source: str, workers: int | None = None) -> "Model":
+        from rowcall.models.loading import open_model
+
+        converted = {
+            "example": self.example and _arrays(self.example),
+            "place": self.place and pairs_from(self.place, "--place", "STAGE=DEVICE once for each stage"),
+        }
+        return open_model(source, workers=workers, **vars(self) | converted)
 
 
-def cache_from(folder: Path | None, size: str | None, namespace: str | None) -> "Cache | None":
-    if folder is None:
-        if size is not None or namespace is not None:
-            raise InvalidInput("--cache-size and --cache-namespace need --cache DIR")
-        return None
-    from rowcall.cache import Cache
+@dataclass(kw_only=True)
+class Caching:
+    cache: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep each row's result in this folder.")
+    ] = None
+    cache_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most disk it may take. [default: 4GiB]")
+    ] = None
+    cache_namespace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Stands for a model that has no fingerprint.")
+    ] = None
 
-    if size is None:
-        return Cache(folder, namespace=namespace)
-    return Cache(folder, max_bytes=size_in_bytes(size, "--cache-size"), namespace=namespace)
+    def settings(self) -> "Cache | None":
+        if self.cache is None:
+            if self.cache_size is not None or self.cache_namespace is not None:
+                raise InvalidInput("--cache-size and --cache-namespace need --cache DIR")
+            return None
+        from rowcall.cache import Cache
+
+        if self.cache_size is None:
+            return Cache(self.cache, namespace=self.cache_namespace)
+        size = size_in_bytes(self.cache_size, "--cache-size")
+        return Cache(self.cache, max_bytes=size, namespace=self.cache_namespace)
+
+
+def pairs_from(arguments: list[str], option: str, form: str) -> dict[str, str]:
+    pairs = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    if len(pairs) < len(arguments):
+        raise InvalidInput(f"{option}: expected {form}, got {' '.join(arguments)}")
+    return pairs
 
 
 def size_in_bytes(text: str, option: str) -> int:

@@ -8,24 +8,14 @@ import typer
 
 from rowcall.cli.inspect import describe, printable
 from rowcall.cli.logs import log_as_json
-from rowcall.cli.options import (
-    MODEL_HELP,
-    CacheDir,
-    CacheNamespace,
-    CacheSize,
-    Example,
-    Independence,
-    Outputs,
-    cache_from,
-    load_model,
-    size_in_bytes,
-)
+from rowcall.cli.options import MODEL_HELP, Caching, Loading, size_in_bytes
 from rowcall.server.limits import Limits
 
 _DEFAULT = Limits()
 
 
 def serve(
+    *,
     models: Annotated[
         list[str], typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP} Or a folder of models.")
     ],
@@ -40,12 +30,8 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
-    outputs: Outputs = None,
-    cache: CacheDir = None,
-    cache_size: CacheSize = None,
-    cache_namespace: CacheNamespace = None,
-    independence: Independence = "auto",
-    example: Example = None,
+    loading: Loading,
+    caching: Caching,
     mode: Annotated[
         Literal["batched", "sequential"], typer.Option(help="Merge requests, or not.")
     ] = "batched",
@@ -81,7 +67,7 @@ def serve(
         max_batch=max_batch,
         max_wait=max_wait,
         max_queue=max_queue,
-        cache=cache_from(cache, cache_size, cache_namespace),
+        cache=caching.settings(),
         sheds=True,
     )
     limits = Limits(
@@ -91,9 +77,7 @@ def serve(
         timeout=timeout,
     )
     access = Access(api_key=api_key, certificate=tls_cert, private_key=tls_key, allow_load=allow_load)
-    repository = Repository(
-        Catalog(models), lambda m: load_model(m, outputs, independence, example, workers), options
-    )
+    repository = Repository(Catalog(models), lambda m: loading.load(m, workers), options)
 
     def announce(port: int, grpc_port: int | None) -> None:
         place, secure = f"[{host}]" if ":" in host else host, "s" * bool(tls_cert)

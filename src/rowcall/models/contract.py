@@ -12,6 +12,8 @@ from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
 # with the rows, and only grouping has to know of it.
 CONFIG = "\0config"
 
+GPU_CALLS = 2  # in flight on one GPU: while it computes a batch, the next is joined and copied
+
 
 def row_kind(inputs: Tensors) -> tuple[object, ...]:
     """Rows of one kind can be in one batch."""
@@ -55,13 +57,13 @@ class Model(ABC):
     """Whether `run` has a keyword `config`, for the text that a GraphPipe request may carry."""
 
     # Facts that only rowcall's own backends can vouch for.
-    _pure = False  # no side effects, leaves its inputs alone, returns new arrays of the declared types
-    _steady = False  # computes on this machine's CPU, in a time that the input's shape decides
-    _untried = False  # pure, but it ran none of the rows that were made up for it
+    _pure: bool = False  # no side effects, leaves its inputs alone, returns new arrays of the right types
+    _steady: bool = False  # computes on this machine's CPU, in a time that the input's shape decides
+    _untried: bool = False  # pure, but it ran none of the rows that were made up for it
     _example: Tensors | None = None  # one row that it runs
-    _guessed = False  # its outputs' shapes were learned from an example, and are no promise
-    _moves = False  # it is on another host, where it may be replaced, and its fingerprint will tell
-    _platform = "python"
+    _guessed: bool = False  # its outputs' shapes were learned from an example, and are no promise
+    _moves: bool = False  # it is on another host, where it may be replaced, and its fingerprint will tell
+    _platform: str = "python"
     _size: int | None = None  # bytes on disk
 
     @abstractmethod
@@ -71,6 +73,11 @@ class Model(ABC):
     def replicate(self) -> "Model":
         """A copy for another worker. Write it to run a model that is not thread-safe in parallel."""
         return self
+
+    def _take_facts(self, model: "Model") -> None:
+        """For a model that wraps another: say of itself all that the other does."""
+        for name in Model.__annotations__:
+            setattr(self, name, getattr(model, name))
 
     def _confirm(self) -> None:  # noqa: B027
         """For a model that `_moves`: raise `ModelChanged` if it has."""

@@ -1,130 +1,153 @@
-"""From whatever names a model to a `Model`."""
+"""From whatever names a model to a `Model`. A backend is imported when it is needed."""
 
-import importlib
 import os
-import re
 import sys
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 
 from rowcall import host
+from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.contract import Model, call
 from rowcall.models.function import FunctionModel
-from rowcall.models.independence import WORDS, verdict_of
+from rowcall.models.independence import verdict_of
+from rowcall.models.names import HUB, PLAN, URL, python_name
+from rowcall.models.options import LoadOptions
+from rowcall.models.python_code import imported
 from rowcall.models.source import Source
+from rowcall.models.spread import Spread
 from rowcall.models.view import View
-from rowcall.tensors import Signature, listed
-
-FILE_MODULE = "_rowcall_"  # starts the name of a module that was loaded from a file
-URL = re.compile(r"\w+://")
-_PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
+from rowcall.tensors import Signature
 
 
 def load(
     model: object,
     *,
     outputs: Iterable[str] | str | None = None,
-    device: str = "cpu",
+    device: str | Device | Sequence[str | Device] | None = None,
     independence: str = "auto",
     signature: Signature | None = None,
     example: object = None,
+    place: Mapping[str | int, str | Device] | None = None,
+    pooling: str | None = None,
+    normalize: bool | None = None,
     api_key: str | None = None,
     timeout: float | None = None,
 ) -> Model:
-    """Load an ONNX file, a URL, a "file.py:name" or "package.module:name", a callable or a `Model`.
+    """Load a file, a folder, "hf://owner/repo", a server's URL, "file.py:name" or an object.
 
-    `outputs` are the outputs to keep; a graph's inner tensors may be named. `independence` overrides the
-    check of whether rows may be batched. A callable needs a `signature`, or an `example` of real rows.
-    Any model is tried on its `example`, if it has one. `api_key` and `timeout` are for a URL.
+    `outputs` are the outputs to keep; a graph's inner tensors may be named. `device` is "cpu", "cuda",
+    "cuda:1" or a list; without it a model runs on the CPU, or where its plan or its weights already put it.
+    `independence` overrides the check of whether rows may be batched. A callable needs a `signature`, or an
+    `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
+    split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
     """
-    if device != "cpu":
-        raise InvalidInput(f"device: expected 'cpu', got {device!r}")
-    if api_key is not None or timeout is not None:
-        if not (isinstance(model, str) and URL.match(model)):
-            raise InvalidInput(f"api_key= and timeout= are for a URL, got {model!r}")
-        model = _remote(model, api_key, timeout)
-    return open_model(model, outputs=outputs, independence=independence, signature=signature, example=example)
+    options = LoadOptions.of(
+        outputs=outputs,
+        device=device,
+        independence=independence,
+        signature=signature,
+        example=example,
+        place=place,
+        pooling=pooling,
+        normalize=normalize,
+        api_key=api_key,
+        timeout=timeout,
+    )
+    return _opened(model, options)
 
 
-def open_model(
-    model: object,
-    *,
-    outputs: Iterable[str] | str | None = None,
-    independence: str = "auto",
-    signature: Signature | None = None,
-    example: object = None,
-    workers: int | None = None,
-) -> Model:
+def open_model(model: object, *, workers: int | None = None, **options: object) -> Model:
     """`load`, for an engine that knows how many `workers` will share the CPUs."""
-    if independence not in WORDS:
-        raise InvalidInput(f"independence: expected one of {listed(WORDS)}, got {independence!r}")
-    if signature is not None and not isinstance(signature, Signature):
-        raise InvalidInput(f"signature: expected a rowcall.Signature, got a {type(signature).__name__}")
-    names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs or ())) or None
+    return _opened(model, LoadOptions.of(workers=workers, **options))  # type: ignore[arg-type]
 
-    if isinstance(model, str) and URL.match(model):
-        model = _remote(model, None, None)
+
+def _opened(model: object, options: LoadOptions) -> Model:
     if isinstance(model, str) and (match := python_name(model)):
-        model = _imported(match["module"], match["name"])
+        model = imported(match["module"], match["name"])
+    if isinstance(model, str) and model.startswith(HUB):
+        from rowcall.models.hub.download import downloaded
+
+        model = downloaded(model)
     if isinstance(model, type) and issubclass(model, Model):
         model = model()
-    if isinstance(model, str | os.PathLike | Model) and signature is not None:
-        raise InvalidInput(f"signature= is for a callable; {model} describes itself")
+    if isinstance(model, str) and URL.match(model):
+        from rowcall.models.remote import RemoteModel
 
-    if isinstance(model, str | os.PathLike):
-        from rowcall.models.onnx_model import OnnxModel
-
-        loaded: Model = OnnxModel(Source(Path(model).expanduser()), names, independence, workers)
-        host.release_memory()
-    else:
-        if not isinstance(model, Model):
-            if not callable(model):
-                kind = type(model).__name__
-                raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {kind}")
-            if signature is None and example is None:
-                signature, example = getattr(model, "signature", None), getattr(model, "example", None)
-            model = FunctionModel(model, signature, example)
-            model.independence = verdict_of(model)
-            example = None if signature is None else example  # learning has run it
-        if not isinstance(getattr(model, "signature", None), Signature):
-            raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
-        loaded = model if names is None and independence == "auto" else View(model, names, independence)
-    if example is not None:
-        call(loaded, rows := loaded.signature.check(example))
-        loaded._example, loaded._untried = rows, False
+        options.allow(model, "api_key", "timeout")
+        api_key = options.api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
+        return _finished(RemoteModel(model, api_key, options.timeout), options)
+    if not isinstance(model, str | os.PathLike):
+        return _from_object(model, options)
+    loaded = _from_path(Path(model).expanduser(), options)
+    host.release_memory()
     return loaded
 
 
-def python_name(source: str) -> re.Match[str] | None:
-    """Its `module` and `name`, if `source` names Python code. A URL or an existing path never does."""
-    return None if URL.match(source) or os.path.exists(source) else _PYTHON_NAME.fullmatch(source)
+def _from_path(path: Path, options: LoadOptions) -> Model:
+    if (path / PLAN).is_file():
+        from rowcall.models.pipeline import PipelineModel
+
+        options.allow(path, "devices", "place", "api_key", "timeout")
+        return _tried(PipelineModel(path, options), options)
+    if path.suffix.lower() in (".skops", ".joblib"):
+        return _estimator(Source(path), options)
+    from rowcall.models.onnx_model import OnnxModel
+
+    options.allow(path, "devices")
+    return _tried(_on_each_device(lambda one: OnnxModel(Source(path), one), options), options)
 
 
-def _remote(url: str, api_key: str | None, timeout: float | None) -> Model:
-    from rowcall.models.remote import RemoteModel
+def _from_object(model: object, options: LoadOptions) -> Model:
+    if isinstance(model, Model):
+        options.allow(repr(model))
+        if not isinstance(getattr(model, "signature", None), Signature):
+            raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
+        return _finished(model, options)
+    if _is_a(model, "sklearn.base", "BaseEstimator"):
+        return _estimator(model, options)
+    if not callable(model):
+        raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {type(model).__name__}")
+    options.allow("a function", "signature")
+    signature, example = options.signature, options.example
+    if signature is None and example is None:
+        signature, example = getattr(model, "signature", None), getattr(model, "example", None)
+    function = FunctionModel(model, signature, example)
+    function.independence = verdict_of(function)
+    return _finished(function, replace(options, example=signature and example))  # learning has run it
 
-    return RemoteModel(url, api_key or os.environ.get("ROWCALL_REMOTE_API_KEY"), timeout)
+
+def _estimator(source: object, options: LoadOptions) -> Model:
+    from rowcall.models.sklearn_model import SklearnModel
+
+    options.allow("a scikit-learn estimator", "signature")
+    return _finished(SklearnModel(source, options), replace(options, example=None))
 
 
-def _imported(source: str, name: str) -> object:
-    """Run the user's code, which only a local caller can name. A file is read anew each time."""
-    is_file = source.endswith(".py")
-    folder = str(Path(source).expanduser().resolve().parent) if is_file else os.getcwd()
-    if folder not in sys.path:
-        sys.path.append(folder)  # its neighbours are importable, as if it had been run
-    try:
-        if is_file:
-            path = Path(source).expanduser()
-            module = ModuleType(FILE_MODULE + path.stem)
-            module.__file__ = str(path)
-            sys.modules[module.__name__] = module
-            # Not through the bytecode cache, which misses an edit made within the same second.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        else:
-            module = importlib.import_module(source)
-        return reduce(getattr, name.split("."), module)
-    except Exception as error:
-        raise ModelError(f"cannot load {source}:{name}: {type(error).__name__}: {error}") from error
+def _is_a(model: object, module: str, name: str) -> bool:
+    """Whoever made such an object has imported its library, so that need not be done here."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _on_each_device(make: Callable[[LoadOptions], Model], options: LoadOptions) -> Model:
+    if len(options.devices) < 2:
+        return make(options)
+    if len({device.kind for device in options.devices}) > 1:  # a row's answer would depend on its luck
+        raise InvalidInput(
+            f"device: expected devices of one kind, got {', '.join(map(str, options.devices))}"
+        )
+    return Spread([make(replace(options, devices=(device,))) for device in options.devices])
+
+
+def _finished(model: Model, options: LoadOptions) -> Model:
+    """For a backend that leaves `outputs` and `independence` to others."""
+    plain = options.outputs is None and options.independence == "auto"
+    return _tried(model if plain else View(model, options.outputs, options.independence), options)
+
+
+def _tried(model: Model, options: LoadOptions) -> Model:
+    if options.example is not None:
+        call(model, rows := model.signature.check(options.example))
+        model._example, model._untried = rows, False
+    return model

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from rowcall import host
-from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models import onnx_edits, onnx_file, onnx_graph
-from rowcall.models.contract import Model, Verdict, call, misaligned
+from rowcall.models.contract import GPU_CALLS, Model, Verdict, call, misaligned
 from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
+from rowcall.models.onnx_session import open_session, plain
+from rowcall.models.options import LoadOptions
 from rowcall.models.source import Source
 from rowcall.tensors import (
     Signature,
@@ -50,27 +51,27 @@ class OnnxModel(Model):
     _platform = "onnxruntime_onnx"
     _session: Any
 
-    def __init__(
-        self, source: Source, outputs: Sequence[str] | None, independence: str, workers: int | None
-    ) -> None:
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        outputs, self._device = options.outputs, options.device
+        on_cpu = self._device.kind == "cpu"
         file = onnx_file.read(source)
         graph = file.proto.graph
         self._path, self._size = source.path, file.size
-        self._recipe = source, outputs
+        self._source, self._outputs = source, outputs
         self.fingerprint = hashlib.sha256(
-            file.digest + json.dumps(["onnx", "cpu", outputs]).encode()
+            file.digest + json.dumps(["onnx", self._device.kind, outputs]).encode()
         ).hexdigest()
         self.classes = onnx_graph.class_labels(graph)
         # A worker a CPU gave 15% more than sharing each run among threads. The CPUs that no worker takes
         # go to the runtime's pool, whose size counts the calling thread.
         cpus = host.usable_cpus()
-        self.concurrency = min(cpus, _MOST_WORKERS)
-        self._threads = max(1, cpus - (workers or self.concurrency) + 1)
+        self.concurrency = min(cpus, _MOST_WORKERS) if on_cpu else GPU_CALLS
+        self._threads = max(1, cpus - (options.workers or self.concurrency) + 1) if on_cpu else 1
         onnx_edits.ensure_default_opset(file.proto)
         onnx_edits.unzip_maps(graph)
         if outputs is not None:
             onnx_edits.keep_outputs(graph, outputs)
-        self._steady = onnx_graph.is_steady(file.proto)
+        self._steady = on_cpu and onnx_graph.is_steady(file.proto)
         self._categories = onnx_graph.categories(graph)
         self._row_by_row = False
 
@@ -80,8 +81,8 @@ class OnnxModel(Model):
         else:
             self._open(file)
             found = self._examine(forced)
-        if independence != "auto":
-            found = declared(independence, self.signature, random=found.random)
+        if options.independence != "auto":
+            found = declared(options.independence, self.signature, random=found.random)
         self.independence = found
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -105,11 +106,12 @@ class OnnxModel(Model):
         self._session, self._untried = None, True
 
     def _files(self) -> list[Path]:
-        return self._recipe[0].paths()
+        return self._source.paths()
 
     def __reduce__(self) -> tuple[object, ...]:
         """It arrives with the same verdict, and one thread a run: the other process has its own budget."""
-        return OnnxModel, (*self._recipe, "auto", sys.maxsize), {"independence": self.independence}
+        options = LoadOptions(outputs=self._outputs, devices=(self._device,), workers=sys.maxsize)
+        return OnnxModel, (self._source, options), {"independence": self.independence}
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"
@@ -124,23 +126,8 @@ class OnnxModel(Model):
             raise InvalidInput("these rows' outputs differ in shape: send one row at a time") from None
 
     def _open(self, file: onnx_file.OnnxFile, proto: bytes | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # errors reach the caller as exceptions
-        options.intra_op_num_threads = self._threads
-        options.inter_op_num_threads = 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if weights := file.weights:
-            sizes = [len(data) for data in weights.values()]
-            options.add_external_initializers_from_files_in_memory(
-                list(weights), list(weights.values()), sizes
-            )
-        try:
-            session = onnxruntime.InferenceSession(
-                proto or file.proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
-            )
-        except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load {self._path}: {_plain(error)}") from error
-        session._model_bytes = None  # a second copy of the weights, kept only for changing providers
+        proto = proto or file.proto.SerializeToString()
+        session = open_session(self._path, proto, file.weights, self._device, self._threads)
         graph = file.proto.graph
         # The runtime reports an unknown rank as the shape of a scalar.
         ranked = {v.name for v in (*graph.input, *graph.output) if v.type.tensor_type.HasField("shape")}
@@ -208,7 +195,9 @@ class OnnxModel(Model):
                         f"input {value.name!r}: expected {axis} {expected}, as in {other!r}, got {length}"
                     )
         shapes = ", ".join(f"{name!r} of shape {shape_text(np.shape(a))}" for name, a in inputs.items())
-        cause = _plain(error)
+        cause = plain(error)
+        if re.search("Failed to allocate memory|out of memory|ALLOC_FAILED|bad_alloc", cause):
+            return OutOfMemory(f"{self._device} has too little memory for {shapes}")
         # A graph has no state. If it has run other rows and memory is not short, these are at fault.
         refused = isinstance(error, InvalidArgument | ValueError) or "Unknown Category" in cause
         if refused or not (self._untried or re.search("alloc|memory", cause, re.IGNORECASE)):
@@ -228,9 +217,3 @@ def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
 
 def _with_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None) for s in specs]
-
-
-def _plain(error: Exception) -> str:
-    """The runtime's message without its status code and its place in the runtime's source."""
-    noise = r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/\S+:\d+ [^(]*\([^()]*\)(?: const)? "
-    return re.sub(noise, "", str(error)).strip()

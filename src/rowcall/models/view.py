@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from rowcall.models.contract import Model
 from rowcall.models.independence import declared, verdict_of
@@ -13,18 +14,12 @@ class View(Model):
     def __init__(self, model: Model, outputs: Sequence[str] | None, independence: str) -> None:
         self.inner = model
         self._options = outputs, independence
+        self._take_facts(model)
         specs = {spec.name: spec for spec in model.signature.outputs}
         self._names = model.signature.select(outputs)
         self.signature = Signature(model.signature.inputs, [specs[name] for name in self._names])
-        self.classes, self.concurrency, self.thread_safe = model.classes, model.concurrency, model.thread_safe
-        self._pure, self._steady = model._pure, model._steady
-        self._platform, self._size = model._platform, model._size
-        self._example, self._guessed, self._untried = model._example, model._guessed, model._untried
-        self.takes_config, self._moves = model.takes_config, model._moves
-        self.fingerprint = model.fingerprint
         if model.fingerprint is not None and outputs is not None:
             self.fingerprint = hashlib.sha256(json.dumps([model.fingerprint, outputs]).encode()).hexdigest()
-        self.independence = model.independence
         if independence != "auto":
             self.independence = declared(independence, self.signature, random=verdict_of(model).random)
 
@@ -41,6 +36,9 @@ class View(Model):
 
     def _reopened(self) -> Model:
         return View(self.inner._reopened(), *self._options)
+
+    def _files(self) -> list[Path]:
+        return self.inner._files()
 
     def __repr__(self) -> str:
         return repr(self.inner)

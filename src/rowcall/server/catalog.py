@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from rowcall.errors import InvalidInput
-from rowcall.models.loading import URL, python_name
+from rowcall.models.names import HUB, PLAN, URL, is_model_folder, python_name
 
 Key = tuple[str, str]  # a model's name and version
 
@@ -22,7 +22,7 @@ class Catalog:
             name, equals, source = argument.partition("=")
             own = name if equals and name and "/" not in name and not os.path.exists(argument) else None
             source = source if own else argument
-            if os.path.isdir(source):
+            if os.path.isdir(source) and not is_model_folder(Path(source)):
                 self._folders.append((own, Path(source)))
             elif self.named.setdefault((own or _name_of(source), "1"), source) is not source:
                 raise InvalidInput(
@@ -55,10 +55,17 @@ def file_of(source: str) -> Path | None:
     python = python_name(source)
     if URL.match(source) or (python and not python["module"].endswith(".py")):
         return None
-    return Path(python["module"] if python else source).expanduser()
+    path = Path(python["module"] if python else source).expanduser()
+    if path.is_dir():
+        return path / (PLAN if (path / PLAN).exists() else "config.json")
+    return path
 
 
 def _name_of(source: str) -> str:
+    if source.startswith(HUB):
+        return "".join(source.removeprefix(HUB).partition("@")[0].split("/")[1:2]) or "model"
+    if os.path.isdir(source):
+        return Path(os.path.abspath(source)).name
     if URL.match(source):
         path = urlsplit(source).path.rstrip("/").removesuffix("/infer").partition("/versions/")[0]
         return unquote(path.rpartition("/")[2]) or "model"
@@ -73,7 +80,8 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _is_model(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
+    """Never a pickle: anyone who can write to a served folder could otherwise run code."""
+    return is_model_folder(path) if path.is_dir() else path.suffix.lower() in (".onnx", ".skops")
 
 
 def _versions(folder: Path) -> list[tuple[str, Path]]:

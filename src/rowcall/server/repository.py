@@ -11,7 +11,7 @@ from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import Options
 from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models import Model
-from rowcall.models.loading import python_name
+from rowcall.models.names import runs_code
 from rowcall.server.catalog import Catalog, Key, file_of
 from rowcall.server.exchange import Refusal
 from rowcall.server.served import Served
@@ -99,9 +99,10 @@ class Repository:
 
     def _refuse_code(self, name: str) -> None:
         for key, source in self._catalog.named.items():
-            if key[0] == name and python_name(source):
+            if key[0] == name and runs_code(source):
                 raise InvalidInput(
-                    f"model {name!r} is Python code, which no request may load or unload: use --watch"
+                    f"model {name!r} is Python code or a pickle, which no request may load or unload: "
+                    "use --watch"
                 )
 
     def _sources_of(self, name: str) -> dict[Key, str]:

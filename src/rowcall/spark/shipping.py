@@ -20,7 +20,7 @@ from rowcall.engine.shelves import require_identity
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models import Model
 from rowcall.models.independence import verdict_of
-from rowcall.models.loading import FILE_MODULE
+from rowcall.models.python_code import FILE_MODULE
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END
 

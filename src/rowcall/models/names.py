@@ -1,0 +1,31 @@
+"""What the text that names a model stands for."""
+
+import os
+import re
+from pathlib import Path
+
+HUB = "hf://"
+URL = re.compile(r"\w+://")
+PLAN = "plan.json"
+_PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
+
+
+def python_name(source: str) -> re.Match[str] | None:
+    """Its `module` and `name`, if `source` names Python code. A URL or an existing path never does."""
+    return None if URL.match(source) or os.path.exists(source) else _PYTHON_NAME.fullmatch(source)
+
+
+def runs_code(source: str) -> bool:
+    """Whether loading it runs code of its author's, as Python files and pickles do."""
+    return bool(python_name(source)) or source.lower().endswith((".joblib", ".pt2"))
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether the folder is one model, split or as on the Hugging Face hub, and not a folder of models."""
+    return (path / PLAN).is_file() or is_hub_folder(path)
+
+
+def is_hub_folder(path: Path) -> bool:
+    """A `config.json` alone may be anyone's."""
+    others = ("tokenizer.json", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    return (path / "config.json").is_file() and any((path / name).is_file() for name in others)

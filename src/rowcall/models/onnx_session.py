@@ -1,0 +1,51 @@
+"""An ONNX Runtime session on the device that was asked for, or an error."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from rowcall.device import Device
+from rowcall.errors import ModelError
+
+_CUDA = "CUDAExecutionProvider"
+
+
+def open_session(path: Path, proto: bytes, weights: dict[str, bytes], device: Device, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors reach the caller as exceptions
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if weights:
+        sizes = [len(data) for data in weights.values()]
+        options.add_external_initializers_from_files_in_memory(list(weights), list(weights.values()), sizes)
+    provider = "CPUExecutionProvider" if device.kind == "cpu" else _cuda(device)
+    try:
+        session = onnxruntime.InferenceSession(proto, options, [provider], enable_fallback=0)
+    except Exception as error:
+        where = "" if device.kind == "cpu" else f" on {device}"
+        raise ModelError(f"ONNX Runtime cannot load {path}{where}: {plain(error)}") from error
+    # Where CUDA's libraries are missing, the runtime only logs that and carries on with the CPU.
+    if device.kind == "cuda" and _CUDA not in session.get_providers():
+        raise ModelError(f"{device} is absent: ONNX Runtime could not start its CUDA provider")
+    session._model_bytes = None  # a second copy of the weights, kept only for changing providers
+    return session
+
+
+def _cuda(device: Device) -> tuple[str, dict[str, object]]:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise ModelError(
+            f"{device} is absent: this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu in the "
+            "place of onnxruntime"
+        )
+    onnxruntime.preload_dlls()  # finds CUDA's libraries where pip puts them
+    # TF32 keeps 10 bits of a float32. The default search for kernels would run again for each batch size.
+    return _CUDA, {"device_id": device.index or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+
+
+def plain(error: Exception) -> str:
+    """The runtime's message without its status code and its place in the runtime's source."""
+    noise = r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/\S+:\d+ [^(]*\([^()]*\)(?: const)? "
+    return re.sub(noise, "", str(error)).strip()
