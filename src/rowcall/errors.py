@@ -1,5 +1,8 @@
 """The errors, sorted by whose fault they are."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RowcallError(Exception):
     """The base of every error that rowcall raises on purpose."""
@@ -43,3 +46,13 @@ class DeadlineExceeded(RowcallError, TimeoutError):
 
 class EngineClosed(RowcallError):
     """The engine was closed before the request was answered."""
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of an extra's packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        command = f"in rowcall's clone, run pip install '.[{extra}]'"
+        raise MissingExtra(f"{what} needs {error.name}, from the {extra} extra: {command}") from None

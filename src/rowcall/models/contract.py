@@ -1,7 +1,9 @@
 """What every model is, and how to call one without trusting it."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -65,6 +67,7 @@ class Model(ABC):
     _moves: bool = False  # it is on another host, where it may be replaced, and its fingerprint will tell
     _platform: str = "python"
     _size: int | None = None  # bytes on disk
+    _count_tokens: Callable[[list[str]], int] | None = None  # for a text model
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:
@@ -95,6 +98,11 @@ class Model(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the model holds."""
+
+
+def fingerprint_of(digests: bytes, *facts: object) -> str:
+    """Cache folders are keyed by these, so what a backend passes must never change for the same model."""
+    return hashlib.sha256(digests + json.dumps(facts).encode()).hexdigest()
 
 
 def title_of(model: Model) -> str:

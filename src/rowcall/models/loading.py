@@ -4,7 +4,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rowcall import host
 from rowcall.device import Device
@@ -12,7 +14,7 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.contract import Model, call
 from rowcall.models.function import FunctionModel
 from rowcall.models.independence import verdict_of
-from rowcall.models.names import HUB, PLAN, URL, python_name
+from rowcall.models.names import HUB, PLAN, URL, is_hub_folder, python_name
 from rowcall.models.options import LoadOptions
 from rowcall.models.python_code import imported
 from rowcall.models.source import Source
@@ -58,18 +60,19 @@ def load(
     return _opened(model, options)
 
 
-def open_model(model: object, *, workers: int | None = None, **options: object) -> Model:
+def open_model(model: object, *, workers: int | None = None, **options: Any) -> Model:
     """`load`, for an engine that knows how many `workers` will share the CPUs."""
-    return _opened(model, LoadOptions.of(workers=workers, **options))  # type: ignore[arg-type]
+    return _opened(model, LoadOptions.of(workers=workers, **options))
 
 
 def _opened(model: object, options: LoadOptions) -> Model:
     if isinstance(model, str) and (match := python_name(model)):
         model = imported(match["module"], match["name"])
     if isinstance(model, str) and model.startswith(HUB):
-        from rowcall.models.hub.download import downloaded
+        from rowcall.models.hub.download import Repository
 
-        model = downloaded(model)
+        hub = Repository(model)
+        return _from_folder(hub.folder, options, title=model, weights=hub.file, fetch=hub.fetch)
     if isinstance(model, type) and issubclass(model, Model):
         model = model()
     if isinstance(model, str) and URL.match(model):
@@ -91,12 +94,28 @@ def _from_path(path: Path, options: LoadOptions) -> Model:
 
         options.allow(path, "devices", "place", "api_key", "timeout")
         return _tried(PipelineModel(path, options), options)
+    if path.is_dir():
+        if not is_hub_folder(path):
+            raise ModelError(
+                f"{path} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
+            )
+        return _from_folder(path, options, title=str(path))
+    if path.suffix.lower() == ".pt2":
+        return _program(path, options)
     if path.suffix.lower() in (".skops", ".joblib"):
         return _estimator(Source(path), options)
     from rowcall.models.onnx_model import OnnxModel
 
     options.allow(path, "devices")
     return _tried(_on_each_device(lambda one: OnnxModel(Source(path), one), options), options)
+
+
+def _from_folder(folder: Path, options: LoadOptions, **where: Any) -> Model:
+    from rowcall.models.hub.folder import open_folder
+
+    model = _on_each_device(partial(open_folder, folder, **where), options)
+    host.release_memory()
+    return _finished(model, options)
 
 
 def _from_object(model: object, options: LoadOptions) -> Model:
@@ -107,6 +126,14 @@ def _from_object(model: object, options: LoadOptions) -> Model:
         return _finished(model, options)
     if _is_a(model, "sklearn.base", "BaseEstimator"):
         return _estimator(model, options)
+    if _is_a(model, "torch.export", "ExportedProgram"):
+        return _program(model, options)
+    if _is_a(model, "torch.nn", "Module"):
+        from rowcall.models.pytorch.module import ModuleModel
+
+        options.allow("a PyTorch module", "devices", "signature")
+        module = _on_each_device(partial(ModuleModel, model), options)
+        return _finished(module, replace(options, example=options.signature and options.example))
     if not callable(model):
         raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {type(model).__name__}")
     options.allow("a function", "signature")
@@ -116,6 +143,14 @@ def _from_object(model: object, options: LoadOptions) -> Model:
     function = FunctionModel(model, signature, example)
     function.independence = verdict_of(function)
     return _finished(function, replace(options, example=signature and example))  # learning has run it
+
+
+def _program(program: object, options: LoadOptions) -> Model:
+    from rowcall.models.pytorch.program import ProgramModel, source_of
+
+    options.allow("an exported program", "devices")
+    source = Source(program) if isinstance(program, Path) else source_of(program)
+    return _finished(_on_each_device(partial(ProgramModel, source), options), options)
 
 
 def _estimator(source: object, options: LoadOptions) -> Model:

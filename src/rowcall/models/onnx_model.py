@@ -1,7 +1,5 @@
 """An ONNX file, run by ONNX Runtime."""
 
-import hashlib
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -16,7 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from rowcall import host
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models import onnx_edits, onnx_file, onnx_graph
-from rowcall.models.contract import GPU_CALLS, Model, Verdict, call, misaligned
+from rowcall.models.contract import GPU_CALLS, Model, Verdict, call, fingerprint_of, misaligned
 from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
 from rowcall.models.onnx_session import open_session, plain
@@ -58,9 +56,7 @@ class OnnxModel(Model):
         graph = file.proto.graph
         self._path, self._size = source.path, file.size
         self._source, self._outputs = source, outputs
-        self.fingerprint = hashlib.sha256(
-            file.digest + json.dumps(["onnx", self._device.kind, outputs]).encode()
-        ).hexdigest()
+        self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs)
         self.classes = onnx_graph.class_labels(graph)
         # A worker a CPU gave 15% more than sharing each run among threads. The CPUs that no worker takes
         # go to the runtime's pool, whose size counts the calling thread.

@@ -14,7 +14,7 @@ POOLINGS = ("mean", "cls", "max", "last", "mean_sqrt_len", "weighted_mean")
 # Whom each option is for, unless it is for every model.
 _MEANT_FOR = {
     "devices": "an ONNX, PyTorch or text model that rowcall loads itself",
-    "signature": "a callable or an estimator",
+    "signature": "a callable, a module or an estimator",
     "place": "a folder written by `rowcall split`",
     "pooling": "an embedding model",
     "normalize": "an embedding model",

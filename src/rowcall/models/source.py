@@ -1,12 +1,16 @@
 """The files that a model was loaded from."""
 
 import hashlib
+import json
 import threading
 import weakref
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
 from rowcall.errors import ModelError
+
+Fetch = Callable[[Path], None]  # brings a file to its place, if there is such a file
 
 _MOST_HELD = 32  # some exports have a file for each weight
 
@@ -14,10 +18,18 @@ _MOST_HELD = 32  # some exports have a file for each weight
 class Source:
     """A model's files by name. They are held open, so a loaded model can be pickled after they are deleted.
 
-    A pickled source carries their bytes.
+    A pickled source carries their bytes. One that is to `keep` them can be sent on.
     """
 
-    def __init__(self, path: Path, carried: dict[str, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        carried: dict[str, bytes] | None = None,
+        *,
+        fetch: Fetch | None = None,
+        keep: bool = False,
+    ) -> None:
+        self._fetch, self._keep = fetch, keep
         self.path, self._folder, self._carried = path, path.absolute().parent, carried
         self._digests: dict[str, bytes] = {}
         self._held: dict[str, BinaryIO] = {}
@@ -29,6 +41,26 @@ class Source:
         self._digests[name] = hashlib.sha256(data).digest()
         return data
 
+    def has(self, name: str) -> bool:
+        if self._fetch is not None:
+            self._fetch(self._folder / name)
+        return (self._folder / name).is_file()
+
+    def json(self, name: str, *, optional: bool = False, kind: type = dict) -> Any:
+        if optional and not self.has(name):
+            return kind()
+        try:
+            value = json.loads(self.read(name))
+        except ValueError as error:
+            raise ModelError(f"{self.path.parent / name} is not JSON: {error}") from None
+        if not isinstance(value, kind):
+            raise ModelError(f"{self.path.parent / name}: expected a {kind.__name__}, got {value!r:.40}")
+        return value
+
+    def whole_digest(self) -> bytes:
+        """Of all that has been read."""
+        return b"".join(digest for _, digest in sorted(self._digests.items()))
+
     def digest(self, name: str) -> bytes:
         return self._digests[name]
 
@@ -37,7 +69,8 @@ class Source:
 
     def release(self) -> None:
         """The model has loaded, and carried bytes would only double its memory."""
-        self._carried = self._carried and {}
+        if not self._keep:
+            self._carried = self._carried and {}
 
     def __reduce__(self) -> tuple[object, ...]:
         files = {name: self._contents(name) for name in self._digests}
@@ -53,6 +86,10 @@ class Source:
             if name not in self._carried:
                 raise ModelError(f"{self.path} came from another process, and cannot be sent on")
             return self._carried[name]
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise ModelError(f"{self.path}: {name!r} lies outside the model's folder")
+        if self._fetch is not None and name not in self._held:
+            self._fetch(self._folder / name)
         try:
             with self._lock:
                 if name not in self._held:

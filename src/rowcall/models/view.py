@@ -1,11 +1,9 @@
 """Someone else's model with `load`'s options applied, so that their object is not changed."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from rowcall.models.contract import Model
+from rowcall.models.contract import Model, fingerprint_of
 from rowcall.models.independence import declared, verdict_of
 from rowcall.tensors import Signature, Tensors
 
@@ -19,7 +17,7 @@ class View(Model):
         self._names = model.signature.select(outputs)
         self.signature = Signature(model.signature.inputs, [specs[name] for name in self._names])
         if model.fingerprint is not None and outputs is not None:
-            self.fingerprint = hashlib.sha256(json.dumps([model.fingerprint, outputs]).encode()).hexdigest()
+            self.fingerprint = fingerprint_of(b"", model.fingerprint, outputs)
         if independence != "auto":
             self.independence = declared(independence, self.signature, random=verdict_of(model).random)
 

@@ -1,4 +1,4 @@
-"""The HTTP routes: the Open Inference Protocol, GraphPipe, and monitoring."""
+"""The HTTP routes: the Open Inference Protocol, GraphPipe, embeddings, and monitoring."""
 
 import asyncio
 import re
@@ -16,6 +16,7 @@ from rowcall.errors import InvalidInput, RowcallError
 from rowcall.server import documents, monitoring
 from rowcall.server.access import Access
 from rowcall.server.control import change_model
+from rowcall.server.embeddings import embed
 from rowcall.server.exchange import GRAPHPIPE, Exchange, Refusal, TooLarge
 from rowcall.server.limits import Limits
 from rowcall.server.repository import Repository
@@ -51,6 +52,7 @@ class Routes:
         self._shortcuts: dict[bytes, tuple[str | None, bool]] = {}
         table: list[tuple[bytes, str, Callable[..., Any]]] = [
             (b"POST", f"{_MODEL}/infer", self._infer),
+            (b"POST", "/v1/embeddings", lambda exchange, body: embed(repository, exchange, body)),
             (b"GET", "/v2", lambda *_: documents.SERVER),
             (b"GET", "/v2/models/stats", lambda *_: documents.statistics(repository, None, None)),
             (b"GET", _MODEL, self._metadata),

@@ -1,0 +1,1 @@
+"""Models in the Hugging Face layout, from the hub or from a folder."""

@@ -1,0 +1,69 @@
+"""A batch's way to a device and back."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from rowcall import host
+from rowcall.device import Device
+from rowcall.errors import ModelError
+from rowcall.models.pytorch.conversion import Tensor, widened
+from rowcall.tensors import Tensors
+
+Forward = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+class Cpu:
+    def __init__(self) -> None:
+        self.target = torch.device("cpu")
+        if torch.get_num_threads() > host.usable_cpus():  # PyTorch counts cores, and ignores a quota
+            torch.set_num_threads(host.usable_cpus())
+
+    def run(self, forward: Forward, inputs: Tensors) -> Tensors:
+        """Copies both ways: a module may write to its input, and may return a buffer of its own."""
+        outputs = forward({name: torch.from_numpy(array.copy()) for name, array in inputs.items()})
+        return {name: t.to(widened(t.dtype)).numpy(force=True).copy() for name, t in outputs.items()}
+
+
+class Gpu:
+    """One thread at a time is inside the module. Meanwhile the others copy, on a stream of their own."""
+
+    def __init__(self, device: Device) -> None:
+        index, count = device.index or 0, torch.cuda.device_count()
+        if index >= count:
+            cause = (
+                f"PyTorch finds {count} GPUs" if torch.version.cuda else "this PyTorch is built without CUDA"
+            )
+            raise ModelError(f"{device} is absent: {cause}")
+        self.target = torch.device("cuda", index)
+        self._copies = torch.cuda.Stream(self.target)
+        self._inside = threading.Lock()
+
+    def run(self, forward: Forward, inputs: Tensors) -> Tensors:
+        with torch.cuda.device(self.target):
+            with torch.cuda.stream(self._copies):
+                tensors = {name: self._sent(array) for name, array in inputs.items()}
+                arrived = self._copies.record_event()
+            with self._inside:
+                stream = torch.cuda.default_stream()
+                with torch.cuda.stream(stream):
+                    stream.wait_event(arrived)
+                    for tensor in tensors.values():
+                        tensor.record_stream(stream)
+                    outputs = forward(tensors)
+                    back = {
+                        n: t.to(widened(t.dtype)).to("cpu", non_blocking=True) for n, t in outputs.items()
+                    }
+                    done = stream.record_event()
+            done.synchronize()
+        return {name: tensor.numpy().copy() for name, tensor in back.items()}  # frees the pinned memory
+
+    def _sent(self, array: Tensor) -> Tensor:
+        pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+        pinned.numpy()[...] = array
+        return pinned.to(self.target, non_blocking=True)
+
+
+def runner_on(device: Device) -> Cpu | Gpu:
+    return Cpu() if device.kind == "cpu" else Gpu(device)
