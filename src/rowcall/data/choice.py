@@ -49,7 +49,7 @@ def choose_columns(
         elif (own := names.find(spec.name)) and own not in label and not _misfit(schema, (own,), spec):
             columns = (own,)
         else:
-            columns = _only_fit(schema, spec, label, by, alone=len(specs) == 1)
+            columns = _only_fit(schema, spec, label, by, alone=len(specs) == 1 and not spec._cells.by_name)
         chosen[spec.name] = columns
     return chosen
 

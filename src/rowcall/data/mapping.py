@@ -11,6 +11,7 @@ from rowcall.data.arrays import element, is_bytes, is_text
 from rowcall.data.batch import Batch
 from rowcall.data.cells import by_shape, dense, fitted, natural_dtype
 from rowcall.data.choice import Columns, choose_columns, is_numeric, row_shape
+from rowcall.data.gaps import as_trained
 from rowcall.data.names import Names, Selector, some
 from rowcall.data.numerals import Mark, mark_of
 from rowcall.data.spelling import as_text
@@ -86,6 +87,8 @@ class ColumnMap:
             self._label_spec = TensorSpec("label", own if label_type is None else label_type, None)
 
     def __str__(self) -> str:
+        if len(self.inputs) > 1 and all(columns == (name,) for name, columns in self.inputs.items()):
+            return f"columns taken by name: {_in_brief(tuple(self.inputs))}"
         return "; ".join(f"{name} <- {_in_brief(columns)}" for name, columns in self.inputs.items())
 
     def feed(self, batch: Batch, *, labels: bool = False) -> Feed:
@@ -125,10 +128,14 @@ def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, st
 
 def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
     schema = batch.columns.schema
-    columns = [batch.columns.column(name) for name in names]
     fields = [schema.field(name) for name in names]
+    columns = [as_trained(batch.columns.column(field.name), field, spec) for field in fields]
     first = fields[0]
-    if len(names) > 1 and all(f.type == first.type and f.metadata == first.metadata for f in fields):
+    if (
+        len(names) > 1
+        and len({c.type for c in columns}) == 1
+        and all(f.metadata == first.metadata for f in fields)
+    ):
         # Hundreds of like columns convert several times as fast end to end as one by one.
         try:
             values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first))

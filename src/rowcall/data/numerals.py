@@ -32,12 +32,12 @@ _COMMA = re.compile(_SPELLING.replace("G", "[.' \u00a0\u202f]").replace("D", ","
 _WORDS = {"true": 1, "false": 0} | {
     s + w: float(s + w) for s in ("", "+", "-") for w in ("nan", "inf", "infinity")
 }
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "?", "-"}
+MISSING = {"", "na", "n/a", "#n/a", "null", "none", "?", "-"}
 _AMOUNT = re.compile(r"[-+]?[$€£¥<>] ?[-+]?[0-9][0-9.,]*|[-+]?[0-9][0-9.,]*\s?([%$€£¥]|°?[a-zA-Z]{1,3})")
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in _MISSING
+    return cell.strip().lower() in MISSING
 
 
 def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.Field:
@@ -67,6 +67,11 @@ def widened(field: pa.Field, kind: pa.DataType) -> pa.Field:
 def holds(field: pa.Field) -> str:
     """What a text column seems to hold: "numbers", "lists", "amounts" (5%), "text" or, so far, "nothing"."""
     return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode())
+
+
+def is_untyped(field: pa.Field) -> bool:
+    """Whether the column is text only because its file has no types."""
+    return b"rowcall.holds" in (field.metadata or {})
 
 
 def mark_of(field: pa.Field) -> Mark:

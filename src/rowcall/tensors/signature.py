@@ -1,14 +1,15 @@
 """What a model takes and gives, and the check of a request against it."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors.casting import cast
+from rowcall.tensors.casting import cast, with_gaps_filled
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -22,6 +23,21 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
+def column_names(data: object) -> list[Any] | None:
+    """Those of an Arrow table or of a pandas or Polars frame, and None for anything else."""
+    names = getattr(data, "column_names" if hasattr(type(data), "column_names") else "columns", None)
+    return None if names is None else list(names)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """What a model that was trained on a table says of an input, beyond its type."""
+
+    by_name: bool = False  # no column of another name can stand in
+    takes_missing: bool = False  # as NaN among floats, and as "" among strings
+    categories: frozenset[str] = frozenset()  # the strings that it was trained on
+
+
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """One tensor of a signature.
@@ -33,6 +49,7 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    _cells = Cells()  # not a field: it goes wherever the spec goes, but is no part of its identity
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = np.dtype(dtype)
@@ -47,6 +64,11 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype.name} {shape_text(self.shape)}"
+
+    def _holding(self, cells: Cells) -> Self:
+        spec = copy.copy(self)
+        object.__setattr__(spec, "_cells", cells)
+        return spec
 
     @property
     def is_string(self) -> bool:
@@ -65,7 +87,12 @@ class TensorSpec:
 
     def check(self, value: object) -> Array:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
-        array = cast(value, self.dtype, f"input {self.name!r}")
+        try:
+            array = cast(value, self.dtype, f"input {self.name!r}")
+        except InvalidInput:
+            if not self._cells.takes_missing:
+                raise
+            array = cast(with_gaps_filled(value, self.dtype), self.dtype, f"input {self.name!r}")
         expected, shape = self.shape, array.shape
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):
@@ -96,9 +123,14 @@ class Signature:
             raise InvalidInput("a signature needs at least one output")
 
     def check(self, inputs: object) -> Tensors:
-        """A request's inputs in signature order, each checked. A bare array serves a one-input model."""
+        """A request's inputs in signature order, each checked.
+
+        A bare array serves a one-input model. A data frame gives each input the column of its name.
+        """
         specs = self.inputs
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            if (columns := column_names(inputs)) is not None and self._takes_columns(columns):
+                return self._from_frame(inputs, columns)
             if len(specs) != 1:
                 raise InvalidInput(f"expected a dict of the inputs {listed(s.name for s in specs)}")
             return {specs[0].name: specs[0].check(inputs)}
@@ -110,6 +142,19 @@ class Signature:
                 )
             checked[spec.name] = spec.check(inputs[spec.name])
         return checked
+
+    def _takes_columns(self, columns: list[Any]) -> bool:
+        """Otherwise the frame is one matrix."""
+        if len(self.inputs) != 1:
+            return True
+        (spec,) = self.inputs
+        return spec._cells.by_name or (spec.shape == (None,) and spec.name in columns)
+
+    def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
+        present = set(columns)
+        if absent := [spec.name for spec in self.inputs if spec.name not in present]:
+            raise InvalidInput(f"the data frame lacks {listed(absent)}; its columns are {listed(columns)}")
+        return {spec.name: spec.check(frame[spec.name]) for spec in self.inputs}
 
     def select(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:
         """The names of the outputs that a request asks for, each once. Naming none means all."""

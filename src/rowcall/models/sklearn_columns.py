@@ -1,0 +1,161 @@
+"""What a fitted estimator tells of each column that it was trained on.
+
+An estimator keeps the names of its columns but not their types. Those show in what first consumes each one.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from rowcall.models.sklearn_files import is_stock
+from rowcall.tensors.casting import is_gap
+
+Kind = Literal["unused", "unknown", "number", "boolean", "category", "document"]
+
+
+@dataclass(frozen=True)
+class Column:
+    kind: Kind
+    values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
+    boxed: bool = False  # numbers or booleans that were trained as Python objects
+    gap: Any = np.nan  # how a missing one was written
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind in ("category", "document")
+
+
+UNUSED, UNKNOWN, NUMBER = Column("unused"), Column("unknown"), Column("number")
+
+
+def steps_of(estimator: Any) -> list[Any]:
+    """What a row passes through. Subclasses stay whole, since they may pass rows on in another way."""
+    if type(estimator) in (GridSearchCV, RandomizedSearchCV) and hasattr(estimator, "best_estimator_"):
+        return steps_of(estimator.best_estimator_)
+    if type(estimator) is not Pipeline:
+        return [estimator]
+    steps = [step for _, step in estimator.steps if step is not None and not isinstance(step, str)]
+    return [*steps[:-1], *steps_of(steps[-1])] if steps else [estimator]
+
+
+def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None) -> list[Column]:
+    """Its `count` columns. `after` are those of the step that takes its output, where that is known."""
+    passed_on = list(after[:count]) if after is not None and len(after) >= count else [UNKNOWN] * count
+    if estimator is None or isinstance(estimator, str):
+        return [UNUSED] * count if estimator == "drop" else passed_on
+    if isinstance(estimator, Pipeline):
+        return _through([step for _, step in estimator.steps], count, after)
+    if not is_stock(estimator):
+        # Another library's predictor can have been given only numbers in an array, but anything in a frame.
+        plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
+        return [NUMBER if plain and not hasattr(estimator, "transform") else UNKNOWN] * count
+    if isinstance(estimator, ColumnTransformer):
+        return _by_branch(estimator, count, after)
+    if isinstance(estimator, FunctionTransformer):
+        if estimator.validate or isinstance(estimator.func, np.ufunc):
+            return [NUMBER] * count
+        return passed_on if estimator.func is None else [UNKNOWN] * count
+    if isinstance(estimator, CountVectorizer | HashingVectorizer):
+        words = [word for word, _ in zip(getattr(estimator, "vocabulary_", ()), range(32), strict=False)]
+        return [Column("document", tuple(" ".join(words[start::8]) for start in range(8)))] * count
+    if isinstance(estimator, SimpleImputer):
+        return _imputed(estimator, passed_on)
+    if isinstance(estimator, MissingIndicator):
+        return [UNKNOWN] * count
+    if "categories_" in vars(estimator):
+        return [of_values(categories) for categories in estimator.categories_]
+    if vars(estimator).get("_preprocessor") is not None:  # histogram boosting, with categories
+        return [NUMBER if c == UNKNOWN else c for c in columns_of(estimator._preprocessor, count)]
+    if members := _members(estimator, count):
+        return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
+    return [NUMBER] * count
+
+
+def of_values(values: Any) -> Column:
+    """The column that holds the values of this array."""
+    items = values.tolist()
+    present = tuple(item for item in items if not is_gap(item))
+    gaps = [item for item in items if is_gap(item)]
+    kinds: list[tuple[Kind, Any]] = [("category", str), ("boolean", bool | np.bool_)]
+    kinds.append(("number", int | float | np.number))
+    for kind, types in kinds:
+        if present and values.dtype.kind not in "mM" and all(isinstance(item, types) for item in present):
+            return Column(kind, present, values.dtype.hasobject, gaps[-1] if gaps else np.nan)
+    return UNKNOWN
+
+
+def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> list[Column]:
+    steps = [step for step in steps if step is not None and not isinstance(step, str)]
+    if not steps:
+        return columns_of(None, count, after)
+    if rest := steps[1:]:
+        after = _through(rest, getattr(rest[0], "n_features_in_", 1), after)
+    return columns_of(steps[0], count, after)
+
+
+def _by_branch(transformer: Any, count: int, after: Sequence[Column] | None) -> list[Column]:
+    branches = []
+    for name, branch, _ in transformer.transformers_:
+        if places := transformer._transformer_to_input_indices[name]:
+            own = None if after is None else after[transformer.output_indices_[name]]
+            branches.append((places, columns_of(branch, len(places), own)))
+    return _merged(count, branches)
+
+
+def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
+    fills = imputer.statistics_
+    # It drops a column that had no value in training, which shifts the later ones.
+    if not imputer.keep_empty_features and any(map(is_gap, fills)):
+        after = [UNKNOWN] * len(fills)
+    if imputer._fit_dtype.kind != "O":
+        return [replace(NUMBER, values=later.values * (later.kind == "number")) for later in after]
+    gap = imputer.missing_values if is_gap(imputer.missing_values) else np.nan
+    columns = []
+    for place, later in enumerate(after):
+        if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
+            later = of_values(fills[place : place + 1])
+        columns.append(replace(UNKNOWN if later.kind == "unused" else later, boxed=True, gap=gap))
+    return columns
+
+
+def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
+    """The fitted estimators that it hands its columns to, each with the places of those columns."""
+    own = vars(estimator)
+    if "estimators_features_" in own:
+        subsets = zip(own["estimators_"], own["estimators_features_"], strict=True)
+        return [*subsets, (MissingIndicator(), range(count))]  # it wants the columns that none drew, too
+    members: Iterable[Any] = ()
+    if isinstance(estimator, FeatureUnion):
+        members = [member for _, member in estimator.transformer_list]
+    elif "calibrated_classifiers_" in own:
+        members = [calibrated.estimator for calibrated in own["calibrated_classifiers_"]]
+    elif isinstance(own.get("estimators_"), list | tuple):
+        members = own["estimators_"]
+    elif type(estimator).__name__ == "FrozenEstimator":
+        members = [estimator.estimator]
+    else:
+        names = ("best_estimator_", "regressor_", "estimator_")
+        members = [own[name] for name in names if own.get(name) is not None]
+    return [(m, range(count)) for m in members if getattr(m, "n_features_in_", count) == count]
+
+
+def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> list[Column]:
+    """A column with several uses is what the most telling of them says."""
+    order = ["unused", "unknown", "number", "boolean", "document", "category"]
+    columns = [UNUSED] * count
+    for places, used in uses:
+        for place, new in zip(places, used, strict=True):
+            old = columns[place]
+            best = max(old, new, key=lambda column: (order.index(column.kind), len(column.values)))
+            if old.kind == new.kind == "category":
+                best = replace(best, values=tuple(dict.fromkeys(old.values + new.values)))
+            columns[place] = best
+    return columns

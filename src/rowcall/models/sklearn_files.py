@@ -1,0 +1,101 @@
+"""An estimator out of a .skops or a .joblib file, and the objects that it is made of."""
+
+import io
+import pickle
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from typing import Any
+
+import joblib
+import numpy as np
+
+from rowcall.errors import ModelError, RowcallError
+from rowcall.tensors import listed
+
+# These hold no code. skops distrusts them only because their indices are followed unchecked.
+_TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"]
+_LIBRARIES = {
+    "sklearn",
+    "numpy",
+    "scipy",
+    "pandas",
+    "builtins",
+    "collections",
+    "copyreg",
+    "functools",
+    "_loss",
+}
+
+
+def read(data: bytes, path: Path) -> Any:
+    try:
+        return _from_skops(data, path) if path.suffix.lower() == ".skops" else joblib.load(io.BytesIO(data))
+    except RowcallError:
+        raise
+    except Exception as error:
+        raise ModelError(f"cannot load {path}: {type(error).__name__}: {error}") from error
+
+
+def parts_of(estimator: object) -> list[Any]:
+    """Every object, class and function that a pickle of it would hold, apart from plain values."""
+    parts: dict[int, Any] = {}
+
+    class Visitor(pickle.Pickler):
+        def persistent_id(self, part: Any) -> str | None:
+            if type(part) in (str, int, float) or isinstance(part, np.generic):
+                return None
+            parts[id(part)] = part
+            is_leaf = isinstance(part, type | FunctionType | BuiltinFunctionType | np.ufunc)
+            return "" if is_leaf or (isinstance(part, np.ndarray) and not part.dtype.hasobject) else None
+
+    Visitor(SimpleNamespace(write=len)).dump(estimator)
+    return list(parts.values())
+
+
+def is_stock(part: object) -> bool:
+    """Whether its code is scikit-learn's own or that of the libraries under it."""
+    owner = part if hasattr(part, "__qualname__") and hasattr(part, "__module__") else type(part)
+    return (owner.__module__ or "builtins").partition(".")[0] in _LIBRARIES
+
+
+def _from_skops(data: bytes, path: Path) -> Any:
+    import skops.io  # it imports all of scikit-learn
+
+    if not data:
+        raise ModelError(f"cannot load {path}: it is empty")
+    if untrusted := [name for name in skops.io.get_untrusted_types(data=data) if name not in _TREES]:
+        raise ModelError(
+            f"{path} holds types that skops does not trust: {listed(untrusted)}. If you do, load it with "
+            "skops.io.load(..., trusted=[...]) in a Python file, and name that as file.py:name"
+        )
+    estimator = skops.io.loads(data, trusted=_TREES)
+    if not all(map(_has_sound_trees, parts_of(estimator))):
+        raise ModelError(f"cannot load {path}: one of its trees points outside its nodes or its columns")
+    return estimator
+
+
+def _has_sound_trees(part: Any) -> bool:
+    """Whether the trees that it walks itself lead down to a leaf, through columns that it has."""
+    own = getattr(part, "__dict__", {})
+    members = own.get("estimators_")
+    # Gradient boosting keeps its trees in an array, and walks them without asking their estimators.
+    for owner in (part, *(members.flat if isinstance(members, np.ndarray) else ())):
+        if (tree := getattr(owner, "__dict__", {}).get("tree_")) is not None and hasattr(tree, "feature"):
+            left = tree.children_left
+            if not _is_sound(left != -1, left, tree.children_right, tree.feature, own["n_features_in_"]):
+                return False
+    for tree in (tree for stage in own.get("_predictors", ()) for tree in stage):
+        nodes = tree.nodes
+        splits = nodes["is_leaf"] == 0
+        bitsets = nodes["bitset_idx"][splits & (nodes["is_categorical"] != 0)]
+        if (bitsets >= len(tree.raw_left_cat_bitsets)).any() or not _is_sound(
+            splits, nodes["left"], nodes["right"], nodes["feature_idx"], own["n_features_in_"]
+        ):
+            return False
+    return True
+
+
+def _is_sound(splits: Any, left: Any, right: Any, column: Any, columns: int) -> bool:
+    here, count = np.arange(len(splits)), len(splits)
+    sound = (here < left) & (left < count) & (here < right) & (right < count)
+    return bool(count and (sound & (column >= 0) & (column < columns))[splits].all())
