@@ -22,6 +22,7 @@ AXIS = "<int64[1] a = {0}, int64 z = {0}, float big = {500}, float p = {0.5}, bo
         ("m = ReduceMax(x) k = Max(m, big) y = Div(x, k)", "moved by"),  # only a huge neighbour shows it
         ("y = ReduceSum(x, a)", "has shape"),
         ("y = Transpose(x)", "has shape"),
+        ("y = Unique<axis=0, sorted=0>(x)", "has shape"),  # only equal rows show it
         ("y = RandomNormalLike(x)", "random"),
         ("y = Dropout(x, p, yes)", "random"),
         ("y = If(yes) <then_branch = t () => (float[N,2] u) { u = RandomUniformLike(x) }, "
@@ -41,6 +42,14 @@ def test_a_coupled_graph_is_found(tmp_path, body, reason):
 def test_an_independent_graph_is_found(tmp_path, body):
     model = rowcall.load(save(tmp_path, f"g (float[N,2] x) => (float[N,2] y) {AXIS} {{ {body} }}"))
     assert model.independence == "independent"
+
+
+def test_rows_that_are_stop_words_are_dropped_as_the_graph_says(tmp_path):
+    graph = (
+        'g (string[N] x) => (string[M] y) { y = StringNormalizer<stopwords=["or"], is_case_sensitive=1>(x) }'
+    )
+    with rowcall.Engine(save(tmp_path, graph)) as engine:
+        assert engine.predict(["this", "or", "that"])["y"].tolist() == ["this", "that"]
 
 
 @pytest.mark.parametrize(("file", "verdict"), [("model", "independent"), ("model_quantized", "coupled")])

@@ -14,6 +14,7 @@ from rowcall.tensors import Array, Signature, Tensors, TensorSpec, take_rows
 _SCALES = np.array([1.0, 1.0, 0.1, 8.0, 1000.0, 0.001, 100.0])
 _RANGES = np.array([0.5, 0.25, 0.1, 0.5, 1.0, 0.02, 1.0])  # the same for integers, as shares of their range
 _WIDEST = 4
+_COMPANY = [4, 5, 0, 6]  # with a subject's twin, which shows a model that merges or counts equal rows
 _FREE_AXIS_LENGTHS = (8, 64)
 _WORDS = ("a", "the cat", "", "Rows are not words", "0", "b", "a much longer text than any of the others")
 
@@ -51,7 +52,7 @@ def made_up_rows(
                 if runs(first | {spec.name: wider[[_WIDEST]]}, finite=True):
                     rows[spec.name] = wider
                     break
-        return take_rows(rows, slice(SUBJECTS)), take_rows(rows, slice(SUBJECTS, None))
+        return take_rows(rows, slice(SUBJECTS)), take_rows(rows, _COMPANY)
     return None
 
 

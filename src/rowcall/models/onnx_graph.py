@@ -70,6 +70,12 @@ def coupling(proto: onnx.ModelProto) -> Verdict | None:
         return Verdict("coupled", f"it is random: the graph holds {random[0]}", random=True)
     if any(_drops_out(proto.graph, node) for node in all_nodes(proto)):
         return Verdict("coupled", "it is random: the graph holds Dropout in training mode", random=True)
+    for node in all_nodes(proto):
+        # No made-up text is likely to be among them.
+        if node.op_type == "StringNormalizer" and any(
+            a.name == "stopwords" and a.strings for a in node.attribute
+        ):
+            return Verdict("coupled", "a StringNormalizer node drops the rows that are stop words")
     for kind, count in kinds.items():
         if kind.startswith("DynamicQuantize"):
             return Verdict("coupled", f"{count} {kind} nodes take their scale from the whole batch")
