@@ -11,13 +11,26 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, shape_text
 
 _LENGTH = struct.Struct("<I")
+_MOST_EMPTY_ROWS, _LARGEST_EMPTY = 1 << 20, 1 << 24
+
+
+def value_count(shape: Sequence[int]) -> int:
+    """A body's size bounds a shape, unless one axis is 0. The others still cost memory further on."""
+    if count := math.prod(shape):
+        return count
+    if (
+        math.prod(shape[: shape.index(0)]) > _MOST_EMPTY_ROWS
+        or math.prod(filter(None, shape)) > _LARGEST_EMPTY
+    ):
+        raise InvalidInput(f"expected values in a tensor as large as {shape_text(shape)}, got an axis of 0")
+    return 0
 
 
 def decode(
     body: bytes | memoryview, start: int, size: int, dtype: np.dtype[Any], shape: Sequence[int]
 ) -> Array:
     """The tensor in `size` bytes of `body`. Numbers share its memory if they are aligned."""
-    count = math.prod(shape)
+    count = value_count(shape)
     if dtype.hasobject:
         return _strings(bytes(body[start : start + size]), count).reshape(shape)
     if count * dtype.itemsize != size:

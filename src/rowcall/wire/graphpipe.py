@@ -1,6 +1,5 @@
 """GraphPipe's messages, for a server and for a client."""
 
-import math
 import struct
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, repeat
@@ -191,7 +190,7 @@ def _tensor(reader: Reader, table: int) -> _Tensor:
 def _values(reader: Reader, tensor: _Tensor) -> Array:
     if not tensor.dtype.hasobject:
         return binary_tensors.decode(reader.body, tensor.start, tensor.size, tensor.dtype, tensor.shape)
-    count, found = math.prod(tensor.shape), reader.span(tensor.table, 3, 4)[1]
+    count, found = binary_tensors.value_count(tensor.shape), reader.span(tensor.table, 3, 4)[1]
     if found != count:
         raise InvalidInput(f"expected {count:,} strings for shape {shape_text(tensor.shape)}, got {found:,}")
     strings = map(reader.string, reader.children(tensor.table, 3, count))

@@ -1,6 +1,5 @@
 """Inference as gRPC messages, for a server and for a client."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,12 +138,10 @@ def _array(tensor: Any, raw: bytes | None) -> Array:
             raise InvalidInput("expected either raw or typed contents, got both")
         return binary_tensors.decode(raw, 0, len(raw), dtype, shape)
     field = _FIELDS.get(tensor.datatype, "raw contents")
-    values = getattr(tensor.contents, field, ())
-    if set(filled) - {field} or len(values) != math.prod(shape):
+    values, count = getattr(tensor.contents, field, ()), binary_tensors.value_count(shape)
+    if set(filled) - {field} or len(values) != count:
         came = f"{len(values):,} there" if set(filled) <= {field} else " and ".join(filled)
-        raise InvalidInput(
-            f"expected {math.prod(shape):,} values in {field} for {shape_text(shape)}, got {came}"
-        )
+        raise InvalidInput(f"expected {count:,} values in {field} for {shape_text(shape)}, got {came}")
     if dtype.hasobject:
         return np.fromiter(values, object, len(values)).reshape(shape)
     wide = np.dtype(f"{dtype.kind}8") if dtype.kind in "iu" else dtype

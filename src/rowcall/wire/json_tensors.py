@@ -16,6 +16,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, cast, shape_text
+from rowcall.wire.binary_tensors import value_count
 from rowcall.wire.json_text import STRINGS, Special
 
 _SLICE_BYTES = 1 << 18
@@ -34,7 +35,7 @@ _encode = msgspec.json.Encoder().encode
 
 def decode(data: bytes, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
     """`data` is valid JSON: a flat array, or one nested like `shape`."""
-    count = math.prod(shape)
+    count = value_count(shape)
     if data[:1] != b"[":
         data = b"[%b]" % data
     if dtype.hasobject:

@@ -1,0 +1,153 @@
+"""The codecs: a message is refused as invalid, or means the same to every path and to an outside reader."""
+
+import json
+from contextlib import suppress
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall.wire import graphpipe, grpc_inference, inference
+from rowcall.wire.classification import classified
+from rowcall.wire.datatypes import DTYPES
+from rowcall.wire.grpc_messages import MESSAGES
+from rowcall.wire.http_codec import HttpCodec
+from rowcall.wire.query import Query
+
+SPECS = [TensorSpec("x", "float32", (None, None))]
+SIGNATURE = Signature(SPECS, SPECS)
+TENSORS = [
+    *({"x": np.arange(6).reshape(2, 3).astype(d)} for d in DTYPES.values() if not d.hasobject),
+    {"x": np.array([[np.nan, -np.inf]], "f4"), "y": np.array([7])},
+    {"x": np.array([['a"[', "é"]], object), "y": np.array(1.5)},
+    {"x": np.zeros((0, 2), "f4")},
+]
+# They live on between inputs, as in a server: what one request teaches them must not mislead another.
+HTTP, GRAPHPIPE, GRPC = HttpCodec(), graphpipe.GraphPipeCodec(), grpc_inference.GrpcCodec()
+
+
+def contents(tensors):
+    return [
+        (n, a.dtype, a.shape, a.tolist() if a.dtype.hasobject else a.tobytes()) for n, a in tensors.items()
+    ]
+
+
+def decoded(codec, body, json_size=None):
+    """The query, or None if it is refused. It is also answered, with its own inputs as the outputs."""
+    codec.slow_size(body, json_size)
+    plain = codec.plain(body, json_size, SIGNATURE)
+    try:
+        query = codec.decode(body, json_size, SIGNATURE)
+    except InvalidInput:
+        assert plain is None, "the quick path took what the general one refuses"
+        return None
+    if plain is not None:
+        layout, values, own_id = plain
+        assert contents(layout.tensors([values])) == contents(query.inputs)
+        assert (layout.query.outputs, layout.query.binary, own_id) == (query.outputs, query.binary, query.id)
+        assert not (query.timeout or query.top or query.config)
+    with suppress(InvalidInput):
+        SIGNATURE.check(query.inputs)
+    if all(name in query.inputs for name in query.outputs or ()):
+        outputs = {name: query.inputs[name] for name in query.outputs or query.inputs}
+        with suppress(InvalidInput):
+            codec.encode("m", "1", query, classified(outputs, query.top or {}, None))
+    return query
+
+
+def framed(data):
+    """A zero byte stands for Inference-Header-Content-Length, which then follows the JSON as it mutates."""
+    text, mark, blob = data.partition(b"\0")
+    return text + blob, len(text) if mark else None
+
+
+def http_request(data):
+    decoded(HTTP, *framed(data))
+
+
+def http_requests():
+    for tensors in TENSORS:
+        yield inference.encode_request(tensors, ["x"], binary=False)[0]
+        text, blobs = inference.encode_request(tensors, ["x"], binary=True)
+        yield b"".join([text, b"\0", *blobs])
+    yield bytes(9)
+    extras = {"id": "a", "model_name": "m", "parameters": {"timeout": 5, "binary_data_output": True}}
+    tensor = {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [[1, 2.5], [3e10, -4]]}
+    top = [{"name": "x", "parameters": {"classification": 2}}]
+    yield json.dumps({"inputs": [tensor], "outputs": top, **extras}).encode()
+
+
+def json_tensor(data):
+    """A type, a rank and two lengths, then the values. Python's own reader says what they are."""
+    if len(data) < 4:
+        return
+    datatype, shape = list(DTYPES)[data[0] % len(DTYPES)], [n % 4 for n in data[2 : 2 + data[1] % 3]]
+    head = json.dumps({"name": "x", "datatype": datatype, "shape": shape})[:-1].encode()
+    body = b'{"inputs": [%b, "data": %b}]}' % (head, data[4:])
+    if (query := decoded(HTTP, body)) is None:
+        return
+    for tensor in json.loads(body)["inputs"]:
+        got, sent = query.inputs[tensor["name"]].ravel(), np.array(tensor["data"], object).ravel()
+        if got.dtype.kind == "f":
+            np.testing.assert_array_equal(got, sent.astype(float).astype(got.dtype))
+        else:
+            assert got.tolist() == sent.tolist()
+
+
+def json_tensors():
+    texts = [b"[1, 0, 1, 1]", b"[[1.0, 2], [3e0, -4]]", b"[NaN, -Infinity, Infinity, 1e-50]"]
+    texts += [
+        b"[true, false, true, true]",
+        rb'[["a", "\u00e9\"]"], ["NaN", ""]]',
+        b"[9007199254740993,1,2,3]",
+    ]
+    return [bytes([kind, 2, 2, 2]) + text for kind in range(len(DTYPES)) for text in texts]
+
+
+def graphpipe_request(data):
+    with suppress(InvalidInput):
+        graphpipe.is_metadata_request(data)
+    decoded(GRAPHPIPE, data)
+
+
+def graphpipe_requests():
+    return [graphpipe.METADATA_REQUEST, *(graphpipe.encode_request(tensors, ["x"]) for tensors in TENSORS)]
+
+
+def grpc_request(data):
+    with suppress(DecodeError):
+        decoded(GRPC, MESSAGES["InferRequest"].FromString(data))
+
+
+def grpc_requests():
+    for tensors in TENSORS:
+        yield grpc_inference.encode_request("m", "", tensors, ["x"]).SerializeToString()
+    top = [{"name": "x", "parameters": {"classification": {"int64_param": 1}}}]
+    for datatype, field in grpc_inference._FIELDS.items():
+        values = {
+            field: [b"a", b""] if datatype == "BYTES" else [True, False] if datatype == "BOOL" else [1, 300]
+        }
+        tensor = {"name": "x", "datatype": datatype, "shape": [1, 2], "contents": values}
+        timeout = {"timeout": {"uint64_param": 9}}
+        yield MESSAGES["InferRequest"](inputs=[tensor], outputs=top, parameters=timeout).SerializeToString()
+
+
+def reply(data):
+    """What a remote model's server may send."""
+    for read in (
+        lambda: inference.decode_response(*framed(data)),
+        lambda: graphpipe.decode_response(data),
+        lambda: graphpipe.decode_metadata(data),
+        lambda: grpc_inference.decode_response(MESSAGES["InferResponse"].FromString(data)),
+    ):
+        with suppress(InvalidInput, DecodeError):
+            read()
+
+
+def replies():
+    yield graphpipe.encode_error(400, "no")
+    yield graphpipe.encode_metadata("m", "1", "rowcall", "{}", SIGNATURE)
+    for tensors in TENSORS:
+        for codec, binary in [(HTTP, False), (HTTP, True), (GRAPHPIPE, True), (GRPC, True)]:
+            text, blobs = codec.encode("m", "1", Query({}, binary=binary), tensors)
+            yield b"".join([text, b"\0" if text and blobs else b"", *blobs])

@@ -1,0 +1,21 @@
+"""Each target takes any bytes, and raises only if rowcall is at fault. Beside it is what makes its seeds."""
+
+from tests.fuzz import messages, stored, streams
+
+TARGETS = {
+    target.__name__: (target, seeds)
+    for target, seeds in [
+        (messages.http_request, messages.http_requests),
+        (messages.json_tensor, messages.json_tensors),
+        (messages.graphpipe_request, messages.graphpipe_requests),
+        (messages.grpc_request, messages.grpc_requests),
+        (messages.reply, messages.replies),
+        (streams.compressed_body, streams.compressed_bodies),
+        (streams.http_stream, streams.http_streams),
+        (stored.cache_entry, stored.cache_entries),
+        (stored.cache_header, stored.cache_headers),
+        (stored.csv_file, stored.csv_files),
+        (stored.jsonl_file, stored.jsonl_files),
+        (stored.numeral, stored.numerals),
+    ]
+}

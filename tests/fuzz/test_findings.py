@@ -1,0 +1,36 @@
+"""What fuzzing has found, each with the rest of its kind."""
+
+import json
+
+import numpy as np
+import pytest
+
+from rowcall import InvalidInput
+from rowcall.wire import graphpipe
+from rowcall.wire.flatbuffers import Numbers, Table, build
+from rowcall.wire.grpc_messages import MESSAGES
+from tests.fuzz.messages import GRAPHPIPE, GRPC, HTTP, SIGNATURE
+
+
+def readers_of_an_empty_tensor(shape, datatype):
+    tensor = {"name": "x", "datatype": datatype, "shape": shape}
+    as_json, binary = (
+        json.dumps({"inputs": [tensor | rest]}).encode()
+        for rest in ({"data": []}, {"parameters": {"binary_data_size": 0}})
+    )
+    typed, raw = (MESSAGES["InferRequest"](inputs=[tensor], raw_input_contents=raw) for raw in ([], [b""]))
+    table = Table([12 if datatype == "BYTES" else 10, Numbers(np.array(shape).tobytes(), 8)])
+    request = build(Table([1, Table([None, ["x"], [table]])]))[0]
+    for codec, body in [(HTTP, as_json), (HTTP, binary), (GRPC, typed), (GRPC, raw), (GRAPHPIPE, request)]:
+        yield lambda codec=codec, body=body: codec.decode(body, None, SIGNATURE).inputs["x"]
+    yield lambda: graphpipe.decode_response(build(Table([[table]]))[0])[0][0]
+
+
+@pytest.mark.parametrize("datatype", ["FP32", "BYTES"])
+def test_a_few_bytes_cannot_claim_a_huge_empty_tensor(datatype):
+    for shape in ([42, 330, 6402, 0], [0, 2**33], [2**61, 0, 2**61]):
+        for read in readers_of_an_empty_tensor(shape, datatype):
+            with pytest.raises(InvalidInput, match="got an axis of 0"):
+                read()
+    for shape in ([0, 3, 2048, 2048], [1000, 0]):
+        assert [list(read().shape) for read in readers_of_an_empty_tensor(shape, datatype)] == [shape] * 6
