@@ -206,3 +206,34 @@ def test_requests_are_never_joined_for_a_coupled_successor(serve, tmp_path):
     for _ in range(2):
         client.send(post(row(1)) + post(row(5)))
         assert [first_value(client.read()) for _ in range(2)] == [1, 1]
+
+
+UPGRADE = ("Connection: Upgrade", "Upgrade: h2c")
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "message"),
+    [
+        (get("/v2", *UPGRADE, f"Content-Length: {1 << 40}"), 413, "--max-body"),
+        (get("/v2", "Transfer-Encoding: gzip, chunked") + b"0\r\n\r\n", 400, "got gzip, chunked"),
+        (get("/v2", "Transfer-Encoding: gzip", "Transfer-Encoding: chunked"), 400, "got gzip, chunked"),
+        (post(b"{}", *(f"Inference-Header-Content-Length: {n}" for n in (0, 2))), 400, "0, 2"),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400, "--grpc-port"),
+    ],
+    ids=["after an offer", "two codings", "two headers", "two lengths", "HTTP/2"],
+)
+def test_what_llhttp_leaves_to_its_caller_is_refused_with_the_cause(serve, request_, status, message):
+    response = serve(Scaler()).connect().ask(request_)
+    assert response.status == status
+    assert message in response.json["error"]
+
+
+def test_a_client_that_reads_to_the_end_gets_one_reply_and_a_close(serve):
+    server = serve(Scaler())
+    for request in (
+        post(row(1), "Connection: close", *UPGRADE),
+        post(row(1), *UPGRADE).replace(b"HTTP/1.1", b"HTTP/1.0"),
+        post(row(1), "Expect: 100-continue").replace(b"HTTP/1.1", b"HTTP/1.0"),
+    ):
+        (client := server.connect()).send(request)
+        assert client.file.read().startswith(b"HTTP/1.1 200")

@@ -74,10 +74,18 @@ class Reader(asyncio.BufferedProtocol, ABC):
             if self._large is None:
                 self._head_size += nbytes
                 self._head_split = self._target != b""
-                try:
-                    self._parser.feed_data(commons.buffer[:nbytes])
-                except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
-                    self._resume(stop, bytes(commons.buffer[:nbytes]))
+                data: bytes | memoryview = commons.buffer[:nbytes]
+                while True:
+                    # No feed is inside a handler, whose exception would replace a callback's as the context.
+                    try:
+                        self._parser.feed_data(data)
+                        break
+                    except httptools.HttpParserUpgrade as offer:
+                        data = self._declined() + data[offer.args[0] :]
+                    except httptools.HttpParserCallbackError as stop:
+                        raise stop.__context__ or stop from None
+                    except httptools.HttpParserError as stop:
+                        raise self._not_http(stop) from None
                 if self._head_size > MAX_HEAD:
                     raise _head_too_large()
             else:
@@ -100,27 +108,23 @@ class Reader(asyncio.BufferedProtocol, ABC):
         self._body = self._target = b""
         self._received = self._charged = 0
 
-    def _resume(self, stop: Exception, data: bytes) -> None:
-        """Carry on after an offer to change protocols, which is declined. Any other stop is a refusal.
+    def _declined(self) -> bytes:
+        """The same head without its offer to change protocols, for a new parser to read.
 
-        Java's client offers HTTP/2 on every request, and llhttp then skips the body. Declining means
-        reading the same head again without the offer.
+        Java's client offers HTTP/2 on every request, and llhttp then skips the body.
         """
-        while isinstance(stop, httptools.HttpParserUpgrade):
-            method, target, headers = self._parser.get_method(), self._target, self._headers
-            if headers.pop(b"upgrade", None) is None:
-                raise Refusal(405, "this server is not a proxy")
-            self._target, self._headers = b"", {}
-            self._parser = httptools.HttpRequestParser(self)
-            lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
-            data = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, target, lines, data[stop.args[0] :])
-            try:
-                return self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as again:
-                stop = again
-        if isinstance(stop, httptools.HttpParserCallbackError):
-            raise stop.__context__ or stop
-        raise Refusal(400, f"expected an HTTP/1.1 request: {stop}")
+        parser, headers = self._parser, self._headers
+        if headers.pop(b"upgrade", None) is None:
+            raise Refusal(405, "this server is not a proxy")
+        start = b"%b %b HTTP/%b" % (parser.get_method(), self._target, parser.get_http_version().encode())
+        self._target, self._headers = b"", {}
+        self._parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([start, *map(b": ".join, headers.items()), b"", b""])
+
+    def _not_http(self, cause: Exception) -> Refusal:
+        if self._parser.get_method() == b"PRI":
+            return Refusal(400, "expected HTTP/1.1, got HTTP/2: gRPC is served on --grpc-port")
+        return Refusal(400, f"expected an HTTP/1.1 request: {cause}")
 
     # The parser calls the rest.
 
@@ -128,8 +132,9 @@ class Reader(asyncio.BufferedProtocol, ABC):
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._exchange is None:  # trailers are of no use
-            self._headers[name.lower()] = value
+        # Trailers are of no use. A repeated header is one list, so that no value silently wins.
+        if self._exchange is None and self._headers.setdefault(name.lower(), value) != value:
+            self._headers[name.lower()] += b", " + value
 
     def on_headers_complete(self) -> None:
         headers, parser = self._headers, self._parser
@@ -151,7 +156,18 @@ class Reader(asyncio.BufferedProtocol, ABC):
         # A body of under 10,000 bytes needs no preparation, and is held to the limit as it comes.
         if (text := headers.get(b"content-length")) and (len(text) > 4 or b"expect" in headers):
             self._expect(int(text.rstrip()[-20:]), exchange)  # llhttp has seen that it fits 64 bits
-        if b"expect" in headers and headers[b"expect"].rstrip().lower() == b"100-continue":
+        elif (
+            not text
+            and (coding := headers.get(b"transfer-encoding"))
+            and coding.rstrip().lower() != b"chunked"
+        ):
+            # llhttp takes off the chunks, and would pass on whatever is under them.
+            raise Refusal(400, f"Transfer-Encoding: expected chunked, got {coding[:40].decode('latin-1')}")
+        if (
+            b"expect" in headers
+            and headers[b"expect"].rstrip().lower() == b"100-continue"
+            and parser.get_http_version() == "1.1"  # an older client would take the 100 for its reply
+        ):
             self._invite_body()
 
     def on_body(self, piece: bytes) -> None:
