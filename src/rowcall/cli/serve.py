@@ -36,8 +36,11 @@ def serve(
         Literal["batched", "sequential"], typer.Option(help="Merge requests, or not.")
     ] = "batched",
     workers: Annotated[
-        int | None, typer.Option(help="Threads a model. [default: from the usable CPUs]")
+        int | None, typer.Option(help="Threads or processes a model. [default: from the usable CPUs]")
     ] = None,
+    processes: Annotated[
+        bool, typer.Option("--processes", help="Run models in processes, replaced if they die or hang.")
+    ] = False,
     max_batch: Annotated[int | None, typer.Option(help="Rows a batch. [default: from run time]")] = None,
     max_wait: Annotated[float, typer.Option(help="Seconds to wait for a fuller batch.")] = 0.0,
     max_queue: Annotated[int | None, typer.Option(help="Waiting rows a model. [default: 1,048,576]")] = None,
@@ -51,7 +54,7 @@ def serve(
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds an answer may take.")] = _DEFAULT.timeout,
 ) -> None:
     """Serve models to Triton's, KServe's and GraphPipe's clients."""
-    from rowcall.engine.options import Options
+    from rowcall.engine.options import MAX_RUN, Options
     from rowcall.server import documents, lifetime
     from rowcall.server.access import Access
     from rowcall.server.catalog import Catalog
@@ -67,6 +70,8 @@ def serve(
         max_batch=max_batch,
         max_wait=max_wait,
         max_queue=max_queue,
+        processes=processes,
+        max_run=max(timeout, MAX_RUN) if processes else None,
         cache=caching.settings(),
         sheds=True,
     )

@@ -26,7 +26,8 @@ class Engine:
     `batched` merges waiting requests up to `max_batch` rows and splits larger ones. `sequential` runs each
     by itself on the next free worker. `inplace` runs on the caller's thread with a borrowed replica: the
     longest-free one (`fifo`) or each in turn (`round_robin`). `max_queue` is in rows, times in seconds.
-    `cache` is a folder or a `Cache`.
+    `cache` is a folder or a `Cache`. With `processes`, each replica is a process, which is replaced if it
+    dies or hangs; a run of more than `max_run` seconds always counts as a hang.
     """
 
     _copies = True  # the inputs of `submit`, which its caller is free to change
@@ -41,6 +42,8 @@ class Engine:
         max_batch: int | None = None,
         max_wait: float = 0.0,
         max_queue: int | None = None,
+        processes: bool = False,
+        max_run: float | None = None,
         cache: Cache | str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options(
@@ -50,6 +53,8 @@ class Engine:
             max_batch=max_batch,
             max_wait=max_wait,
             max_queue=max_queue,
+            processes=processes,
+            max_run=max_run,
             cache=as_cache(cache),
         )
         self._start(model, options)

@@ -4,15 +4,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 
 import numpy as np
 
 from rowcall.engine.cached import Cached
 from rowcall.engine.deadlines import Deadlines
-from rowcall.engine.following import follow
+from rowcall.engine.following import Following
 from rowcall.engine.lender import Lender
 from rowcall.engine.options import Options
 from rowcall.engine.pool import Pool
@@ -30,7 +28,7 @@ from rowcall.errors import (
     Overloaded,
     RowcallError,
 )
-from rowcall.models import Model, call
+from rowcall.models import Model
 from rowcall.models.contract import CONFIG
 from rowcall.models.loading import open_model
 from rowcall.tensors import Tensors, loose_row_count
@@ -49,10 +47,9 @@ class Dispatcher:
         self.counters = Counters()
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
-        self._asking = threading.Lock()
         self._swapping = threading.RLock()
         self.closed: str | None = None
-        self._shelves = options.cache and Shelves(options.cache, patient=options.patient)
+        self._shelves = options.cache and Shelves(options.cache, patient=options.waits_for_disk)
         try:
             self.pool = self._start(model, None, owned)
         except BaseException:
@@ -72,33 +69,29 @@ class Dispatcher:
         spare: float = 0.0,
         config: str = "",
         fingerprint: str | None = None,
-        follows: int = 2,
     ) -> Request:
         """Check a request and queue it; `dispatch` then starts it. If this raises, `done` is never called.
 
         The engine reads the inputs until the request ends, unless it is told to `copy` them. A request
         that will take at most `spare` seconds may be answered on this thread, before this returns. Given a
-        `fingerprint`, only that model answers. If a remote model is replaced, the request goes to its
-        successor, at most `follows` times.
+        `fingerprint`, only that model answers.
         """
         while self.closed is None:
             pool = self.pool
             version = pool.version
             if fingerprint is not None and fingerprint != version.pin:
                 raise ModelChanged("the model has been replaced since its metadata was read")
-            checked = self._checked(version, inputs)
+            try:
+                checked = version.signature.check(inputs)
+            except InvalidInput:
+                pool.refused()
+                raise
             if copy:
                 checked = {name: array.copy() for name, array in checked.items()}
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
             request = version.request(
                 checked | _config(version.model, checked, config) if config else checked, names, done
             )
-            if version.model._moves and follows and fingerprint is None and not self.options.patient:
-                again = partial(self.offer, checked, outputs, timeout=timeout, config=config)
-                later = partial(again, follows=follows - 1)
-                return follow(
-                    request, partial(again, follows=0), later, partial(self._renew, version), self.dispatch
-                )
             if timeout == 0 and self.options.mode != "inplace":
                 raise DeadlineExceeded("the timeout had passed when the request came")
             if (
@@ -162,6 +155,11 @@ class Dispatcher:
         self._deadlines.close()
         self._close_cache(timeout)
 
+    @property
+    def ready(self) -> bool:
+        """Whether some replica can answer: not while every worker process is hanging or being replaced."""
+        return any(replica.ready for replica in self.pool.version.replicas)
+
     def stats(self) -> Stats:
         return self.counters.snapshot(self._shelves.store.dropped if self._shelves else 0)
 
@@ -173,28 +171,13 @@ class Dispatcher:
         if self._shelves:
             self._shelves.store.close(timeout)
 
-    def _checked(self, version: Version, inputs: object) -> Tensors:
-        try:
-            return version.signature.check(inputs)
-        except InvalidInput:
-            # The caller may know of a remote model's new signature. The next request then meets it.
-            if version.model._moves and not self.options.patient and self._asking.acquire(blocking=False):
-                threading.Thread(target=self._ask_after, args=(version,), daemon=True).start()
-            raise
-
-    def _ask_after(self, version: Version) -> None:
-        with suppress(RowcallError):
-            try:
-                version.model._confirm()
-            except ModelChanged:
-                self._renew(version)
-        sleep(1)  # bad requests must not turn into as many calls
-        self._asking.release()
-
-    def _renew(self, version: Version) -> None:
+    def _renew(self, pool: Pool) -> Pool:
         with self._swapping:
-            if self.pool.version is version:  # the first of its callers does it for all
-                self.swap(version.model._reopened(), owned=True)
+            if self.closed is not None:
+                raise EngineClosed(self.closed)
+            if self.pool is pool:  # the first of its callers does it for all
+                self.swap(pool.version.model._reopened(), owned=True)
+            return self.pool
 
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
         if timeout is None or self.options.mode == "inplace":
@@ -213,13 +196,19 @@ class Dispatcher:
 
     def _start(self, source: object, serving: Version | None, owned: bool = False) -> Pool:
         model = open_model(source, workers=self.options.workers)
-        if model._untried and serving and serving.sample:
-            _try_out(model, serving.sample)
-        shelf = self._shelves and self._shelves.shelf_for(model, serving.model if serving else None)
         owned = owned or isinstance(source, str | os.PathLike)
         version = Version(model, self.options, self.counters, owned=owned)
-        pool = (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
-        return Cached(pool, shelf, self.options) if shelf else pool
+        try:
+            if model._untried and serving and serving.sample:
+                _try_out(version, serving.sample)
+            shelf = self._shelves and self._shelves.shelf_for(model, serving.model if serving else None)
+        except BaseException:
+            for replica in version.replicas:
+                replica.abandon()
+            raise
+        pool: Pool = (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
+        pool = Cached(pool, shelf, self.options) if shelf else pool
+        return Following(pool, self._renew) if model._moves and self.options.follows else pool
 
 
 def _config(model: Model, inputs: Tensors, text: str) -> Tensors:
@@ -231,16 +220,16 @@ def _config(model: Model, inputs: Tensors, text: str) -> Tensors:
     return {CONFIG: np.broadcast_to(np.array(text, dtype=object), rows)} if rows else {}
 
 
-def _try_out(model: Model, sample: Tensors) -> None:
+def _try_out(version: Version, sample: Tensors) -> None:
     """Warm a model that ran no made-up row on a real one. If it cannot run that either, it is broken."""
     try:
-        sample = model.signature.check(sample)
+        sample = version.signature.check(sample)
     except InvalidInput:
         return
     try:
-        call(model, sample)
+        version.replicas[0].run(sample)
     except RowcallError as error:  # its message may quote a caller's values, and this one is logged
-        raise ModelError(f"{model!r} fails on rows that the current model answered") from error
+        raise ModelError(f"{version.model!r} fails on rows that the current model answered") from error
 
 
 def _forget_threads() -> None:

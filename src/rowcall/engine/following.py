@@ -1,44 +1,96 @@
-"""A request that outlives the replacement of a remote model, which is a swap that nobody announced."""
+"""A pool whose requests outlive the replacement of a remote model, which is a swap that nobody announced."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import suppress
+from time import sleep
 
-from rowcall.engine.request import Done, Request
-from rowcall.errors import ModelChanged
+from rowcall.engine.pool import Pool
+from rowcall.engine.request import Request
+from rowcall.errors import ModelChanged, RowcallError
+from rowcall.tensors import Tensors
 
-Offer = Callable[[Done], Request]
+_SUCCESSORS = 2  # that one request may go on to
+
+# Returns the pool that takes requests now, having swapped the model's successor in if that was the one given.
+Renew = Callable[[Pool], Pool]
 
 
-def follow(
-    request: Request, first: Offer, second: Offer, renew: Callable[[], None], dispatch: Callable[[], None]
-) -> Request:
-    """`request` ends as the `first` attempt does. If that finds the model replaced, as the `second` does."""
+class Following(Pool):
+    """The caller's request stays here, and ends as the last of its attempts does."""
 
-    def attempt(offer: Offer, done: Done) -> None:
-        inner = offer(done)
-        if inner.open:
-            request.withdraw = lambda _: inner.fail(CancelledError())
+    def __init__(self, inner: Pool, renew: Renew) -> None:
+        super().__init__(inner.version)
+        self.drained = inner.drained
+        self._inner, self._renew = inner, renew
+        self._asking = threading.Lock()
 
-    def relay(inner: Request) -> None:
-        if inner.error is None:
-            request.finish(inner.result)
-        else:
-            request.fail(inner.error)
+    def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
+        return self._attempt(self, request, request.inputs, request.outputs, timeout, accepted, _SUCCESSORS)
 
-    def relay_or_retry(inner: Request) -> None:
-        if isinstance(inner.error, ModelChanged):
-            threading.Thread(target=retry, daemon=True).start()  # this one is a worker of the old pool
-        else:
-            relay(inner)
+    def refused(self) -> None:
+        """Its caller may know of the model's new signature. The next request then meets it."""
+        if self._asking.acquire(blocking=False):
+            threading.Thread(target=self._ask, daemon=True).start()
 
-    def retry() -> None:
+    @property
+    def waiting_rows(self) -> int:
+        return self._inner.waiting_rows
+
+    def dispatch(self) -> None:
+        self._inner.dispatch()
+
+    def retire(self) -> None:
+        self._inner.retire()
+
+    def unfinished(self) -> list[Request]:
+        return self._inner.unfinished()
+
+    def _attempt(
+        self,
+        pool: Pool,
+        request: Request,
+        inputs: Tensors,
+        outputs: tuple[str, ...],
+        timeout: float | None,
+        accepted: bool,
+        successors: int,
+    ) -> bool:
+        def relay(attempt: Request) -> None:
+            if attempt.error is None:
+                request.finish(attempt.result)
+            elif isinstance(attempt.error, ModelChanged) and successors:
+                # This thread is a worker of the old pool.
+                again = pool, request, timeout, successors - 1
+                threading.Thread(target=self._retry, args=again, daemon=True).start()
+            else:
+                request.fail(attempt.error)
+
+        attempt = pool.version.request(inputs, outputs, relay)
+        request.withdraw = lambda _: attempt.fail(CancelledError())
+        inner = pool._inner if isinstance(pool, Following) else pool
+        return inner.offer(attempt, timeout, accepted=accepted)
+
+    def _retry(self, pool: Pool, request: Request, timeout: float | None, successors: int) -> None:
+        everything = request.outputs is self.version.all_outputs  # none was named, so all of the successor's
         try:
-            renew()
-            attempt(second, relay)
-            dispatch()
+            while request.open:
+                pool = self._renew(pool)
+                signature = pool.version.signature
+                inputs = signature.check(request.inputs)
+                outputs = signature.select(None if everything else request.outputs)
+                if self._attempt(pool, request, inputs, outputs, timeout, True, successors):
+                    pool.dispatch()
+                    return
         except Exception as error:
             request.fail(error)
 
-    attempt(first, relay_or_retry)
-    return request
+    def _ask(self) -> None:
+        with suppress(RowcallError):
+            try:
+                self.version.model._confirm()
+            except ModelChanged:
+                self._renew(self)
+        sleep(1)  # bad requests must not turn into as many calls
+        self._asking.release()

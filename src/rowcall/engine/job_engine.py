@@ -7,12 +7,17 @@ from rowcall.tensors import Tensors
 
 
 class JobEngine(Engine):
-    """A job leaves its inputs alone until they are answered, and waits for the cache's disk."""
+    """A job leaves its inputs alone until they are answered, caches every row, and keeps to one model."""
 
     _copies = False
 
-    def __init__(self, model: object, *, workers: int | None = None, cache: object = None) -> None:
-        self._start(model, Options(workers=workers, cache=as_cache(cache), patient=True))
+    def __init__(
+        self, model: object, *, workers: int | None = None, processes: bool = False, cache: object = None
+    ) -> None:
+        options = Options(
+            workers=workers, processes=processes, cache=as_cache(cache), waits_for_disk=True, follows=False
+        )
+        self._start(model, options)
 
     @property
     def model(self) -> Model:

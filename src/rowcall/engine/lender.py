@@ -71,6 +71,8 @@ class Lender(Pool):
                 if not self._changed.wait_for(served, timeout) or not request.open:
                     return None
                 index = self._turn if self._in_turn else self._idle[0]
+                if not self._in_turn and not self.version.replicas[index].up:  # its process is being replaced
+                    index = next((other for other in self._idle if self.version.replicas[other].up), index)
                 self._idle.remove(index)
                 self._turn = (index + 1) % len(self.version.replicas)
                 return index

@@ -1,6 +1,7 @@
 """An engine's options, checked once."""
 
 import math
+import sys
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -10,6 +11,7 @@ from rowcall.tensors import listed
 
 MAX_QUEUED_ROWS = 1 << 20
 MAX_QUEUED_BYTES = 1 << 30
+MAX_RUN = 600.0  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +22,12 @@ class Options:
     max_batch: int | None = None
     max_wait: float = 0.0
     max_queue: int | None = None
+    processes: bool = False
+    max_run: float | None = None
     cache: Cache | None = None
     sheds: bool = False  # whether to refuse at once a request that could not be answered in its time
-    patient: bool = False  # a job: it waits for the cache's disk, and keeps to one version of a remote model
+    waits_for_disk: bool = False  # whether a cache that falls behind holds work up, instead of dropping rows
+    follows: bool = True  # whether requests go on to the successor of a remote model that is replaced
 
     def __post_init__(self) -> None:
         choices = {"mode": ("batched", "sequential", "inplace"), "balance": ("fifo", "round_robin")}
@@ -37,6 +42,17 @@ class Options:
             raise InvalidInput(
                 f"max_wait: expected seconds, from 0 to less than a day, got {self.max_wait!r}"
             )
+        if not isinstance(self.processes, bool):
+            raise InvalidInput(
+                f"processes: expected True or False, got {self.processes!r}; workers= says how many"
+            )
+        if self.processes and sys.platform != "linux":
+            raise InvalidInput(f"processes: expected Linux, got {sys.platform}")
+        if self.max_run is not None:
+            if not isinstance(self.max_run, Real) or not self.max_run > 0:
+                raise InvalidInput(f"max_run: expected seconds above 0, got {self.max_run!r}")
+            if not self.processes:
+                raise InvalidInput("max_run needs processes=True, since a thread cannot be stopped")
 
 
 def as_cache(cache: object) -> Cache | None:

@@ -14,7 +14,8 @@ class Pace:
     """Seconds a row at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
 
     def __init__(self, row_bytes: int, max_batch: int | None) -> None:
-        self._fixed = max_batch is not None
+        self._fixed = max_batch
+        self._ceiling: int | None = None
         self._last = min(_LAST_STEP, max(0, (_BATCH_BYTES // max(1, row_bytes)).bit_length() - 1))
         self._step = min(_FIRST_STEP, self._last)
         self._cost: dict[int, float] = {}
@@ -35,7 +36,15 @@ class Pace:
         self._cost[step] = known + (cost - known) * (0.5 if cost < known else 0.125)
         if step == self._step and not self._fixed:
             self._step = max(0, min(self._last, step + self._direction(step)))
-            self.limit = 1 << self._step
+            self.cap(self._ceiling)
+
+    def cap(self, ceiling: int | None) -> None:
+        """Keep `limit` to the rows that fit in memory, if that is known."""
+        self._ceiling = ceiling
+        if ceiling is not None:
+            self._step = min(self._step, (ceiling - 1).bit_length())
+        limit = self._fixed or 1 << self._step
+        self.limit = min(limit, ceiling or limit)
 
     def _direction(self, step: int) -> int:
         here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))

@@ -35,6 +35,9 @@ class Pool(ABC):
         """Answer on this thread, if nothing waits and that will take at most `spare` seconds."""
         return False
 
+    def refused(self) -> None:  # noqa: B027
+        """Note that a request did not fit the signature."""
+
     def dispatch(self) -> None:  # noqa: B027
         """Get what was offered going."""
 
@@ -51,6 +54,8 @@ class Pool(ABC):
     def abandon(self) -> None:
         for request in self.unfinished():
             request.fail(EngineClosed("the engine was closed before this request was answered"))
+        for replica in self.version.replicas:
+            replica.abandon()
 
     def _free(self) -> None:
         self.version.free()

@@ -1,12 +1,14 @@
 """The model objects that do the work, and who may be inside one."""
 
 import logging
+import math
 import threading
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
+from rowcall.engine.request import Request
 from rowcall.models import Model, call
-from rowcall.models.function import FunctionModel
-from rowcall.models.view import View
+from rowcall.models.pickling import users_object
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
@@ -18,6 +20,10 @@ _turns_lock = threading.Lock()
 
 
 class Replica:
+    """One in this process. It cannot be lost or stopped, so it has no use for much of what it is told."""
+
+    up = True  # whether it could start a run now
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self._turn = None
@@ -25,6 +31,11 @@ class Replica:
             own = users_object(model)  # a method's state is its object's
             with _turns_lock:
                 self._turn = _turns.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is up, and shows no sign of hanging."""
+        return True
 
     def comes_free(self, timeout: float | None) -> bool:
         """Whether another pool's caller, if there is one inside, leaves in time."""
@@ -34,11 +45,21 @@ class Replica:
             self._turn.release()
         return True
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, callers: Sequence[Request] = (), stretch: float = math.inf) -> Tensors:
+        """The run may be stopped when it is overdue and a caller has left, or `stretch` times overdue."""
         if self._turn is None:
             return call(self.model, inputs)
         with self._turn:
             return call(self.model, inputs)
+
+    def dismiss(self) -> None:
+        """Begin to end what runs outside this process."""
+
+    def close(self) -> None:
+        """Wait for that to end."""
+
+    def abandon(self) -> None:
+        """End it now, whatever it is doing."""
 
 
 def replicate(model: Model, workers: int | None) -> list[Replica]:
@@ -58,12 +79,3 @@ def replicate(model: Model, workers: int | None) -> list[Replica]:
 
 def _is_thread_safe(model: Model) -> bool:
     return model.thread_safe or model.concurrency > 1
-
-
-def users_object(model: Model) -> object:
-    """What the user gave, under rowcall's wrappers."""
-    if isinstance(model, View):
-        return users_object(model.inner)
-    if isinstance(model, FunctionModel):
-        return model.function
-    return model

@@ -19,19 +19,8 @@ class Request:
     """
 
     __slots__ = (
-        *(
-            "_open",
-            "_parts",
-            "done",
-            "error",
-            "group",
-            "inputs",
-            "instructive",
-            "open",
-            "outputs",
-            "queued_at",
-        ),
-        *("queued", "result", "rows", "size", "waiting", "withdraw"),
+        *("_open", "_parts", "done", "error", "group", "inputs", "instructive", "open", "outputs"),
+        *("queued", "queued_at", "result", "rows", "size", "waiting", "whole", "withdraw"),
     )
 
     result: Tensors
@@ -53,6 +42,12 @@ class Request:
         self.withdraw: Callable[[Request], Any] | None = None  # takes it out of what it waits in
         self.open = self._open = True
         self._parts: _Parts | None = None
+        self.whole: Request | None = None  # what it is a part of
+
+    @property
+    def wanted(self) -> bool:
+        """Whether anyone still waits for its answer."""
+        return self.open and (self.whole is None or self.whole.open)
 
     def finish(self, result: Tensors) -> None:
         try:
@@ -91,9 +86,11 @@ class Request:
                         ModelError(f"the answers to the parts of one request cannot be joined: {error}")
                     )
 
-        return Request(
+        part = Request(
             take_rows(self.inputs, slice(start, stop)), stop - start, self.group, self.outputs, gather
         )
+        part.whole = self
+        return part
 
 
 class _Parts:

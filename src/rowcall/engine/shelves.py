@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from rowcall.cache import Cache
 from rowcall.cache.entries import Entry, model_id
 from rowcall.cache.store import Store
-from rowcall.engine.replicas import users_object
 from rowcall.errors import InvalidInput
 from rowcall.models import Model, Verdict
 from rowcall.models.contract import title_of
+from rowcall.models.pickling import users_object
 from rowcall.tensors import Signature
 
 log = logging.getLogger("rowcall")

@@ -3,7 +3,6 @@
 import logging
 import math
 import secrets
-import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -11,12 +10,15 @@ from functools import partial
 import numpy as np
 
 from rowcall import host
+from rowcall.engine.ceilings import Ceilings
+from rowcall.engine.culprits import fail, find_culprit
 from rowcall.engine.options import MAX_QUEUED_ROWS, Options
 from rowcall.engine.pace import Pace
+from rowcall.engine.patience import Hung
 from rowcall.engine.replicas import Replica, replicate
 from rowcall.engine.request import Done, Request
 from rowcall.engine.statistics import Counters
-from rowcall.errors import InvalidInput, ModelError, RowcallError, Unavailable
+from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models import Model, Verdict
 from rowcall.models.contract import misaligned, row_kind
 from rowcall.models.independence import verdict_of
@@ -34,11 +36,12 @@ class Version:
     verdict: Verdict
     undecided: bool
     _coupled: bool
+    _splits: bool
 
     def __init__(self, model: Model, options: Options, counters: Counters, *, owned: bool) -> None:
         self.model = model
         self.signature = model.signature
-        self.replicas = replicate(model, options.workers)
+        self.steady = model._steady and not options.processes
         self.all_outputs = self.signature.select(None)
         self.sample: Tensors | None = None  # a small request that was answered, to try a successor on
         self.cheap_rows = False  # whether rows of the last batch cost little beside their handling
@@ -49,10 +52,16 @@ class Version:
         self._caching = options.cache is not None
         self._seconds, self._rows = 0.0, 0  # rough totals, which take no lock
         self._batched = options.mode == "batched"
-        self._real_rows = RealRows()
+        self._real_rows, self._ceilings = RealRows(), Ceilings()
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
-        self._clock = time.thread_time if model._steady else time.perf_counter
+        self._clock = time.thread_time if self.steady else time.perf_counter
         self._adopt(verdict_of(model))
+        if options.processes:
+            from rowcall.engine.processes import in_processes  # it imports only on Linux
+
+            self.replicas = in_processes(model, options, owned=owned)
+        else:
+            self.replicas = replicate(model, options.workers)
 
     def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done) -> Request:
         """A request for inputs that passed the signature's check."""
@@ -103,15 +112,15 @@ class Version:
             if not request.outputs:  # the cache asks, and must not answer for a model that has been replaced
                 self.model._confirm()
             if self.unproven or request.instructive:
-                self.examine(request.inputs, replica)
+                self._examine(request, replica)
         except BaseException as error:
-            _fail([request], error)
+            fail([request], error)
         if not request.outputs:
             request.finish({})
         return request.open
 
-    def examine(self, inputs: Tensors, replica: Replica) -> None:
-        run = partial(self._call, replica)
+    def _examine(self, request: Request, replica: Replica) -> None:
+        run, inputs = partial(self._call, replica, [request], math.inf), request.inputs
         if self._coupled:
             with suppress(InvalidInput, ModelError):  # the request meets the same failure when it runs
                 self.verdict = self._real_rows.repeat(run, inputs) or self.verdict
@@ -125,7 +134,7 @@ class Version:
         try:
             self._answer(batch, replica, pace)
         except BaseException as error:
-            _fail(batch, error)
+            fail(batch, error)
 
     def lend_models(self) -> list[Model]:
         """Whoever holds a graph may swap it back in later, so it is now freed with its last reference."""
@@ -139,6 +148,10 @@ class Version:
 
     def free(self) -> None:
         """Close the copies made here, and the model unless the caller handed it over loaded."""
+        for replica in self.replicas:
+            replica.dismiss()
+        for replica in self.replicas:
+            replica.close()
         models = {id(replica.model): replica.model for replica in self.replicas}
         for model in models.values():
             if self._owned or model is not self.model:
@@ -148,31 +161,25 @@ class Version:
                     log.warning("%r failed to close: %s", model, error)
         host.release_memory()
 
-    def _answer(self, batch: list[Request], replica: Replica, pace: Pace | None) -> None:
+    def _answer(
+        self, batch: list[Request], replica: Replica, pace: Pace | None, stretch: float = math.inf
+    ) -> None:
         first = batch[0]
         if len(batch) == 1:
             inputs, rows = first.inputs, first.rows
         else:
-            inputs = join_rows([request.inputs for request in batch])
+            inputs, stretch = join_rows([request.inputs for request in batch]), 1
             rows = row_count(inputs)
-        started = self._clock()
+        compute = partial(self._compute, replica, batch, stretch, pace)
         try:
-            outputs = self._call(replica, inputs)
+            outputs = (
+                self._ceilings.run(compute, inputs, rows, pace) if self._splits else compute(inputs, rows)
+            )
         except RowcallError as error:
-            if len(batch) == 1 or isinstance(error, Unavailable):
-                _fail(batch, error)
-                return
-            # Halving finds the culprit in a few runs, and everyone else is answered on the way.
-            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                if half := [request for request in half if request.open]:
-                    self._answer(half, replica, None)
+            if len(batch) == 1 and stretch < math.inf and isinstance(error, Hung):
+                raise  # it has yet to be given its full time
+            find_culprit(batch, error, lambda some, stretch: self._answer(some, replica, None, stretch))
             return
-        seconds = self._clock() - started
-        self._seconds, self._rows = self._seconds + seconds, self._rows + rows
-        if pace is not None:
-            pace.record(rows, seconds)
-            self.cheap_rows = self.model._steady and seconds < _CHEAP_ROW * rows
-        self.counters.computed(rows, seconds)
         if self.sample is None and 0 < first.rows <= 64:
             self.sample = {name: array.copy() for name, array in first.inputs.items()}
         if len(batch) == 1:
@@ -184,8 +191,27 @@ class Version:
             request.finish({name: outputs[name][start:stop].copy() for name in request.outputs})
             start = stop
 
-    def _call(self, replica: Replica, inputs: Tensors) -> Tensors:
-        outputs = replica.run(inputs)
+    def _compute(
+        self,
+        replica: Replica,
+        batch: list[Request],
+        stretch: float,
+        pace: Pace | None,
+        inputs: Tensors,
+        rows: int,
+    ) -> Tensors:
+        started = self._clock()
+        outputs = self._call(replica, batch, stretch, inputs)
+        seconds = self._clock() - started
+        self._seconds, self._rows = self._seconds + seconds, self._rows + rows
+        if pace is not None:
+            pace.record(rows, seconds)
+            self.cheap_rows = self.steady and seconds < _CHEAP_ROW * rows
+        self.counters.computed(rows, seconds)
+        return outputs
+
+    def _call(self, replica: Replica, callers: list[Request], stretch: float, inputs: Tensors) -> Tensors:
+        outputs = replica.run(inputs, callers, stretch)
         # A graph's free axis need not count rows, so there the probe decides. In a signature that someone
         # wrote or that an example showed, it does.
         if not self.verdict.row_for_row or (self.model._pure and (self.undecided or self._coupled)):
@@ -201,22 +227,11 @@ class Version:
     def _adopt(self, verdict: Verdict) -> None:
         self.verdict = verdict
         self.undecided, self._coupled = verdict == "auto", verdict == "coupled"
-        self._merges = self._batched and verdict == "independent"
+        self._splits = verdict == "independent"
+        self._merges = self._batched and self._splits
         if verdict == "coupled" and not verdict.declared:
             override = " To batch it anyway, load it with independence='independent' (--independence)."
             log.warning(
                 "%r is coupled: %s. Each request will run alone and whole.%s",
                 *(self.model, verdict.reason, override if verdict.row_for_row else ""),
             )
-
-
-def _fail(batch: list[Request], error: BaseException) -> None:
-    """Whatever a model raises, its thread lives on. Only Ctrl-C goes further."""
-    failure = error
-    if not isinstance(error, RowcallError):
-        failure = ModelError(f"the model raised {type(error).__name__}: {error}")
-        failure.__cause__ = error
-    for request in batch:
-        request.fail(failure)
-    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-        raise error

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from time import monotonic
+from time import monotonic, sleep
 
 from rowcall.engine.backlog import Backlog
 from rowcall.engine.options import Options
@@ -13,6 +13,7 @@ from rowcall.engine.version import Version
 from rowcall.errors import Overloaded
 
 _PUNCTUAL = 0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
+_ASIDE = 0.02  # seconds for which a worker whose process is being replaced leaves the backlog to others
 
 
 class Workers(Pool):
@@ -23,7 +24,7 @@ class Workers(Pool):
         self._running: dict[int, list[Request]] = {}
         self._running_rows, self._sheds = 0, options.sheds
         self._alive = len(version.replicas)
-        self._may_help = version.model._steady and options.mode == "batched" and not options.max_wait
+        self._may_help = version.steady and options.mode == "batched" and not options.max_wait
         self._helped = self._hurried = False
         for replica in version.replicas:
             threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
@@ -91,7 +92,8 @@ class Workers(Pool):
 
     def _work(self, replica: Replica) -> None:
         while self._work_once(replica):
-            pass
+            if not replica.up:
+                sleep(_ASIDE)
         with self._lock:
             self._alive -= 1
             self._wake.notify_all()
@@ -106,6 +108,9 @@ class Workers(Pool):
                     return False
                 due = self._backlog.next_due()
                 self._wake.wait(None if due is None else due - monotonic())
+            if not replica.up and any(other.up for other in self.version.replicas):
+                self._wake.notify()
+                return True
             batch = self._backlog.take(group, self._alive, self._running_rows)
             self._running[id(batch)] = batch
             rows = sum([request.rows for request in batch])

@@ -7,7 +7,7 @@ import numpy as np
 import rowcall
 from rowcall.models import Model
 from rowcall.models.independence import verdict_of
-from rowcall.server.repository import Repository
+from rowcall.server.repository import NO_WORKER, Repository
 from rowcall.server.served import Served
 from rowcall.tensors import TensorSpec
 from rowcall.wire.datatypes import DATATYPES
@@ -91,11 +91,11 @@ def index(repository: Repository, only_ready: bool) -> list[Document]:
         {
             "name": name,
             "version": version,
-            "state": "READY" if e.served else "UNAVAILABLE",
-            "reason": e.reason,
+            "state": "READY" if answers else "UNAVAILABLE",
+            "reason": NO_WORKER if e.served and not answers else e.reason,
         }
         for (name, version), e in sorted(repository.entries.items())
-        if e.served or not only_ready
+        if (answers := e.answers) or not only_ready
     ]
 
 

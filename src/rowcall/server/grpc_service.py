@@ -105,7 +105,7 @@ class Service:
         repository = self._repository
         calls: dict[str, tuple[str, str, Callable[[Any], Any]]] = {
             "ServerLive": ("Empty", "Live", lambda _: {"live": True}),
-            "ServerReady": ("Empty", "Ready", lambda _: {"ready": bool(repository.latest)}),
+            "ServerReady": ("Empty", "Ready", lambda _: {"ready": repository.any_ready}),
             "ServerMetadata": ("Empty", "ServerMetadata", lambda _: documents.SERVER),
             "ModelReady": ("ModelRequest", "Ready", self._model_ready),
             "ModelMetadata": ("ModelRequest", "ModelMetadata", self._metadata),
@@ -233,7 +233,7 @@ class Service:
 
     def _model_ready(self, message: Any) -> object:
         with suppress(Refusal):
-            return {"ready": bool(self._repository.find(message.name, message.version))}
+            return {"ready": bool(self._repository.find_ready(message.name, message.version))}
         return {"ready": False}
 
     def _metadata(self, message: Any) -> object:

@@ -41,7 +41,7 @@ def prometheus(repository: Repository) -> bytes:
 
     for (name, version), entry in repository.entries.items():
         labels: dict[str, object] = {"model": name, "version": version}
-        add("model_ready", int(entry.served is not None))
+        add("model_ready", int(entry.answers))
         add("model_load_failed", int(entry.reason not in ("", "unloaded")))
         if entry.served is None:
             continue

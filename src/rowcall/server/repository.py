@@ -19,6 +19,8 @@ from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
 
+NO_WORKER = "its worker processes are hanging or being replaced"
+
 _POLL = 0.5  # seconds
 _FAREWELL = 5.0  # seconds for a model that is no longer served to finish, and for its cache to be written
 
@@ -33,6 +35,10 @@ class Entry:
     served: Served | None = None
     reason: str = ""
     stamp: Stamp | None = None  # its files as they were before it was last tried
+
+    @property
+    def answers(self) -> bool:
+        return self.served is not None and self.served.dispatcher.ready
 
 
 class Repository:
@@ -69,6 +75,17 @@ class Repository:
         if version and version not in mine:
             raise Refusal(404, f"unknown version {version!r} of model {name!r}: it has {listed(mine)}")
         raise Refusal(503, f"model {name!r} is not ready: {mine[version or max(mine, key=int)].reason}")
+
+    def find_ready(self, name: str, version: str | None = None) -> Served:
+        """`find`, for one who asks about readiness. A request would wait for a worker instead."""
+        served = self.find(name, version)
+        if not served.dispatcher.ready:
+            raise Refusal(503, f"model {name!r} is not ready: {NO_WORKER}")
+        return served
+
+    @property
+    def any_ready(self) -> bool:
+        return any(entry.answers for entry in self.entries.values())
 
     def ready(self, name: str | None = None) -> list[Served]:
         return [e.served for key, e in self.entries.items() if e.served and name in (None, key[0])]

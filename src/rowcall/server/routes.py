@@ -59,7 +59,7 @@ class Routes:
             (
                 b"GET",
                 f"{_MODEL}/ready",
-                lambda _, __, *key: {"name": repository.find(*key).name, "ready": True},
+                lambda _, __, *key: {"name": repository.find_ready(*key).name, "ready": True},
             ),
             (b"GET", f"{_MODEL}/config", lambda _, __, *key: documents.config(repository.find(*key))),
             (b"GET", f"{_MODEL}/stats", lambda _, __, *key: documents.statistics(repository, *key)),
@@ -118,7 +118,7 @@ class Routes:
         match = _HEALTH.fullmatch(_path(exchange))
         if match is None or exchange.method not in (b"GET", b"HEAD"):
             return False
-        well = "ready" not in match.groups() or bool(self._repository.latest)
+        well = "ready" not in match.groups() or self._repository.any_ready
         status = 200 if well else 503
         if match[2]:
             exchange.reply(b"ok" if well else b"no model is ready", status=status, kind=b"text/plain")
