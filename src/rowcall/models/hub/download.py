@@ -1,50 +1,61 @@
 """A repository on the hub as a folder whose files arrive when they are first read."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rowcall.errors import InvalidInput, ModelError, needs_extra
 
 with needs_extra("text", "A model from the hub"):
-    import huggingface_hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    import huggingface_hub as hub
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:/(?P<file>[^@]*))?(?:@(?P<revision>.+))?")
 
 
 class Repository:
-    """Every file comes from one commit, even if the branch moves meanwhile."""
+    """Every file comes from one commit, even if the branch moves meanwhile.
+
+    The client keeps the commit's list of files. So even offline, a file that was never downloaded is not
+    taken for one that does not exist.
+    """
 
     def __init__(self, address: str) -> None:
         match = _ADDRESS.fullmatch(address)
-        if match is None or ".." in (match["file"] or "").split("/"):
+        if match is None:
             raise InvalidInput(f"expected hf://OWNER/REPO[/FILE][@REVISION], got {address}")
-        self._address, self._repo, self._revision = address, match["repo"], match["revision"]
-        self.file = match["file"] or None
+        self._address, self._repo, self.file = address, match["repo"], match["file"] or None
         if self.file and not self.file.endswith((".onnx", ".safetensors", ".safetensors.index.json")):
             raise InvalidInput(f"expected an .onnx or .safetensors file, which holds no code, got {address}")
-        first = self.file or "config.json"
-        if (path := self._download(first)) is None:
-            raise ModelError(f"cannot load {address}: the repository has no {first}")
-        self.folder = path.parents[first.count("/")]
-        self._revision = self.folder.name
+        with self._explained():
+            small = ["config.json", ".gitattributes"]
+            self.folder = Path(
+                hub.snapshot_download(
+                    self._repo, revision=match["revision"], allow_patterns=small, tqdm_class=_Silent
+                )
+            )
+            self._names = {
+                file.path for file in hub.get_cached_repo_tree(self._repo, revision=self.folder.name)
+            }
+        if self.file and self.file not in self._names:
+            raise ModelError(f"cannot load {address}: the repository has no {self.file}")
 
     def fetch(self, path: Path) -> None:
-        """Download the file, if the repository has it."""
-        if not path.exists():
-            self._download(path.relative_to(self.folder).as_posix())
+        """Download the file, with a progress bar, if the repository has it."""
+        name = path.relative_to(self.folder).as_posix()
+        if name in self._names and not path.exists():
+            with self._explained():
+                hub.hf_hub_download(self._repo, name, revision=self.folder.name)
 
-    def _download(self, name: str) -> Path | None:
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            return Path(huggingface_hub.hf_hub_download(self._repo, name, revision=self._revision))
-        except RemoteEntryNotFoundError:
-            return None
+            yield
         except Exception as error:
-            # Offline, the client remembers which files a commit lacks.
-            known = getattr(self, "folder", None) and huggingface_hub.try_to_load_from_cache(
-                self._repo, name, revision=self._revision
-            )
-            if known is huggingface_hub._CACHED_NO_EXIST:
-                return None
-            cause = " ".join(str(error).split())
-            raise ModelError(f"cannot download {name} of {self._address}: {cause}") from error
+            raise ModelError(f"cannot download {self._address}: {' '.join(str(error).split())}") from error
+
+
+class _Silent(hub.utils.tqdm):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})

@@ -57,7 +57,7 @@ class ProgramModel(TorchModel):
     def run(self, inputs: Tensors) -> Tensors:
         """A limit on the rows is met in several runs. That would change a coupled model's answers."""
         step = self._most_rows
-        if not step or (step > 1 and self.independence != "independent") or row_count(inputs) <= step:
+        if not step or (step > 1 and self.independence == "coupled") or row_count(inputs) <= step:
             return super().run(inputs)
         return join_rows(
             [self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, row_count(inputs), step)]
