@@ -20,9 +20,10 @@ def test_the_public_names():
     assert set(rowcall.__all__) == {
         *("Engine", "Model", "Signature", "TensorSpec", "load"),
         *("RowcallError", "InvalidInput", "ModelError", "Overloaded", "DeadlineExceeded", "EngineClosed"),
-        *("Cache", "Metric", "Report", "compare", "evaluate", "joint", "predict"),
+        *("Cache", "Metric", "Report", "compare", "evaluate", "joint", "predict", "split"),
     }
     assert all(getattr(rowcall, name).__name__ == name for name in rowcall.__all__)
+    assert set(rowcall.graph.__all__) == {"Device", "cut", "mark_edges", "place", "placement", "unmark_edges"}
 
 
 def test_importing_turns_telemetry_off_and_loads_nothing_heavy():

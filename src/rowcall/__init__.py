@@ -30,6 +30,7 @@ __all__ = [
     "joint",
     "load",
     "predict",
+    "split",
 ]
 
 # Imported on first use, so that `import rowcall` and `rowcall --help` do not pay for NumPy.
@@ -46,9 +47,11 @@ _HOMES = {
     "joint": "rowcall.data.feeding",
     "load": "rowcall.models",
     "predict": "rowcall.jobs.prediction",
+    "split": "rowcall.jobs.splitting",
 }
 
 if TYPE_CHECKING:
+    from rowcall import graph as graph
     from rowcall import spark as spark
     from rowcall.cache import Cache
     from rowcall.data.feeding import joint
@@ -56,14 +59,15 @@ if TYPE_CHECKING:
     from rowcall.jobs.comparison import compare
     from rowcall.jobs.evaluation import evaluate
     from rowcall.jobs.prediction import predict
+    from rowcall.jobs.splitting import split
     from rowcall.metrics import Metric, Report
     from rowcall.models import Model, load
     from rowcall.tensors import Signature, TensorSpec
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "spark":  # an extra, so `import *` must not load it
-            return importlib.import_module("rowcall.spark")
+        if name in ("graph", "spark"):  # one is slow to import and one an extra: `import *` loads neither
+            return importlib.import_module(f"rowcall.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'rowcall' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,55 @@
+"""`rowcall split`"""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import rowcall
+from rowcall.cli.options import _arrays
+from rowcall.errors import InvalidInput
+
+
+def split(
+    *,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://owner/repo/file.onnx.")
+    ],
+    more: Annotated[list[str] | None, typer.Argument(metavar="TENSOR", hidden=True)] = None,
+    to: Annotated[Path, typer.Option("--to", "-o", metavar="DIR", help="The folder to write.")],
+    stages: Annotated[int | None, typer.Option(metavar="N", help="How many stages to make.")] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="TENSOR...", help="End a stage at each of these tensors.")
+    ] = None,
+    by: Annotated[Literal["size", "time"], typer.Option(help="What to balance.")] = "size",
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."),
+    ] = None,
+    independence: Annotated[
+        Literal["auto", "independent", "coupled"],
+        typer.Option(help="Whether rows may be merged, split and cached one by one."),
+    ] = "auto",
+    example: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A few real rows (.npy or .npz), to time and check the stages on."),
+    ] = None,
+) -> None:
+    """Cut an ONNX model into stages that can run on different devices and hosts."""
+    if more and not at:
+        raise InvalidInput(f"expected one MODEL, got also {' '.join(more)}")
+    # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished folder.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    report = rowcall.split(
+        model,
+        to=to,
+        stages=stages,
+        at=[*(at or ()), *(more or ())],
+        by=by,
+        outputs=outputs,
+        independence=independence,
+        example=example and _arrays(example),
+    )
+    print(report)
+    print(f"Wrote {to}. Edit {to / 'plan.json'}, or give --place STAGE=DEVICE, to move a stage.")

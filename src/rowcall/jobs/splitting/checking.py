@@ -1,0 +1,102 @@
+"""The stages as they were written, run beside the whole model's answers."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from rowcall.errors import ModelError, RowcallError
+from rowcall.jobs.splitting.original import Original
+from rowcall.models import call
+from rowcall.models.contract import misaligned
+from rowcall.models.independence import from_inputs
+from rowcall.models.pipeline import PipelineModel
+from rowcall.models.pipeline.stages import LoadedStage
+from rowcall.tensors import Array, Tensors, row_count, take_rows
+
+# A cut changes which nodes the runtime fuses, and so how it rounds. Shares of an output's largest value.
+_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+_TIMED_RUNS = 3
+_ENOUGH = 0.2  # seconds: a longer run is timed once
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One stage on the last sample."""
+
+    seconds: float
+    outputs: Tensors
+    merges_wrongly: bool  # whether a server of it alone might merge or split requests, and must not
+
+
+def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
+    facts = original.facts
+    flows = [take_rows(s, slice(1)) if facts.row_by_row else dict(s) for s in original.samples]
+    independent = facts.independence == "independent"
+    counts = [row_count(flow) for flow in flows] if independent else []
+    trials = []
+    for stage in pipeline.stages:
+        for flow in flows:
+            try:
+                seconds, outputs = _timed(stage, flow, _TIMED_RUNS if flow is flows[-1] else 1)
+            except RowcallError as error:
+                raise _refusal(f"they fail on an input that it runs: {error}") from None
+            flow |= outputs
+        # Axis 0 is known to count rows only where it followed them at two batch sizes.
+        edges = (*stage.plan.inputs, *stage.plan.outputs)
+        follows = len(set(counts)) > 1 and not any(
+            misaligned({name: flow[name] for name in edges}, rows)
+            for flow, rows in zip(flows, counts, strict=True)
+        )
+        safe = from_inputs(stage.model.signature) or (follows and stage.model.independence == "independent")
+        trials.append(Trial(seconds, outputs, not safe))
+    return trials
+
+
+def compare(pipeline: PipelineModel, original: Original) -> float | None:
+    """The largest difference from the whole model. None for a random one, whose values must differ."""
+    gaps = [0.0]
+    for sample, expected in zip(original.samples, original.answers, strict=True):
+        try:
+            got = call(pipeline, sample)
+        except RowcallError as error:
+            raise _refusal(f"they fail on an input that it runs: {error}") from None
+        for name, array in expected.items():
+            if got[name].dtype != array.dtype or got[name].ndim != array.ndim:
+                raise _refusal(f"output {name!r} has another type or rank")
+            if not original.facts.random:
+                gaps.append(_gap(name, array, got[name]))
+    return None if original.facts.random else max(gaps)
+
+
+def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tensors]:
+    times: list[float] = []
+    while True:
+        began = perf_counter()
+        outputs = stage.run(tensors)
+        times.append(perf_counter() - began)
+        if len(times) == runs or sum(times) > _ENOUGH:
+            return min(times), outputs
+
+
+def _gap(name: str, expected: Array, got: Array) -> float:
+    if expected.shape != got.shape:
+        raise _refusal(f"output {name!r} has another shape")
+    inexact = np.isfinite(expected) & np.isfinite(got) if expected.dtype.kind == "f" else None
+    if inexact is None:
+        if not np.array_equal(expected, got):
+            raise _refusal(f"output {name!r} differs")
+        return 0.0
+    if not np.array_equal(expected[~inexact], got[~inexact], equal_nan=True):
+        raise _refusal(f"output {name!r} differs where it is not finite")
+    a, b = expected[inexact].astype(np.float64), got[inexact].astype(np.float64)
+    gap = float(np.abs(a - b).max(initial=0))
+    if gap > _TOLERANCE[expected.itemsize] * np.abs(a).max(initial=0):
+        raise _refusal(f"output {name!r} differs by {gap:.3g}")
+    return gap
+
+
+def _refusal(problem: str) -> ModelError:
+    return ModelError(
+        f"the stages do not match the whole model, so nothing was written: {problem}. Choose other cuts"
+    )
