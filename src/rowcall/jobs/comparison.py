@@ -8,14 +8,14 @@ from time import perf_counter
 from typing import Unpack
 
 from rowcall.data.batch import Batch
-from rowcall.data.dataset import DataSet, Reading
+from rowcall.data.dataset import DataSet
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.names import Selector
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput, RowcallError
-from rowcall.jobs.judging import judge_both, label_type
+from rowcall.jobs.judging import Settings, judge_both, label_type, sorted_out
 from rowcall.jobs.scoring import Scored, Scorer, limited
-from rowcall.metrics import Comparison, ComparisonReport, Metric, Options
+from rowcall.metrics import Comparison, ComparisonReport, Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.tensors import Signature, listed
 
@@ -33,30 +33,16 @@ def compare(
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Inputs = None,
     on_error: str = "stop",
-    output: str | None = None,
     output_b: str | None = None,
     tolerance: float = 1e-4,
-    task: str = "auto",
-    classes: Sequence[object] | str | None = None,
-    scores: str = "auto",
-    positive: object = None,
-    threshold: float | None = None,
     progress: Callable[[int, float], object] | None = None,
-    **reading: Unpack[Reading],
+    **settings: Unpack[Settings],
 ) -> ComparisonReport:
     """Run both models on every row: how often they agree, where they differ most, and how fast each is.
 
     With a `label`, the report also has each model's metrics and a paired test. The options are `evaluate`'s.
     """
-    options = Options(
-        metrics=metrics,
-        output=output,
-        task=task,
-        classes=classes,
-        scores=scores,
-        positive=positive,
-        threshold=threshold,
-    )
+    options, reading = sorted_out(metrics, settings)
     dataset = DataSet(data, **reading)
     with JobEngine(model_a) as engine_a, JobEngine(model_b) as engine_b:
         a, b = Scorer(engine_a, on_error), Scorer(engine_b, on_error)

@@ -9,12 +9,11 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from rowcall.data.dataset import Reading
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.names import Names, Selector, some
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, RowcallError
-from rowcall.jobs.judging import judge, label_type
+from rowcall.jobs.judging import Settings, judge, label_type, sorted_out
 from rowcall.jobs.mixture import mixed, open_datasets
 from rowcall.jobs.scoring import Scorer
 from rowcall.metrics import Evaluation, Metric, Options, Report
@@ -35,31 +34,18 @@ def evaluate(
     cache: object = None,
     uneven: str = "relocate",
     on_error: str = "stop",
-    output: str | None = None,
-    task: str = "auto",
-    classes: Sequence[object] | str | None = None,
-    scores: str = "auto",
-    positive: object = None,
-    threshold: float | None = None,
     report: str | os.PathLike[str] | None = None,
     progress: Callable[[int, float], object] | None = None,
-    **reading: Unpack[Reading],
+    **settings: Unpack[Settings],
 ) -> Report:
     """Judge the model's outputs against the column `label`, computing all the metrics in one pass.
 
     A list is several data sets, each reported beside the total; `uneven` "stop_everyone" or "reset" gives
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
-    `progress` is called with the rows and the fraction done. `reading` says how to read the files.
+    `progress` is called with the rows and the fraction done. `settings` say how to judge (`output`, `task`,
+    `classes`, `scores`, `positive`, `threshold`) and how to read the files.
     """
-    options = Options(
-        metrics=metrics,
-        output=output,
-        task=task,
-        classes=classes,
-        scores=scores,
-        positive=positive,
-        threshold=threshold,
-    )
+    options, reading = sorted_out(metrics, settings)
     page = page_path(report)
     datasets = open_datasets(data, reading)
     with JobEngine(model, cache=cache) as engine:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +11,35 @@ from numpy.typing import DTypeLike
 
 from rowcall.data.arrays import is_text
 from rowcall.data.batch import Batch
+from rowcall.data.dataset import Reading
 from rowcall.data.names import Names, Selector, some
 from rowcall.data.numerals import holds
 from rowcall.errors import BadData
 from rowcall.jobs.scoring import Scored
-from rowcall.metrics import BadRow, Comparison, Evaluation, Options
+from rowcall.metrics import BadRow, Comparison, Evaluation, Metric, Options
 from rowcall.metrics.labels import canonical
+from rowcall.metrics.options import RowLoss
 from rowcall.tensors import Array, TensorSpec, take_rows
+
+
+class Settings(Reading, total=False):
+    """The keywords that every job which judges a model has. `Options` holds their defaults."""
+
+    output: str | None
+    task: str
+    classes: Sequence[object] | str | None
+    scores: str
+    positive: object
+    threshold: float | None
+
+
+def sorted_out(
+    metrics: Sequence[str | Metric | RowLoss] | None, settings: Settings
+) -> tuple[Options, Reading]:
+    """How to judge, and how to read. An unknown keyword is left for the reader to refuse."""
+    reading: Any = dict(settings)
+    judging = {field.name: reading.pop(field.name) for field in fields(Options) if field.name in reading}
+    return Options(metrics=metrics, **judging), reading
 
 
 def label_type(

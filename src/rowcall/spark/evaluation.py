@@ -13,15 +13,14 @@ import pyarrow as pa
 from pyspark import cloudpickle
 from pyspark.sql import DataFrame
 
-from rowcall.data.dataset import Reading
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.names import Selector
 from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.evaluation import column_maps, page_path, write_page
-from rowcall.jobs.judging import judge
+from rowcall.jobs.judging import Settings, judge, sorted_out
 from rowcall.jobs.mixture import open_datasets
 from rowcall.jobs.scoring import Scorer
-from rowcall.metrics import Evaluation, Metric, Options, Report
+from rowcall.metrics import Evaluation, Metric, Report
 from rowcall.metrics.options import RowLoss
 from rowcall.models import load
 from rowcall.spark import session
@@ -42,30 +41,16 @@ def evaluate(
     by: str | None = None,
     cache: object = None,
     on_error: str = "stop",
-    output: str | None = None,
-    task: str = "auto",
-    classes: Sequence[object] | str | None = None,
-    scores: str = "auto",
-    positive: object = None,
-    threshold: float | None = None,
     report: str | os.PathLike[str] | None = None,
     partitions: int | None = None,
-    **reading: Unpack[Reading],
+    **settings: Unpack[Settings],
 ) -> Report:
     """`rowcall.evaluate` in one pass over a DataFrame, or over paths that every executor can read.
 
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
     """
+    options, reading = sorted_out(metrics, settings)
     check_source(df, partitions=partitions, **reading)
-    options = Options(
-        metrics=metrics,
-        output=output,
-        task=task,
-        classes=classes,
-        scores=scores,
-        positive=positive,
-        threshold=threshold,
-    )
     page, loaded = page_path(report), load(model)
     datasets = [] if isinstance(df, DataFrame) else open_datasets(df, reading)
     schemas = {DATA: schema_of(df)} if isinstance(df, DataFrame) else {d.name: d.schema for d in datasets}
