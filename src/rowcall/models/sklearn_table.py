@@ -68,7 +68,7 @@ class Table:
                 picks = [column.values[(place + row) % len(column.values)] for row in range(len(_MAGNITUDES))]
                 columns.append(np.array(picks, object))
             else:
-                signed = random.standard_normal(len(_MAGNITUDES)) * _MAGNITUDES
+                signed = random.integers(-20, 21, len(_MAGNITUDES)) * _MAGNITUDES / 8
                 columns.append([signed, np.abs(signed) + 1, signed > 0][style])
         pairs = zip(self.specs, [np.stack(columns, axis=1)] if self._packed else columns, strict=True)
         return {spec.name: array.astype(object if spec.is_string else spec.dtype) for spec, array in pairs}
