@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from rowcall.data.arrays import is_bytes, is_text, without_views
 from rowcall.tensors import Array
 
 BATCH_BYTES = 4 << 20
@@ -52,7 +54,7 @@ class Batch:
         """The same rows in batches of bounded size. `since` is the fraction done before them."""
         rows = len(self)
         # Readers aim at BATCH_BYTES and miss by a little, which is not worth a second, tiny batch.
-        pieces = max(self.columns.nbytes // BATCH_BYTES, -(-rows // MAX_ROWS), 1)
+        pieces = max(_decoded_bytes(self.columns) // BATCH_BYTES, -(-rows // MAX_ROWS), 1)
         step = max(-(-rows // pieces), 1)
         return (self.piece(start, start + step, since) for start in range(0, rows, step))
 
@@ -60,6 +62,17 @@ class Batch:
         """A slice with its own `done`. `since` is the fraction done before this whole batch."""
         stop = min(stop, len(self))
         return replace(self.slice(start, stop), done=self.done - (self.done - since) * (1 - stop / len(self)))
+
+
+def _decoded_bytes(columns: pa.RecordBatch) -> int:
+    """A small dictionary may stand for more than the 2 GiB that one array of strings can hold."""
+    size: int = columns.nbytes
+    for place, kind in enumerate(columns.schema.types):
+        if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):
+            column = columns.column(place)
+            lengths = pc.binary_length(column.dictionary.cast(without_views(kind.value_type)))
+            size += (pc.sum(lengths.take(column.indices)).as_py() or 0) - column.dictionary.nbytes
+    return size
 
 
 def rows_per_batch(row_bytes: float) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.data.arrays import element, is_bytes, is_list, is_number, is_text
+from rowcall.data.arrays import decoded, element, is_bytes, is_list, is_number, is_text, without_views
 from rowcall.data.numerals import Mark, parse_cell, parse_column
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, cast
@@ -25,10 +25,12 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
     if isinstance(kind, pa.FixedShapeTensorType):
         stored = dense(column.storage, dtype, mark).reshape(rows, *kind.shape)
         return stored.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
+    if isinstance(kind, pa.Bool8Type):  # any byte but zero is true
+        return dense(column.storage.cast(pa.bool_()), dtype, mark)
     if isinstance(kind, pa.BaseExtensionType):
         return dense(column.storage, dtype, mark)
     if pa.types.is_dictionary(kind):
-        return dense(column.dictionary_decode(), dtype, mark)
+        return dense(decoded(column), dtype, mark)
     if is_list(kind):
         shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
         if shortest != longest:
@@ -53,9 +55,8 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
 
 def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Array, Array]], dict[int, str]]:
     """For each shape of row, the positions of those rows and their values; and the faults of the rest."""
-    # Arrow cannot take rows from views, which is how Polars hands text over.
-    if column.type in (pa.string_view(), pa.binary_view()):
-        column = column.cast(pa.large_string() if is_text(column.type) else pa.large_binary())
+    if (kind := without_views(column.type)) != column.type:
+        column = column.cast(kind)
     problems: dict[int, str] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}
     for rows, values in _pieces(column, np.arange(len(column)), dtype, mark, problems):

@@ -45,13 +45,15 @@ def parquet_batches(file: File, names: Sequence[str], groups: range | None) -> I
     read = sum(footer.row_group(index).num_rows for index in range(groups.start))
     with file.open() as raw:
         # With any other buffering, pyarrow holds a whole row group however small the batches are.
-        parquet = pq.ParquetFile(raw, metadata=footer, pre_buffer=False, buffer_size=65536)
+        parquet = pq.ParquetFile(
+            raw, metadata=footer, pre_buffer=False, buffer_size=65536, page_checksum_verification=True
+        )
         wanted = set(names)
         leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
         size = sum(_decoded_size(footer.row_group(g).column(leaf)) for g in groups for leaf in leaves)
         for columns in parquet.iter_batches(rows_per_batch(size / rows), groups, names, use_threads=False):
             first, read = read + 1, read + columns.num_rows
-            yield Batch(columns.select(names), file.name, first, done=read / footer.num_rows)
+            yield Batch(_checked(columns.select(names)), file.name, first, done=read / footer.num_rows)
 
 
 def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
@@ -74,8 +76,17 @@ def arrow_batches(file: File, schema: pa.Schema, names: Sequence[str]) -> Iterat
             stored = ((columns, raw.tell() / file.size) for columns in reader)
         first = 1
         for columns, done in stored:
-            yield Batch(columns.select(names), file.name, first, done=done)
+            yield Batch(_checked(columns.select(names)), file.name, first, done=done)
             first += columns.num_rows
+
+
+def _checked(columns: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow's readers trust a file's offsets, indices and UTF-8. A wrong offset would end the process."""
+    columns.validate()
+    for place, kind in enumerate(columns.schema.types):
+        if not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind):
+            columns.column(place).validate(full=True)
+    return columns
 
 
 def _open_arrow(

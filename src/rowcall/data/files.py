@@ -59,7 +59,9 @@ class File:
         except InvalidInput as error:
             raise BadData(str(error)) from None
         except (pa.ArrowException, OSError, ValueError) as error:
-            if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+            if isinstance(error, UnicodeError) or (
+                self.format in ("csv", "jsonl") and "invalid UTF8" in str(error)
+            ):
                 raise BadData(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
             raise BadData(f"{self.name} cannot be read as {self.format}: {error}") from None
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.data.arrays import is_list, is_number, is_text
+from rowcall.data.arrays import decoded, is_list, is_number, is_text
 from rowcall.data.numerals import MISSING, is_untyped
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.signature import Cells
@@ -17,8 +17,7 @@ def as_trained(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
     cells = spec._cells
     if not cells.takes_missing and not cells.categories:
         return column
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+    column = decoded(column)
     if is_list(column.type):
         if not (values := column.flatten()).null_count:
             return column

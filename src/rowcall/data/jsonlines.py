@@ -19,6 +19,7 @@ from rowcall.data.numerals import text_field
 from rowcall.errors import InvalidInput
 
 _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
+_LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
 
 def jsonl_schema(file: File) -> pa.Schema:
@@ -130,7 +131,8 @@ def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
             )
         block = (rest or b"") + chunk
         end = block.rfind(b"\n") + 1
-        rest = block[end:]
+        if len(rest := block[end:]) > _LONGEST_LINE:
+            raise InvalidInput(f"{file.name}: expected lines of at most {_LONGEST_LINE >> 20} MiB")
         if end:
             yield block[:end], done
     if rest:

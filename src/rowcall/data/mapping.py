@@ -65,7 +65,8 @@ class ColumnMap:
         names = Names(schema.names)
         self.label: Columns = () if label is None else names.select(label, "--label")
         groups = () if by is None else names.select(by, "--by")
-        if len(groups) > 1 or any(pa.types.is_nested(schema.field(name).type) for name in groups):
+        kinds = [schema.field(name).type for name in groups]
+        if len(groups) > 1 or any(pa.types.is_nested(kind) or pa.types.is_interval(kind) for kind in kinds):
             raise InvalidInput(f"--by: expected one column of single values, got {some(groups)}")
         self.by = groups[0] if groups else None
         #: The columns of each input.

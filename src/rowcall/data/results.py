@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from rowcall.data.arrays import from_numpy, is_text
+from rowcall.data.arrays import decoded, from_numpy, is_text
 from rowcall.data.batch import Batch
 from rowcall.data.names import folded
 from rowcall.data.spelling import as_text
@@ -95,9 +95,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def _passed(batch: Batch, field: pa.Field) -> pa.Array:
-    column = batch.columns.column(field.name)
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+    column = decoded(batch.columns.column(field.name))
     if column.type == field.type:
         return column
     try:

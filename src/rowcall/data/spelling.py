@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.data.arrays import is_bytes, is_list, is_number, is_text
+from rowcall.data.arrays import decoded, is_bytes, is_list, is_number, is_text
 
 # A spreadsheet computes a cell that starts like this, quoted or not, unless it is only a signed number.
 _FORMULA = r"^(\s*[-=+@]|[\t\r])"
@@ -21,8 +21,8 @@ def as_text(column: pa.Array) -> pa.Array:
     if isinstance(column.type, pa.BaseExtensionType):
         return as_text(column.storage)
     if pa.types.is_dictionary(column.type):
-        return as_text(column.dictionary_decode())
-    if pa.types.is_nested(column.type):
+        return as_text(decoded(column))
+    if is_list(column.type) or pa.types.is_struct(column.type) or pa.types.is_map(column.type):
         return pc.if_else(column.is_valid(), as_json(column), None)
     if is_bytes(column.type) or pa.types.is_fixed_size_binary(column.type):
         return pa.array([None if v is None else base64.b64encode(v) for v in column.to_pylist()], pa.string())
@@ -35,7 +35,7 @@ def as_json(column: pa.Array) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
         return as_json(column.storage)
     if pa.types.is_dictionary(kind):
-        return as_json(column.dictionary_decode())
+        return as_json(decoded(column))
     if pa.types.is_map(kind):
         return as_json(column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if is_list(kind):
