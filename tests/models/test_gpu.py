@@ -11,6 +11,7 @@ from torch import nn
 
 import rowcall
 from rowcall import InvalidInput, ModelError
+from tests.graphs import save
 
 needs_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 needs_onnx = pytest.mark.skipif(
@@ -153,17 +154,15 @@ def test_an_onnx_file(digits, device):
 
 @needs_onnx
 def test_an_onnx_batch_that_does_not_fit_is_made_smaller(tmp_path):
-    from tests.graphs import save
-
     width = torch.cuda.get_device_properties(0).total_memory // 4 // 50 >> 15
     path = save(
-        tmp_path / "m.onnx",
-        f"""g (float[N, 1, 1] x) => (float[N, 1] y) {{
+        tmp_path,
+        f"""g (float[N, 1, 1] x) => (float[N, 1] y) <int64[1] last = {{-1}}> {{
             size = Constant<value_ints = [1, {width}, 32768]>()
             wide = Expand(x, size)
             inner = ReduceMax<keepdims = 0>(wide, last)
             y = ReduceMax(inner, last)
-        }}""".replace("{\n", "<int64[1] last = {-1}> {\n", 1),
+        }}""",
     )
     rows = IMAGES[:100, :1, :1, 0]
     with rowcall.Engine(rowcall.load(path, device="cuda"), workers=1, max_batch=100) as engine:

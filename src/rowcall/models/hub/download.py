@@ -10,6 +10,7 @@ from rowcall.errors import InvalidInput, ModelError, needs_extra
 
 with needs_extra("text", "A model from the hub"):
     import huggingface_hub as hub
+    from huggingface_hub.utils import tqdm
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:/(?P<file>[^@]*))?(?:@(?P<revision>.+))?")
 
@@ -56,6 +57,6 @@ class Repository:
             raise ModelError(f"cannot download {self._address}: {' '.join(str(error).split())}") from error
 
 
-class _Silent(hub.utils.tqdm):  # type: ignore[misc]
+class _Silent(tqdm):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
