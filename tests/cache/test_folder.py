@@ -114,6 +114,16 @@ def test_the_size_is_bounded_and_rows_in_use_stay(tmp_path):
     assert disk_size(tmp_path) <= MIB
 
 
+def test_a_small_folder_has_a_small_queue(tmp_path):
+    with rowcall.Engine(Spread(), cache=Cache(tmp_path, max_bytes=MIB // 2)) as engine:
+        ask(engine, 0, 1)
+        engine._dispatcher.flush()
+        with engine._dispatcher._shelves.store._folder._generations[0]._shared.writing:  # the disk hangs
+            for start in range(1, 20_000, 1000):
+                ask(engine, start, 1000)
+            assert engine.stats().cache_writes_dropped >= 10_000
+
+
 def test_memory_is_bounded_and_rows_in_use_stay():
     with rowcall.Engine(Spread(), cache=Cache(max_bytes=4 * MIB)) as engine:
         ask(engine, 0, 100)

@@ -187,7 +187,8 @@ class Folder:
         if turned:
             self._on_turn()
 
-    def _size(self) -> int:
+    @property
+    def size(self) -> int:
         return self._max_bytes or DEFAULT_SIZE
 
     def _most_size(self, generations: list[Generation]) -> int:
@@ -196,7 +197,7 @@ class Folder:
 
     def _newest(self) -> Generation:
         generations = self._current()
-        if not generations or self._most_size(generations) > self._size():
+        if not generations or self._most_size(generations) > self.size:
             self._turn(next(iter(generations), None))
             generations = self._generations
         if not generations:
@@ -210,8 +211,8 @@ class Folder:
             self._refresh()
             if self._generations and self._generations[0] is not full:
                 return
-            share = self._size() // GENERATIONS
-            room, number = self._size() - share, 0
+            share = self.size // GENERATIONS
+            room, number = self.size - share, 0
             for age, name in enumerate(generation_names(self.path)):
                 number, room = max(number, parse_name(name)[0]), room - _size_of(self.path / name)
                 if room < 0 or age >= GENERATIONS - 1:

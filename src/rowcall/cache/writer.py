@@ -49,7 +49,7 @@ class Writer:
     def keep(self, entries: dict[bytes, Entry], size: int) -> None:
         """Save entries that are in use from eviction, if there is room to."""
         with self._changed:
-            if self._size + size <= _MAX_QUEUED // 2:
+            if self._size + size <= self._most // 2:
                 self._enqueue(self._used, entries, size)
 
     def flush(self) -> None:
@@ -65,11 +65,16 @@ class Writer:
             self._changed.notify_all()
         self._thread.join(timeout)
 
+    @property
+    def _most(self) -> int:
+        """Rows weigh up to four times as much here as on disk. More would only evict those before them."""
+        return min(_MAX_QUEUED, 4 * self._folder.size)
+
     def _has_room(self, size: int) -> bool:
-        return not self._size or self._size + size <= _MAX_QUEUED
+        return not self._size or self._size + size <= self._most
 
     def _enqueue(self, queue: dict[bytes, Entry], entries: dict[bytes, Entry], size: int) -> None:
-        if not self._size or self._size + size > _MAX_QUEUED // 4:
+        if not self._size or self._size + size > self._most // 4:
             self._changed.notify_all()
         queue.update(entries)
         self._size += size
@@ -83,7 +88,7 @@ class Writer:
         with self._changed:
             self._changed.wait_for(lambda: self._size or self._closed)
             self._changed.wait_for(
-                lambda: self._size > _MAX_QUEUED // 4 or self._closed or self._awaited, _LINGER
+                lambda: self._size > self._most // 4 or self._closed or self._awaited, _LINGER
             )
             if not self._size:
                 return False
