@@ -21,7 +21,7 @@ from rowcall.engine.job_engine import JobEngine
 from tests.cache import worker
 from tests.cache.format_1 import ask_everything
 from tests.cache.worker import Spread, ask, session
-from tests.doubles import WAIT
+from tests.doubles import WAIT, Scaler, rows
 from tests.serving import Client, command, post, until
 from tests.test_command import run
 
@@ -115,13 +115,13 @@ def test_the_size_is_bounded_and_rows_in_use_stay(tmp_path):
 
 
 def test_a_small_folder_has_a_small_queue(tmp_path):
-    with rowcall.Engine(Spread(), cache=Cache(tmp_path, max_bytes=MIB // 2)) as engine:
-        ask(engine, 0, 1)
+    with rowcall.Engine(Scaler(), cache=Cache(tmp_path, max_bytes=MIB // 2, namespace="a")) as engine:
+        engine.predict(rows(0))
         engine._dispatcher.flush()
         with engine._dispatcher._shelves.store._folder._generations[0]._shared.writing:  # the disk hangs
-            for start in range(1, 20_000, 1000):
-                ask(engine, start, 1000)
-            assert engine.stats().cache_writes_dropped >= 10_000
+            for start in range(1, 500, 10):
+                engine.predict(rows(*range(start, start + 10), width=3000))  # 12 MB of results in all
+            assert engine.stats().cache_writes_dropped > 300
 
 
 def test_memory_is_bounded_and_rows_in_use_stay():

@@ -1,0 +1,51 @@
+"""A few seconds of the soak, and proof that its checks can fail."""
+
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.serving import post
+from tests.soak import actors, rounds
+from tests.soak.protocols import Refused, connect
+from tests.soak.server import started
+from tests.soak.versions import model_bytes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+def test_faults_together(tmp_path):
+    slack = rounds.SLACK | {"MiB": 100}  # one short round does not warm the heap
+    results = rounds.soak(tmp_path, rounds=2, seconds=1, seed=1, slack=slack)
+    assert results["processes"]["workers killed"] >= 1
+    for counts in results.values():
+        assert counts["answers checked"] > 100
+        assert counts["cache generations"] > 4  # so the oldest have been evicted
+
+
+def test_the_checks_notice_a_server_that_does_not_hold_up(tmp_path):
+    random = np.random.default_rng(0)
+    with started(tmp_path / "server", tmp_path / "cache") as server, ExitStack() as leaked:
+
+        def order(action):
+            with connect(server) as client:
+                assert client.ask(post(b"", path=f"/v2/repository/models/m/{action}")).status == 200
+
+        actors.ask(server, random)
+        warm = server.holdings()
+        for _ in range(3 * rounds.SLACK["descriptors"]):
+            leaked.enter_context(connect(server)).ask(post(b""))
+        with pytest.raises(AssertionError, match="it grew"):
+            rounds.check_flat(server, warm, patience=0)
+        for model, complaint in [
+            (model_bytes(0, flaw=1), "a wrong answer"),
+            (model_bytes(1), "in the time of"),
+        ]:
+            server.versions.write(model)
+            order("load")
+            with pytest.raises(AssertionError, match=complaint):
+                actors.ask(server, random)
+        order("unload")
+        with pytest.raises(Refused, match="503"):
+            actors.ask(server, random)
