@@ -1,7 +1,5 @@
 """The stages of a split folder, as one model."""
 
-import hashlib
-import json
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.models.contract import Model, Verdict, misaligned
+from rowcall.models.contract import Model, Verdict, fingerprint_of, misaligned
 from rowcall.models.independence import declared
 from rowcall.models.names import PLAN
 from rowcall.models.options import LoadOptions
@@ -49,9 +47,9 @@ class PipelineModel(Model):
             undo.pop_all()
         self._rows_known = verdict.row_for_row and verdict != "auto" and not verdict.declared
         self.classes = None if plan.model.classes is None else tuple(plan.model.classes)
-        self.fingerprint = hashlib.sha256(
-            json.dumps(["pipeline", [stage.fingerprint for stage in self.stages], options.outputs]).encode()
-        ).hexdigest()
+        self.fingerprint = fingerprint_of(
+            b"", "pipeline", [s.fingerprint for s in self.stages], options.outputs
+        )
         self._size = sum(stage.model._size or 0 for stage in self.stages) or None
         self._prepare()
 

@@ -1,6 +1,5 @@
 """plan.json: the stages, where each runs, and what is known of the whole model."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -12,7 +11,7 @@ from msgspec import Meta, Struct
 
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.contract import Model, Verdict
+from rowcall.models.contract import Model, Verdict, fingerprint_of
 from rowcall.models.independence import verdict_of
 from rowcall.models.names import PLAN
 from rowcall.tensors import Signature, TensorSpec, listed
@@ -43,7 +42,7 @@ class Stage(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
         """What its files have as a model of their own, on this kind of device."""
         names = [self.file, *sorted(self.sha256.keys() - {self.file})]
         digests = b"".join(bytes.fromhex(self.sha256[name]) for name in names)
-        return hashlib.sha256(digests + json.dumps(["onnx", kind, None]).encode()).hexdigest()
+        return fingerprint_of(digests, "onnx", kind, None)
 
 
 class Tensor(Struct, forbid_unknown_fields=True):
