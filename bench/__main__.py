@@ -3,13 +3,14 @@
 import sys
 from functools import partial
 
-from bench import WORK, cache, endurance, files, protocols, serving, spark
+from bench import WORK, cache, endurance, files, protocols, serving, spark, split
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
     "files": files.run,
     "spark": spark.run,
+    "split": split.run,
     "protocols": protocols.run,
     "overload": protocols.run_overload,
     "remote": protocols.run_remote,

@@ -117,6 +117,13 @@ def test_automatic_cuts_avoid(middle, allowed):
     assert first[1] in allowed.split()
 
 
+def test_inferred_types_are_not_forced_on_the_runtime():
+    """ONNX says that an old Dropout's mask is a float, and the runtime that it is a bool."""
+    proto = parse("g (float[N,4] x) => (float[N,4] y) { a, mask = Dropout(x) y = Sin(a) }")
+    proto.opset_import[0].version = 9
+    assert_stages_equal(cut(ir.from_proto(proto), 2), proto, X)
+
+
 def test_a_chain_of_3000_nodes_in_any_order():
     nodes = [f"t{n + 1} = Sin(t{n})" for n in range(3000)]
     proto = parse(f"g (float[N,4] t0) => (float[N,4] t3000) {{ {' '.join(reversed(nodes))} }}")

@@ -140,7 +140,7 @@ def test_minilm(stages, by, minilm, sentences, tmp_path):
 
 def test_quantised_minilm_stays_coupled_and_keeps_its_bits(minilm, sentences, tmp_path):
     path = minilm("onnx/model_quantized.onnx")
-    rowcall.split(path, to=tmp_path / "cut", stages=3)
+    rowcall.split("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx", to=tmp_path / "cut", stages=3)
     model = rowcall.load(tmp_path / "cut")
     assert (model.independence, model.independence.reason[:24]) == ("coupled", "24 DynamicQuantizeLinear")
     got, expected = model.run(sentences), reference(path, sentences)

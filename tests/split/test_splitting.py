@@ -66,19 +66,18 @@ def test_a_loaded_model_is_split_as_it_was_loaded(tmp_path):
     assert_same(split.run(X), model.run(X))
 
 
-@pytest.mark.parametrize("slow", ["MatMul(a, a)", "local.Square(a)"])
-def test_time_and_size_cut_in_different_places(slow, tmp_path):
-    """The first two products take all but a thousandth of the time, and the last two hold the weights."""
-    text = f"""g (float[N,384,384] x) => (float[N,384,1] y) {{ a = Identity(x) b = {slow} a2 = Identity(b)
-        c = {slow.replace("a)", "a2)").replace("(a,", "(a2,")} d = MatMul(c, v) e = MatMul(d, w) y = Neg(e) }}
-        <domain: "local", opset_import: ["": 18]> Square (p) => (q) {{ q = MatMul(p, p) }}"""
-    proto = with_functions(text.replace("y = Neg(e)", "y = MatMul(e, v2)"))
-    for name, shape in (("v", (384, 1)), ("w", (1, 8)), ("v2", (8, 1))):
+@pytest.mark.parametrize("product", ["MatMul", "local.Product"])
+def test_time_and_size_cut_in_different_places(product, tmp_path):
+    """The first two products take nearly all the time, and the others hold the weights."""
+    proto = with_functions(f"""g (float[N,384,384] x) => (float[N,384,1] y)
+        {{ b = {product}(x, x) c = {product}(b, b) d = MatMul(c, v) e = MatMul(d, w) y = MatMul(e, v2) }}
+        <domain: "local", opset_import: ["": 18]> Product (p, q) => (r) {{ r = MatMul(p, q) }}""")
+    for name, shape in (("v", (384, 1)), ("w", (1, 192)), ("v2", (192, 1))):
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, np.float32), name))
     path = save(tmp_path, proto)
     by_time, by_size = (rowcall.split(path, to=tmp_path / by, stages=2, by=by) for by in ("time", "size"))
-    assert by_time.stages[0].crossing in (("b",), ("a2",))
-    assert by_size.stages[0].crossing not in (("b",), ("a2",))
+    assert by_time.stages[0].crossing == ("b",)
+    assert by_size.stages[0].crossing == ("d",)
 
 
 def test_the_runtime_gives_the_types_that_onnx_cannot_infer(tmp_path):

@@ -113,8 +113,9 @@ def _stages(flow: Flow, groups: list[list[ir.Node]], shapes: Shapes) -> list[ir.
         outputs = list(dict.fromkeys([*leaving, *onward]))
         graph = _copy(flow.model.graph, inputs, outputs, nodes, [v for v in read if v.is_initializer()])
         for value, copy in zip((*inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True):
+            copy.type = copy.type or (shapes[value].type if value in shapes else None)
             if value in shapes and (value not in leaving or value in inputs or value.shape is None):
-                copy.shape = shapes[value]
+                copy.shape = shapes[value].shape
         graph.name = f"stage{stage}"
         mark_edges(graph)
         for value, marker in zip((*inputs, *outputs), filter(is_marker, graph), strict=True):

@@ -40,7 +40,7 @@ def penalties(flow: Flow, shapes: Shapes) -> NDArray[np.float64]:
     count = len(flow.steps) + 1
     plain, torn, rowless = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
     moving = {value: readers for value, readers in flow.readers.items() if _moves(flow, value)}
-    sizes = {value: _size(value, shapes.get(value)) for value in moving}
+    sizes = {value: _size(shapes[value]) for value in moving}
     usual = float(np.median([size for size in sizes.values() if size] or [1]))
     of_shapes = _shape_tensors(flow)
     for value, readers in moving.items():
@@ -49,9 +49,9 @@ def penalties(flow: Flow, shapes: Shapes) -> NDArray[np.float64]:
         start = flow.position.get(maker, -1) + 1
         alive = slice(start, flow.position[readers[-1]] + 1)
         plain[alive] += _TENSOR * (1 + math.log2(1 + (sizes[value] or usual) / usual))
-        if value.type is None:
+        if shapes[value].type is None:
             plain[alive] += _UNTYPED
-        elif start and not is_sendable(value):
+        elif start and not is_sendable(shapes[value].type):
             plain[alive] += _UNSENDABLE
         rowless[alive] |= value in of_shapes
         if maker.op_type in _PROLOGUES:
@@ -62,9 +62,9 @@ def penalties(flow: Flow, shapes: Shapes) -> NDArray[np.float64]:
     return plain + _AWKWARD * torn + _AWKWARD * rowless
 
 
-def is_sendable(value: ir.Value) -> bool:
+def is_sendable(kind: ir.TypeProtocol | None) -> bool:
     """Whether NumPy and the wire have a form for it."""
-    return isinstance(value.type, ir.TensorType) and value.dtype in _SENDABLE
+    return isinstance(kind, ir.TensorType) and kind.dtype in _SENDABLE
 
 
 def _moves(flow: Flow, value: ir.Value) -> bool:
@@ -88,8 +88,9 @@ def _shape_tensors(flow: Flow) -> set[ir.Value]:
     return found
 
 
-def _size(value: ir.Value, shape: ir.Shape | None) -> float | None:
-    if shape is None or value.dtype is None:
+def _size(tensor: ir.TypeAndShape) -> float | None:
+    if tensor.shape is None or tensor.type is None:
         return None
-    width = 8 if value.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED) else value.dtype.itemsize
-    return width * math.prod(n if isinstance(n, int) and n >= 0 else _FREE_AXIS for n in shape)
+    dtype = tensor.type.dtype
+    width = 8 if dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED) else dtype.itemsize
+    return width * math.prod(n if isinstance(n, int) and n >= 0 else _FREE_AXIS for n in tensor.shape)

@@ -8,16 +8,16 @@ import onnx_ir as ir
 from rowcall.graph.flow import Flow, ancestry
 from rowcall.graph.markers import is_marker, value_of
 
-Shapes = dict[ir.Value, ir.Shape | None]
+Shapes = dict[ir.Value, ir.TypeAndShape]
 
 _SMALL = 1024  # bytes: inference reads the values of shapes and axes, never of real weights
 _RANKED_RESHAPE = 14  # the first opset in which inference finds the rank that Reshape gives
 
 
 def infer(flow: Flow) -> Shapes:
-    """Fills in the values' missing types, and returns their shapes.
+    """The type and shape of each value, for a stage's edges only: the runtime does not always agree.
 
-    These follow from the inputs alone. Exporters often leave their example's sizes on inner tensors, and
+    The shapes follow from the inputs alone. Exporters often leave their example's sizes on inner tensors, and
     the runtime, which overlooks them there, would enforce them on a stage's input.
     """
     nodes = [node for node in ancestry(flow.exports, flow.sources) if not is_marker(node)]
@@ -29,15 +29,19 @@ def infer(flow: Flow) -> Shapes:
             newer = _inferred(onnx.version_converter.convert_version(proto, _RANKED_RESHAPE))
             found = newer | {name: kind for name, kind in found.items() if kind.tensor_type.HasField("shape")}
 
-    shapes: Shapes = {value_of(node): value_of(node).shape for node in flow.declares}
-    named = {axis for shape in shapes.values() for axis in shape or ()}
+    fed = [value_of(node) for node in flow.declares]
+    shapes = {value: ir.TypeAndShape(value.type, value.shape) for value in fed}
+    named = {axis for value in fed for axis in value.shape or ()}
     for value in (value for node in nodes for value in node.outputs):
-        kind = found.get(value.name or "", onnx.TypeProto())
-        value.type = value.type or ir.serde.deserialize_type_proto_for_type(kind)
-        if (shape := ir.serde.deserialize_type_proto_for_shape(kind)) is not None:
-            shapes[value] = ir.Shape([n if isinstance(n, int) or n in named else None for n in shape])
-        else:
-            shapes[value] = None if value.shape is None else ir.Shape([None] * len(value.shape))
+        kind, shape = value.type, None
+        with suppress(KeyError, ir.serde.SerdeError):  # onnx_ir has no form for a map
+            kind = kind or ir.serde.deserialize_type_proto_for_type(found[value.name or ""])
+            shape = ir.serde.deserialize_type_proto_for_shape(found[value.name or ""])
+        if shape is not None:
+            shape = ir.Shape([n if isinstance(n, int) or n in named else None for n in shape])
+        elif value.shape is not None:
+            shape = ir.Shape([None] * len(value.shape))
+        shapes[value] = ir.TypeAndShape(kind, shape)
     return shapes
 
 

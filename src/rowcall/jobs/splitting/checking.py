@@ -12,7 +12,7 @@ from rowcall.models.contract import misaligned
 from rowcall.models.independence import from_inputs
 from rowcall.models.pipeline import PipelineModel
 from rowcall.models.pipeline.stages import LoadedStage
-from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.tensors import Array, Tensors, row_count
 
 # A cut changes which nodes the runtime fuses, and so how it rounds. Shares of an output's largest value.
 _TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
@@ -30,9 +30,8 @@ class Trial:
 
 
 def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
-    facts = original.facts
-    flows = [take_rows(s, slice(1)) if facts.row_by_row else dict(s) for s in original.samples]
-    independent = facts.independence == "independent"
+    flows = original.batches()
+    independent = original.facts.independence == "independent"
     counts = [row_count(flow) for flow in flows] if independent else []
     trials = []
     for stage in pipeline.stages:

@@ -76,7 +76,7 @@ def split(
         for stage, device in zip(written, devices, strict=True):
             stage.device = str(device)
         plans.write(plan, folder)
-        report = SplitReport.of(plan, folder, trials, gap, original.samples[-1])
+        report = SplitReport.of(plan, folder, trials, gap, original.batches()[-1])
         (folder / destination.DRAWING).write_bytes(draw(report))
     return report
 
@@ -88,7 +88,7 @@ def _settle_types(parts: Sequence[ir.Model], original: Original) -> None:
         types = original.types_of([value.name or "" for value in untyped])
         for value in untyped:
             value.type = ir.TensorType(types[value.name or ""])
-    if unfit := {value.name: value.type for value in edges if not is_sendable(value)}:
+    if unfit := {value.name: value.type for value in edges if not is_sendable(value.type)}:
         raise InvalidInput(
             f"{listed(unfit)} would cross between stages, but only tensors of NumPy's types can, and not "
             f"{next(iter(unfit.values()))}: choose other cuts"

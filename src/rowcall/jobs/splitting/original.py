@@ -23,9 +23,11 @@ from rowcall.models.contract import title_of
 from rowcall.models.independence import verdict_of
 from rowcall.models.loading import open_model
 from rowcall.models.made_up_rows import made_up_rows
+from rowcall.models.names import HUB
 from rowcall.models.onnx_model import OnnxModel
 from rowcall.models.options import LoadOptions
 from rowcall.models.pipeline.plan import Whole
+from rowcall.models.source import Source
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
 
 _PROFILED_RUNS = 5
@@ -41,6 +43,8 @@ class Original:
             if options["independence"] == "auto" and verdict_of(model).declared:
                 options["independence"] = str(model.independence)
             whole: Model = OnnxModel(model._source, LoadOptions.of(**options))  # type: ignore[arg-type]
+        elif isinstance(model, str) and model.startswith(HUB):
+            whole = OnnxModel(_downloaded(model), LoadOptions.of(**options))  # type: ignore[arg-type]
         else:
             whole = open_model(model, **options)  # type: ignore[arg-type]
         if not isinstance(whole, OnnxModel):
@@ -58,12 +62,16 @@ class Original:
             self.answers = [call(whole, sample) for sample in self.samples]
         host.release_memory()
 
+    def batches(self) -> list[Tensors]:
+        """The samples as the graph gets them."""
+        return [take_rows(s, slice(1)) if self.facts.row_by_row else dict(s) for s in self.samples]
+
     def graph(self) -> ir.Model:
         """As it is run. External weights stay in their files, and are copied from there to their stage's."""
         proto = self._read().proto
         if proto.graph.sparse_initializer:
             raise InvalidInput(f"{self.path} has sparse weights, which cannot be split: make them dense")
-        model = ir.serde.deserialize_model(proto)
+        model = _in_ir(proto, self.path)
         for value in model.graph.initializers.values():
             if isinstance(tensor := value.const_value, ir.ExternalTensor):
                 # onnx_ir follows no link out of a folder, and the Hugging Face cache is made of those.
@@ -107,13 +115,12 @@ class Original:
             options.add_external_initializers_from_files_in_memory(
                 list(file.weights), buffers, list(map(len, buffers))
             )
-        sample = take_rows(self.samples[-1], slice(1)) if self.facts.row_by_row else self.samples[-1]
         try:
             session = onnxruntime.InferenceSession(
                 file.proto.SerializeToString(), options, ["CPUExecutionProvider"]
             )
             for _ in range(_PROFILED_RUNS):
-                session.run(None, sample)
+                session.run(None, self.batches()[-1])
         except Exception as error:
             raise ModelError(f"cannot time the nodes of {self.path}: {error}") from error
 
@@ -142,8 +149,9 @@ class Original:
 
 def _unmarked(model: object, scratch: Path) -> tuple[object, dict[str, Device]]:
     """What `load` can take, and the devices of its edges."""
-    if isinstance(model, str | os.PathLike) and _is_marked(Path(model).expanduser()):
-        model = ir.load(Path(model).expanduser(), format="protobuf")
+    if isinstance(model, str | os.PathLike) and (proto := _marked(path := Path(model).expanduser())):
+        model = _in_ir(proto, path)
+        ir.external_data.set_base_dir(model.graph, path.parent)
     if not isinstance(model, ir.Model):
         return model, {}
     devices, copy = placement(model), model.clone()
@@ -154,12 +162,32 @@ def _unmarked(model: object, scratch: Path) -> tuple[object, dict[str, Device]]:
     return scratch / "model.onnx", devices
 
 
-def _is_marked(path: Path) -> bool:
+def _downloaded(address: str) -> Source:
+    """The graph alone, where `load` would put the repository's tokenizer before it."""
+    from rowcall.models.hub.download import Repository
+
+    hub = Repository(address)
+    if not (hub.file or "").lower().endswith(".onnx"):
+        raise InvalidInput(f"expected an ONNX file, as in hf://owner/repo/onnx/model.onnx, got {address}")
+    return Source(hub.folder / str(hub.file), fetch=hub.fetch)
+
+
+def _in_ir(proto: onnx.ModelProto, path: Path) -> ir.Model:
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InvalidInput(f"{path} cannot be split, since onnx_ir cannot read it: {cause}") from None
+
+
+def _marked(path: Path) -> onnx.ModelProto | None:
     with suppress(OSError, DecodeError):  # `load` will say what is wrong with it
         if path.suffix.lower() == ".onnx":
-            opsets = onnx.load_model_from_string(path.read_bytes()).opset_import
-            return any(opset.domain == DOMAIN for opset in opsets)
-    return False
+            proto = onnx.load_model_from_string(path.read_bytes())
+            return proto if any(opset.domain == DOMAIN for opset in proto.opset_import) else None
+    return None
 
 
 def _made_up(model: OnnxModel) -> list[Tensors]:

@@ -6,16 +6,15 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rowcall.errors import InvalidInput
-from rowcall.models.contract import Model, Verdict, fingerprint_of, misaligned
+from rowcall.models.contract import Model, Verdict, fingerprint_of
 from rowcall.models.independence import declared
 from rowcall.models.names import PLAN
 from rowcall.models.options import LoadOptions
 from rowcall.models.pipeline import plan as plans
 from rowcall.models.pipeline.stages import LoadedStage, devices_of, open_stage
-from rowcall.tensors import Signature, Tensors, join_rows, listed, row_count, take_rows
+from rowcall.models.row_by_row import run_each, run_none
+from rowcall.tensors import Signature, Tensors, listed, row_count
 
 
 class PipelineModel(Model):
@@ -55,14 +54,9 @@ class PipelineModel(Model):
 
     def run(self, inputs: Tensors) -> Tensors:
         if self._row_by_row and (rows := row_count(inputs)) > 1:
-            return self._run_each(inputs, rows)
+            return run_each(self.run, inputs, rows)
         if self._rows_known and not any(map(len, inputs.values())):
-            # Many kernels refuse an empty batch. One blank row shows the outputs' shapes instead.
-            blank = {
-                name: np.full((1, *array.shape[1:]), "" if array.dtype.hasobject else 0, array.dtype)
-                for name, array in inputs.items()
-            }
-            return take_rows(self.run(blank), slice(0))
+            return run_none(self.run, inputs)
         tensors = dict(self.signature.check(inputs))
         for stage, kept in zip(self.stages, self._kept, strict=True):
             with self._turns[stage.device]:
@@ -113,15 +107,6 @@ class PipelineModel(Model):
         if found == "coupled":
             return Verdict(found, found.reason, found.random)
         return declared("auto", self.signature)
-
-    def _run_each(self, inputs: Tensors, rows: int) -> Tensors:
-        answers = [self.run(take_rows(inputs, slice(row, row + 1))) for row in range(rows)]
-        if problem := next(filter(None, (misaligned(answer, 1) for answer in answers)), None):
-            raise InvalidInput(f"the model takes one row at a time, since its {problem}; got {rows} rows")
-        try:
-            return join_rows(answers)
-        except ValueError:
-            raise InvalidInput("these rows' outputs differ in shape: send one row at a time") from None
 
 
 def _needed(plan: plans.Plan, outputs: Sequence[str]) -> list[plans.Stage]:
