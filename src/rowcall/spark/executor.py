@@ -46,7 +46,9 @@ def _engine(key: str, cache: Cache | None, model: Broadcast) -> JobEngine:
             loaded = pickle.loads(model.value)
         except ImportError as error:
             raise ModelError(f"the model needs {error.name} on the executors: install it there") from None
-        vars(model).pop("_value", None)  # a second copy of the weights; Spark reads it again if asked
+        # A second copy of the weights. Spark reads it again if asked, but an encrypted one has no file.
+        if hasattr(model, "_path"):
+            del model._value
         host.release_memory()
         _resident[wanted] = JobEngine(loaded, workers=cores, cache=cache)
     return _resident[wanted]

@@ -13,7 +13,7 @@ from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
 from rowcall.data.names import some
-from rowcall.errors import BadData
+from rowcall.errors import BadData, InvalidInput
 
 DATA = "the data"  # what the local jobs call a table
 _SPARSE = 0  # the `type` of a pyspark.ml vector
@@ -32,18 +32,17 @@ def schema_of(frame: DataFrame) -> pa.Schema:
         repeated = sorted({name for name in frame.columns if frame.columns.count(name) > 1})
         raise BadData(f"more than one column is called {some(repeated)}; rename all but one")
     vectors = _vectors(frame)
-    return pa.schema(
-        (field.name, pa.list_(pa.float64()) if field.name in vectors else _arrow_type(field.dataType))
-        for field in frame.schema
-    )
+    kinds = {field.name: _arrow_type(field.dataType) for field in frame.schema}
+    kinds |= dict.fromkeys(vectors, pa.list_(pa.float64()))
+    # A type that Arrow lacks is no reason to refuse a DataFrame whose job does not use it.
+    return pa.schema((name, pa.binary() if kind is None else kind) for name, kind in kinds.items())
 
 
-def _arrow_type(kind: DataType) -> pa.DataType:
-    """A type that Arrow lacks is no reason to refuse a DataFrame whose job does not use it."""
+def _arrow_type(kind: DataType) -> pa.DataType | None:
     try:
         return to_arrow_type(kind, timezone="UTC")
     except TypeError:
-        return pa.binary()
+        return None
 
 
 def spark_type(kind: pa.DataType) -> pa.DataType:
@@ -65,6 +64,10 @@ class Selection:
 
     @classmethod
     def of(cls, frame: DataFrame, names: Sequence[str], fed: Iterable[str]) -> tuple["Selection", DataFrame]:
+        if stuck := [name for name in names if _arrow_type(frame.schema[name].dataType) is None]:
+            raise InvalidInput(
+                f"Spark cannot hand {some(stuck)} to Python: cast it, or leave it out with keep="
+            )
         own = dict(zip(frame.columns, numbered(len(frame.columns)), strict=True))
         narrowed = frame.toDF(*own.values()).selectExpr(*(own[name] for name in names))
         return cls(names, sorted(_vectors(frame).intersection(fed))), narrowed
