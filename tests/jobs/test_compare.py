@@ -1,4 +1,7 @@
+import os
+
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from scipy.stats import binomtest
 
@@ -43,3 +46,19 @@ def test_rows_stay_paired_when_the_models_fail_on_different_ones():
 def test_an_input_that_neither_model_has(digits):
     with pytest.raises(rowcall.InvalidInput, match="neither model has the input 'image', only 'X'"):
         rowcall.compare(digits.path, digits.path, digits.csv, inputs={"image": "pixel*"})
+
+
+def test_each_job_can_run_its_model_in_other_processes(tmp_path):
+    def elsewhere(x, home=os.getpid()):  # noqa: B008
+        if os.getpid() != home and (x == 2).any():
+            os._exit(1)
+        return np.full(len(x), float(os.getpid() != home))
+
+    model, data = model_of(elsewhere, takes=(None,), independence="independent"), {"x": [0.0], "l": [1.0]}
+    rows, out = {"x": [0.0, 2.0]}, tmp_path / "out.parquet"
+    assert rowcall.predict(model, rows, to=out, on_error="keep", processes=True) == (2, 1)
+    assert pq.read_table(out)["y"].to_pylist() == [1, None]
+    options = {"label": "l", "metrics": ["mae"], "processes": True}
+    assert rowcall.evaluate(model, data, **options)["mae"] == 0
+    report = rowcall.compare(model, model, data, **options)
+    assert report.a["mae"] == report.b["mae"] == 0

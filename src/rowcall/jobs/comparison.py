@@ -33,6 +33,7 @@ def compare(
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Inputs = None,
     on_error: str = "stop",
+    processes: bool = False,
     output_b: str | None = None,
     tolerance: float = 1e-4,
     progress: Callable[[int, float], object] | None = None,
@@ -44,7 +45,10 @@ def compare(
     """
     options, reading = sorted_out(metrics, settings)
     dataset = DataSet(data, **reading)
-    with JobEngine(model_a) as engine_a, JobEngine(model_b) as engine_b:
+    with (
+        JobEngine(model_a, processes=processes) as engine_a,
+        JobEngine(model_b, processes=processes) as engine_b,
+    ):
         a, b = Scorer(engine_a, on_error), Scorer(engine_b, on_error)
         comparison = Comparison(
             a.signature.outputs,

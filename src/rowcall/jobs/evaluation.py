@@ -32,6 +32,7 @@ def evaluate(
     inputs: Mapping[str, Selector] | Selector | None = None,
     by: str | None = None,
     cache: object = None,
+    processes: bool = False,
     uneven: str = "relocate",
     on_error: str = "stop",
     report: str | os.PathLike[str] | None = None,
@@ -43,12 +44,13 @@ def evaluate(
     A list is several data sets, each reported beside the total; `uneven` "stop_everyone" or "reset" gives
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
     `progress` is called with the rows and the fraction done. `settings` say how to judge (`output`, `task`,
-    `classes`, `scores`, `positive`, `threshold`) and how to read the files.
+    `classes`, `scores`, `positive`, `threshold`) and how to read the files. `processes` runs the model
+    in worker processes.
     """
     options, reading = sorted_out(metrics, settings)
     page = page_path(report)
     datasets = open_datasets(data, reading)
-    with JobEngine(model, cache=cache) as engine:
+    with JobEngine(model, processes=processes, cache=cache) as engine:
         scorer = Scorer(engine, on_error)
         evaluation = Evaluation(scorer.signature.outputs, scorer.classes, options, page=page is not None)
         maps = column_maps({d.name: d.schema for d in datasets}, scorer, inputs, label, by, options)

@@ -42,6 +42,7 @@ def predict(
     keep: Selector | None = None,
     on_error: str = "stop",
     cache: object = None,
+    processes: bool = False,
     top_k: int | None = None,
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
@@ -53,9 +54,10 @@ def predict(
     `inputs` maps an input to its columns, `label` is a column that must not feed the model, and `keep`
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
+    `processes` runs the model in worker processes.
     """
     dataset = DataSet(data, **reading)
-    with JobEngine(model, cache=cache) as engine:
+    with JobEngine(model, processes=processes, cache=cache) as engine:
         scorer = Scorer(engine, on_error)
         plan = Plan(scorer, dataset.schema, inputs, label, keep, top_k, output, classes)
         with closing(iter(dataset.batches(plan.columns.columns))) as batches:
