@@ -36,6 +36,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
+from threadpoolctl import threadpool_limits
 
 import rowcall
 from rowcall import InvalidInput, ModelError, Signature, TensorSpec
@@ -57,6 +58,13 @@ def forest(**options):
 def encoded(*columns, last=None):
     encoder = OneHotEncoder(handle_unknown="ignore")
     return make_pipeline(make_column_transformer((encoder, list(columns))), last or LogisticRegression())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On tables this small, OpenMP's threads only wait for each other."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -340,3 +348,14 @@ def test_no_other_column_stands_in_for_a_named_one(tmp_path):
         rowcall.predict(estimator, WHOLE[["bill_depth_mm"]], to=tmp_path / "out.csv")
     with pytest.raises(InvalidInput, match="lacks 'body_mass_g'"):
         answers(estimator, WHOLE[["bill_depth_mm"]])
+    rows = WHOLE[SIZES]
+    outputs = answers(estimator.fit(rows, WHOLE["year"]), rows[SIZES[::-1]], example=rows.to_numpy()[:2])
+    np.testing.assert_allclose(outputs["prediction"], estimator.predict(rows))
+
+
+def test_float_labels_beside_one_decision_score_are_judged():
+    estimator = LinearSVC().fit(NUMBERS, truth := (WHOLE["sex"] == "male") * 1.0)
+    report = rowcall.evaluate(estimator, {"X": NUMBERS, "truth": truth}, label="truth")
+    assert report["accuracy"] == estimator.score(NUMBERS, truth)
+    margins = estimator.decision_function(NUMBERS)
+    assert report["roc_auc"] == pytest.approx(metrics.roc_auc_score(truth, margins), abs=1e-3)

@@ -64,6 +64,7 @@ class Task:
         if known and not answers and any(isinstance(name, float) for name in known.names):
             # Trained on float labels, a classifier answers in floats. A lone output of two classes scores.
             answers = [s for s in specs if width_of(s) == 1 and (len(specs) > 1 or len(known) > 2)]
+            answers = [s for s in answers if s.name == "label"] or answers
         scores = [s for s in specs if s not in answers and not s.is_string]
         if known and len(scores) > 1:
             scores = [s for s in scores if max(width_of(s), 2) == len(known)] or scores

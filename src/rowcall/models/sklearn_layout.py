@@ -60,17 +60,19 @@ def layout_of(estimator: Any, signature: Signature | None, example: Any) -> Layo
         told = [NUMBER if column == UNUSED else column for column in told]  # they hold the others' places
 
     declared = signature is not None
+    if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
+        raise InvalidInput(f"signature: expected an input for each of {listed(names)}, got one matrix")
     used = {
         name: _typed(name, column, given.get(name), declared)
         for name, column in zip(names, told, strict=True)
-        if column != UNUSED or (name in given and (declared or matrix))
+        if column != UNUSED or (name in given and (declared or (matrix and form == "matrix")))
     }
     if declared and (odd := given.keys() ^ used.keys()):
         raise InvalidInput(f"signature: expected the inputs {listed(used)}; see {listed(sorted(odd))}")
     if unknown := [name for name, typed in used.items() if typed.column.kind == "unknown"]:
         raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: {_SETTLE}")
     alike = len(used) == width and len({np.dtype(typed.dtype) for typed in used.values()}) == 1
-    packed = matrix or ("X" if form == "matrix" and not named else None)
+    packed = (matrix or "X") if form == "matrix" and not named else None
     return Layout(form, names, used, packed if alike else None)
 
 

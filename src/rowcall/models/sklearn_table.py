@@ -28,7 +28,7 @@ class Table:
         self._is_block = numbers and alike and not self._restored and self._form != "flat"
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
-        by_name = self._form == "frame" and not self._packed
+        by_name = self._form == "frame"
         self.specs = [spec._holding(Cells(by_name, categories=self._categories(spec))) for spec in specs]
 
     def __repr__(self) -> str:
