@@ -89,8 +89,8 @@ def _shape_tensors(flow: Flow) -> set[ir.Value]:
 
 
 def _size(tensor: ir.TypeAndShape) -> float | None:
-    if tensor.shape is None or tensor.type is None:
+    dtype = None if tensor.type is None else tensor.type.dtype
+    if tensor.shape is None or dtype is None:
         return None
-    dtype = tensor.type.dtype
     width = 8 if dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED) else dtype.itemsize
     return width * math.prod(n if isinstance(n, int) and n >= 0 else _FREE_AXIS for n in tensor.shape)
