@@ -152,12 +152,12 @@ def test_what_cannot_be_loaded_says_why(folder, digits):
 
 
 def test_the_command_writes_embeddings_beside_the_text(model, tmp_path):
-    (tmp_path / "reviews.csv").write_text('stars,review\n5,"Good, really"\n1,007\n')
+    (tmp_path / "reviews.csv").write_text('stars,review\n5,"Good, really"\n1,007\n2,Bad\n')
     done = run("predict", ONNX, tmp_path / "reviews.csv", "-o", tmp_path / "out.parquet")
     assert done.returncode == 0, done.stderr
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert list(table) == ["stars", "review", "embedding"]
-    np.testing.assert_allclose(table["embedding"], embed(model, ["Good, really", "007"]), atol=1e-6)
+    np.testing.assert_allclose(table["embedding"], embed(model, ["Good, really", "007", "Bad"]), atol=1e-6)
 
 
 def test_the_openai_client(reference, digits):

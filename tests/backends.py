@@ -1,0 +1,115 @@
+"""One model of each kind, with rows and its own library's answers, for the tests that all must pass."""
+
+import shutil
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from huggingface_hub import hf_hub_download
+
+import rowcall
+from tests import graphs
+
+ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
+TEXTS = np.array([f"Row {n} is {'very ' * (n % 9)}good." for n in range(40)], object)
+
+
+@dataclass
+class Case:
+    source: object
+    rows: np.ndarray
+    output: str
+    expected: np.ndarray
+    options: dict = field(default_factory=dict)  # the engine's and the jobs'
+
+    @property
+    def table(self):
+        return pa.table({"id": range(40), "column": list(self.rows)})
+
+    def check(self, values, rows=slice(None)):
+        np.testing.assert_allclose(np.array(values), self.expected[rows], atol=1e-5)
+
+
+def _network(seed):
+    import torch
+
+    torch.manual_seed(seed)
+    module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+    return module, module(torch.tensor(ROWS)).detach().numpy()
+
+
+def module(folder, seed):
+    network, expected = _network(seed)
+    return Case(network, ROWS, "output", expected)
+
+
+def program(folder, seed):
+    import torch
+
+    network, expected = _network(seed)
+    exported = torch.export.export(
+        network, (torch.tensor(ROWS),), dynamic_shapes=[{0: torch.export.Dim("n")}]
+    )
+    torch.export.save(exported, folder / "m.pt2")
+    return Case(folder / "m.pt2", ROWS, "output", expected)
+
+
+def classifier(folder, seed):
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    network = transformers.BertForSequenceClassification(
+        transformers.BertConfig(initializer_range=1.0, **sizes)
+    )
+    network.eval().save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        list(TEXTS), padding=True, return_tensors="pt"
+    )
+    return Case(folder, TEXTS, "scores", network(**tokens).logits.softmax(1).detach().numpy())
+
+
+def embedder(folder, seed):
+    import tokenizers
+
+    repository, expected = "Xenova/all-MiniLM-L6-v2", []
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    tokenizer.enable_padding()
+    encodings = tokenizer.encode_batch(list(TEXTS))
+    ids, mask = (np.array([getattr(e, name) for e in encodings]) for name in ("ids", "attention_mask"))
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+    states = graphs.reference(hf_hub_download(repository, "onnx/model.onnx"), inputs)["last_hidden_state"]
+    expected = states[:, 0] if seed else (states * mask[..., None]).sum(1)
+    source = rowcall.load(f"hf://{repository}", pooling="cls") if seed else f"hf://{repository}"
+    return Case(source, TEXTS, "embedding", expected / np.linalg.norm(expected, axis=1, keepdims=True))
+
+
+def estimator(folder, seed):
+    import skops.io
+    from sklearn.linear_model import LogisticRegression
+
+    fitted = LogisticRegression().fit(ROWS, ROWS[:, seed] > 0)
+    skops.io.dump(fitted, folder / "m.skops")
+    return Case(folder / "m.skops", ROWS, "probabilities", fitted.predict_proba(ROWS))
+
+
+def function(folder, seed):
+    (folder / "m.py").write_text(f"def f(x):\n    return x * {seed + 2}\nf.example = [[1.0] * 4] * 2\n")
+    return Case(f"{folder / 'm.py'}:f", ROWS, "output", ROWS * (seed + 2), {"processes": True})
+
+
+def pipeline(folder, seed):
+    text = f"""g (float[N,4] x) => (float[N,4] y) <float k = {{{seed + 2}}}> {{
+        a = Tanh(x)
+        b = Mul(a, k)
+        y = Add(b, x)
+    }}"""
+    path = graphs.save(folder, text)
+    rowcall.split(path, to=folder / "split", at=["a"])
+    return Case(folder / "split", ROWS, "y", graphs.reference(path, {"x": ROWS})["y"])
+
+
+KINDS = [module, program, classifier, embedder, estimator, function, pipeline]
