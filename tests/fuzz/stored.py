@@ -16,6 +16,7 @@ from rowcall.cache.entries import assemble, entries_of, keys_of, unpack
 from rowcall.cache.environment import Damaged
 from rowcall.cache.generation import Generation, is_intact, new_name, seal
 from rowcall.data.dataset import DataSet
+from rowcall.data.layout import Dialect, find_layout
 from rowcall.data.mapping import ColumnMap
 from rowcall.data.numerals import Mark, parse_cell, parse_column
 from rowcall.tensors import take_rows
@@ -99,6 +100,14 @@ def csv_file(data):
     if (numbers := _rows_of(data, "rows.csv")) and b'"' not in data:
         filled = {n for n, line in enumerate(data.splitlines(), 1) if any(map(line.count, b"0123456789"))}
         assert {n for n in filled if n > numbers[0]} <= set(numbers)
+
+
+def csv_layout(data):
+    """The sniffing alone, which runs many times as often as whole files can."""
+    for dialect in (Dialect(), Dialect(header_row=len(data) % 4, quotes=False)):
+        with suppress(InvalidInput):
+            layout = find_layout(data.decode(errors="ignore"), dialect, "rows.csv")
+            assert len(layout.schema) <= layout.width
 
 
 def csv_files():

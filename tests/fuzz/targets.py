@@ -14,6 +14,7 @@ TARGETS = {
         (streams.http_stream, streams.http_streams),
         (stored.cache_entry, stored.cache_entries),
         (stored.cache_header, stored.cache_headers),
+        (stored.csv_layout, stored.csv_files),
         (stored.csv_file, stored.csv_files),
         (stored.jsonl_file, stored.jsonl_files),
         (stored.numeral, stored.numerals),

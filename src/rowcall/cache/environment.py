@@ -1,11 +1,15 @@
 """Opening an LMDB file without being killed by it: once in a process, header checked, and safe to fork."""
 
+import fcntl
 import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import lmdb
 
@@ -33,9 +37,27 @@ class Environment:
     """A transaction is made under `reading` or `writing`, so that a fork can wait for it to end."""
 
     handle: lmdb.Environment
+    file: BinaryIO
+    writable: bool
     users: int = 0
     reading: threading.Lock = field(default_factory=threading.Lock)
     writing: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def flocked(self, how: int) -> Iterator[None]:
+        """Keeps writers apart from processes that may only read.
+
+        Those cannot enter LMDB's table of readers, so a writer would reuse the pages under them.
+        """
+        fcntl.flock(self.file, how)
+        try:
+            yield
+        finally:
+            fcntl.flock(self.file, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        self.handle.close()
+        self.file.close()
 
 
 _open: dict[Path, Environment] = {}
@@ -47,7 +69,9 @@ _left_by_fork: list[Environment] = []
 def acquire(user: object, path: Path, capacity: int, *, writable: bool, new: bool) -> Environment:
     """The file's one environment in this process, open for as long as some `user` lives."""
     with _opening:
-        environment = _open.get(path) or Environment(_opened(path, capacity, writable, new))
+        environment = _open.get(path) or Environment(
+            _opened(path, capacity, writable, new), path.open("rb", buffering=0), writable
+        )
         environment.users += 1
         _open[path] = environment
     weakref.finalize(user, _release, path, environment).atexit = False
@@ -59,7 +83,7 @@ def _release(path: Path, environment: Environment) -> None:
         environment.users -= 1
         if not environment.users and _open.get(path) is environment:
             del _open[path]
-            environment.handle.close()
+            environment.close()
 
 
 def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Environment:
@@ -83,6 +107,8 @@ def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Enviro
             mode=0o666,
             lib_version=0,
         )
+    except lmdb.LockError:  # LMDB tells processes apart by their ids
+        raise lmdb.LockError("a process with the same id has it open, perhaps in another container") from None
     except DAMAGE as error:
         raise Damaged(f"its header is bad ({str(error).rpartition(': ')[2]})") from None
 
@@ -128,7 +154,7 @@ def _in_child() -> None:
         if environment.reading.locked() or environment.writing.locked():
             _left_by_fork.append(environment)  # closing would wait for a thread that is not here
         else:
-            environment.handle.close()
+            environment.close()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

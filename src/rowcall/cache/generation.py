@@ -1,9 +1,12 @@
 """One LMDB file of the cache. It only grows, and is evicted whole: nothing fragments, so nothing slows."""
 
+import fcntl
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 from zlib import crc32
 
 import lmdb.verify
@@ -51,8 +54,10 @@ class Generation:
 
     def get(self, keys: Sequence[bytes]) -> tuple[dict[bytes, Entry], int, int]:
         """The intact entries among `keys`, their size, and the number of damaged ones."""
-        with self._shared.reading, self._env.begin() as transaction:
-            pairs = transaction.cursor().getmulti(keys)
+        try:
+            pairs = self._look_up(keys, fcntl.LOCK_NB, values=True)
+        except BlockingIOError:  # a lookup never waits for a writer
+            pairs = []
         if not pairs:
             return {}, 0, 0
         found, records = zip(*pairs, strict=True)
@@ -66,12 +71,11 @@ class Generation:
         return dict(zip(found, map(tuple, unpack(data)[::2]), strict=True)), len(data), damaged
 
     def holds(self, keys: Sequence[bytes]) -> list[bytes]:
-        with self._shared.reading, self._env.begin() as transaction:
-            return list(transaction.cursor().getmulti(keys, values=False))
+        return list(self._look_up(keys, 0, values=False))
 
     def put(self, records: Iterable[tuple[bytes, bytes]]) -> None:
         """All of them or none. Raises `lmdb.MapFullError` at its capacity."""
-        with self._shared.writing:
+        with self._shared.writing, self._shared.flocked(fcntl.LOCK_EX):
             self._env.reader_check()  # a killed reader would keep old pages from being used again
             with self._env.begin(write=True) as transaction:
                 transaction.cursor().putmulti(records)
@@ -89,3 +93,9 @@ class Generation:
                 return [str(error)]
             finally:
                 transaction.abort()
+
+    def _look_up(self, keys: Sequence[bytes], flags: int, *, values: bool) -> Any:
+        shared = self._shared
+        apart = nullcontext() if shared.writable else shared.flocked(fcntl.LOCK_SH | flags)
+        with shared.reading, apart, self._env.begin() as transaction:
+            return transaction.cursor().getmulti(keys, values=values)  # type: ignore[call-overload]
