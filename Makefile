@@ -1,25 +1,45 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := install --quiet --no-compile
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test bench constraints
+.PHONY: demo test lint wheel-check install-check soak fuzz bench constraints
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev .venv/kserve/.done
+# The installs mostly wait for the disk and the network, so they run side by side.
+test:
+	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest
+
+wheel-check:
+	$(PYTHON) -m tests.install wheel
+
+# `make install-check PYTHONS="python3.11 python3.13"` tries each.
+install-check:
+	$(PYTHON) -m tests.install wheel $(PYTHONS)
+	$(PYTHON) -m tests.install git $(PYTHONS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak
+
+fuzz: .venv/.dev
+	$(BIN)/pip $(INSTALL) atheris
+	$(BIN)/python -m tests.fuzz
 
 # `make bench ONLY="tiny mlp"` runs some of it.
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ONLY)
 
 constraints: .venv/.dev
-	$(BIN)/pip freeze --exclude-editable > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude atheris --exclude py-spy | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -29,12 +49,12 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps graphpipe  # its own pins no longer import
+	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[dev,sklearn,spark,torch]'
+	$(BIN)/pip $(INSTALL) --constraint constraints.txt --no-deps graphpipe  # its own pins no longer import
 	touch $@ .venv/.base
 
 # KServe's client cannot share a process, or its pins, with Triton's.
 .venv/kserve/.done: | $(BIN)/python
 	$(PYTHON) -m venv .venv/kserve
-	.venv/kserve/bin/pip install --quiet kserve==0.21.0
+	.venv/kserve/bin/pip $(INSTALL) kserve==0.21.0
 	touch $@

@@ -3,7 +3,21 @@
 import sys
 from functools import partial
 
-from bench import WORK, cache, endurance, files, protocols, serving, spark, split
+from bench import (
+    WORK,
+    cache,
+    endurance,
+    files,
+    forest,
+    gpu,
+    processes,
+    protocols,
+    serving,
+    spark,
+    split,
+    startup,
+    text,
+)
 from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
@@ -11,6 +25,11 @@ BENCHMARKS = {
     "files": files.run,
     "spark": spark.run,
     "split": split.run,
+    "text": text.run,
+    "processes": processes.run,
+    "forest": forest.run,
+    "gpu": gpu.run,
+    "startup": startup.run,
     "protocols": protocols.run,
     "overload": protocols.run_overload,
     "remote": protocols.run_remote,

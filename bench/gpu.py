@@ -5,8 +5,6 @@ import threading
 import time
 
 import numpy as np
-import torch
-import transformers
 
 import rowcall
 from bench import ROUNDS, verdict
@@ -17,11 +15,15 @@ IN_FLIGHT = 1024
 
 def resnet():
     """The architecture of microsoft/resnet-50. Speed does not depend on the weights, so they are random."""
+    import transformers
+
     return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)).eval()
 
 
 def bare(module, images, batch):
     """Rows a second, from arrays in the host's memory to arrays there."""
+    import torch
+
     began = time.perf_counter()
     with torch.inference_mode():
         for start in range(0, ROWS, batch):
@@ -43,6 +45,8 @@ def behind(engine, images):
 
 
 def run():
+    import torch  # only here, so that the other benchmarks run without it in memory
+
     if not torch.cuda.is_available():
         print("gpu: skipped, since PyTorch finds no GPU")
         return

@@ -19,6 +19,7 @@ from pyspark.ml.linalg import Vectors
 import rowcall
 from rowcall import InvalidInput, ModelError, RowcallError
 from rowcall.errors import BadData
+from tests.backends import KINDS
 from tests.graphs import parse
 from tests.test_command import run
 
@@ -318,3 +319,14 @@ def test_a_model_whose_file_was_overwritten_is_not_sent(spark, digits, frame, tm
     (tmp_path / "m.onnx").write_bytes(b"something else")
     with pytest.raises(RowcallError, match="overwritten"):
         rowcall.spark.predict(model, frame)
+
+
+def test_every_kind_of_model_travels(spark, tmp_path):
+    for kind in KINDS:
+        (folder := tmp_path / kind.__name__).mkdir()
+        case = kind(folder, 0)
+        model = rowcall.load(case.source)
+        shutil.rmtree(folder)
+        frame = spark.createDataFrame(case.table).coalesce(1)
+        scored = rowcall.spark.predict(model, frame, inputs="column").toArrow().sort_by("id")
+        case.check(scored[case.output].to_pylist())

@@ -6,7 +6,7 @@ import typer
 
 import rowcall
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, AsJson, Loading
+from rowcall.cli.options import MODEL_HELP, AsJson, Loading, Processes
 from rowcall.cli.terminal import running, show
 from rowcall.errors import InvalidInput, RowcallError
 
@@ -32,6 +32,7 @@ def compare(
     ] = None,
     reading: job.Reading,
     loading: Loading,
+    processes: Processes = False,
 ) -> None:
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
@@ -46,6 +47,7 @@ def compare(
             tolerance=tolerance,
             output_b=output_b,
             progress=progress,
+            processes=processes,
             **vars(judging),
             **reading.keywords(),
         )

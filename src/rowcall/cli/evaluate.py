@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, AsJson, Caching, Loading
+from rowcall.cli.options import MODEL_HELP, AsJson, Caching, Loading, Processes
 from rowcall.cli.terminal import job_named, show
 
 
@@ -32,12 +32,12 @@ def evaluate(
     caching: Caching,
     reading: job.Reading,
     loading: Loading,
+    processes: Processes = False,
 ) -> None:
     """Judge a model against labels. Each DATA is reported as well as the total."""
     loaded = loading.load(model)
-    with job_named(
-        "evaluate", spark, **({} if uneven in ("relocate", "pass_none") else {"uneven": uneven})
-    ) as run:
+    uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
+    with job_named("evaluate", spark, uneven=uneven_rows, processes=processes) as run:
         result = run(
             loaded,
             data,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, needs_extra
 
 if TYPE_CHECKING:
     from rowcall.cache import Cache
@@ -41,7 +41,9 @@ class Loading:
     ] = "auto"
     example: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A few real rows (.npy or .npz), to learn a signature from."),
+        typer.Option(
+            metavar="FILE", help="A few real rows (.npy, .npz or .parquet), to learn a signature from."
+        ),
     ] = None
     place: Annotated[
         list[str] | None,
@@ -112,9 +114,14 @@ def _arrays(path: Path) -> object:
     import numpy as np
 
     try:
+        if path.suffix.lower() == ".parquet":  # an estimator wants its columns' pandas types
+            with needs_extra("sklearn", "An example in Parquet"):
+                import pandas
+
+            return pandas.read_parquet(path)
         loaded = np.load(path)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InvalidInput(
-            f"--example: expected a .npy or .npz file of plain arrays, got {path}: {error}"
+            f"--example: expected a .parquet file, or a .npy or .npz file of plain arrays, got {path}: {error}"
         ) from None

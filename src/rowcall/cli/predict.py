@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, Caching, Loading
+from rowcall.cli.options import MODEL_HELP, Caching, Loading, Processes
 from rowcall.cli.terminal import job_named
 
 
@@ -40,10 +40,11 @@ def predict(
     caching: Caching,
     reading: job.Reading,
     loading: Loading,
+    processes: Processes = False,
 ) -> None:
     """Write a model's outputs for every row, in the order of the input."""
     loaded = loading.load(model)
-    with job_named("predict", spark) as run:
+    with job_named("predict", spark, processes=processes) as run:
         run(
             loaded,
             data,

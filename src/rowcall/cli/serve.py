@@ -8,7 +8,7 @@ import typer
 
 from rowcall.cli.inspect import describe, printable
 from rowcall.cli.logs import log_as_json
-from rowcall.cli.options import MODEL_HELP, Caching, Loading, size_in_bytes
+from rowcall.cli.options import MODEL_HELP, Caching, Loading, Processes, size_in_bytes
 from rowcall.server.limits import Limits
 
 _DEFAULT = Limits()
@@ -38,9 +38,7 @@ def serve(
     workers: Annotated[
         int | None, typer.Option(help="Threads or processes a model. [default: from the usable CPUs]")
     ] = None,
-    processes: Annotated[
-        bool, typer.Option("--processes", help="Run models in processes, replaced if they die or hang.")
-    ] = False,
+    processes: Processes = False,
     max_batch: Annotated[int | None, typer.Option(help="Rows a batch. [default: from run time]")] = None,
     max_wait: Annotated[float, typer.Option(help="Seconds to wait for a fuller batch.")] = 0.0,
     max_queue: Annotated[int | None, typer.Option(help="Waiting rows a model. [default: 1,048,576]")] = None,

@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 @contextmanager
 def job_named(name: str, master: str | None, **local_only: object) -> Iterator[Callable[..., Any]]:
     """The job's function, ready to run here or on Spark."""
+    local_only = {option: value for option, value in local_only.items() if value}
     if master is None:
         with running() as progress:
             yield partial(getattr(rowcall, name), progress=progress, **local_only)
         return
     if local_only:
-        raise InvalidInput(f"--{next(iter(local_only))}: not with --spark, where every row counts once")
+        raise InvalidInput(
+            f"--{next(iter(local_only))}: not with --spark, which has its own workers and counts every row once"
+        )
     from rowcall.spark.session import started
 
     with started(master):

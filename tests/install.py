@@ -1,0 +1,60 @@
+"""`python -m tests.install wheel|git [PYTHON...]`: the base install, in new environments outside the checkout.
+
+It needs only the standard library. The git form installs the last commit.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.resolve()
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(folder, *command, status=0):
+    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, f"{command}:\n{done.stdout}{done.stderr}"
+    return done.stdout if status == 0 else done.stderr
+
+
+def wheel(folder, python):
+    """Built from a copy, so that nothing left by an earlier build gets in."""
+    shutil.copytree(
+        ROOT / "src", folder / "copy/src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "copy")
+    run(folder, python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./copy")
+    return next(folder.glob("dist/*.whl"))
+
+
+def check(folder, kind, base):
+    run(folder, base, "-m", "venv", "env")
+    python, rowcall = folder / "env/bin/python", folder / "env/bin/rowcall"
+    package = wheel(folder, python) if kind == "wheel" else f"git+{ROOT.as_uri()}"
+    pins = ["--constraint", ROOT / "constraints.txt"] if os.environ.get("CI") else []
+    run(folder, python, "-m", "pip", "install", "--no-compile", *pins, package)
+    shutil.copytree(ROOT / "examples", folder / "examples")
+
+    job = ["examples/digits.csv", "--label", "label", "--json", "--report", "report.html"]
+    accuracy = json.loads(run(folder, rowcall, "evaluate", "examples/digits.onnx", *job))["metrics"][
+        "accuracy"
+    ]
+    assert accuracy > 0.9 and "<svg" in (folder / "report.html").read_text()
+    assert f"accuracy {accuracy:.4f}" in run(folder, python, "examples/demo.py")  # through the server
+    run(folder, rowcall, "split", "examples/digits.onnx", "--stages", "2", "-o", "parts")
+    assert json.loads(run(folder, rowcall, "evaluate", "parts", *job))["metrics"]["accuracy"] == accuracy
+    for model, extra in (("hf://owner/repo", "text"), ("m.pt2", "torch"), ("m.skops", "sklearn")):
+        (folder / Path(model).name).touch()
+        assert f"pip install '.[{extra}]'" in run(folder, rowcall, "inspect", model, status=1)
+    print(f"{kind} on {run(folder, python, '--version').strip()}: serves, evaluates and splits")
+
+
+if __name__ == "__main__":
+    for base in sys.argv[2:] or [sys.executable]:
+        with tempfile.TemporaryDirectory() as folder:
+            check(Path(folder), sys.argv[1], base)
