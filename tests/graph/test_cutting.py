@@ -103,17 +103,16 @@ def test_an_unknown_rank_stays_unknown_and_an_examples_size_is_not_declared():
     [
         ("s = Shape(a) f = Flatten<axis=0>(a) g = Sin(f) z = ConstantOfShape(s) b = Reshape(g, s)", "a b"),
         ("s = SequenceConstruct(a) t = SequenceInsert(s, a) b = ConcatFromSequence<axis=0>(t)", "a b"),
-        ("m = ReduceMean(a) c = Sub(a, m) p = Mul(c, c) v = ReduceMean(p) s = Sqrt(v) b = Div(c, s)", "b"),
+        ("m = ReduceMean(a) c = Sub(a, m) p = Mul(c, c) v = ReduceMean(p) s = Sqrt(v) b = Div(c, s)", "a b"),
         ("q = QuantizeLinear(a, k) s = Identity(q) b = DequantizeLinear(s, k)", "q s"),
-        ("p = Concat<axis=1>(a, a, a, a, a, a, a, a) q = Sin(p) b = ReduceMax(q)", "b"),
+        ("p = Concat<axis=1>(a, a, a, a, a, a, a, a) q = Sin(p) b = ReduceMax(q)", "a b"),
     ],
     ids=["shapes", "sequences", "a norm", "quantisation", "a wide tensor"],
 )
 def test_automatic_cuts_avoid(middle, allowed):
-    text = (
-        f"g (float[N,4] x) => (float[] y) <float k = {{2}}> {{ a = MatMul(x, w) {middle} y = MatMul(b, v2) }}"
-    )
-    first, _ = edges(cut(ir.from_proto(with_weights(text, w=(4, 4), v2=(4, 4))), 2))
+    text = f"""g (float[N,64] x) => (float[] y) <float k = {{2}}>
+        {{ a = MatMul(x, w) {middle} y = MatMul(b, v2) }}"""
+    first, _ = edges(cut(ir.from_proto(with_weights(text, w=(64, 64), v2=(64, 64))), 2))
     assert first[1] in allowed.split()
 
 
@@ -125,8 +124,10 @@ def test_inferred_types_are_not_forced_on_the_runtime():
 
 
 def test_a_chain_of_3000_nodes_in_any_order():
-    nodes = [f"t{n + 1} = Sin(t{n})" for n in range(3000)]
-    proto = parse(f"g (float[N,4] t0) => (float[N,4] t3000) {{ {' '.join(reversed(nodes))} }}")
+    nodes = [f"t{n + 1} = Mul(t{n}, k)" if n % 2 else f"t{n + 1} = Sin(t{n})" for n in range(3000)]
+    proto = parse(
+        f"g (float[N,4] t0) => (float[N,4] t3000) <float k = {{1.1}}> {{ {' '.join(reversed(nodes))} }}"
+    )
     stages = cut(ir.from_proto(proto), 4)
     assert [outputs for _, outputs in edges(stages)] == ["t750", "t1500", "t2250", "t3000"]
     assert_stages_equal(stages, proto, {"t0": X["x"]})

@@ -148,16 +148,16 @@ def test_quantised_minilm_stays_coupled_and_keeps_its_bits(minilm, sentences, tm
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("rows", [64, 550_000] if ALL else [64])
+@pytest.mark.parametrize("rows", [64, 275_000] if ALL else [64])
 def test_external_weights(rows, tmp_path):
-    """Three tables in one file, reached through a link as in the Hugging Face cache. The first is 2.25 GB."""
+    """Three tables in one file, reached through a link as in the Hugging Face cache. Two make 2.25 GB."""
     proto = parse("""g (int64[N] i) => (float[N,1024] y) { a = Gather(first, i) b = Gather(second, i)
         c = Sub(a, b) d = Gather(third, i) y = Mul(c, d) }""")
     (tmp_path / "model").mkdir()
     (tmp_path / "model/weights").symlink_to(tmp_path / "blob")
     ids, random, tables = np.array([0, 1, 63, -1]), np.random.default_rng(0), []
     with (tmp_path / "blob").open("wb") as file:
-        for name, count in (("first", rows), ("second", 64), ("third", 64)):
+        for name, count in (("first", rows), ("second", rows), ("third", 64)):
             table = random.random((count, 1024), np.float32)
             tensor = proto.graph.initializer.add(name=name, data_type=1, dims=table.shape, data_location=1)
             for key, value in (("location", "weights"), ("offset", file.tell()), ("length", table.nbytes)):
@@ -169,7 +169,7 @@ def test_external_weights(rows, tmp_path):
     (tmp_path / "blob").unlink()
     plan = json.loads((tmp_path / "cut/plan.json").read_text())
     held = [(tmp_path / "cut" / list(stage["sha256"])[1]).stat().st_size for stage in plan["stages"]]
-    assert held == [(rows + 64) * 4096, 64 * 4096]
+    assert held == [2 * rows * 4096, 64 * 4096]
     got = rowcall.load(tmp_path / "cut").run({"i": ids})["y"]
     np.testing.assert_array_equal(got, (tables[0] - tables[1]) * tables[2])
     (tmp_path / "cut/stage0.onnx.data").unlink()

@@ -12,6 +12,7 @@ from rowcall.graph.flow import Flow, ancestry
 from rowcall.graph.markers import is_marker, values_of
 from rowcall.tensors import listed
 
+_NODE = 64  # bytes that one takes, so that a long graph is not balanced on a few shared scalars
 _BY_COUNT = 0.02  # the share of the load that is spread evenly, which settles where weightless steps go
 
 
@@ -87,5 +88,5 @@ def at_tensors(flow: Flow, names: Sequence[str]) -> list[list[ir.Node]]:
 
 def _load(flow: Flow, step: ir.Node, seconds: Mapping[str, float] | None) -> Mapping[object, float]:
     if seconds is None:
-        return flow.weights(step)
+        return flow.weights(step) | {(step, "itself"): 0 if is_marker(step) else _NODE}
     return {step: sum(seconds.get(value.name or "", 0.0) for value in step.outputs)}

@@ -76,8 +76,7 @@ class Flow:
         """The weights in a node's attributes, its bodies and the functions that it calls."""
         found: dict[object, int] = {}
         for inner in nodes_within(node):
-            tensors = (a.value for a in inner.attributes.values() if a.type == ir.AttributeType.TENSOR)
-            found[inner] = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+            found[inner] = sum(_attribute_bytes(a) for a in inner.attributes.values() if not a.is_ref())
             found |= {v: _bytes(v) for body in _bodies(inner) for v in body.initializers.values()}
             for called in self.model.functions.get(inner.op_identifier(), ()):
                 found |= self._held(called)
@@ -119,6 +118,15 @@ def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.as_graph()
         elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
             yield from attribute.as_graphs()
+
+
+def _attribute_bytes(attribute: ir.Attr) -> int:
+    """Trees and linear models keep their weights in lists."""
+    if attribute.type == ir.AttributeType.TENSOR:
+        return attribute.as_tensor().nbytes
+    return (
+        4 * len(attribute.value) if attribute.type in (ir.AttributeType.FLOATS, ir.AttributeType.INTS) else 0
+    )
 
 
 def _bytes(weight: ir.Value) -> int:
