@@ -1,4 +1,4 @@
-"""`python -m tests.install wheel|git [PYTHON...]`: the base install, in new environments outside the checkout.
+"""`python -m tests.install wheel|git [PYTHON...]`: the base install, in new environments elsewhere.
 
 It needs only the standard library. The git form installs the last commit.
 """

@@ -64,7 +64,9 @@ class Loading:
             "example": self.example and _arrays(self.example),
             "place": self.place and pairs_from(self.place, "--place", "STAGE=DEVICE once for each stage"),
         }
-        return open_model(source, workers=workers, **vars(self) | converted)
+        model = open_model(source, workers=workers, **vars(self) | converted)
+        model._untouched = True
+        return model
 
 
 @dataclass(kw_only=True)
@@ -123,5 +125,5 @@ def _arrays(path: Path) -> object:
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InvalidInput(
-            f"--example: expected a .parquet file, or a .npy or .npz file of plain arrays, got {path}: {error}"
+            f"--example: expected .parquet, or a .npy or .npz file of plain arrays, got {path}: {error}"
         ) from None

@@ -26,8 +26,9 @@ def job_named(name: str, master: str | None, **local_only: object) -> Iterator[C
             yield partial(getattr(rowcall, name), progress=progress, **local_only)
         return
     if local_only:
+        option = next(iter(local_only))
         raise InvalidInput(
-            f"--{next(iter(local_only))}: not with --spark, which has its own workers and counts every row once"
+            f"--{option}: not with --spark, which has its own workers and counts each row once"
         )
     from rowcall.spark.session import started
 

@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 30.0
 
 def in_processes(model: Model, options: Options, *, owned: bool) -> list[Replica]:
     """Start them all at once, and return when each has loaded the model."""
-    payload = pickled(model, repr(model), "a worker process", untouched=owned)
+    payload = pickled(model, repr(model), "a worker process", untouched=owned or model._untouched)
     count, patience = options.workers or host.usable_cpus(), Patience()
     threads, max_run = max(1, host.usable_cpus() // count), options.max_run or MAX_RUN
     replicas: list[ProcessReplica] = []

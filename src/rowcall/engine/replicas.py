@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 
 from rowcall.engine.request import Request
 from rowcall.models import Model, call
-from rowcall.models.pickling import users_object
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
@@ -28,7 +27,7 @@ class Replica:
         self.model = model
         self._turn = None
         if not _is_thread_safe(model):
-            own = users_object(model)  # a method's state is its object's
+            own = model._users_object()  # a method's state is its object's
             with _turns_lock:
                 self._turn = _turns.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
 

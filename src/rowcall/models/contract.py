@@ -65,6 +65,7 @@ class Model(ABC):
     _example: Tensors | None = None  # one row that it runs
     _guessed: bool = False  # its outputs' shapes were learned from an example, and are no promise
     _moves: bool = False  # it is on another host, where it may be replaced, and its fingerprint will tell
+    _untouched: bool = False  # a command loaded it by name, so loading it again gives the same
     _platform: str = "python"
     _size: int | None = None  # bytes on disk
     _count_tokens: Callable[[list[str]], int] | None = None  # for a text model
@@ -87,6 +88,10 @@ class Model(ABC):
 
     def _reopened(self) -> "Model":
         """For a model that `_moves`: the one that is in its place now."""
+        return self
+
+    def _users_object(self) -> object:
+        """What the user gave, under rowcall's wrappers."""
         return self
 
     def _files(self) -> list[Path]:

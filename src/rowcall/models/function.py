@@ -55,6 +55,9 @@ class FunctionModel(Model):
             raise ModelError(f"expected {self._name} to return {listed(self._outputs)}, got {came}")
         return dict(zip(self._outputs, values, strict=True))
 
+    def _users_object(self) -> object:
+        return self.function
+
     def __repr__(self) -> str:
         return f"<function model {self._name}>"
 

@@ -154,7 +154,7 @@ def _program(program: object, options: LoadOptions) -> Model:
 
 
 def _estimator(source: object, options: LoadOptions) -> Model:
-    from rowcall.models.sklearn_model import SklearnModel
+    from rowcall.models.scikit.model import SklearnModel
 
     options.allow("a scikit-learn estimator", "signature")
     return _finished(SklearnModel(source, options), replace(options, example=None))

@@ -17,22 +17,11 @@ import cloudpickle
 import rowcall
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models.contract import Model
-from rowcall.models.function import FunctionModel
 from rowcall.models.python_code import FILE_MODULE
-from rowcall.models.view import View
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
 _MEMOIZED = type(lru_cache(id))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
-
-
-def users_object(model: Model) -> object:
-    """What the user gave, under rowcall's wrappers."""
-    if isinstance(model, View):
-        return users_object(model.inner)
-    if isinstance(model, FunctionModel):
-        return model.function
-    return model
 
 
 def pickled(value: object, what: str, to: str, *, untouched: bool = False) -> bytes:
@@ -41,7 +30,7 @@ def pickled(value: object, what: str, to: str, *, untouched: bool = False) -> by
     A model that is `untouched` since it was loaded by name has a second way, if it holds what cannot be
     pickled, such as a connection: the receiver runs its module, and takes it from there.
     """
-    own = users_object(value) if isinstance(value, Model) else None
+    own = value._users_object() if isinstance(value, Model) else None
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(FILE_MODULE)]
     home = inspect.getmodule(own) if own is not None else None
     with _registering, ExitStack() as undo:

@@ -35,6 +35,9 @@ class View(Model):
     def _reopened(self) -> Model:
         return View(self.inner._reopened(), *self._options)
 
+    def _users_object(self) -> object:
+        return self.inner._users_object()
+
     def _files(self) -> list[Path]:
         return self.inner._files()
 

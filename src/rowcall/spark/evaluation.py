@@ -9,8 +9,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Unpack
 
+import cloudpickle
 import pyarrow as pa
-from pyspark import cloudpickle
 from pyspark.sql import DataFrame
 
 from rowcall.data.mapping import ColumnMap

@@ -44,6 +44,9 @@ class ModuleModel(TorchModel):
         replica._module = _copied(self._module)
         return replica
 
+    def _users_object(self) -> object:
+        return self._module
+
     def __copy__(self) -> "ModuleModel":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils import get_tags
 
 from rowcall.errors import ModelError
-from rowcall.models.sklearn_columns import steps_of
+from rowcall.models.scikit.columns import steps_of
 from rowcall.tensors import Array, Tensors
 
 # A forest's `predict` is the argmax of its `predict_proba`, to the letter. For these others it is the same

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from rowcall.errors import InvalidInput
-from rowcall.models.sklearn_columns import Column
-from rowcall.models.sklearn_layout import Layout, is_table
+from rowcall.models.scikit.columns import Column
+from rowcall.models.scikit.layout import Layout, is_table
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
 from rowcall.tensors.signature import Cells
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rowcall.errors import InvalidInput
-from rowcall.models.sklearn_columns import NUMBER, UNKNOWN, UNUSED, Column, columns_of, of_values, steps_of
+from rowcall.models.scikit.columns import NUMBER, UNKNOWN, UNUSED, Column, columns_of, of_values, steps_of
 from rowcall.tensors import Signature, TensorSpec, listed
 from rowcall.tensors.signature import column_names
 

@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from rowcall.models.sklearn_files import is_stock
+from rowcall.models.scikit.files import is_stock
 from rowcall.tensors.casting import is_gap
 
 Kind = Literal["unused", "unknown", "number", "boolean", "category", "document"]

@@ -8,26 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rowcall.errors import InvalidInput, MissingExtra, ModelError, RowcallError
+import joblib
+import sklearn
+from sklearn.utils.validation import check_is_fitted
 
-try:
-    import joblib
-    import pandas  # noqa: F401
-    import sklearn
-    import skops  # noqa: F401
-    from sklearn.utils.validation import check_is_fitted
-except ImportError:
-    raise MissingExtra(
-        "scikit-learn needs the extra: in rowcall's clone, run pip install '.[sklearn]'"
-    ) from None
-
-from rowcall.models import sklearn_files
+from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.contract import Model, Verdict, call
 from rowcall.models.independence import SUBJECTS, UNDECIDED, probe
 from rowcall.models.options import LoadOptions
-from rowcall.models.sklearn_answers import Answers
-from rowcall.models.sklearn_layout import layout_of
-from rowcall.models.sklearn_table import Table
+from rowcall.models.scikit import files
+from rowcall.models.scikit.answers import Answers
+from rowcall.models.scikit.layout import layout_of
+from rowcall.models.scikit.table import Table
 from rowcall.models.source import Source
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
 
@@ -45,7 +37,7 @@ class SklearnModel(Model):
         self._paths: list[Path] = []
         if isinstance(source, Source):
             data = source.read(source.path.name)
-            estimator, self._size = sklearn_files.read(data, source.path), len(data)
+            estimator, self._size = files.read(data, source.path), len(data)
             self._paths, self._name = source.paths(), str(source.path)
         else:
             estimator, self._name = source, type(source).__name__
@@ -53,11 +45,11 @@ class SklearnModel(Model):
             check_is_fitted(estimator)
             # The caller may go on training theirs.
             estimator = estimator if self._paths else copy.deepcopy(estimator)
-            parts = sklearn_files.parts_of(estimator)
+            parts = files.parts_of(estimator)
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
         # scikit-learn's estimators keep no state while they predict. Of other code nothing is known.
-        self.thread_safe = stock = all(map(sklearn_files.is_stock, parts))
+        self.thread_safe = stock = all(map(files.is_stock, parts))
         self._version = sklearn.__version__
         self._answers = Answers(estimator, parts)
         self._table = Table(layout_of(estimator, options.signature, options.example))
