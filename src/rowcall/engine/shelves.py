@@ -11,7 +11,6 @@ from rowcall.cache.store import Store
 from rowcall.errors import InvalidInput
 from rowcall.models import Model, Verdict
 from rowcall.models.contract import title_of
-from rowcall.models.pickling import users_object
 from rowcall.tensors import Signature
 
 log = logging.getLogger("rowcall")
@@ -67,13 +66,13 @@ class Shelves:
         return Shelf(self.store, model.signature, (name, namespace), label, on_disk)
 
     def _name_for(self, model: Model, serving: Model | None) -> tuple[str | None, bool]:
-        settings, own = self.store.settings, users_object(model)
+        settings, own = self.store.settings, model._users_object()
         require_identity(model, settings)
         if not self._namespace_taken:
             self._namespace_taken, self._named = True, own if settings.namespace else None
             return None, True
         if _is_same(own, self._named):
-            if serving is None or not _is_same(own, users_object(serving)):
+            if serving is None or not _is_same(own, serving._users_object()):
                 return None, True
             self._named = None  # swapping a model in for itself says that it has changed
         if settings.folder is not None:
