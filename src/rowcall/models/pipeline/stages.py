@@ -15,8 +15,8 @@ from rowcall.models.source import Source
 from rowcall.tensors import Tensors, listed
 
 _KINDS = ("cpu", "cuda")
-# Batches at one other host: enough that it has the next when it ends one, and few enough to stay large.
-_REMOTE_CALLS = 4
+# Batches at one other host: it has the next when it ends one. More would make them smaller, and dearer a row.
+_REMOTE_CALLS = 2
 
 
 @dataclass(frozen=True)
