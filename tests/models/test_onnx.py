@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -212,3 +214,16 @@ def test_a_one_hot_pipeline_is_probed_on_its_own_categories(tmp_path):
     assert predict(model, model._example)["output_label"].tolist() == [0]  # the printed curl line sends this
     with pytest.raises(InvalidInput, match=r"'X' of shape \[1, 2\].*Unknown Category"):
         predict(model, [["z", "x"]])
+
+
+@pytest.mark.skipif(os.environ.get("ROWCALL_TEST_ALL") != "1", reason="it needs 7 GB of memory")
+def test_one_weight_above_2_gib(tmp_path):
+    proto = parse("g (int64[N] i) => (float[N,1024] y) { y = Gather(table, i) }")
+    table = proto.graph.initializer.add(name="table", data_type=1, dims=(530_000, 1024), data_location=1)
+    table.external_data.add(key="location", value="weights")
+    weights = np.memmap(tmp_path / "weights", np.float32, "w+", shape=tuple(table.dims))
+    weights[-1] = np.arange(1024)
+    weights.flush()
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    answer = rowcall.load(tmp_path / "m.onnx").run({"i": np.array([0, 529_999])})["y"]
+    np.testing.assert_array_equal(answer, weights[[0, -1]])

@@ -1,14 +1,19 @@
 """An ONNX Runtime session on the device that was asked for, or an error."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnxruntime
 
 from rowcall.device import Device
 from rowcall.errors import ModelError
+from rowcall.tensors import Array
 
+_HUGE = 1 << 31  # the runtime takes no tensor this large from a file in memory
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -18,20 +23,45 @@ def open_session(path: Path, proto: bytes, weights: dict[str, bytes], device: De
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if weights:
-        sizes = [len(data) for data in weights.values()]
-        options.add_external_initializers_from_files_in_memory(list(weights), list(weights.values()), sizes)
+    held = attach_weights(options, proto, weights)
     provider = "CPUExecutionProvider" if device.kind == "cpu" else _cuda(device)
     try:
         session = onnxruntime.InferenceSession(proto, options, [provider], enable_fallback=0)
     except Exception as error:
         where = "" if device.kind == "cpu" else f" on {device}"
         raise ModelError(f"ONNX Runtime cannot load {path}{where}: {plain(error)}") from error
+    del held
     # Where CUDA's libraries are missing, the runtime only logs that and carries on with the CPU.
     if device.kind == "cuda" and _CUDA not in session.get_providers():
         raise ModelError(f"{device} is absent: ONNX Runtime could not start its CUDA provider")
     session._model_bytes = None  # a second copy of the weights, kept only for changing providers
     return session
+
+
+def attach_weights(options: Any, proto: bytes, weights: dict[str, bytes]) -> object:
+    """Hold on to the result until the session has been made, which copies them."""
+    sizes = [len(data) for data in weights.values()]
+    if max(sizes, default=0) >= _HUGE:
+        tensors = onnx.load_model_from_string(proto).graph.initializer
+        external = [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+        if any(math.prod(tensor.dims) * _width(tensor) >= _HUGE for tensor in external):
+            values = [_value_of(tensor, weights) for tensor in external]
+            options.add_external_initializers([tensor.name for tensor in external], values)
+            return values
+    if weights:
+        options.add_external_initializers_from_files_in_memory(list(weights), list(weights.values()), sizes)
+    return weights
+
+
+def _width(tensor: onnx.TensorProto) -> int:
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _value_of(tensor: onnx.TensorProto, weights: dict[str, bytes]) -> Any:
+    entry = {item.key: item.value for item in tensor.external_data}
+    data, start = weights[entry["location"]], int(entry.get("offset", 0))
+    array: Array = np.ndarray(tuple(tensor.dims), f"u{_width(tensor)}", data, start)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, tensor.data_type)
 
 
 def _cuda(device: Device) -> tuple[str, dict[str, object]]:

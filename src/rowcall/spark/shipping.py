@@ -84,7 +84,8 @@ def portable(function: Callable[..., Any], *first: object) -> Callable[..., Any]
 def _send(context: SparkContext, model: Model) -> tuple[str, Broadcast]:
     """Broadcast the model, unless it was sent lately."""
     verdict, payload = verdict_of(model), None
-    if model._pure and model.fingerprint:
+    # A pipeline's fingerprint leaves out where its stages are.
+    if model._pure and model.fingerprint and model._platform != "pipeline":
         key = f"{model.fingerprint} {verdict} {verdict.declared}"
     else:  # a user's fingerprint may be stale, and the pickle is what the executors will run
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()
