@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -335,3 +336,35 @@ def test_large_integers_in_nested_json_are_not_rounded(read, monkeypatch, block)
 
 def test_a_date_with_points_is_no_amount(read):
     assert read("d;a;b\n01.02.2020;1,5;2\n")["x"] == [[1.5, 2]]
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u2009", "\x1e"])
+def test_odd_spaces_do_not_settle_an_ambiguous_number(read, space):
+    found = read(f"a;b\n{space}21.234;1\n2;3\n")
+    assert found["x"] == [[2, 3]]
+    assert "may be a decimal or a number of thousands" in found["errors"][0]
+
+
+def test_a_key_may_be_empty(read):
+    assert read('{"": 1, "b": 2}\n', "rows.jsonl")["x"] == [[1, 2]]
+    assert read('{"": 1, "b": 2}\n', "rows.jsonl", inputs={"x": ["b", ""]})["x"] == [[2, 1]]
+
+
+def test_a_blank_line_does_not_make_up_for_two_objects_on_one(read):
+    found = read('{"a": 1, "b": 2}{"a": 3, "b": 4}\n\n{"a": 5, "b": 6}\n', "rows.jsonl")
+    assert found["x"] == [[5, 6]]
+    assert found["errors"][0].startswith("row 1: expected one JSON object")
+
+
+@pytest.mark.parametrize("depth", [70, 5000])
+def test_deeply_nested_lists_are_bad_rows(read, depth):
+    deep = "[" * depth + "1" + "]" * depth
+    for text, name in ((f"v\n[1]\n{deep}\n", "rows.csv"), (f'{{"v": {deep}}}\n', "rows.jsonl")):
+        with pytest.raises(InvalidInput) if depth > 99 and name == "rows.jsonl" else nullcontext():
+            assert len(read(text, name, shape=(None, 1), inputs={"x": "v"})["errors"]) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_late_short_row_that_is_not_utf8(read):
+    with pytest.raises(InvalidInput, match="not UTF-8 text"):
+        read(b"a,b\n" + b"1,2\n" * 30_000 + b"\xff\n")

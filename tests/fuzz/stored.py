@@ -148,4 +148,15 @@ def numeral(data):
 
 
 def numerals():
-    return [b"1", b" -1.5e3 ", b"1,234.5", b"1.234,5", b"nan", b"-Infinity", b"True", b"[1, [2]]", b"9" * 20]
+    return [
+        b"1",
+        b" -1.5e3 ",
+        b"1,234.5",
+        b"1.234,5",
+        b"nan",
+        b"-Infinity",
+        b"True",
+        b"[1, [2]]",
+        b"9" * 20,
+        "\u00a01,234".encode(),
+    ]

@@ -16,6 +16,8 @@ from rowcall.tensors import Array, cast
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
+_MOST_AXES = 32
+
 
 def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
     """The whole column as one array of `dtype`, sharing its memory if it can. Raises if any row is bad."""
@@ -37,6 +39,8 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
             raise InvalidInput(f"expected lists of one length, got {shortest} to {longest} values")
         # Unlike `values`, `flatten` respects a slice, and it copies nothing when no row is null.
         values = dense(column.flatten(), dtype, mark)
+        if values.ndim > _MOST_AXES:
+            raise InvalidInput(f"expected lists nested at most {_MOST_AXES} deep, got deeper")
         return values.reshape(rows, longest or 0, *values.shape[1:])
     if not rows:
         return np.empty(0, object if dtype.kind in "US" else dtype)

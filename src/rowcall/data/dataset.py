@@ -91,7 +91,8 @@ class Part:
         # A column that bears one of the data set's names exactly cannot stand in for another.
         exact, known = set(present), set(self.columns)
         others = Names([name for name in present if name not in known])
-        own = {name: found for name in columns if (found := name if name in exact else others.find(name))}
+        found = {name: name if name in exact else others.find(name) for name in columns}
+        own = {name: its for name, its in found.items() if its is not None}  # "" is a name too
         missing = [name for name in columns if name not in own and name not in self.file.partition]
         # JSON leaves out a key that has no value, and may do so on every line of a file.
         if missing and self.file.format != "jsonl":
@@ -100,7 +101,7 @@ class Part:
                 f"{some(present)}. Leave the file out, or choose other columns with --input and --keep"
             )
         first = Names(self.columns)
-        extra = [name for name in present if name not in known and not first.find(name)]
+        extra = [name for name in present if name not in known and first.find(name) is None]
         if extra and not (self.row_groups and self.row_groups.start):
             log.warning("%s: left out %s, which the first file does not have", self.file.name, some(extra))
         return own
@@ -191,7 +192,7 @@ class DataSet:
                 # A file that is only a header cannot tell which columns are numbers, so the next is asked.
                 known, settled = Names(list(fields)), any(holds(field) != "nothing" for field in schema)
             for field in schema:
-                if name := field.name if field.name in fields else known.find(field.name):
+                if (name := field.name if field.name in fields else known.find(field.name)) is not None:
                     fields[name] = widened(fields[name], field.type)
         columns = tuple(fields)
         self._whole = [replace(part, columns=columns) for part in self._whole]

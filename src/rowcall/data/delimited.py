@@ -82,6 +82,7 @@ class CsvReader:
             uneven.append(row)
             return "skip"
 
+        str(block, "utf-8")  # Arrow would print this error from an uneven row, and raise another
         keys = [str(i) for i in range(width)]
         table = csv.read_csv(
             pa.BufferReader(pa.py_buffer(block)),

@@ -18,6 +18,7 @@ from rowcall.data.files import File
 from rowcall.data.numerals import text_field
 from rowcall.errors import InvalidInput
 
+_BLANK_LINE = re.compile(rb"\n\s")  # or an indented one
 _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
 _LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
@@ -148,7 +149,8 @@ def _parse(block: bytes, schema: pa.Schema | None) -> pa.Table:
         ),
     )
     # Arrow takes objects wherever the lines end, which would put every later row number off.
-    if table.num_rows != block.count(b"\n") and table.num_rows != len(_lines(block)):
+    gaps = block[:1].isspace() or _BLANK_LINE.search(block)
+    if table.num_rows != (len(_lines(block)) if gaps else block.count(b"\n")):
         raise pa.ArrowInvalid("not one object a line")
     return table
 

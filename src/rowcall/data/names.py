@@ -50,7 +50,7 @@ class Names:
         return tuple(chosen)
 
     def _expand(self, term: str) -> list[str]:
-        if name := self.find(term):
+        if (name := self.find(term)) is not None:
             return [name]
         for colon in re.finditer(":", term):
             if (first := self.find(term[: colon.start()])) and (last := self.find(term[colon.end() :])):

@@ -25,7 +25,8 @@ class Mark(Enum):
     EITHER = b"either"  # Nothing says what 1.234 or 1,234 is, but 1.5 and 1,5 are clear.
 
 
-_AMBIGUOUS = r"^\s*[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*$"
+# With any padding: Arrow trims spaces, such as the unbreakable one, that its patterns do not count as such.
+_AMBIGUOUS = r"^[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9]*$"
 _SPELLING = r"[-+]?(([0-9]+|[1-9][0-9]{0,2}(G[0-9]{3})+)(D[0-9]*)?|D[0-9]+)(e[-+]?[0-9]+)?"
 _POINT = re.compile(_SPELLING.replace("G", "[,' \u00a0\u202f]").replace("D", r"\."), re.I)
 _COMMA = re.compile(_SPELLING.replace("G", "[.' \u00a0\u202f]").replace("D", ","), re.I)
@@ -121,7 +122,7 @@ def parse_cell(cell: str, mark: Mark) -> object:
     if text.startswith("["):
         try:
             return json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise InvalidInput(f"expected a list such as [1, 2], got {reprlib.repr(cell)}") from None
     point, comma = _POINT.fullmatch(text), _COMMA.fullmatch(text)
     if not point and not comma:
