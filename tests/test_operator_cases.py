@@ -146,9 +146,11 @@ def through_rowcall(case, model, inputs, expected, folder):
         try:
             first = engine.predict(inputs)
         except rowcall.InvalidInput as error:
-            if model is case.model or "the same number of rows in every input" not in str(error):
+            if model is case.model or not re.search("the same number of rows.*='coupled'", str(error)):
                 raise
-            return "refused for unequal rows"
+            with rowcall.Engine(rowcall.load(path, independence="coupled")) as whole:
+                compare(case, whole.predict(inputs), expected)
+            return "refused for unequal rows, and right as the message advises"
         compare(case, first, expected)
         compare(case, engine.predict(inputs), expected)
         verdict, stats = engine.replicas[0].independence, engine.stats()

@@ -67,7 +67,12 @@ class Version:
         """A request for inputs that passed the signature's check."""
         if self._coupled:  # its inputs need not agree on axis 0
             return Request(inputs, loose_row_count(inputs), None, outputs, done)
-        rows = row_count(inputs)
+        try:
+            rows = row_count(inputs)
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"{error}. If axis 0 does not count rows in each, load the model with independence='coupled'"
+            ) from None
         request = Request(inputs, rows, self.group_of(inputs, rows), outputs, done)
         if rows > MAX_QUEUED_ROWS and not any(array.size for array in inputs.values()):
             raise InvalidInput(f"{listed(inputs)}: expected values in {rows:,} rows, got none")
