@@ -232,6 +232,7 @@ def test_a_client_that_reads_to_the_end_gets_one_reply_and_a_close(serve):
     server = serve(Scaler())
     for request in (
         post(row(1), "Connection: close", *UPGRADE),
+        post(row(1), "Connection: close", "Content-Encoding:"),
         post(row(1), *UPGRADE).replace(b"HTTP/1.1", b"HTTP/1.0"),
         post(row(1), "Expect: 100-continue").replace(b"HTTP/1.1", b"HTTP/1.0"),
     ):

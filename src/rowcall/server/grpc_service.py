@@ -74,6 +74,7 @@ class Service:
     def __init__(self, repository: Repository, access: Access, limits: Limits) -> None:
         self._repository, self._access, self._limits = repository, access, limits
         self._recent: deque[tuple[float, str]] = deque(maxlen=_CROWD)
+        self._calls = 0  # of ModelInfer, under way
         self._readers: set[asyncio.Future[None]] = set()  # of the open streams
 
     def end_streams(self) -> None:
@@ -82,13 +83,11 @@ class Service:
             reader.cancel()
 
     async def start(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-        options = [
-            ("grpc.max_receive_message_length", min(self._limits.max_body, 2**31 - 1)),
-            ("grpc.so_reuseport", 0),
-        ]
-        options += [("grpc.max_connection_idle_ms", int(min(1000 * self._limits.idle_timeout, 2**31 - 1)))]
         handlers = [grpc.method_handlers_generic_handler(SERVICE, self._handlers())]
-        server = grpc.aio.server(None, handlers, None, options, self._limits.max_connections)
+        # grpcio's own refusal reads as a message that is too large, so ours comes first.
+        server = grpc.aio.server(
+            None, handlers, None, self._limits.for_grpc(), 2 * self._limits.max_connections
+        )
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
             if self._access.certificate and self._access.private_key:
@@ -149,12 +148,16 @@ class Service:
 
     async def _infer(self, data: bytes, context: Any) -> bytes:
         try:
+            if self._calls >= (most := self._limits.max_connections):
+                raise Refusal(503, f"the server has its limit of {most:,} calls (--max-connections)")
             call = self._begin(_parsed("InferRequest", data), context, self._admit(context))
         except (Refusal, RowcallError) as error:
             return await _abort(context, error)
+        self._calls += 1
         try:
             outcome = await call.outcome
         finally:
+            self._calls -= 1
             call.withdraw()  # does nothing to one that has ended
         return outcome if isinstance(outcome, bytes) else await _abort(context, outcome)
 
@@ -217,7 +220,9 @@ class Service:
 
     def _begin(self, message: Any, context: Any, pin: str | None) -> _Call:
         served = self._repository.find(message.model_name, message.model_version)
-        call = _Call(min(context.time_remaining() or self._limits.timeout, self._limits.timeout), pin)
+        if (remaining := context.time_remaining()) == 0:
+            raise DeadlineExceeded("the deadline had passed when the request came")
+        call = _Call(min(remaining or self._limits.timeout, self._limits.timeout), pin)
         served.infer(call, message, self._linger(context.peer()))
         return call
 
@@ -263,6 +268,6 @@ async def _abort(context: Any, error: BaseException) -> bytes:
     # The message travels as metadata, which clients cap at 8 KiB after escaping.
     await context.abort(
         grpc.StatusCode.DEADLINE_EXCEEDED if isinstance(error, DeadlineExceeded) else code,
-        message_of(error)[:800],
+        message_of(error).encode()[:2000].decode(errors="ignore"),
     )
     raise AssertionError("abort raises")

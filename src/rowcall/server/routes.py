@@ -158,9 +158,9 @@ class Routes:
         headers = exchange.headers
         if b"rowcall-fingerprint" in headers:
             exchange.pin = headers[b"rowcall-fingerprint"].decode("latin-1").strip()
-        if (
-            b"content-encoding" not in headers
-            or (coding := headers[b"content-encoding"].strip().lower()) == b"identity"
+        if b"content-encoding" not in headers or (coding := headers[b"content-encoding"].strip().lower()) in (
+            b"identity",
+            b"",
         ):
             served.infer(exchange, body)
         elif coding in compression.ENCODINGS:
