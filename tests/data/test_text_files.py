@@ -368,3 +368,11 @@ def test_deeply_nested_lists_are_bad_rows(read, depth):
 def test_a_late_short_row_that_is_not_utf8(read):
     with pytest.raises(InvalidInput, match="not UTF-8 text"):
         read(b"a,b\n" + b"1,2\n" * 30_000 + b"\xff\n")
+
+
+def test_a_number_with_an_exponent_has_no_thousands(read):
+    assert read("a;b\n1,634E+02;1\nNA;2\n")["x"] == [[163.4, 1]]
+    assert parse_cell("1,634e2", Mark.EITHER) == parse_cell("1.634e2", Mark.EITHER) == 163.4
+    for text, mark in (("1,634e2", Mark.PLAIN), ("1.634e2", Mark.COMMA)):
+        with pytest.raises(InvalidInput, match="decimal mark"):
+            parse_cell(text, mark)

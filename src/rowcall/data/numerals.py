@@ -27,7 +27,8 @@ class Mark(Enum):
 
 # With any padding: Arrow trims spaces, such as the unbreakable one, that its patterns do not count as such.
 _AMBIGUOUS = r"^[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9]*$"
-_SPELLING = r"[-+]?(([0-9]+|[1-9][0-9]{0,2}(G[0-9]{3})+)(D[0-9]*)?|D[0-9]+)(e[-+]?[0-9]+)?"
+# A number with an exponent has no thousands, so the mark in 1,634e5 is its decimal one.
+_SPELLING = r"[-+]?(([0-9]+(D[0-9]*)?|D[0-9]+)(e[-+]?[0-9]+)?|[1-9][0-9]{0,2}(G[0-9]{3})+(D[0-9]*)?)"
 _POINT = re.compile(_SPELLING.replace("G", "[,' \u00a0\u202f]").replace("D", r"\."), re.I)
 _COMMA = re.compile(_SPELLING.replace("G", "[.' \u00a0\u202f]").replace("D", ","), re.I)
 _WORDS = {"true": 1, "false": 0} | {
