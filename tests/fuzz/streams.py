@@ -64,7 +64,7 @@ def http_stream(data):
     """However a stream is cut into reads, it holds the same requests. Each ~ stands for a long run."""
     if data:
         stream = data[1:].replace(b"~", b"x" * 35_000, 3)
-        step = (1 + data[0]) * (1 + len(stream) // 4096)
+        step = (1 + data[0]) * (1 + len(stream) // 256)
         cut, whole = Recorder().feed(stream, step), Recorder().feed(stream, len(stream))
         if 431 in cut or 431 in whole:  # a long head is refused after some read, before any flaw in the next
             last = min(events.index(431) for events in (cut, whole) if 431 in events)

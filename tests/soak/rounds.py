@@ -24,8 +24,8 @@ CAST = {
     actors.kill_worker: (1, 0),
 }
 SERVERS = {"threads": (), "processes": ("--processes",)}
-# What a server may gain once it is warm: pools of threads grow on demand, and so does the allocator's heap.
-SLACK = {"threads": 8, "descriptors": 8, "MiB": 40}
+# What a warm server may gain: pools of threads and the heap grow on demand, and the cache has up to 16 files.
+SLACK = {"threads": 8, "descriptors": 20, "MiB": 40}
 
 
 def play(servers, seconds, seed):

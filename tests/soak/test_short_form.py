@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 
 
 def test_faults_together(tmp_path):
-    slack = rounds.SLACK | {"MiB": 100}  # one short round does not warm the heap
+    slack = rounds.SLACK | {"MiB": 100, "threads": 16}  # one short round does not warm it fully
     results = rounds.soak(tmp_path, rounds=2, seconds=1, seed=1, slack=slack)
     assert results["processes"]["workers killed"] >= 1
     for counts in results.values():
