@@ -180,6 +180,27 @@ def test_the_others_answer_while_one_is_replaced(moody, mode):
         assert len({pid_of(engine) for _ in range(20)}) == 1
 
 
+@pytest.mark.parametrize("kills", [1, 2])
+def test_a_worker_that_is_killed_as_it_loads_gets_a_second_try(moody, kills):
+    (moody.folder / "loading").touch()
+    seen = children()
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(one_process, moody)
+        try:
+            for _ in range(kills):
+                until(lambda: children() - seen)
+                [pid] = children() - seen
+                os.kill(pid, signal.SIGKILL)
+                seen.add(pid)
+        finally:
+            (moody.folder / "loading").unlink()
+    if kills == 2:
+        assert "as it loaded the model" in str(starting.exception())
+    else:
+        with starting.result() as engine:
+            assert engine.predict(rows(3))["y"] == 6
+
+
 def test_requests_fail_while_no_replacement_loads_and_not_after(moody):
     with one_process(moody) as engine:
         (moody.folder / "broken").touch()

@@ -63,6 +63,7 @@ class ProcessReplica(Replica):
         self._running: tuple[int, float] | None = None  # the rows, and since when
         self._hung: Child | None = None
         self._leave_by = 0.0
+        self._excused = False  # the last process was killed as it loaded, and got a second try
         self._keeper = threading.Thread(target=self._keep, name="rowcall-keeper", daemon=True)
         self._keeper.start()
 
@@ -184,7 +185,9 @@ class ProcessReplica(Replica):
             with self._changed:
                 self.up = False
             child.reap()
-        if not loaded:
+        # As in a run, one such death may be none of the model's doing. It would otherwise cost a swap.
+        self._excused = not loaded and child.was_signalled_to_end and not self._excused
+        if not loaded and not self._excused:
             raise ModelError(f"a worker process {child.fate} as it loaded the model")
         if not self._closed and child is not self._hung:
             log.warning("%r: replacing process %d, which %s", self.model, child.pid, child.fate)
