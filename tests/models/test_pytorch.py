@@ -130,6 +130,13 @@ def test_a_program_with_keywords_constants_and_a_fixed_batch():
     np.testing.assert_allclose(predict(model, {"x": ROWS, "shift": -ROWS})["y"], 2 * ROWS, atol=1e-6)
 
 
+def test_a_program_exported_while_training_is_random_however_rarely():
+    layers = nn.Sequential(nn.Dropout(1e-9), nn.TransformerEncoderLayer(4, 1, 4, 0.0, batch_first=True))
+    example = (torch.tensor(ROWS[None]),)
+    assert rowcall.load(torch.export.export(layers, example)).independence.random
+    assert rowcall.load(torch.export.export(layers.eval(), example)).independence == "independent"
+
+
 def test_a_file_that_is_no_program(tmp_path):
     torch.save(network().state_dict(), tmp_path / "m.pt2")
     with pytest.raises(ModelError, match=r"torch\.export\.save"):

@@ -90,10 +90,20 @@ def test_a_saved_folder_says_how_to_pool_and_what_to_prompt(reference, tmp_path)
 
     pooling = type(reference[1])(384, ("cls", "mean_sqrt_len_tokens"))
     other = SentenceTransformer(
-        modules=[reference[0], pooling], prompts={"q": "query: "}, default_prompt_name="q", device="cpu"
+        modules=[reference[0], pooling],
+        prompts={"q": "query: "},
+        default_prompt_name="q",
+        truncate_dim=500,
+        device="cpu",
     )
     other.save(str(tmp_path), create_model_card=False)
-    np.testing.assert_allclose(embed(tmp_path), other.encode(TEXTS), atol=1e-4)
+    for name, change in (
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 16}}}),
+        ("tokenizer_config.json", {"do_lower_case": False}),
+    ):
+        (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | change))
+    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(embed(tmp_path), expected, atol=1e-4)
 
     steps = json.loads((tmp_path / "modules.json").read_text())
     (tmp_path / "modules.json").write_text(json.dumps([*steps, {"type": "mine.Dense", "path": "2"}]))
@@ -125,6 +135,7 @@ def test_the_fingerprint_follows_what_decides_the_answers(model, minilm, folder)
     commit = Path(minilm("config.json")).parent.name
     assert rowcall.load(f"{ONNX}@{commit}").fingerprint == model.fingerprint
     assert rowcall.load(folder, normalize=False).fingerprint != model.fingerprint
+    assert folder / "sentence_bert_config.json" in rowcall.load(folder)._files()  # for --watch
     (folder / "sentence_bert_config.json").write_bytes(b'\xef\xbb\xbf{"max_seq_length": 8}\r\n')
     assert rowcall.load(folder).fingerprint != model.fingerprint
 
@@ -152,12 +163,14 @@ def test_what_cannot_be_loaded_says_why(folder, digits):
 
 
 def test_the_command_writes_embeddings_beside_the_text(model, tmp_path):
-    (tmp_path / "reviews.csv").write_text('stars,review\n5,"Good, really"\n1,007\n2,Bad\n')
+    (tmp_path / "reviews.csv").write_text('stars,review\n5,"Good, really"\n1,007\n2,N/A\n3,Bad\n4,\n')
     done = run("predict", ONNX, tmp_path / "reviews.csv", "-o", tmp_path / "out.parquet")
     assert done.returncode == 0, done.stderr
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert list(table) == ["stars", "review", "embedding"]
-    np.testing.assert_allclose(table["embedding"], embed(model, ["Good, really", "007", "Bad"]), atol=1e-6)
+    np.testing.assert_allclose(
+        table["embedding"], embed(model, ["Good, really", "007", "N/A", "Bad", ""]), atol=1e-6
+    )
 
 
 def test_the_openai_client(reference, digits):

@@ -151,7 +151,9 @@ def _doubt(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None
 def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:
     """A selector of the right size, from neighbours if some fit, else from the last: ids come first."""
     size = math.prod(n or 1 for n in row_shape(spec) or ())
-    if len(columns) > size and (size > 1 or spec.is_string):
+    if spec.is_string and size == 1:
+        return columns[0] if columns else "COLUMNS"  # a label usually comes after its text
+    if len(columns) > size > 1:
         offered = set(columns)
         runs = [tuple(run) for taken, run in groupby(schema.names, offered.__contains__) if taken]
         columns = next((run for run in reversed(runs) if len(run) == size), columns[-size:])

@@ -30,7 +30,8 @@ _LONGEST_PAUSE = 30.0
 def in_processes(model: Model, options: Options, *, owned: bool) -> list[Replica]:
     """Start them all at once, and return when each has loaded the model."""
     payload = pickled(model, repr(model), "a worker process", untouched=owned or model._untouched)
-    count, patience = options.workers or host.usable_cpus(), Patience()
+    # Each process would hold its own copy of the weights on every GPU.
+    count, patience = options.workers or (1 if model._on_gpu else host.usable_cpus()), Patience()
     threads, max_run = max(1, host.usable_cpus() // count), options.max_run or MAX_RUN
     replicas: list[ProcessReplica] = []
     try:

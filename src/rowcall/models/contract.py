@@ -61,6 +61,7 @@ class Model(ABC):
     # Facts that only rowcall's own backends can vouch for.
     _pure: bool = False  # no side effects, leaves its inputs alone, returns new arrays of the right types
     _steady: bool = False  # computes on this machine's CPU, in a time that the input's shape decides
+    _on_gpu: bool = False
     _untried: bool = False  # pure, but it ran none of the rows that were made up for it
     _example: Tensors | None = None  # one row that it runs
     _guessed: bool = False  # its outputs' shapes were learned from an example, and are no promise

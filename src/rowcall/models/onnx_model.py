@@ -52,6 +52,7 @@ class OnnxModel(Model):
     def __init__(self, source: Source, options: LoadOptions) -> None:
         outputs, self._device = options.outputs, options.device
         on_cpu = self._device.kind == "cpu"
+        self._on_gpu = not on_cpu
         file = onnx_file.read(source)
         graph = file.proto.graph
         self._path, self._size = source.path, file.size

@@ -32,6 +32,7 @@ class Source:
         self._fetch, self._keep = fetch, keep
         self.path, self._folder, self._carried = path, path.absolute().parent, carried
         self._digests: dict[str, bytes] = {}
+        self._sought: set[str] = set()
         self._held: dict[str, BinaryIO] = {}
         self._lock = threading.Lock()
         weakref.finalize(self, _close_all, self._held)
@@ -44,6 +45,7 @@ class Source:
     def has(self, name: str) -> bool:
         if self._fetch is not None:
             self._fetch(self._folder / name)
+        self._sought.add(name)
         return (self._folder / name).is_file()
 
     def json(self, name: str, *, optional: bool = False, kind: type = dict) -> Any:
@@ -65,7 +67,10 @@ class Source:
         return self._digests[name]
 
     def paths(self) -> list[Path]:
-        return [self._folder / name for name in self._digests]
+        """Those that were read, and those that would have been if they existed."""
+        return [
+            self._folder / name for name in (*self._digests, *sorted(self._sought - self._digests.keys()))
+        ]
 
     def release(self) -> None:
         """The model has loaded, and carried bytes would only double its memory."""

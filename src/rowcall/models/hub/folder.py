@@ -46,8 +46,8 @@ def open_folder(
     from rowcall.models.hub.tokenizer import read_tokenizer
 
     head = Embedder.read(files, options) if task == "embedding" else Classifier.read(config)
-    tokenizer = read_tokenizer(files, config)
-    return TextModel(title, tokenizer, network, head, options.device.kind == "cuda", files.paths())
+    tokenizer = read_tokenizer(files, config, by_transformers=not weights.endswith(".onnx"))
+    return TextModel(title, tokenizer, network, head, files.paths())
 
 
 def _task(files: Source, config: dict[str, Any], options: LoadOptions) -> str | None:
@@ -55,6 +55,7 @@ def _task(files: Source, config: dict[str, Any], options: LoadOptions) -> str | 
         return None
     (architecture, *_) = config.get("architectures") or ["Model"]
     if architecture.endswith("ForSequenceClassification"):
-        return "classification"
+        reranks = "sbert_ce_default_activation_function" in config or "sentence_transformers" in config
+        return None if reranks else "classification"  # a reranker's score of one text would mean nothing
     encoder = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("HeadModel")
     return "embedding" if encoder or options.pooling or files.has("modules.json") else None

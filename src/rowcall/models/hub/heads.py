@@ -26,6 +26,7 @@ _WORDS = {"mean_sqrt_len_tokens": "mean_sqrt_len", "weightedmean": "weighted_mea
 class Embedder:
     poolings: tuple[str, ...]
     normalize: bool
+    width: int | None  # the leading values that are kept
     reads: ClassVar = ("last_hidden_state", "token_embeddings")
     classes: ClassVar = None
 
@@ -42,6 +43,7 @@ class Embedder:
         return cls(
             (options.pooling,) if options.pooling else tuple(poolings),
             normalize if options.normalize is None else options.normalize,
+            files.json("config_sentence_transformers.json", optional=True).get("truncate_dim"),
         )
 
     def __call__(self, states: Array, lengths: Array) -> Tensors:
@@ -54,7 +56,7 @@ class Embedder:
         vectors = np.stack(rows)
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return {"embedding": vectors}
+        return {"embedding": vectors[:, : self.width]}
 
 
 @dataclass(frozen=True)

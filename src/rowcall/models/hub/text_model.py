@@ -17,12 +17,14 @@ from rowcall.models.hub.heads import Classifier, Embedder
 from rowcall.models.hub.tokenizer import Tokenizer
 from rowcall.models.independence import probe, verdict_of
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
+from rowcall.tensors.signature import Cells
 
 log = logging.getLogger("rowcall")
 
 # Tokens in one run, and the padding among them. Padding is worth about what one more run would cost.
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
+_EMPTY_IS_A_TEXT = Cells(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SUBJECTS = (
     "Good.",
@@ -42,10 +44,9 @@ class TextModel(Model):
         tokenizer: Tokenizer,
         network: Model,
         head: Embedder | Classifier,
-        on_gpu: bool,
         files: list[Path],
     ) -> None:
-        self._recipe = title, tokenizer, network, head, on_gpu, files
+        self._recipe = title, tokenizer, network, head, files
         self._title, self._tokenizer, self._network, self._head = title, tokenizer, network, head
         self._inputs = {spec.name: spec.dtype for spec in network.signature.inputs}
         outputs = [spec.name for spec in network.signature.outputs]
@@ -56,6 +57,7 @@ class TextModel(Model):
                 f"got one from {listed(self._inputs)} to {listed(outputs)}"
             )
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
+        self._on_gpu = network._on_gpu
         self.classes, self._platform, self._size = head.classes, network._platform, network._size
         self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
         self._count_tokens = tokenizer.count
@@ -64,14 +66,14 @@ class TextModel(Model):
         self._example = {"text": np.array(_SUBJECTS[:1], object)}
         sample = self._together(self._example)
         self.signature = Signature(
-            [TensorSpec("text", str, [None])],
+            [TensorSpec("text", str, [None])._holding(_EMPTY_IS_A_TEXT)],
             [
                 TensorSpec(n, str if a.dtype.hasobject else a.dtype, [None, *a.shape[1:]])
                 for n, a in sample.items()
             ],
         )
         self._none = take_rows(sample, slice(0))
-        self._decide(_GPU_GROUP if on_gpu else _CPU_GROUP)
+        self._decide(_GPU_GROUP if network._on_gpu else _CPU_GROUP)
 
     def run(self, inputs: Tensors) -> Tensors:
         encodings = self._tokenizer.encode(self.signature.check(inputs)["text"].tolist())

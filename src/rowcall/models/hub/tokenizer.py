@@ -7,12 +7,19 @@ from typing import Any
 
 from rowcall.errors import ModelError, needs_extra
 from rowcall.models.source import Source
+from rowcall.tensors import listed
 
 with needs_extra("text", "A text model"):
     import tokenizers
 
-_OLDER_FILES = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+_FILES = (
+    *(
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
 _COUNT_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their first positions are unused
@@ -40,21 +47,20 @@ class Tokenizer:
         return [self.backend.to_str(), self.padding, self.prompt, self.lower]
 
 
-def read_tokenizer(files: Source, config: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(files: Source, config: dict[str, Any], *, by_transformers: bool) -> Tokenizer:
+    """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading."""
     settings = files.json("tokenizer_config.json", optional=True)
     sentence = files.json("sentence_bert_config.json", optional=True)
     prompts = files.json("config_sentence_transformers.json", optional=True)
     padding = config.get("pad_token_id") or 0
     positions = config.get("max_position_embeddings") or config.get("n_positions") or _NO_LIMIT
     positions -= padding + 1 if config.get("model_type") in _COUNT_FROM_PADDING else 0
-    limit = int(
-        min(sentence.get("max_seq_length") or settings.get("model_max_length") or _NO_LIMIT, positions)
-    )
+    limit = int(min(_own_limit(files, sentence) or settings.get("model_max_length") or _NO_LIMIT, positions))
     try:
-        if files.has("tokenizer.json"):
+        if files.has("tokenizer.json") and not by_transformers:
             backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
         else:
-            backend = _from_older_files(files)
+            backend = _from_transformers(files)
     except (ValueError, OSError, AttributeError) as error:
         raise ModelError(f"cannot read the tokenizer in {files.path.parent}: {error}") from error
     # The file's own padding and limit are whatever its author's last call left there.
@@ -64,11 +70,19 @@ def read_tokenizer(files: Source, config: dict[str, Any]) -> Tokenizer:
     return Tokenizer(backend, limit, padding, prompt, bool(sentence.get("do_lower_case")))
 
 
-def _from_older_files(files: Source) -> Any:
+def _own_limit(files: Source, sentence: dict[str, Any]) -> Any:
+    processing = sentence.get("processing_kwargs") or {}
+    text = processing.get("common", {}) | processing.get("text", {})
+    if others := text.keys() - {"max_length", "padding", "truncation"}:
+        raise ModelError(f"{files.path.parent}: rowcall cannot tokenize with {listed(sorted(others))}")
+    return text.get("max_length") or sentence.get("max_seq_length")
+
+
+def _from_transformers(files: Source) -> Any:
     with needs_extra("torch", "A model without a tokenizer.json"):
         import transformers
 
     with tempfile.TemporaryDirectory() as folder:  # so that it reads just the bytes that were read here
-        for name in filter(files.has, ("config.json", *_OLDER_FILES)):
+        for name in filter(files.has, _FILES):
             Path(folder, name).write_bytes(files.read(name))
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer

@@ -1,5 +1,6 @@
 """What the PyTorch backends share: running in inference mode, blame, and the probe."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,7 +30,8 @@ class TorchModel(Model):
     def __init__(self, title: str, device: Device) -> None:
         self._title, self._device, self._runner = title, device, runner_on(device)
         # On the CPU, PyTorch shares each run among the cores itself.
-        self.concurrency = 1 if device.kind == "cpu" else GPU_CALLS
+        self._on_gpu = device.kind == "cuda"
+        self.concurrency = GPU_CALLS if self._on_gpu else 1
 
     @abstractmethod
     def _apply(self, tensors: dict[str, Tensor]) -> object:
@@ -49,7 +51,7 @@ class TorchModel(Model):
 
     def close(self) -> None:
         self._module = None
-        if self._device.kind == "cuda":
+        if self._on_gpu:
             torch.cuda.empty_cache()
 
     def __repr__(self) -> str:
@@ -79,11 +81,11 @@ class TorchModel(Model):
     def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
         shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())
         cause = f"{type(error).__name__}: {error}"
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in cause:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate|ALLOC_FAILED", cause):
             return OutOfMemory(f"{self._device} has too little memory for {shapes}")
         # It has run other rows, so what its own checks raise is about these.
         checks = IndexError | ValueError | AssertionError | RuntimeError
-        if not self._untried and isinstance(error, checks) and "CUDA" not in cause.upper():
+        if not self._untried and isinstance(error, checks) and not re.search("(?i)cuda|cudnn|cublas", cause):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"{self._title} failed on {shapes}: {cause}")
 

@@ -32,7 +32,7 @@ class ModuleModel(TorchModel):
         self._floats = next((w.dtype for w in weights if w.is_floating_point()), None)
         self._declared = options.signature
         self.classes = hints.classes(module)
-        if self._device.kind == "cuda":
+        if self._on_gpu:
             for layer in self._module.modules():
                 if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
                     layer.register_forward_pre_hook(_check_indices)

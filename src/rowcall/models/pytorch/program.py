@@ -50,7 +50,10 @@ class ProgramModel(TorchModel):
         self._arguments = {name: None if name in inputs else v for name, v in self._arguments.items()}
         self._module = move_to_device_pass(program, self._runner.target).module()
         self._examine()
-        if not all(spec.has_rows for spec in self.signature.inputs):
+        if chance := _random_operator(program):
+            reason = f"it is random: its graph holds {chance}. Was it exported without eval()?"
+            self.independence = Verdict("coupled", reason, random=True, row_for_row=True)
+        elif not all(spec.has_rows for spec in self.signature.inputs):
             reason = f"{self.independence.reason}; export it with dynamic_shapes for batches"  # type: ignore[attr-defined]
             self.independence = Verdict("coupled", reason)
 
@@ -108,11 +111,25 @@ def _outputs(program: Any) -> dict[str, Tensor]:
     return named(tree_unflatten(values, program.call_spec.out_spec))
 
 
+def _random_operator(program: Any) -> str | None:
+    for node in (n for m in program.graph_module.modules() if hasattr(m, "graph") for n in m.graph.nodes):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            names = node.target._schema.arguments
+            given = {a.name: a.default_value for a in names if a.has_default_value()} | node.kwargs
+            given |= dict(zip((a.name for a in names), node.args, strict=False))
+            # Dropout, attention and recurrent layers carry the tag even where these switch chance off.
+            if all(given.get(switch, True) for switch in ("train", "training", "p", "dropout", "dropout_p")):
+                return str(node.target)
+    return None
+
+
 def _most_rows(program: Any, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> int:
     """The rows that one run may have, or 0 if the program names no limit."""
     lengths = [tensor.shape[0] if tensor.ndim else 0 for tensor in (*inputs.values(), *outputs.values())]
     if all(isinstance(length, int) for length in lengths):
         return int(set(lengths) == {1})
     ranges = program.range_constraints
-    bounds = [ranges[n.node.expr].upper for n in lengths if not isinstance(n, int) and n.node.expr in ranges]
-    return min((int(bound) for bound in bounds if bound < 1 << 31), default=0)
+    bounds = [ranges[n.node.expr] for n in lengths if not isinstance(n, int) and n.node.expr in ranges]
+    if any(bound.lower > 2 for bound in bounds):  # no row runs alone, so nothing shows that rows may be split
+        return 0
+    return min((int(bound.upper) for bound in bounds if bound.upper < 1 << 31), default=0)
