@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -65,6 +66,7 @@ def test_edges_keep_their_order_and_types_through_a_file_and_a_sort(tmp_path):
         ("cuda:1", Device("cuda", 1)),
         ("cuda:0", Device("cuda", 0)),
         (1337, Device(1337)),
+        (Device("cuda", np.int64(1)), Device("cuda", 1)),
         ("http://127.0.0.1:1/v2/models/m", Device("remote", host="http://127.0.0.1:1/v2/models/m")),
         (Device(1337, 2, "rack-4"), Device(1337, 2, "rack-4")),
     ],
@@ -113,6 +115,7 @@ def test_an_inner_name_that_is_written_twice_is_restored(tmp_path):
         ("XX", "Z", {"X": "cpu"}, "ambiguous: the graph's inputs list 'X'"),
         ("X", "ZZ", {"Z": "cpu"}, "ambiguous: the graph's outputs list 'Z'"),
         ("X", "Z", {"X": "cpu", "Z": "no such:thing"}, "expected a device"),
+        ("X", "Z", {"X": "cpu", "Z": 1 << 70}, "whose kind is text or a 64-bit integer"),
     ],
 )
 def test_after_an_error_the_graph_is_unchanged(inputs, outputs, devices, message, marked):

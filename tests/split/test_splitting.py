@@ -57,6 +57,22 @@ def test_placed_edges_become_the_plans_devices(from_file, tmp_path):
     assert len(rowcall.graph.placement(model)) == 2
 
 
+@pytest.mark.parametrize("host", ["second", "a b", "http://127.0.0.1:1"])
+def test_a_device_that_the_plan_cannot_hold_is_refused(host, tmp_path):
+    model = ir.from_proto(parse(CHAIN))
+    rowcall.graph.place(model, {"y": rowcall.graph.Device("cuda", 1, host)})
+    with pytest.raises(InvalidInput, match="a plan cannot hold"):
+        rowcall.split(model, to=tmp_path / "cut")
+    assert not (tmp_path / "cut").exists()
+
+
+def test_a_half_precision_model_with_single_precision_edges_can_be_split(tmp_path):
+    graph = """g (float[N,2] x) => (float[N,2] y) {
+        a = Cast<to=10>(x) b = Mul(a, a) c = Sin(b) y = Cast<to=1>(c) }"""
+    rowcall.split(save(tmp_path, graph), to=tmp_path / "cut", at="b")
+    np.testing.assert_allclose(rowcall.load(tmp_path / "cut").run(X)["y"], np.sin(X["x"] ** 2), atol=1e-2)
+
+
 def test_a_loaded_model_is_split_as_it_was_loaded(tmp_path):
     model = rowcall.load(path := save(tmp_path, CHAIN), outputs="b", independence="coupled")
     path.unlink()

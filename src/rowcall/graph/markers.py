@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import count
+from numbers import Integral
 
 import onnx_ir as ir
 
@@ -73,7 +74,7 @@ def place(graph: ir.Graph | ir.Model, devices: Mapping[str, Device | str | int])
     edges = edge_names(graph)
     if unknown := [name for name in devices if name not in edges]:
         raise InvalidInput(f"cannot place {listed(unknown)}: the graph's edges are {listed(edges)}")
-    parsed = {name: Device.parse(device) for name, device in devices.items()}
+    parsed = {name: _storable(Device.parse(device)) for name, device in devices.items()}
     mark_edges(graph)
     for node in filter(is_marker, graph):
         if name_of(node) in parsed:
@@ -140,6 +141,17 @@ def values_of(graph: ir.Graph) -> list[ir.Value]:
     """Each value of the graph's own scope, in the order in which they come to be."""
     made = (value for node in graph for value in node.outputs)
     return list(dict.fromkeys([*graph.initializers.values(), *graph.inputs, *made]))
+
+
+def _storable(device: Device) -> Device:
+    """With fields that a node's attributes can hold, which are text and 64-bit numbers."""
+    fields = asdict(device)
+    for key, value in fields.items():
+        if isinstance(value, Integral) and abs(int(value)) < 1 << 63:
+            fields[key] = int(value)
+        elif not isinstance(value, str | None):
+            raise InvalidInput(f"expected a device whose {key} is text or a 64-bit integer, got {value!r}")
+    return Device(**fields)
 
 
 def _attributes(value: ir.Value, index: int) -> list[ir.Attr]:

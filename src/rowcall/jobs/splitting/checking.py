@@ -54,7 +54,7 @@ def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
 
 def compare(pipeline: PipelineModel, original: Original) -> float | None:
     """The largest difference from the whole model. None for a random one, whose values must differ."""
-    gaps = [0.0]
+    gaps, least = [0.0], _rounding(pipeline)
     for sample, expected in zip(original.samples, original.answers, strict=True):
         try:
             got = call(pipeline, sample)
@@ -64,8 +64,16 @@ def compare(pipeline: PipelineModel, original: Original) -> float | None:
             if got[name].dtype != array.dtype or got[name].ndim != array.ndim:
                 raise _refusal(f"output {name!r} has another type or rank")
             if not original.facts.random:
-                gaps.append(_gap(name, array, got[name]))
+                gaps.append(_gap(name, array, got[name], least))
     return None if original.facts.random else max(gaps)
+
+
+def _rounding(pipeline: PipelineModel) -> float:
+    """The tolerance of the narrowest float that crosses: uncut, the runtime may have kept it wider."""
+    made = {name for stage in pipeline.stages for name in stage.plan.outputs}
+    made -= {spec.name for spec in pipeline.signature.inputs}
+    crossing = (s.dtype for stage in pipeline.stages for s in stage.model.signature.inputs if s.name in made)
+    return max((_TOLERANCE[dtype.itemsize] for dtype in crossing if dtype.kind == "f"), default=0.0)
 
 
 def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tensors]:
@@ -78,7 +86,7 @@ def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tens
             return min(times), outputs
 
 
-def _gap(name: str, expected: Array, got: Array) -> float:
+def _gap(name: str, expected: Array, got: Array, least: float) -> float:
     if expected.shape != got.shape:
         raise _refusal(f"output {name!r} has another shape")
     inexact = np.isfinite(expected) & np.isfinite(got) if expected.dtype.kind == "f" else None
@@ -90,7 +98,7 @@ def _gap(name: str, expected: Array, got: Array) -> float:
         raise _refusal(f"output {name!r} differs where it is not finite")
     a, b = expected[inexact].astype(np.float64), got[inexact].astype(np.float64)
     gap = float(np.abs(a - b).max(initial=0))
-    if gap > _TOLERANCE[expected.itemsize] * np.abs(a).max(initial=0):
+    if gap > max(least, _TOLERANCE[expected.itemsize]) * np.abs(a).max(initial=0):
         raise _refusal(f"output {name!r} differs by {gap:.3g}")
     return gap
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import onnx
@@ -58,7 +58,7 @@ def split(
         seconds = original.seconds_by_tensor(scratch) if by == "time" else None
         parts = cut(original.graph(), stages, at=names, seconds=seconds)
         _settle_types(parts, original)
-        devices = [next(iter(placement(part).values()), Device()) for part in parts]
+        devices = [_device_text(part) for part in parts]
         written = [_write(part, folder, f"stage{number}") for number, part in enumerate(parts)]
         del parts
         host.release_memory()
@@ -74,7 +74,7 @@ def split(
                 gap = checking.compare(pipeline, original)
 
         for stage, device in zip(written, devices, strict=True):
-            stage.device = str(device)
+            stage.device = device
         plans.write(plan, folder)
         report = SplitReport.of(plan, folder, trials, gap, original.batches()[-1])
         (folder / destination.DRAWING).write_bytes(draw(report))
@@ -93,6 +93,18 @@ def _settle_types(parts: Sequence[ir.Model], original: Original) -> None:
             f"{listed(unfit)} would cross between stages, but only tensors of NumPy's types can, and not "
             f"{next(iter(unfit.values()))}: choose other cuts"
         )
+
+
+def _device_text(part: ir.Model) -> str:
+    """A plan holds a device as text, which must say all that was placed."""
+    device = next(iter(placement(part).values()), Device())
+    with suppress(InvalidInput):
+        if Device.parse(str(device)) == device:
+            return str(device)
+    raise InvalidInput(
+        f"a plan cannot hold {device!r}: place a device of this host, as in 'cuda:1', or another host's URL "
+        "alone, and give that host's `rowcall serve` its --device"
+    )
 
 
 def _write(part: ir.Model, folder: Path, name: str) -> plans.Stage:
