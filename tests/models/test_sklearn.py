@@ -27,6 +27,7 @@ from sklearn.ensemble import (
     VotingClassifier,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import VarianceThreshold
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.mixture import GaussianMixture
@@ -34,7 +35,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    KBinsDiscretizer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    StandardScaler,
+)
 from sklearn.svm import SVC, LinearSVC
 from threadpoolctl import threadpool_limits
 
@@ -121,7 +128,19 @@ def imputing(strategy):
     return make_pipeline(SimpleImputer(strategy=strategy), OneHotEncoder(handle_unknown="ignore"))
 
 
+def binned(*before):
+    return make_pipeline(*before, KBinsDiscretizer(4, quantile_method="linear"), LogisticRegression())
+
+
+TENTHS = pd.DataFrame({"tenths": (np.arange(len(X)) // 35 / 10).astype(np.float32)})
+BLANKS = make_pipeline(SimpleImputer(missing_values="", strategy="most_frequent"), OneHotEncoder(), forest())
 TABLES = {
+    "None left alone": (make_pipeline(imputing("constant"), LogisticRegression()), MIXED[["shore"]]),
+    "blanks imputed": (BLANKS, X[["sex", "island"]].fillna("")),
+    "float32 encoded": (encoded("tenths"), TENTHS),
+    "float32 imputed": (make_pipeline(imputing("mean"), LogisticRegression()), TENTHS),
+    "float32 binned": (binned(), TENTHS),
+    "float32 scaled": (binned(StandardScaler()), TENTHS),
     "encoded": (encoded("heavy", "long", "code", "shore", "year"), MIXED),
     "most frequent": (make_pipeline(imputing("most_frequent"), forest()), MIXED[["sex", "long", "year"]]),
     "constant": (make_pipeline(imputing("constant"), LogisticRegression()), MIXED[["sex", "code"]]),
@@ -143,7 +162,7 @@ def test_frames_and_files_of_every_kind_of_column(name, tmp_path):
     estimator, rows = TABLES[name]
     model = rowcall.load(estimator.fit(rows, Y))
     assert model.independence == "independent"
-    assert_own(answers(model, rows), estimator, rows)
+    assert_own(answers(estimator, rows, example=rows[:5]), estimator, rows)
     rows = rows.assign(id=range(len(rows)))
     rows.to_csv(tmp_path / "in.csv", index=False)
     rows.to_parquet(tmp_path / "in.parquet")
@@ -250,6 +269,50 @@ def test_an_example_or_a_signature_settles_what_the_estimator_does_not_tell(tmp_
     nameless = LogisticRegression().fit(NUMBERS, KINDS)
     frame = pd.DataFrame(NUMBERS, columns=SIZES)
     assert_own(answers(nameless, frame[SIZES[::-1]], example=frame[:2]), nameless, NUMBERS)
+
+
+def test_integers_stay_integers_for_code_that_can_tell():
+    def spelling(*before):
+        return make_pipeline(*before, FunctionTransformer(spelled), OneHotEncoder(handle_unknown="ignore"))
+
+    rows, twice = X[["year"]], make_column_transformer((spelling(), ["year"]), (StandardScaler(), ["year"]))
+    for first in (twice, spelling(VarianceThreshold()), spelling(SimpleImputer(strategy="most_frequent"))):
+        estimator = make_pipeline(first, LogisticRegression()).fit(rows, Y)
+        assert_own(answers(estimator, rows, example=rows[:2]), estimator, rows)
+    assert_own(answers(estimator, rows), estimator, rows)  # the imputer remembers the type
+    with pytest.raises(InvalidInput, match="what type 'year' has"):
+        rowcall.load(make_pipeline(twice, Ridge()).fit(rows, X["year"]))
+
+
+def test_an_example_that_would_get_other_answers_is_refused():
+    rows = X[["sex"]].astype(object)
+    estimator = make_pipeline(imputing("constant"), LogisticRegression()).fit(rows, Y)
+    for example in (rows[:5], pa.table(X[["sex"]][:5]), rows[:5].to_dict("list")):
+        assert_own(answers(estimator, rows, example=example), estimator, rows)
+    with pytest.raises(InvalidInput, match=r"differs from the estimator's own.*'sex'.* None .* nan"):
+        rowcall.load(estimator, example=rows.where(rows.notna(), None)[:5])
+
+
+def test_none_and_nan_as_two_categories_are_ambiguous():
+    rows = pd.DataFrame({"z": pd.Series(["a", "b", None, np.nan] * 86, dtype=object)})
+    for estimator in (encoded("z"), make_pipeline(imputing("constant"), LogisticRegression())):
+        assert_own(answers(estimator.fit(rows, Y), rows[:2]), estimator, rows[:2])
+        with pytest.raises(InvalidInput, match="'z': a missing value is ambiguous"):
+            answers(estimator, rows[:3])
+
+
+@pytest.mark.parametrize(
+    ("fill", "word"),
+    [
+        (lambda rows: rows.fillna(rows.mean()), "coupled"),
+        (lambda rows: rows.ffill().fillna(0), "coupled"),
+        (lambda rows: rows.fillna({SIZES[1]: rows[SIZES[1]].median()}).fillna(0), "coupled"),
+        (lambda rows: rows.fillna(0), "independent"),
+    ],
+)
+def test_gaps_that_are_filled_from_other_rows_are_found_at_load(fill, word):
+    estimator = make_pipeline(FunctionTransformer(fill), Ridge()).fit(rows := X[SIZES[:2]], X["year"])
+    assert rowcall.load(estimator, example=rows[:2]).independence == word
 
 
 def test_rows_that_depend_on_others_are_found_at_load():

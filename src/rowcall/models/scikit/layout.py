@@ -87,9 +87,9 @@ def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
     if signature is not None:
         given = {spec.name: _stand_in(spec) for spec in signature.inputs}
     elif is_table(example):
-        given = {name: _column(example[name]) for name in column_names(example) or example}
+        given = {name: column_of(example[name]) for name in column_names(example) or example}
     else:
-        given = {} if example is None else {"X": _column(example)}
+        given = {} if example is None else {"X": column_of(example)}
     for name, array in given.items():
         if array.ndim != 1 and (array.ndim != 2 or len(given) > 1):
             raise InvalidInput(f"{name!r}: expected a column of shape [?], or one matrix for all the columns")
@@ -101,7 +101,7 @@ def _stand_in(spec: TensorSpec) -> Any:
     return np.full(shape, "a") if spec.is_string else np.ones(shape, spec.dtype)
 
 
-def _column(values: Any) -> Any:
+def column_of(values: Any) -> Any:
     if isinstance(values, pd.Series):
         return values
     # NumPy would make text of the numbers in a list that also holds strings.
@@ -118,10 +118,16 @@ def _typed(name: str, told: Column, given: Any, declared: bool) -> Typed:
         return Typed(told, str if told.is_text else given.dtype)
     if told.is_text or (told.kind == "boolean" and not told.boxed):
         return Typed(told, str if told.is_text else bool)
+    if told.exposed and told.kind == "number" and not told.narrow:
+        if given is not None and given.dtype.kind in "iub":
+            return _as_given(name, given)
+        if given is None and not told.boxed:
+            return Typed(told, np.int64) if told.whole else Typed(UNKNOWN, float)
     if any(isinstance(value, int) and abs(value) >= 2**53 for value in told.values):
         return Typed(told, np.int64)
     # Whole numbers in an example are no promise, but float32 changes what the estimator computes.
-    return Typed(told, np.float32 if given is not None and given.dtype == np.float32 else float)
+    narrow = told.narrow or (given is not None and given.dtype == np.float32)
+    return Typed(told, np.float32 if narrow else float)
 
 
 def _as_given(name: str, given: Any) -> Typed:
@@ -130,7 +136,7 @@ def _as_given(name: str, given: Any) -> Typed:
     found = NUMBER if values.dtype.kind == "f" else of_values(values)
     if found == UNKNOWN:
         raise InvalidInput(f"example {name!r}: expected numbers, booleans or strings, got {given.dtype}")
-    found = replace(found, values=tuple(dict.fromkeys(found.values)))
+    found = replace(found, values=tuple(dict.fromkeys(found.values)), gaps=found.gaps[-1:], narrow=False)
     if hasattr(restored, "categories"):
         found = replace(found, values=tuple(values.tolist()))
     may_have_gaps = values.dtype.hasobject or (restored is not None and values.dtype.kind != "f")

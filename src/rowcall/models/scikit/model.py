@@ -16,7 +16,7 @@ from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.contract import Model, Verdict, call
 from rowcall.models.independence import SUBJECTS, UNDECIDED, probe
 from rowcall.models.options import LoadOptions
-from rowcall.models.scikit import files
+from rowcall.models.scikit import files, trials
 from rowcall.models.scikit.answers import Answers
 from rowcall.models.scikit.layout import layout_of
 from rowcall.models.scikit.table import Table
@@ -52,13 +52,16 @@ class SklearnModel(Model):
         self.thread_safe = stock = all(map(files.is_stock, parts))
         self._version = sklearn.__version__
         self._answers = Answers(estimator, parts)
-        self._table = Table(layout_of(estimator, options.signature, options.example))
+        self._table = Table(layout := layout_of(estimator, options.signature, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
-            rows, sample = self._first_run(options)
+            real = None if options.example is None else self._table.rows_of(options.example)
+            rows, sample = self._first_run(real, options)
             self.classes = self._answers.classes(sample)
             self._example = take_rows(rows, [0])
             self._describe(sample, options)
-            self.independence = self._examine(rows, parts, stock)
+            self.independence = verdict = self._examine(rows, parts, stock)
+            if real is not None and not verdict.random:
+                trials.hold_to_example(self._answers, layout, options.example, self._table.build(real))
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if self._paths and stock:
             recipe = repr(("sklearn", self._version, self._table, self.signature.outputs))
@@ -105,12 +108,9 @@ class SklearnModel(Model):
         except Exception as error:
             raise ModelError(f"the estimator raised {type(error).__name__}: {error}") from error
 
-    def _first_run(self, options: LoadOptions) -> tuple[Tensors, Tensors]:
+    def _first_run(self, example: Tensors | None, options: LoadOptions) -> tuple[Tensors, Tensors]:
         """Rows that it runs, made up if it accepts those, and its outputs for them."""
-        table, real = self._table, None
-        if options.example is not None:
-            rows = table.rows_of(options.example)
-            real = rows, self._compute(rows)
+        table, real = self._table, None if example is None else (example, self._compute(example))
         for _ in range(2):
             for style in range(3):
                 try:
@@ -165,6 +165,10 @@ class SklearnModel(Model):
                 return Verdict(
                     "coupled", f"it is random: {type(part).__name__} draws its answers", True, True
                 )
+        applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
+        plain = stock and not applies_functions
+        if not plain and (filled := trials.fills_from_others(self._compute, rows, self._table.gaps())):
+            return filled
         found = None
         if row_count(rows) > SUBJECTS:
             subjects, company = (
@@ -174,7 +178,6 @@ class SklearnModel(Model):
             with suppress(RowcallError):
                 found = probe(partial(call, self), subjects, company, kind="trial")
         # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
-        applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
-        if found is None and stock and not applies_functions:
+        if found is None and plain:
             return Verdict("independent", "it is made of scikit-learn's own estimators")
         return found or UNDECIDED

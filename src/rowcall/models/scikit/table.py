@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rowcall.errors import InvalidInput
-from rowcall.models.scikit.columns import Column
+from rowcall.models.scikit.columns import NUMBER, Column
 from rowcall.models.scikit.layout import Layout, is_table
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
 from rowcall.tensors.signature import Cells
@@ -34,7 +34,7 @@ class Table:
     def __repr__(self) -> str:
         """All that decides what the estimator is handed, beyond the estimator itself."""
         restored = {name: list(getattr(kind, "categories", [kind])) for name, kind in self._restored.items()}
-        ways = [(c.kind, c.boxed, c.gap, _empty_is_gap(c)) for c in self._columns.values()]
+        ways = [(c.kind, c.boxed, *(c.gaps or [c.gap]), _empty_is_gap(c)) for c in self._columns.values()]
         return repr((self.specs, self._form, self._names, ways, restored))
 
     def build(self, inputs: Tensors) -> Any:
@@ -46,7 +46,9 @@ class Table:
         if self._packed:
             inputs = dict(zip(self._names, inputs[self._packed].T, strict=True))
         unused = np.full(len(next(iter(inputs.values()))), np.nan)
-        arrays = {n: _as_trained(inputs[n], self._columns[n]) if n in inputs else unused for n in self._names}
+        arrays = {
+            n: _as_trained(n, inputs[n], self._columns[n]) if n in inputs else unused for n in self._names
+        }
         if self._form == "frame":
             return pd.DataFrame({name: self._series(name, array) for name, array in arrays.items()})
         return arrays[self._names[0]] if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
@@ -81,6 +83,8 @@ class Table:
         return gaps | {spec.name: np.full(shape, "", object) for spec in texts}
 
     def allow_gaps(self, names: Collection[str]) -> None:
+        # Those that are ambiguous get as far as `build`, which says why it refuses them.
+        names = {*names, *(name for name in self.gaps() if len(self._columns.get(name, NUMBER).gaps) > 1)}
         self.specs = [s._holding(replace(s._cells, takes_missing=s.name in names)) for s in self.specs]
 
     def narrow(self) -> None:
@@ -113,14 +117,18 @@ def _empty_is_gap(column: Column) -> bool:
     return column.kind == "category" and "" not in column.values
 
 
-def _as_trained(array: Array, column: Column) -> Array:
+def _as_trained(name: str, array: Array, column: Column) -> Array:
     if not column.is_text and not column.boxed:
         return array.copy()
     boxed = array.astype(object)
     if column.kind == "boolean":
         boxed[array == 0], boxed[array == 1] = False, True
-    if not column.is_text:
-        boxed[array != array] = column.gap
-    elif _empty_is_gap(column):
-        boxed[array == ""] = column.gap
+    if not column.is_text or _empty_is_gap(column):
+        gaps = array == "" if column.is_text else array != array
+        if len(column.gaps) > 1 and gaps.any():
+            raise InvalidInput(
+                f"input {name!r}: a missing value is ambiguous, since the estimator learned "
+                f"{' and '.join(map(repr, column.gaps))} as different things: train it with one of them"
+            )
+        boxed[gaps] = column.missing
     return boxed
