@@ -49,6 +49,15 @@ def test_costly_rows_are_shared_among_workers_and_cheap_ones_are_not():
         assert len(backlog.take(group, workers=2, running_rows=0)) == taken
 
 
+def test_a_gpu_gets_few_batch_sizes():
+    backlog, sizes = Backlog(Options(max_batch=100), on_gpu=True), []
+    for _ in range(177):
+        backlog.add(request(), now=0)
+    while group := backlog.next_group(0):
+        sizes.append(len(backlog.take(group, workers=1, running_rows=0)))
+    assert sizes == [100, 64, 8, 5]
+
+
 def test_the_queue_is_bounded_in_bytes_too():
     backlog = Backlog(Options())
     backlog.add(large := request(width=600 << 20), now=0)

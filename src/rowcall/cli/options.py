@@ -61,7 +61,7 @@ class Loading:
         from rowcall.models.loading import open_model
 
         converted = {
-            "example": self.example and _arrays(self.example),
+            "example": self.example and read_example(self.example),
             "place": self.place and pairs_from(self.place, "--place", "STAGE=DEVICE once for each stage"),
         }
         model = open_model(source, workers=workers, **vars(self) | converted)
@@ -110,7 +110,7 @@ def size_in_bytes(text: str, option: str) -> int:
     return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
 
 
-def _arrays(path: Path) -> object:
+def read_example(path: Path) -> object:
     import zipfile
 
     import numpy as np

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 import rowcall
-from rowcall.cli.options import _arrays
+from rowcall.cli.options import read_example
 from rowcall.errors import InvalidInput
 
 
@@ -49,7 +49,7 @@ def split(
         by=by,
         outputs=outputs,
         independence=independence,
-        example=example and _arrays(example),
+        example=example and read_example(example),
     )
     print(report)
     print(f"Wrote {to}. Edit {to / 'plan.json'}, or give --place STAGE=DEVICE, to move a stage.")

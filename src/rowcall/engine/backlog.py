@@ -11,6 +11,7 @@ from rowcall.errors import Overloaded
 from rowcall.tensors import size_in_bytes
 
 _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
+_FEW = 8  # rows
 _REMEMBERED_SHAPES = 1024
 
 
@@ -48,8 +49,8 @@ class Group:
 class Backlog:
     """A batch is whatever queued while the workers were busy. Groups take turns, so none starves."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, *, on_gpu: bool = False) -> None:
+        self._options, self._on_gpu = options, on_gpu
         self._capacity = Capacity(options.max_queue)
         self._known: dict[Hashable | None, Group] = {}
         self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
@@ -114,6 +115,14 @@ class Backlog:
             share = -(-(group.rows + running_rows) // workers)
             if share < limit and group.pace.seconds(group.rows) > _WORTH_SHARING:
                 limit = share
+        if (
+            self._on_gpu
+            and group.key is not None
+            and _FEW < (ready := min(limit, group.rows)) < group.pace.limit
+        ):
+            limit = (
+                1 << ready.bit_length() - 1
+            )  # cuDNN plans each new batch size, which takes as long as several runs
         batch = []
         rows = size = 0
         while requests and rows + requests[0].waiting <= limit:
@@ -147,6 +156,7 @@ class Backlog:
     def _new_group(self, request: Request) -> Group:
         if len(self._known) >= _REMEMBERED_SHAPES:
             self._known.clear()
-        pace = Pace(size_in_bytes(request.inputs) // max(1, request.rows), self._options.max_batch)
+        row_bytes = size_in_bytes(request.inputs) // max(1, request.rows)
+        pace = Pace(row_bytes, self._options.max_batch, on_gpu=self._on_gpu)
         group = self._known[request.group] = Group(request.group, pace)
         return group

@@ -10,7 +10,7 @@ from functools import partial
 from rowcall.cache.entries import Entry, assemble, entries_of, keys_of
 from rowcall.engine.backlog import Capacity
 from rowcall.engine.options import Options
-from rowcall.engine.pool import Pool
+from rowcall.engine.pool import Front, Pool
 from rowcall.engine.request import Request
 from rowcall.engine.shelves import Shelf
 from rowcall.errors import ModelError, Overloaded
@@ -45,13 +45,12 @@ class _Flight:
     request: Request | None = None  # until it lands
 
 
-class Cached(Pool):
+class Cached(Front):
     """The inner pool retires only after the last lookup has ended, since any may yet need the model."""
 
     def __init__(self, inner: Pool, shelf: Shelf, options: Options) -> None:
-        super().__init__(inner.version)
-        self.drained = inner.drained
-        self._inner, self._shelf = inner, shelf
+        super().__init__(inner)
+        self._shelf = shelf
         self._inplace = options.mode == "inplace"
         self._capacity = Capacity(options.max_queue)
         self._lookups: set[_Lookup] = set()
@@ -79,13 +78,6 @@ class Cached(Pool):
         if not request.open:  # it may have timed out before it could be withdrawn
             self._leave(lookup)
         return True
-
-    @property
-    def waiting_rows(self) -> int:
-        return self._inner.waiting_rows
-
-    def dispatch(self) -> None:
-        self._inner.dispatch()
 
     def retire(self) -> None:
         with self._lock:

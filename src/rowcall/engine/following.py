@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from time import sleep
 
-from rowcall.engine.pool import Pool
+from rowcall.engine.pool import Front, Pool
 from rowcall.engine.request import Request
 from rowcall.errors import ModelChanged, RowcallError
 from rowcall.tensors import Tensors
@@ -17,13 +17,12 @@ _SUCCESSORS = 2  # that one request may go on to
 Renew = Callable[[Pool], Pool]
 
 
-class Following(Pool):
+class Following(Front):
     """The caller's request stays here, and ends as the last of its attempts does."""
 
     def __init__(self, inner: Pool, renew: Renew) -> None:
-        super().__init__(inner.version)
-        self.drained = inner.drained
-        self._inner, self._renew = inner, renew
+        super().__init__(inner)
+        self._renew = renew
         self._asking = threading.Lock()
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
@@ -33,13 +32,6 @@ class Following(Pool):
         """Its caller may know of the model's new signature. The next request then meets it."""
         if self._asking.acquire(blocking=False):
             threading.Thread(target=self._ask, daemon=True).start()
-
-    @property
-    def waiting_rows(self) -> int:
-        return self._inner.waiting_rows
-
-    def dispatch(self) -> None:
-        self._inner.dispatch()
 
     def retire(self) -> None:
         self._inner.retire()

@@ -8,15 +8,17 @@ _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5
 _LAST_STEP = 12
 _BATCH_BYTES = 32 << 20
+_GPU_BATCH_BYTES = 128 << 20  # fewer images take less time to compute than to launch
 
 
 class Pace:
     """Seconds a row at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
 
-    def __init__(self, row_bytes: int, max_batch: int | None) -> None:
+    def __init__(self, row_bytes: int, max_batch: int | None, *, on_gpu: bool = False) -> None:
         self._fixed = max_batch
         self._ceiling: int | None = None
-        self._last = min(_LAST_STEP, max(0, (_BATCH_BYTES // max(1, row_bytes)).bit_length() - 1))
+        most = _GPU_BATCH_BYTES if on_gpu else _BATCH_BYTES
+        self._last = min(_LAST_STEP, max(0, (most // max(1, row_bytes)).bit_length() - 1))
         self._step = min(_FIRST_STEP, self._last)
         self._cost: dict[int, float] = {}
         self.limit = max_batch or 1 << self._step

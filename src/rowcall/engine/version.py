@@ -173,7 +173,7 @@ class Version:
         if len(batch) == 1:
             inputs, rows = first.inputs, first.rows
         else:
-            inputs, stretch = join_rows([request.inputs for request in batch]), 1
+            inputs, stretch = (self.model._join or join_rows)([request.inputs for request in batch]), 1
             rows = row_count(inputs)
         compute = partial(self._compute, replica, batch, stretch, pace)
         try:

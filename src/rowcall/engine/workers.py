@@ -19,7 +19,7 @@ _ASIDE = 0.02  # seconds for which a worker whose process is being replaced leav
 class Workers(Pool):
     def __init__(self, version: Version, options: Options) -> None:
         super().__init__(version)
-        self._backlog = Backlog(options)
+        self._backlog = Backlog(options, on_gpu=version.model._on_gpu)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
         self._running_rows, self._sheds = 0, options.sheds

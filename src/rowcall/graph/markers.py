@@ -71,6 +71,8 @@ def unmark_edges(graph: ir.Graph | ir.Model) -> None:
 def place(graph: ir.Graph | ir.Model, devices: Mapping[str, Device | str | int]) -> None:
     """Put a device on each named edge, marking the graph if need be. After an error it is unchanged."""
     graph = graph_of(graph)
+    if not isinstance(devices, Mapping):
+        raise InvalidInput(f"expected a dict from edges to devices, got {devices!r}")
     edges = edge_names(graph)
     if unknown := [name for name in devices if name not in edges]:
         raise InvalidInput(f"cannot place {listed(unknown)}: the graph's edges are {listed(edges)}")

@@ -69,6 +69,7 @@ class Model(ABC):
     _untouched: bool = False  # a command loaded it by name, so loading it again gives the same
     _platform: str = "python"
     _size: int | None = None  # bytes on disk
+    _join: Callable[[Sequence[Tensors]], Tensors] | None = None  # where `join_rows` would cost it a copy
     _count_tokens: Callable[[list[str]], int] | None = None  # for a text model
 
     @abstractmethod

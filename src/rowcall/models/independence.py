@@ -55,11 +55,14 @@ def declared(word: str, signature: Signature, *, random: bool = False) -> Verdic
     return verdict
 
 
-def probe(run: Run, subjects: Tensors, company: Tensors, *, kind: str) -> Verdict | None:
+def probe(
+    run: Run, subjects: Tensors, company: Tensors, *, kind: str, coarse: bool = False
+) -> Verdict | None:
     """Run each subject row alone, then beside others in batches of two sizes.
 
     Returns None if the rows agree but all got one answer, which shows nothing. An error from a row that
-    runs alone is the caller's to handle.
+    runs alone is the caller's to handle. A `coarse` model computes with about float16's precision, whatever
+    its outputs' type.
     """
     count = row_count(subjects)
     singles = [run(take_rows(subjects, [index])) for index in range(count)]
@@ -83,7 +86,7 @@ def probe(run: Run, subjects: Tensors, company: Tensors, *, kind: str) -> Verdic
         if problem := misaligned(together, len(order)):
             return Verdict("coupled", problem)
         places = [order.index(index) for index in range(count)]
-        if change := _change(alone, take_rows(together, places)):
+        if change := _change(alone, take_rows(together, places), coarse):
             reason = f"{change} when {kind} rows ran in a batch of {len(order)} instead of alone"
             return Verdict("coupled", reason, row_for_row=True)
     if all(_difference(a, np.broadcast_to(a[:1], a.shape)) is None for a in alone.values()):
@@ -98,14 +101,14 @@ def repeats(run: Run, inputs: Tensors, first: Tensors) -> Verdict | None:
     return None
 
 
-def _change(before: Tensors, after: Tensors) -> str | None:
+def _change(before: Tensors, after: Tensors, coarse: bool = False) -> str | None:
     for name, array in before.items():
-        if difference := _difference(array, after[name]):
+        if difference := _difference(array, after[name], coarse):
             return f"output {name!r} {difference}"
     return None
 
 
-def _difference(a: Array, b: Array) -> str | None:
+def _difference(a: Array, b: Array, coarse: bool = False) -> str | None:
     if a.shape != b.shape:
         return "changed its shape"
     if a.dtype.kind != "f" or not a.size:
@@ -119,6 +122,7 @@ def _difference(a: Array, b: Array) -> str | None:
     x, y = (np.where(finite, v, 0).astype(np.float64).reshape(len(a), a[0].size) for v in (a, b))
     scale = np.abs(x).max(axis=1, initial=0)
     gap = np.abs(x - y).max(axis=1, initial=0)
-    if (gap > _TOLERANCE[a.itemsize] * np.maximum(scale, np.sort(scale)[(len(a) - 1) // 2])).any():
+    tolerance = _TOLERANCE[2 if coarse else a.itemsize]
+    if (gap > tolerance * np.maximum(scale, np.sort(scale)[(len(a) - 1) // 2])).any():
         return f"moved by {gap.max():.3g}"
     return None

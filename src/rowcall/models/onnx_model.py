@@ -14,20 +14,19 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from rowcall import host
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models import onnx_edits, onnx_file, onnx_graph
-from rowcall.models.contract import GPU_CALLS, Model, Verdict, call, fingerprint_of, misaligned
+from rowcall.models.contract import GPU_CALLS, Model, Verdict, call, fingerprint_of
 from rowcall.models.independence import UNDECIDED, declared, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
 from rowcall.models.onnx_session import open_session, plain
 from rowcall.models.options import LoadOptions
+from rowcall.models.row_by_row import run_each, run_none
 from rowcall.models.source import Source
 from rowcall.tensors import (
     Signature,
     Tensors,
     TensorSpec,
-    join_rows,
     row_count,
     shape_text,
-    take_rows,
 )
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
@@ -84,16 +83,11 @@ class OnnxModel(Model):
 
     def run(self, inputs: Tensors) -> Tensors:
         if self._row_by_row and (rows := row_count(inputs)) > 1:
-            return self._run_each(inputs, rows)
+            return run_each(self.run, inputs, rows)
         if self._takes_strings:
             inputs = self.signature.check(inputs)  # given bytes, the runtime would compute on their repr
         if self._rows_known and not any(map(len, inputs.values())):
-            # Many kernels refuse an empty batch. One blank row shows the outputs' shapes instead.
-            blank = {
-                name: np.full((1, *array.shape[1:]), "" if array.dtype.hasobject else 0, array.dtype)
-                for name, array in inputs.items()
-            }
-            return take_rows(self.run(blank), slice(0))
+            return run_none(self.run, inputs)
         try:
             return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
         except Exception as error:
@@ -112,15 +106,6 @@ class OnnxModel(Model):
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"
-
-    def _run_each(self, inputs: Tensors, rows: int) -> Tensors:
-        answers = [self.run(take_rows(inputs, slice(row, row + 1))) for row in range(rows)]
-        if problem := next(filter(None, (misaligned(answer, 1) for answer in answers)), None):
-            raise InvalidInput(f"the model takes one row at a time, since its {problem}; got {rows} rows")
-        try:
-            return join_rows(answers)
-        except ValueError:
-            raise InvalidInput("these rows' outputs differ in shape: send one row at a time") from None
 
     def _open(self, file: onnx_file.OnnxFile, proto: bytes | None = None) -> None:
         proto = proto or file.proto.SerializeToString()

@@ -94,7 +94,13 @@ class Exchange(msgspec.Struct, eq=False):
             self.reply(b"", [graphpipe.encode_error(status, message_of(error))])
         else:
             headers += b"Retry-After: 1\r\n" if status == 503 else b""
-            self.reply(msgspec.json.encode({"error": message_of(error)}), (), status, headers)
+            shown: object = message_of(error)
+            if self.target.startswith(b"/v1/embeddings"):  # OpenAI's client reads the message only there
+                shown = {
+                    "message": shown,
+                    "type": "invalid_request_error" if status < 500 else "server_error",
+                }
+            self.reply(msgspec.json.encode({"error": shown}), (), status, headers)
 
     def give_up(self, error: BaseException) -> None:
         """Stop the work for it, and say why if anyone still listens."""

@@ -25,7 +25,9 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
         array = np.asarray(value)
         # NumPy's guess for Python numbers may pass through floats, as it does for [2**63, 1].
         guessed = array.dtype.kind == "f" and isinstance(value, list | tuple)
-        if array.dtype.kind == "O" or (guessed and (np.abs(array, dtype=float) >= _EXACT_IN_A_DOUBLE).any()):
+        if (array.dtype.kind == "O" and array.size) or (
+            guessed and (np.abs(array, dtype=float) >= _EXACT_IN_A_DOUBLE).any()
+        ):
             array = _unboxed(np.asarray(value, dtype=object), dtype, what)
     except InvalidInput:
         raise

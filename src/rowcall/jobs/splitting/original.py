@@ -25,6 +25,7 @@ from rowcall.models.loading import open_model
 from rowcall.models.made_up_rows import made_up_rows
 from rowcall.models.names import HUB
 from rowcall.models.onnx_model import OnnxModel
+from rowcall.models.onnx_session import attach_weights
 from rowcall.models.options import LoadOptions
 from rowcall.models.pipeline.plan import Whole
 from rowcall.models.source import Source
@@ -110,15 +111,11 @@ class Original:
         # Fused nodes would have new names.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
-        if file.weights:
-            buffers = list(file.weights.values())
-            options.add_external_initializers_from_files_in_memory(
-                list(file.weights), buffers, list(map(len, buffers))
-            )
+        proto = file.proto.SerializeToString()
+        held = attach_weights(options, proto, file.weights)
         try:
-            session = onnxruntime.InferenceSession(
-                file.proto.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            session = onnxruntime.InferenceSession(proto, options, ["CPUExecutionProvider"])
+            del held
             for _ in range(_PROFILED_RUNS):
                 session.run(None, self.batches()[-1])
         except Exception as error:

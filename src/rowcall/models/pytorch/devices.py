@@ -1,15 +1,17 @@
 """A batch's way to a device and back."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from rowcall import host
 from rowcall.device import Device
 from rowcall.errors import ModelError
 from rowcall.models.pytorch.conversion import Tensor, widened
-from rowcall.tensors import Tensors
+from rowcall.tensors import Array, Tensors, row_count
 
 Forward = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -59,10 +61,27 @@ class Gpu:
             done.synchronize()
         return {name: tensor.numpy().copy() for name, tensor in back.items()}  # frees the pinned memory
 
-    def _sent(self, array: Tensor) -> Tensor:
-        pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
-        pinned.numpy()[...] = array
-        return pinned.to(self.target, non_blocking=True)
+    def _sent(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array) if array.flags.writeable and array.flags.c_contiguous else None
+        if tensor is None or not tensor.is_pinned():
+            tensor = _pinned(array.shape, array.dtype)
+            tensor.numpy()[...] = array
+        return tensor.to(self.target, non_blocking=True)
+
+
+def join_pinned(parts: Sequence[Tensors]) -> Tensors:
+    """`join_rows`, into memory that a GPU reads directly. PyTorch reuses it, so no page is new."""
+    rows = sum(map(row_count, parts))
+    return {
+        name: np.concatenate(
+            [part[name] for part in parts], out=_pinned((rows, *array.shape[1:]), array.dtype).numpy()
+        )
+        for name, array in parts[0].items()
+    }
+
+
+def _pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
 
 
 def runner_on(device: Device) -> Cpu | Gpu:

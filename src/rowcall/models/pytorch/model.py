@@ -16,7 +16,7 @@ from rowcall.models.contract import GPU_CALLS, Model, call
 from rowcall.models.independence import UNDECIDED, from_inputs, probe, without_rows
 from rowcall.models.made_up_rows import made_up_rows
 from rowcall.models.pytorch.conversion import Tensor, named
-from rowcall.models.pytorch.devices import runner_on
+from rowcall.models.pytorch.devices import join_pinned, runner_on
 from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
 
 
@@ -32,6 +32,7 @@ class TorchModel(Model):
         # On the CPU, PyTorch shares each run among the cores itself.
         self._on_gpu = device.kind == "cuda"
         self.concurrency = GPU_CALLS if self._on_gpu else 1
+        self._join = join_pinned if self._on_gpu else None
 
     @abstractmethod
     def _apply(self, tensors: dict[str, Tensor]) -> object:
@@ -73,7 +74,9 @@ class TorchModel(Model):
         run = partial(call, self)
         if found is None and (rows := made_up_rows(run, self.signature, {})):
             with suppress(RowcallError):
-                found = probe(run, *rows, kind="made-up")
+                found = probe(
+                    run, *rows, kind="made-up", coarse=self._on_gpu
+                )  # PyTorch's default there is TF32
             self._untried, self._example = False, {name: a[:1].copy() for name, a in rows[0].items()}
         self.independence = found or UNDECIDED
         self._pure = found == "independent"

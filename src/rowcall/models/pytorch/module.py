@@ -35,7 +35,7 @@ class ModuleModel(TorchModel):
         if self._on_gpu:
             for layer in self._module.modules():
                 if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
-                    layer.register_forward_pre_hook(_check_indices)
+                    layer.register_forward_pre_hook(_check_indices, with_kwargs=True)
         self._describe(options.example)
         self._examine()
 
@@ -144,7 +144,10 @@ def _as_declared(outputs: dict[str, Tensor], signature: Signature) -> dict[str, 
     return dict(zip(names, outputs.values(), strict=True))
 
 
-def _check_indices(layer: Any, arguments: tuple[Tensor, ...]) -> None:
+def _check_indices(layer: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
     """On a GPU an index out of range is an assertion, after which no request of this process would run."""
-    if arguments and ((arguments[0] < 0) | (arguments[0] >= layer.num_embeddings)).any():
+    if type(layer).forward not in (torch.nn.Embedding.forward, torch.nn.EmbeddingBag.forward):
+        return  # a subclass may take anything
+    indices = arguments[0] if arguments else keywords["input"]
+    if ((indices < 0) | (indices >= layer.num_embeddings)).any():
         raise IndexError(f"expected indices from 0 to {layer.num_embeddings - 1}")
