@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := install --quiet --no-compile
 export ORT_DISABLE_TELEMETRY := 1
+# Only the modules that are imported get compiled, and then just once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint wheel-check install-check soak fuzz bench constraints
 
