@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rowcall
+from bench import chart
 from tests.cluster import need_java
 from tests.serving import command
 
@@ -52,3 +53,8 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
         code = code.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
         result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_chart_shows_the_published_figures():
+    assert (ROOT / "docs/serving.svg").read_text() == chart.drawn()
+    assert chart.drawn().count("<rect") == 1 + 3 + 5 * 3

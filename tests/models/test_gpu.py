@@ -12,6 +12,7 @@ from torch import nn
 import rowcall
 from rowcall import InvalidInput, ModelError
 from tests.graphs import save
+from tests.serving import command
 
 needs_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 needs_onnx = pytest.mark.skipif(
@@ -154,17 +155,42 @@ def test_an_onnx_file(digits, device):
 
 @needs_onnx
 def test_an_onnx_batch_that_does_not_fit_is_made_smaller(tmp_path):
-    width = torch.cuda.get_device_properties(0).total_memory // 4 // 50 >> 15
+    """A row takes 64 MiB, and 4 GiB are left."""
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (4 << 30), dtype=torch.uint8, device="cuda")
     path = save(
         tmp_path,
-        f"""g (float[N, 1, 1] x) => (float[N, 1] y) <int64[1] last = {{-1}}> {{
-            size = Constant<value_ints = [1, {width}, 32768]>()
+        """g (float[N, 1, 1] x) => (float[N, 1] y) <int64[1] last = {-1}> {
+            size = Constant<value_ints = [1, 512, 32768]>()
             wide = Expand(x, size)
             inner = ReduceMax<keepdims = 0>(wide, last)
             y = ReduceMax(inner, last)
-        }}""",
+        }""",
     )
     rows = IMAGES[:100, :1, :1, 0]
     with rowcall.Engine(rowcall.load(path, device="cuda"), workers=1, max_batch=100) as engine:
         np.testing.assert_array_equal(engine.predict(rows)["y"], rows[:, 0])
         assert engine.stats().batches > 1
+    del taken
+    torch.cuda.empty_cache()
+
+
+@needs_onnx
+def test_a_split_model_across_the_gpu_and_the_cpu(digits, tmp_path):
+    rowcall.split(digits.path, to=tmp_path / "parts", stages=2)
+    model = rowcall.load(tmp_path / "parts", place={0: "cuda"})
+    assert [stage.model._on_gpu for stage in model.stages] == [True, False]
+    np.testing.assert_allclose(
+        row_by_row(model, digits.rows, "output_probability"), digits.probabilities, atol=1e-5
+    )
+
+
+@needs_torch
+@pytest.mark.parametrize("options", [[], ["--processes"]])
+def test_the_server(tmp_path, options):
+    shapes = [{0: torch.export.Dim("rows")}]
+    program = torch.export.export(network().eval(), (torch.tensor(IMAGES[:2]),), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "m.pt2")
+    with command(tmp_path / "m.pt2", "--device", "cuda", *options) as server:
+        answers = row_by_row(f"http://127.0.0.1:{server.port}/v2/models/m", IMAGES, "output")
+    np.testing.assert_allclose(answers, expected(), atol=2e-3)

@@ -11,6 +11,9 @@ from rowcall.errors import Overloaded
 from rowcall.tensors import size_in_bytes
 
 _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
+_LONG_RUN = 0.01  # seconds
+_PAUSE = 0.05  # of a long run
+_LONGEST_PAUSE = 0.005  # seconds
 _FEW = 8  # rows
 _REMEMBERED_SHAPES = 1024
 
@@ -39,11 +42,12 @@ class Capacity:
 class Group:
     """The waiting requests whose rows have one shape."""
 
-    __slots__ = ("key", "pace", "requests", "rows")
+    __slots__ = ("awaited", "key", "pace", "requests", "rows", "until")
 
     def __init__(self, key: Hashable | None, pace: Pace) -> None:
         self.key, self.pace, self.rows = key, pace, 0
         self.requests: deque[Request] = deque()
+        self.awaited, self.until = 0, 0.0  # rows that are likely to come soon, and how long to wait for them
 
 
 class Backlog:
@@ -148,10 +152,18 @@ class Backlog:
             self.groups[group.key] = group
         return batch
 
+    def answered(self, group: Group, rows: int, seconds: float, now: float) -> None:
+        """After a batch of several callers. They often call again at once, and the first of them would
+        otherwise run alone, at a far higher cost a row.
+        """
+        if seconds > _LONG_RUN:
+            group.awaited, group.until = rows, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
+
     def _due(self, group: Group) -> float:
         if group.key is None or group.rows >= group.pace.limit:
             return 0.0
-        return group.requests[0].queued_at + self._options.max_wait
+        due = group.requests[0].queued_at + self._options.max_wait
+        return max(due, group.until) if group.rows < group.awaited else due
 
     def _new_group(self, request: Request) -> Group:
         if len(self._known) >= _REMEMBERED_SHAPES:

@@ -117,6 +117,7 @@ class Workers(Pool):
             self._running_rows += rows
             if self._backlog.groups:
                 self._wake.notify()
+        began = monotonic()
         if group.key is not None:
             self.version.run(batch, replica, group.pace)
         elif not self._diverted(batch[0], replica):
@@ -124,6 +125,8 @@ class Workers(Pool):
         with self._lock:
             del self._running[id(batch)]
             self._running_rows -= rows
+            if len(batch) > 1:
+                self._backlog.answered(group, rows, monotonic() - began, monotonic())
         return True
 
     def _diverted(self, request: Request, replica: Replica) -> bool:

@@ -29,7 +29,10 @@ class Cpu:
 
 
 class Gpu:
-    """One thread at a time is inside the module. Meanwhile the others copy, on a stream of their own."""
+    """One thread at a time is inside the module. Meanwhile the others join and send their batches.
+
+    All use one stream: another for the copies gained nothing.
+    """
 
     def __init__(self, device: Device) -> None:
         index, count = device.index or 0, torch.cuda.device_count()
@@ -39,26 +42,16 @@ class Gpu:
             )
             raise ModelError(f"{device} is absent: {cause}")
         self.target = torch.device("cuda", index)
-        self._copies = torch.cuda.Stream(self.target)
         self._inside = threading.Lock()
 
     def run(self, forward: Forward, inputs: Tensors) -> Tensors:
-        with torch.cuda.device(self.target):
-            with torch.cuda.stream(self._copies):
-                tensors = {name: self._sent(array) for name, array in inputs.items()}
-                arrived = self._copies.record_event()
-            with self._inside:
-                stream = torch.cuda.default_stream()
-                with torch.cuda.stream(stream):
-                    stream.wait_event(arrived)
-                    for tensor in tensors.values():
-                        tensor.record_stream(stream)
-                    outputs = forward(tensors)
-                    back = {
-                        n: t.to(widened(t.dtype)).to("cpu", non_blocking=True) for n, t in outputs.items()
-                    }
-                    done = stream.record_event()
-            done.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.default_stream(self.target)):
+            tensors = {name: self._sent(array) for name, array in inputs.items()}
+            with self._inside:  # until its outputs are on their way, since they may be the module's buffers
+                outputs = forward(tensors)
+                back = {n: t.to(widened(t.dtype)).to("cpu", non_blocking=True) for n, t in outputs.items()}
+                done = stream.record_event()
+        done.synchronize()
         return {name: tensor.numpy().copy() for name, tensor in back.items()}  # frees the pinned memory
 
     def _sent(self, array: Array) -> Tensor:
