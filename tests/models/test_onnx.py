@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -115,6 +117,49 @@ def test_scalars_and_outputs_with_no_row_axis(tmp_path):
     assert (total.shape, total) == ((), 2 * X.sum())
     with pytest.raises(InvalidInput, match="cannot be independent: the input k"):
         rowcall.load(path, independence="independent")
+
+
+def test_any_layout_in_memory_gives_the_same_values(tmp_path):
+    model = rowcall.load(save(tmp_path, times(2)))
+    for rows in (X[::-2], np.asfortranarray(X), X.astype(X.dtype.newbyteorder())):
+        np.testing.assert_array_equal(model.run({"x": rows})["y"], 2 * rows)
+
+
+def test_an_input_that_is_also_an_output_is_copied(tmp_path):
+    model = rowcall.load(save(tmp_path, times(2)), outputs=["x", "y"])
+    answer = model.run({"x": X})["x"]
+    np.testing.assert_array_equal(answer, X)
+    assert not np.shares_memory(answer, X)
+
+
+@pytest.mark.parametrize("ending", ["model.close()", "pass"])
+def test_a_model_with_threads_runs_and_ends_after_a_fork(tmp_path, ending):
+    code = f"""
+import os, signal, sys, numpy as np, rowcall.host
+rowcall.host.usable_cpus = lambda: 12
+model = rowcall.load(sys.argv[1])
+if child := os.fork():
+    sys.exit(os.waitpid(child, 0)[1] != 0)
+signal.alarm(30)
+assert (model.run(dict(x=np.ones((1 << 18, 2), "f")))["y"] == 2).all()
+{ending}
+"""
+    subprocess.run([sys.executable, "-c", code, save(tmp_path, times(2))], check=True)
+
+
+def test_a_sparse_constant_is_read_from_beside_the_model(tmp_path):
+    proto = parse("g (float[N,2] x) => (float[N,2] y) { y = Mul(x, k) }")
+    values = onnx.numpy_helper.from_array(np.float32([3]), "values")
+    (tmp_path / "k.bin").write_bytes(values.raw_data)
+    onnx.external_data_helper.set_external_data(values, "k.bin")
+    values.ClearField("raw_data")
+    sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.int64([1])), [2])
+    proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["k"], sparse_value=sparse))
+    np.testing.assert_array_equal(predict(save(tmp_path, proto), X)["y"], X * [0, 3])
+
+    proto.graph.node[0].attribute[0].sparse_tensor.values.external_data.add(key="offset", value="-4")
+    with pytest.raises(ModelError, match="'values' has a bad offset"):
+        rowcall.load(save(tmp_path, proto))
 
 
 def test_zero_rows(digits, minilm):

@@ -52,6 +52,8 @@ def read(source: Source) -> OnnxFile:
             raise ModelError(f"{path}: weight {tensor.name!r} lies outside the model's folder, in {name!r}")
         if name not in files:
             files[name] = source.read(name)
+        if not all(entry.get(key, "0").isdecimal() for key in ("offset", "length")):
+            raise ModelError(f"{path}: weight {tensor.name!r} has a bad offset or length: {entry}")
         start = int(entry.get("offset", 0))
         stop = start + int(entry["length"]) if "length" in entry else len(files[name])
         if stop > len(files[name]):
@@ -74,10 +76,13 @@ def read(source: Source) -> OnnxFile:
 def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
     """Every stored tensor, and whether it is a weight of the main graph."""
     yield from ((tensor, True) for tensor in proto.graph.initializer)
-    for sparse in proto.graph.sparse_initializer:
-        yield from ((sparse.values, False), (sparse.indices, False))
+    sparse = list(proto.graph.sparse_initializer)
     for node in all_nodes(proto):
         for attribute in node.attribute:
             yield from ((tensor, False) for tensor in (attribute.t, *attribute.tensors))
+            if attribute.HasField("sparse_tensor"):
+                sparse.append(attribute.sparse_tensor)
         for graph in subgraphs(node):
             yield from ((tensor, False) for tensor in graph.initializer)
+            sparse.extend(graph.sparse_initializer)
+    yield from ((part, False) for tensor in sparse for part in (tensor.values, tensor.indices))

@@ -84,14 +84,18 @@ class OnnxModel(Model):
     def run(self, inputs: Tensors) -> Tensors:
         if self._row_by_row and (rows := row_count(inputs)) > 1:
             return run_each(self.run, inputs, rows)
-        if self._takes_strings:
-            inputs = self.signature.check(inputs)  # given bytes, the runtime would compute on their repr
+        # Given bytes, the runtime would compute on their repr. And it ignores an array's byte order.
+        if self._takes_strings or _has_swapped_bytes(inputs):
+            inputs = self.signature.check(inputs)
         if self._rows_known and not any(map(len, inputs.values())):
             return run_none(self.run, inputs)
         try:
-            return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+            outputs = dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
         except Exception as error:
             raise self._blame(error, inputs) from error
+        for name in self._passed_on:  # older runtimes give a view of the input, and do not keep that alive
+            outputs[name] = outputs[name].copy()
+        return outputs
 
     def close(self) -> None:
         self._session, self._untried = None, True
@@ -118,6 +122,7 @@ class OnnxModel(Model):
         self.signature = Signature(inputs, outputs)
         self._session = session
         self._names = [spec.name for spec in outputs]
+        self._passed_on = [spec.name for spec in inputs if spec.name in self._names]
         self._takes_strings = any(spec.is_string for spec in inputs)
         self._rows_known = False
 
@@ -185,6 +190,10 @@ class OnnxModel(Model):
         if refused or not (self._untried or re.search("alloc|memory", cause, re.IGNORECASE)):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"the model failed on {shapes}: {cause}")
+
+
+def _has_swapped_bytes(inputs: Tensors) -> bool:
+    return any(isinstance(array, np.ndarray) and not array.dtype.isnative for array in inputs.values())
 
 
 def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:

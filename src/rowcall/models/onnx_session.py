@@ -1,7 +1,10 @@
 """An ONNX Runtime session on the device that was asked for, or an error."""
 
+import ctypes
 import math
+import os
 import re
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from rowcall.tensors import Array
 
 _HUGE = 1 << 31  # the runtime takes no tensor this large from a file in memory
 _CUDA = "CUDAExecutionProvider"
+_with_threads: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def open_session(path: Path, proto: bytes, weights: dict[str, bytes], device: Device, threads: int) -> Any:
@@ -35,7 +39,19 @@ def open_session(path: Path, proto: bytes, weights: dict[str, bytes], device: De
     if device.kind == "cuda" and _CUDA not in session.get_providers():
         raise ModelError(f"{device} is absent: ONNX Runtime could not start its CUDA provider")
     session._model_bytes = None  # a second copy of the weights, kept only for changing providers
+    if threads > 1:
+        _with_threads.add(session)
     return session
+
+
+def _keep_for_ever() -> None:
+    """A session still runs after a fork, but freeing it would join threads that are gone, and crash."""
+    for session in _with_threads:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # a list would be freed at exit
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 def attach_weights(options: Any, proto: bytes, weights: dict[str, bytes]) -> object:
