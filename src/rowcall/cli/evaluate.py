@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, AsJson, Caching, Loading, Processes
+from rowcall.cli.options import AsJson, Caching, Loading, ModelName, Processes
 from rowcall.cli.terminal import job_named, show
 
 
 def evaluate(
     *,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    model: ModelName,
     data: job.Data,
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column with the right answers.")],
     judging: job.Judging,

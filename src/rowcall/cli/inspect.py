@@ -1,11 +1,9 @@
 """`rowcall inspect`"""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from rowcall.cli.options import MODEL_HELP, AsJson, Loading
+from rowcall.cli.options import AsJson, Loading, ModelName
 
 if TYPE_CHECKING:
     from rowcall.models import Model
@@ -13,7 +11,7 @@ if TYPE_CHECKING:
 
 def inspect(
     *,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    model: ModelName,
     as_json: AsJson = False,
     loading: Loading,
 ) -> None:

@@ -18,6 +18,15 @@ MODEL_HELP = (
     "URL, file.py:name or package.module:name."
 )
 
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."),
+]
+Independence = Annotated[
+    Literal["auto", "independent", "coupled"],
+    typer.Option(help="Whether rows may be merged, split and cached one by one."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Processes = Annotated[
     bool,
@@ -27,18 +36,12 @@ Processes = Annotated[
 
 @dataclass(kw_only=True)
 class Loading:
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."),
-    ] = None
+    outputs: Outputs = None
     device: Annotated[
         list[str] | None,
         typer.Option("--device", metavar="KIND", help="cpu, cuda or cuda:1. Repeat it for several."),
     ] = None
-    independence: Annotated[
-        Literal["auto", "independent", "coupled"],
-        typer.Option(help="Whether rows may be merged, split and cached one by one."),
-    ] = "auto"
+    independence: Independence = "auto"
     example: Annotated[
         Path | None,
         typer.Option(
@@ -51,7 +54,10 @@ class Loading:
     ] = None
     pooling: Annotated[
         str | None,
-        typer.Option(metavar="KIND", help="mean, cls, max or last. [default: from the model's files]"),
+        typer.Option(
+            metavar="KIND",
+            help="mean, cls, max, last, mean_sqrt_len or weighted_mean. [default: from the model's files]",
+        ),
     ] = None
     normalize: Annotated[
         bool | None, typer.Option(help="Scale embeddings to length 1. [default: from the model's files]")

@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, Caching, Loading, Processes
+from rowcall.cli.options import Caching, Loading, ModelName, Processes
 from rowcall.cli.terminal import job_named
 
 
 def predict(
     *,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    model: ModelName,
     data: job.Data,
     to: Annotated[
         str,

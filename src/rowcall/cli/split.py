@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 import rowcall
-from rowcall.cli.options import read_example
+from rowcall.cli.options import Independence, Outputs, read_example
 from rowcall.errors import InvalidInput
 
 
@@ -23,14 +23,8 @@ def split(
         list[str] | None, typer.Option(metavar="TENSOR...", help="End a stage at each of these tensors.")
     ] = None,
     by: Annotated[Literal["size", "time"], typer.Option(help="What to balance.")] = "size",
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="An output or inner tensor to keep. Repeat it for several."),
-    ] = None,
-    independence: Annotated[
-        Literal["auto", "independent", "coupled"],
-        typer.Option(help="Whether rows may be merged, split and cached one by one."),
-    ] = "auto",
+    outputs: Outputs = None,
+    independence: Independence = "auto",
     example: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="A few real rows (.npy or .npz), to time and check the stages on."),
