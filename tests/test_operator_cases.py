@@ -4,13 +4,10 @@ A seeded sample of the operators runs by default. `ROWCALL_TEST_ALL=1 pytest -s`
 """
 
 import ctypes
-import importlib
 import os
-import pkgutil
 import random
 import re
 import tempfile
-import warnings
 from collections import Counter
 from contextlib import closing
 from functools import partial
@@ -26,10 +23,10 @@ from onnx.backend.test.case import node
 from tritonclient.utils import np_to_triton_dtype
 
 import rowcall
+from tests.operator_cases import MODULES, cases_of
 from tests.serving import Running
 
 EVERYTHING = os.environ.get("ROWCALL_TEST_ALL") == "1"
-MODULES = [m.name for m in pkgutil.walk_packages(node.__path__, f"{node.__name__}.") if not m.ispkg]
 SAMPLED_MODULES, SAMPLED_CASES = 30, 4
 # Strings, types that are refused, and operators that mix rows are in every sample.
 ALWAYS = [f"{node.__name__}.{name}" for name in ("stringnormalizer", "quantizelinear", "unique", "cumsum")]
@@ -38,10 +35,7 @@ ALWAYS = [f"{node.__name__}.{name}" for name in ("stringnormalizer", "quantizeli
 def cases():
     chooser = random.Random(9)
     for module in MODULES if EVERYTHING else ALWAYS + chooser.sample(MODULES, SAMPLED_MODULES):
-        before = len(node._NodeTestCases)
-        with warnings.catch_warnings(action="ignore"):
-            importlib.import_module(module)  # which computes its cases
-        found = node._NodeTestCases[before:]
+        found = cases_of(module)
         yield from (
             found if EVERYTHING or module in ALWAYS else chooser.sample(found, min(len(found), SAMPLED_CASES))
         )

@@ -5,7 +5,6 @@ ROWCALL_TEST_ALL=1 runs every operator case and light CNN instead of a sample, a
 
 import json
 import os
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import pytest
 import rowcall
 from tests.graph.harness import assert_same, random_graph, run
 from tests.graphs import parse, reference, save
+from tests.operator_cases import MODULES, cases_of
 from tests.serving import Running, command
 
 ALL = os.environ.get("ROWCALL_TEST_ALL") == "1"
@@ -27,11 +27,7 @@ def files_of(folder):
 
 
 def operator_cases():
-    from onnx.backend.test.case import node
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in node.collect_testcases(None) if len(case.model.graph.node) > 1]
+    return [case for module in MODULES for case in cases_of(module) if len(case.model.graph.node) > 1]
 
 
 @pytest.mark.timeout(1800)
