@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -16,6 +14,7 @@ from rowcall.errors import DeadlineExceeded, InvalidInput, RowcallError
 from rowcall.server import documents
 from rowcall.server.access import Access
 from rowcall.server.control import change_model
+from rowcall.server.crowd import Crowd
 from rowcall.server.exchange import Refusal, message_of, status_of
 from rowcall.server.limits import MAX_PIPELINED, Limits
 from rowcall.server.repository import Repository
@@ -24,8 +23,6 @@ from rowcall.wire.grpc_inference import GrpcCodec
 from rowcall.wire.grpc_messages import MESSAGES, SERVICE
 from rowcall.wire.query import Codec
 
-_CROWD = 24  # calls
-_LINGER = 0.004  # seconds: less than a crowd takes to get through grpcio
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -73,7 +70,7 @@ class _Call:
 class Service:
     def __init__(self, repository: Repository, access: Access, limits: Limits) -> None:
         self._repository, self._access, self._limits = repository, access, limits
-        self._recent: deque[tuple[float, str]] = deque(maxlen=_CROWD)
+        self._crowd = Crowd()
         self._calls = 0  # of ModelInfer, under way
         self._readers: set[asyncio.Future[None]] = set()  # of the open streams
 
@@ -223,18 +220,8 @@ class Service:
         if (remaining := context.time_remaining()) == 0:
             raise DeadlineExceeded("the deadline had passed when the request came")
         call = _Call(min(remaining or self._limits.timeout, self._limits.timeout), pin)
-        served.infer(call, message, self._linger(context.peer()))
+        served.infer(call, message, self._crowd.linger(context.peer()))
         return call
-
-    def _linger(self, peer: str) -> float:
-        """grpcio hands over one call at a time, so a backlog in it never shows as a batch.
-
-        Calls from many clients in quick succession betray one. Waiting then costs each less than it saves.
-        """
-        now, recent = monotonic(), self._recent
-        recent.append((now, peer))
-        crowded = now - recent[0][0] < _CROWD * 0.001 and len({peer for _, peer in recent}) > _CROWD * 0.75
-        return _LINGER if crowded else 0.0
 
     def _model_ready(self, message: Any) -> object:
         with suppress(Refusal):

@@ -13,6 +13,7 @@ from rowcall.wire.grpc_messages import MESSAGES
 from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
 
 _Request, _Response = MESSAGES["InferRequest"], MESSAGES["InferResponse"]
+_NOTHING = _Request()
 _FIELDS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -43,10 +44,12 @@ class GrpcCodec:
         self._layouts: dict[tuple[bytes, ...], _Layout] = {}
 
     def plain(self, body: Any, json_size: int | None, signature: Signature) -> Plain | None:
-        raw = list(body.raw_input_contents)
+        raw = body.raw_input_contents[:]
         if not raw or body.parameters:
             return None
-        key = tuple([part.SerializeToString() for part in (*body.inputs, _Request(), *body.outputs)])
+        # Slicing protobuf's containers takes half as long as iterating over them.
+        parts = (*body.inputs[:], _NOTHING, *body.outputs[:])
+        key = tuple([part.SerializeToString() for part in parts])
         layout = self._layouts.get(key)
         if layout is None:
             try:
