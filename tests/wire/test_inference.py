@@ -158,3 +158,25 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
         ):
             assert layout.replies("m", "1", [None, own_id], joined) == both
             assert (both[1][0], list(both[1][1])) == encode_response("m", "1", query, query.inputs)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        b'"data":[5,6]',
+        b'"data": [ 5, 6 ]',
+        b'"data":[5,6],"data":[5,6]',
+        b'"data":[5,6],"d\\u0061ta":[5,6]',
+        b'"data":null,"datatype":"INT32","data":[5,6]',
+    ],
+)
+@pytest.mark.parametrize("values", [b"[1,2]", b"[1]", b"[1,2,3]", b"[[1,2]]", b"[1,true]", b"[1,1e39]"])
+def test_what_one_request_teaches_the_joined_path_does_not_mislead_the_next(first, values):
+    form, codec = b'{"inputs":[{"name":"x","shape":[1,2],"datatype":"FP32",%b}]}', HttpCodec()
+    codec.plain(form % first, None, SIGNATURE)
+    for fields in (b'"data":' + values, first.replace(b"[5,6]", values, 1)):
+        taught, fresh = (each.plain(form % fields, None, SIGNATURE) for each in (codec, HttpCodec()))
+        assert (taught is None) == (fresh is None)
+        if taught is not None:
+            joined = taught[0].tensors([taught[1]])
+            np.testing.assert_array_equal(joined["x"], decode(form % fields).inputs["x"], strict=True)

@@ -54,6 +54,7 @@ class _Request(_Strict):
 
 
 _decode = msgspec.json.Decoder(_Request).decode
+_decode_values = msgspec.json.Decoder(list[int | float]).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -116,6 +117,7 @@ class HttpCodec:
     def __init__(self) -> None:
         self._known: dict[bytes, _Layout] = {}
         self._by_text: dict[bytes, _Layout] = {}  # a client of binary tensors repeats its JSON to the byte
+        self._by_frame: dict[bytes, _Layout] = {}  # and one of a JSON tensor, all around its values
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         if len(body) <= SLOW_BYTES:
@@ -131,6 +133,11 @@ class HttpCodec:
         if json_size and (known := self._by_text.get(text)) and len(body) - json_size == known.size:
             return known, body[json_size:], None
         try:
+            frame = values = b""
+            if json_size is None:
+                frame, values = _framed(body)
+                if known := self._by_frame.get(frame):
+                    return known, known.packers[0](*_decode_values(values)), None
             request = _decode(text)
             own_id, request.id = request.id, None
             data = []
@@ -144,14 +151,14 @@ class HttpCodec:
                 if data or json_size is None or len(body) - json_size != layout.size:
                     return None
                 if own_id is None and len(text) <= _LONGEST_KEY:
-                    if len(self._by_text) >= MOST_LAYOUTS:
-                        self._by_text.clear()
-                    self._by_text[text] = layout
+                    _remember(self._by_text, text, layout)
                 return layout, body[json_size:], own_id
             if len(data) != len(layout.packers) or json_size not in (None, len(body)):
                 return None
             # Packing refuses a wrong count, a fraction for an integer, and a value out of range.
             if len(data) == 1:
+                if frame and own_id is None and _holds_all_else(frame, values, data[0]):
+                    _remember(self._by_frame, frame, layout)
                 return layout, layout.packers[0](*data[0]), own_id
             return layout, b"".join([pack(*v) for pack, v in zip(layout.packers, data, strict=True)]), own_id
         except (ValueError, msgspec.DecodeError, struct.error, OverflowError):
@@ -160,7 +167,25 @@ class HttpCodec:
     def _learn(self, key: bytes, request: _Request) -> _Layout:
         if len(key) > _LONGEST_KEY:
             raise ValueError
-        if len(self._known) >= MOST_LAYOUTS:
-            self._known.clear()
-        layout = self._known[key] = _Layout(request)
-        return layout
+        return _remember(self._known, key, _Layout(request))
+
+
+def _framed(text: bytes) -> tuple[bytes, bytes]:
+    """The text with its first "data" array emptied, and that array. Empty if there is none to remember."""
+    start = text.find(b'"data":') + 7
+    stop = text.find(b"]", start) + 1
+    if start < 7 or not stop or len(text) - (stop - start) > _LONGEST_KEY:
+        return b"", b""
+    return b"%b[]%b" % (text[:start], text[stop:]), text[start:stop]
+
+
+def _holds_all_else(frame: bytes, values: bytes, data: list[int | float]) -> bool:
+    """With a key written twice, what was taken out may be more than an array, or not the one that counts."""
+    return bool(data) and _decode_values(values) == data and _decode(frame).inputs[0].data == []
+
+
+def _remember(known: dict[bytes, _Layout], key: bytes, layout: _Layout) -> _Layout:
+    if len(known) >= MOST_LAYOUTS:
+        known.clear()
+    known[key] = layout
+    return layout
