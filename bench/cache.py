@@ -89,7 +89,7 @@ def run_minilm():
         rowcall.Engine(model, cache=folder) as cached,
     ):
         plain.predict(tokens(random, ROWS))
-        for _ in range(ROUNDS):
+        for _ in range(3 * ROUNDS):  # the difference is smaller than one round's noise
             earlier, new, mixed = (tokens(random, ROWS) for _ in range(3))
             seen = random.permutation(ROWS)[: round(0.9 * ROWS)]
             mixed["input_ids"][seen] = new["input_ids"][seen]
@@ -107,6 +107,7 @@ def run_minilm():
             np.testing.assert_allclose(outputs["last_hidden_state"], expected["last_hidden_state"], atol=1e-4)
             misses.append(2 * cold / (before + after))
             mostly_hits.append(after / warm)
+    print(f"  the rounds' misses range from {min(misses):.2f} to {max(misses):.2f}")
     verdict("all misses, time over no cache's", median(misses), 1.03, at_most=True)
     verdict("90% hits, speed over no cache's", median(mostly_hits), 8)
 

@@ -22,7 +22,7 @@ ROWS, GROUP = 200_000, 10_000
 def run():
     print("\nfiles", flush=True)
     model, small, large = job()
-    routes = {name: (name, small) for name in ("rowcall", "pyarrow", "pandas")}
+    routes = {name: (name, small) for name in ("rowcall", "pyarrow", "pandas", "floor")}
     routes["rowcall, ten times the rows"] = ("rowcall", large)
     rounds = [{name: measure(model, *route) for name, route in routes.items()} for _ in range(ROUNDS)]
     for results in rounds:
@@ -30,7 +30,8 @@ def run():
         for name, result in results.items():
             expected = results["pandas"]
             assert result["rows"] == ROWS * (10 if routes[name][1] == large else 1), (name, result)
-            assert np.allclose(result["metrics"], expected["metrics"], atol=1e-4), (name, result, expected)
+            if name != "floor":
+                np.testing.assert_allclose(result["metrics"], expected["metrics"], atol=1e-4, err_msg=name)
     for name in routes:
         seconds, memory = (
             median(results[name][what] for results in rounds) for what in ("seconds", "memory")
@@ -42,6 +43,7 @@ def run():
 
     verdict("speed over the pyarrow loop", over_rowcall("pyarrow", "seconds"), 1.4)
     verdict("speed over pandas", over_rowcall("pandas", "seconds"), 3)
+    print(f"  speed over the floor: {over_rowcall('floor', 'seconds'):.2f}")
     verdict("peak MiB", max(results["rowcall"]["memory"] for results in rounds), 400, at_most=True)
     for what, name, target in (("seconds", "time", 11), ("memory", "memory", 1.2)):
         growth = over_rowcall("rowcall, ten times the rows", what)

@@ -14,7 +14,7 @@ from pyspark.sql.types import DoubleType
 import rowcall
 from bench import ROUNDS, WORK, files, verdict
 from bench.cache import timed
-from rowcall.spark.session import started
+from rowcall.spark.session import small_batches, started
 
 METRICS = {"accuracy": "accuracy", "f1_weighted": "f1", "precision_weighted": "weightedPrecision"}
 
@@ -66,6 +66,16 @@ def run():
                 verdict(
                     f"speed {name}", median(r["predict_batch_udf"][0] / r[name][0] for r in rounds), target
                 )
+
+        def ignore(batches):
+            yield pa.record_batch({"rows": [sum(batch.num_rows for batch in batches)]})
+
+        def handed_over():
+            with small_batches(spark):
+                assert sum(row[0] for row in frame.mapInArrow(ignore, "rows long").collect()) == files.ROWS
+
+        floor = median(timed(handed_over)[0] for _ in range(ROUNDS))
+        print(f"  the DataFrame's rows, to a Python function that ignores them: {floor:.2f} s")
 
         pq.write_table(pa.table(next(pq.ParquetFile(data).iter_batches(1))), WORK / "one-row.parquet")
         tasks = 64

@@ -4,8 +4,10 @@ A route imports what it needs and returns its job. The time is the job's, loadin
 """
 
 import json
+import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +45,28 @@ def with_pyarrow():
     return job
 
 
+def with_nothing_else():
+    """The floor: every core decodes row groups and runs the model. No checks, no order and no metrics."""
+    import onnxruntime
+    import pyarrow.parquet as pq
+
+    def job(model, data):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(model, options)
+
+        def rows_of(group):
+            file = pq.ParquetFile(data, pre_buffer=False, buffer_size=65536)
+            batches = file.iter_batches(1024, [group], use_threads=False)
+            pixels = (batch["pixels"].flatten().to_numpy().reshape(-1, 784) for batch in batches)
+            return sum(len(session.run(None, {"X": each})[0]) for each in pixels)
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return sum(pool.map(rows_of, range(pq.read_metadata(data).num_row_groups))), None
+
+    return job
+
+
 def with_pandas():
     import onnxruntime
     import pandas as pd
@@ -66,7 +90,13 @@ def peak_memory():
 
 if __name__ == "__main__":
     route, model, data = sys.argv[1:]
-    job = {"rowcall": with_rowcall, "pyarrow": with_pyarrow, "pandas": with_pandas}[route]()
+    routes = {
+        "rowcall": with_rowcall,
+        "pyarrow": with_pyarrow,
+        "pandas": with_pandas,
+        "floor": with_nothing_else,
+    }
+    job = routes[route]()
     began = time.perf_counter()
     rows, metrics = job(model, data)
     seconds = time.perf_counter() - began

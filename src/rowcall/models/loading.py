@@ -79,8 +79,7 @@ def _opened(model: object, options: LoadOptions) -> Model:
         from rowcall.models.remote import RemoteModel
 
         options.allow(model, "api_key", "timeout")
-        api_key = options.api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
-        return _finished(RemoteModel(model, api_key, options.timeout), options)
+        return _finished(RemoteModel(model, options.api_key, options.timeout), options)
     if not isinstance(model, str | os.PathLike):
         return _from_object(model, options)
     loaded = _from_path(Path(model).expanduser(), options)

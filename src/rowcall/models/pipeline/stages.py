@@ -1,6 +1,5 @@
 """From a stage of the plan to a model on its device, or on another host."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,8 +106,7 @@ def _remote(stage: Stage, url: str, options: LoadOptions) -> tuple[Model, str | 
     paths = {"http": "/v2/models/", "grpc": "/", "graphpipe": "/graphpipe/"}
     if scheme in paths and bare.count("/") == 2:
         url = bare + paths[scheme] + stage.name
-    api_key = options.api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
-    model = RemoteModel(url, api_key, stage.timeout if options.timeout is None else options.timeout)
+    model = RemoteModel(url, options.api_key, stage.timeout if options.timeout is None else options.timeout)
     return model, model._pin
 
 

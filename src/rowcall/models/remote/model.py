@@ -1,6 +1,7 @@
 """A remote model: pinned to what was there when it was loaded, with bounded retries."""
 
 import hashlib
+import os
 import random
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class RemoteModel(Model):
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
         if timeout is not None and not timeout > 0:
             raise InvalidInput(f"timeout: expected seconds above 0, got {timeout!r}")
+        api_key = api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
         self._recipe, self._url = (url, api_key, timeout), url
         self._link = _link(url, api_key, timeout or _TIMEOUT)
         try:
