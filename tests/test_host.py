@@ -1,4 +1,5 @@
 import math
+import platform
 import subprocess
 import sys
 
@@ -37,3 +38,21 @@ def test_workers_follow_the_affinity(digits):
         "print(len(rowcall.Engine(sys.argv[1]).replicas))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, digits.path]) == b"1\n"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
+def test_threads_share_one_heap_for_each_cpu(monkeypatch):
+    code = (
+        "import ctypes, os, threading; from rowcall import host;"
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); host.bound_heaps();"
+        "done = threading.Event(); [threading.Thread(target=done.wait).start() for _ in range(6)];"
+        "ctypes.CDLL(None).malloc_stats(); done.set()"
+    )
+
+    def heaps():
+        return subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT).count(b"Arena")
+
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert heaps() == 1
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "3")
+    assert heaps() == 3

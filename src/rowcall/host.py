@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+_M_ARENA_MAX = -8  # from malloc.h
+
 
 def usable_cpus() -> int:
     """The CPUs that this process may keep busy: its affinity, capped by its cgroup's quota."""
@@ -33,8 +35,22 @@ def cpu_quota(root: Path = Path("/")) -> float:
 
 def release_memory() -> None:
     """Hand freed pages back. glibc otherwise keeps what loading a model used, which is twice its size."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+def bound_heaps() -> None:
+    """For a process that is ours, before it starts threads: one heap for each CPU.
+
+    glibc makes up to eight for each, and cannot be made to shrink most of them. Every version of a model
+    has new threads, so swaps would leave a version's freed memory in one heap after another.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        _call_glibc("mallopt", _M_ARENA_MAX, usable_cpus())
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 def _read(path: Path) -> str:

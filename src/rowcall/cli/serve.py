@@ -52,6 +52,10 @@ def serve(
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds an answer may take.")] = _DEFAULT.timeout,
 ) -> None:
     """Serve models to Triton's, KServe's and GraphPipe's clients."""
+    from rowcall import host as machine
+
+    machine.bound_heaps()  # importing NumPy starts threads
+
     from rowcall.engine.options import MAX_RUN, Options
     from rowcall.server import documents, lifetime
     from rowcall.server.access import Access
