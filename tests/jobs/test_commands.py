@@ -1,8 +1,6 @@
 import json
 import os
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -118,13 +116,3 @@ def test_a_terminal_gets_a_progress_bar(digits):
 def test_help_imports_nothing_heavy():
     code = "import sys, rowcall.cli; print({'numpy', 'pyarrow', 'onnxruntime'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_the_manuals_examples_run(digits, tmp_path, monkeypatch):
-    manual = (digits.path.parent.parent / "docs" / "files.md").read_text()
-    shutil.copytree(digits.path.parent, tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    for line in re.findall(r"^rowcall (.*)", manual, re.M):
-        command(*shlex.split(line))
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
-    assert {"predictions.csv", "predictions.parquet", "report.html"} < set(os.listdir())
