@@ -34,7 +34,7 @@ def run(name):
         return figures | {"memory": servers.memory(server.pid)}
 
     rounds = []
-    for _ in range(ROUNDS):
+    for _ in range(3 * ROUNDS):  # several targets are closer than the noise of three rounds
         rounds.append(figures := {})
         for start in (servers.rowcall, servers.mosec, servers.triton):
             with start(model, workload, rows[0]) as server:
