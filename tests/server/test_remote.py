@@ -1,5 +1,7 @@
 import json
 import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -65,6 +67,24 @@ def test_a_proxy_follows_its_upstream_and_never_answers_for_the_old_model(serve,
         upstream.dispatcher.swap(save(tmp_path, times(factor)))
         assert first_value(proxy.ask(post(row(1)))) == factor
     assert upstream.dispatcher.stats().rows == (2 if cached else 5)
+
+
+FORKED = """
+import multiprocessing, sys, numpy as np, rowcall
+model = rowcall.load(sys.argv[1], timeout=5)
+def ask(number):
+    with rowcall.Engine(model, mode="inplace") as engine:
+        return int(engine.predict(np.full((1, 2), number))["y"][0, 0])
+with multiprocessing.get_context("fork").Pool(3) as pool:
+    print(pool.map(ask, range(300), chunksize=1) + [ask(300)])
+"""
+
+
+@pytest.mark.parametrize("protocol", ["http", "graphpipe"])
+def test_forked_children_never_read_each_others_answers(serve, tmp_path, protocol):
+    url = serve(save(tmp_path, times(2))).urls[protocol]
+    printed = subprocess.check_output([sys.executable, "-c", FORKED, url], timeout=100)
+    assert json.loads(printed) == [2 * number for number in range(301)]
 
 
 def test_a_job_stops_if_its_upstream_changes(serve, tmp_path):

@@ -1,6 +1,7 @@
 """The Open Inference Protocol and GraphPipe, over a pool of HTTP connections."""
 
 import json
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ class _Connections:
         self._url, self._timeout = url, timeout
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._idle: deque[HTTPConnection] = deque()
+        self._owner = os.getpid()
         self.path = quote(url.path.rstrip("/"), safe="/%")
 
     def close(self) -> None:
@@ -33,6 +35,11 @@ class _Connections:
         pin: str | None = None,
         headers: dict[str, str] | None = None,
     ) -> tuple[HTTPResponse, bytes]:
+        if self._owner != os.getpid():
+            # On its parent's sockets a forked child would read others' answers. Closing its own
+            # descriptors leaves the parent's connections open.
+            self.close()
+            self._owner = os.getpid()
         try:
             connection = self._idle.pop()
         except IndexError:
