@@ -153,3 +153,10 @@ def test_classification_of_integers_and_nan():
         [["255:1:b", "7:2:c", "0:0:a"]],
         [["1.000000:1:b", "1.000000:2:c"]],
     ]
+
+
+def test_an_empty_grpc_input_is_not_mistaken_for_an_empty_output():
+    codec, request = grpc_inference.GrpcCodec(), MESSAGES["InferRequest"]
+    tensor, raw = {"name": "x", "datatype": "INT8", "shape": [1]}, [b"\7"]
+    assert codec.plain(request(inputs=[tensor], outputs=[{}], raw_input_contents=raw), None, None)
+    assert codec.plain(request(inputs=[tensor, {}], raw_input_contents=raw), None, None) is None

@@ -13,7 +13,6 @@ from rowcall.wire.grpc_messages import MESSAGES
 from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
 
 _Request, _Response = MESSAGES["InferRequest"], MESSAGES["InferResponse"]
-_NOTHING = _Request()
 _FIELDS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -41,15 +40,16 @@ class GrpcCodec:
     """Its bodies are parsed `InferRequest` messages."""
 
     def __init__(self) -> None:
-        self._layouts: dict[tuple[bytes, ...], _Layout] = {}
+        self._layouts: dict[tuple[int, tuple[bytes, ...]], _Layout] = {}
 
     def plain(self, body: Any, json_size: int | None, signature: Signature) -> Plain | None:
         raw = body.raw_input_contents[:]
         if not raw or body.parameters:
             return None
         # Slicing protobuf's containers takes half as long as iterating over them.
-        parts = (*body.inputs[:], _NOTHING, *body.outputs[:])
-        key = tuple([part.SerializeToString() for part in parts])
+        inputs = body.inputs[:]
+        parts = tuple([part.SerializeToString() for part in inputs + body.outputs[:]])
+        key = len(inputs), parts  # an input and an output can have the same bytes
         layout = self._layouts.get(key)
         if layout is None:
             try:
@@ -59,7 +59,7 @@ class GrpcCodec:
                 )
             except ValueError:
                 return None
-            if query.top or layout.size > 1 << 16 or sum(map(len, key)) > 4096:
+            if query.top or layout.size > 1 << 16 or sum(map(len, parts)) > 4096:
                 return None
             if len(self._layouts) >= MOST_LAYOUTS:
                 self._layouts.clear()
