@@ -70,8 +70,9 @@ def test_a_bad_tensor_is_named(body, message):
         (b"[" * 100_000, None, "64 deep"),
         (b'{"inputs": [], "a": ' + b"[[]," * 65 + b"1" + b"]" * 65 + b"}", None, "64 deep"),
         (b'{"inputs": [' + b"{}," * 20_000 + b"{}]}", None, "objects"),
+        (b'{"inputs": [{}], "inputs": []}', None, "missing required field `name`"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body(body, size, message):
     with pytest.raises(InvalidInput, match=message):

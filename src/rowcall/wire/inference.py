@@ -186,7 +186,7 @@ def _supported(parameters: _TensorParameters) -> _TensorParameters:
 
 def _with_name(problem: str, text: bytes) -> str:
     if place := re.search(r"\$\.inputs\[(\d+)\]", problem):
-        with suppress(msgspec.DecodeError, InvalidInput):
+        with suppress(msgspec.DecodeError, InvalidInput, IndexError):  # a second "inputs" may be shorter
             if name := json_text.decode(msgspec.json.Decoder(_Names), text).inputs[int(place[1])].name:
                 return f"input {name!r}: {problem}"
     return f"not an inference request: {problem}"
