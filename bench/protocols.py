@@ -16,7 +16,7 @@ import numpy as np
 import rowcall
 from bench import ROUNDS, WORK, load, servers, verdict
 from bench.workloads import WORKLOADS, session
-from rowcall.wire import grpc_inference
+from rowcall.wire.oip import grpc_codec
 
 
 def run():
@@ -24,7 +24,7 @@ def run():
     model, row = workload.model(), workload.rows(random, 1)
     answer = session(model).run(None, row)[0]
     print(f"\nprotocols: tiny, {workload.connections} connections", flush=True)
-    message = grpc_inference.encode_request("model", "", row, []).SerializeToString()
+    message = grpc_codec.encode_request("model", "", row, []).SerializeToString()
     (WORK / "grpc-body").write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
 
     def over_http(server):

@@ -14,11 +14,11 @@ from types import SimpleNamespace
 
 import rowcall
 from rowcall.engine.options import Options
-from rowcall.server import lifetime
+from rowcall.server import app
 from rowcall.server.access import Access
-from rowcall.server.catalog import Catalog
 from rowcall.server.limits import Limits
-from rowcall.server.repository import Repository
+from rowcall.server.repository.catalog import Catalog
+from rowcall.server.repository.repository import Repository
 from tests.doubles import WAIT
 
 
@@ -33,13 +33,13 @@ class Running:
         )
         self.repository = Repository(Catalog(list(map(str, arguments))), load, Options(**options))
         self.repository.start(watch=watch)
-        self._loop, self._stop, self._clients, ports = lifetime.new_loop(), asyncio.Event(), [], queue.Queue()
+        self._loop, self._stop, self._clients, ports = app.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context))
-        where = lifetime.Listening(
+        where = app.Listening(
             grpc_port=0 if grpc else None, limits=Limits(**limits or {}), access=Access(**access or {})
         )
-        main = lifetime.serve(self.repository, where, lambda *both: ports.put(both), self._stop)
+        main = app.serve(self.repository, where, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])
         self._thread.start()
         self.port, self.grpc_port = ports.get(timeout=WAIT)

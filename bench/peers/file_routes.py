@@ -14,7 +14,7 @@ import numpy as np
 
 
 def with_rowcall():
-    import rowcall.models.onnx_model
+    import rowcall.backends.onnx.model
     from rowcall import evaluate
 
     def job(model, data):

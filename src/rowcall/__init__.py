@@ -44,24 +44,24 @@ _HOMES = {
     "TensorSpec": "rowcall.tensors",
     "compare": "rowcall.jobs.comparison",
     "evaluate": "rowcall.jobs.evaluation",
-    "joint": "rowcall.data.feeding",
+    "joint": "rowcall.data.joint",
     "load": "rowcall.models",
     "predict": "rowcall.jobs.prediction",
-    "split": "rowcall.jobs.splitting",
+    "split": "rowcall.splitting",
 }
 
 if TYPE_CHECKING:
     from rowcall import graph as graph
     from rowcall import spark as spark
     from rowcall.cache import Cache
-    from rowcall.data.feeding import joint
+    from rowcall.data.joint import joint
     from rowcall.engine import Engine
     from rowcall.jobs.comparison import compare
     from rowcall.jobs.evaluation import evaluate
     from rowcall.jobs.prediction import predict
-    from rowcall.jobs.splitting import split
     from rowcall.metrics import Metric, Report
     from rowcall.models import Model, load
+    from rowcall.splitting import split
     from rowcall.tensors import Signature, TensorSpec
 else:
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import rowcall
 from rowcall import Cache, DeadlineExceeded, InvalidInput, ModelError, Overloaded, Signature, TensorSpec
-from rowcall.wire.datatypes import DTYPES
+from rowcall.wire.oip.datatypes import DTYPES
 from tests.doubles import WAIT, Scaler, occupied, rows
 from tests.graphs import reference, save, times
 from tests.serving import until

@@ -11,8 +11,8 @@ import pytest
 from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES
+from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.mapping import ColumnMap
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, TensorSpec
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowcall.data.feeding import joint
+from rowcall.data.joint import joint
 from rowcall.data.readahead import in_order
 from rowcall.errors import InvalidInput
 
@@ -130,5 +130,5 @@ def test_many_sources_share_a_few_threads_and_keep_their_order():
 
 
 def test_joint_does_not_import_pyarrow():
-    code = "import sys, rowcall.data.feeding; sys.exit('pyarrow' in sys.modules)"
+    code = "import sys, rowcall.data.joint; sys.exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowcall.data import cells
 from rowcall.data.batch import Batch
-from rowcall.data.cells import fitted
-from rowcall.data.mapping import ColumnMap
+from rowcall.data.columns import to_numpy
+from rowcall.data.columns.mapping import ColumnMap
+from rowcall.data.columns.to_numpy import fitted
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, TensorSpec
 
@@ -188,8 +188,8 @@ def test_every_row_is_in_one_group_unpadded_or_is_an_error(pairs):
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.string_view()])
 def test_many_rows_with_one_fault_are_set_aside_together(monkeypatch, kind):
-    attempts, dense = [], cells.dense
-    monkeypatch.setattr(cells, "dense", lambda *arguments: attempts.append(1) or dense(*arguments))
+    attempts, dense = [], to_numpy.dense
+    monkeypatch.setattr(to_numpy, "dense", lambda *arguments: attempts.append(1) or dense(*arguments))
     result = feed({"x": pa.array(["1.5", "NA", None, "2"] * 500, kind)}, model(x=("f4", [None])))
     assert result.groups[0].inputs["x"].tolist() == [1.5, 2] * 500
     assert len(result.errors) == 1000

@@ -9,10 +9,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rowcall.data import cells, delimited, jsonlines
+from rowcall.data.columns import to_numpy
+from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.numerals import Mark, parse_cell, parse_column
+from rowcall.data.formats import csv as delimited
+from rowcall.data.formats import jsonl
+from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, TensorSpec
 
@@ -178,10 +180,10 @@ def test_lists_written_as_text(read):
 def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
     read, monkeypatch, name, head, line, last
 ):
-    for module in (delimited, jsonlines):
+    for module in (delimited, jsonl):
         monkeypatch.setattr(module, "BATCH_BYTES", 1 << 15)
-    monkeypatch.setattr(cells, "parse_cell", None)
-    monkeypatch.setattr(jsonlines, "_column", None)
+    monkeypatch.setattr(to_numpy, "parse_cell", None)
+    monkeypatch.setattr(jsonl, "_column", None)
     assert read(head + line * 30_000 + last, name)["x"] == [[1, 2]] * 30_000 + [[1.5, 2]]
 
 
@@ -226,7 +228,7 @@ def test_json_lines_report_bad_lines_and_keep_the_rest(read):
 
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_json_lines_keep_dates_ids_and_late_keys(read, monkeypatch, block):
-    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    monkeypatch.setattr(jsonl, "BATCH_BYTES", block)
     records = [
         {"x": [1, 2], "day": "2024-01-02", "id": 2**53 + 1, "hash": 2**64 - 1, "mixed": 2**53 + 1},
         {"x": [float("nan"), 4], "day": "2024-01-03", "id": 1, "hash": 1, "mixed": 0.5, "late": {"k": [1]}},
@@ -320,13 +322,13 @@ def test_a_row_may_lack_the_trailing_delimiter_and_a_short_one_keeps_its_cells(r
 @pytest.mark.parametrize("block", [8, 1 << 20])
 @pytest.mark.parametrize("first", ['{"b":9}', '{"b":9}\n{"a":9}', '{oops\n{"b":9,"s":"x","t":"y"}'])
 def test_json_keys_keep_their_order_when_the_first_lines_lack_some(read, monkeypatch, block, first):
-    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    monkeypatch.setattr(jsonl, "BATCH_BYTES", block)
     assert read(first + '\n{"a":1.5,"b":2}\n{"a":-3.25,"b":4000}\n', "rows.jsonl")["x"] == VALUES
 
 
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_large_integers_in_nested_json_are_not_rounded(read, monkeypatch, block):
-    monkeypatch.setattr(jsonlines, "BATCH_BYTES", block)
+    monkeypatch.setattr(jsonl, "BATCH_BYTES", block)
     fine = {"id": 2**53 + 1, "score": 0.5}
     first = {"hash": {"k": 2**64 - 1}, "list": [2**53 + 1, 0.5], "late": [2**53 + 1]}
     text = json.dumps({"x": [1, 2], "fine": fine, **first}) + '\n{"x":[1,2],"late":[0.5]}\n'

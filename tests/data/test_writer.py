@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rowcall.data import writer as writer_module
 from rowcall.data.batch import Batch
 from rowcall.data.dataset import DataSet
-from rowcall.data.writer import Writer
+from rowcall.data.output import writer as writer_module
+from rowcall.data.output.writer import Writer
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.tensors import TensorSpec
 

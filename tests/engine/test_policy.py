@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from rowcall import DeadlineExceeded, Overloaded
-from rowcall.engine.backlog import Backlog
+from rowcall.engine.batching.backlog import Backlog
+from rowcall.engine.batching.batch_sizer import Pace
 from rowcall.engine.deadlines import Deadlines
 from rowcall.engine.options import Options
-from rowcall.engine.pace import Pace
 from rowcall.engine.request import Request
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import rowcall
 from rowcall import DeadlineExceeded, Engine, EngineClosed, InvalidInput, ModelError, host
-from rowcall.engine import patience
 from rowcall.engine.job_engine import JobEngine
+from rowcall.engine.replicas import hang_detector
 from rowcall.errors import Unavailable
 from tests.doubles import WAIT
 from tests.processes import (
@@ -44,7 +44,7 @@ def moody(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(patience, "_LEAST", 0.2)
+    monkeypatch.setattr(hang_detector, "_LEAST", 0.2)
 
 
 def one_process(model, **options):
@@ -136,7 +136,7 @@ def test_a_hung_worker_is_replaced_once_its_caller_has_left(moody, impatient, ca
 
 
 def test_a_timeout_alone_costs_no_process(moody, monkeypatch):
-    monkeypatch.setattr(patience, "_LEAST", WAIT)
+    monkeypatch.setattr(hang_detector, "_LEAST", WAIT)
     (moody.folder / "running").touch()
     with one_process(moody) as engine:
         first = pid_of(engine)
@@ -154,7 +154,7 @@ def test_max_run_ends_a_hang_that_has_no_timeout(moody):
 
 
 def test_a_run_is_overdue_at_ten_times_the_slowest_and_never_within_two_seconds():
-    policy = patience.Patience()
+    policy = hang_detector.Patience()
     assert [policy.overdue(1, seconds) for seconds in (1.9, 2.1)] == [False, True]
     policy.runs.extend([(4, 1.0), (2, 0.1)])
     assert [policy.overdue(*run) for run in ((1, 9), (1, 11), (8, 19), (8, 21))] == [False, True] * 2

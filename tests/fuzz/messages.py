@@ -7,11 +7,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from rowcall import InvalidInput, Signature, TensorSpec
-from rowcall.wire import graphpipe, grpc_inference, inference
-from rowcall.wire.classification import classified
-from rowcall.wire.datatypes import DTYPES
-from rowcall.wire.grpc_messages import MESSAGES
-from rowcall.wire.http_codec import HttpCodec
+from rowcall.wire.graphpipe import codec as graphpipe
+from rowcall.wire.oip import grpc_codec, http_body
+from rowcall.wire.oip.classification import classified
+from rowcall.wire.oip.datatypes import DTYPES
+from rowcall.wire.oip.grpc_messages import MESSAGES
+from rowcall.wire.oip.http_codec import HttpCodec
 from rowcall.wire.query import Query
 
 SPECS = [TensorSpec("x", "float32", (None, None))]
@@ -23,7 +24,7 @@ TENSORS = [
     {"x": np.zeros((0, 2), "f4")},
 ]
 # They live on between inputs, as in a server: what one request teaches them must not mislead another.
-HTTP, GRAPHPIPE, GRPC = HttpCodec(), graphpipe.GraphPipeCodec(), grpc_inference.GrpcCodec()
+HTTP, GRAPHPIPE, GRPC = HttpCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
 
 
 def contents(tensors):
@@ -67,8 +68,8 @@ def http_request(data):
 
 def http_requests():
     for tensors in TENSORS:
-        yield inference.encode_request(tensors, ["x"], binary=False)[0]
-        text, blobs = inference.encode_request(tensors, ["x"], binary=True)
+        yield http_body.encode_request(tensors, ["x"], binary=False)[0]
+        text, blobs = http_body.encode_request(tensors, ["x"], binary=True)
         yield b"".join([text, b"\0", *blobs])
     yield bytes(9)
     extras = {"id": "a", "model_name": "m", "parameters": {"timeout": 5, "binary_data_output": True}}
@@ -121,9 +122,9 @@ def grpc_request(data):
 
 def grpc_requests():
     for tensors in TENSORS:
-        yield grpc_inference.encode_request("m", "", tensors, ["x"]).SerializeToString()
+        yield grpc_codec.encode_request("m", "", tensors, ["x"]).SerializeToString()
     top = [{"name": "x", "parameters": {"classification": {"int64_param": 1}}}]
-    for datatype, field in grpc_inference._FIELDS.items():
+    for datatype, field in grpc_codec._FIELDS.items():
         values = {
             field: [b"a", b""] if datatype == "BYTES" else [True, False] if datatype == "BOOL" else [1, 300]
         }
@@ -135,10 +136,10 @@ def grpc_requests():
 def reply(data):
     """What a remote model's server may send."""
     for read in (
-        lambda: inference.decode_response(*framed(data)),
+        lambda: http_body.decode_response(*framed(data)),
         lambda: graphpipe.decode_response(data),
         lambda: graphpipe.decode_metadata(data),
-        lambda: grpc_inference.decode_response(MESSAGES["InferResponse"].FromString(data)),
+        lambda: grpc_codec.decode_response(MESSAGES["InferResponse"].FromString(data)),
     ):
         with suppress(InvalidInput, DecodeError):
             read()

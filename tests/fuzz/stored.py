@@ -15,10 +15,10 @@ from rowcall import InvalidInput, Signature, TensorSpec
 from rowcall.cache.entries import assemble, entries_of, keys_of, unpack
 from rowcall.cache.environment import Damaged
 from rowcall.cache.generation import Generation, is_intact, new_name, seal
+from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.layout import Dialect, find_layout
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.numerals import Mark, parse_cell, parse_column
+from rowcall.data.formats.csv_sniff import Dialect, find_layout
+from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
 from rowcall.tensors import take_rows
 from tests.fuzz.messages import contents
 

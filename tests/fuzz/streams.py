@@ -4,8 +4,8 @@ import gzip
 import zlib
 
 from rowcall import InvalidInput
+from rowcall.server.http.reader import Commons, Reader
 from rowcall.server.limits import Limits
-from rowcall.server.reader import Commons, Reader
 from rowcall.wire import compression
 from tests.serving import get, post
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from rowcall import InvalidInput
-from rowcall.wire import graphpipe
-from rowcall.wire.flatbuffers import Numbers, Table, build
-from rowcall.wire.grpc_messages import MESSAGES
+from rowcall.wire.graphpipe import codec as graphpipe
+from rowcall.wire.graphpipe.flatbuffers import Numbers, Table, build
+from rowcall.wire.oip.grpc_messages import MESSAGES
 from tests.fuzz.messages import GRAPHPIPE, GRPC, HTTP, SIGNATURE
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import rowcall
 from rowcall.data.batch import Batch
-from rowcall.data.mapping import ColumnMap
+from rowcall.data.columns.mapping import ColumnMap
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scorer import Scorer
 from tests import graphs
 from tests.jobs.harness import model_of, readers, total
 

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 from rowcall.errors import InvalidInput
 from rowcall.metrics import Comparison, Options
-from rowcall.metrics.significance import mcnemar
+from rowcall.metrics.report.significance import mcnemar
 from tests.metrics.harness import evaluate, named, specs_of, text
 
 P = np.array([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0.2, 0.2, 0.6]])

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics as sk
 
-from rowcall.metrics import Comparison, Evaluation, Options, curves, tallies
-from rowcall.metrics.sums import ExactSum, square_terms
+from rowcall.metrics import Comparison, Evaluation, Options
+from rowcall.metrics.accumulators import curves, tallies
+from rowcall.metrics.accumulators.sums import ExactSum, square_terms
 from rowcall.tensors import take_rows
 from tests.metrics.harness import evaluate, specs_of
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rowcall.server.crowd import Crowd
+from rowcall.server.grpc.linger import Crowd
 
 
 class Machine:

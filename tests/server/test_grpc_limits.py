@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import grpc
 
-from rowcall.wire.grpc_inference import encode_request
-from rowcall.wire.grpc_messages import SERVICE
+from rowcall.wire.oip.grpc_codec import encode_request
+from rowcall.wire.oip.grpc_messages import SERVICE
 from tests.doubles import WAIT, Scaler, rows
 from tests.serving import until
 

@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 import rowcall
-from rowcall.server import lifetime, repository
+from rowcall.server import app
+from rowcall.server.repository import repository
 from tests.doubles import Scaler, rows
 from tests.graphs import parse, save, times
 from tests.serving import Client, command, first_value, get, post, row, until
@@ -239,13 +240,13 @@ def test_the_key_and_tls_guard_every_transport(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("api_key", [None, "k"])
 def test_listening_beyond_loopback_without_a_key_is_warned_of(serve, monkeypatch, caplog, api_key):
-    assert [lifetime.is_loopback(a) for a in ("127.0.0.1", "::1", "0.0.0.0", "::")] == [
+    assert [app.is_loopback(a) for a in ("127.0.0.1", "::1", "0.0.0.0", "::")] == [
         True,
         True,
         False,
         False,
     ]
-    monkeypatch.setattr(lifetime, "is_loopback", lambda _: False)  # a test listens on loopback only
+    monkeypatch.setattr(app, "is_loopback", lambda _: False)  # a test listens on loopback only
     serve(Scaler(), access={"api_key": api_key})
     assert ("no --api-key" in caplog.text) == (api_key is None)
 

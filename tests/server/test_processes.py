@@ -5,7 +5,7 @@ from contextlib import closing
 import tritonclient.grpc
 import tritonclient.http
 
-from rowcall.engine import patience
+from rowcall.engine.replicas import hang_detector
 from tests.processes import CRASH, HANG, Moody, children, is_running
 from tests.serving import Client, Running, command, first_value, get, post, until
 
@@ -15,7 +15,7 @@ def ask(value):
 
 
 def test_readiness_follows_the_worker_through_a_crash_and_a_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(patience, "_LEAST", 0.2)
+    monkeypatch.setattr(hang_detector, "_LEAST", 0.2)
     server = Running(Moody(tmp_path), grpc=True, processes=True, workers=1)
     http = tritonclient.http.InferenceServerClient(server.address)
     grpc = tritonclient.grpc.InferenceServerClient(server.grpc_address)

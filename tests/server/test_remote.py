@@ -10,8 +10,8 @@ import pytest
 
 import rowcall
 from rowcall import Cache, InvalidInput, ModelError
+from rowcall.backends.remote import model as remote_model
 from rowcall.errors import Unavailable
-from rowcall.models.remote import model as remote_model
 from tests.doubles import Scaler, rows
 from tests.graphs import save, times
 from tests.serving import first_value, post, row, until

@@ -195,7 +195,7 @@ def test_a_stage_that_is_not_the_plans_is_refused(folder, serve, tmp_path):
 
 
 def test_a_stage_that_hangs_or_dies_fails_requests_by_name_until_it_returns(folder, monkeypatch):
-    monkeypatch.setattr("rowcall.models.remote.model._PAUSES", (0.01,))
+    monkeypatch.setattr("rowcall.backends.remote.model._PAUSES", (0.01,))
 
     def assert_all_fail(message):
         for future in [engine.submit(X) for _ in range(3)]:

@@ -11,7 +11,7 @@ import pytest
 
 import rowcall
 from rowcall import InvalidInput, ModelError
-from rowcall.jobs.splitting import job
+from rowcall.splitting import job
 from tests.graph.harness import assert_same, with_functions
 from tests.graphs import parse, reference, save
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from rowcall import InvalidInput, Signature, TensorSpec
-from rowcall.wire.datatypes import DATATYPES, DTYPES
-from rowcall.wire.http_codec import HttpCodec
-from rowcall.wire.inference import decode_request, encode_response
+from rowcall.wire.oip.datatypes import DATATYPES, DTYPES
+from rowcall.wire.oip.http_body import decode_request, encode_response
+from rowcall.wire.oip.http_codec import HttpCodec
 
 SPECS = [TensorSpec("x", "float32", (None, None))]
 SIGNATURE = Signature(SPECS, SPECS)

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from rowcall import InvalidInput, Signature, TensorSpec
-from rowcall.wire import compression, graphpipe, grpc_inference, inference
-from rowcall.wire.classification import classified
-from rowcall.wire.flatbuffers import Numbers, Table, build
-from rowcall.wire.grpc_messages import MESSAGES
+from rowcall.wire import compression
+from rowcall.wire.graphpipe import codec as graphpipe
+from rowcall.wire.graphpipe.flatbuffers import Numbers, Table, build
+from rowcall.wire.oip import grpc_codec, http_body
+from rowcall.wire.oip.classification import classified
+from rowcall.wire.oip.grpc_messages import MESSAGES
 
 SPECS = [TensorSpec("x", "float32", None)]
 SIGNATURE = Signature(SPECS, SPECS)
@@ -28,8 +30,8 @@ def over_graphpipe(tensors):
 
 
 def over_grpc(tensors):
-    data = grpc_inference.encode_request("m", "", tensors, []).SerializeToString()
-    return grpc_inference.GrpcCodec(), data, MESSAGES["InferRequest"].FromString
+    data = grpc_codec.encode_request("m", "", tensors, []).SerializeToString()
+    return grpc_codec.GrpcCodec(), data, MESSAGES["InferRequest"].FromString
 
 
 def same(a, b):
@@ -43,7 +45,7 @@ def same(a, b):
 def test_round_trips(tensors):
     readers = {
         over_graphpipe: lambda data: graphpipe.decode_response(data)[0],
-        over_grpc: lambda data: grpc_inference.decode_response(
+        over_grpc: lambda data: grpc_codec.decode_response(
             MESSAGES["InferResponse"].FromString(data)
         ).values(),
     }
@@ -52,11 +54,11 @@ def test_round_trips(tensors):
         query = codec.decode(parse(data), None, SIGNATURE)
         assert list(query.inputs) == list(tensors)
         assert same(read(b"".join(codec.encode("m", "1", query, query.inputs)[1])), tensors.values())
-    text, blobs = inference.encode_request(tensors, [], binary=True)
-    query = inference.decode_request(b"".join([text, *blobs]), len(text), SIGNATURE)
+    text, blobs = http_body.encode_request(tensors, [], binary=True)
+    query = http_body.decode_request(b"".join([text, *blobs]), len(text), SIGNATURE)
     query.binary = True
-    text, blobs = inference.encode_response("m", "1", query, query.inputs)
-    assert same(inference.decode_response(b"".join([text, *blobs]), len(text)).values(), tensors.values())
+    text, blobs = http_body.encode_response("m", "1", query, query.inputs)
+    assert same(http_body.decode_response(b"".join([text, *blobs]), len(text)).values(), tensors.values())
 
 
 @settings(max_examples=800)
@@ -156,7 +158,7 @@ def test_classification_of_integers_and_nan():
 
 
 def test_an_empty_grpc_input_is_not_mistaken_for_an_empty_output():
-    codec, request = grpc_inference.GrpcCodec(), MESSAGES["InferRequest"]
+    codec, request = grpc_codec.GrpcCodec(), MESSAGES["InferRequest"]
     tensor, raw = {"name": "x", "datatype": "INT8", "shape": [1]}, [b"\7"]
     assert codec.plain(request(inputs=[tensor], outputs=[{}], raw_input_contents=raw), None, None)
     assert codec.plain(request(inputs=[tensor, {}], raw_input_contents=raw), None, None) is None

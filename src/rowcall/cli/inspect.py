@@ -27,7 +27,7 @@ def inspect(
 
 def describe(model: "Model") -> str:
     """The signature, the classes and the verdict, as indented lines."""
-    from rowcall.models.independence import verdict_of
+    from rowcall.models.probe.experiment import verdict_of
 
     lines = [("input", str(spec)) for spec in model.signature.inputs]
     lines += [("output", str(spec)) for spec in model.signature.outputs]
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def _facts(model: "Model") -> dict[str, Any]:
-    from rowcall.models.independence import verdict_of
+    from rowcall.models.probe.experiment import verdict_of
 
     sides = {"inputs": model.signature.inputs, "outputs": model.signature.outputs}
     verdict = verdict_of(model)

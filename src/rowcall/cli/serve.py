@@ -57,12 +57,13 @@ def serve(
     machine.bound_heaps()  # importing NumPy starts threads
 
     from rowcall.engine.options import MAX_RUN, Options
-    from rowcall.server import documents, lifetime
+    from rowcall.server import app
+    from rowcall.server import metadata as documents
     from rowcall.server.access import Access
-    from rowcall.server.catalog import Catalog
-    from rowcall.server.curl import curl_line
-    from rowcall.server.repository import Repository
-    from rowcall.server.routes import infer_path
+    from rowcall.server.apis.sample_request import curl_line
+    from rowcall.server.http.routes import infer_path
+    from rowcall.server.repository.catalog import Catalog
+    from rowcall.server.repository.repository import Repository
 
     if log_format == "json":
         log_as_json()
@@ -99,5 +100,5 @@ def serve(
 
     with closing(repository):
         repository.start(watch=watch)
-        where = lifetime.Listening(host=host, port=port, grpc_port=grpc_port, access=access, limits=limits)
-        lifetime.run(repository, where, announce)
+        where = app.Listening(host=host, port=port, grpc_port=grpc_port, access=access, limits=limits)
+        app.run(repository, where, announce)

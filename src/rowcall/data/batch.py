@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.data.arrays import is_bytes, is_text, without_views
+from rowcall.data.columns.arrow_types import is_bytes, is_text, without_views
 from rowcall.tensors import Array
 
 BATCH_BYTES = 4 << 20

@@ -12,15 +12,21 @@ from typing import Any, TypedDict
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
-from rowcall.data.columnar import arrow_batches, arrow_schema, parquet_batches, parquet_schema, row_groups
-from rowcall.data.delimited import CsvReader
+from rowcall.data.columns.names import Names, some
 from rowcall.data.files import FORMATS, File, find_files
-from rowcall.data.frames import from_place, table_of, with_index_marked
-from rowcall.data.jsonlines import jsonl_batches, jsonl_schema
-from rowcall.data.layout import Dialect
-from rowcall.data.names import Names, some
-from rowcall.data.npy import numpy_batches, numpy_schema
-from rowcall.data.numerals import holds, text_field, widened
+from rowcall.data.formats.csv import CsvReader
+from rowcall.data.formats.csv_sniff import Dialect
+from rowcall.data.formats.jsonl import jsonl_batches, jsonl_schema
+from rowcall.data.formats.npy import numpy_batches, numpy_schema
+from rowcall.data.formats.pandas_frames import from_place, table_of, with_index_marked
+from rowcall.data.formats.parquet_arrow import (
+    arrow_batches,
+    arrow_schema,
+    parquet_batches,
+    parquet_schema,
+    row_groups,
+)
+from rowcall.data.formats.parse_numbers import holds, text_field, widened
 from rowcall.data.readahead import in_order
 from rowcall.errors import BadData, InvalidInput
 from rowcall.host import usable_cpus

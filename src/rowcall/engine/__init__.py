@@ -1,5 +1,5 @@
 """The queue, the batching policy, replicas, swap and statistics."""
 
-from rowcall.engine.api import Engine
+from rowcall.engine.engine import Engine
 
 __all__ = ["Engine"]

@@ -8,17 +8,17 @@ from time import monotonic
 
 import numpy as np
 
-from rowcall.engine.cached import Cached
 from rowcall.engine.deadlines import Deadlines
-from rowcall.engine.following import Following
-from rowcall.engine.lender import Lender
 from rowcall.engine.options import Options
-from rowcall.engine.pool import Pool
+from rowcall.engine.pools.cache_scope import Shelves
+from rowcall.engine.pools.cached_pool import Cached
+from rowcall.engine.pools.inplace_pool import Lender
+from rowcall.engine.pools.pool import Pool
+from rowcall.engine.pools.remote_swap import Following
+from rowcall.engine.pools.worker_pool import Workers
 from rowcall.engine.request import Done, Request
-from rowcall.engine.shelves import Shelves
-from rowcall.engine.statistics import Counters, Stats
+from rowcall.engine.stats import Counters, Stats
 from rowcall.engine.version import Version
-from rowcall.engine.workers import Workers
 from rowcall.errors import (
     DeadlineExceeded,
     EngineClosed,
@@ -29,8 +29,8 @@ from rowcall.errors import (
     RowcallError,
 )
 from rowcall.models import Model
-from rowcall.models.contract import CONFIG
 from rowcall.models.loading import open_model
+from rowcall.models.model import CONFIG
 from rowcall.tensors import Tensors, loose_row_count
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event

@@ -1,6 +1,6 @@
 """The engine as the file jobs use it."""
 
-from rowcall.engine.api import Engine
+from rowcall.engine.engine import Engine
 from rowcall.engine.options import Options, as_cache
 from rowcall.models import Model, Verdict
 from rowcall.tensors import Tensors

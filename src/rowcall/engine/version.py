@@ -10,19 +10,19 @@ from functools import partial
 import numpy as np
 
 from rowcall import host
-from rowcall.engine.ceilings import Ceilings
-from rowcall.engine.culprits import fail, find_culprit
+from rowcall.engine.batching.batch_sizer import Pace
+from rowcall.engine.batching.bisect_failures import fail, find_culprit
+from rowcall.engine.batching.oom_limits import Ceilings
 from rowcall.engine.options import MAX_QUEUED_ROWS, Options
-from rowcall.engine.pace import Pace
-from rowcall.engine.patience import Hung
-from rowcall.engine.replicas import Replica, replicate
+from rowcall.engine.replicas.hang_detector import Hung
+from rowcall.engine.replicas.replica import Replica, replicate
 from rowcall.engine.request import Done, Request
-from rowcall.engine.statistics import Counters
+from rowcall.engine.stats import Counters
 from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models import Model, Verdict
-from rowcall.models.contract import misaligned, row_kind
-from rowcall.models.independence import verdict_of
-from rowcall.models.real_rows import RealRows
+from rowcall.models.model import misaligned, row_kind
+from rowcall.models.probe.experiment import verdict_of
+from rowcall.models.probe.real_rows import RealRows
 from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count
 
 log = logging.getLogger("rowcall")
@@ -57,7 +57,7 @@ class Version:
         self._clock = time.thread_time if self.steady else time.perf_counter
         self._adopt(verdict_of(model))
         if options.processes:
-            from rowcall.engine.processes import in_processes  # it imports only on Linux
+            from rowcall.engine.replicas.process_replica import in_processes  # it imports only on Linux
 
             self.replicas = in_processes(model, options, owned=owned)
         else:

@@ -8,13 +8,13 @@ from time import perf_counter
 from typing import Unpack
 
 from rowcall.data.batch import Batch
+from rowcall.data.columns.mapping import ColumnMap
+from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.names import Selector
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.jobs.judging import Settings, judge_both, label_type, sorted_out
-from rowcall.jobs.scoring import Scored, Scorer, limited
+from rowcall.jobs.scorer import Scored, Scorer, limited
 from rowcall.metrics import Comparison, ComparisonReport, Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.tensors import Signature, listed

@@ -9,16 +9,16 @@ from typing import Unpack
 
 import pyarrow as pa
 
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.names import Names, Selector, some
+from rowcall.data.columns.mapping import ColumnMap
+from rowcall.data.columns.names import Names, Selector, some
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, RowcallError
+from rowcall.jobs.interleave import mixed, open_datasets
 from rowcall.jobs.judging import Settings, judge, label_type, sorted_out
-from rowcall.jobs.mixture import mixed, open_datasets
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scorer import Scorer
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
-from rowcall.models.contract import Model, title_of
+from rowcall.models.model import Model, title_of
 
 log = logging.getLogger("rowcall")
 

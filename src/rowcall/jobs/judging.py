@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from rowcall.data.arrays import is_text
 from rowcall.data.batch import Batch
+from rowcall.data.columns.arrow_types import is_text
+from rowcall.data.columns.names import Names, Selector, some
 from rowcall.data.dataset import Reading
-from rowcall.data.names import Names, Selector, some
-from rowcall.data.numerals import holds
+from rowcall.data.formats.parse_numbers import holds
 from rowcall.errors import BadData
-from rowcall.jobs.scoring import Scored
+from rowcall.jobs.scorer import Scored
 from rowcall.metrics import BadRow, Comparison, Evaluation, Metric, Options
-from rowcall.metrics.labels import canonical
 from rowcall.metrics.options import RowLoss
+from rowcall.metrics.task.labels import canonical
 from rowcall.tensors import Array, TensorSpec, take_rows
 
 

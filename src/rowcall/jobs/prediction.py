@@ -9,15 +9,15 @@ from typing import NamedTuple, Unpack
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
+from rowcall.data.columns.mapping import ColumnMap
+from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, Reading
 from rowcall.data.files import File
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.names import Selector
-from rowcall.data.results import Answers
-from rowcall.data.writer import Writer
+from rowcall.data.output.results import Answers
+from rowcall.data.output.writer import Writer
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput
-from rowcall.jobs.scoring import Scored, Scorer
+from rowcall.jobs.scorer import Scored, Scorer
 from rowcall.jobs.top_k import TopK
 from rowcall.metrics import Options
 from rowcall.tensors import TensorSpec, take_rows

@@ -2,8 +2,8 @@
 
 from rowcall.errors import ModelError
 from rowcall.models import Model
-from rowcall.models.contract import misaligned
-from rowcall.models.independence import verdict_of
+from rowcall.models.model import misaligned
+from rowcall.models.probe.experiment import verdict_of
 from rowcall.tensors import Signature, Tensors, TensorSpec
 
 

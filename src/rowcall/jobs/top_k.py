@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.metrics.doubts import contradicted
-from rowcall.metrics.labels import Classes, abridged, unboxed
-from rowcall.metrics.task import width_of
+from rowcall.metrics.task.labels import Classes, abridged, unboxed
+from rowcall.metrics.task.sanity_checks import contradicted
+from rowcall.metrics.task.task import width_of
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 log = logging.getLogger("rowcall")

@@ -8,17 +8,17 @@ from itertools import product
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.metrics.differences import Differences
+from rowcall.metrics.accumulators.differences import Differences
+from rowcall.metrics.accumulators.sums import ExactSum, row_sums, square_terms
+from rowcall.metrics.accumulators.tallies import Extremes
 from rowcall.metrics.evaluation import Evaluation, no_rows, row_numbers
-from rowcall.metrics.labels import Classes, Label
 from rowcall.metrics.options import Options
-from rowcall.metrics.predictions import Classified
-from rowcall.metrics.reader import Batch, Reader, good_batches
-from rowcall.metrics.significance import mcnemar, paired_t
-from rowcall.metrics.sums import ExactSum, row_sums, square_terms
-from rowcall.metrics.tallies import Extremes
-from rowcall.metrics.task import VALUES
-from rowcall.metrics.verdict import ComparisonReport, PairedTest
+from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest
+from rowcall.metrics.report.significance import mcnemar, paired_t
+from rowcall.metrics.task.labels import Classes, Label
+from rowcall.metrics.task.predictions import Classified
+from rowcall.metrics.task.reader import Batch, Reader, good_batches
+from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 _AS_VALUES = (VALUES, VALUES)

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import BadData, InvalidInput
+from rowcall.metrics.accumulators.groups import in_reading_order, split_rows
+from rowcall.metrics.accumulators.tallies import OWN, Extremes, Key, Own, Tallies, feed
 from rowcall.metrics.formulas import Formula, Outcome, Scope, by_name, default_names, formula
-from rowcall.metrics.groups import in_reading_order, split_rows
-from rowcall.metrics.labels import Label, abridged, in_order
 from rowcall.metrics.options import Options
-from rowcall.metrics.page import MOST_CURVES, Figures, figures
-from rowcall.metrics.reader import Batch, Reader, good_batches
-from rowcall.metrics.report import Report
-from rowcall.metrics.significance import wilson_interval
-from rowcall.metrics.tallies import OWN, Extremes, Key, Own, Tallies, feed
-from rowcall.metrics.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
+from rowcall.metrics.report.page import MOST_CURVES, Figures, figures
+from rowcall.metrics.report.report import Report
+from rowcall.metrics.report.significance import wilson_interval
+from rowcall.metrics.task.labels import Label, abridged, in_order
+from rowcall.metrics.task.reader import Batch, Reader, good_batches
+from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 MOST_GROUPS = 10_000

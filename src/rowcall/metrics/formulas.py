@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rowcall.errors import InvalidInput
-from rowcall.metrics.labels import Label
+from rowcall.metrics.accumulators.tallies import Curves, Key, Pairs, Total
 from rowcall.metrics.options import Metric, RowLoss
-from rowcall.metrics.tallies import Curves, Key, Pairs, Total
-from rowcall.metrics.task import CLASSES, VALUES, Task
+from rowcall.metrics.task.labels import Label
+from rowcall.metrics.task.task import CLASSES, VALUES, Task
 
 MOST_CLASSES_IN_A_MATRIX = 2_000
 _NAMES = (

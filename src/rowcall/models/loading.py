@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from rowcall import host
+from rowcall.backends.function import FunctionModel
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.contract import Model, call
-from rowcall.models.function import FunctionModel
-from rowcall.models.independence import verdict_of
+from rowcall.models.config import LoadOptions
+from rowcall.models.model import Model, call
+from rowcall.models.model_files import Source
+from rowcall.models.multi_device import Spread
 from rowcall.models.names import HUB, PLAN, URL, is_hub_folder, python_name
-from rowcall.models.options import LoadOptions
+from rowcall.models.probe.experiment import verdict_of
 from rowcall.models.python_code import imported
-from rowcall.models.source import Source
-from rowcall.models.spread import Spread
-from rowcall.models.view import View
+from rowcall.models.wrappers import View
 from rowcall.tensors import Signature
 
 
@@ -69,14 +69,14 @@ def _opened(model: object, options: LoadOptions) -> Model:
     if isinstance(model, str) and (match := python_name(model)):
         model = imported(match["module"], match["name"])
     if isinstance(model, str) and model.startswith(HUB):
-        from rowcall.models.hub.download import Repository
+        from rowcall.backends.huggingface.download import Repository
 
         hub = Repository(model)
         return _from_folder(hub.folder, options, title=model, weights=hub.file, fetch=hub.fetch)
     if isinstance(model, type) and issubclass(model, Model):
         model = model()
     if isinstance(model, str) and URL.match(model):
-        from rowcall.models.remote import RemoteModel
+        from rowcall.backends.remote import RemoteModel
 
         options.allow(model, "api_key", "timeout")
         return _finished(RemoteModel(model, options.api_key, options.timeout), options)
@@ -89,7 +89,7 @@ def _opened(model: object, options: LoadOptions) -> Model:
 
 def _from_path(path: Path, options: LoadOptions) -> Model:
     if (path / PLAN).is_file():
-        from rowcall.models.pipeline import PipelineModel
+        from rowcall.backends.pipeline import PipelineModel
 
         options.allow(path, "devices", "place", "api_key", "timeout")
         return _tried(PipelineModel(path, options), options)
@@ -103,14 +103,14 @@ def _from_path(path: Path, options: LoadOptions) -> Model:
         return _program(path, options)
     if path.suffix.lower() in (".skops", ".joblib"):
         return _estimator(Source(path), options)
-    from rowcall.models.onnx_model import OnnxModel
+    from rowcall.backends.onnx.model import OnnxModel
 
     options.allow(path, "devices")
     return _tried(_on_each_device(lambda one: OnnxModel(Source(path), one), options), options)
 
 
 def _from_folder(folder: Path, options: LoadOptions, **where: Any) -> Model:
-    from rowcall.models.hub.folder import open_folder
+    from rowcall.backends.huggingface.folder import open_folder
 
     model = _on_each_device(partial(open_folder, folder, **where), options)
     host.release_memory()
@@ -128,7 +128,7 @@ def _from_object(model: object, options: LoadOptions) -> Model:
     if _is_a(model, "torch.export", "ExportedProgram"):
         return _program(model, options)
     if _is_a(model, "torch.nn", "Module"):
-        from rowcall.models.pytorch.module import ModuleModel
+        from rowcall.backends.torch.module import ModuleModel
 
         options.allow("a PyTorch module", "devices", "signature")
         module = _on_each_device(partial(ModuleModel, model), options)
@@ -145,7 +145,7 @@ def _from_object(model: object, options: LoadOptions) -> Model:
 
 
 def _program(program: object, options: LoadOptions) -> Model:
-    from rowcall.models.pytorch.program import ProgramModel, source_of
+    from rowcall.backends.torch.program import ProgramModel, source_of
 
     options.allow("an exported program", "devices")
     source = Source(program) if isinstance(program, Path) else source_of(program)
@@ -153,7 +153,7 @@ def _program(program: object, options: LoadOptions) -> Model:
 
 
 def _estimator(source: object, options: LoadOptions) -> Model:
-    from rowcall.models.scikit.model import SklearnModel
+    from rowcall.backends.sklearn.model import SklearnModel
 
     options.allow("a scikit-learn estimator", "signature")
     return _finished(SklearnModel(source, options), replace(options, example=None))

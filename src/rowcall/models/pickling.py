@@ -16,7 +16,7 @@ import cloudpickle
 
 import rowcall
 from rowcall.errors import InvalidInput, RowcallError
-from rowcall.models.contract import Model
+from rowcall.models.model import Model
 from rowcall.models.python_code import FILE_MODULE
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value

@@ -13,13 +13,13 @@ import cloudpickle
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from rowcall.data.mapping import ColumnMap
-from rowcall.data.names import Selector
+from rowcall.data.columns.mapping import ColumnMap
+from rowcall.data.columns.names import Selector
 from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.evaluation import column_maps, page_path, write_page
+from rowcall.jobs.interleave import open_datasets
 from rowcall.jobs.judging import Settings, judge, sorted_out
-from rowcall.jobs.mixture import open_datasets
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scorer import Scorer
 from rowcall.metrics import Evaluation, Metric, Report
 from rowcall.metrics.options import RowLoss
 from rowcall.models import load

@@ -10,7 +10,7 @@ from rowcall import host
 from rowcall.cache import Cache
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import ModelError
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scorer import Scorer
 from rowcall.spark.session import marked
 
 Task = Callable[[Scorer, Iterable[Any]], Iterator[Any]]

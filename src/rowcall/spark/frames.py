@@ -12,7 +12,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
-from rowcall.data.names import some
+from rowcall.data.columns.names import some
 from rowcall.errors import BadData, InvalidInput
 
 DATA = "the data"  # what the local jobs call a table

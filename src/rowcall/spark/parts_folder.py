@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pyarrow import fs
 
 from rowcall.data.files import File, kind_of, locate
-from rowcall.data.writer import output_format
+from rowcall.data.output.writer import output_format
 from rowcall.errors import InvalidInput, RowcallError
 
 # Not a valid file of its type: whatever tries to read an unfinished folder fails, and names this.

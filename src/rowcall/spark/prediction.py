@@ -10,13 +10,13 @@ from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
+from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, Reading
-from rowcall.data.names import Selector
-from rowcall.data.results import Results
+from rowcall.data.output.results import Results
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput
 from rowcall.jobs.prediction import Plan, Written, announce
-from rowcall.jobs.scoring import Scorer
+from rowcall.jobs.scorer import Scorer
 from rowcall.models import load
 from rowcall.spark import session
 from rowcall.spark.frames import Selection, numbered, schema_of, spark_type

@@ -12,10 +12,10 @@ from pyspark import Broadcast, SparkContext
 
 import rowcall
 from rowcall.engine.options import as_cache
-from rowcall.engine.shelves import require_identity
+from rowcall.engine.pools.cache_scope import require_identity
 from rowcall.models import Model
-from rowcall.models.independence import verdict_of
 from rowcall.models.pickling import pickled
+from rowcall.models.probe.experiment import verdict_of
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END
 

@@ -1,0 +1,1 @@
+"""One folder or file for each kind of model. `models/registry.py` lists them."""

@@ -1,0 +1,61 @@
+"""What kind of model a folder's files make."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rowcall.errors import ModelError
+from rowcall.models.config import LoadOptions
+from rowcall.models.model import Model
+from rowcall.models.model_files import Fetch, Source
+
+_ONNX = ("onnx/model.onnx", "model.onnx")
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+
+
+def open_folder(
+    folder: Path, options: LoadOptions, *, title: str, weights: str | None = None, fetch: Fetch | None = None
+) -> Model:
+    """An embedder or a classifier of text takes strings. Any other model takes its own tensors."""
+    files = Source(folder / "config.json", fetch=fetch)
+    config = files.json("config.json") if files.has("config.json") else {}
+    task = _task(files, config, options)
+    options.allow(title, "devices", *["pooling", "normalize"] * (task == "embedding"))
+    # ONNX Runtime is the lighter on a CPU, and PyTorch the one that is usually installed for a GPU.
+    choices = (*_ONNX, *_SAFETENSORS) if options.device.kind == "cpu" else (*_SAFETENSORS, *_ONNX)
+    weights = weights or next(filter(files.has, choices), None)
+    if weights is None:
+        raise ModelError(f"{title} has no model.onnx or model.safetensors; pickled weights are not loaded")
+    source = Source(folder / weights, fetch=fetch)
+    inner = LoadOptions(devices=options.devices, workers=options.workers)
+    network: Model
+    if weights.endswith(".onnx"):
+        from rowcall.backends.onnx.model import OnnxModel
+
+        network = OnnxModel(source, inner)
+    else:
+        from rowcall.backends.torch.transformer import TransformerModel
+
+        inner = replace(inner, example=None if task else options.example)
+        network = TransformerModel(source, config, inner, headless=task == "embedding")
+    if task is None:
+        return network
+    from rowcall.backends.huggingface.heads import Classifier, Embedder
+    from rowcall.backends.huggingface.text_model import TextModel
+    from rowcall.backends.huggingface.tokenizer import read_tokenizer
+
+    head = Embedder.read(files, options) if task == "embedding" else Classifier.read(config)
+    tokenizer = read_tokenizer(files, config, by_transformers=not weights.endswith(".onnx"))
+    return TextModel(title, tokenizer, network, head, files.paths())
+
+
+def _task(files: Source, config: dict[str, Any], options: LoadOptions) -> str | None:
+    if not config or not any(map(files.has, _TOKENIZERS)) or files.has("preprocessor_config.json"):
+        return None
+    (architecture, *_) = config.get("architectures") or ["Model"]
+    if architecture.endswith("ForSequenceClassification"):
+        reranks = "sbert_ce_default_activation_function" in config or "sentence_transformers" in config
+        return None if reranks else "classification"  # a reranker's score of one text would mean nothing
+    encoder = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("HeadModel")
+    return "embedding" if encoder or options.pooling or files.has("modules.json") else None

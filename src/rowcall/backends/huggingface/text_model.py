@@ -1,0 +1,167 @@
+"""A tokenizer, a network and a head as one model of strings."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from rowcall.backends.huggingface.heads import Classifier, Embedder
+from rowcall.backends.huggingface.tokenizer import Tokenizer
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.models.model import Model, Verdict, call, fingerprint_of
+from rowcall.models.probe.experiment import probe, verdict_of
+from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
+from rowcall.tensors.signature import Cells
+
+log = logging.getLogger("rowcall")
+
+# Tokens in one run, and the padding among them. Padding is worth about what one more run would cost.
+_CPU_GROUP = 512, 16
+_GPU_GROUP = 32_768, 4096
+_EMPTY_IS_A_TEXT = Cells(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_SUBJECTS = (
+    "Good.",
+    "The cat sat on the mat.",
+    "1 2 3",
+    "This is not what I had hoped for, and I want it gone.",
+)
+_COMPANY = ("no", "Rows of very different lengths share a batch. " * 4, "?")
+
+
+class TextModel(Model):
+    _pure = True
+
+    def __init__(
+        self,
+        title: str,
+        tokenizer: Tokenizer,
+        network: Model,
+        head: Embedder | Classifier,
+        files: list[Path],
+    ) -> None:
+        self._recipe = title, tokenizer, network, head, files
+        self._title, self._tokenizer, self._network, self._head = title, tokenizer, network, head
+        self._inputs = {spec.name: spec.dtype for spec in network.signature.inputs}
+        outputs = [spec.name for spec in network.signature.outputs]
+        self._reads = next((name for name in head.reads if name in outputs), "")
+        if not self._reads or not {"input_ids"} <= set(self._inputs) <= set(_TOKEN_INPUTS):
+            raise ModelError(
+                f"{title}: expected a network from {listed(_TOKEN_INPUTS)} to {head.reads[0]!r}, "
+                f"got one from {listed(self._inputs)} to {listed(outputs)}"
+            )
+        self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
+        self._on_gpu = network._on_gpu
+        self.classes, self._platform, self._size = head.classes, network._platform, network._size
+        self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
+        self._count_tokens = tokenizer.count
+        self._cuts = _Cuts(title, tokenizer.limit)
+        self._farewell = weakref.finalize(self, self._cuts.tell)
+        self._example = {"text": np.array(_SUBJECTS[:1], object)}
+        sample = self._together(self._example)
+        self.signature = Signature(
+            [TensorSpec("text", str, [None])._holding(_EMPTY_IS_A_TEXT)],
+            [
+                TensorSpec(n, str if a.dtype.hasobject else a.dtype, [None, *a.shape[1:]])
+                for n, a in sample.items()
+            ],
+        )
+        self._none = take_rows(sample, slice(0))
+        self._decide(_GPU_GROUP if network._on_gpu else _CPU_GROUP)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        encodings = self._tokenizer.encode(self.signature.check(inputs)["text"].tolist())
+        order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
+        groups = list(_groups([encodings[row] for row in order], *self._group))
+        answers = join_rows([self._none, *map(self._answer, groups)])
+        self._cuts.add(sum(1 for encoding in encodings if encoding.overflowing))
+        return take_rows(answers, np.argsort(order).astype(int))
+
+    def close(self) -> None:
+        self._farewell()
+        self._network.close()
+
+    def _files(self) -> list[Path]:
+        return [*self._recipe[-1], *self._network._files()]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TextModel, self._recipe
+
+    def __repr__(self) -> str:
+        return f"<text model {self._title}>"
+
+    def _decide(self, group: tuple[int, int]) -> None:
+        """Where company or padding would change a text's answer, each runs alone, and so is independent."""
+        verdict = verdict_of(self._network)
+        if verdict != "coupled" and "attention_mask" in self._inputs:
+            rows = ({"text": np.array(texts, object)} for texts in (_SUBJECTS, _COMPANY))
+            try:
+                verdict = probe(self._together, *rows, kind="made-up") or verdict
+            except (InvalidInput, ModelError) as error:
+                verdict = Verdict("coupled", str(error))
+        self._group, self.independence = group, verdict
+        if verdict != "independent" or "attention_mask" not in self._inputs:
+            self._group = 0, 0
+            if not verdict.random:
+                cause = verdict.reason if verdict == "coupled" else "it is not known to ignore padding"
+                self.independence = Verdict("independent", f"each text runs alone, since {cause}")
+
+    def _together(self, inputs: Tensors) -> Tensors:
+        return self._answer(self._tokenizer.encode(inputs["text"].tolist()))
+
+    def _answer(self, encodings: Sequence[Any]) -> Tensors:
+        lengths = np.array([len(encoding) for encoding in encodings])
+        if not lengths.all():
+            raise InvalidInput("input 'text': expected at least one token in each text, got none")
+        positions = np.arange(lengths.max())
+        mask = positions < lengths[:, None]
+        ids, types = np.full(mask.shape, self._tokenizer.padding), np.zeros(mask.shape, int)
+        ids[mask] = [token for encoding in encodings for token in encoding.ids]
+        types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
+        made = dict(zip(_TOKEN_INPUTS, (ids, mask, types, mask * positions), strict=True))
+        outputs = call(self._network, {name: made[name].astype(kind) for name, kind in self._inputs.items()})
+        return self._head(outputs[self._reads], lengths)
+
+
+def _groups(encodings: Sequence[Any], most_tokens: int, most_padding: int) -> Iterator[Sequence[Any]]:
+    """Runs of encodings, which are in order of length."""
+    start = tokens = 0
+    for index, length in enumerate(map(len, encodings)):
+        size = (index - start + 1) * length
+        if index > start and (size > most_tokens or size - tokens - length > most_padding):
+            yield encodings[start:index]
+            start, tokens = index, 0
+        tokens += length
+    if encodings:
+        yield encodings[start:]
+
+
+class _Cuts:
+    """Counts the texts that were too long, and says so at once, then now and again, and at the end."""
+
+    _QUIET = 60.0  # seconds
+
+    def __init__(self, title: str, limit: int) -> None:
+        self._title, self._limit = title, limit
+        self._lock = threading.Lock()
+        self._count = self._told = 0
+        self._next = 0.0
+
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._count += count
+        if self._count > self._told and monotonic() >= self._next:
+            self.tell()
+
+    def tell(self) -> None:
+        with self._lock:
+            news, self._told, self._next = self._count > self._told, self._count, monotonic() + self._QUIET
+        if news:
+            texts = "1 text was" if self._told == 1 else f"{self._told:,} texts were"
+            log.warning("%s: so far, %s cut at the limit of %d tokens", self._title, texts, self._limit)

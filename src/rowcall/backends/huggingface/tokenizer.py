@@ -1,0 +1,88 @@
+"""Text to token ids, as the model's files say."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rowcall.errors import ModelError, needs_extra
+from rowcall.models.model_files import Source
+from rowcall.tensors import listed
+
+with needs_extra("text", "A text model"):
+    import tokenizers
+
+_FILES = (
+    *(
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+)
+_COUNT_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their first positions are unused
+_NO_LIMIT = 1 << 20
+
+
+@dataclass
+class Tokenizer:
+    backend: Any  # it pads nothing and cuts at `limit`
+    limit: int
+    padding: int
+    prompt: str
+    lower: bool
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        if self.prompt or self.lower:
+            texts = [(self.prompt + text).lower() if self.lower else self.prompt + text for text in texts]
+        return list(self.backend.encode_batch_fast(texts))
+
+    def count(self, texts: list[str]) -> int:
+        return sum(map(len, self.encode(texts)))
+
+    def facts(self) -> list[object]:
+        """All that decides the ids."""
+        return [self.backend.to_str(), self.padding, self.prompt, self.lower]
+
+
+def read_tokenizer(files: Source, config: dict[str, Any], *, by_transformers: bool) -> Tokenizer:
+    """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading."""
+    settings = files.json("tokenizer_config.json", optional=True)
+    sentence = files.json("sentence_bert_config.json", optional=True)
+    prompts = files.json("config_sentence_transformers.json", optional=True)
+    padding = config.get("pad_token_id") or 0
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or _NO_LIMIT
+    positions -= padding + 1 if config.get("model_type") in _COUNT_FROM_PADDING else 0
+    limit = int(min(_own_limit(files, sentence) or settings.get("model_max_length") or _NO_LIMIT, positions))
+    try:
+        if files.has("tokenizer.json") and not by_transformers:
+            backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
+        else:
+            backend = _from_transformers(files)
+    except (ValueError, OSError, AttributeError) as error:
+        raise ModelError(f"cannot read the tokenizer in {files.path.parent}: {error}") from error
+    # The file's own padding and limit are whatever its author's last call left there.
+    backend.no_padding()
+    backend.enable_truncation(limit, direction=settings.get("truncation_side", "right"))
+    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
+    return Tokenizer(backend, limit, padding, prompt, bool(sentence.get("do_lower_case")))
+
+
+def _own_limit(files: Source, sentence: dict[str, Any]) -> Any:
+    processing = sentence.get("processing_kwargs") or {}
+    text = processing.get("common", {}) | processing.get("text", {})
+    if others := text.keys() - {"max_length", "padding", "truncation"}:
+        raise ModelError(f"{files.path.parent}: rowcall cannot tokenize with {listed(sorted(others))}")
+    return text.get("max_length") or sentence.get("max_seq_length")
+
+
+def _from_transformers(files: Source) -> Any:
+    with needs_extra("torch", "A model without a tokenizer.json"):
+        import transformers
+
+    with tempfile.TemporaryDirectory() as folder:  # so that it reads just the bytes that were read here
+        for name in filter(files.has, _FILES):
+            Path(folder, name).write_bytes(files.read(name))
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer

@@ -1,0 +1,5 @@
+"""A model on another host."""
+
+from rowcall.backends.remote.model import RemoteModel
+
+__all__ = ["RemoteModel"]

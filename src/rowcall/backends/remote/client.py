@@ -1,0 +1,51 @@
+"""What a remote model needs of a protocol."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
+from rowcall.tensors import Signature, Tensors, TensorSpec
+from rowcall.wire.oip.datatypes import dtype_named
+
+PIN = "rowcall-fingerprint"  # the header in which a request names the only model that may answer it
+
+
+class Busy(Exception):
+    """A failure that another try may not meet."""
+
+
+@dataclass(frozen=True)
+class Description:
+    signature: Signature
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what only a rowcall server tells
+
+
+class Link(Protocol):
+    """Safe for any number of threads. Its methods raise `Busy` or one of rowcall's errors."""
+
+    def describe(self) -> Description: ...
+
+    def most_rows(self) -> int:
+        """The largest batch that the server takes, or 0 if it names none."""
+
+    def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors: ...
+
+    def close(self) -> None: ...
+
+
+def failure(status: int, message: str) -> Exception:
+    """The error for an HTTP status."""
+    if status in (429, 502, 503, 504):
+        return Busy(message)
+    kinds: dict[int, type[RowcallError]] = {400: InvalidInput, 413: InvalidInput, 422: InvalidInput}
+    kinds |= {412: ModelChanged, 500: ModelError}
+    hint = " (give api_key=, or set ROWCALL_REMOTE_API_KEY)" * (status == 401)
+    return kinds.get(status, Unavailable)(message + hint)
+
+
+def specs_of(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[TensorSpec]:
+    """From the protocol's names, datatypes and shapes."""
+    return [
+        TensorSpec(n, bytes if kind == "BYTES" else dtype_named(kind), shape) for n, kind, shape in tensors
+    ]

@@ -1,0 +1,113 @@
+"""A remote model: pinned to what was there when it was loaded, with bounded retries."""
+
+import hashlib
+import os
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+from urllib.parse import SplitResult, urlsplit
+
+from rowcall.backends.remote.client import Busy, Link
+from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
+from rowcall.models.model import Model, Verdict
+from rowcall.models.probe.experiment import verdict_of
+from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
+
+T = TypeVar("T")
+
+_TIMEOUT = 60.0
+_PAUSES = (0.05, 0.2, 0.8, 2.0)  # seconds before each further try
+
+
+class RemoteModel(Model):
+    concurrency = 8  # its time is mostly the network's and another machine's
+    _platform = "remote"
+    _guessed = True  # servers declare the shapes of outputs loosely
+
+    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise InvalidInput(f"timeout: expected seconds above 0, got {timeout!r}")
+        api_key = api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
+        self._recipe, self._url = (url, api_key, timeout), url
+        self._link = _link(url, api_key, timeout or _TIMEOUT)
+        try:
+            description = self._tried(self._link.describe)
+            facts = description.facts
+            self._most_rows = 0 if facts else self._tried(self._link.most_rows)
+        except RowcallError as error:
+            self.close()
+            raise ModelError(f"cannot load {error}") from None
+        own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
+        sides = ([TensorSpec(*spec) for spec in side] for side in own or ())
+        self.signature = Signature(*sides) if own else description.signature
+        self.classes, self._pin = facts.get("classes"), facts.get("fingerprint")
+        if self._pin:
+            self.fingerprint, self._moves = hashlib.sha256(f"remote {self._pin}".encode()).hexdigest(), True
+        if facts.get("independence", "auto") != "auto":
+            reason = f"its server says that {facts['reason']}"
+            self.independence = Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"])
+        self.independence = verdict_of(self)
+        self._outputs = [spec.name for spec in self.signature.outputs]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        step = self._most_rows
+        if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
+            return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
+        return self._tried(partial(self._link.infer, inputs, self._outputs, self._pin))
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _confirm(self) -> None:
+        if self._pin and self._tried(self._link.describe).facts.get("fingerprint") != self._pin:
+            raise ModelChanged(f"{self._url}: the model there has been replaced")
+
+    def _reopened(self) -> Model:
+        return RemoteModel(*self._recipe)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RemoteModel, self._recipe, {"_pin": self._pin, "fingerprint": self.fingerprint}
+
+    def __repr__(self) -> str:
+        return f"<remote model {self._url}>"
+
+    def _tried(self, call: Callable[[], T]) -> T:
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                return call()
+            except Busy as busy:
+                if (pause := next(pauses, None)) is None:
+                    raise Unavailable(f"{self._url}: {busy}, in {len(_PAUSES) + 1} tries") from None
+                time.sleep(pause * random.uniform(0.5, 1))  # so that callers do not come back together
+            except RowcallError as error:
+                raise type(error)(f"{self._url}: {error}") from None
+
+
+def _link(url: str, api_key: str | None, timeout: float) -> Link:
+    parts = _parts(url)
+    if parts.scheme in ("grpc", "grpcs"):
+        from rowcall.backends.remote.grpc_client import GrpcLink
+
+        return GrpcLink(parts, api_key, timeout)
+    from rowcall.backends.remote.http_client import GraphPipeLink, HttpLink
+
+    return (HttpLink if parts.scheme.startswith("http") else GraphPipeLink)(parts, api_key, timeout)
+
+
+def _parts(url: str) -> SplitResult:
+    forms = "http://HOST:PORT/v2/models/NAME, grpc://HOST:PORT/NAME or graphpipe://HOST:PORT[/PATH]"
+    try:
+        parts = urlsplit(url)
+        if parts.username is not None:  # it would show in every message
+            raise InvalidInput("expected a URL with no user or password: give api_key= instead")
+        needs = {"http": "/v2/models/", "grpc": "/", "graphpipe": ""}.get(parts.scheme.removesuffix("s"))
+        if needs is not None and parts.hostname and parts.port != 0 and needs in parts.path.rstrip("/"):
+            return parts
+    except InvalidInput:
+        raise
+    except ValueError:
+        pass
+    raise InvalidInput(f"expected {forms}, or their forms with an s for TLS, got {url}")

@@ -1,0 +1,216 @@
+"""What a fitted estimator tells of each column that it was trained on.
+
+An estimator keeps the names of its columns but not their types. Those show in what first consumes each one.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
+
+from rowcall.backends.sklearn.files import is_stock
+from rowcall.tensors.casting import is_gap
+
+Kind = Literal["unused", "unknown", "number", "boolean", "category", "document"]
+
+
+@dataclass(frozen=True)
+class Column:
+    kind: Kind
+    values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
+    boxed: bool = False  # numbers or booleans that were trained as Python objects
+    gap: Any = np.nan  # how a missing one is written, if none was seen
+    gaps: tuple[Any, ...] = ()  # the ways in which one was written in training
+    narrow: bool = False  # numbers that were float32, and that are matched against those of training
+    whole: bool = False  # numbers that were integers
+    exposed: bool = False  # someone's own code gets it unconverted, and may tell 2 from 2.0
+
+    @property
+    def missing(self) -> Any:
+        return self.gaps[-1] if self.gaps else self.gap
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind in ("category", "document")
+
+
+UNUSED, UNKNOWN, NUMBER = Column("unused"), Column("unknown"), Column("number")
+EXPOSED = Column("unknown", exposed=True)
+
+
+def steps_of(estimator: Any) -> list[Any]:
+    """What a row passes through. Subclasses stay whole, since they may pass rows on in another way."""
+    if type(estimator) in (GridSearchCV, RandomizedSearchCV) and hasattr(estimator, "best_estimator_"):
+        return steps_of(estimator.best_estimator_)
+    if type(estimator) is not Pipeline:
+        return [estimator]
+    steps = [step for _, step in estimator.steps if step is not None and not isinstance(step, str)]
+    return [*steps[:-1], *steps_of(steps[-1])] if steps else [estimator]
+
+
+def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None) -> list[Column]:
+    """Its `count` columns. `after` are those of the step that takes its output, where that is known."""
+    passed_on = list(after[:count]) if after and len(after) >= count else [_any_of(after)] * count
+    if estimator is None or isinstance(estimator, str):
+        return [UNUSED] * count if estimator == "drop" else passed_on
+    if isinstance(estimator, Pipeline):
+        return _through([step for _, step in estimator.steps], count, after)
+    if not is_stock(estimator):
+        # Another library's predictor can have been given only numbers in an array, but anything in a frame.
+        plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
+        return [EXPOSED if hasattr(estimator, "transform") else NUMBER if plain else UNKNOWN] * count
+    if isinstance(estimator, ColumnTransformer):
+        return _by_branch(estimator, count, after)
+    if isinstance(estimator, FunctionTransformer):
+        if estimator.validate or isinstance(estimator.func, np.ufunc):
+            return [NUMBER] * count
+        return passed_on if estimator.func is None else [EXPOSED] * count
+    if isinstance(estimator, CountVectorizer | HashingVectorizer):
+        words = [word for word, _ in zip(getattr(estimator, "vocabulary_", ()), range(32), strict=False)]
+        return [Column("document", tuple(" ".join(words[start::8]) for start in range(8)))] * count
+    if isinstance(estimator, SimpleImputer):
+        return _imputed(estimator, passed_on)
+    if isinstance(estimator, MissingIndicator):
+        return [UNKNOWN] * count
+    if "categories_" in vars(estimator):
+        return [of_values(categories) for categories in estimator.categories_]
+    if isinstance(estimator, KBinsDiscretizer):
+        return [replace(NUMBER, narrow=_were_float32(edges.tolist())) for edges in estimator.bin_edges_]
+    if isinstance(estimator, SelectorMixin) and after:
+        kept = dict(zip(estimator.get_support(indices=True), after, strict=False))
+        if any(column.narrow or column.exposed for column in after):
+            return [_as_number(kept.get(place, _any_of(after))) for place in range(count)]
+    if vars(estimator).get("_preprocessor") is not None:  # histogram boosting, with categories
+        return [NUMBER if c.kind == "unknown" else c for c in columns_of(estimator._preprocessor, count)]
+    if members := _members(estimator, count):
+        return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
+    # A transformer gives float32 only where it got float32.
+    return [replace(NUMBER, narrow=all(column.narrow for column in after or [NUMBER]))] * count
+
+
+def of_values(values: Any) -> Column:
+    """The column that holds the values of this array."""
+    items = values.tolist()
+    present = tuple(item for item in items if not is_gap(item))
+    gaps = _distinct(filter(is_gap, items))
+    kinds: list[tuple[Kind, Any]] = [("category", str), ("boolean", bool | np.bool_)]
+    kinds.append(("number", int | float | np.number))
+    for kind, types in kinds:
+        if present and values.dtype.kind not in "mM" and all(isinstance(item, types) for item in present):
+            column = Column(kind, present, values.dtype.hasobject, gaps=gaps)
+            return replace(column, narrow=_were_float32(present), whole=values.dtype.kind in "iu")
+    return UNKNOWN
+
+
+def _were_float32(values: Iterable[Any]) -> bool:
+    """Widened, float32's 0.1 is 0.10000000149011612. Of float64's long numbers one in 2**29 is like that."""
+    fractions = [value for value in values if isinstance(value, float) and abs(value) < 2**23]
+    long = [value for value in fractions if float(f"{value:.12g}") != value]
+    return any(float(np.float32(value)) == value for value in long)
+
+
+def _distinct(gaps: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple({str(gap): gap for gap in gaps}.values())
+
+
+def _any_of(after: Sequence[Column] | None) -> Column:
+    """A column that becomes one of these, with no telling which."""
+    return EXPOSED if any(column.exposed for column in after or ()) else UNKNOWN
+
+
+def _as_number(later: Column) -> Column:
+    """The column of a step that takes only numbers, and passes them on as they are."""
+    values = later.values * (later.kind == "number")
+    return replace(NUMBER, values=values, narrow=later.narrow, exposed=later.exposed)
+
+
+def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> list[Column]:
+    steps = [step for step in steps if step is not None and not isinstance(step, str)]
+    if not steps:
+        return columns_of(None, count, after)
+    if rest := steps[1:]:
+        after = _through(rest, getattr(rest[0], "n_features_in_", 1), after)
+    return columns_of(steps[0], count, after)
+
+
+def _by_branch(transformer: Any, count: int, after: Sequence[Column] | None) -> list[Column]:
+    branches = []
+    for name, branch, _ in transformer.transformers_:
+        if places := transformer._transformer_to_input_indices[name]:
+            own = None if after is None else after[transformer.output_indices_[name]] or [_any_of(after)]
+            branches.append((places, columns_of(branch, len(places), own)))
+    return _merged(count, branches)
+
+
+def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
+    fills = imputer.statistics_
+    # It drops a column that had no value in training, which shifts the later ones.
+    if not imputer.keep_empty_features and any(map(is_gap, fills)):
+        after = [_any_of(after)] * len(fills)
+    marker, trained = imputer.missing_values, imputer._fit_dtype
+    if trained.kind != "O":
+        # It passes integers on only if it was trained on them: in any other case nobody sees their type.
+        whole, marked = trained.kind in "iu", trained == np.float32 and not is_gap(marker) and marker % 1 != 0
+        return [
+            replace(_as_number(c), whole=whole, exposed=c.exposed and whole, narrow=c.narrow or marked)
+            for c in after
+        ]
+    gap = marker if is_gap(marker) or marker == "" else np.nan
+    columns = []
+    for place, later in enumerate(after):
+        if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
+            later = replace(of_values(fills[place : place + 1]), exposed=later.exposed)
+        # It leaves alone the gaps that are not its marker, None for one, and the next step learns them.
+        if later.gaps and imputer.strategy == "constant" and fills[place] in later.values:
+            later = replace(later, gaps=_distinct([gap, *later.gaps]))
+        columns.append(replace(UNKNOWN if later.kind == "unused" else later, boxed=True, gap=gap))
+    return columns
+
+
+def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
+    """The fitted estimators that it hands its columns to, each with the places of those columns."""
+    own = vars(estimator)
+    if "estimators_features_" in own:
+        subsets = zip(own["estimators_"], own["estimators_features_"], strict=True)
+        return [*subsets, (MissingIndicator(), range(count))]  # it wants the columns that none drew, too
+    members: Iterable[Any] = ()
+    if isinstance(estimator, FeatureUnion):
+        members = [member for _, member in estimator.transformer_list]
+    elif "calibrated_classifiers_" in own:
+        members = [calibrated.estimator for calibrated in own["calibrated_classifiers_"]]
+    elif isinstance(own.get("estimators_"), list | tuple):
+        members = own["estimators_"]
+    elif type(estimator).__name__ == "FrozenEstimator":
+        members = [estimator.estimator]
+    else:
+        names = ("best_estimator_", "regressor_", "estimator_")
+        members = [own[name] for name in names if own.get(name) is not None]
+    return [(m, range(count)) for m in members if getattr(m, "n_features_in_", count) == count]
+
+
+def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> list[Column]:
+    """A column with several uses is what the most telling of them says."""
+    order = ["unused", "unknown", "number", "boolean", "document", "category"]
+    columns = [UNUSED] * count
+    for places, used in uses:
+        for place, new in zip(places, used, strict=True):
+            old = columns[place]
+            best = max(old, new, key=lambda column: (order.index(column.kind), len(column.values)))
+            if old.kind == new.kind == "category":
+                best = replace(best, values=tuple(dict.fromkeys(old.values + new.values)))
+            columns[place] = replace(
+                best,
+                gaps=_distinct(old.gaps + new.gaps),
+                narrow=old.narrow or new.narrow,
+                whole=old.whole or new.whole,
+                exposed=old.exposed or new.exposed,
+            )
+    return columns

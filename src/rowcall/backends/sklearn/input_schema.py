@@ -1,0 +1,143 @@
+"""Which columns an estimator takes and in what form: from its own word, then from the user's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rowcall.backends.sklearn.columns import NUMBER, UNKNOWN, UNUSED, Column, columns_of, of_values, steps_of
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Signature, TensorSpec, listed
+from rowcall.tensors.signature import column_names
+
+_SETTLE = "load it with example= (--example), a few real rows, or with signature="
+
+
+class Typed(NamedTuple):
+    column: Column
+    dtype: Any  # its tensor's
+    restored: Any = (
+        None  # pandas' own type, where only the example describes it: someone's code may rely on it
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the estimator is handed is a data frame, a matrix, or a flat array of its one column."""
+
+    form: Literal["frame", "matrix", "flat"]
+    names: list[str]  # in the order of training
+    used: dict[str, Typed]
+    packed: str | None  # the one input that holds them all, unless each is an input of its own
+
+
+def layout_of(estimator: Any, signature: Signature | None, example: Any) -> Layout:
+    first = steps_of(estimator)[0]
+    trained, count = getattr(first, "feature_names_in_", None), getattr(first, "n_features_in_", None)
+    given = _given(signature, example)
+    matrix = next((name for name, array in given.items() if array.ndim == 2), None)
+    named = bool(given) and matrix is None and (signature is not None or is_table(example))
+    width = given[matrix].shape[1] if matrix else len(given) if trained is None and named else count or 1
+    if count not in (None, width):
+        raise InvalidInput(f"the estimator takes {count} columns, but was described with {width}")
+    told = columns_of(estimator, width)
+    is_document = count is None and [column.kind for column in told] == ["document"]
+    if count is None and not given and not is_document:
+        raise InvalidInput(f"the estimator does not say which columns it takes: {_SETTLE}")
+
+    form: Literal["frame", "matrix", "flat"] = "flat" if count is None and not matrix else "matrix"
+    if trained is not None or (count is None and named and not is_document):
+        form = "frame"
+    if trained is not None or named:
+        names = list(given if trained is None else trained)
+    else:
+        names = ["text" if is_document else "X"] if form == "flat" else [f"x{n}" for n in range(width)]
+    if matrix:
+        given = dict(zip(names, given[matrix].T, strict=True))
+    elif form == "matrix" and not named and not any(column.is_text for column in told):
+        told = [NUMBER if column == UNUSED else column for column in told]  # they hold the others' places
+
+    declared = signature is not None
+    if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
+        raise InvalidInput(f"signature: expected an input for each of {listed(names)}, got one matrix")
+    used = {
+        name: _typed(name, column, given.get(name), declared)
+        for name, column in zip(names, told, strict=True)
+        if column != UNUSED or (name in given and (declared or (matrix and form == "matrix")))
+    }
+    if declared and (odd := given.keys() ^ used.keys()):
+        raise InvalidInput(f"signature: expected the inputs {listed(used)}; see {listed(sorted(odd))}")
+    if unknown := [name for name, typed in used.items() if typed.column.kind == "unknown"]:
+        raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: {_SETTLE}")
+    alike = len(used) == width and len({np.dtype(typed.dtype) for typed in used.values()}) == 1
+    packed = (matrix or "X") if form == "matrix" and not named else None
+    return Layout(form, names, used, packed if alike else None)
+
+
+def is_table(example: Any) -> bool:
+    """Whether it has columns with names."""
+    names = list(example) if isinstance(example, Mapping) else column_names(example) or []
+    return bool(names) and all(isinstance(name, str) for name in names)
+
+
+def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
+    """The user's columns, or their one matrix, as values that have the right type."""
+    if signature is not None:
+        given = {spec.name: _stand_in(spec) for spec in signature.inputs}
+    elif is_table(example):
+        given = {name: column_of(example[name]) for name in column_names(example) or example}
+    else:
+        given = {} if example is None else {"X": column_of(example)}
+    for name, array in given.items():
+        if array.ndim != 1 and (array.ndim != 2 or len(given) > 1):
+            raise InvalidInput(f"{name!r}: expected a column of shape [?], or one matrix for all the columns")
+    return given
+
+
+def _stand_in(spec: TensorSpec) -> Any:
+    shape = [length or 1 for length in spec.shape or ()]
+    return np.full(shape, "a") if spec.is_string else np.ones(shape, spec.dtype)
+
+
+def column_of(values: Any) -> Any:
+    if isinstance(values, pd.Series):
+        return values
+    # NumPy would make text of the numbers in a list that also holds strings.
+    return np.asarray(values, object) if (array := np.asarray(values)).dtype.kind == "U" else array
+
+
+def _typed(name: str, told: Column, given: Any, declared: bool) -> Typed:
+    if given is not None and told.kind in ("unknown", "unused"):
+        return _as_given(name, given)
+    if given is not None and declared:
+        if told.is_text != (given.dtype.kind == "U"):
+            expected = "strings" if told.is_text else "numbers"
+            raise InvalidInput(f"signature: the estimator was trained on {expected} in {name!r}")
+        return Typed(told, str if told.is_text else given.dtype)
+    if told.is_text or (told.kind == "boolean" and not told.boxed):
+        return Typed(told, str if told.is_text else bool)
+    if told.exposed and told.kind == "number" and not told.narrow:
+        if given is not None and given.dtype.kind in "iub":
+            return _as_given(name, given)
+        if given is None and not told.boxed:
+            return Typed(told, np.int64) if told.whole else Typed(UNKNOWN, float)
+    if any(isinstance(value, int) and abs(value) >= 2**53 for value in told.values):
+        return Typed(told, np.int64)
+    # Whole numbers in an example are no promise, but float32 changes what the estimator computes.
+    narrow = told.narrow or (given is not None and given.dtype == np.float32)
+    return Typed(told, np.float32 if narrow else float)
+
+
+def _as_given(name: str, given: Any) -> Typed:
+    restored = given.dtype if isinstance(given.dtype, pd.api.extensions.ExtensionDtype) else None
+    values = np.asarray(getattr(restored, "categories", given))
+    found = NUMBER if values.dtype.kind == "f" else of_values(values)
+    if found == UNKNOWN:
+        raise InvalidInput(f"example {name!r}: expected numbers, booleans or strings, got {given.dtype}")
+    found = replace(found, values=tuple(dict.fromkeys(found.values)), gaps=found.gaps[-1:], narrow=False)
+    if hasattr(restored, "categories"):
+        found = replace(found, values=tuple(values.tolist()))
+    may_have_gaps = values.dtype.hasobject or (restored is not None and values.dtype.kind != "f")
+    return Typed(found, str if found.is_text else float if may_have_gaps else values.dtype, restored)

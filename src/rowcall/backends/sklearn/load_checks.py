@@ -1,0 +1,110 @@
+"""Experiments at load, for what an estimator's fitted attributes cannot show."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rowcall.backends.sklearn.input_schema import Layout, column_of, is_table
+from rowcall.errors import InvalidInput, RowcallError
+from rowcall.models.model import Verdict
+from rowcall.models.probe.experiment import Run
+from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.tensors.signature import column_names
+
+_MOST_HOLES = 64  # columns that are tried one by one. More are tried all at once
+_ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-6}  # by the size of a float, as a share of an output's largest value
+
+
+def fills_from_others(run: Run, rows: Tensors, gaps: Tensors) -> Verdict | None:
+    """The verdict on a model whose answer for a row with a missing value depends on the rows beside it."""
+    holes = [[(name, at)] for name, gap in gaps.items() for at in np.ndindex(gap.shape[1:])]
+    for hole in holes if len(holes) <= _MOST_HOLES else [[(name, ()) for name in gaps]]:
+        batch = take_rows(rows, [place % row_count(rows) for place in range(7)])
+        for name, at in hole:
+            batch[name][(slice(1, None, 2), *at)] = gaps[name].flat[0]
+        if (together := _tried(run, batch)) is None:
+            continue
+        for place in (1, 3, 5):
+            alone = _tried(run, single := take_rows(batch, [place]))
+            if alone is None or _changed(alone, {n: a[place : place + 1] for n, a in together.items()}):
+                if alone is not None and _changed(alone, run(single)):
+                    return Verdict(
+                        "coupled", "it is random: a row that ran twice got two answers", True, True
+                    )
+                reason = f"the answer for a row that lacks {hole[0][0]!r} depends on the rows beside it"
+                return Verdict("coupled", reason, row_for_row=True)
+    return None
+
+
+def hold_to_example(answers: Callable[[Any], Tensors], layout: Layout, example: Any, handed: Any) -> None:
+    """Refuse if `handed`, the example after its way through tensors, gets other answers than the example."""
+    try:
+        own = _as_given(layout, example, handed)
+        expected, again = answers(copy.deepcopy(own)), answers(copy.deepcopy(own))
+    except Exception:  # it has no answer of its own for rows in that form, so none can be contradicted
+        return
+    if not _changed(expected, again) and (name := _changed(expected, answers(copy.deepcopy(handed)))):
+        raise InvalidInput(
+            f"example: the output {name!r} differs from the estimator's own{_cause(layout, own, handed)}. "
+            "Give rows with the types and the missing values of training, or signature="
+        )
+
+
+def _as_given(layout: Layout, example: Any, handed: Any) -> Any:
+    """The example as its owner would pass it to the estimator."""
+    if layout.form == "frame" and not is_table(example):
+        example = _frame(layout, example)
+    if not is_table(example):
+        return example
+    if layout.packed and layout.packed in (column_names(example) or example):
+        return np.asarray(example[layout.packed])
+    own = _frame(layout, handed)
+    for name, typed in layout.used.items():
+        if isinstance(example, pd.DataFrame):
+            column = example[name].reset_index(drop=True)
+        else:  # no estimator takes this kind of table, so its way to write a gap means nothing to one
+            column = pd.Series(values := column_of(example[name]), dtype=values.dtype).reset_index(drop=True)
+            column = own[name] if (column.isna() | (column == "")).any() else column
+        own[name] = column.astype(np.float32) if typed.column.narrow else column
+    if layout.form == "frame":
+        return own
+    return own.to_numpy()[:, 0] if layout.form == "flat" else own.to_numpy()
+
+
+def _frame(layout: Layout, table: Any) -> Any:
+    dtype = table.dtype if isinstance(table, np.ndarray) else None  # or pandas would turn None into NaN
+    return pd.DataFrame(table, dtype=dtype, copy=True).set_axis(layout.names, axis=1)
+
+
+def _cause(layout: Layout, own: Any, handed: Any) -> str:
+    own, handed = _frame(layout, own), _frame(layout, handed)
+    changes = [
+        (given == got, f": in {name!r}, {given!r} would reach it as {got!r}")
+        for name in layout.used
+        for given, got in zip(own[name].tolist(), handed[name].tolist(), strict=True)
+        if repr(given) != repr(got)
+    ]
+    # Another value is a likelier cause than the same one in another type.
+    return min(changes, key=lambda change: change[0] is True, default=(False, ""))[1]
+
+
+def _tried(run: Run, rows: Tensors) -> Tensors | None:
+    try:
+        return run(rows)
+    except RowcallError:
+        return None
+
+
+def _changed(before: Tensors, after: Tensors) -> str | None:
+    """The first output that differs by more than rounding."""
+    return next((name for name in before if not _same(before[name].ravel(), after[name].ravel())), None)
+
+
+def _same(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype.kind != "f" or b.dtype.kind != "f":
+        return np.array_equal(a, b)
+    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=_ROUNDING[min(a.itemsize, b.itemsize)] * scale, equal_nan=True)

@@ -1,0 +1,183 @@
+"""A fitted scikit-learn estimator or pipeline, run as it is."""
+
+import copy
+import hashlib
+import warnings
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import joblib
+import sklearn
+from sklearn.utils.validation import check_is_fitted
+
+from rowcall.backends.sklearn import files, load_checks
+from rowcall.backends.sklearn.input_schema import layout_of
+from rowcall.backends.sklearn.input_table import Table
+from rowcall.backends.sklearn.outputs import Answers
+from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.models.config import LoadOptions
+from rowcall.models.model import Model, Verdict, call
+from rowcall.models.model_files import Source
+from rowcall.models.probe.experiment import SUBJECTS, UNDECIDED, probe
+from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
+
+_WORTH_JOBS = 1024  # rows. For fewer, starting `n_jobs` threads or processes takes longer than the work
+_MOST_TRIED = 64  # inputs that are tried one by one for missing values
+
+
+class SklearnModel(Model):
+    """One worker by default: small batches hold the GIL, so a second would only halve their size."""
+
+    _pure = True
+    _platform = "sklearn"
+
+    def __init__(self, source: Any, options: LoadOptions) -> None:
+        self._paths: list[Path] = []
+        if isinstance(source, Source):
+            data = source.read(source.path.name)
+            estimator, self._size = files.read(data, source.path), len(data)
+            self._paths, self._name = source.paths(), str(source.path)
+        else:
+            estimator, self._name = source, type(source).__name__
+        try:
+            check_is_fitted(estimator)
+            # The caller may go on training theirs.
+            estimator = estimator if self._paths else copy.deepcopy(estimator)
+            parts = files.parts_of(estimator)
+        except Exception as error:
+            raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
+        # scikit-learn's estimators keep no state while they predict. Of other code nothing is known.
+        self.thread_safe = stock = all(map(files.is_stock, parts))
+        self._version = sklearn.__version__
+        self._answers = Answers(estimator, parts)
+        self._table = Table(layout := layout_of(estimator, options.signature, options.example))
+        with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
+            real = None if options.example is None else self._table.rows_of(options.example)
+            rows, sample = self._first_run(real, options)
+            self.classes = self._answers.classes(sample)
+            self._example = take_rows(rows, [0])
+            self._describe(sample, options)
+            self.independence = verdict = self._examine(rows, parts, stock)
+            if real is not None and not verdict.random:
+                load_checks.hold_to_example(self._answers, layout, options.example, self._table.build(real))
+        # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
+        if self._paths and stock:
+            recipe = repr(("sklearn", self._version, self._table, self.signature.outputs))
+            self.fingerprint = hashlib.sha256(source.digest(source.path.name) + recipe.encode()).hexdigest()
+
+    def run(self, inputs: Tensors) -> Tensors:
+        if not (rows := row_count(inputs)) and self._example:  # estimators refuse an empty batch
+            return take_rows(self.run(self._example), slice(0))
+        computed, outputs = self._compute(inputs), {}
+        for spec in self.signature.outputs:
+            try:
+                array = cast(computed[spec.name], spec.dtype, f"output {spec.name!r}")
+            except InvalidInput as error:
+                raise ModelError(str(error)) from None
+            # Some drop the row axis of a single row.
+            outputs[spec.name] = array[None] if rows == 1 and array.ndim < len(spec.shape or ()) else array
+        return outputs
+
+    def _files(self) -> list[Path]:
+        return self._paths
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_version"] != sklearn.__version__:
+            raise ModelError(
+                f"{state['_name']} was loaded with scikit-learn {state['_version']}, and this process has "
+                f"{sklearn.__version__}: install the same version"
+            )
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"<scikit-learn model {self._name}>"
+
+    def _compute(self, inputs: Tensors) -> Tensors:
+        # joblib's setting is the thread's own, and overrides the estimator's `n_jobs` without changing it.
+        jobs = nullcontext() if row_count(inputs) >= _WORTH_JOBS else joblib.parallel_config("sequential")
+        try:
+            with jobs:
+                return self._answers(self._table.build(inputs))
+        except RowcallError:
+            raise
+        except ValueError as error:  # how scikit-learn refuses input. Lines of advice on training follow
+            cause = str(error).strip().partition("\n")[0]
+            raise InvalidInput(f"the estimator refused the input: {cause}") from error
+        except Exception as error:
+            raise ModelError(f"the estimator raised {type(error).__name__}: {error}") from error
+
+    def _first_run(self, example: Tensors | None, options: LoadOptions) -> tuple[Tensors, Tensors]:
+        """Rows that it runs, made up if it accepts those, and its outputs for them."""
+        table, real = self._table, None if example is None else (example, self._compute(example))
+        for _ in range(2):
+            for style in range(3):
+                try:
+                    return (rows := table.made_up_rows(style)), self._compute(rows)
+                except RowcallError as error:
+                    failure = error
+            if real:
+                return real
+            if options.signature is not None or "dtype" not in str(failure):
+                break
+            table.narrow()
+        raise InvalidInput(
+            f"{self._name} ran none of the rows that were made up for it ({failure}): load it with example= "
+            "(--example), a few real rows"
+        )
+
+    def _describe(self, sample: Tensors, options: LoadOptions) -> None:
+        self._table.allow_gaps(self._taking_gaps())
+        specs = {
+            name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
+            for name, array in sample.items()
+        }
+        signature = Signature(self._table.specs, specs.values())
+        if options.signature is not None:
+            names = signature.select(spec.name for spec in options.signature.outputs)
+            for spec in options.signature.outputs:
+                if not spec.fits(sample[spec.name].shape) or spec.is_string != specs[spec.name].is_string:
+                    raise InvalidInput(f"signature: the estimator gives {specs[spec.name]}, not {spec}")
+            specs = {spec.name: spec for spec in options.signature.outputs}
+            signature = Signature(signature.inputs, [specs[name] for name in names])
+        self._answers.wanted = signature.select(options.outputs)
+        self.signature = Signature(signature.inputs, [specs[name] for name in self._answers.wanted])
+
+    def _taking_gaps(self) -> list[str]:
+        """The inputs in which it may accept a missing value. An estimator's tags do not cover pipelines."""
+        gaps, row = self._table.gaps(), self._example or {}
+
+        def accepts(changes: Tensors) -> bool:
+            with suppress(RowcallError):
+                return bool(self._compute(row | changes))
+            return False
+
+        # Where one try cannot speak for each column, the estimator judges the rows as they come.
+        if len(gaps) > _MOST_TRIED or any(gap.size > 1 for gap in gaps.values()) or accepts(gaps):
+            return list(gaps)
+        return [name for name, gap in gaps.items() if accepts({name: gap})]
+
+    def _examine(self, rows: Tensors, parts: list[Any], stock: bool) -> Verdict:
+        for part in parts:
+            guesses = type(part).__name__ == "DummyClassifier" and part.strategy in ("stratified", "uniform")
+            if guesses or getattr(part, "sample_posterior", None) is True:
+                return Verdict(
+                    "coupled", f"it is random: {type(part).__name__} draws its answers", True, True
+                )
+        applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
+        plain = stock and not applies_functions
+        if not plain and (filled := load_checks.fills_from_others(self._compute, rows, self._table.gaps())):
+            return filled
+        found = None
+        if row_count(rows) > SUBJECTS:
+            subjects, company = (
+                take_rows(rows, slice(SUBJECTS)),
+                take_rows(rows, slice(SUBJECTS, 2 * SUBJECTS)),
+            )
+            with suppress(RowcallError):
+                found = probe(partial(call, self), subjects, company, kind="trial")
+        # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
+        if found is None and plain:
+            return Verdict("independent", "it is made of scikit-learn's own estimators")
+        return found or UNDECIDED

@@ -1,0 +1,101 @@
+"""What the PyTorch backends share: running in inference mode, blame, and the probe."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowcall.backends.torch.conversion import Tensor, named
+from rowcall.backends.torch.devices import join_pinned, runner_on
+from rowcall.device import Device
+from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
+from rowcall.models.model import GPU_CALLS, Model, call
+from rowcall.models.probe.experiment import UNDECIDED, from_inputs, probe, without_rows
+from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
+
+
+class TorchModel(Model):
+    """A subclass sets `_module` and `signature`, and then calls `_examine`."""
+
+    _platform = "pytorch"
+    _untried = True
+    _module: Any
+
+    def __init__(self, title: str, device: Device) -> None:
+        self._title, self._device, self._runner = title, device, runner_on(device)
+        # On the CPU, PyTorch shares each run among the cores itself.
+        self._on_gpu = device.kind == "cuda"
+        self.concurrency = GPU_CALLS if self._on_gpu else 1
+        self._join = join_pinned if self._on_gpu else None
+
+    @abstractmethod
+    def _apply(self, tensors: dict[str, Tensor]) -> object:
+        """Call the module."""
+
+    def run(self, inputs: Tensors) -> Tensors:
+        if self._module is None:
+            raise ModelError(f"{self._title} has been closed")
+        try:
+            with torch.inference_mode():
+                return self._runner.run(lambda tensors: named(self._apply(tensors)), inputs)
+        except RowcallError:
+            raise
+        except Exception as error:
+            failure = self._blame(error, inputs)
+        raise failure  # with no context, whose frames would keep the batch's tensors on the device
+
+    def close(self) -> None:
+        self._module = None
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+
+    def __repr__(self) -> str:
+        return f"<PyTorch model {self._title}>"
+
+    def _learn(self, inputs: Sequence[TensorSpec], samples: Sequence[Tensors]) -> None:
+        """Set the signature. An output's axis is free if it differs between the samples."""
+        answers = [self.run(sample) for sample in samples]
+        outputs = []
+        for name, array in answers[0].items():
+            shapes = [answer[name].shape for answer in answers]
+            axes = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
+            outputs.append(TensorSpec(name, array.dtype, axes if len(set(map(len, shapes))) == 1 else None))
+        self.signature, self._guessed = Signature(inputs, outputs), True
+
+    def _examine(self) -> None:
+        """Decide on independence. Running made-up rows also warms the module."""
+        found = from_inputs(self.signature) or without_rows(self.signature.outputs, "output")
+        run = partial(call, self)
+        if found is None and (rows := made_up_rows(run, self.signature, {})):
+            with suppress(RowcallError):
+                found = probe(
+                    run, *rows, kind="made-up", coarse=self._on_gpu
+                )  # PyTorch's default there is TF32
+            self._untried, self._example = False, {name: a[:1].copy() for name, a in rows[0].items()}
+        self.independence = found or UNDECIDED
+        self._pure = found == "independent"
+
+    def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
+        shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate|ALLOC_FAILED", cause):
+            return OutOfMemory(f"{self._device} has too little memory for {shapes}")
+        # It has run other rows, so what its own checks raise is about these.
+        checks = IndexError | ValueError | AssertionError | RuntimeError
+        if not self._untried and isinstance(error, checks) and not re.search("(?i)cuda|cudnn|cublas", cause):
+            return InvalidInput(f"the model refused the input {shapes}: {cause}")
+        return ModelError(f"{self._title} failed on {shapes}: {cause}")
+
+
+def blank_samples(inputs: Sequence[TensorSpec], length: int = 64) -> list[Tensors]:
+    """Two batches of ones that differ along every free axis."""
+    return [
+        {s.name: np.ones([rows, *(n or free for n in (s.shape or ())[1:])], s.dtype) for s in inputs}
+        for rows, free in ((1, length), (2, 2 * length))
+    ]

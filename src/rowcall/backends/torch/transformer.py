@@ -1,0 +1,83 @@
+"""A Hugging Face model with safetensors weights, built only from classes that transformers itself has."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rowcall.backends.torch.module import ModuleModel
+from rowcall.errors import ModelError, needs_extra
+from rowcall.models.config import LoadOptions
+from rowcall.models.model import fingerprint_of
+from rowcall.models.model_files import Source
+
+with needs_extra("torch", "A model with safetensors weights"):
+    import safetensors.torch
+    import transformers
+
+
+class TransformerModel(ModuleModel):
+    """`source` is the weights' file or their index. A `headless` model ends at its last hidden state."""
+
+    thread_safe = True
+
+    def __init__(self, source: Source, config: dict[str, Any], options: LoadOptions, headless: bool) -> None:
+        self._recipe = source, config, options, headless
+        name = source.path.name
+        shards = sorted(set(source.json(name)["weight_map"].values())) if name.endswith(".json") else [name]
+        weights: dict[str, Any] = {}
+        for shard in shards:
+            try:
+                weights |= safetensors.torch.load(source.read(shard))
+            except safetensors.SafetensorError as error:
+                raise ModelError(f"{source.path.parent / shard} is not a safetensors file: {error}") from None
+        source.release()
+        module = _built(config, weights, headless, source.path)
+        super().__init__(module, options, own=True)
+        self._size = sum(weight.nbytes for weight in weights.values())
+        self.fingerprint = fingerprint_of(source.whole_digest(), "hf", config, headless, self._device.kind)
+
+    def _files(self) -> list[Path]:
+        return self._recipe[0].paths()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TransformerModel, self._recipe
+
+
+def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path: Path) -> Any:
+    kind = config.get("model_type")
+    (architecture, *_) = config.get("architectures") or [""]
+    if kind not in transformers.CONFIG_MAPPING or (architecture and not hasattr(transformers, architecture)):
+        raise ModelError(
+            f"{path.parent}: transformers {transformers.__version__} has no {architecture or kind}, and "
+            "rowcall runs no code that comes with a model"
+        )
+    settings = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(config))
+    settings.use_cache = False
+    if headless or not architecture:
+        encoder = architecture.endswith("EncoderModel")
+        made = getattr(transformers, architecture) if encoder else transformers.MODEL_MAPPING[type(settings)]
+    else:
+        made = getattr(transformers, architecture)
+    transformers.logging.disable_progress_bar()
+    try:
+        module, report = made.from_pretrained(
+            None, config=settings, state_dict=weights, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:
+        raise ModelError(f"transformers cannot load {path}: {error}") from error
+    # It would fill them with random numbers. An embedding does not read the pooler.
+    if missing := sorted(key for key in report["missing_keys"] if not (headless and "pooler" in key)):
+        raise ModelError(f"{path} lacks {len(missing)} of {made.__name__}'s weights, such as {missing[0]!r}")
+    return module
+
+
+def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """Some keys can name kernels, which transformers would download and run."""
+    if "quantization_config" in config:
+        raise ModelError("a model with a quantization_config needs kernels from elsewhere: load it yourself")
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.startswith("_") and "implementation" not in key
+    }

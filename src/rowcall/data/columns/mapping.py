@@ -1,0 +1,211 @@
+"""A batch's columns as a model's inputs, labels and groups."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from rowcall.data.batch import Batch
+from rowcall.data.columns.arrow_types import element, is_bytes, is_text
+from rowcall.data.columns.missing import as_trained
+from rowcall.data.columns.names import Names, Selector, some
+from rowcall.data.columns.select_columns import Columns, choose_columns, is_numeric, row_shape
+from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype
+from rowcall.data.formats.parse_numbers import Mark, mark_of
+from rowcall.data.output.to_text import as_text
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
+
+#: For each shape of row: the positions of the rows in their batch, ascending, and their values.
+Pieces = list[tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Good rows of one shape, ready to be one request."""
+
+    #: Their positions in the batch, ascending.
+    rows: Array
+    inputs: Tensors
+    labels: Array | None = None
+    #: Their values in the `by` column, as text; "" where there is none.
+    by: Array | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Every row of a batch is in one of `groups` or in `errors`."""
+
+    groups: list[Group]
+    #: By position, ascending: a message with the file, the row and the column.
+    errors: dict[int, str]
+
+
+class ColumnMap:
+    """The role of each column. It is made and checked from a schema alone, and can be pickled.
+
+    `inputs` maps an input's name to its columns. `keep` chooses the columns that pass through; by default,
+    all but the numeric ones that feed the model. `label_type` is what labels are converted to; by default
+    the column's own type, and float64 for numbers in a text file.
+    """
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        signature: Signature,
+        *,
+        inputs: Mapping[str, Selector] | Selector | None = None,
+        label: Selector | None = None,
+        by: str | None = None,
+        keep: Selector | None = None,
+        label_type: DTypeLike | None = None,
+    ) -> None:
+        names = Names(schema.names)
+        self.label: Columns = () if label is None else names.select(label, "--label")
+        groups = () if by is None else names.select(by, "--by")
+        kinds = [schema.field(name).type for name in groups]
+        if len(groups) > 1 or any(pa.types.is_nested(kind) or pa.types.is_interval(kind) for kind in kinds):
+            raise InvalidInput(f"--by: expected one column of single values, got {some(groups)}")
+        self.by = groups[0] if groups else None
+        #: The columns of each input.
+        self.inputs = choose_columns(schema, signature.inputs, inputs, self.label, self.by)
+        self._specs = signature.inputs
+        if keep is None:
+            used = {name for spec in self._specs if not spec.is_string for name in self.inputs[spec.name]}
+            kept = [name for name in schema.names if name not in used]
+        else:
+            kept = list(dict.fromkeys(names.select([] if keep == "" else keep, "--keep")))
+        #: The columns that pass through.
+        self.kept = pa.schema((name, schema.field(name).type) for name in kept)
+        needed = {*self.label, *groups, *kept}.union(*self.inputs.values())
+        #: The columns to read.
+        self.columns = [name for name in schema.names if name in needed]
+        self._label_spec = None
+        if self.label:
+            own = _label_type([schema.field(name) for name in self.label])
+            self._label_spec = TensorSpec("label", own if label_type is None else label_type, None)
+
+    def __str__(self) -> str:
+        if len(self.inputs) > 1 and all(columns == (name,) for name, columns in self.inputs.items()):
+            return f"columns taken by name: {_in_brief(tuple(self.inputs))}"
+        return "; ".join(f"{name} <- {_in_brief(columns)}" for name, columns in self.inputs.items())
+
+    def feed(self, batch: Batch, *, labels: bool = False) -> Feed:
+        """The batch as tensors. Only with `labels` are labels converted, and a row without one bad."""
+        errors = {row: f"{batch.where(row)}: {text}" for row, text in batch.problems.items()}
+        if not len(batch):
+            return Feed([], errors)
+        tensors = [_tensor(batch, self.inputs[spec.name], spec, errors) for spec in self._specs]
+        if labels and self._label_spec:
+            tensors.append(_labels(batch, self.label, self._label_spec, errors))
+        by = _group_names(batch.columns.column(self.by)) if self.by else None
+        groups = []
+        for rows, arrays in _align(tensors, len(batch), errors):
+            inputs = dict(zip(self.inputs, arrays, strict=False))
+            truth = arrays[-1] if len(arrays) > len(inputs) else None
+            groups.append(Group(rows, inputs, truth, None if by is None else by[rows]))
+        return Feed(groups, dict(sorted(errors.items())))
+
+
+def _in_brief(names: Columns) -> str:
+    return (
+        some(names) if len(names) <= 20 else f"{some(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
+    )
+
+
+def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+    pieces = []
+    for rows, values in _side_by_side(batch, names, spec, errors):
+        if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
+            pieces.append((rows, np.ascontiguousarray(values).reshape(len(rows), *shape)))
+            continue
+        problem = f"expected a row of shape {shape_text(row_shape(spec))}, got {shape_text(values.shape[1:])}"
+        for row in rows.tolist():
+            errors.setdefault(row, f"{batch.where(row)}, column {some(names)}: {problem}")
+    return pieces
+
+
+def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+    schema = batch.columns.schema
+    fields = [schema.field(name) for name in names]
+    columns = [as_trained(batch.columns.column(field.name), field, spec) for field in fields]
+    first = fields[0]
+    if (
+        len(names) > 1
+        and len({c.type for c in columns}) == 1
+        and all(f.metadata == first.metadata for f in fields)
+    ):
+        # Hundreds of like columns convert several times as fast end to end as one by one.
+        try:
+            values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first))
+        except InvalidInput:
+            pass
+        else:
+            values = values.reshape(len(names), len(batch), -1).swapaxes(0, 1)
+            return [(np.arange(len(batch)), values.reshape(len(batch), -1))]
+    converted = []
+    for field, column in zip(fields, columns, strict=True):
+        pieces, problems = by_shape(column, spec.dtype, mark_of(field))
+        converted.append(pieces)
+        for row, problem in problems.items():
+            errors.setdefault(row, f"{batch.where(row)}, column {field.name!r}: {problem}")
+    if len(names) == 1:
+        return converted[0]
+    return [
+        (rows, np.concatenate([array.reshape(len(rows), -1) for array in arrays], axis=1))
+        for rows, arrays in _align(converted, len(batch), errors)
+    ]
+
+
+def _align(tensors: list[Pieces], count: int, errors: Mapping[int, str]) -> list[tuple[Array, list[Array]]]:
+    """The good rows in groups within which every tensor has one shape, with each tensor's values."""
+    good = np.delete(np.arange(count), list(errors))
+    groups = [(good, [0] * len(tensors))] if len(good) else []
+    for index, pieces in enumerate(tensors):
+        if len(pieces) > 1:
+            which = np.zeros(count, int)
+            for number, (rows, _) in enumerate(pieces):
+                which[rows] = number
+            groups = [
+                (rows[which[rows] == number], [*chosen[:index], number, *chosen[index + 1 :]])
+                for rows, chosen in groups
+                for number in np.unique(which[rows])
+            ]
+    aligned = []
+    for rows, chosen in groups:
+        found = (pieces[number] for pieces, number in zip(tensors, chosen, strict=True))
+        aligned.append(
+            (rows, [v if len(own) == len(rows) else v[own.searchsorted(rows)] for own, v in found])
+        )
+    return aligned
+
+
+def _label_type(fields: list[pa.Field]) -> DTypeLike:
+    if not all(map(is_numeric, fields)):
+        return str
+    kinds = [element(field.type)[0] for field in fields]
+    return np.result_type(*(float if is_text(kind) else natural_dtype(kind) for kind in kinds))
+
+
+def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+    pieces = _tensor(batch, names, spec, errors)
+    for rows, values in pieces:
+        missing = np.zeros(values.shape, bool)
+        if spec.is_string:
+            # A space after the delimiter must not make a class of its own.
+            values.flat[:] = [label.strip() for label in values.flat]
+            missing = ~values.astype(bool)
+        elif spec.dtype.kind == "f":
+            missing = np.isnan(values)
+        for row in rows[missing.reshape(len(rows), -1).any(axis=1)].tolist():
+            errors.setdefault(row, f"{batch.where(row)}, column {some(names)}: expected a label, got none")
+    return pieces
+
+
+def _group_names(column: pa.Array) -> Array:
+    if is_bytes(element(column.type)[0]) and not isinstance(column.type, pa.BaseExtensionType):
+        column = pa.array([(v or b"").decode(errors="backslashreplace") for v in column.to_pylist()])
+    text = dense(as_text(column).fill_null(""), np.dtype(str), Mark.PLAIN)
+    return np.fromiter(map(str.strip, text), object, len(text))

@@ -1,0 +1,62 @@
+"""Missing values and categories, for a model that says what it was trained on."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
+from rowcall.data.formats.parse_numbers import MISSING, is_untyped
+from rowcall.tensors import TensorSpec
+from rowcall.tensors.signature import Cells
+
+# What pandas' `read_csv` takes for no value, and so what the model most likely saw as none in training.
+_NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
+
+
+def as_trained(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
+    """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
+    cells = spec._cells
+    if not cells.takes_missing and not cells.categories:
+        return column
+    column = decoded(column)
+    if is_list(column.type):
+        if not (values := column.flatten()).null_count:
+            return column
+        ends = pc.cumulative_sum(pc.list_value_length(column).fill_null(0).cast(pa.int64()))
+        offsets = pa.concat_arrays([pa.array([0]), ends])
+        return pa.LargeListArray.from_arrays(offsets, as_trained(values, field, spec), mask=column.is_null())
+    return _strings(column, is_untyped(field), cells) if spec.is_string else _numbers(column)
+
+
+def _numbers(column: pa.Array) -> pa.Array:
+    kind = column.type
+    if is_text(kind):
+        text = column.cast(pa.string()).fill_null("")
+        return pc.if_else(
+            _among(pc.utf8_lower(pc.utf8_trim_whitespace(text)), MISSING | {"<na>"}), "nan", text
+        )
+    if not column.null_count or not (is_number(kind) or kind == pa.null()):
+        return column
+    if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+        # As text, an integer that a float would round is still a bad row of its own.
+        return column.cast(pa.string()).fill_null("nan")
+    return column.cast(pa.float64()).fill_null(float("nan"))
+
+
+def _strings(column: pa.Array, untyped: bool, cells: Cells) -> pa.Array:
+    if is_text(column.type) or pa.types.is_integer(column.type) or column.type == pa.null():
+        column = column.cast(pa.large_string())
+    else:
+        return column
+    if untyped:
+        # A category stands as it is, be it "NA". An encoder may ignore one that it does not know, so a
+        # space after the delimiter must not make " male" of "male".
+        known, trimmed = _among(column, cells.categories), pc.utf8_trim_whitespace(column)
+        column = pc.if_else(pc.and_not(_among(trimmed, cells.categories), known), trimmed, column)
+        if cells.takes_missing:
+            gaps = pc.and_not(_among(trimmed, _NO_STRING - cells.categories), known)
+            column = pc.if_else(gaps, "", column)
+    return column.fill_null("") if cells.takes_missing or (untyped and "" in cells.categories) else column
+
+
+def _among(text: pa.Array, values: set[str] | frozenset[str]) -> pa.Array:
+    return pc.is_in(text, pa.array(list(values), text.type))

@@ -1,0 +1,177 @@
+"""Arrow columns as NumPy arrays, with the rows that cannot be converted set aside."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowcall.data.columns.arrow_types import (
+    decoded,
+    element,
+    is_bytes,
+    is_list,
+    is_number,
+    is_text,
+    without_views,
+)
+from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, cast
+
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+_MOST_AXES = 32
+
+
+def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
+    """The whole column as one array of `dtype`, sharing its memory if it can. Raises if any row is bad."""
+    kind, rows = column.type, len(column)
+    if column.null_count:
+        raise InvalidInput("expected a value, got none")
+    if isinstance(kind, pa.FixedShapeTensorType):
+        stored = dense(column.storage, dtype, mark).reshape(rows, *kind.shape)
+        return stored.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
+    if isinstance(kind, pa.Bool8Type):  # any byte but zero is true
+        return dense(column.storage.cast(pa.bool_()), dtype, mark)
+    if isinstance(kind, pa.BaseExtensionType):
+        return dense(column.storage, dtype, mark)
+    if pa.types.is_dictionary(kind):
+        return dense(decoded(column), dtype, mark)
+    if is_list(kind):
+        shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
+        if shortest != longest:
+            raise InvalidInput(f"expected lists of one length, got {shortest} to {longest} values")
+        # Unlike `values`, `flatten` respects a slice, and it copies nothing when no row is null.
+        values = dense(column.flatten(), dtype, mark)
+        if values.ndim > _MOST_AXES:
+            raise InvalidInput(f"expected lists nested at most {_MOST_AXES} deep, got deeper")
+        return values.reshape(rows, longest or 0, *values.shape[1:])
+    if not rows:
+        return np.empty(0, object if dtype.kind in "US" else dtype)
+    if dtype.kind in "US":
+        # A code such as 7 is the same whether a CSV file holds it as text or a Parquet file as an integer.
+        return _cast(_objects(column.cast(pa.string()) if pa.types.is_integer(kind) else column), dtype)
+    if is_text(kind) or pa.types.is_decimal(kind):
+        text = column.cast(pa.string())
+        if (numbers := parse_column(text, mark)) is None:
+            return _parse_cells(text, dtype, mark)
+        column = numbers
+    elif not is_number(kind):
+        raise InvalidInput(f"expected a number, got a value of type {kind}")
+    return _cast(_numbers(column), dtype)
+
+
+def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Array, Array]], dict[int, str]]:
+    """For each shape of row, the positions of those rows and their values; and the faults of the rest."""
+    if (kind := without_views(column.type)) != column.type:
+        column = column.cast(kind)
+    problems: dict[int, str] = {}
+    shapes: dict[Shape, list[tuple[Array, Array]]] = {}
+    for rows, values in _pieces(column, np.arange(len(column)), dtype, mark, problems):
+        shapes.setdefault(values.shape[1:], []).append((rows, values))
+    merged = []
+    for pieces in shapes.values():
+        rows, values = pieces[0]
+        if len(pieces) > 1:
+            rows, values = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+            order = rows.argsort()
+            rows, values = rows[order], values[order]
+        merged.append((rows, values))
+    return merged, problems
+
+
+def _pieces(
+    column: pa.Array, rows: Array, dtype: DType, mark: Mark, problems: dict[int, str]
+) -> Iterator[tuple[Array, Array]]:
+    """Divide the rows until each piece converts or is all bad: by sort if they differ, else in half."""
+    try:
+        yield rows, dense(column, dtype, mark)
+        return
+    except InvalidInput as error:
+        alike = is_text(column.type) and pc.count_distinct(column, "all").as_py() == 1
+        if len(rows) == 1 or alike or column.null_count == len(rows):
+            problems.update(dict.fromkeys(rows.tolist(), str(error)))
+            return
+    sorts = _sorts(column)
+    if len(distinct := np.unique(sorts)) > 1:
+        for sort in distinct:
+            chosen = np.flatnonzero(sorts == sort)
+            yield from _pieces(column.take(chosen), rows[chosen], dtype, mark, problems)
+    else:
+        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+            yield from _pieces(column[half], rows[half], dtype, mark, problems)
+
+
+def _sorts(column: pa.Array) -> Array:
+    """A number for each row that sets the usual faults apart in one step: NA in a third of the rows, say."""
+    if is_list(column.type):
+        return _numbers(pc.list_value_length(column).fill_null(-1))
+    if is_text(column.type) and not column.null_count:
+        return _numbers(pc.match_substring_regex(column, r"^\s*[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?\s*$"))
+    return _numbers(column.is_null())
+
+
+def _numbers(column: pa.Array) -> Array:
+    """A view of a column without nulls. Arrow's `to_numpy` would import pandas wherever it is installed."""
+    if column.type == pa.bool_():
+        return _numbers(column.cast(pa.uint8())).view(bool)
+    dtype = natural_dtype(column.type)
+    array = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+    # The memory may be the caller's own table, which a model must not be able to change.
+    array.flags.writeable = False
+    return array
+
+
+def _objects(column: pa.Array) -> Array:
+    return np.fromiter(column.to_pylist(), object, len(column))
+
+
+def _parse_cells(text: pa.Array, dtype: DType, mark: Mark) -> Array:
+    values = [parse_cell(cell, mark) for cell in text.to_pylist()]
+    # In one array with other numbers, such an integer might be rounded before the cast could object.
+    for huge in (value for value in values if isinstance(value, int) and abs(value) >= 2**53):
+        _cast(huge, dtype)
+    return _cast(values, dtype)
+
+
+def _cast(values: object, dtype: DType) -> Array:
+    try:
+        return cast(values, dtype, "")
+    except InvalidInput as error:
+        raise InvalidInput(str(error).removeprefix(": ")) from None
+
+
+def natural_dtype(kind: pa.DataType) -> DType:
+    """The NumPy type for the innermost values of a column."""
+    kind = element(kind)[0]
+    if kind == pa.bool_():
+        return np.dtype(bool)
+    if is_number(kind) and not pa.types.is_decimal(kind):
+        letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+        return np.dtype(f"{letter}{kind.byte_width}")
+    return np.dtype(float if is_number(kind) else bytes if is_bytes(kind) else str)
+
+
+def fitted(shape: Shape, target: tuple[int | None, ...] | None) -> Shape | None:
+    """The shape that a row of `shape` takes as a row of `target`, or None if it cannot.
+
+    Values may be flattened or unflattened, and axes of one come and go. A row with several axes is never
+    cut along other ones: that would turn a 28x28x3 image into a 3x28x28 one that is noise.
+    """
+    if target is None:
+        return shape
+    for axes in (shape, tuple(n for n in shape if n != 1)):
+        for places in (range(len(target)), [i for i, n in enumerate(target) if n != 1]):
+            sizes = dict(zip(places, axes, strict=False))
+            if len(places) == len(axes) and all(target[i] in (None, n) for i, n in sizes.items()):
+                return tuple(sizes.get(i, 1) for i in range(len(target)))
+    if sum(n != 1 for n in shape) > 1 and sum(n != 1 for n in target) > 1:
+        return None
+    size, fixed = math.prod(shape), math.prod(n for n in target if n is not None)
+    if size == fixed or (target.count(None) == 1 and fixed and size % fixed == 0):
+        return tuple(size // max(fixed, 1) if n is None else n for n in target)
+    return None

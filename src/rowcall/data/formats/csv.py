@@ -1,0 +1,166 @@
+"""CSV and TSV files."""
+
+import codecs
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from rowcall.data.batch import BATCH_BYTES, Batch
+from rowcall.data.files import File
+from rowcall.data.formats.csv_sniff import Dialect, Layout, find_layout, split_rows
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array
+
+log = logging.getLogger("rowcall")
+
+_SAMPLE_BYTES = 1 << 16
+_LONGEST_ROW = 64 << 20
+
+
+class CsvReader:
+    def __init__(self, file: File, dialect: Dialect) -> None:
+        self._file = file
+        self._quotes = dialect.quotes
+        self._layout: Layout = find_layout(_sample(file), dialect, file.name)
+        self.schema = self._layout.schema
+        # As Arrow reads it, a quote opens a cell only at the cell's start. Arrow would also let a stray one
+        # swallow the rows after it, so here it must close at the end of a cell.
+        edge = re.escape(self._layout.delimiter) + r"\r\n"
+        quote = rf'(?:(?<![^{edge}])"(?:[^"]++|"")*+"(?= *[{edge}])|(?<=[^{edge}])")'
+        cells = rf'[^"\r\n]*+(?:{quote}[^"\r\n]*+)*+' if dialect.quotes else r"[^\r\n]*+"
+        row = rf"(?:{cells}(?:\r?\n|\r(?=[^\n])))"
+        self._row, self._rows = re.compile(row.encode()), re.compile(f"{row}*+".encode())
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        layout = self._layout
+        if layout.notice:
+            log.warning("%s: %s", self._file.name, layout.notice)
+        rest, number, done, blank = b"", 1, 0.0, 0
+        # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
+        # read. The last line may lack its line end.
+        for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
+            if not chunk and not rest:
+                break
+            chunk = chunk or b"\n"
+            block = rest + chunk if done else chunk.removeprefix(codecs.BOM_UTF8)
+            done = fraction
+            while number <= layout.header_row and (skipped := self._row.match(block)):
+                block, number = block[skipped.end() :], number + 1
+            end = self._whole_rows(block)
+            if end:
+                batch, count = self._parse(memoryview(block)[:end], number, names, done)
+                number, blank = number + count, blank + count - len(batch)
+                yield batch
+            if len(rest := block[end:]) > _LONGEST_ROW:
+                break
+        if rest:
+            raise InvalidInput(
+                f"{self._file.name}, row {number}: a cell starts with a quote and does not end with one. "
+                "Give --no-quotes if quotes are ordinary text in this file"
+            )
+        if blank:
+            # pandas writes a row whose values are all missing in just this way.
+            log.warning("%s: rows without any value, skipped: %s", self._file.name, f"{blank:,}")
+
+    def _whole_rows(self, block: bytes) -> int:
+        if (not self._quotes or b'"' not in block) and (end := block.rfind(b"\n") + 1):
+            return end
+        return match.end() if (match := self._rows.match(block)) else 0
+
+    def _parse(self, block: memoryview, first: int, names: Sequence[str], done: float) -> tuple[Batch, int]:
+        """The rows of a block, and how many it held, blank ones included."""
+        width, named = self._layout.width, len(self.schema)
+        uneven: list[csv.InvalidRow] = []
+
+        def note(row: csv.InvalidRow) -> str:
+            uneven.append(row)
+            return "skip"
+
+        str(block, "utf-8")  # Arrow would print this error from an uneven row, and raise another
+        keys = [str(i) for i in range(width)]
+        table = csv.read_csv(
+            pa.BufferReader(pa.py_buffer(block)),
+            csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(block) + 1),
+            csv.ParseOptions(
+                delimiter=self._layout.delimiter,
+                quote_char='"' if self._quotes else False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=note,
+            ),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        count = table.num_rows + len(uneven)
+        places = np.delete(np.arange(count), [row.number - 1 for row in uneven])
+        problems = {}
+        if uneven:
+            blank = self._layout.delimiter + ' \t"'
+            uneven = [row for row in uneven if row.text.strip(blank)]
+            problems = {
+                row.number - 1: f"expected {width} fields, got {row.actual_columns}: {row.text[:60]!r}"
+                for row in uneven
+                if not named <= row.actual_columns < width
+            }
+            cells = [self._cells(row.text) for row in uneven]
+            columns = [
+                pa.concat_arrays([column, pa.array([row[i] or None for row in cells], pa.string())])
+                for i, column in enumerate(columns)
+            ]
+            places = np.concatenate([places, np.array([row.number - 1 for row in uneven], int)])
+        if width > named:
+            for place in places[~_blank(columns[named:])].tolist():
+                problems[place] = f"expected {named} fields, got a value beyond the last named column"
+        # In a file of one column, a quoted empty cell is how a missing value is told from a blank line.
+        filled = ~_blank(columns) if width > 1 else columns[0].is_valid().to_numpy(zero_copy_only=False)
+        indices = [self.schema.get_field_index(name) for name in names]
+        schema = pa.schema([self.schema.field(i) for i in indices])
+        rows = pa.RecordBatch.from_arrays([columns[i] for i in indices], schema=schema)
+        if table.num_rows == count and not problems and filled.all():
+            return Batch(rows, self._file.name, first, done=done), count
+        origin = np.full(count, -1)
+        origin[places] = np.arange(len(places))
+        kept = np.union1d(places[filled], np.array(list(problems), dtype=int))
+        rows = rows.take(pa.array(origin[kept], mask=origin[kept] < 0))
+        problems = {int(kept.searchsorted(place)): text for place, text in problems.items()}
+        return Batch(rows, self._file.name, first + kept, problems, done), count
+
+    def _cells(self, line: str) -> list[str]:
+        """The cells of a row that has too few or too many, by position."""
+        cells = [cell for row in split_rows(line, self._layout.delimiter, self._quotes) for cell in row]
+        return cells + [""] * (self._layout.width - len(cells))
+
+
+def _blank(columns: Sequence[pa.Array]) -> Array:
+    """The rows in which every one of the columns is empty."""
+    blank = np.ones(len(columns[0]), bool)
+    for column in columns:
+        lengths = pc.binary_length(pc.utf8_trim_whitespace(column))
+        blank &= ~(lengths.to_numpy(zero_copy_only=False) > 0)
+        if not blank.any():
+            break
+    return blank
+
+
+def _sample(file: File) -> str:
+    """The first whole lines of the file."""
+    head = b""
+    for chunk, _ in file.chunks(_SAMPLE_BYTES):
+        head += chunk
+        if len(chunk) == _SAMPLE_BYTES and max(head.count(b"\n"), head.count(b"\r")) >= 20:
+            head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+            break
+    if b"\0" in head[:4]:
+        raise UnicodeError
+    return head.decode("utf-8-sig")

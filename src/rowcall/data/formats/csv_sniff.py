@@ -1,0 +1,217 @@
+"""The layout of a delimited text file, worked out from its first rows. No I/O."""
+
+import csv
+import io
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from rowcall.data.formats.parse_numbers import Mark, is_missing, is_numeral, marks_in, text_field
+from rowcall.errors import InvalidInput
+
+# In a tie the first wins: commas turn up inside other files' cells more often than the reverse.
+_DELIMITERS = "\t;|,"
+_SAMPLE_ROWS = 200
+_SAMPLE_CELLS = 20_000
+
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says about a delimited file. Whatever is None is worked out from the file."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header_row: int | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if (d := self.delimiter) is not None and (len(d) != 1 or not d.isascii() or d in '"\r\n'):
+            raise InvalidInput(f"--delimiter: expected one ASCII character such as ';', got {d!r}")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidInput(f"--decimal: expected '.' or ',', got {self.decimal!r}")
+        if self.header_row is not None and self.header_row < 0:
+            raise InvalidInput(f"--header-row: expected a row number, or 0 for none, got {self.header_row}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    #: The number of the header's row, from 1; 0 where there is none.
+    header_row: int
+    #: Fields in a row. Those beyond the schema's are the empty ones that trailing delimiters leave.
+    width: int
+    schema: pa.Schema
+    #: What the user should know about the choice of the header.
+    notice: str = ""
+
+
+def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
+    """The layout of the file `name`, which starts with `sample`."""
+    tables = {d: split_rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
+    start = max((dialect.header_row or 0) - 1, 0)
+    delimiter = max(tables, key=lambda d: _agreement(tables[d][start:]))
+    if not dialect.delimiter and not _agreement(tables[delimiter][start:]):
+        delimiter = "\t" if ".tsv" in name.lower() else ","
+    rows = tables[delimiter]
+    if not any(map(_filled, rows)):
+        return Layout(delimiter, 0, 0, pa.schema([]))
+    _check_cuts([row for row in rows[start:] if _filled(row)], dialect, name)
+    header_row = _header_row(rows, name) if dialect.header_row is None else dialect.header_row
+    if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
+        raise InvalidInput(f"{name}: expected column names in row {header_row} (--header-row), got none")
+    body = [row for row in rows[header_row:] if _filled(row)]
+    header = rows[header_row - 1] if header_row else [str(i) for i in range(_usual_width(body))]
+    names = [cell.strip() for cell in header]
+    while len(names) > 1 and not names[-1] and not any(_filled(row[len(names) - 1 :]) for row in body):
+        names.pop()
+    width = _usual_width(body)
+    if width < len(names) or 2 * sum(bool(_filled(row[len(names) :])) for row in body) >= len(body):
+        width = len(header)
+    body = [row for row in body if len(row) == width][: max(_SAMPLE_CELLS // width, 10)]
+    columns = [[row[i] for row in body] for i in range(len(names))]
+    marks = _marks(columns, delimiter, dialect.decimal)
+    # pandas gives a nameless column this name, and users know it.
+    names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
+    title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
+    notice = f"the header is row {header_row}, below {title!r}" if title else ""
+    if dialect.header_row is None and all(name.isdigit() for name in names):
+        notice = f"the numbers in row {header_row} are taken as names; if they are data, give --header-row 0"
+    return Layout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), notice)
+
+
+def _check_cuts(rows: Rows, dialect: Dialect, name: str) -> None:
+    """Refuse the layouts whose rows would all be cut wrongly, and fail later for no reason one could see."""
+    if not (body := rows[1:]):
+        return
+    if dialect.quotes and all(any(c[:1] == " " and c.lstrip()[:1] == '"' for c in row) for row in body):
+        raise InvalidInput(
+            f"{name}: a space stands between a delimiter and a quote, so the quote opens no cell. Remove "
+            "those spaces, or give --no-quotes if quotes are ordinary text in this file"
+        )
+    if dialect.delimiter or len(rows[0]) > 1:
+        return
+    if any(len(row) > 1 for row in body) and all(is_numeral(",".join(row).strip()) for row in body):
+        raise InvalidInput(
+            f"{name}: the commas may be delimiters or part of one column's numbers. Give --delimiter ';' "
+            "and --decimal for one column, or --delimiter , and --header-row for several"
+        )
+    lines = [",".join(row).strip() for row in body]
+    if not any(map(is_numeral, lines)) and all(is_numeral(word) for line in lines for word in line.split()):
+        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give --delimiter ' '")
+
+
+def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
+    rows: Rows = []
+    lines = io.StringIO(sample, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    # A cell beyond the csv module's size limit only ends the sample.
+    with suppress(csv.Error):
+        rows.extend(islice(reader, _SAMPLE_ROWS))
+    return rows
+
+
+def _filled(row: list[str]) -> bool:
+    return any(map(str.strip, row))
+
+
+def _usual_width(rows: Rows) -> int:
+    widths = Counter(len(row) for row in rows if _filled(row))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _agreement(rows: Rows) -> float:
+    """The share of rows that a delimiter cuts into the same number of fields, if that is more than one."""
+    width, filled = _usual_width(rows), list(filter(_filled, rows))
+    return sum(len(row) == width for row in filled) / len(filled) if width > 1 else 0
+
+
+def _header_row(rows: Rows, name: str) -> int:
+    filled = {i: [cell.strip() != "" for cell in row] for i, row in enumerate(rows) if _filled(row)}
+    width = _usual_width(rows)
+    used = max(sum(cells) for cells in filled.values() if len(cells) == width)
+    # A spreadsheet pads a title with empty cells, so the header is the first row that fills most columns.
+    # Its first cell does not count: a data frame's index has no name.
+    wide = (i for i, cells in filled.items() if len(cells) >= used and 2 * (1 + sum(cells[1:])) > used)
+    first = min(filled)
+    header = next(wide, first)
+    if header != first and _is_data(rows, header):
+        header = first
+    if header != first and _filled(rows[header - 1]) and not _names_numbers(rows, header):
+        if not any(filled[first][1:]):
+            raise InvalidInput(
+                f"{name}: row {first + 1} may be a title or the header. Give --header-row {header + 1} if "
+                f"it is a title, or --header-row {first + 1} with a --delimiter that the cells do not hold"
+            )
+        header = first
+    if _is_data(rows, header):
+        raise InvalidInput(
+            f"{name}: expected column names in row {header + 1}, got numbers. Give --header-row 0 if the "
+            f"file has no header, or --header-row {header + 1} if these are the names"
+        )
+    # A title of several cells passes for a header, until a fuller row, or one after a gap, has names too.
+    later = (
+        i for i in filled if i > header and (sum(filled[i]) > sum(filled[header]) or i - 1 not in filled)
+    )
+    rival = next(later, None)
+    if rival and _names_numbers(rows, rival) and not any(is_numeral(cell.strip()) for cell in rows[rival]):
+        raise InvalidInput(
+            f"{name}: row {header + 1} may be a title or the header. Give --header-row {rival + 1} if it is "
+            f"a title, or --header-row {header + 1} if it is the header"
+        )
+    return header + 1
+
+
+def _is_data(rows: Rows, index: int) -> bool:
+    """Whether a row has numbers where a header would have names."""
+    cells = [cell.strip() for cell in rows[index] if cell.strip()]
+    numbers = [cell for cell in cells if is_numeral(cell) and not cell.isalpha()]
+    if not numbers:
+        return any(_above_numbers(rows, index)) and not _names_numbers(rows, index)
+    if numbers == [str(i) for i in range(len(numbers))]:
+        # So a data frame names its columns. But a row of whole numbers may well start with 0, or 0 and 1.
+        below = (cell.strip() for row in rows[index + 1 :] for cell in row)
+        return len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
+    return 2 * len(numbers) >= len(cells) or not _names_numbers(rows, index)
+
+
+def _names_numbers(rows: Rows, index: int) -> bool:
+    """Whether a row has a word above a column of numbers, as only a header does."""
+    return not all(map(is_missing, _above_numbers(rows, index)))
+
+
+def _above_numbers(rows: Rows, index: int) -> list[str]:
+    """A row's cells that are no numbers, though those below them are."""
+    body = [row for row in rows[index + 1 :] if len(row) == len(rows[index]) and _filled(row)]
+    return [
+        cell
+        for i, cell in enumerate(map(str.strip, rows[index]))
+        if not is_numeral(cell) and 2 * sum(is_numeral(row[i].strip()) for row in body) > len(body)
+    ]
+
+
+def _marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
+    """Each column's decimal mark: the one that it proves, or else the delimiter's usual one.
+
+    Another column may only confirm the usual mark, since 3,7 may be a list of tags and 01.2024 a month.
+    """
+    if decimal:
+        return [Mark.POINT if decimal == "." else Mark.COMMA] * len(columns)
+    proven = [marks_in(column) for column in columns]
+    in_file = set[Mark]().union(*proven)
+    if delimiter == ",":
+        usual = Mark.POINT if in_file == {Mark.POINT} else Mark.PLAIN
+    elif delimiter == ";":
+        usual = Mark.COMMA if in_file == {Mark.COMMA} else Mark.EITHER
+    else:
+        usual = Mark.EITHER if Mark.COMMA in in_file else Mark.PLAIN
+    marks = []
+    for column, own in zip(columns, proven, strict=True):
+        # 3,750 above 950 looks like thousands, even where the other columns have decimal commas.
+        doubtful = usual is Mark.COMMA and any("," in c for c in column) and any(map(str.isdigit, column))
+        marks.append(own.pop() if len(own) == 1 else Mark.EITHER if doubtful or own else usual)
+    return marks

@@ -1,0 +1,191 @@
+"""JSON Lines files: one object a line."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from rowcall.data.batch import BATCH_BYTES, Batch
+from rowcall.data.columns.arrow_types import common_type, is_list
+from rowcall.data.files import File
+from rowcall.data.formats.parse_numbers import text_field
+from rowcall.errors import InvalidInput
+
+_BLANK_LINE = re.compile(rb"\n\s")  # or an indented one
+_LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
+_LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
+
+
+def jsonl_schema(file: File) -> pa.Schema:
+    """The schema of the whole file, since a key may first appear, or first hold a decimal, on any line.
+
+    A column whose values have no one type is text, in which a stray value is a bad row or passes through.
+    """
+    types: dict[str, pa.DataType] = {}
+    samples: dict[str, list[str]] = {}
+    identifiers = set()
+    orders: dict[str, list[str]] = {}
+    for block, _ in _blocks(file):
+        try:
+            table = _parse(block, None)
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+        except pa.ArrowException:
+            records = [r if isinstance(r, dict) else {} for r in map(_record, _lines(block).values())]
+            names = dict.fromkeys(name for record in records for name in record)
+            columns = {name: _column([r.get(name) for r in records], None) for name in names}
+        for keys in _fullest(block, columns.values()):
+            orders |= {key: keys for key in keys if len(keys) > len(orders.get(key, ()))}
+        for name, column in columns.items():
+            types[name] = common_type(types.get(name, pa.null()), _undated(column.type))
+            if not samples.get(name):
+                samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
+            for path, values in _leaves((name,), column):
+                if values.type in (pa.int64(), pa.float64()) and path not in identifiers:
+                    largest = max(abs(v or 0) for v in pc.min_max(values).as_py().values())
+                    if largest >= 2**53 and _LONG_INTEGER.search(block):
+                        identifiers.add(path)
+    if not types and any(block.strip() for block, _ in _blocks(file)):
+        raise InvalidInput(
+            f"{file.name}: expected JSON Lines, one whole object on each line, got no such line"
+        )
+    rounded = {
+        name
+        for name in {path[0] for path in identifiers}
+        for path, values in _leaves((name,), pa.nulls(0, types[name]))
+        if path in identifiers and values.type == pa.float64()
+    }
+    return pa.schema(
+        text_field(name, samples[name])
+        if types[name] == pa.string() or name in rounded
+        else pa.field(name, types[name])
+        for name in dict.fromkeys([*_merged(orders.values()), *types])
+    )
+
+
+def _fullest(block: bytes, columns: Iterable[pa.Array]) -> list[list[str]]:
+    """For each column, the keys of the fullest line on which it has a value."""
+    columns, rows = list(columns), {0}
+    if gaps := [c.is_valid().to_numpy(zero_copy_only=False) for c in columns if c.null_count]:
+        counts = np.sum(gaps, axis=0)
+        rows = {int((counts * valid).argmax()) for valid in gaps}
+    lines = list(_lines(block).values()) if gaps else block.lstrip().split(b"\n", 1)
+    records = (_record(lines[row]) for row in sorted(rows))
+    return [list(record) for record in records if isinstance(record, dict)]
+
+
+def _merged(orders: Iterable[list[str]]) -> list[str]:
+    """The longest order of keys, with each other key in front of the one that follows it in its own."""
+    merged: list[str] = []
+    for keys in sorted(dict.fromkeys(map(tuple, orders)), key=len, reverse=True):
+        place = len(merged)
+        for key in reversed(keys):
+            if key in merged:
+                place = merged.index(key)
+            else:
+                merged.insert(place, key)
+    return merged
+
+
+def _leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    if is_list(column.type):
+        yield from _leaves(path, pc.list_flatten(column))
+    elif pa.types.is_struct(column.type):
+        for field, child in zip(column.type, column.flatten(), strict=True):
+            yield from _leaves((*path, field.name), child)
+    else:
+        yield path, column
+
+
+def jsonl_batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
+    first = 1
+    for block, done in _blocks(file):
+        problems = {}
+        try:
+            columns = [column.combine_chunks() for column in _parse(block, schema).columns]
+        except pa.ArrowException:
+            records = list(map(_record, _lines(block).values()))
+            problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
+            objects = [record if isinstance(record, dict) else {} for record in records]
+            columns = [_column([o.get(field.name) for o in objects], field.type) for field in schema]
+        rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+        count = block.count(b"\n")
+        numbers = first if rows.num_rows == count else first + np.fromiter(_lines(block), int)
+        yield Batch(rows, file.name, numbers, problems, done)
+        first += count
+
+
+def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
+    """Runs of whole lines, with the fraction of the file read."""
+    rest = None
+    for chunk, done in file.chunks(BATCH_BYTES):
+        if rest is None and (chunk := chunk.removeprefix(codecs.BOM_UTF8)).lstrip().startswith(b"["):
+            raise InvalidInput(
+                f"{file.name}: expected JSON Lines, one object on each line, got an array. "
+                "Convert it, for example with: jq -c '.[]'"
+            )
+        block = (rest or b"") + chunk
+        end = block.rfind(b"\n") + 1
+        if len(rest := block[end:]) > _LONGEST_LINE:
+            raise InvalidInput(f"{file.name}: expected lines of at most {_LONGEST_LINE >> 20} MiB")
+        if end:
+            yield block[:end], done
+    if rest:
+        yield rest + b"\n", 1.0
+
+
+def _parse(block: bytes, schema: pa.Schema | None) -> pa.Table:
+    table = pyarrow.json.read_json(
+        pa.BufferReader(block),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+        pyarrow.json.ParseOptions(
+            explicit_schema=schema, unexpected_field_behavior="infer" if schema is None else "ignore"
+        ),
+    )
+    # Arrow takes objects wherever the lines end, which would put every later row number off.
+    gaps = block[:1].isspace() or _BLANK_LINE.search(block)
+    if table.num_rows != (len(_lines(block)) if gaps else block.count(b"\n")):
+        raise pa.ArrowInvalid("not one object a line")
+    return table
+
+
+def _lines(block: bytes) -> dict[int, bytes]:
+    """The lines that are not blank, by position."""
+    return {place: line for place, line in enumerate(block.split(b"\n")) if line and not line.isspace()}
+
+
+def _record(line: bytes) -> dict[str, Any] | str:
+    """The object on a line, or what is wrong with the line."""
+    text = line.decode()
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        record = None
+    return record if isinstance(record, dict) else f"expected one JSON object, got {text.strip()[:60]!r}"
+
+
+def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    # Among floats, Arrow would turn true into 1.0.
+    if not {bool, float} <= set(map(type, values)):
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, kind)
+    return pa.array([None if value is None else _text(value) for value in values], pa.string())
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _undated(kind: pa.DataType) -> pa.DataType:
+    """Arrow takes text that looks like a date for a timestamp, and would write it back another way."""
+    if is_list(kind):
+        return pa.list_(_undated(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_undated(field.type)) for field in kind])
+    return pa.string() if pa.types.is_timestamp(kind) else kind

@@ -1,0 +1,96 @@
+"""NumPy's .npy and .npz files, read a run of rows at a time. Pickles in them are never loaded."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from rowcall.data.batch import Batch, rows_per_batch
+from rowcall.data.columns.arrow_types import BARE, array_columns
+from rowcall.data.files import File
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array
+
+
+class _Stored:
+    """One array in a stream."""
+
+    def __init__(self, name: str, stream: IO[bytes]) -> None:
+        self.name, self._stream = name, stream
+        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, self._by_column, self._dtype = header(stream)
+        if self._dtype.hasobject:
+            raise ValueError(f"{name!r} holds pickled objects: save it as numbers or as strings")
+        self.rows, self._row_shape = shape[0] if shape else 1, shape[1:]
+        self.row_bytes = math.prod(self._row_shape) * self._dtype.itemsize
+        self.columns = array_columns(name, np.empty((0, *self._row_shape), self._dtype))
+
+    def runs(self, step: int) -> Iterator[Array]:
+        counts = [(start, min(step, self.rows - start)) for start in range(0, self.rows, step)]
+        if not self._by_column:
+            for _, count in counts:
+                yield self._array(self._stream.read(count * self.row_bytes), (count, *self._row_shape))
+            return
+        # In Fortran order a run of rows is scattered over the file, and a zip member cannot seek cheaply.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(self._stream, copy)
+            size = self._dtype.itemsize
+            for start, count in counts:
+                strips = []
+                for column in range(self.row_bytes // size):
+                    copy.seek((column * self.rows + start) * size)
+                    strips.append(copy.read(count * size))
+                yield self._array(b"".join(strips), (*self._row_shape[::-1], count)).T
+
+    def _array(self, data: bytes, shape: tuple[int, ...]) -> Array:
+        if len(data) != math.prod(shape) * self._dtype.itemsize:
+            raise ValueError(f"it ends before the {self.rows} rows that its header declares")
+        return np.frombuffer(data, self._dtype).reshape(shape)
+
+
+@contextmanager
+def _arrays(file: File) -> Iterator[list[_Stored]]:
+    with ExitStack() as stack:
+        raw = stack.enter_context(file.open())
+        if file.format == "npy":
+            yield [_Stored(BARE, raw)]
+            return
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(raw))
+            yield [
+                _Stored(name.removesuffix(".npy"), stack.enter_context(archive.open(name)))
+                for name in archive.namelist()
+            ]
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise ValueError(error) from None
+
+
+def numpy_schema(file: File) -> pa.Schema:
+    with _arrays(file) as arrays:
+        return pa.schema((name, column.type) for array in arrays for name, column in array.columns.items())
+
+
+def numpy_batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
+    with _arrays(file) as arrays:
+        arrays = [array for array in arrays if not array.columns.keys().isdisjoint(names)]
+        if len({array.rows for array in arrays}) > 1:
+            lengths = ", ".join(f"{array.rows} in {array.name!r}" for array in arrays)
+            raise InvalidInput(
+                f"{file.name}: expected the same number of rows in every array, got {lengths}. "
+                "Choose among them with --input, --label and --keep"
+            )
+        step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
+        for runs in zip(*(array.runs(step) for array in arrays), strict=True):
+            columns = {}
+            for array, run in zip(arrays, runs, strict=True):
+                columns.update(array_columns(array.name, run))
+            first, read = read + 1, read + len(runs[0])
+            yield Batch(pa.record_batch(columns).select(names), file.name, first, done=read / arrays[0].rows)

@@ -1,0 +1,55 @@
+"""What pandas needs beyond Arrow's own conversion: its index, and columns of mixed objects."""
+
+import logging
+from typing import Any
+
+import pyarrow as pa
+
+from rowcall.data.columns.arrow_types import as_table, is_number
+from rowcall.data.formats.parse_numbers import text_field
+
+log = logging.getLogger("rowcall")
+
+
+def table_of(data: Any) -> pa.Table:
+    """As `as_table`. A pandas column whose values have no one type is text, as it is in JSON Lines."""
+    mixed = []
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = data.copy(deep=False)
+        for place, (name, column) in enumerate(list(data.items())):
+            if column.dtype == object and not _has_one_type(column):
+                data.isetitem(place, column.map(str, na_action="ignore"))
+                mixed.append(str(name))
+    table = as_table(data)
+    for place, name in enumerate(table.column_names):
+        if name in mixed:
+            text = table.column(place).cast(pa.string())
+            table = table.set_column(place, text_field(name, text.drop_null()[:200].to_pylist()), text)
+    # What is left of a data frame's nameless index after filtering or shuffling is not one of its columns.
+    nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
+    if not all(is_number(field.type) for field in nameless):
+        log.warning("the data frame's index has no name and is left out; to keep it, call reset_index()")
+    return table.drop_columns([field.name for field in nameless])
+
+
+def _has_one_type(column: Any) -> bool:
+    try:
+        pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return False
+    return True
+
+
+def with_index_marked(schema: pa.Schema) -> pa.Schema:
+    """The fields alone, with those that pandas saved from an index marked as such."""
+    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    return pa.schema(from_place(field, "index") if field.name in index else field for field in schema)
+
+
+def from_place(field: pa.Field, place: str) -> pa.Field:
+    return field.with_metadata((field.metadata or {}) | {b"rowcall.place": place.encode()})
+
+
+def place_of(field: pa.Field) -> str:
+    """Where a column comes from, if not from among the others: an "index" or a "folder"."""
+    return str((field.metadata or {}).get(b"rowcall.place", b"").decode())

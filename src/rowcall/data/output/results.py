@@ -1,0 +1,107 @@
+"""The table that `predict` makes: the columns that pass through, then the outputs, then the errors."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from rowcall.data.batch import Batch
+from rowcall.data.columns.arrow_types import decoded, from_numpy, is_text
+from rowcall.data.columns.names import folded
+from rowcall.data.output.to_text import as_text
+from rowcall.errors import BadData, ModelError
+from rowcall.tensors import Array, Tensors, TensorSpec, shape_text
+
+#: For each group of a batch: the positions of its rows, and their outputs.
+Answers = Sequence[tuple[Array, Tensors]]
+
+
+class Results:
+    """Puts answers back beside their rows. With `spread`, an output of fixed size is a column per value.
+
+    In `schema`, an output of unknown rank has the null type: only a batch with answers can tell.
+    """
+
+    def __init__(
+        self, kept: pa.Schema, outputs: Sequence[TensorSpec], *, errors: bool = False, spread: bool = False
+    ) -> None:
+        self._kept = kept
+        self._outputs = [(spec, _size(spec) if spread else None) for spec in outputs]
+        self._errors = errors
+        # Spreadsheets and SQL engines do not tell names apart by letter case.
+        taken = set(map(folded, kept.names))
+        fields = [pa.field(field.name, _plain(field.type)) for field in kept]
+        for spec, size in self._outputs:
+            name, suffixes = spec.name, [f"_{i}" for i in range(size)] if size and size > 1 else [""]
+            while any(folded(name + suffix) in taken for suffix in suffixes):
+                name = f"predicted_{name}"
+            taken.update(folded(name + suffix) for suffix in suffixes)
+            kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
+            fields += [pa.field(name + suffix, kind) for suffix in suffixes]
+        if errors:
+            name = "error"
+            while name in taken:
+                name = f"row_{name}"
+            fields.append(pa.field(name, pa.string()))
+        self.schema = pa.schema(fields)
+
+    def rows(self, batch: Batch, answers: Answers, errors: Mapping[int, str]) -> pa.RecordBatch:
+        """The batch's rows in their order. The outputs of a row without an answer are null."""
+        columns = [_passed(batch, self.schema.field(i)) for i in range(len(self._kept))]
+        origin, answered = np.full(len(batch), -1), 0
+        for rows, _ in answers:
+            origin[rows] = np.arange(answered, answered + len(rows))
+            answered += len(rows)
+        in_order = np.array_equal(origin, np.arange(len(batch)))
+        order = None if in_order else pa.array(origin, mask=origin < 0)
+        for spec, size in self._outputs:
+            arrays = [_checked(spec, outputs[spec.name], len(rows)) for rows, outputs in answers]
+            if not arrays:
+                made = [pa.nulls(0, self.schema.field(len(columns)).type)] * (size or 1)
+            elif size:
+                values = np.concatenate(arrays).reshape(answered, size)
+                made = [from_numpy(strip).cast(_type(spec, 0)) for strip in values.T]
+            else:
+                made = [pa.concat_arrays([from_numpy(a).cast(_type(spec, a.ndim - 1)) for a in arrays])]
+            columns += made if order is None else [column.take(order) for column in made]
+        if self._errors:
+            columns.append(pa.array(map(errors.get, range(len(batch))), pa.string()))
+        return pa.RecordBatch.from_arrays(columns, names=self.schema.names)
+
+
+def _size(spec: TensorSpec) -> int | None:
+    """The number of values in a row of the output, if that is fixed."""
+    return None if spec.shape is None else math.prod(n or 0 for n in spec.shape[1:]) or None
+
+
+def _type(spec: TensorSpec, depth: int) -> pa.DataType:
+    """Lists are never of fixed size: many Parquet readers fail on a null among those."""
+    if depth > 0:
+        return pa.list_(_type(spec, depth - 1))
+    return {"U": pa.string(), "S": pa.binary()}.get(spec.dtype.kind) or pa.from_numpy_dtype(spec.dtype)
+
+
+def _checked(spec: TensorSpec, array: Array, rows: int) -> Array:
+    if array.shape[:1] != (rows,):
+        shape = shape_text(array.shape)
+        raise ModelError(f"output {spec.name!r}: expected one row for each of {rows} rows, got shape {shape}")
+    return array
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """Each batch has a dictionary of its own, and an Arrow file can hold only one."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _passed(batch: Batch, field: pa.Field) -> pa.Array:
+    column = decoded(batch.columns.column(field.name))
+    if column.type == field.type:
+        return column
+    try:
+        return (as_text(column) if is_text(field.type) else column).cast(field.type)
+    except pa.ArrowException as error:
+        raise BadData(
+            f"{batch.source}, column {field.name!r}: the other files need it to be {field.type}, and as "
+            f"{column.type} it does not fit ({error}). Leave it out with --keep"
+        ) from None

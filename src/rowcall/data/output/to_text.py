@@ -1,0 +1,71 @@
+"""Arrow columns spelled out for text files."""
+
+import base64
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowcall.data.columns.arrow_types import decoded, is_bytes, is_list, is_number, is_text
+
+# A spreadsheet computes a cell that starts like this, quoted or not, unless it is only a signed number.
+_FORMULA = r"^(\s*[-=+@]|[\t\r])"
+_SIGNED = r"^\s*[-+]([0-9.,]*([eE][-+]?[0-9]+)?|[iI]nf(inity)?)\s*$"
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Lists and structs as JSON, bytes as base64, and everything else as Arrow prints it."""
+    if column.type == pa.uuid():
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    if isinstance(column.type, pa.BaseExtensionType):
+        return as_text(column.storage)
+    if pa.types.is_dictionary(column.type):
+        return as_text(decoded(column))
+    if is_list(column.type) or pa.types.is_struct(column.type) or pa.types.is_map(column.type):
+        return pc.if_else(column.is_valid(), as_json(column), None)
+    if is_bytes(column.type) or pa.types.is_fixed_size_binary(column.type):
+        return pa.array([None if v is None else base64.b64encode(v) for v in column.to_pylist()], pa.string())
+    return column.cast(pa.string())
+
+
+def as_json(column: pa.Array) -> pa.Array:
+    """Each value as JSON text. A float keeps its shortest spelling, which it would lose as a Python float."""
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
+        return as_json(column.storage)
+    if pa.types.is_dictionary(kind):
+        return as_json(decoded(column))
+    if pa.types.is_map(kind):
+        return as_json(column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    if is_list(kind):
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), pa.int32())
+        items = pc.binary_join(pa.ListArray.from_arrays(offsets, as_json(column.flatten())), ",")
+        text = pc.binary_join_element_wise("[", items, "]", "")
+    elif pa.types.is_struct(kind):
+        parts = ["{", pa.repeat("", len(column))]
+        for index, (field, child) in enumerate(zip(kind, column.flatten(), strict=True)):
+            parts += ["," * (index > 0) + json.dumps(field.name, ensure_ascii=False) + ":", as_json(child)]
+        text = pc.binary_join_element_wise(*parts, "}", "")
+    elif is_number(kind):
+        text = column.cast(pa.string())
+        if pa.types.is_floating(kind) and not pc.all(pc.is_finite(column.cast(pa.float64()))).as_py():
+            # JSON has no spelling for these. Python's is the usual one, and null would mean a failed row.
+            text = pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
+    else:
+        text = pa.array(
+            map(json.encoder.encode_basestring, as_text(column).fill_null("").to_pylist()), "string"
+        )
+    return pc.if_else(column.is_valid(), text, "null")
+
+
+def for_spreadsheet(column: pa.Array) -> pa.Array:
+    """A column for a CSV file, with an apostrophe before any text that would be run as a formula."""
+    if is_number(column.type):
+        return column
+    text = as_text(column)
+    if not is_text(column.type) and not is_bytes(column.type):
+        return text
+    risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _SIGNED))
+    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)

@@ -1,0 +1,162 @@
+"""The output file of `predict`, which appears only when it is complete."""
+
+import os
+import posixpath
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv, fs
+
+from rowcall.data.batch import BATCH_BYTES, Batch
+from rowcall.data.files import File, kind_of, locate
+from rowcall.data.output.results import Answers, Results
+from rowcall.data.output.to_text import as_json, for_spreadsheet
+from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.tensors import TensorSpec
+
+# Rows are gathered to this size before they are written, which makes a row group of a useful size.
+_GATHER_BYTES = 4 * BATCH_BYTES
+_GATHER_BATCHES = 1024
+
+
+def output_format(path: str, name: str) -> tuple[str | None, str | None]:
+    """The format and the compression that `path` asks for, if they can be written."""
+    format, codec = kind_of(path)
+    if format not in ("csv", "jsonl") and (format not in ("parquet", "arrow") or codec):
+        raise InvalidInput(
+            f"{name}: expected an output that ends in .parquet, .arrow, .csv, .tsv or .jsonl; "
+            "the last three may add .gz, .bz2, .zst or .lz4"
+        )
+    return format, codec
+
+
+class Writer:
+    """A context manager: leaving it normally puts the file in place, and an exception leaves no trace.
+
+    `kept` is the schema of the columns that pass through, and `inputs` the files that must not be replaced.
+    With `errors`, the file has a column for what was wrong with each bad row.
+    """
+
+    def __init__(
+        self,
+        to: str | os.PathLike[str],
+        kept: pa.Schema,
+        outputs: Sequence[TensorSpec],
+        *,
+        inputs: Iterable[File],
+        errors: bool = False,
+    ) -> None:
+        self._name = os.fspath(to)
+        self._filesystem, self._path = locate(self._name)
+        self._format, self._codec = output_format(self._path, self._name)
+        if isinstance(self._filesystem, fs.LocalFileSystem):
+            self._path = os.path.realpath(self._path).replace(os.sep, "/")
+        self._check_place(inputs)
+        folder, name = posixpath.split(self._path)
+        # Hidden, so that what a killed job leaves behind is not taken for data.
+        self._draft = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
+        self._results = Results(kept, outputs, errors=errors, spread=self._format == "csv")
+        self._gathered: list[pa.Table] = []
+        self._gathered_bytes = 0
+        self._schema: pa.Schema | None = None
+        self._encoder: Any = None
+        self._open = ExitStack()
+
+    def __enter__(self) -> Self:
+        try:
+            stream = self._filesystem.open_output_stream(self._draft, compression=self._codec)
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else error
+            raise InvalidInput(f"cannot write {self._name} in its folder: {reason}") from None
+        self._stream = self._open.enter_context(stream)
+        return self
+
+    def write(self, batch: Batch, answers: Answers, errors: Mapping[int, str] | None = None) -> None:
+        """Add a batch's rows. `answers` holds each group's `rows` with its outputs, in any order."""
+        rows = self._results.rows(batch, answers, errors or {})
+        self._gathered.append(pa.Table.from_batches([rows]))
+        # A slice keeps all of its buffer alive, so that is what counts.
+        self._gathered_bytes += rows.get_total_buffer_size()
+        if self._gathered_bytes >= _GATHER_BYTES or len(self._gathered) >= _GATHER_BATCHES:
+            self._flush()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                self._flush()
+                self._open.close()
+                self._filesystem.move(self._draft, self._path)
+        except OSError as error:
+            raise RowcallError(f"cannot write {self._name}: {error}") from None
+        finally:
+            with suppress(OSError, pa.ArrowException):
+                self._open.close()
+            with suppress(OSError):
+                self._filesystem.delete_file(self._draft)
+
+    def _check_place(self, inputs: Iterable[File]) -> None:
+        existing = self._filesystem.get_file_info(self._path).type
+        if existing == fs.FileType.NotFound:
+            return
+        if existing != fs.FileType.File:
+            raise InvalidInput(
+                f"{self._name}: expected the name of a file to write, got a folder or a device"
+            )
+        local = isinstance(self._filesystem, fs.LocalFileSystem)
+        for file in inputs:
+            if file.filesystem.type_name == self._filesystem.type_name and (
+                os.path.samefile(file.path, self._path) if local else file.path == self._path
+            ):
+                raise InvalidInput(f"the output {self._name} would replace the input {file.name}: change -o")
+
+    def _flush(self) -> None:
+        empty = pa.Table.from_batches([], self._results.schema if self._schema is None else self._schema)
+        try:
+            table = pa.concat_tables([empty, *self._gathered], promote_options="default")
+            if self._schema is not None and table.schema != self._schema:
+                raise pa.ArrowInvalid("the first rows did not show its shape")
+        except pa.ArrowException as error:
+            raise ModelError(
+                f"an output changed its type or rank while writing {self._name}: {error}"
+            ) from None
+        self._schema, self._gathered, self._gathered_bytes = table.schema, [], 0
+        try:
+            self._encode(table)
+        except OSError as error:
+            raise RowcallError(f"cannot write {self._name}: {error}") from None
+        except pa.ArrowException as error:
+            raise InvalidInput(f"cannot write {self._name}: {error}. Choose columns with --keep") from None
+
+    def _encode(self, table: pa.Table) -> None:
+        if self._format == "jsonl":
+            for rows in table.to_batches(1024):
+                lines = pc.binary_join_element_wise(as_json(rows.to_struct_array()), "\n", "")
+                self._stream.write("".join(lines.to_pylist()).encode())
+            return
+        if self._format == "csv":
+            names = for_spreadsheet(pa.array(table.column_names)).to_pylist()
+            columns = (c.combine_chunks() if len(c) else pa.nulls(0, c.type) for c in table.columns)
+            table = pa.table(list(map(for_spreadsheet, columns)), names)
+        if self._encoder is None:
+            self._encoder = self._open.enter_context(self._start(table.schema))
+        if table.num_rows:
+            self._encoder.write_table(table)
+
+    def _start(self, schema: pa.Schema) -> Any:
+        if self._format == "parquet":
+            # Scores hardly ever repeat, so a dictionary of them only costs time.
+            repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+            return pq.ParquetWriter(self._stream, schema, use_dictionary=repeating)
+        if self._format == "arrow":
+            return (pa.ipc.new_stream if self._name.endswith(".arrows") else pa.ipc.new_file)(
+                self._stream, schema
+            )
+        tabs = {"tsv", "tab"} & set(posixpath.basename(self._name).lower().split(".")[1:])
+        return csv.CSVWriter(
+            self._stream, schema, write_options=csv.WriteOptions(delimiter="\t" if tabs else ",")
+        )

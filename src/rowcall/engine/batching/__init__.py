@@ -1,0 +1,1 @@
+"""Which requests run together, and what happens when a batch fails."""

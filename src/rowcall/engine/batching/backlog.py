@@ -1,0 +1,174 @@
+"""The requests that wait, and which of them run next. No I/O, no lock; the time is passed in."""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+
+from rowcall.engine.batching.batch_sizer import Pace
+from rowcall.engine.options import MAX_QUEUED_BYTES, MAX_QUEUED_ROWS, Options
+from rowcall.engine.request import Request
+from rowcall.errors import Overloaded
+from rowcall.tensors import size_in_bytes
+
+_WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
+_LONG_RUN = 0.01  # seconds
+_PAUSE = 0.05  # of a long run
+_LONGEST_PAUSE = 0.005  # seconds
+_FEW = 8  # rows
+_REMEMBERED_SHAPES = 1024
+
+
+class Capacity:
+    """The bound on what waits. An empty queue takes any request, or a large one could never run."""
+
+    def __init__(self, max_rows: int | None) -> None:
+        self._max_rows = max_rows or MAX_QUEUED_ROWS
+        self.rows = self.size = 0
+
+    def reserve(self, request: Request, force: bool = False) -> None:
+        rows, size = self.rows + request.rows, self.size + request.size
+        if (rows > self._max_rows or size > MAX_QUEUED_BYTES) and self.size and not force:
+            raise Overloaded(
+                f"the queue is full: {self.rows:,} rows ({self.size >> 20:,} MiB) wait, and the limits "
+                f"are {self._max_rows:,} rows (max_queue) and {MAX_QUEUED_BYTES >> 20:,} MiB"
+            )
+        self.rows, self.size = rows, size
+
+    def release(self, rows: int, size: int) -> None:
+        self.rows -= rows
+        self.size -= size
+
+
+class Group:
+    """The waiting requests whose rows have one shape."""
+
+    __slots__ = ("awaited", "key", "pace", "requests", "rows", "until")
+
+    def __init__(self, key: Hashable | None, pace: Pace) -> None:
+        self.key, self.pace, self.rows = key, pace, 0
+        self.requests: deque[Request] = deque()
+        self.awaited, self.until = 0, 0.0  # rows that are likely to come soon, and how long to wait for them
+
+
+class Backlog:
+    """A batch is whatever queued while the workers were busy. Groups take turns, so none starves."""
+
+    def __init__(self, options: Options, *, on_gpu: bool = False) -> None:
+        self._options, self._on_gpu = options, on_gpu
+        self._capacity = Capacity(options.max_queue)
+        self._known: dict[Hashable | None, Group] = {}
+        self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
+
+    def add(self, request: Request, now: float, force: bool = False) -> None:
+        self._capacity.reserve(request, force)
+        group = self.groups.get(request.group)
+        if group is None:
+            group = self.groups[request.group] = self._known.get(request.group) or self._new_group(request)
+        group.requests.append(request)
+        group.rows += request.rows
+        request.waiting, request.queued = request.rows, True
+        request.queued_at = now
+
+    def remove(self, request: Request) -> None:
+        if request.queued:
+            group = self.groups[request.group]
+            group.requests.remove(request)
+            self._capacity.release(request.waiting, request.size)
+            group.rows -= request.waiting
+            request.queued = False
+            if not group.requests:
+                del self.groups[group.key]
+
+    def requests(self) -> list[Request]:
+        return [request for group in self.groups.values() for request in group.requests]
+
+    @property
+    def rows(self) -> int:
+        return self._capacity.rows
+
+    def delay(self, request: Request, running_rows: int, workers: int) -> float:
+        """A forecast of the seconds until it would be answered, if rows like its own already wait."""
+        group = self.groups.get(request.group)
+        if group is None or group.key is None:
+            return 0.0
+        # A large request lets others by after each batch, so it counts as one.
+        ahead = min(group.rows, len(group.requests) * group.pace.limit) + running_rows + request.rows
+        batch = min(ahead, group.pace.limit)
+        seconds = group.pace.seconds(batch) * (ahead / batch / workers + 1)
+        return seconds if seconds < math.inf else 0.0
+
+    def pace(self, request: Request) -> Pace | None:
+        group = self._known.get(request.group)
+        return None if group is None else group.pace
+
+    def next_group(self, now: float) -> Group | None:
+        """The first group that need not wait for more rows."""
+        for group in self.groups.values():
+            if self._due(group) <= now:
+                return group
+        return None
+
+    def next_due(self) -> float | None:
+        return min(map(self._due, self.groups.values()), default=None)
+
+    def take(self, group: Group, workers: int, running_rows: int) -> list[Request]:
+        """The group's next batch. Of costly rows, it is at most one worker's share of all there are."""
+        requests = group.requests
+        limit = requests[0].waiting if group.key is None else group.pace.limit
+        if group.key is not None and workers > 1 and not self._options.max_wait:
+            share = -(-(group.rows + running_rows) // workers)
+            if share < limit and group.pace.seconds(group.rows) > _WORTH_SHARING:
+                limit = share
+        if (
+            self._on_gpu
+            and group.key is not None
+            and _FEW < (ready := min(limit, group.rows)) < group.pace.limit
+        ):
+            limit = (
+                1 << ready.bit_length() - 1
+            )  # cuDNN plans each new batch size, which takes as long as several runs
+        batch = []
+        rows = size = 0
+        while requests and rows + requests[0].waiting <= limit:
+            request = requests.popleft()
+            whole = request.waiting == request.rows
+            batch.append(request if whole else request.part(request.rows - request.waiting, request.rows))
+            rows += request.waiting
+            size += request.size
+            request.queued = False
+            if group.key is None:
+                break
+        if not batch:
+            # A large request gives one batch, then lets those behind it have a turn.
+            request, rows = requests[0], limit
+            start = request.rows - request.waiting
+            batch.append(request.part(start, start + rows))
+            request.waiting -= rows
+            requests.rotate(-1)
+        self._capacity.release(rows, size)
+        group.rows -= rows
+        del self.groups[group.key]
+        if requests:
+            self.groups[group.key] = group
+        return batch
+
+    def answered(self, group: Group, rows: int, seconds: float, now: float) -> None:
+        """After a batch of several callers. They often call again at once, and the first of them would
+        otherwise run alone, at a far higher cost a row.
+        """
+        if seconds > _LONG_RUN:
+            group.awaited, group.until = rows, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
+
+    def _due(self, group: Group) -> float:
+        if group.key is None or group.rows >= group.pace.limit:
+            return 0.0
+        due = group.requests[0].queued_at + self._options.max_wait
+        return max(due, group.until) if group.rows < group.awaited else due
+
+    def _new_group(self, request: Request) -> Group:
+        if len(self._known) >= _REMEMBERED_SHAPES:
+            self._known.clear()
+        row_bytes = size_in_bytes(request.inputs) // max(1, request.rows)
+        pace = Pace(row_bytes, self._options.max_batch, on_gpu=self._on_gpu)
+        group = self._known[request.group] = Group(request.group, pace)
+        return group

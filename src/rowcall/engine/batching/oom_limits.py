@@ -1,0 +1,56 @@
+"""How many rows of each shape fit in a model's memory, as learned from the batches that did not."""
+
+from collections.abc import Callable, Hashable
+
+from rowcall.engine.batching.batch_sizer import Pace
+from rowcall.errors import OutOfMemory
+from rowcall.models.model import row_kind
+from rowcall.tensors import Tensors, join_rows, take_rows
+
+Compute = Callable[[Tensors, int], Tensors]  # takes inputs and their number of rows
+
+_REMEMBERED_SHAPES = 4096
+
+
+class Ceilings:
+    """For independent rows only. Workers share it with no lock: a lost update costs one more failed run."""
+
+    def __init__(self) -> None:
+        self._most: dict[Hashable, int] = {}
+
+    def run(self, compute: Compute, inputs: Tensors, rows: int, pace: Pace | None) -> Tensors:
+        """The outputs, computed in as many pieces as it takes. Raises `OutOfMemory` only for a single row."""
+        before = self._most.get(row_kind(inputs)) if self._most else None
+        if before is not None and rows > before:
+            step = before
+        else:
+            try:
+                return compute(inputs, rows)
+            except OutOfMemory:
+                if rows <= 1:
+                    raise
+            # Retries come after the handler, whose traceback holds the failed run's memory.
+            step = (rows + 1) // 2
+        answers, start = [], 0
+        while start < rows:
+            self._set(inputs, step, pace)
+            size = min(step, rows - start)
+            try:
+                answers.append(compute(take_rows(inputs, slice(start, start + size)), size))
+                start += size
+            except OutOfMemory:
+                if size == 1:  # that row is at fault, not the size, and must not slow everyone for good
+                    self._set(inputs, before, pace)
+                    raise
+                step = (size + 1) // 2
+        return join_rows(answers)
+
+    def _set(self, inputs: Tensors, most: int | None, pace: Pace | None) -> None:
+        if len(self._most) >= _REMEMBERED_SHAPES:
+            self._most.clear()
+        if most is None:
+            self._most.pop(row_kind(inputs), None)
+        else:
+            self._most[row_kind(inputs)] = most
+        if pace is not None:
+            pace.cap(most)

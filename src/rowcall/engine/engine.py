@@ -1,0 +1,158 @@
+"""The engine as Python callers see it: results, futures and coroutines."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
+from typing import Self
+
+from rowcall.cache import Cache
+from rowcall.engine.dispatcher import BRIEF, Dispatcher
+from rowcall.engine.options import Options, as_cache, checked_timeout
+from rowcall.engine.request import Request
+from rowcall.engine.stats import Stats
+from rowcall.models import Model
+from rowcall.tensors import Tensors
+
+_FAREWELL = 5.0  # seconds that an engine which nobody closed gets to finish at exit
+
+
+class Engine:
+    """Runs a model for any number of threads and coroutines. `model` is anything that `load` takes.
+
+    `batched` merges waiting requests up to `max_batch` rows and splits larger ones. `sequential` runs each
+    by itself on the next free worker. `inplace` runs on the caller's thread with a borrowed replica: the
+    longest-free one (`fifo`) or each in turn (`round_robin`). `max_queue` is in rows, times in seconds.
+    `cache` is a folder or a `Cache`. With `processes`, each replica is a process, which is replaced if it
+    dies or hangs; a run of more than `max_run` seconds always counts as a hang.
+    """
+
+    _copies = True  # the inputs of `submit`, which its caller is free to change
+
+    def __init__(
+        self,
+        model: object,
+        *,
+        workers: int | None = None,
+        mode: str = "batched",
+        balance: str = "fifo",
+        max_batch: int | None = None,
+        max_wait: float = 0.0,
+        max_queue: int | None = None,
+        processes: bool = False,
+        max_run: float | None = None,
+        cache: Cache | str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = Options(
+            workers=workers,
+            mode=mode,
+            balance=balance,
+            max_batch=max_batch,
+            max_wait=max_wait,
+            max_queue=max_queue,
+            processes=processes,
+            max_run=max_run,
+            cache=as_cache(cache),
+        )
+        self._start(model, options)
+
+    def _start(self, model: object, options: Options) -> None:
+        self._dispatcher = Dispatcher(model, options)
+        weakref.finalize(self, _let_go, self._dispatcher)
+
+    def predict(
+        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+    ) -> Tensors:
+        """The outputs for a dict of arrays, or for a bare array if the model has one input."""
+        ended = threading.Lock()
+        ended.acquire()
+        request = self._dispatcher.offer(
+            inputs,
+            _kept(outputs),
+            lambda _: ended.release(),
+            checked_timeout(timeout),
+            copy=True,
+            spare=BRIEF,
+        )
+        try:
+            self._dispatcher.dispatch()
+            ended.acquire()
+        except BaseException:
+            request.fail(CancelledError())
+            raise
+        if request.error is not None:
+            raise request.error
+        return request.result
+
+    def submit(
+        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+    ) -> Future[Tensors]:
+        """Like `predict`, without waiting. Bad input, a full queue and a closed engine raise at once."""
+        future: Future[Tensors] = Future()
+
+        def settle(request: Request) -> None:
+            with suppress(InvalidStateError):  # cancelled meanwhile
+                if request.error is None:
+                    future.set_result(request.result)
+                else:
+                    future.set_exception(request.error)
+
+        pending = [
+            self._dispatcher.offer(
+                inputs, _kept(outputs), settle, checked_timeout(timeout), copy=self._copies
+            )
+        ]
+
+        def release(future: Future[Tensors]) -> None:
+            request = pending.pop()  # a future keeps its callbacks, but must not keep the inputs
+            if future.cancelled():
+                future.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would not notice
+                request.fail(CancelledError())
+
+        future.add_done_callback(release)
+        self._dispatcher.dispatch()
+        return future
+
+    async def apredict(
+        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+    ) -> Tensors:
+        """Like `predict`, for asyncio. Cancelling the task withdraws the request."""
+        return await asyncio.wrap_future(self.submit(inputs, outputs=outputs, timeout=timeout))
+
+    def swap(self, model: object) -> None:
+        """Load, check and warm `model`, then send it every later request. On an error the old one stays."""
+        self._dispatcher.swap(model)
+
+    @property
+    def replicas(self) -> list[Model]:
+        """The models that the workers hold now."""
+        return self._dispatcher.pool.version.lend_models()
+
+    def stats(self) -> Stats:
+        return self._dispatcher.stats()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Finish accepted work. What is unanswered after `timeout` seconds fails with `EngineClosed`."""
+        self._dispatcher.close(checked_timeout(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(0 if isinstance(error, KeyboardInterrupt) else None)
+
+
+def _kept(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
+    """A form that can be read twice, as it is when a swap intervenes."""
+    return None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
+
+
+def _let_go(dispatcher: Dispatcher) -> None:
+    if not threading.main_thread().is_alive():
+        dispatcher.close(_FAREWELL)
+    elif not dispatcher.closed:
+        # The collector may run on any thread, under any lock, so the closing is left to a new one.
+        threading.Thread(target=dispatcher.close, args=(None,), name="rowcall-close", daemon=True).start()

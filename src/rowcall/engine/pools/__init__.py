@@ -1,0 +1,1 @@
+"""The ways to run requests on one version of a model."""

@@ -1,0 +1,98 @@
+"""Which part of a cache is whose. Two models must never share one."""
+
+import inspect
+import logging
+import secrets
+from dataclasses import dataclass, field
+
+from rowcall.cache import Cache
+from rowcall.cache.entries import Entry, model_id
+from rowcall.cache.store import Store
+from rowcall.errors import InvalidInput
+from rowcall.models import Model, Verdict
+from rowcall.models.model import title_of
+from rowcall.tensors import Signature
+
+log = logging.getLogger("rowcall")
+
+
+@dataclass(eq=False)
+class Shelf:
+    """One model's part of the store."""
+
+    store: Store
+    signature: Signature
+    identity: tuple[str | None, ...]
+    label: str
+    on_disk: bool
+    _ids: dict[str, bytes] = field(default_factory=dict)
+    _complained: bool = False
+
+    def model_id(self, verdict: Verdict) -> bytes:
+        # Rows that were batched on a user's word, or a probe's, must not answer for one who knows better.
+        grounds = "coupled" if verdict == "coupled" else "declared" if verdict.declared else "probed"
+        if grounds not in self._ids:
+            self._ids[grounds] = model_id(self.signature, *self.identity, grounds)
+            if self.on_disk:
+                self.store.label(self._ids[grounds], self.label)
+        return self._ids[grounds]
+
+    def get(self, keys: list[bytes]) -> list[Entry | None]:
+        return self.store.get(keys, on_disk=self.on_disk)
+
+    def put(self, entries: dict[bytes, Entry], payload: int) -> None:
+        self.store.put(entries, payload, on_disk=self.on_disk)
+
+    def first_complaint(self) -> bool:
+        first, self._complained = not self._complained, True
+        return first
+
+
+class Shelves:
+    """A namespace stands for one model: the first without a fingerprint that the engine is given."""
+
+    def __init__(self, settings: Cache, *, patient: bool) -> None:
+        self.store = Store(settings, patient=patient)
+        self._namespace_taken = False
+        self._named: object = None  # the model that the namespace stands for
+
+    def shelf_for(self, model: Model, serving: Model | None) -> Shelf:
+        namespace, name, on_disk = self.store.settings.namespace, model.fingerprint, True
+        if name is None:
+            name, on_disk = self._name_for(model, serving)
+        elif not isinstance(name, str):
+            raise InvalidInput(f"{model!r}: expected its fingerprint to be a str or None, got {name!r}")
+        label = ", ".join(filter(None, [title_of(model), name and name[:12], namespace]))
+        return Shelf(self.store, model.signature, (name, namespace), label, on_disk)
+
+    def _name_for(self, model: Model, serving: Model | None) -> tuple[str | None, bool]:
+        settings, own = self.store.settings, model._users_object()
+        require_identity(model, settings)
+        if not self._namespace_taken:
+            self._namespace_taken, self._named = True, own if settings.namespace else None
+            return None, True
+        if _is_same(own, self._named):
+            if serving is None or not _is_same(own, serving._users_object()):
+                return None, True
+            self._named = None  # swapping a model in for itself says that it has changed
+        if settings.folder is not None:
+            log.warning(
+                "%r is cached only in memory: it has no fingerprint, and the namespace %r stands for the "
+                "model before it. Set its `fingerprint` to keep its rows on disk.",
+                *(model, settings.namespace),
+            )
+        return secrets.token_hex(16), False
+
+
+def _is_same(a: object, b: object) -> bool:
+    """A bound method is a new object each time it is looked up."""
+    return a is b or (inspect.ismethod(a) and a == b)
+
+
+def require_identity(model: Model, settings: Cache) -> None:
+    if model.fingerprint is None and settings.folder is not None and settings.namespace is None:
+        raise InvalidInput(
+            f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give it a "
+            "namespace, as in Cache(folder, namespace='scorer-v1') or --cache-namespace scorer-v1, and "
+            "change that whenever its answers change"
+        )

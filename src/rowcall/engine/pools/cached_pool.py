@@ -1,0 +1,270 @@
+"""A pool with a cache in front: only the rows that nobody has computed, or is computing, get through."""
+
+import logging
+import threading
+import time
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+
+from rowcall.cache.entries import Entry, assemble, entries_of, keys_of
+from rowcall.engine.batching.backlog import Capacity
+from rowcall.engine.options import Options
+from rowcall.engine.pools.cache_scope import Shelf
+from rowcall.engine.pools.pool import Front, Pool
+from rowcall.engine.request import Request
+from rowcall.errors import ModelError, Overloaded
+from rowcall.tensors import Tensors, size_in_bytes, take_rows
+
+log = logging.getLogger("rowcall")
+
+
+@dataclass(eq=False, slots=True)
+class _Lookup:
+    """A caller's request while some of its entries are missing."""
+
+    request: Request
+    timeout: float | None
+    by_row: bool = False
+    keys: list[bytes] = field(default_factory=list)
+    entries: list[Entry | None] = field(default_factory=list)
+    flights: set["_Flight"] = field(default_factory=set)  # those that it still waits for
+    landed: list[dict[bytes, Entry]] = field(default_factory=list)
+    computed: int = 0  # rows that were run on its behalf
+    charged: bool = False  # whether it has a place among those who hold more rows than they queued
+    burned: bool = False  # a flight that it waited for failed, so it joins and offers no other
+
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    """One request to the model. It goes on while anyone waits for it, even if its owner has left."""
+
+    owner: _Lookup
+    keys: list[bytes]
+    waiters: set[_Lookup]
+    request: Request | None = None  # until it lands
+
+
+class Cached(Front):
+    """The inner pool retires only after the last lookup has ended, since any may yet need the model."""
+
+    def __init__(self, inner: Pool, shelf: Shelf, options: Options) -> None:
+        super().__init__(inner)
+        self._shelf = shelf
+        self._inplace = options.mode == "inplace"
+        self._capacity = Capacity(options.max_queue)
+        self._lookups: set[_Lookup] = set()
+        self._flying: dict[bytes, _Flight] = {}
+        self._landings = 0
+        self._seconds = 0.0
+        self._rows = self._requests = 0
+
+    def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
+        lookup = _Lookup(request, timeout)
+        with self._lock:
+            if self._retired:
+                return False
+            self._lookups.add(lookup)
+        request.withdraw = lambda _: self._leave(lookup)
+        try:
+            if self.version.unproven or request.instructive or self.version.model._moves:
+                # The verdict decides what a key stands for, so the probe comes first. It asks for no output.
+                self._alone(lookup, (), accepted=False)
+            else:
+                self._look_up(lookup, accepted=False)
+        except BaseException:
+            self._leave(lookup)
+            raise
+        if not request.open:  # it may have timed out before it could be withdrawn
+            self._leave(lookup)
+        return True
+
+    def retire(self) -> None:
+        with self._lock:
+            self._retired = True
+            idle = not self._lookups
+        if idle:
+            self._inner.retire()
+        else:
+            self._inner.hurry()
+
+    def unfinished(self) -> list[Request]:
+        with self._lock:
+            return [lookup.request for lookup in self._lookups]
+
+    def _look_up(self, lookup: _Lookup, *, accepted: bool) -> None:
+        request, version, started = lookup.request, self.version, time.thread_time()
+        if not version.cacheable or not request.rows:
+            self._alone(lookup, request.outputs, accepted=accepted)
+            return
+        verdict = version.verdict
+        lookup.by_row = verdict == "independent"
+        rows = request.rows if lookup.by_row else None
+        lookup.keys = keys_of(self._shelf.model_id(verdict), request.inputs, rows)
+        landings = self._landings
+        lookup.entries = self._shelf.get(lookup.keys)
+        self._weigh(time.thread_time() - started, request.rows)
+        if all(lookup.entries):
+            self._answer(lookup)
+        else:
+            self._fetch(lookup, landings, accepted=accepted)
+
+    def _fetch(self, lookup: _Lookup, landings: int | None, *, accepted: bool) -> None:
+        """Join the flights that carry missing rows, and start one for the rest."""
+        request, own = lookup.request, None
+        pairs = enumerate(zip(lookup.keys, lookup.entries, strict=True))
+        missing = {key: row for row, (key, entry) in pairs if entry is None}
+        with self._lock:
+            if lookup not in self._lookups:
+                return
+            if landings != self._landings and (late := self._shelf.store.recent(list(missing))):
+                lookup.landed.append(late)  # they landed after the lookup, and fly no more
+                missing = {key: row for key, row in missing.items() if key not in late}
+            flying = {} if lookup.burned else self._flying
+            flights = {flying[key] for key in missing.keys() & flying.keys()}
+            rest = {key: row for key, row in missing.items() if key not in flying}
+            everything = len(rest) == len(lookup.keys)
+            if not everything and not lookup.charged:
+                self._capacity.reserve(request, accepted)
+                lookup.charged = True
+            if rest:
+                own = _Flight(lookup, list(rest), set())
+                inputs = request.inputs if everything else take_rows(request.inputs, list(rest.values()))
+                inner = self._board(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
+                flying.update(dict.fromkeys(rest, own))
+                flights.add(own)
+            for flight in flights:
+                flight.waiters.add(lookup)
+            lookup.flights |= flights
+        if own is not None:
+            self._send(own, inner, accepted)
+        elif not flights:
+            self._resume(lookup)
+
+    def _alone(self, lookup: _Lookup, outputs: tuple[str, ...], *, accepted: bool) -> None:
+        """Send the whole request past the cache."""
+        flight = _Flight(lookup, [], {lookup})
+        inner = self._board(flight, lookup.request.inputs, outputs, whole=not outputs)
+        with self._lock:
+            if lookup not in self._lookups:
+                return
+            lookup.flights.add(flight)
+        self._send(flight, inner, accepted)
+
+    def _board(self, flight: _Flight, inputs: Tensors, outputs: tuple[str, ...], *, whole: bool) -> Request:
+        inner = flight.request = self.version.request(inputs, outputs, partial(self._land, flight))
+        if whole:
+            inner.group = None
+        return inner
+
+    def _send(self, flight: _Flight, inner: Request, accepted: bool) -> None:
+        try:
+            self._inner.offer(inner, flight.owner.timeout, accepted=accepted)
+        except Overloaded as error:
+            with self._lock:
+                flight.waiters.discard(flight.owner)  # who is told by the exception
+            inner.fail(error)
+            raise
+        if accepted or self._retired:  # nobody else will: after a swap, the caller wakes the new pool
+            self._inner.dispatch()
+
+    def _land(self, flight: _Flight, inner: Request) -> None:
+        owner, error, entries = flight.owner, inner.error, {}
+        if error is None and flight.keys:
+            try:
+                units = entries_of(inner.result, inner.rows if owner.by_row else None)
+                entries = dict(zip(flight.keys, units, strict=True))
+                self._shelf.put(entries, size_in_bytes(inner.result))  # before anyone has the answer
+            except MemoryError as exhausted:
+                error = exhausted
+        with self._lock:
+            self._landings += 1
+            for key in flight.keys:
+                if self._flying.get(key) is flight:
+                    del self._flying[key]
+            waiters, flight.waiters, ready = flight.waiters, set(), []
+            flight.request = None
+            owner.computed += inner.rows if error is None and flight.keys else 0
+            for lookup in waiters:
+                lookup.burned |= error is not None
+                lookup.landed.append(entries)
+                lookup.flights.discard(flight)
+                ready += [] if lookup.flights else [lookup]
+        if owner in waiters and error is not None:
+            owner.request.fail(error)
+        elif owner in waiters and inner.outputs and (not flight.keys or _is_all_of(flight, owner)):
+            self._finish(owner, {name: inner.result[name] for name in owner.request.outputs})
+        for lookup in ready:
+            if not lookup.request.open:
+                continue
+            if self._inplace and error is not None:  # this thread's own caller must not wait for a retry
+                threading.Thread(target=self._resume, args=(lookup,), daemon=True).start()
+            else:
+                self._resume(lookup)
+
+    def _resume(self, lookup: _Lookup) -> None:
+        """Go on with a lookup that waits for nothing. Rows whose flight failed get one of its own."""
+        try:
+            if not lookup.keys:
+                self._look_up(lookup, accepted=True)
+                return
+            while lookup.landed:
+                lookup.entries = list(map(lookup.landed.pop().get, lookup.keys, lookup.entries))
+            if all(lookup.entries):
+                self._answer(lookup)
+            else:
+                self._fetch(lookup, None, accepted=True)
+        except Exception as error:  # there is no caller on this thread to raise it to
+            lookup.request.fail(ModelError(f"the cache could not answer: {type(error).__name__}: {error}"))
+
+    def _answer(self, lookup: _Lookup) -> None:
+        request = lookup.request
+        outputs = assemble(lookup.entries, self.version.signature.outputs, request.outputs)  # type: ignore[arg-type]
+        if outputs is None:  # rows from different requests differ in shape: only the model can join them
+            self._alone(lookup, request.outputs, accepted=True)
+        else:
+            self.version.counters.hit(request.rows - lookup.computed)
+            self._finish(lookup, outputs)
+
+    def _finish(self, lookup: _Lookup, outputs: Tensors) -> None:
+        lookup.request.finish(outputs)
+        self._leave(lookup)
+
+    def _leave(self, lookup: _Lookup) -> None:
+        with self._lock:
+            if lookup not in self._lookups:
+                return
+            self._lookups.remove(lookup)
+            lookup.request.withdraw = None
+            if lookup.charged:
+                self._capacity.release(lookup.request.rows, lookup.request.size)
+            unwanted: list[Request | None] = []
+            for flight in lookup.flights:
+                if lookup in flight.waiters:
+                    flight.waiters.remove(lookup)
+                    unwanted += [] if flight.waiters else [flight.request]
+            lookup.flights.clear()
+            last = self._retired and not self._lookups
+        for request in filter(None, unwanted):
+            request.fail(CancelledError())
+        if last:
+            self._inner.retire()
+
+    def _weigh(self, seconds: float, rows: int) -> None:
+        """Say once if the cache cannot pay for itself. The sums are rough, so they take no lock."""
+        self._seconds, self._rows, self._requests = (
+            self._seconds + seconds,
+            self._rows + rows,
+            self._requests + 1,
+        )
+        enough = self._requests >= 50 or (self._requests >= 4 and self._rows >= 4000)
+        if enough and self.version.row_seconds < self._seconds / self._rows and self._shelf.first_complaint():
+            log.warning(
+                "%r is cheaper than its cache: a row takes %.2g µs to compute and %.2g µs to look up. It "
+                "would be faster without one.",
+                *(self.version.model, 1e6 * self.version.row_seconds, 1e6 * self._seconds / self._rows),
+            )
+
+
+def _is_all_of(flight: _Flight, lookup: _Lookup) -> bool:
+    return len(flight.keys) == len(lookup.keys)

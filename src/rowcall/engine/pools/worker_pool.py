@@ -1,0 +1,147 @@
+"""Threads that take batches from a backlog: the `batched` and `sequential` modes."""
+
+import math
+import threading
+from time import monotonic, sleep
+
+from rowcall.engine.batching.backlog import Backlog
+from rowcall.engine.options import Options
+from rowcall.engine.pools.pool import Pool
+from rowcall.engine.replicas.replica import Replica
+from rowcall.engine.request import Request
+from rowcall.engine.version import Version
+from rowcall.errors import Overloaded
+
+_PUNCTUAL = 0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
+_ASIDE = 0.02  # seconds for which a worker whose process is being replaced leaves the backlog to others
+
+
+class Workers(Pool):
+    def __init__(self, version: Version, options: Options) -> None:
+        super().__init__(version)
+        self._backlog = Backlog(options, on_gpu=version.model._on_gpu)
+        self._wake = threading.Condition(self._lock)
+        self._running: dict[int, list[Request]] = {}
+        self._running_rows, self._sheds = 0, options.sheds
+        self._alive = len(version.replicas)
+        self._may_help = version.steady and options.mode == "batched" and not options.max_wait
+        self._helped = self._hurried = False
+        for replica in version.replicas:
+            threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
+
+    def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
+        request.withdraw = self._withdraw
+        with self._lock:
+            if self._retired:
+                return False
+            if timeout and self._sheds and not accepted:
+                delay = self._backlog.delay(request, self._running_rows, self._alive)
+                # Under overload, a queue served in order would spend its time on answers that come too late.
+                if delay > _PUNCTUAL * timeout:
+                    raise Overloaded(
+                        f"about {delay:.2g} s of work waits, too much for a timeout of {timeout:.3g} s"
+                    )
+            self._backlog.add(request, monotonic(), accepted)
+        return True
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._backlog.rows
+
+    def run_here(self, request: Request, spare: float) -> bool:
+        if not self._may_help or request.group is None:
+            return False
+        batch = [request]
+        with self._lock:
+            # With one helper at a time, what comes meanwhile is still merged.
+            if self._helped or self._backlog.groups or self._retired:
+                return False
+            pace = self._backlog.pace(request)
+            if pace is None or request.rows > pace.limit or pace.seconds(request.rows) > spare:
+                return False
+            self._helped = True
+            self._running[id(batch)] = batch
+        try:
+            self.version.run(batch, self.version.replicas[0], pace)
+        finally:
+            with self._lock:
+                self._helped = False
+                del self._running[id(batch)]
+                if self._retired:
+                    self._wake.notify_all()
+        return True
+
+    def dispatch(self) -> None:
+        if self._backlog.groups:
+            with self._lock:
+                self._wake.notify()
+
+    def hurry(self) -> None:
+        with self._lock:
+            self._hurried = True
+            self._wake.notify_all()
+
+    def retire(self) -> None:
+        with self._lock:
+            self._retired = self._hurried = True
+            self._wake.notify_all()
+
+    def unfinished(self) -> list[Request]:
+        with self._lock:
+            return [*self._backlog.requests(), *(r for batch in self._running.values() for r in batch)]
+
+    def _work(self, replica: Replica) -> None:
+        while self._work_once(replica):
+            if not replica.up:
+                sleep(_ASIDE)
+        with self._lock:
+            self._alive -= 1
+            self._wake.notify_all()
+            last = not self._alive
+        if last:
+            self._free()
+
+    def _work_once(self, replica: Replica) -> bool:
+        with self._lock:
+            while (group := self._backlog.next_group(math.inf if self._hurried else monotonic())) is None:
+                if self._retired and not self._running:
+                    return False
+                due = self._backlog.next_due()
+                self._wake.wait(None if due is None else due - monotonic())
+            if not replica.up and any(other.up for other in self.version.replicas):
+                self._wake.notify()
+                return True
+            batch = self._backlog.take(group, self._alive, self._running_rows)
+            self._running[id(batch)] = batch
+            rows = sum([request.rows for request in batch])
+            self._running_rows += rows
+            if self._backlog.groups:
+                self._wake.notify()
+        began = monotonic()
+        if group.key is not None:
+            self.version.run(batch, replica, group.pace)
+        elif not self._diverted(batch[0], replica):
+            self.version.run(batch, replica)
+        with self._lock:
+            del self._running[id(batch)]
+            self._running_rows -= rows
+            if len(batch) > 1:
+                self._backlog.answered(group, rows, monotonic() - began, monotonic())
+        return True
+
+    def _diverted(self, request: Request, replica: Replica) -> bool:
+        """A request that came before the verdict may turn out to be one that can be merged or split."""
+        if not self.version.prepare(request, replica):
+            return True
+        group = self.version.group_of(request.inputs, request.rows)
+        if group is None:
+            return False
+        with self._lock:
+            if request.open:
+                request.group = group
+                self._backlog.add(request, request.queued_at, force=True)
+        return True
+
+    def _withdraw(self, request: Request) -> None:
+        with self._lock:
+            self._backlog.remove(request)

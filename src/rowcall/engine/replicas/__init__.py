@@ -1,0 +1,1 @@
+"""The copies of a model that do the work, in this process or in worker processes."""

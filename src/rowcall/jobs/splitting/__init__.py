@@ -1,5 +1,0 @@
-"""`rowcall.split`: cut a model, write its stages, and hold them against the whole."""
-
-from rowcall.jobs.splitting.job import split
-
-__all__ = ["split"]

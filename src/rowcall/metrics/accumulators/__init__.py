@@ -1,0 +1,1 @@
+"""Counts and exact sums, which merge in any order."""

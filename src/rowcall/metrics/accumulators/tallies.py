@@ -1,0 +1,189 @@
+"""The state behind the metrics: counts and exact sums, which merge in any order."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.metrics.accumulators.curves import Curve, exact_limit
+from rowcall.metrics.accumulators.sums import ExactSum
+from rowcall.metrics.options import Metric, RowLoss
+from rowcall.metrics.task.labels import Label
+from rowcall.metrics.task.reader import Batch
+from rowcall.metrics.task.task import VALUES
+from rowcall.tensors import Array, shape_text, take_rows
+
+Rows = Array | slice
+OWN = "own"  # In place of a reading, for the user's metrics, which get the outputs as they are.
+LISTED_ROWS = 20
+
+
+class Key(NamedTuple):
+    """Names a tally. Metrics that need the same one share it."""
+
+    reading: str
+    measure: str
+    k: int = 0
+
+
+class Total:
+    def __init__(self, width: int) -> None:
+        self.sum = ExactSum(width)
+
+    def add(self, values: Array, rows: Rows) -> None:
+        self.sum.add(values[rows])
+
+    def merge(self, other: "Total") -> None:
+        self.sum.merge(other.sum)
+
+
+class Pairs:
+    """How many rows have each (label, prediction)."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[Label, Label]] = Counter()
+
+    def add(self, view: Any, rows: Rows) -> None:
+        names, size = view.names, len(view.names)
+        cells, times = np.unique(view.truth[rows] * size + view.predicted[rows], return_counts=True)
+        for cell, count in zip(cells.tolist(), times.tolist(), strict=True):
+            self.counts[names[cell // size], names[cell % size]] += count
+
+    def merge(self, other: "Pairs") -> None:
+        self.counts.update(other.counts)
+
+
+class Curves:
+    """A curve for each class that is ranked against the rest."""
+
+    def __init__(self, codes: list[int]) -> None:
+        self.by_code = {code: Curve(exact_limit(len(codes))) for code in codes}
+
+    def add(self, keys_and_truth: tuple[dict[int, Array], Array], rows: Rows) -> None:
+        keys, truth = keys_and_truth[0], keys_and_truth[1][rows]
+        for code, curve in self.by_code.items():
+            curve.add(keys[code][rows], truth == code)
+
+    def merge(self, other: "Curves") -> None:
+        for code, curve in self.by_code.items():
+            curve.merge(other.by_code[code])
+
+
+class Own:
+    """A copy of a user's `Metric`."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        self._name, self._metric = name, copy.deepcopy(metric)
+
+    def add(self, batch: Batch, rows: Rows) -> None:
+        assert batch.labels is not None
+        with _blaming(self._name):
+            self._metric.update(take_rows(batch.outputs, rows), batch.labels[rows])
+
+    def merge(self, other: "Own") -> None:
+        merge: Any = self._metric.merge
+        with _blaming(self._name):
+            merged = merge(other._metric)
+        # Ignoring a merge that returns its result would silently lose rows.
+        if isinstance(merged, type(self._metric)) and merged is not self._metric:
+            self._metric = copy.deepcopy(merged)
+
+    def result(self) -> Any:
+        with _blaming(self._name):
+            return self._metric.result()
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InvalidInput(f"the metric {name!r} raised {type(error).__name__}: {error}") from error
+
+
+def feed(key: Key, batch: Batch, own: Mapping[str, Metric | RowLoss]) -> tuple[Any, Any]:
+    """A function that makes an empty tally for `key`, and what that tally takes from all of the batch."""
+    if key.reading == OWN:
+        metric = own[key.measure]
+        if isinstance(metric, Metric):
+            return lambda: Own(key.measure, metric), batch
+        assert batch.labels is not None
+        with _blaming(key.measure):
+            losses = np.asarray(metric(batch.outputs, batch.labels), np.float64)
+        if losses.shape not in ((batch.rows,), (batch.rows, 1)):
+            raise InvalidInput(
+                f"the metric {key.measure!r}: expected one loss for each of {batch.rows} rows, "
+                f"got shape {shape_text(losses.shape)}"
+            )
+        return lambda: Total(1), losses
+    view = batch.view(key.reading)
+    if key.measure == "pairs":
+        return Pairs, view
+    if key.measure == "curves":
+        codes = batch.task.curve_codes
+        return lambda: Curves(codes), ({code: view.ranking_keys(code) for code in codes}, view.truth)
+    return lambda: Total(batch.task.width if key.reading == VALUES else 1), view.measure(key.measure, key.k)
+
+
+class Tallies:
+    """All the tallies of one set of rows."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.by_key: dict[Key, Any] = {}
+
+    def add(self, feeds: Mapping[Key, tuple[Any, Any]], rows: Rows, count: int) -> None:
+        self.rows += count
+        # A tally that is no longer fed belongs to a reading that has been ruled out, and is dropped.
+        self.by_key = {key: self.by_key.get(key) or make() for key, (make, _) in feeds.items()}
+        for key, (_, values) in feeds.items():
+            self.by_key[key].add(values, rows)
+
+    def merge(self, other: "Tallies") -> None:
+        if not self.rows:
+            self.by_key = copy.deepcopy(other.by_key)
+        elif other.rows:
+            self.by_key = {key: tally for key, tally in self.by_key.items() if key in other.by_key}
+            for key, tally in self.by_key.items():
+                tally.merge(other.by_key[key])
+        self.rows += other.rows
+
+
+class Extreme(NamedTuple):
+    """A listed row: how bad it is, where it is, and the two things that differ."""
+
+    size: float
+    source: str
+    row: int
+    first: Label
+    second: Label
+
+
+class Extremes:
+    """The rows of the largest size above 0. Their places settle ties, so the order of arrival cannot."""
+
+    def __init__(self) -> None:
+        self._rows: list[Extreme] = []
+
+    def add(self, sizes: Array, source: str, positions: Array, describe: Any) -> None:
+        floor = self._rows[-1].size if len(self._rows) == LISTED_ROWS else 0
+        rows = np.flatnonzero((sizes >= floor) & (sizes > 0))
+        rows = rows[np.lexsort((positions[rows], -sizes[rows]))[:LISTED_ROWS]]
+        self._keep([Extreme(float(sizes[i]), source, int(positions[i]), *describe(i)) for i in rows])
+
+    def merge(self, other: "Extremes") -> None:
+        self._keep(other._rows)
+
+    def _keep(self, rows: list[Extreme]) -> None:
+        ranked = sorted(
+            self._rows + rows, key=lambda r: (-r.size, r.source, r.row, str(r.first), str(r.second))
+        )
+        self._rows = ranked[:LISTED_ROWS]
+
+    def listed(self) -> list[Extreme]:
+        """A row that was fed twice, as in a balanced mix, is listed once."""
+        return list(dict.fromkeys(self._rows))

@@ -1,0 +1,1 @@
+"""What a model's outputs and the labels mean: classes or values."""

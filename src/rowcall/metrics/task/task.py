@@ -1,0 +1,179 @@
+"""Which outputs are judged, and whether as classes or as values."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from rowcall.errors import InvalidInput
+from rowcall.metrics.options import Options
+from rowcall.metrics.task.labels import NO_CLASS, Classes, Label, abridged, canonical
+from rowcall.tensors import TensorSpec, listed
+
+# The ways to read an output. CLASSES stands for both PROBABILITIES and LOGITS where they give the same.
+PROBABILITIES, LOGITS, CLASSES, VALUES = "probabilities", "logits", "classes", "values"
+
+
+def width_of(spec: TensorSpec) -> int:
+    """How many values a row of the output holds, or 0 if only a real batch can tell."""
+    return 0 if spec.shape is None else math.prod(n or 0 for n in spec.shape[1:])
+
+
+def _is_flat(spec: TensorSpec) -> bool:
+    return sum(n != 1 for n in (spec.shape or ())[1:]) <= 1
+
+
+def candidates(specs: Sequence[TensorSpec], output: str | None) -> list[TensorSpec]:
+    chosen = [spec for spec in specs if output in (None, spec.name)]
+    if not chosen:
+        raise InvalidInput(f"--output: expected one of {listed(s.name for s in specs)}, got {output!r}")
+    return chosen
+
+
+class Task:
+    """What follows from the signature and the options alone, and so is the same in every shard.
+
+    `asked` holds CLASSES or VALUES for each named metric, or is None for the defaults. `label_width` is the
+    number of values in a row's label, 0 without labels. A task that neither classifies nor regresses looks
+    at no output.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        model_classes: Sequence[object] | None,
+        options: Options,
+        asked: Collection[str] | None,
+        label_width: int,
+    ) -> None:
+        self.options = options
+        self.label_width = label_width
+        self.label_output: str | None = None
+        self.own_answer: str | None = None  # The label output, also where a threshold overrules it.
+        self.score_output: str | None = None
+        self.value_output = ""
+        self.width = 0
+        self.classes: Classes | None = None
+        self.emitted: Classes | None = None  # The label output's own names for `classes`.
+        self.positive: Label | None = None
+        self.classifies = self.regresses = self.undecided = False
+        if asked is not None and not asked:
+            return
+
+        specs = candidates(specs, options.output)
+        known = None if model_classes is None else Classes(model_classes)
+        answers = [s for s in specs if s.dtype.kind != "f" and width_of(s) == 1]
+        if known and not answers and any(isinstance(name, float) for name in known.names):
+            # Trained on float labels, a classifier answers in floats. A lone output of two classes scores.
+            answers = [s for s in specs if width_of(s) == 1 and (len(specs) > 1 or len(known) > 2)]
+            answers = [s for s in answers if s.name == "label"] or answers
+        scores = [s for s in specs if s not in answers and not s.is_string]
+        if known and len(scores) > 1:
+            scores = [s for s in scores if max(width_of(s), 2) == len(known)] or scores
+        is_classifier = options.task != "regression" and (options.imply_classes or known is not None)
+        if len(answers) > 1 or len(scores) > 1 or not (answers or scores):
+            if not label_width and not is_classifier:
+                return
+            raise InvalidInput(
+                "expected one output of scores or values, one of labels, or one of each, but the model has "
+                f"{'; '.join(map(str, specs))}. Choose one with --output NAME"
+            )
+        judged = (scores or answers)[0]
+        self.width = width_of(judged)
+
+        if asked:
+            self.classifies, self.regresses = CLASSES in asked, VALUES in asked
+        elif options.task == "regression":
+            self.regresses = True
+        elif is_classifier:
+            self.classifies = True
+        elif answers:
+            # Without labels, a count beside a price must not pass for a class beside its score.
+            self.classifies = label_width > 0 or not scores or self.width > 1
+        elif not _is_flat(judged):
+            self.regresses = label_width > 0
+        elif label_width == self.width:
+            self.classifies = self.regresses = self.undecided = True
+        else:
+            self.classifies = self.width > 1 and label_width > 0
+
+        self.value_output = judged.name
+        if self.regresses and judged.is_string:
+            raise InvalidInput(f"regression metrics need numbers, but the output is {judged}; see --output")
+        if self.classifies:
+            if not _is_flat(judged):
+                raise InvalidInput(
+                    f"expected one score for each class, got the output {judged}; see --output"
+                )
+            self._find_classes(answers[0] if answers else None, scores[0] if scores else None, known)
+            self._find_positive()
+
+    def _find_classes(
+        self, answer: TensorSpec | None, score: TensorSpec | None, known: Classes | None
+    ) -> None:
+        given = self.options.class_names
+        self.classes = known if given is None else Classes(given)
+        self.label_output = self.own_answer = answer.name if answer else None
+        if self.classes and known:
+            self.classes.check_order(known)
+        gives_names = answer is not None and answer.is_string
+        if score is not None and not (gives_names and self.classes is None):
+            self.score_output = score.name
+            count = max(self.width, 2)
+            if self.classes is None:
+                self.classes = Classes(range(count))
+            if len(self.classes) != count:
+                raise InvalidInput(
+                    f"the output {score} scores {count} classes, but {len(self.classes)} are named "
+                    f"({abridged(self.classes.names)}); see --classes and --output"
+                )
+        if self.classes is None:
+            return
+        if len(self.classes) < 2:
+            raise InvalidInput(f"--classes: expected two or more, got {listed(self.classes.names)}")
+        self.emitted = known or (self.classes if gives_names else Classes(range(len(self.classes))))
+        if answer and len(self.emitted) != len(self.classes):
+            raise InvalidInput(
+                f"--classes: expected a name for each of the model's classes {abridged(self.emitted.names)}, "
+                f"got {abridged(self.classes.names)}"
+            )
+
+    def _find_positive(self) -> None:
+        wanted, classes = self.options.positive, self.classes
+        if classes is None:
+            self.positive = canonical(wanted)
+        elif wanted is not None:
+            if (code := classes.code(wanted)) == NO_CLASS:
+                raise InvalidInput(f"--positive: expected one of {abridged(classes.names)}, got {wanted!r}")
+            self.positive = classes.names[code]
+        elif len(classes) == 2:
+            self.positive = classes.names[1]
+        if self.options.threshold is not None:
+            self.require_scores("--threshold")
+            if self.width > 2:
+                raise InvalidInput(f"--threshold needs a model of two classes, got one of {self.width}")
+            self.label_output = None
+
+    def require_scores(self, what: str) -> None:
+        if self.score_output is not None:
+            return
+        if self.value_output != self.label_output:
+            raise InvalidInput(
+                f"{what} needs the class of each column of the output {self.value_output!r}, which the model "
+                "does not list: name them with --classes A,B,..."
+            )
+        raise InvalidInput(f"{what} needs scores, but the output {self.label_output!r} holds only labels")
+
+    @property
+    def curve_codes(self) -> list[int]:
+        """The classes that are each ranked against the rest."""
+        if self.classes is None or self.score_output is None:
+            return []
+        return list(range(len(self.classes))) if self.positive is None else [self.classes.code(self.positive)]
+
+    def shared(self, measure: str, reading: str) -> str:
+        """CLASSES if `measure` comes out the same for probabilities and for logits, else `reading`."""
+        if reading == VALUES:
+            return reading
+        by_cut = self.width == 1 or self.options.threshold is not None
+        return (
+            reading if self.score_output and (by_cut or measure in ("loss", "curves", "worst")) else CLASSES
+        )

@@ -1,5 +1,0 @@
-"""A model that `rowcall split` has cut into stages. Nothing here needs `onnx_ir`."""
-
-from rowcall.models.pipeline.model import PipelineModel
-
-__all__ = ["PipelineModel"]

@@ -1,0 +1,104 @@
+"""Rows for the probe, gathered from real requests."""
+
+import threading
+
+import numpy as np
+
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.models.model import Verdict, misaligned, row_kind
+from rowcall.models.probe.experiment import SUBJECTS, UNDECIDED, Run, probe, repeats
+from rowcall.tensors import Array, Tensors, join_rows, row_count, take_rows
+
+_ALIKE = 1.25
+
+
+class RealRows:
+    """The probe for a model that may not be sent made-up rows: it gathers real ones until it can decide."""
+
+    _PATIENCE = 16  # probes whose rows all got one answer, before that is taken as agreement
+    _SHAPES = 64
+
+    def __init__(self) -> None:
+        self.repeatable = False  # an input has run twice, with one answer
+        self.narrow = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
+        self._busy = threading.Lock()
+        self._kept: dict[object, Tensors] = {}  # rows known to run, by row shape
+        self._inconclusive = 0
+
+    def examine(self, run: Run, inputs: Tensors) -> Verdict:
+        """Learn from one request. It stays undecided until two different rows of one shape have come."""
+        if not row_count(inputs) or not self._busy.acquire(blocking=False):
+            return UNDECIDED
+        try:
+            return self._examine(run, inputs) or UNDECIDED
+        except (InvalidInput, ModelError):
+            return UNDECIDED  # a bad row says nothing; its request meets the error by itself
+        finally:
+            self._busy.release()
+
+    def surprises(self, inputs: Tensors) -> bool:
+        """Rows of one magnitude cannot show a division by the batch's largest value. These might."""
+        sizes = _magnitudes(inputs)
+        return bool(((sizes / _ALIKE > self.narrow) | (sizes < self.narrow / _ALIKE)).any())
+
+    def repeat(self, run: Run, inputs: Tensors) -> Verdict | None:
+        """The verdict on a model that turns out to be random."""
+        verdict = repeats(run, inputs, run(inputs))
+        self.repeatable = verdict is None
+        return verdict
+
+    def _examine(self, run: Run, inputs: Tensors) -> Verdict | None:
+        shape = row_kind(inputs)
+        kept = self._kept.get(shape)
+        rows = _varied(inputs if kept is None else join_rows([kept, _varied(inputs)]))
+        verdict = None
+        if row_count(rows) > 1:
+            if kept is not None and _identities(rows) == _identities(kept):
+                return None
+            verdict = probe(run, rows, take_rows(rows, [-1, 0, -1]), kind="real")
+            self._inconclusive += 1
+            sizes = _magnitudes(rows)
+            alike = verdict == "independent" and sizes.max() / _ALIKE < sizes.min()
+            self.narrow = float(sizes.max()) if alike and self._inconclusive < self._PATIENCE else 0.0
+            if verdict is None and self._inconclusive >= self._PATIENCE:
+                verdict = Verdict("independent", "real rows got one answer, alone and in batches")
+        elif kept is None:
+            first = run(rows)
+            problem = misaligned(first, 1)
+            verdict = Verdict("coupled", problem) if problem else repeats(run, rows, first)
+        self.repeatable = verdict is None or not verdict.random
+        if len(self._kept) >= self._SHAPES:
+            self._kept.clear()
+        self._kept[shape] = rows
+        return verdict
+
+
+def _varied(inputs: Tensors) -> Tensors:
+    """A few different rows, from the smallest in magnitude to the largest."""
+    total = row_count(inputs)
+    sizes = _magnitudes(inputs)
+    spread = np.linspace(0, total - 1, min(total, 64)).astype(int)
+    sample = take_rows(inputs, np.append(spread, [sizes.argmin(), sizes.argmax()]))
+    distinct = list({identity: index for index, identity in enumerate(_identities(sample))}.values())
+    distinct.sort(key=_magnitudes(sample, with_text=True).__getitem__)
+    picks = np.linspace(0, len(distinct) - 1, min(len(distinct), SUBJECTS)).astype(int)
+    return take_rows(sample, [distinct[pick] for pick in picks])
+
+
+def _magnitudes(rows: Tensors, *, with_text: bool = False) -> Array:
+    """Each row's largest absolute value; a string counts as its length."""
+    sizes = np.zeros(row_count(rows))
+    for array in rows.values():
+        if array.size and (with_text or not array.dtype.hasobject):
+            values = np.vectorize(len)(array) if array.dtype.hasobject else array
+            values = values.reshape(len(sizes), -1)
+            for extreme in (np.fmax.reduce(values, axis=1), np.fmin.reduce(values, axis=1)):
+                sizes = np.fmax(sizes, np.abs(extreme.astype(float)))
+    return sizes
+
+
+def _identities(rows: Tensors) -> list[object]:
+    columns = (
+        [tuple(r.flat) if a.dtype.hasobject else r.tobytes() for r in a[:, None]] for a in rows.values()
+    )
+    return list(zip(*columns, strict=True))

@@ -1,0 +1,116 @@
+"""A server from its first socket to its last answer."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from rowcall.errors import RowcallError
+from rowcall.server.access import Access, is_loopback
+from rowcall.server.http.connection import Connection, Connections
+from rowcall.server.http.routes import Routes
+from rowcall.server.limits import GRACE, Limits
+from rowcall.server.repository.repository import Repository
+
+log = logging.getLogger("rowcall")
+
+_SPARE_FILES = 128  # for models, the cache, and connections that are being refused
+
+Ready = Callable[[int, int | None], None]  # is told the HTTP port and the gRPC port
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 0
+    grpc_port: int | None = None
+    access: Access = field(default_factory=Access)
+    limits: Limits = field(default_factory=Limits)
+
+
+def run(repository: Repository, where: Listening, ready: Ready) -> None:
+    """Serve until SIGTERM or Ctrl-C, then finish accepted work. A second signal stops at once."""
+
+    async def until_signalled() -> None:
+        stop, task = asyncio.Event(), asyncio.current_task()
+        assert task is not None
+        loop = asyncio.get_running_loop()
+
+        def on_signal(*_: object) -> None:
+            loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        with contextlib.suppress(asyncio.CancelledError):
+            await serve(repository, replace(where, limits=_within_file_limit(where.limits)), ready, stop)
+
+    gc.collect()
+    gc.freeze()  # what loading left behind is not scanned again between requests
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(until_signalled())
+
+
+async def serve(repository: Repository, where: Listening, ready: Ready, stop: asyncio.Event) -> None:
+    """Listen, and return once `stop` is set and accepted work is answered."""
+    connections = Connections(Routes(repository, where.access, where.limits).handle, where.limits)
+    try:
+        listener = await asyncio.get_running_loop().create_server(
+            lambda: Connection(connections), where.host, where.port, backlog=4096, ssl=where.access.tls()
+        )
+    except OSError as error:
+        raise RowcallError(
+            f"cannot listen on {where.host} port {where.port}: {error.strerror}. Choose another with --host "
+            "and --port"
+        ) from None
+    addresses, grpc_server, grpc_port = [each.getsockname() for each in listener.sockets], None, None
+    try:
+        if where.grpc_port is not None:
+            from rowcall.server.grpc.service import Service
+
+            service = Service(repository, where.access, where.limits)
+            grpc_server, grpc_port = await service.start(addresses[0][0], where.grpc_port)
+        if where.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
+            log.warning("listening on %s with no --api-key: anyone who can reach it may call", where.host)
+        ready(addresses[0][1], grpc_port)
+        await stop.wait()
+        listener.close()
+        for connection in list(connections.open):
+            connection.stop()
+        if grpc_server:
+            service.end_streams()
+        endings = [connections.none_open.wait(), *([grpc_server.stop(GRACE)] if grpc_server else [])]
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*endings), GRACE)
+    finally:
+        listener.close()
+        for connection in list(connections.open):
+            connection.abort()
+        if grpc_server:
+            await grpc_server.stop(None)
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def _within_file_limit(limits: Limits) -> Limits:
+    """Raise the process's limit on open files to fit the connections, or lower theirs to fit it."""
+    if sys.platform == "win32":
+        return limits
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * limits.max_connections + _SPARE_FILES
+    if 0 <= soft < wanted:
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        return replace(limits, max_connections=max(1, min(limits.max_connections, soft - _SPARE_FILES)))
+    return limits

@@ -1,0 +1,109 @@
+"""The stages as they were written, run beside the whole model's answers."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from rowcall.backends.pipeline import PipelineModel
+from rowcall.backends.pipeline.stages import LoadedStage
+from rowcall.errors import ModelError, RowcallError
+from rowcall.models import call
+from rowcall.models.model import misaligned
+from rowcall.models.probe.experiment import from_inputs
+from rowcall.splitting.original import Original
+from rowcall.tensors import Array, Tensors, row_count
+
+# A cut changes which nodes the runtime fuses, and so how it rounds. Shares of an output's largest value.
+_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+_TIMED_RUNS = 3
+_ENOUGH = 0.2  # seconds: a longer run is timed once
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One stage on the last sample."""
+
+    seconds: float
+    outputs: Tensors
+    merges_wrongly: bool  # whether a server of it alone might merge or split requests, and must not
+
+
+def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
+    flows = original.batches()
+    independent = original.facts.independence == "independent"
+    counts = [row_count(flow) for flow in flows] if independent else []
+    trials = []
+    for stage in pipeline.stages:
+        for flow in flows:
+            try:
+                seconds, outputs = _timed(stage, flow, _TIMED_RUNS if flow is flows[-1] else 1)
+            except RowcallError as error:
+                raise _refusal(f"they fail on an input that it runs: {error}") from None
+            flow |= outputs
+        # Axis 0 is known to count rows only where it followed them at two batch sizes.
+        edges = (*stage.plan.inputs, *stage.plan.outputs)
+        follows = len(set(counts)) > 1 and not any(
+            misaligned({name: flow[name] for name in edges}, rows)
+            for flow, rows in zip(flows, counts, strict=True)
+        )
+        safe = from_inputs(stage.model.signature) or (follows and stage.model.independence == "independent")
+        trials.append(Trial(seconds, outputs, not safe))
+    return trials
+
+
+def compare(pipeline: PipelineModel, original: Original) -> float | None:
+    """The largest difference from the whole model. None for a random one, whose values must differ."""
+    gaps, least = [0.0], _rounding(pipeline)
+    for sample, expected in zip(original.samples, original.answers, strict=True):
+        try:
+            got = call(pipeline, sample)
+        except RowcallError as error:
+            raise _refusal(f"they fail on an input that it runs: {error}") from None
+        for name, array in expected.items():
+            if got[name].dtype != array.dtype or got[name].ndim != array.ndim:
+                raise _refusal(f"output {name!r} has another type or rank")
+            if not original.facts.random:
+                gaps.append(_gap(name, array, got[name], least))
+    return None if original.facts.random else max(gaps)
+
+
+def _rounding(pipeline: PipelineModel) -> float:
+    """The tolerance of the narrowest float that crosses: uncut, the runtime may have kept it wider."""
+    made = {name for stage in pipeline.stages for name in stage.plan.outputs}
+    made -= {spec.name for spec in pipeline.signature.inputs}
+    crossing = (s.dtype for stage in pipeline.stages for s in stage.model.signature.inputs if s.name in made)
+    return max((_TOLERANCE[dtype.itemsize] for dtype in crossing if dtype.kind == "f"), default=0.0)
+
+
+def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tensors]:
+    times: list[float] = []
+    while True:
+        began = perf_counter()
+        outputs = stage.run(tensors)
+        times.append(perf_counter() - began)
+        if len(times) == runs or sum(times) > _ENOUGH:
+            return min(times), outputs
+
+
+def _gap(name: str, expected: Array, got: Array, least: float) -> float:
+    if expected.shape != got.shape:
+        raise _refusal(f"output {name!r} has another shape")
+    inexact = np.isfinite(expected) & np.isfinite(got) if expected.dtype.kind == "f" else None
+    if inexact is None:
+        if not np.array_equal(expected, got):
+            raise _refusal(f"output {name!r} differs")
+        return 0.0
+    if not np.array_equal(expected[~inexact], got[~inexact], equal_nan=True):
+        raise _refusal(f"output {name!r} differs where it is not finite")
+    a, b = expected[inexact].astype(np.float64), got[inexact].astype(np.float64)
+    gap = float(np.abs(a - b).max(initial=0))
+    if gap > max(least, _TOLERANCE[expected.itemsize]) * np.abs(a).max(initial=0):
+        raise _refusal(f"output {name!r} differs by {gap:.3g}")
+    return gap
+
+
+def _refusal(problem: str) -> ModelError:
+    return ModelError(
+        f"the stages do not match the whole model, so nothing was written: {problem}. Choose other cuts"
+    )

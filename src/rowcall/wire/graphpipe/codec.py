@@ -1,0 +1,214 @@
+"""GraphPipe's messages, for a server and for a client."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
+from rowcall.wire.graphpipe.flatbuffers import Numbers, Reader, Table, build
+from rowcall.wire.oip import binary_tensors
+from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
+
+_TYPES: list[np.dtype[Any] | None] = [None, *map(np.dtype, "u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 O".split())]  # noqa: SIM905
+_INFER, _METADATA = 1, 2
+_MOST_TENSORS = 1024
+
+METADATA_REQUEST = build(Table([_METADATA, Table([])]))[0]
+
+
+class _Tensor(NamedTuple):
+    table: int
+    dtype: np.dtype[Any]
+    shape: list[int]
+    start: int
+    size: int
+
+
+def type_number(dtype: np.dtype[Any]) -> int:
+    """There is no bool: it travels as uint8."""
+    return 12 if dtype.kind in "OUS" else 1 if dtype.kind == "b" else _TYPES.index(dtype, 1)
+
+
+def is_metadata_request(body: bytes | memoryview) -> bool:
+    reader = Reader(body)
+    return reader.byte(reader.root(), 0) == _METADATA
+
+
+class _Template(Layout):
+    """A request that has been decoded. Another that differs only in its values decodes the same."""
+
+    def __init__(self, body: bytes, signature: Signature) -> None:
+        reader = Reader(body)
+        reader.reads = []
+        query, tensors = _declared(reader, signature)
+        super().__init__([(name, t.dtype, t.shape) for name, t in tensors.items()], query)
+        self.signature, self.spans = signature, [(t.start, t.start + t.size) for t in tensors.values()]
+        overlap = any(a < stop and start < b for a, b in reader.reads for start, stop in self.spans)
+        if overlap or query.config or self.sizes != [t.size for t in tensors.values()]:
+            raise ValueError
+        self.frames = [(start, body[start:stop]) for start, stop in _gaps(self.spans, len(body))]
+        self._reply: tuple[object, list[bytes]] = None, []
+
+    def replies(
+        self, model: str, version: str, ids: Sequence[str | None], outputs: Tensors
+    ) -> list[Reply] | None:
+        if any(array.dtype.hasobject or not array.size for array in outputs.values()):
+            return None
+        form = [(array.dtype, array.shape[1:]) for array in outputs.values()]
+        if self._reply[0] != form:
+            message, spans = _response(array[: self.rows] for array in outputs.values())
+            self._reply = form, [message[start:stop] for start, stop in _gaps(spans, len(message))]
+        frames = self._reply[1]
+        columns: list[Iterable[bytes]] = [repeat(frames[0])]
+        for array, frame in zip(outputs.values(), frames[1:], strict=True):
+            columns += [shares(array.tobytes(), len(ids)), repeat(frame)]
+        return list(zip(repeat(b""), zip(*columns, strict=False)))
+
+
+class GraphPipeCodec:
+    def __init__(self) -> None:
+        self._templates: dict[int, _Template] = {}  # by the length of the body
+
+    def plain(self, body: bytes | memoryview, json_size: int | None, signature: Signature) -> Plain | None:
+        if type(body) is not bytes:
+            return None
+        template = self._templates.get(len(body))
+        if template is not None and template.signature is signature:
+            for start, frame in template.frames:
+                if not body.startswith(frame, start):
+                    break
+            else:
+                return template, b"".join([body[start:stop] for start, stop in template.spans]), None
+        try:
+            template = _Template(body, signature)
+        except ValueError:
+            return None
+        if len(self._templates) >= MOST_LAYOUTS:
+            self._templates.clear()
+        self._templates[len(body)] = template
+        return self.plain(body, json_size, signature)
+
+    def slow_size(self, body: bytes | memoryview, json_size: int | None) -> int:
+        return len(body) if len(body) > SLOW_BYTES else 0
+
+    def decode(self, body: bytes | memoryview, json_size: int | None, signature: Signature) -> Query:
+        reader = Reader(body)
+        query, tensors = _declared(reader, signature)
+        for name, tensor in tensors.items():
+            try:
+                query.inputs[name] = _values(reader, tensor)
+            except ValueError as error:
+                raise InvalidInput(f"input {name!r}: {error}") from None
+        return query
+
+    def encode(self, model: str, version: str, query: Query, outputs: Tensors) -> Reply:
+        return b"", [_response(outputs.values())[0]]
+
+
+def encode_error(code: int, message: str) -> bytes:
+    return build(Table([None, [Table([code, message])]]))[0]
+
+
+def encode_metadata(name: str, version: str, server: str, description: str, signature: Signature) -> bytes:
+    def described(spec: TensorSpec) -> Table:
+        shape = [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape]
+        return Table([spec.name, "", _longs(shape), type_number(spec.dtype)])
+
+    sides = ([described(spec) for spec in specs] for specs in (signature.inputs, signature.outputs))
+    return build(Table([name, version, server, description, *sides]))[0]
+
+
+def encode_request(inputs: Tensors, outputs: Sequence[str]) -> bytes:
+    return build(Table([_INFER, Table([None, list(inputs), [_table(a) for a in inputs.values()], outputs])]))[
+        0
+    ]
+
+
+def decode_response(body: bytes) -> tuple[list[Array], list[tuple[int, str]]]:
+    """The outputs in the order asked for, and each error's code and message."""
+    reader = Reader(body)
+    tables, errors = (reader.children(reader.root(), slot, _MOST_TENSORS) for slot in range(2))
+    arrays = [_values(reader, _tensor(reader, table)) for table in tables]
+    return arrays, [(reader.long(table, 0), reader.text(reader.child(table, 1))) for table in errors]
+
+
+def decode_metadata(body: bytes) -> tuple[Signature, str]:
+    """The signature and the description."""
+    reader = Reader(body)
+
+    def spec(table: int) -> TensorSpec:
+        dtype = _dtype(reader.byte(table, 3))
+        shape = reader.longs(table, 2, 32)
+        return TensorSpec(reader.text(reader.child(table, 0)), bytes if dtype.hasobject else dtype, shape)
+
+    root = reader.root()
+    inputs, outputs = (map(spec, reader.children(root, slot, _MOST_TENSORS)) for slot in (4, 5))
+    return Signature(inputs, outputs), reader.text(reader.child(root, 3))
+
+
+def _declared(reader: Reader, signature: Signature) -> tuple[Query, dict[str, _Tensor]]:
+    """A request without its values."""
+    root = reader.root()
+    if (kind := reader.byte(root, 0)) != _INFER or (request := reader.child(root, 1)) is None:
+        raise InvalidInput(f"expected a GraphPipe InferRequest or MetadataRequest, got type {kind}")
+    names, outputs = (
+        [reader.text(p) for p in reader.children(request, slot, _MOST_TENSORS)] for slot in (1, 3)
+    )
+    tables = reader.children(request, 2, _MOST_TENSORS)
+    names = names if any(names) else [spec.name for spec in signature.inputs]
+    if len(set(names)) != len(tables) or len(names) != len(tables):
+        raise InvalidInput(f"expected one tensor for each of {listed(names)}, got {len(tables)}")
+    if len(set(outputs)) < len(outputs):
+        raise InvalidInput(f"expected each output to be named once, got {listed(outputs)}")
+    tensors = {}
+    for name, table in zip(names, tables, strict=True):
+        try:
+            tensors[name] = _tensor(reader, table)
+        except InvalidInput as error:
+            raise InvalidInput(f"input {name!r}: {error}") from None
+    wanted = dict.fromkeys(outputs, True) if any(outputs) else None
+    return Query({}, wanted, True, config=reader.text(reader.child(request, 0))), tensors
+
+
+def _dtype(number: int) -> np.dtype[Any]:
+    if number >= len(_TYPES) or (dtype := _TYPES[number]) is None:
+        raise InvalidInput(f"expected a type from 1 to {len(_TYPES) - 1}, got {number}")
+    return dtype
+
+
+def _tensor(reader: Reader, table: int) -> _Tensor:
+    shape = reader.longs(table, 1, 32)
+    if min(shape, default=0) < 0:
+        raise InvalidInput(f"expected a shape of lengths from 0 up, got {shape}")
+    return _Tensor(table, _dtype(reader.byte(table, 0)), shape, *reader.span(table, 2))
+
+
+def _values(reader: Reader, tensor: _Tensor) -> Array:
+    if not tensor.dtype.hasobject:
+        return binary_tensors.decode(reader.body, tensor.start, tensor.size, tensor.dtype, tensor.shape)
+    count, found = binary_tensors.value_count(tensor.shape), reader.span(tensor.table, 3, 4)[1]
+    if found != count:
+        raise InvalidInput(f"expected {count:,} strings for shape {shape_text(tensor.shape)}, got {found:,}")
+    strings = map(reader.string, reader.children(tensor.table, 3, count))
+    return np.fromiter(strings, object, count).reshape(tensor.shape)
+
+
+def _longs(values: Sequence[int]) -> Numbers:
+    return Numbers(struct.pack(f"<{len(values)}q", *values), 8)
+
+
+def _table(array: Array) -> Table:
+    values = [None, array.ravel().tolist()] if array.dtype.hasobject else [Numbers(array.tobytes())]
+    return Table([type_number(array.dtype), _longs(array.shape), *values])
+
+
+def _response(arrays: Iterable[Array]) -> tuple[bytes, list[tuple[int, int]]]:
+    return build(Table([[_table(array) for array in arrays]]))
+
+
+def _gaps(spans: Sequence[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+    return [(before[1], after[0]) for before, after in pairwise([(0, 0), *sorted(spans), (size, size)])]
