@@ -2,10 +2,55 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+
+# The options whose flag is not their Python name with dashes.
+_FLAGS = {"inputs": "--input", "metrics": "--metric", "max_bytes": "--cache-size"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option that a message names, with the value that it suggests, if any.
+
+    It is a part of an error, or an argument of a log message. Python callers read it as a keyword, and the
+    command line spells it as a flag.
+    """
+
+    name: str
+    value: object = None
+
+    def __str__(self) -> str:
+        return f"{self.name}=" if self.value is None else f"{self.name}={self.value!r}"
+
+    @property
+    def flag(self) -> str:
+        flag = _FLAGS.get(self.name, "--" + self.name.replace("_", "-"))
+        if isinstance(self.value, bool):
+            return flag if self.value else flag.replace("--", "--no-")
+        return flag if self.value is None else f"{flag} {self.value}"
 
 
 class RowcallError(Exception):
-    """The base of every error that rowcall raises on purpose."""
+    """The base of every error that rowcall raises on purpose.
+
+    Its message is its `parts`, joined: text, options, and other errors. To add context, pass the error as a
+    part, as in `BadData(f"{file}: ", error)`, which keeps its options.
+    """
+
+    def __init__(self, *parts: object) -> None:
+        self.parts = tuple(piece for part in parts for piece in _pieces(part))
+        super().__init__("".join(map(str, self.parts)))
+
+
+def _pieces(part: object) -> tuple[str | Option, ...]:
+    if isinstance(part, RowcallError):
+        return getattr(part, "parts", (str(part),))  # a user's subclass may not call `__init__`
+    return (part if isinstance(part, Option) else str(part),)
+
+
+def with_flags(message: object) -> str:
+    """An error or an option as the command line spells it. Anything else is only turned into text."""
+    return "".join(piece.flag if isinstance(piece, Option) else piece for piece in _pieces(message))
 
 
 class InvalidInput(RowcallError, ValueError):

@@ -4,7 +4,15 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from rowcall.errors import Option, RowcallError, with_flags
+
 log = logging.getLogger("rowcall")
+
+
+def _spell_flags(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(with_flags(a) if isinstance(a, Option | RowcallError) else a for a in record.args)
+    return True
 
 
 class _JsonLines(logging.Formatter):
@@ -16,6 +24,7 @@ class _JsonLines(logging.Formatter):
 def log_as_text() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("rowcall: %(message)s"))
+    handler.addFilter(_spell_flags)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
