@@ -72,9 +72,9 @@ def test_a_dictionary_counts_as_large_as_it_decodes():
 def test_types_that_have_no_text_are_refused(tmp_path):
     table = pa.table({"x": [1.0], "runs": pc.run_end_encode([1]), "span": [pa.MonthDayNano([1, 1, 1])]})
     for name in ("out.csv", "out.jsonl"):
-        with pytest.raises(InvalidInput, match=r"run_end_encoded.*--keep"):
+        with pytest.raises(InvalidInput, match=r"run_end_encoded.*keep="):
             rowcall.predict(same(float), table, to=tmp_path / name, keep="runs")
-    with pytest.raises(InvalidInput, match="--by"):
+    with pytest.raises(InvalidInput, match="by="):
         rowcall.evaluate(same(float), table.append_column("l", [[1.5]]), label="l", by="span")
 
 

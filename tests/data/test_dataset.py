@@ -107,7 +107,7 @@ def test_a_folder_is_read_in_natural_order_without_its_clutter(tmp_path, caplog)
     assert len(rows(DataSet(tmp_path))) == 3
     assert "_old.parquet" in caplog.text
     (tmp_path / "more.xlsx").write_text("data")
-    with pytest.raises(InvalidInput, match=r"more\.xlsx.*--format"):
+    with pytest.raises(InvalidInput, match=r"more\.xlsx.*format="):
         DataSet(tmp_path)
 
 

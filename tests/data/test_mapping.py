@@ -13,7 +13,7 @@ from rowcall.data.batch import Batch
 from rowcall.data.columns import to_numpy
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.to_numpy import fitted
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, with_flags
 from rowcall.tensors import Signature, TensorSpec
 
 FLOATS = pa.list_(pa.float32())
@@ -68,7 +68,7 @@ def test_only_the_columns_that_have_a_role_are_read():
 @pytest.mark.parametrize(
     ("columns", "signature", "options", "message"),
     [
-        (schema("a b c", sex=pa.string(), year=pa.int64()), THREE, {}, "--input x=a,b,c"),
+        (schema("a b c", sex=pa.string(), year=pa.int64()), THREE, {}, "inputs={'x': 'a,b,c'}"),
         (schema("a b"), THREE, {}, "2 numeric columns.*'a', 'b'"),
         (schema("a b c", v=FLOATS), THREE, {}, r"\['a', 'b', 'c'\] or \['v'\]"),
         (schema("", x=pa.list_(pa.float32(), 4)), THREE, {}, "a row has 4 values"),
@@ -76,8 +76,8 @@ def test_only_the_columns_that_have_a_role_are_read():
         (schema("a b c"), THREE, {"inputs": "a,b,d"}, "no column matches 'd'"),
         (schema("a b c"), THREE, {"inputs": {"z": "a"}}, "no input 'z', only 'x'"),
         (schema("a b c"), THREE, {"inputs": "*", "label": "c"}, "includes the label 'c'"),
-        (schema("a b c"), THREE, {"label": "y"}, "--label: no column matches 'y'"),
-        (schema("a b c"), THREE, {"by": "*"}, "--by: expected one column"),
+        (schema("a b c"), THREE, {"label": "y"}, "label=: no column matches 'y'"),
+        (schema("a b c"), THREE, {"by": "*"}, "by=: expected one column"),
         (schema("Ab aB c"), THREE, {"label": "ab"}, "'Ab', 'aB'"),
         (schema("a b", t=pa.date32()), THREE, {"inputs": "*"}, "'t' holds date32"),
         (schema("a c"), model(a=("f4", [None]), b=("f4", [None])), {}, "input b: .*no column has its name"),
@@ -96,7 +96,7 @@ def test_the_option_that_an_error_shows_works(count):
     with pytest.raises(InvalidInput) as caught:
         ColumnMap(columns, signature)
     assert len(str(caught.value)) < 600
-    (option,) = shlex.split(re.search(r"--input ('.*?')", str(caught.value))[1])
+    (option,) = shlex.split(re.search(r"--input ('.*?')", with_flags(caught.value))[1])
     assert ColumnMap(columns, signature, inputs=dict([option.split("=")])).inputs == {"x": tuple(names)}
 
 
@@ -154,7 +154,7 @@ def test_each_kind_of_bad_row_fails_alone():
     (group,) = result.groups
     assert (group.rows.tolist(), group.labels.tolist()) == ([0, 6], [0, 1])
     assert group.inputs["x"].tolist() == [[1, 2], [3, 4]]
-    assert result.errors == {
+    assert {row: str(error) for row, error in result.errors.items()} == {
         1: "f, row 2, column 'x': expected a value, got none",
         2: "f, row 3, column 'x': expected a value, got none",
         3: "f, row 4, column 'x': expected a row of shape [2], got [3]",

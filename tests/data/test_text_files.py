@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rowcall.data.columns import to_numpy
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.formats import csv as delimited
+from rowcall.data.formats import csv as csv_format
 from rowcall.data.formats import jsonl
 from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
 from rowcall.errors import InvalidInput
@@ -34,7 +34,7 @@ def read(tmp_path):
         for batch in data.batches(columns.columns):
             feed = columns.feed(batch, labels=True)
             found["errors"] += [
-                message.removeprefix(f"{tmp_path / name}, ") for message in feed.errors.values()
+                str(error).removeprefix(f"{tmp_path / name}, ") for error in feed.errors.values()
             ]
             found["kept"] += batch.columns.select(columns.kept.names).to_pylist()
             for group in feed.groups:
@@ -83,10 +83,10 @@ def test_csv_as_people_save_it(read, text):
 @pytest.mark.parametrize(
     ("text", "message", "options"),
     [
-        ("1.5,2\n-3.25,4000\n", "--header-row 0", {"header_row": 0}),
-        ("1.5,2,Good,day,all\n-3.25,4000,Bad,night,all\n", "--header-row 0", {"header_row": 0}),
-        ("2023,2024\n1.5,2\n-3.25,4000\n", "--header-row 1", {"header_row": 1}),
-        ('a\tb\tc\n1.5\t2\t"Fine\n-3.25\t4000\tthe "best"\n', "row 2.*--no-quotes", {"quotes": False}),
+        ("1.5,2\n-3.25,4000\n", "header_row=0", {"header_row": 0}),
+        ("1.5,2,Good,day,all\n-3.25,4000,Bad,night,all\n", "header_row=0", {"header_row": 0}),
+        ("2023,2024\n1.5,2\n-3.25,4000\n", "header_row=1", {"header_row": 1}),
+        ('a\tb\tc\n1.5\t2\t"Fine\n-3.25\t4000\tthe "best"\n', "row 2.*quotes=False", {"quotes": False}),
     ],
 )
 def test_an_ambiguous_layout_names_the_option_that_settles_it(read, text, message, options):
@@ -97,7 +97,7 @@ def test_an_ambiguous_layout_names_the_option_that_settles_it(read, text, messag
 
 @pytest.mark.parametrize("text", ["1,2,3\n4,5,6\n", "0,1\n1,1\n", "0,dull\n1,fine\n"])
 def test_a_first_row_of_small_numbers_is_not_taken_for_names(read, text):
-    with pytest.raises(InvalidInput, match="--header-row 0"):
+    with pytest.raises(InvalidInput, match="header_row=0"):
         read(text)
 
 
@@ -119,9 +119,9 @@ def test_a_number_that_may_be_thousands_is_not_guessed(read):
     assert "row 2, column 'a': '1.234' may be a decimal or" in read(text)["errors"][0]
     assert read(text, decimal=".")["x"] == [[1.234, 2]]
     assert read(text, decimal=",")["x"] == [[1234, 2]]
-    assert "--decimal" in read("a;b\n1,5;3,750\n2,5;950\n")["errors"][0]
+    assert "decimal=" in read("a;b\n1,5;3,750\n2,5;950\n")["errors"][0]
     assert read("a;b\n1,5;3,750\n2,5;9,125\n")["x"] == [[1.5, 3.75], [2.5, 9.125]]
-    assert "--decimal" in read('a,b\n"1,234",2\n')["errors"][0]
+    assert "decimal=" in read('a,b\n"1,234",2\n')["errors"][0]
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
@@ -180,7 +180,7 @@ def test_lists_written_as_text(read):
 def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
     read, monkeypatch, name, head, line, last
 ):
-    for module in (delimited, jsonl):
+    for module in (csv_format, jsonl):
         monkeypatch.setattr(module, "BATCH_BYTES", 1 << 15)
     monkeypatch.setattr(to_numpy, "parse_cell", None)
     monkeypatch.setattr(jsonl, "_column", None)
@@ -194,7 +194,7 @@ def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
     st.integers(3, 40),
 )
 def test_blocks_may_end_anywhere(tmp_path, monkeypatch, texts, ending, block):
-    monkeypatch.setattr(delimited, "BATCH_BYTES", block)
+    monkeypatch.setattr(csv_format, "BATCH_BYTES", block)
     expected = [[str(number), *pair] for number, pair in enumerate(texts, 2)]
     text = io.StringIO()
     csv.writer(text, lineterminator=ending, quoting=csv.QUOTE_ALL).writerows([["n", "s", "t"], *expected])
@@ -260,29 +260,29 @@ def test_a_decimal_comma_is_not_borrowed_from_another_column(read, inputs):
     late = 'tags,a,b\n"3,7",1,1\n' + "x,2,2\n" * 300 + "x,2.125,2\n"
     assert read(late, inputs=inputs)["x"][-1] == [2.125, 2]
     tabs = "tags\ta\tb\n3,7\t1.250\t2.125\nx\t3.500\t4.750\ny\t1\t2\n"
-    assert "--decimal" in read(tabs, inputs=inputs)["errors"][0]
+    assert "decimal=" in read(tabs, inputs=inputs)["errors"][0]
     assert read(tabs, inputs=inputs, decimal=".")["x"] == values
 
 
 def test_a_decimal_point_is_not_borrowed_between_semicolons(read):
     text = "Monat;Preis;Menge\n01.2024;1.250;2\n02.2024;950;4\n"
-    assert "--decimal" in read(text, inputs="Preis,Menge")["errors"][0]
+    assert "decimal=" in read(text, inputs="Preis,Menge")["errors"][0]
     assert read(text, inputs="Preis,Menge", decimal=",")["x"] == [[1250, 2], [950, 4]]
 
 
 @pytest.mark.parametrize("cell", ["NA", "", "5%", "$5", "5 kg"])
 def test_an_id_does_not_stand_in_for_a_feature_that_is_not_plain_numbers(read, cell):
-    with pytest.raises(InvalidInput, match=r"'a' may be meant too.*--input"):
+    with pytest.raises(InvalidInput, match=r"'a' may be meant too.*inputs="):
         read("id,a,b\n" + f"7,{cell},2\n" * 250 + "7,1,2\n")
 
 
 @pytest.mark.parametrize(
     ("text", "message", "options"),
     [
-        ("Report,Q1 2024,\n,,\nid,a,b\nx,1.5,2\ny,-3.25,4000\n", "--header-row 3", {"header_row": 3}),
-        ("Report,Q1\n\na,b\n1.5,2\n-3.25,4000\n", "--header-row 3", {"header_row": 3}),
-        ("1.5e0 2e0\n-3.25e0 4e3\n", "--delimiter ' '", {"delimiter": " ", "header_row": 0}),
-        ('n, a, b\n "x", 1.5, 2\n "y", -3.25, 4000\n', "a space stands.*--no-quotes", {"quotes": False}),
+        ("Report,Q1 2024,\n,,\nid,a,b\nx,1.5,2\ny,-3.25,4000\n", "header_row=3", {"header_row": 3}),
+        ("Report,Q1\n\na,b\n1.5,2\n-3.25,4000\n", "header_row=3", {"header_row": 3}),
+        ("1.5e0 2e0\n-3.25e0 4e3\n", "delimiter= ' '", {"delimiter": " ", "header_row": 0}),
+        ('n, a, b\n "x", 1.5, 2\n "y", -3.25, 4000\n', "a space stands.*quotes=False", {"quotes": False}),
     ],
 )
 def test_more_layouts_that_need_an_option(read, text, message, options):
@@ -292,20 +292,20 @@ def test_more_layouts_that_need_an_option(read, text, message, options):
 
 
 def test_one_column_with_decimal_commas(read):
-    with pytest.raises(InvalidInput, match="--delimiter ';' and --decimal"):
+    with pytest.raises(InvalidInput, match="delimiter= ';' and decimal="):
         read("a\n1,5\n3,25\n", shape=[None])
     assert read("a\n1,5\n3,25\n", shape=[None], delimiter=";", decimal=",")["x"] == [1.5, 3.25]
 
 
 @pytest.mark.parametrize("first", ["Adelie,Torg,NA,3.5", "Adelie,Torg,?,?"])
 def test_a_missing_value_is_not_a_name(read, first):
-    with pytest.raises(InvalidInput, match="--header-row 0"):
+    with pytest.raises(InvalidInput, match="header_row=0"):
         read(first + "\nAdelie,Torg,1.5,2\nGentoo,Biscoe,2.5,2\n")
 
 
 def test_rows_that_are_not_read_as_data_get_a_notice(read, caplog):
     assert read("0,1\n1.5,2\n,\n,\n-3.25,4000\n")["x"] == VALUES
-    assert "give --header-row 0" in caplog.text
+    assert "give header_row=0" in caplog.text
     assert "rows without any value, skipped: 2" in caplog.text
     caplog.clear()
     read(CLEAN)

@@ -11,7 +11,7 @@ import pytest
 from rowcall.data.batch import Batch
 from rowcall.data.dataset import DataSet
 from rowcall.data.output import writer as writer_module
-from rowcall.data.output.writer import Writer
+from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.tensors import TensorSpec
 
@@ -21,7 +21,9 @@ SCORES = [(np.arange(3), {"score": np.array([0.1, 0.2, 0.3], "f4")})]
 
 
 def write(path, batch=IDS, outputs=SCORE, answers=SCORES, errors=None, inputs=()):
-    with Writer(path, batch.columns.schema, outputs, inputs=inputs, errors=errors is not None) as writer:
+    with OutputWriter(
+        path, batch.columns.schema, outputs, inputs=inputs, errors=errors is not None
+    ) as writer:
         writer.write(batch, answers, errors)
 
 
@@ -105,7 +107,7 @@ def test_json_lines_spell_every_type(tmp_path):
 def test_rows_are_written_as_they_come_and_appear_at_the_end(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(writer_module, "_GATHER_BYTES", 1)
     path = tmp_path / f"out.{suffix}"
-    with Writer(path.as_uri(), IDS.columns.schema, SCORE, inputs=[]) as writer:
+    with OutputWriter(path.as_uri(), IDS.columns.schema, SCORE, inputs=[]) as writer:
         held = []
         for _ in range(200):
             writer.write(IDS, [(np.array([2, 1, 0]), SCORES[0][1])])
@@ -134,7 +136,7 @@ def test_extension_types_as_text(tmp_path, suffix):
 def test_a_failed_job_leaves_the_old_output_and_nothing_else(tmp_path):
     path = tmp_path / "out.parquet"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), Writer(path, IDS.columns.schema, SCORE, inputs=[]) as writer:
+    with pytest.raises(KeyboardInterrupt), OutputWriter(path, IDS.columns.schema, SCORE, inputs=[]) as writer:
         writer.write(IDS, SCORES)
         raise KeyboardInterrupt
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
@@ -152,13 +154,15 @@ def test_an_input_is_never_replaced_under_any_name(tmp_path):
 
 def test_no_rows_still_give_the_columns(tmp_path):
     for name in ("out.parquet", "out.csv"):
-        with Writer(tmp_path / name, IDS.columns.schema, SCORE, inputs=[]):
+        with OutputWriter(tmp_path / name, IDS.columns.schema, SCORE, inputs=[]):
             pass
         assert DataSet(tmp_path / name).schema.names == ["id", "score"]
 
 
 def test_a_first_batch_of_bad_rows_does_not_decide_an_output_of_unknown_rank(tmp_path):
-    with Writer(tmp_path / "out.parquet", pa.schema([]), [TensorSpec("y", "i8", None)], inputs=[]) as writer:
+    with OutputWriter(
+        tmp_path / "out.parquet", pa.schema([]), [TensorSpec("y", "i8", None)], inputs=[]
+    ) as writer:
         writer.write(IDS, [])
         writer.write(IDS, [(np.arange(3), {"y": np.ones((3, 1), int)})])
     assert [row["y"] for row in load(tmp_path / "out.parquet")] == [None] * 3 + [[1]] * 3
@@ -168,7 +172,7 @@ def test_files_of_differing_types_pass_through_as_one(tmp_path):
     for i, values in enumerate([[None], [1], [2.5]]):
         pq.write_table(pa.table({"v": values}), tmp_path / f"{i}.parquet")
     data = DataSet(tmp_path)
-    with Writer(tmp_path / "out.arrow", data.schema, SCORE, inputs=data.files) as writer:
+    with OutputWriter(tmp_path / "out.arrow", data.schema, SCORE, inputs=data.files) as writer:
         for batch in data.batches():
             writer.write(batch, [])
     assert [row["v"] for row in load(tmp_path / "out.arrow")] == [None, 1, 2.5]

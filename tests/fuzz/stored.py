@@ -17,7 +17,7 @@ from rowcall.cache.environment import Damaged
 from rowcall.cache.generation import Generation, is_intact, new_name, seal
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.formats.csv_sniff import Dialect, find_layout
+from rowcall.data.formats.csv_sniff import CsvDialect, find_layout
 from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
 from rowcall.tensors import take_rows
 from tests.fuzz.messages import contents
@@ -104,7 +104,7 @@ def csv_file(data):
 
 def csv_layout(data):
     """The sniffing alone, which runs many times as often as whole files can."""
-    for dialect in (Dialect(), Dialect(header_row=len(data) % 4, quotes=False)):
+    for dialect in (CsvDialect(), CsvDialect(header_row=len(data) % 4, quotes=False)):
         with suppress(InvalidInput):
             layout = find_layout(data.decode(errors="ignore"), dialect, "rows.csv")
             assert len(layout.schema) <= layout.width

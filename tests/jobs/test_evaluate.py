@@ -113,7 +113,7 @@ def test_many_data_sets_take_few_threads(tmp_path):
 def test_a_label_outside_the_classes_names_its_place_and_the_fix(digits, frame, tmp_path):
     frame.assign(label=frame["label"] + 1).to_csv(tmp_path / "in.csv", index=False)
     row = digits.labels.tolist().index(9) + 2
-    with pytest.raises(BadData, match=rf"in.csv, row {row}, column 'label': .*--classes 1..10"):
+    with pytest.raises(BadData, match=rf"in.csv, row {row}, column 'label': .*classes='1..10'"):
         rowcall.evaluate(digits.path, [tmp_path / "in.csv", digits.csv], label="label")
     assert not readers()
     report = rowcall.evaluate(digits.path, tmp_path / "in.csv", label="label", classes="1..10")
@@ -139,10 +139,10 @@ def test_calls_that_cannot_work(digits, frame, tmp_path):
         (tmp_path / "header.csv", {}, "no rows to judge"),
         (frame[:0], {}, "no rows to judge"),
         ([frame, frame[:0]], {"uneven": "reset"}, "none in 'data set 2'"),
-        (frame, {"uneven": "longest"}, "--uneven"),
+        (frame, {"uneven": "longest"}, "uneven="),
         ([digits.csv, digits.csv], {}, "each data set once"),
-        (frame, {"report": tmp_path / "data.csv"}, "--report"),
-        (frame, {"report": tmp_path / "missing" / "page.html"}, "--report"),
+        (frame, {"report": tmp_path / "data.csv"}, "report="),
+        (frame, {"report": tmp_path / "missing" / "page.html"}, "report="),
     ]:
         with pytest.raises(rowcall.InvalidInput, match=message):
             rowcall.evaluate(digits.path, data, label="label", **options)

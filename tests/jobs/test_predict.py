@@ -69,10 +69,10 @@ def test_top_k_names_the_best_classes(digits, predicted):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"top_k": 0}, "--top-k: expected a whole number"),
+        ({"top_k": 0}, "top_k=: expected a whole number"),
         ({"top_k": 1, "output": "output_label"}, "a score for each class"),
         ({"top_k": 1, "classes": "a,b"}, "scores 10 classes, but 2 are named"),
-        ({"output": "output_label"}, "--outputs"),
+        ({"output": "output_label"}, "outputs="),
         ({"on_error": "skip"}, "--on-error"),
     ],
 )

@@ -104,7 +104,7 @@ def test_without_labels_rows_are_scores_only_if_something_says_so():
 
 @pytest.mark.parametrize("other", [{"a": P, "c": -P}, {"a": P}])
 def test_an_output_without_a_partner_is_not_dropped(other):
-    with pytest.raises(InvalidInput, match=r"--output and --output-b.*--outputs"):
+    with pytest.raises(InvalidInput, match=r"output= and output_b=.*outputs="):
         compare({"a": P, "b": P}, other)
 
 
@@ -123,7 +123,7 @@ def test_several_outputs_are_all_compared():
 
 def test_choosing_a_pair_of_outputs():
     a, b = {"x": P, "y": -P}, {"u": -P, "v": P}
-    with pytest.raises(InvalidInput, match="--output-b"):
+    with pytest.raises(InvalidInput, match="output_b="):
         compare(a, b)
     assert compare(a, b, options=Options(output="x"), output_b="v").agreement == 1
 
@@ -134,7 +134,7 @@ def test_a_row_that_is_bad_for_one_model_counts_for_neither():
 
 
 def test_wrong_calls():
-    with pytest.raises(InvalidInput, match="--label"):
+    with pytest.raises(InvalidInput, match="label="):
         compare(P, P, options=Options(metrics=["accuracy"]))
     with pytest.raises(InvalidInput, match="no rows"):
         compare(P[:0], P[:0])

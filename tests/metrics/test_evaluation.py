@@ -60,9 +60,9 @@ def test_labels_match_classes_across_types(labels, classes):
 @pytest.mark.parametrize(
     ("labels", "classes", "position", "words"),
     [
-        (Y + 1, None, 2, "got 3; if the labels count from 1, pass --classes 1..3"),
-        (Y, ["a", "b", "c"], 0, "pass --classes 0..2"),
-        (text("0", "cat", "1", "1"), None, 1, "got 'cat'; --classes"),
+        (Y + 1, None, 2, "got 3; if the labels count from 1, pass classes='1..3'"),
+        (Y, ["a", "b", "c"], 0, "pass classes='0..2'"),
+        (text("0", "cat", "1", "1"), None, 1, "got 'cat'; classes="),
         ([0, 1, 1, -1], None, 3, "got -1"),
         ([0, 1.5, 1, 1], None, 1, "got 1.5"),
         ([0, 1, np.nan, 1], None, 2, "got no label"),
@@ -151,25 +151,25 @@ def test_a_group_is_judged_with_the_classes_of_the_whole_run():
     ("outputs", "labels", "options", "words"),
     [
         (P[:0], Y[:0], {}, "no rows"),
-        ({"a": P, "b": P}, Y, {}, "--output NAME"),
-        (P, Y, {"output": "z"}, "--output: expected one of 'y', got 'z'"),
+        ({"a": P, "b": P}, Y, {}, "output='NAME'"),
+        (P, Y, {"output": "z"}, "output=: expected one of 'y', got 'z'"),
         (P, Y, {"metrics": ["acuracy"]}, "one of accuracy.*got 'acuracy'"),
         (P, Y, {"metrics": ["top0"]}, "from 1 up"),
         (P, Y, {"metrics": ["mae"]}, "3 values a row, but the label has 1"),
         (P, Y, {"metrics": [3]}, "expected a metric's name"),
         (P, Y, {"classes": "a,b"}, "scores 3 classes, but 2 are named"),
         (P, Y, {"classes": "a,b,a"}, "each class once"),
-        (P, Y, {"positive": 5}, "--positive: expected one of 0, 1, 2, got 5"),
-        (Y, Y, {"positive": 5}, "--positive: expected one of 0, 1, 2, got 5"),
+        (P, Y, {"positive": 5}, "positive=: expected one of 0, 1, 2, got 5"),
+        (Y, Y, {"positive": 5}, "positive=: expected one of 0, 1, 2, got 5"),
         (P, Y, {"threshold": 0.5}, "two classes"),
         (SIGMOID, Y, {"threshold": 2}, "from 0 to 1"),
-        (P, Y, {"scores": "odds"}, "--scores: expected one of"),
+        (P, Y, {"scores": "odds"}, "scores=: expected one of"),
         (P * 2, Y, {"scores": "probabilities"}, "expected probabilities from 0 to 1"),
         (P, np.eye(4), {}, "3 for one-hot"),
         (Y, Y, {"metrics": ["log_loss"]}, "needs scores"),
-        ({"l": text(*"abca"), "p": P}, text(*"abca"), {"metrics": ["log_loss"]}, "--classes"),
+        ({"l": text(*"abca"), "p": P}, text(*"abca"), {"metrics": ["log_loss"]}, "classes="),
         ({"l": Y + 5, "p": P}, Y, {}, "output 'l': expected one of 0, 1, 2, got 5"),
-        (SIGMOID, text(*"abab"), {}, "--classes NEGATIVE,POSITIVE"),
+        (SIGMOID, text(*"abab"), {}, "classes='NEGATIVE,POSITIVE'"),
         (SIGMOID, [1, 2, np.inf, 3], {}, "finite number"),
         (np.ones((4, 3, 3)), Y, {"metrics": ["accuracy"]}, "one score for each class"),
     ],
@@ -207,7 +207,7 @@ def test_a_free_shape_is_learnt_from_the_rows_and_then_held():
 
 def test_groups_are_bounded(monkeypatch):
     monkeypatch.setattr(evaluation, "MOST_GROUPS", 3)
-    with pytest.raises(InvalidInput, match="--by: expected a column of at most 3"):
+    with pytest.raises(InvalidInput, match="by=: expected a column of at most 3"):
         evaluate(P, Y, groups=np.arange(4))
 
 

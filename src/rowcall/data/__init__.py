@@ -1,7 +1,7 @@
 """Files to tensors and back.
 
-A job opens a `dataset.DataSet`, turns each of its batches into tensors with a `mapping.ColumnMap`, and
-hands the answers to a `writer.Writer`. `feeding.joint` mixes data sets, or any other iterables.
+A job opens a `dataset.DataSet`, turns each batch into tensors with a `columns.mapping.ColumnMap`, and
+gives the outputs to an `output.writer.OutputWriter`. `formats` lists the file formats.
 
 Nothing is imported here, so that `rowcall.joint` does not pay for pyarrow.
 """

@@ -1,4 +1,4 @@
-"""A run of rows that knows where it came from."""
+"""Consecutive rows, with their file and row numbers for messages."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from rowcall.data.columns.arrow_types import is_bytes, is_text, without_views
 from rowcall.tensors import Array
 
 BATCH_BYTES = 4 << 20
-# Narrow rows may have wide answers, which the size of the input says nothing about.
+# Rows are limited too, because a small input may have a large output.
 MAX_ROWS = 32_768
 
 
@@ -65,7 +65,7 @@ class Batch:
 
 
 def _decoded_bytes(columns: pa.RecordBatch) -> int:
-    """A small dictionary may stand for more than the 2 GiB that one array of strings can hold."""
+    """The size with dictionaries decoded, which may exceed the 2 GiB that one string array can hold."""
     size: int = columns.nbytes
     for place, kind in enumerate(columns.schema.types):
         if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):

@@ -1,7 +1,6 @@
 """Paths, folders, globs and URIs, resolved to the files that they name."""
 
 import logging
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,21 +12,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import fs
 
-from rowcall.errors import BadData, InvalidInput
+from rowcall.data.formats import FORMATS, Format, format_of
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
 
-FORMATS = {
-    "parquet": (".parquet", ".pq"),
-    "csv": (".csv", ".tsv", ".tab", ".txt"),
-    "jsonl": (".jsonl", ".ndjson", ".json"),
-    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
-    "npy": (".npy",),
-    "npz": (".npz",),
-}
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_CLUTTER = re.compile(r"[._]|~\$|(thumbs\.db|desktop\.ini|(readme|licen[sc]e)(\.(md|txt|rst))?)$", re.I)
+_NOT_DATA = re.compile(r"[._]|~\$|(thumbs\.db|desktop\.ini|(readme|licen[sc]e)(\.(md|txt|rst))?)$", re.I)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -38,7 +29,7 @@ class File:
     #: As the user would write it, for messages.
     name: str
     size: int
-    format: str
+    format: Format
     #: The `key=value` folders above it, which hold columns that the file itself leaves out.
     partition: dict[str, str | None]
 
@@ -47,31 +38,21 @@ class File:
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
         """The decompressed bytes, `size` at a time, each with the fraction of the file read so far."""
-        with self.open() as raw, pa.input_stream(raw, compression=kind_of(self.path)[1]) as stream:
+        with self.open() as raw, pa.input_stream(raw, compression=format_of(self.path)[1]) as stream:
             while chunk := stream.read(size):
                 yield chunk, min(raw.tell() / self.size, 1.0)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Whatever goes wrong in reading this file is `BadData` that names it."""
+    def naming_errors(self) -> Iterator[None]:
+        """Turn any error in reading this file into `BadData` that names the file."""
         try:
             yield
         except InvalidInput as error:
-            raise BadData(str(error)) from None
+            raise BadData(error) from None
         except (pa.ArrowException, OSError, ValueError) as error:
-            if isinstance(error, UnicodeError) or (
-                self.format in ("csv", "jsonl") and "invalid UTF8" in str(error)
-            ):
+            if isinstance(error, UnicodeError) or (self.format.is_text and "invalid UTF8" in str(error)):
                 raise BadData(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
-            raise BadData(f"{self.name} cannot be read as {self.format}: {error}") from None
-
-
-def kind_of(path: str) -> tuple[str | None, str | None]:
-    """The format and the compression that a file's name declares."""
-    stem, suffix = os.path.splitext(path.lower())
-    if codec := _CODECS.get(suffix):
-        suffix = os.path.splitext(stem)[1]
-    return next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None), codec
+            raise BadData(f"{self.name} cannot be read as {self.format.name}: {error}") from None
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
@@ -85,7 +66,7 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
     return filesystem, path.rstrip("/") or "/"
 
 
-def find_files(location: str, format: str | None) -> list[File]:
+def find_files(location: str, format: Format | None) -> list[File]:
     """The data files at `location`, in the order of their names, with `part-2` before `part-10`."""
     filesystem, path = locate(location)
     try:
@@ -106,7 +87,7 @@ def find_files(location: str, format: str | None) -> list[File]:
         raise InvalidInput(f"{location}: {error}") from None
     shown = location.rstrip("/").split("/")[: -len(pattern) or None]
     files = []
-    for path in sorted(found, key=_natural):
+    for path in sorted(found, key=_natural_order):
         below = path[len(root) :].strip("/").split("/")
         files.append(_file(filesystem, found[path], "/".join(shown + below), format, below[:-1]))
     if not files:
@@ -127,26 +108,28 @@ def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -
         name = child.base_name
         if not fnmatchcase(name, segment):
             continue
-        if not _CLUTTER.match(name) or segment[0] == name[0]:
+        if not _NOT_DATA.match(name) or segment[0] == name[0]:
             yield from _matches(filesystem, child, pattern if segment == "**" else rest)
-        elif name[0] == "_" and (child.type == fs.FileType.Directory or kind_of(name)[0]):
+        elif name[0] == "_" and (child.type == fs.FileType.Directory or format_of(name)[0]):
             log.warning("skipped %s, because its name starts with '_'; name it to read it", child.path)
 
 
 def _file(
-    filesystem: fs.FileSystem, info: fs.FileInfo, name: str, format: str | None, folders: list[str]
+    filesystem: fs.FileSystem, info: fs.FileInfo, name: str, format: Format | None, folders: list[str]
 ) -> File:
     if info.type != fs.FileType.File:
         raise InvalidInput(f"{name}: expected a file, got a broken link, a pipe or a device")
-    if not (format := format or kind_of(info.path)[0]):
+    if not (format := format or format_of(info.path)[0]):
+        suffixes = listed(known.suffixes[0] for known in FORMATS.values())
         raise InvalidInput(
-            f"{name}: expected a name that ends in one of {listed(s[0] for s in FORMATS.values())}. "
-            "Say what it holds with --format, or leave it out with a glob such as 'FOLDER/*.csv'"
+            f"{name}: expected a name that ends in one of {suffixes}. Say what it holds with ",
+            Option("format"),
+            ", or leave it out with a glob such as 'FOLDER/*.csv'",
         )
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
     partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
     return File(filesystem, info.path, name, info.size, format, partition)
 
 
-def _natural(path: str) -> tuple[list[str | int], str]:
+def _natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"([0-9]+)", path))], path

@@ -1,9 +1,9 @@
-"""Joint feeding: several sources of uneven length, taken in turn."""
+"""`rowcall.joint`: several sources of different lengths, read in turn."""
 
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Literal, TypeVar, get_args, overload
 
-from rowcall.data.readahead import End, ReadAhead, in_order
+from rowcall.data.readahead import End, ReadAhead, read_in_order
 from rowcall.errors import InvalidInput
 from rowcall.tensors import listed
 
@@ -18,7 +18,7 @@ class Joint(Generic[T]):
         self._sources = list(sources)
         self._uneven = uneven
         self._prefetch = prefetch
-        self._spent: set[int] = set()
+        self._consumed: set[int] = set()
         if uneven not in get_args(Uneven):
             raise InvalidInput(f"uneven: expected one of {listed(get_args(Uneven))}, got {uneven!r}")
         if not isinstance(prefetch, int) or prefetch < 1:
@@ -33,7 +33,7 @@ class Joint(Generic[T]):
         """One source's own items, once and read ahead, whatever `uneven` is."""
         if not 0 <= index < len(self._sources):
             raise InvalidInput(f"expected the index of one of the {len(self._sources)} sources, got {index}")
-        return in_order([self._claim(index)], threads=1, depth=self._prefetch)
+        return read_in_order([self._claim(index)], threads=1, depth=self._prefetch)
 
     def __iter__(self) -> Generator[T, None, None]:
         sources = [self._claim(index) for index in range(len(self._sources))]
@@ -43,16 +43,16 @@ class Joint(Generic[T]):
         try:
             while True:
                 # A round is taken whole before any of it is given out, so the counts cannot depend on
-                # the order of the sources. An exception stands in the round as an item does.
+                # the order of the sources. An exception counts as an item.
                 items = [reader.take() for reader in readers]
-                dry = [i for i, item in enumerate(items) if isinstance(item, End) and not item.error]
-                if dry and first and self._uneven == "reset":
-                    raise _empty(dry[0])
-                ended.update(dry)
-                if len(ended) == len(readers) or (dry and self._uneven == "stop_everyone"):
+                exhausted = [i for i, item in enumerate(items) if isinstance(item, End) and not item.error]
+                if exhausted and first and self._uneven == "reset":
+                    raise _empty(exhausted[0])
+                ended.update(exhausted)
+                if len(ended) == len(readers) or (exhausted and self._uneven == "stop_everyone"):
                     return
                 for index, item in enumerate(items):
-                    if index in dry and self._uneven == "reset":
+                    if index in exhausted and self._uneven == "reset":
                         ReadAhead.stop([readers[index]])
                         readers[index] = ReadAhead(sources[index], self._prefetch)
                         item = readers[index].take()
@@ -71,9 +71,9 @@ class Joint(Generic[T]):
     def _claim(self, index: int) -> Iterable[T]:
         source = self._sources[index]
         if isinstance(source, Iterator):
-            if index in self._spent:
+            if index in self._consumed:
                 raise _one_shot(index, "it has been read already")
-            self._spent.add(index)
+            self._consumed.add(index)
         return source
 
 

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 # A source that is stuck inside one item cannot be interrupted. Its thread is abandoned after this long.
-_PATIENCE = 1.0
+_JOIN_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
 class End:
-    """What follows a source's last item, with the exception that ended it, if one did."""
+    """Marks the end of a source, with the exception that it raised, if any."""
 
     error: BaseException | None = None
 
@@ -69,10 +69,10 @@ class ReadAhead(Generic[T]):
         for reader in readers:
             # The garbage collector may close an abandoned consumer on any thread, a reader's included.
             if reader._thread is not threading.current_thread():
-                reader._thread.join(_PATIENCE)
+                reader._thread.join(_JOIN_TIMEOUT)
 
 
-def in_order(sources: Iterable[Iterable[T]], *, threads: int, depth: int) -> Generator[T, None, None]:
+def read_in_order(sources: Iterable[Iterable[T]], *, threads: int, depth: int) -> Generator[T, None, None]:
     """The items of one source after another, with `threads` of the sources being read at a time."""
     waiting = iter(sources)
     window: deque[ReadAhead[T]] = deque()

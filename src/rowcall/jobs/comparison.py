@@ -12,7 +12,7 @@ from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.jobs.judging import Settings, judge_both, label_type, sorted_out
 from rowcall.jobs.scorer import Scored, Scorer, limited
 from rowcall.metrics import Comparison, ComparisonReport, Metric
@@ -113,7 +113,7 @@ def _about(model: str) -> Iterator[None]:
     try:
         yield
     except RowcallError as error:
-        raise type(error)(f"model {model}: {error}") from error.__cause__
+        raise type(error)(f"model {model}: ", error) from error.__cause__
 
 
 def _own_inputs(inputs: Inputs, own: Signature, other: Signature) -> Inputs:
@@ -123,7 +123,7 @@ def _own_inputs(inputs: Inputs, own: Signature, other: Signature) -> Inputs:
     ours, theirs = ([spec.name for spec in signature.inputs] for signature in (own, other))
     if unknown := [name for name in inputs if name not in ours + theirs]:
         known = listed(dict.fromkeys(ours + theirs))
-        raise InvalidInput(f"--input: neither model has the input {listed(unknown)}, only {known}")
+        raise InvalidInput(Option("inputs"), f": neither model has the input {listed(unknown)}, only {known}")
     if len(ours) == len(theirs) == len(inputs) == 1:
         return {ours[0]: next(iter(inputs.values()))}
     return {name: selector for name, selector in inputs.items() if name in ours}

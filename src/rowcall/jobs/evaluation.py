@@ -10,9 +10,9 @@ from typing import Unpack
 import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
-from rowcall.data.columns.names import Names, Selector, some
+from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import BadData, InvalidInput, RowcallError
+from rowcall.errors import BadData, InvalidInput, Option, RowcallError
 from rowcall.jobs.interleave import mixed, open_datasets
 from rowcall.jobs.judging import Settings, judge, label_type, sorted_out
 from rowcall.jobs.scorer import Scorer
@@ -79,18 +79,18 @@ def column_maps(
 ) -> dict[str, ColumnMap]:
     """Later data sets take the first one's columns by name, unless they have none of them."""
     if label is None or (isinstance(label, Sized) and not len(label)):
-        raise InvalidInput(f"--label: expected the column with the right answers, got {label!r}")
+        raise InvalidInput(Option("label"), f": expected the column with the right answers, got {label!r}")
     maps: dict[str, ColumnMap] = {}
     for dataset, schema in schemas.items():
         first = next(iter(maps.values()), None)
-        names = Names(schema.names)
+        names = ColumnNames(schema.names)
         wanted = [name for columns in first.inputs.values() for name in columns] if first else []
         missing = [name for name in wanted if not names.find(name)]
         follows = first if len(missing) < len(wanted) else None
         if follows and missing:
             raise BadData(
-                f"{dataset} lacks {some(missing)}, which {next(iter(maps))} has; "
-                f"its columns are {some(schema.names)}"
+                f"{dataset} lacks {name_list(missing)}, which {next(iter(maps))} has; "
+                f"its columns are {name_list(schema.names)}"
             )
         prefix = f"{dataset}: " * (len(schemas) > 1)
         labels = follows.label if follows and all(map(names.find, follows.label)) else label
@@ -105,7 +105,7 @@ def column_maps(
                 label_type=label_type(schema, labels, scorer.signature.outputs, scorer.classes, options),
             )
         except InvalidInput as error:
-            raise type(error)(f"{prefix}{error}") from None
+            raise type(error)(prefix, error) from None
         if not follows:
             log.info("%s%s", prefix, maps[dataset])
     return maps
@@ -117,7 +117,9 @@ def page_path(report: str | os.PathLike[str] | None) -> Path | None:
         return None
     path = Path(report).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir():
-        raise InvalidInput(f"--report: expected an .html file in a folder that exists, got {report}")
+        raise InvalidInput(
+            Option("report"), f": expected an .html file in a folder that exists, got {report}"
+        )
     return path
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import get_args
 
 from rowcall.data.batch import Batch
-from rowcall.data.dataset import Batches, DataSet, Reading
+from rowcall.data.dataset import Batches, DataSet, ReadOptions
 from rowcall.data.joint import Uneven, joint
-from rowcall.errors import BadData, InvalidInput
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
@@ -20,7 +20,7 @@ log = logging.getLogger("rowcall")
 _AT_ONCE = 4
 
 
-def open_datasets(data: object, reading: Reading) -> list[DataSet]:
+def open_datasets(data: object, reading: ReadOptions) -> list[DataSet]:
     """One data set, or one for each item of a list."""
     if not isinstance(data, list | tuple) or not data:
         return [DataSet(data, **reading)]
@@ -40,14 +40,16 @@ def mixed(
 ) -> Generator[Batch, None, None]:
     """Batches that name their data set, and whose `done` is of the whole. `columns` is by data set."""
     if uneven not in get_args(Uneven):
-        raise InvalidInput(f"--uneven: expected one of {listed(get_args(Uneven))}, got {uneven!r}")
+        raise InvalidInput(Option("uneven"), f": expected one of {listed(get_args(Uneven))}, got {uneven!r}")
     sources: dict[str, Iterable[Batch]] = {d.name: d.batches(columns[d.name]) for d in datasets}
     weights = {d.name: sum(file.size for file in d.files) or 1 for d in datasets}
     if uneven in ("stop_everyone", "reset") and len(datasets) > 1:
         # `joint` balances batches, whose sizes differ. Balancing rows takes their counts first.
         counts = {d.name: sum(map(len, d.batches(columns[d.name][-1:]))) for d in datasets}
         if empty := [name for name, count in counts.items() if not count]:
-            raise BadData(f"--uneven {uneven}: expected rows in every data set, got none in {listed(empty)}")
+            raise BadData(
+                Option("uneven", uneven), f": expected rows in every data set, got none in {listed(empty)}"
+            )
         rows = (max if uneven == "reset" else min)(counts.values())
         log.info("each data set gives %s rows", f"{rows:,}")
         sources = {d.name: _exactly(rows, d.batches(columns[d.name])) for d in datasets}

@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import is_text
-from rowcall.data.columns.names import Names, Selector, some
-from rowcall.data.dataset import Reading
-from rowcall.data.formats.parse_numbers import holds
-from rowcall.errors import BadData
+from rowcall.data.columns.names import ColumnNames, Selector, name_list
+from rowcall.data.dataset import ReadOptions
+from rowcall.data.formats.parse_numbers import content_of
+from rowcall.errors import BadData, Option
 from rowcall.jobs.scorer import Scored
 from rowcall.metrics import BadRow, Comparison, Evaluation, Metric, Options
 from rowcall.metrics.options import RowLoss
@@ -22,7 +22,7 @@ from rowcall.metrics.task.labels import canonical
 from rowcall.tensors import Array, TensorSpec, take_rows
 
 
-class Settings(Reading, total=False):
+class Settings(ReadOptions, total=False):
     """The keywords that every job which judges a model has. `Options` holds their defaults."""
 
     output: str | None
@@ -35,7 +35,7 @@ class Settings(Reading, total=False):
 
 def sorted_out(
     metrics: Sequence[str | Metric | RowLoss] | None, settings: Settings
-) -> tuple[Options, Reading]:
+) -> tuple[Options, ReadOptions]:
     """How to judge, and how to read. An unknown keyword is left for the reader to refuse."""
     reading: Any = dict(settings)
     judging = {field.name: reading.pop(field.name) for field in fields(Options) if field.name in reading}
@@ -50,11 +50,11 @@ def label_type(
     options: Options,
 ) -> DTypeLike | None:
     """A text file has no types, so a label that looks like a number is read as what the classes are."""
-    columns = () if label is None else Names(schema.names).select(label, "--label")
+    columns = () if label is None else ColumnNames(schema.names).select(label, Option("label"))
     if len(columns) != 1 or options.task == "regression":
         return None
     field = schema.field(columns[0])
-    if not is_text(field.type) or holds(field) != "numbers":
+    if not is_text(field.type) or content_of(field) != "numbers":
         return None
     names = [] if classes is None else list(classes)
     if options.class_names is not None:
@@ -114,5 +114,7 @@ def _placed(batch: Batch, rows: Array, label: Sequence[str]) -> Iterator[None]:
     except BadRow as error:
         where = batch.where(rows[error.position])
         if error.in_label:
-            raise BadData(f"{where}, column {some(label)}: {error}") from None
-        raise BadData(f"{where}: {error}. To go on past bad rows, give --on-error keep") from None
+            raise BadData(f"{where}, column {name_list(label)}: ", error) from None
+        raise BadData(
+            f"{where}: ", error, ". To go on past bad rows, give ", Option("on_error", "keep")
+        ) from None

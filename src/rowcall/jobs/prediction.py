@@ -11,12 +11,12 @@ import pyarrow as pa
 from rowcall.data.batch import Batch
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
-from rowcall.data.dataset import DataSet, Reading
+from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.files import File
-from rowcall.data.output.results import Answers
-from rowcall.data.output.writer import Writer
+from rowcall.data.output.results import OutputGroups
+from rowcall.data.output.writer import OutputWriter
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import BadData, InvalidInput
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.jobs.scorer import Scored, Scorer
 from rowcall.jobs.top_k import TopK
 from rowcall.metrics import Options
@@ -47,7 +47,7 @@ def predict(
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
     progress: Callable[[int, float], object] | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[ReadOptions],
 ) -> Written:
     """Write the model's outputs for each row of `data` to the file `to`, which appears only when complete.
 
@@ -80,7 +80,15 @@ class Plan:
         classes: Sequence[object] | str | None,
     ) -> None:
         if top_k is None and (output is not None or classes is not None):
-            raise InvalidInput("--output and --classes go with --top-k; to choose outputs, give --outputs")
+            raise InvalidInput(
+                Option("output"),
+                " and ",
+                Option("classes"),
+                " go with ",
+                Option("top_k"),
+                "; to choose outputs, give ",
+                Option("outputs"),
+            )
         self.columns = ColumnMap(schema, scorer.signature, inputs=inputs, label=label, keep=keep)
         self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
         self._top, self._keeps = None, scorer.keeps
@@ -91,7 +99,7 @@ class Plan:
             self.outputs = self._top.outputs
         log.info("%s", self.columns)
 
-    def answers(self, scored: Scored) -> Answers:
+    def answers(self, scored: Scored) -> OutputGroups:
         """What to write. A row whose scores cannot be ranked joins `scored.errors`, or stops the job."""
         if self._top is None:
             return [(answer.rows, answer.outputs) for answer in scored.answers]
@@ -101,7 +109,9 @@ class Plan:
             for row in rows[bad].tolist():
                 scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
                 if not self._keeps:
-                    raise BadData(f"{scored.errors[row]}. To go on past bad rows, give --on-error keep")
+                    raise BadData(
+                        f"{scored.errors[row]}. To go on past bad rows, give ", Option("on_error", "keep")
+                    )
             if not bad.all():
                 answers.append(
                     (rows[~bad], self._top.apply(take_rows(outputs, ~bad) if bad.any() else outputs))
@@ -118,7 +128,7 @@ class Plan:
     ) -> Written:
         rows = bad_rows = 0
         with (
-            Writer(to, self.columns.kept, self.outputs, inputs=inputs, errors=scorer.keeps) as writer,
+            OutputWriter(to, self.columns.kept, self.outputs, inputs=inputs, errors=scorer.keeps) as writer,
             closing(scorer.score(batches, self.columns.feed)) as results,
         ):
             for scored in results:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError
-from rowcall.metrics.task.labels import Classes, abridged, unboxed
-from rowcall.metrics.task.sanity_checks import contradicted
+from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.metrics.task.labels import Classes, to_python, value_list
+from rowcall.metrics.task.sanity_checks import count_contradictions
 from rowcall.metrics.task.task import width_of
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -32,20 +32,23 @@ class TopK:
         if given and own is not None:
             Classes(given).check_order(Classes(own))
         if not isinstance(k, int | np.integer) or k < 1:
-            raise InvalidInput(f"--top-k: expected a whole number from 1 up, got {k!r}")
+            raise InvalidInput(Option("top_k"), f": expected a whole number from 1 up, got {k!r}")
         found = [spec for spec in specs if output in (None, spec.name) and _may_score(spec)]
         if len(found) != 1:
-            raise InvalidInput(
-                f"--top-k: expected one output with a score for each class, got {'; '.join(map(str, specs))}"
-                + ". Choose one with --output NAME" * bool(found or output)
-            )
+            got = f": expected one output with a score for each class, got {'; '.join(map(str, specs))}"
+            hint = ". Choose one with ", Option("output", "NAME")
+            raise InvalidInput(Option("top_k"), got, *(hint if found or output else ()))
         self._k, self._scores = k, found[0]
-        self._classes = None if classes is None else np.array([unboxed(name) for name in classes])
+        self._classes = None if classes is None else np.array([to_python(name) for name in classes])
         width = width_of(self._scores) or (0 if classes is None else len(classes))
         if classes is not None and width != len(classes):
             raise InvalidInput(
-                f"--top-k: the output {self._scores} scores {width} classes, but {len(classes)} are named "
-                f"({abridged(list(classes))}); see --classes and --output"
+                Option("top_k"),
+                f": the output {self._scores} scores {width} classes, but {len(classes)} are named "
+                f"({value_list(list(classes))}); see ",
+                Option("classes"),
+                " and ",
+                Option("output"),
             )
         shape = (None, min(k, width) or None)
         others = [spec for spec in specs if spec is not self._scores]
@@ -88,11 +91,12 @@ class TopK:
         if len(classes) != scores.shape[1]:
             return
         self._rows += len(scores)
-        self._contradicted += contradicted(outputs[self._answer], scores, classes)
+        self._contradicted += count_contradictions(outputs[self._answer], scores, classes)
         if 2 * self._contradicted > self._rows:
             log.warning(
-                "--top-k: the scores in %r contradict the model's own %r in %d of the first %d rows, "
+                "%s: the scores in %r contradict the model's own %r in %d of the first %d rows, "
                 "so do not trust the top classes",
+                Option("top_k"),
                 self._scores.name,
                 self._answer,
                 self._contradicted,

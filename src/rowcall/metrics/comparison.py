@@ -7,17 +7,17 @@ from itertools import product
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.accumulators.differences import Differences
 from rowcall.metrics.accumulators.sums import ExactSum, row_sums, square_terms
-from rowcall.metrics.accumulators.tallies import Extremes
+from rowcall.metrics.accumulators.tallies import WorstRows
 from rowcall.metrics.evaluation import Evaluation, no_rows, row_numbers
 from rowcall.metrics.options import Options
 from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest
 from rowcall.metrics.report.significance import mcnemar, paired_t
 from rowcall.metrics.task.labels import Classes, Label
 from rowcall.metrics.task.predictions import Classified
-from rowcall.metrics.task.reader import Batch, Reader, good_batches
+from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
 from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -44,24 +44,26 @@ class Comparison:
     ) -> None:
         options = options or Options()
         if options.metrics and not labelled:
-            raise InvalidInput("--metric needs labels: name their column with --label")
+            raise InvalidInput(Option("metrics"), " needs labels: name their column with ", Option("label"))
         if not 0 <= tolerance < np.inf:
-            raise InvalidInput(f"--tolerance: expected a number from 0 up, got {tolerance}")
+            raise InvalidInput(Option("tolerance"), f": expected a number from 0 up, got {tolerance}")
         options_b = replace(options, output=output_b or options.output)
-        # An export often loses the classes that the original lists.
+        # An export often loses its class names. A model without them gets the other model's.
         sides = [(outputs_a, classes_a, options, classes_b), (outputs_b, classes_b, options_b, classes_a)]
         settings = [(specs, other if own is None else own, chosen) for specs, own, chosen, other in sides]
         self.skipped = 0  # A job adds the rows that it drops itself.
         self._tolerance = tolerance
         self._shares_classes = (classes_a is None) != (classes_b is None)
         self._evaluations = [Evaluation(*side) for side in settings] if labelled else []
-        self._readers = [e.reader for e in self._evaluations] or [Reader(*side, None) for side in settings]
+        self._readers = [e.reader for e in self._evaluations] or [
+            OutputReader(*side, None) for side in settings
+        ]
         for reader in self._readers:
-            reader.foresee(label_width=int(labelled))
+            reader.task_from_signature(label_width=int(labelled))
         self._largest: float | None = None
-        # These two are kept for each pair of readings that no row has ruled out.
+        # These two are kept for each pair of interpretations that no row has ruled out.
         self._counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self._furthest: defaultdict[tuple[str, str], Extremes] = defaultdict(Extremes)
+        self._furthest: defaultdict[tuple[str, str], WorstRows] = defaultdict(WorstRows)
         self._gains, self._squared_gains = ExactSum(), ExactSum()
 
     def update(
@@ -85,7 +87,7 @@ class Comparison:
             self._count(batches[0], batches[1], source, places)
         self.skipped += len(next(iter(outputs_a.values()))) - len(kept)
 
-    def _count(self, a: Batch, b: Batch, source: str, places: Array) -> None:
+    def _count(self, a: CheckedBatch, b: CheckedBatch, source: str, places: Array) -> None:
         differences = Differences(a, b, self._tolerance)
         for side, batch in enumerate((a, b)):
             if self._evaluations:
@@ -100,7 +102,7 @@ class Comparison:
             if pair == _AS_VALUES:
                 agree, describe = differences.close, differences.describe
             else:
-                answers = _Answers(a.view(pair[0]), b.view(pair[1]))
+                answers = _PickedClasses(a.view(pair[0]), b.view(pair[1]))
                 agree, describe = answers.agree, answers.describe
                 if self._evaluations:
                     counts["only_a"] += int((answers.a.correct & ~answers.b.correct).sum())
@@ -114,17 +116,21 @@ class Comparison:
             self._squared_gains.add(square_terms(gains))
 
     def _pairs(self) -> list[tuple[str, str]]:
-        """The pairs of readings that are still possible, the preferred one first."""
+        """The pairs of interpretations that are still possible, the preferred one first."""
         sides = [
-            [r.task.shared("answer", reading) for reading in r.readings if r.task and reading != VALUES]
+            [
+                r.task.shared("answer", interpretation)
+                for interpretation in r.interpretations
+                if r.task and interpretation != VALUES
+            ]
             for r in self._readers
         ]
         pairs = list(dict.fromkeys(product(sides[0], sides[1])))
-        is_open = not pairs or any(VALUES in reader.readings for reader in self._readers)
+        is_open = not pairs or any(VALUES in reader.interpretations for reader in self._readers)
         return [*pairs, _AS_VALUES] if is_open else pairs
 
     def merge(self, other: "Comparison") -> "Comparison":
-        """Take in the rows of `other`, which stays as it is. Returns this one, to suit a reduce."""
+        """Add the rows of `other`, which is not changed. Returns this object, for use in a reduce."""
         if (self._tolerance, len(self._evaluations)) != (other._tolerance, len(other._evaluations)):
             raise InvalidInput("expected to merge comparisons of the same options")
         for side in range(2):
@@ -182,13 +188,16 @@ class Comparison:
         if pair == _AS_VALUES:
             notes = [
                 f"Rows agree if no value differs by more than {self._tolerance:g}, relative above 1 "
-                "(--tolerance; --task classification compares classes instead)."
+                "(the tolerance option; set task to classification to compare classes instead)."
             ]
         else:
             notes = [
-                "Rows agree if both models pick the same class (--task regression compares values instead)."
+                "Rows agree if both models pick the same class (set task to regression to compare values)."
             ]
-            if self._largest is not None and self._readers[0].readings[0] != self._readers[1].readings[0]:
+            if (
+                self._largest is not None
+                and self._readers[0].interpretations[0] != self._readers[1].interpretations[0]
+            ):
                 notes.append(
                     "One model gives logits and the other probabilities, so differences mean little."
                 )
@@ -197,7 +206,7 @@ class Comparison:
         return [*notes, f"Bad rows left out: {self.skipped:,}."] if self.skipped else notes
 
 
-class _Answers:
+class _PickedClasses:
     """The classes that two models pick, matched by name."""
 
     def __init__(self, a: Classified, b: Classified) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import BadData, InvalidInput
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.metrics.accumulators.groups import in_reading_order, split_rows
-from rowcall.metrics.accumulators.tallies import OWN, Extremes, Key, Own, Tallies, feed
-from rowcall.metrics.formulas import Formula, Outcome, Scope, by_name, default_names, formula
+from rowcall.metrics.accumulators.tallies import USER_METRIC, Tallies, TallyKey, UserMetric, WorstRows, feed
+from rowcall.metrics.formulas import Formula, MetricValue, Scope, by_name, default_names, formula
 from rowcall.metrics.options import Options
 from rowcall.metrics.report.page import MOST_CURVES, Figures, figures
 from rowcall.metrics.report.report import Report
 from rowcall.metrics.report.significance import wilson_interval
-from rowcall.metrics.task.labels import Label, abridged, in_order
-from rowcall.metrics.task.reader import Batch, Reader, good_batches
+from rowcall.metrics.task.labels import Label, sort_labels, value_list
+from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
 from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -24,7 +24,7 @@ MOST_GROUPS = 10_000
 
 
 class Evaluation:
-    """Takes batches of outputs and labels, merges with others made alike, and gives a `Report`.
+    """Takes batches of outputs and labels, merges with others of the same options, and gives a `Report`.
 
     It pickles, and the report has the same bits however the rows were batched, sharded and merged.
     `classes` are the model's own. `page` also gathers what `Report.html` draws. One thread at a time.
@@ -44,15 +44,15 @@ class Evaluation:
         self._named = by_name(options.metrics)
         self._own = {name: m for name, m in self._named.items() if not isinstance(m, Formula)}
         kinds = {m.kind for m in self._named.values() if isinstance(m, Formula)}
-        self.reader = Reader(outputs, classes, options, kinds if self._named else None)
-        if task := self.reader.foresee(label_width=1):
+        self.reader = OutputReader(outputs, classes, options, kinds if self._named else None)
+        if task := self.reader.task_from_signature(label_width=1):
             self._check(task)
         # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
         self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
-        self._keys_by_readings: dict[tuple[str, ...], list[Key]] = {}
+        self._keys_cache: dict[tuple[str, ...], list[TallyKey]] = {}
         self._grouped = False
         self._for_page = Tallies()
-        self._worst: defaultdict[str, Extremes] = defaultdict(Extremes)
+        self._worst: defaultdict[str, WorstRows] = defaultdict(WorstRows)
 
     def update(
         self,
@@ -70,7 +70,9 @@ class Evaluation:
         `source` and `positions` (each row's number there, or the first's) name the worst rows.
         """
         if groups is not None and (len(groups) != len(labels) or groups.size != len(labels)):
-            raise InvalidInput(f"--by: expected one value for each of {len(labels)} rows, got {groups.size}")
+            raise InvalidInput(
+                Option("by"), f": expected one value for each of {len(labels)} rows, got {groups.size}"
+            )
         batches, kept = good_batches([self.reader], [outputs], labels, skip_bad)
         if batches:
             places = row_numbers(self.reader.rows + self.skipped if positions is None else positions, kept)
@@ -78,9 +80,9 @@ class Evaluation:
         self.skipped += len(labels) - len(kept)
 
     def count(
-        self, batch: Batch, groups: Array | None, dataset: str | None, source: str, places: Array
+        self, batch: CheckedBatch, groups: Array | None, dataset: str | None, source: str, places: Array
     ) -> None:
-        """The second half of `update`, for a batch that this evaluation's reader has passed."""
+        """The second half of `update`, for a batch that this evaluation's reader has checked."""
         task = batch.task
         if self.reader.task is None:
             self._check(task)
@@ -92,15 +94,19 @@ class Evaluation:
             self._cells[dataset, group].add(feeds, rows, size)
         self._check_groups()
         if self._page:
-            drawn = {key for reading in self.reader.readings for key in _page_keys(task, reading)}
+            drawn = {
+                key
+                for interpretation in self.reader.interpretations
+                for key in _page_keys(task, interpretation)
+            }
             feeds = {key: feed(key, batch, self._own) for key in drawn - set(keys)}
             self._for_page.add(feeds, slice(None), batch.rows)
-            for reading in self.reader.readings:
-                view = batch.view(reading)
-                self._worst[reading].add(view.severity, source, places, view.describe)
+            for interpretation in self.reader.interpretations:
+                view = batch.view(interpretation)
+                self._worst[interpretation].add(view.severity, source, places, view.describe)
 
     def merge(self, other: "Evaluation") -> "Evaluation":
-        """Take in the rows of `other`, which stays as it is. Returns this one, to suit a reduce."""
+        """Add the rows of `other`, which is not changed. Returns this object, for use in a reduce."""
         if (list(self._named), self._page) != (list(other._named), other._page):
             raise InvalidInput("expected to merge evaluations of the same metrics")
         self.reader.merge(other.reader)
@@ -110,20 +116,22 @@ class Evaluation:
             self._cells[place].merge(tallies)
         self._check_groups()
         self._for_page.merge(other._for_page)
-        for reading, worst in other._worst.items():
-            self._worst[reading].merge(worst)
+        for interpretation, worst in other._worst.items():
+            self._worst[interpretation].merge(worst)
         return self
 
     def report(self) -> Report:
-        task, readings = self.reader.task, self.reader.readings
+        task, interpretations = self.reader.task, self.reader.interpretations
         if task is None:
             raise no_rows(self.skipped)
-        reading = readings[0] if readings else ""
-        self.reader.doubts.check(task, reading)
+        interpretation = interpretations[0] if interpretations else ""
+        self.reader.sanity_checks.check(task, interpretation)
         whole = _merged(self._cells.values())
         tallies = whole.by_key | self._for_page.by_key
         scope = (
-            _scope(task, whole.rows, tallies) if reading not in ("", VALUES) else Scope(whole.rows, (), None)
+            _scope(task, whole.rows, tallies)
+            if interpretation not in ("", VALUES)
+            else Scope(whole.rows, (), None)
         )
         by_dataset, by_group = defaultdict(list), defaultdict(list)
         for (dataset, group), cell in self._cells.items():
@@ -149,24 +157,24 @@ class Evaluation:
             notes=(*notes, *report.notes),
             groups=parts(by_group),
             datasets=parts(by_dataset),
-            _figures=self._figures(task, reading, scope, tallies) if self._page else None,
+            _figures=self._figures(task, interpretation, scope, tallies) if self._page else None,
         )
 
-    def _keys(self, task: Task) -> list[Key]:
-        """The tallies that the metrics need under the readings that are still possible."""
-        readings = tuple(self.reader.readings)
-        if readings not in self._keys_by_readings:
-            keys = [Key(OWN, name) for name in self._own]
-            for reading in readings:
-                for metric in self._formulas(task, reading).values():
-                    keys += metric.keys(task, reading)
-            self._keys_by_readings[readings] = list(dict.fromkeys(keys))
-        return self._keys_by_readings[readings]
+    def _keys(self, task: Task) -> list[TallyKey]:
+        """The tallies that the metrics need under the interpretations that are still possible."""
+        interpretations = tuple(self.reader.interpretations)
+        if interpretations not in self._keys_cache:
+            keys = [TallyKey(USER_METRIC, name) for name in self._own]
+            for interpretation in interpretations:
+                for metric in self._formulas(task, interpretation).values():
+                    keys += metric.keys(task, interpretation)
+            self._keys_cache[interpretations] = list(dict.fromkeys(keys))
+        return self._keys_cache[interpretations]
 
-    def _formulas(self, task: Task, reading: str) -> dict[str, Formula]:
+    def _formulas(self, task: Task, interpretation: str) -> dict[str, Formula]:
         if not self._named:
-            return {name: formula(name) for name in default_names(task, reading)}
-        kind = VALUES if reading == VALUES else CLASSES
+            return {name: formula(name) for name in default_names(task, interpretation)}
+        kind = VALUES if interpretation == VALUES else CLASSES
         return {name: m for name, m in self._named.items() if isinstance(m, Formula) and m.kind == kind}
 
     def _check(self, task: Task) -> None:
@@ -177,21 +185,21 @@ class Evaluation:
     def _check_groups(self) -> None:
         if len(self._cells) > MOST_GROUPS and len({group for _, group in self._cells}) > MOST_GROUPS:
             raise InvalidInput(
-                f"--by: expected a column of at most {MOST_GROUPS:,} different values, got more"
+                Option("by"), f": expected a column of at most {MOST_GROUPS:,} different values, got more"
             )
 
     def _part(self, task: Task, tallies: Tallies, scope: Scope) -> Report:
         scope = scope._replace(rows=tallies.rows)
-        readings = self.reader.readings
+        interpretations = self.reader.interpretations
         outcomes = {}
-        for name, metric in (self._named or self._formulas(task, readings[0])).items():
+        for name, metric in (self._named or self._formulas(task, interpretations[0])).items():
             if isinstance(metric, Formula):
-                keys = metric.keys(task, VALUES if metric.kind == VALUES else readings[0])
+                keys = metric.keys(task, VALUES if metric.kind == VALUES else interpretations[0])
                 outcomes[name] = metric.compute(scope, *(tallies.by_key[key] for key in keys))
             else:
-                tally = tallies.by_key[Key(OWN, name)]
-                outcomes[name] = Outcome(
-                    tally.result() if isinstance(tally, Own) else tally.sum.mean(scope.rows)
+                tally = tallies.by_key[TallyKey(USER_METRIC, name)]
+                outcomes[name] = MetricValue(
+                    tally.result() if isinstance(tally, UserMetric) else tally.sum.mean(scope.rows)
                 )
         remarks = {name: outcome.remark for name, outcome in outcomes.items() if outcome.remark}
         undefined = {name: remark for name, remark in remarks.items() if outcomes[name].value is None}
@@ -206,17 +214,19 @@ class Evaluation:
             else None,
             classes=scope.classes,
             positive=scope.positive,
-            scores=readings[0] if readings[:1] in ([PROBABILITIES], [LOGITS]) else None,
+            scores=interpretations[0] if interpretations[:1] in ([PROBABILITIES], [LOGITS]) else None,
             notes=tuple(
                 f"{name}{' is undefined' * (name in undefined)}: {r}." for name, r in remarks.items()
             ),
         )
 
-    def _figures(self, task: Task, reading: str, scope: Scope, tallies: dict[Key, Any]) -> Figures:
-        drawn = {key.measure: tallies[key] for key in _page_keys(task, reading)}
-        size = "Absolute error" if reading == VALUES else "Log loss" if task.score_output else ""
+    def _figures(
+        self, task: Task, interpretation: str, scope: Scope, tallies: dict[TallyKey, Any]
+    ) -> Figures:
+        drawn = {key.measure: tallies[key] for key in _page_keys(task, interpretation)}
+        size = "Absolute error" if interpretation == VALUES else "Log loss" if task.score_output else ""
         return figures(
-            scope.classes, drawn.get("pairs"), drawn.get("curves"), self._worst[reading].listed(), size
+            scope.classes, drawn.get("pairs"), drawn.get("curves"), self._worst[interpretation].listed(), size
         )
 
 
@@ -229,21 +239,21 @@ def row_numbers(positions: Array | int, kept: Array) -> Array:
     return numbers
 
 
-def _page_keys(task: Task, reading: str) -> list[Key]:
-    if reading in ("", VALUES):
+def _page_keys(task: Task, interpretation: str) -> list[TallyKey]:
+    if interpretation in ("", VALUES):
         return []
     measures = ["pairs", "curves"] if 0 < len(task.curve_codes) <= MOST_CURVES else ["pairs"]
-    return [Key(task.shared(measure, reading), measure) for measure in measures]
+    return [TallyKey(task.shared(measure, interpretation), measure) for measure in measures]
 
 
-def _scope(task: Task, rows: int, tallies: dict[Key, Any]) -> Scope:
+def _scope(task: Task, rows: int, tallies: dict[TallyKey, Any]) -> Scope:
     if task.classes is not None:
         return Scope(rows, tuple(task.classes.names), task.positive)
-    if (pairs := tallies.get(Key(CLASSES, "pairs"))) is None:
+    if (pairs := tallies.get(TallyKey(CLASSES, "pairs"))) is None:
         return Scope(rows, (), task.positive)
-    seen: list[Label] = in_order({name for pair in pairs.counts for name in pair})
+    seen: list[Label] = sort_labels({name for pair in pairs.counts for name in pair})
     if task.positive is not None and task.positive not in seen and len(seen) > 1:
-        raise InvalidInput(f"--positive: expected one of {abridged(seen)}, got {task.positive!r}")
+        raise InvalidInput(Option("positive"), f": expected one of {value_list(seen)}, got {task.positive!r}")
     return Scope(rows, tuple(seen), seen[1] if task.positive is None and len(seen) == 2 else task.positive)
 
 

@@ -9,8 +9,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
-from rowcall.errors import InvalidInput
-from rowcall.metrics.accumulators.tallies import Curves, Key, Pairs, Total
+from rowcall.errors import InvalidInput, Option
+from rowcall.metrics.accumulators.tallies import ConfusionCounts, Curves, TallyKey, Total
 from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.task.labels import Label
 from rowcall.metrics.task.task import CLASSES, VALUES, Task
@@ -30,7 +30,7 @@ class Scope(NamedTuple):
     positive: Label | None
 
 
-class Outcome(NamedTuple):
+class MetricValue(NamedTuple):
     """A value, or None with the reason in `remark`."""
 
     value: Any
@@ -42,51 +42,51 @@ class Outcome(NamedTuple):
 class Formula:
     kind: str
     measures: tuple[str, ...]
-    compute: Callable[..., Outcome]
+    compute: Callable[..., MetricValue]
     k: int = 0
 
     @property
     def needs_scores(self) -> bool:
         return self.measures[0] in ("top", "gain", "loss", "curves")
 
-    def keys(self, task: Task, reading: str) -> list[Key]:
-        return [Key(task.shared(measure, reading), measure, self.k) for measure in self.measures]
+    def keys(self, task: Task, interpretation: str) -> list[TallyKey]:
+        return [TallyKey(task.shared(measure, interpretation), measure, self.k) for measure in self.measures]
 
 
-def _mean(scope: Scope, total: Total) -> Outcome:
-    return Outcome(total.sum.mean(scope.rows))
+def _mean(scope: Scope, total: Total) -> MetricValue:
+    return MetricValue(total.sum.mean(scope.rows))
 
 
-def _rmse(scope: Scope, squared: Total) -> Outcome:
+def _rmse(scope: Scope, squared: Total) -> MetricValue:
     roots = [math.sqrt(total / scope.rows) for total in squared.sum.totals()]
-    return Outcome(math.fsum(roots) / len(roots))
+    return MetricValue(math.fsum(roots) / len(roots))
 
 
-def _r2(scope: Scope, squared: Total, target: Total, target_squared: Total) -> Outcome:
+def _r2(scope: Scope, squared: Total, target: Total, target_squared: Total) -> MetricValue:
     sums = zip(target.sum.totals(), target_squared.sum.totals(), strict=True)
     spreads = [squares - total * total / scope.rows for total, squares in sums]
     if max(spreads) <= 0:
-        return Outcome(None, "it needs labels that vary, and all are the same")
+        return MetricValue(None, "it needs labels that vary, and all are the same")
     columns = zip(squared.sum.totals(), spreads, strict=True)
     scores = [
         1 - float(error) / float(spread) if float(spread) > 0 else not error for error, spread in columns
     ]
-    return Outcome(math.fsum(scores) / len(scores))
+    return MetricValue(math.fsum(scores) / len(scores))
 
 
-def confusion_matrix(pairs: Pairs, classes: Sequence[Label]) -> list[list[int]]:
+def confusion_matrix(pairs: ConfusionCounts, classes: Sequence[Label]) -> list[list[int]]:
     return [[pairs.counts.get((label, predicted), 0) for predicted in classes] for label in classes]
 
 
-def _confusion(scope: Scope, pairs: Pairs) -> Outcome:
+def _confusion(scope: Scope, pairs: ConfusionCounts) -> MetricValue:
     if len(scope.classes) > MOST_CLASSES_IN_A_MATRIX:
-        return Outcome(
+        return MetricValue(
             None, f"it takes {MOST_CLASSES_IN_A_MATRIX:,} classes at most, not {len(scope.classes):,}"
         )
-    return Outcome(confusion_matrix(pairs, scope.classes))
+    return MetricValue(confusion_matrix(pairs, scope.classes))
 
 
-def _retrieval(name: str, average: str | None, scope: Scope, pairs: Pairs) -> Outcome:
+def _retrieval(name: str, average: str | None, scope: Scope, pairs: ConfusionCounts) -> MetricValue:
     """Precision, recall or F1. As in scikit-learn, an average covers the classes that occur, and 0/0 is 0."""
     actual: Counter[Label] = Counter()
     claimed: Counter[Label] = Counter()
@@ -104,26 +104,26 @@ def _retrieval(name: str, average: str | None, scope: Scope, pairs: Pairs) -> Ou
     if average is None and scope.positive is not None:
         how = {"precision": "predicted", "recall": "labelled", "f1": "labelled or predicted"}[name]
         remark = "" if base(scope.positive) else f"it counts as 0, as no row is {how} {scope.positive!r}"
-        return Outcome(score(scope.positive), remark)
+        return MetricValue(score(scope.positive), remark)
     if average == "micro":
-        return Outcome(sum(pairs.counts[c, c] for c in actual) / scope.rows)
+        return MetricValue(sum(pairs.counts[c, c] for c in actual) / scope.rows)
     if average == "weighted":
-        return Outcome(math.fsum(score(c) * count for c, count in actual.items()) / scope.rows)
+        return MetricValue(math.fsum(score(c) * count for c, count in actual.items()) / scope.rows)
     occurring = actual.keys() | claimed.keys()
-    return Outcome(math.fsum(map(score, occurring)) / len(occurring))
+    return MetricValue(math.fsum(map(score, occurring)) / len(occurring))
 
 
-def _area(name: str, scope: Scope, curves: Curves) -> Outcome:
+def _area(name: str, scope: Scope, curves: Curves) -> MetricValue:
     areas = [getattr(curve, name)() for curve in curves.by_code.values() if curve.has_both_sides]
     if not areas:
         needed = "two classes" if scope.positive is None else f"{scope.positive!r} and of another class"
-        return Outcome(None, f"it needs rows of {needed}, and the labels are all on one side")
+        return MetricValue(None, f"it needs rows of {needed}, and the labels are all on one side")
     value, bound = (math.fsum(column) / len(areas) for column in zip(*areas, strict=True))
     absent = len(curves.by_code) - len(areas)
     remarks = [f"it leaves out {absent:,} of the classes, which no label has"] if absent else []
     if bound:
         remarks.append(f"its scores were too many to keep apart, so it may be off by up to {bound:.2e}")
-    return Outcome(value, "; ".join(remarks), bound)
+    return MetricValue(value, "; ".join(remarks), bound)
 
 
 _FIXED = {
@@ -146,7 +146,7 @@ def formula(name: str) -> Formula:
         return Formula(CLASSES, ("pairs",), partial(_retrieval, match[1], match[2]))
     if match := re.fullmatch(r"(top|hit_ratio@|ndcg@)([1-9][0-9]{0,8})", name):
         return Formula(CLASSES, ("gain" if match[1] == "ndcg@" else "top",), _mean, int(match[2]))
-    raise InvalidInput(f"--metric: expected one of {_NAMES}, with K from 1 up; got {name!r}")
+    raise InvalidInput(Option("metrics"), f": expected one of {_NAMES}, with K from 1 up; got {name!r}")
 
 
 def by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
@@ -168,8 +168,8 @@ def by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
     return named
 
 
-def default_names(task: Task, reading: str) -> list[str]:
-    if reading == VALUES:
+def default_names(task: Task, interpretation: str) -> list[str]:
+    if interpretation == VALUES:
         return ["mae", "rmse", "r2"]
     scored = task.score_output is not None
     if task.positive is not None:

@@ -1,4 +1,4 @@
-"""What a user may say about how a model is judged, and the protocol of their own metrics."""
+"""The options for judging a model, and the protocol of a user's own metric."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from numpy.typing import ArrayLike
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array, Tensors, listed
 
 
@@ -33,7 +33,7 @@ RowLoss = Callable[[Tensors, Array], ArrayLike]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is the command line's option of the same name; `metrics` is `--metric`."""
+    """How to judge a model. Each field is the keyword of `rowcall.evaluate` of the same name."""
 
     metrics: Sequence[str | Metric | RowLoss] | None = None
     output: str | None = None
@@ -50,10 +50,12 @@ class Options:
         ):
             if getattr(self, name) not in allowed:
                 raise InvalidInput(
-                    f"--{name}: expected one of {listed(allowed)}, got {getattr(self, name)!r}"
+                    Option(name), f": expected one of {listed(allowed)}, got {getattr(self, name)!r}"
                 )
         if self.threshold is not None and not 0 <= self.threshold <= 1:
-            raise InvalidInput(f"--threshold: expected a probability from 0 to 1, got {self.threshold}")
+            raise InvalidInput(
+                Option("threshold"), f": expected a probability from 0 to 1, got {self.threshold}"
+            )
 
     @property
     def class_names(self) -> list[object] | None:

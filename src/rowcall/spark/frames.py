@@ -12,8 +12,8 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
-from rowcall.data.columns.names import some
-from rowcall.errors import BadData, InvalidInput
+from rowcall.data.columns.names import name_list
+from rowcall.errors import BadData, InvalidInput, Option
 
 DATA = "the data"  # what the local jobs call a table
 _SPARSE = 0  # the `type` of a pyspark.ml vector
@@ -30,7 +30,7 @@ def schema_of(frame: DataFrame) -> pa.Schema:
     """The columns as a model is fed them: a vector is a list."""
     if len(set(frame.columns)) < len(frame.columns):
         repeated = sorted({name for name in frame.columns if frame.columns.count(name) > 1})
-        raise BadData(f"more than one column is called {some(repeated)}; rename all but one")
+        raise BadData(f"more than one column is called {name_list(repeated)}; rename all but one")
     vectors = _vectors(frame)
     kinds = {field.name: _arrow_type(field.dataType) for field in frame.schema}
     kinds |= dict.fromkeys(vectors, pa.list_(pa.float64()))
@@ -66,7 +66,8 @@ class Selection:
     def of(cls, frame: DataFrame, names: Sequence[str], fed: Iterable[str]) -> tuple["Selection", DataFrame]:
         if stuck := [name for name in names if _arrow_type(frame.schema[name].dataType) is None]:
             raise InvalidInput(
-                f"Spark cannot hand {some(stuck)} to Python: cast it, or leave it out with keep="
+                f"Spark cannot hand {name_list(stuck)} to Python: cast it, or leave it out with ",
+                Option("keep"),
             )
         own = dict(zip(frame.columns, numbered(len(frame.columns)), strict=True))
         narrowed = frame.toDF(*own.values()).selectExpr(*(own[name] for name in names))

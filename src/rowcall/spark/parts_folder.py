@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 
 from pyarrow import fs
 
-from rowcall.data.files import File, kind_of, locate
+from rowcall.data.files import File, locate
+from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import InvalidInput, Option, RowcallError
 
 # Not a valid file of its type: whatever tries to read an unfinished folder fails, and names this.
 _UNFINISHED = "UNFINISHED"
@@ -22,7 +23,7 @@ class PartsFolder:
     def __init__(self, to: str | os.PathLike[str], inputs: Sequence[File]) -> None:
         self._name = os.fspath(to).rstrip("/")
         self._filesystem, self._path = locate(self._name)
-        format, codec = kind_of(self._path)
+        format, codec = format_of(self._path)
         self._suffix = "." + ".".join(self._path.split(".")[-2 if codec else -1 :]) if format else ".parquet"
         self._location = self._name if "://" in self._name else self._path
         output_format(self.part(0), self._name)
@@ -31,7 +32,9 @@ class PartsFolder:
             raise InvalidInput(f"{self._name}: expected a folder for the parts, got a file")
         unfinished = any(name.startswith(_UNFINISHED) for name in names) and all(map(_OURS.fullmatch, names))
         if names and (not unfinished or any(file.path.startswith(f"{self._path}/") for file in inputs)):
-            raise InvalidInput(f"{self._name}: expected a new or empty folder. Remove it, or change -o")
+            raise InvalidInput(
+                f"{self._name}: expected a new or empty folder. Remove it, or change ", Option("to")
+            )
 
     def part(self, number: int) -> str:
         return f"{self._location}/part-{number:08}{self._suffix}"
@@ -40,8 +43,8 @@ class PartsFolder:
     def filling(self, count: int) -> Iterator[None]:
         """After an error, the folder is left marked as unfinished, and the next run may take it over."""
         # Any bytes pass for text, so a marker among text files claims to be compressed.
-        format, codec = kind_of(self.part(0))
-        marker = _UNFINISHED + self._suffix + ".gz" * (format in ("csv", "jsonl") and not codec)
+        format, codec = output_format(self.part(0), self._name)
+        marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)
         try:
             self._filesystem.create_dir(self._path)
             self._write(marker, b'"The job that writes this folder has not finished.\0')

@@ -11,10 +11,10 @@ from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
 from rowcall.data.columns.names import Selector
-from rowcall.data.dataset import DataSet, Reading
-from rowcall.data.output.results import Results
+from rowcall.data.dataset import DataSet, ReadOptions
+from rowcall.data.output.results import ResultTable
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.prediction import Plan, Written, announce
 from rowcall.jobs.scorer import Scorer
 from rowcall.models import load
@@ -40,7 +40,7 @@ def predict(
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
     partitions: int | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[ReadOptions],
 ) -> DataFrame | Written:
     """`rowcall.predict` on Spark. A DataFrame gives a lazy DataFrame; paths go `to` a folder of parts.
 
@@ -57,7 +57,7 @@ def predict(
         context = session.context_of(df.sparkSession)
         fed = {name for names in plan.columns.inputs.values() for name in names}
         selection, frame = Selection.of(df, plan.columns.columns, fed)
-        made = list(Results(plan.columns.kept, plan.outputs, errors=scorer.keeps).schema)[
+        made = list(ResultTable(plan.columns.kept, plan.outputs, errors=scorer.keeps).schema)[
             len(plan.columns.kept) :
         ]
         fields = [df.schema[name] for name in plan.columns.kept.names]
@@ -82,7 +82,8 @@ def _ranked(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
         return spec
     if (sample := scorer.sample()) is None or spec.name not in sample:
         raise InvalidInput(
-            f"output {spec.name!r}: Spark needs its rank. Load the model with example= (--example)"
+            f"output {spec.name!r}: Spark needs its rank. Load the model with ",
+            Option("example"),
         )
     return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim)
 
@@ -90,7 +91,7 @@ def _ranked(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
 def _of_frame(
     plan: Plan, selection: Selection, scorer: Scorer, partition: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    results = Results(pa.schema([]), plan.outputs, errors=scorer.keeps)
+    results = ResultTable(pa.schema([]), plan.outputs, errors=scorer.keeps)
     for scored in scorer.score(selection.batches(partition), lambda b: plan.columns.feed(selection.dense(b))):
         made = results.rows(scored.batch, plan.answers(scored), scored.errors)
         columns = [scored.batch.columns[name] for name in plan.columns.kept.names]

@@ -11,8 +11,9 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame
 
 from rowcall.data.batch import Batch
-from rowcall.data.dataset import DataSet, Part, Reading
-from rowcall.data.readahead import in_order
+from rowcall.data.dataset import DataSet, ReadOptions
+from rowcall.data.part import Part
+from rowcall.data.readahead import read_in_order
 from rowcall.errors import InvalidInput
 from rowcall.tensors import listed
 
@@ -32,12 +33,12 @@ class Share:
         def read(name: str, part: Part) -> Iterator[Batch]:
             return (replace(batch, dataset=name) for batch in part.batches(columns[name]))
 
-        with closing(in_order((read(*item) for item in self.parts), threads=1, depth=2)) as batches:
+        with closing(read_in_order((read(*item) for item in self.parts), threads=1, depth=2)) as batches:
             yield from batches
 
 
 def check_source(data: object, **for_files: object) -> None:
-    if unknown := for_files.keys() - {"to", "partitions", *Reading.__annotations__}:
+    if unknown := for_files.keys() - {"to", "partitions", *ReadOptions.__annotations__}:
         raise TypeError(f"unexpected keyword argument {listed(sorted(unknown))}")
     items = data if isinstance(data, list | tuple) else [data]
     if isinstance(data, DataFrame):

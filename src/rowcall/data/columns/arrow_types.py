@@ -11,7 +11,7 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Array
 
 #: The name of the one column of a bare array or an .npy file.
-BARE = "data"
+ARRAY_COLUMN = "data"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -107,7 +107,7 @@ def as_table(data: object) -> pa.Table:
         )
     try:
         if isinstance(data, np.ndarray):
-            return pa.table(array_columns(BARE, np.atleast_1d(data)))
+            return pa.table(array_columns(ARRAY_COLUMN, np.atleast_1d(data)))
         if isinstance(data, Mapping):
             columns = {str(name): _column(values) for name, values in data.items()}
             if len(set(map(len, columns.values()))) > 1:

@@ -9,13 +9,13 @@ from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import element, is_bytes, is_text
-from rowcall.data.columns.missing import as_trained
-from rowcall.data.columns.names import Names, Selector, some
+from rowcall.data.columns.missing import fill_missing
+from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, choose_columns, is_numeric, row_shape
 from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype
 from rowcall.data.formats.parse_numbers import Mark, mark_of
 from rowcall.data.output.to_text import as_text
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
@@ -39,8 +39,8 @@ class Feed:
     """Every row of a batch is in one of `groups` or in `errors`."""
 
     groups: list[Group]
-    #: By position, ascending: a message with the file, the row and the column.
-    errors: dict[int, str]
+    #: By position, ascending: an error that names the file, the row and the column.
+    errors: dict[int, BadData]
 
 
 class ColumnMap:
@@ -62,12 +62,14 @@ class ColumnMap:
         keep: Selector | None = None,
         label_type: DTypeLike | None = None,
     ) -> None:
-        names = Names(schema.names)
-        self.label: Columns = () if label is None else names.select(label, "--label")
-        groups = () if by is None else names.select(by, "--by")
+        names = ColumnNames(schema.names)
+        self.label: Columns = () if label is None else names.select(label, Option("label"))
+        groups = () if by is None else names.select(by, Option("by"))
         kinds = [schema.field(name).type for name in groups]
         if len(groups) > 1 or any(pa.types.is_nested(kind) or pa.types.is_interval(kind) for kind in kinds):
-            raise InvalidInput(f"--by: expected one column of single values, got {some(groups)}")
+            raise InvalidInput(
+                Option("by"), f": expected one column of single values, got {name_list(groups)}"
+            )
         self.by = groups[0] if groups else None
         #: The columns of each input.
         self.inputs = choose_columns(schema, signature.inputs, inputs, self.label, self.by)
@@ -76,7 +78,7 @@ class ColumnMap:
             used = {name for spec in self._specs if not spec.is_string for name in self.inputs[spec.name]}
             kept = [name for name in schema.names if name not in used]
         else:
-            kept = list(dict.fromkeys(names.select([] if keep == "" else keep, "--keep")))
+            kept = list(dict.fromkeys(names.select([] if keep == "" else keep, Option("keep"))))
         #: The columns that pass through.
         self.kept = pa.schema((name, schema.field(name).type) for name in kept)
         needed = {*self.label, *groups, *kept}.union(*self.inputs.values())
@@ -89,12 +91,12 @@ class ColumnMap:
 
     def __str__(self) -> str:
         if len(self.inputs) > 1 and all(columns == (name,) for name, columns in self.inputs.items()):
-            return f"columns taken by name: {_in_brief(tuple(self.inputs))}"
-        return "; ".join(f"{name} <- {_in_brief(columns)}" for name, columns in self.inputs.items())
+            return f"columns taken by name: {_column_summary(tuple(self.inputs))}"
+        return "; ".join(f"{name} <- {_column_summary(columns)}" for name, columns in self.inputs.items())
 
     def feed(self, batch: Batch, *, labels: bool = False) -> Feed:
-        """The batch as tensors. Only with `labels` are labels converted, and a row without one bad."""
-        errors = {row: f"{batch.where(row)}: {text}" for row, text in batch.problems.items()}
+        """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad."""
+        errors = {row: BadData(f"{batch.where(row)}: {text}") for row, text in batch.problems.items()}
         if not len(batch):
             return Feed([], errors)
         tensors = [_tensor(batch, self.inputs[spec.name], spec, errors) for spec in self._specs]
@@ -109,35 +111,37 @@ class ColumnMap:
         return Feed(groups, dict(sorted(errors.items())))
 
 
-def _in_brief(names: Columns) -> str:
+def _column_summary(names: Columns) -> str:
     return (
-        some(names) if len(names) <= 20 else f"{some(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
+        name_list(names)
+        if len(names) <= 20
+        else f"{name_list(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
     )
 
 
-def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
     pieces = []
-    for rows, values in _side_by_side(batch, names, spec, errors):
+    for rows, values in _stack_columns(batch, names, spec, errors):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
             pieces.append((rows, np.ascontiguousarray(values).reshape(len(rows), *shape)))
             continue
         problem = f"expected a row of shape {shape_text(row_shape(spec))}, got {shape_text(values.shape[1:])}"
         for row in rows.tolist():
-            errors.setdefault(row, f"{batch.where(row)}, column {some(names)}: {problem}")
+            errors.setdefault(row, BadData(f"{batch.where(row)}, column {name_list(names)}: {problem}"))
     return pieces
 
 
-def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+def _stack_columns(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
     schema = batch.columns.schema
     fields = [schema.field(name) for name in names]
-    columns = [as_trained(batch.columns.column(field.name), field, spec) for field in fields]
+    columns = [fill_missing(batch.columns.column(field.name), field, spec) for field in fields]
     first = fields[0]
     if (
         len(names) > 1
         and len({c.type for c in columns}) == 1
         and all(f.metadata == first.metadata for f in fields)
     ):
-        # Hundreds of like columns convert several times as fast end to end as one by one.
+        # Many columns of one type convert several times faster when concatenated first.
         try:
             values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first))
         except InvalidInput:
@@ -150,7 +154,7 @@ def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[i
         pieces, problems = by_shape(column, spec.dtype, mark_of(field))
         converted.append(pieces)
         for row, problem in problems.items():
-            errors.setdefault(row, f"{batch.where(row)}, column {field.name!r}: {problem}")
+            errors.setdefault(row, BadData(f"{batch.where(row)}, column {field.name!r}: ", problem))
     if len(names) == 1:
         return converted[0]
     return [
@@ -159,7 +163,9 @@ def _side_by_side(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[i
     ]
 
 
-def _align(tensors: list[Pieces], count: int, errors: Mapping[int, str]) -> list[tuple[Array, list[Array]]]:
+def _align(
+    tensors: list[Pieces], count: int, errors: Mapping[int, BadData]
+) -> list[tuple[Array, list[Array]]]:
     """The good rows in groups within which every tensor has one shape, with each tensor's values."""
     good = np.delete(np.arange(count), list(errors))
     groups = [(good, [0] * len(tensors))] if len(good) else []
@@ -189,7 +195,7 @@ def _label_type(fields: list[pa.Field]) -> DTypeLike:
     return np.result_type(*(float if is_text(kind) else natural_dtype(kind) for kind in kinds))
 
 
-def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, str]) -> Pieces:
+def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
     pieces = _tensor(batch, names, spec, errors)
     for rows, values in pieces:
         missing = np.zeros(values.shape, bool)
@@ -200,7 +206,9 @@ def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, st
         elif spec.dtype.kind == "f":
             missing = np.isnan(values)
         for row in rows[missing.reshape(len(rows), -1).any(axis=1)].tolist():
-            errors.setdefault(row, f"{batch.where(row)}, column {some(names)}: expected a label, got none")
+            errors.setdefault(
+                row, BadData(f"{batch.where(row)}, column {name_list(names)}: expected a label, got none")
+            )
     return pieces
 
 

@@ -8,11 +8,11 @@ from rowcall.data.formats.parse_numbers import MISSING, is_untyped
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.signature import Cells
 
-# What pandas' `read_csv` takes for no value, and so what the model most likely saw as none in training.
+# The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
 _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
 
 
-def as_trained(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
+def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
     """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
     cells = spec._cells
     if not cells.takes_missing and not cells.categories:
@@ -23,7 +23,9 @@ def as_trained(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
             return column
         ends = pc.cumulative_sum(pc.list_value_length(column).fill_null(0).cast(pa.int64()))
         offsets = pa.concat_arrays([pa.array([0]), ends])
-        return pa.LargeListArray.from_arrays(offsets, as_trained(values, field, spec), mask=column.is_null())
+        return pa.LargeListArray.from_arrays(
+            offsets, fill_missing(values, field, spec), mask=column.is_null()
+        )
     return _strings(column, is_untyped(field), cells) if spec.is_string else _numbers(column)
 
 
@@ -48,8 +50,8 @@ def _strings(column: pa.Array, untyped: bool, cells: Cells) -> pa.Array:
     else:
         return column
     if untyped:
-        # A category stands as it is, be it "NA". An encoder may ignore one that it does not know, so a
-        # space after the delimiter must not make " male" of "male".
+        # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
+        # " male", with a space after the delimiter, is trimmed to "male".
         known, trimmed = _among(column, cells.categories), pc.utf8_trim_whitespace(column)
         column = pc.if_else(pc.and_not(_among(trimmed, cells.categories), known), trimmed, column)
         if cells.takes_missing:

@@ -5,38 +5,38 @@ import unicodedata
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import listed
 
 Selector = str | Sequence[str]
 
 
-def folded(name: str) -> str:
+def normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def some(names: Sequence[str]) -> str:
-    """Names for a message, which a file of a thousand columns must not flood."""
+def name_list(names: Sequence[str]) -> str:
+    """Names for a message. A long list is shortened."""
     return listed(names) if len(names) <= 20 else f"{listed(names[:12])}, ..., {listed(names[-4:])}"
 
 
-class Names:
+class ColumnNames:
     """The columns of one source."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = list(names)
         self._alike: dict[str, list[str]] = {}
         for name in names:
-            self._alike.setdefault(folded(name), []).append(name)
+            self._alike.setdefault(normalized(name), []).append(name)
 
     def find(self, name: str) -> str | None:
         """The column called `name`: exactly, or else apart from letter case and spaces."""
-        alike = self._alike.get(folded(name), [])
+        alike = self._alike.get(normalized(name), [])
         if len(alike := [other for other in alike if other == name] or alike) > 1:
             raise InvalidInput(f"expected one column called {name!r}, got {listed(alike)}")
         return alike[0] if alike else None
 
-    def select(self, selector: Selector, option: str) -> tuple[str, ...]:
+    def select(self, selector: Selector, option: Option) -> tuple[str, ...]:
         """The columns that names, globs and FIRST:LAST ranges choose, in the order given."""
         chosen: list[str] = []
         for term in [selector] if isinstance(selector, str | int) else selector:
@@ -44,7 +44,7 @@ class Names:
             for part in [str(term)] if self.find(str(term)) else str(term).split(","):
                 if not (found := self._expand(part)):
                     raise InvalidInput(
-                        f"{option}: no column matches {part!r}; the columns are {some(self._names)}"
+                        option, f": no column matches {part!r}; the columns are {name_list(self._names)}"
                     )
                 chosen += found
         return tuple(chosen)
@@ -55,4 +55,4 @@ class Names:
         for colon in re.finditer(":", term):
             if (first := self.find(term[: colon.start()])) and (last := self.find(term[colon.end() :])):
                 return self._names[self._names.index(first) : self._names.index(last) + 1]
-        return [name for name in self._names if fnmatchcase(folded(name), folded(term))]
+        return [name for name in self._names if fnmatchcase(normalized(name), normalized(term))]

@@ -4,22 +4,39 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import element, is_bytes, is_number, is_text
-from rowcall.data.columns.names import Names, Selector, some
+from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.to_numpy import fitted
-from rowcall.data.formats.pandas_frames import place_of
-from rowcall.data.formats.parse_numbers import holds
-from rowcall.errors import BadData, InvalidInput
+from rowcall.data.formats.pandas_frames import origin_of
+from rowcall.data.formats.parse_numbers import content_of
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
 
 Columns = tuple[str, ...]
 
 # What a data frame's index is called once it has been saved. Row numbers are never features.
 _INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class _InputOption(Option):
+    """The entry of `inputs` for the input that `value` names, with the columns to suggest, if any."""
+
+    columns: str = ""
+
+    def __str__(self) -> str:
+        entry = {self.value: self.columns}
+        return str(Option(self.name, entry)) if self.columns else f"{self.name}[{self.value!r}]"
+
+    @property
+    def flag(self) -> str:
+        value = shlex.quote(f"{self.value}={self.columns}") if self.columns else self.value
+        return Option(self.name, value).flag
 
 
 def choose_columns(
@@ -30,26 +47,33 @@ def choose_columns(
     by: str | None,
 ) -> dict[str, Columns]:
     """The columns of each input: those `given`, else the one of its name, else the only ones that fit."""
-    names, known = Names(schema.names), [spec.name for spec in specs]
+    names, known = ColumnNames(schema.names), [spec.name for spec in specs]
     if given is not None and not isinstance(given, Mapping):
         if len(specs) != 1:
-            raise InvalidInput(f"--input: expected NAME=COLUMNS, as the model has the inputs {listed(known)}")
+            raise InvalidInput(
+                Option("inputs"), f": expected NAME=COLUMNS, as the model has the inputs {listed(known)}"
+            )
         given = {known[0]: given}
     selectors = given if isinstance(given, Mapping) else {}
     if unknown := [name for name in selectors if name not in known]:
-        raise InvalidInput(f"--input: the model has no input {listed(unknown)}, only {listed(known)}")
+        raise InvalidInput(
+            Option("inputs"), f": the model has no input {listed(unknown)}, only {listed(known)}"
+        )
     chosen = {}
     for spec in specs:
         if spec.name in selectors:
-            columns = names.select(selectors[spec.name], f"--input {spec.name}")
+            option = _InputOption("inputs", spec.name)
+            columns = names.select(selectors[spec.name], option)
             if leaked := [name for name in columns if name in label]:
-                raise InvalidInput(f"--input {spec.name} includes the label {some(leaked)}: leave it out")
-            if reason := _misfit(schema, columns, spec):
-                raise InvalidInput(f"--input {spec.name}: {reason}")
-        elif (own := names.find(spec.name)) and own not in label and not _misfit(schema, (own,), spec):
+                raise InvalidInput(option, f" includes the label {name_list(leaked)}: leave it out")
+            if reason := _mismatch(schema, columns, spec):
+                raise InvalidInput(option, f": {reason}")
+        elif (own := names.find(spec.name)) and own not in label and not _mismatch(schema, (own,), spec):
             columns = (own,)
         else:
-            columns = _only_fit(schema, spec, label, by, alone=len(specs) == 1 and not spec._cells.by_name)
+            columns = _infer_columns(
+                schema, spec, label, by, alone=len(specs) == 1 and not spec._cells.by_name
+            )
         chosen[spec.name] = columns
     return chosen
 
@@ -59,11 +83,11 @@ def row_shape(spec: TensorSpec) -> tuple[int | None, ...] | None:
 
 
 def is_numeric(field: pa.Field) -> bool:
-    return is_number(element(field.type)[0]) or holds(field) in ("numbers", "lists")
+    return is_number(element(field.type)[0]) or content_of(field) in ("numbers", "lists")
 
 
 def _cell_shape(field: pa.Field) -> tuple[int | None, ...]:
-    return (None,) if holds(field) == "lists" else element(field.type)[1]
+    return (None,) if content_of(field) == "lists" else element(field.type)[1]
 
 
 def _is_string(field: pa.Field) -> bool:
@@ -71,7 +95,7 @@ def _is_string(field: pa.Field) -> bool:
     return is_text(kind) or is_bytes(kind)
 
 
-def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None:
+def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None:
     """Why the columns cannot feed the input. The length of a list is known only row by row."""
     fields = [schema.field(name) for name in columns]
     for field in fields:
@@ -79,7 +103,9 @@ def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None
         convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
         if not (convertible or _is_string(field) or kind == pa.null()):
             return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
-    shapes = [() if spec.is_string and holds(field) == "lists" else _cell_shape(field) for field in fields]
+    shapes = [
+        () if spec.is_string and content_of(field) == "lists" else _cell_shape(field) for field in fields
+    ]
     sizes = [tuple(n for n in shape if n is not None) for shape in shapes]
     if sizes != shapes:
         return None
@@ -87,15 +113,19 @@ def _misfit(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None
     if columns and fitted(shape, row_shape(spec)) is not None:
         return None
     count = "x".join(map(str, shape or (1,)))
-    return f"the model takes {spec}, and a row has {count} value{'s' * (count != '1')} in {some(columns)}"
+    return (
+        f"the model takes {spec}, and a row has {count} value{'s' * (count != '1')} in {name_list(columns)}"
+    )
 
 
-def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool) -> Columns:
+def _infer_columns(
+    schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool
+) -> Columns:
     free = [
-        f for f in schema if f.name not in label and not _INDEX.fullmatch(f.name) and place_of(f) != "index"
+        f for f in schema if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) != "index"
     ]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
-    if blank := bool(free) and all(holds(field) == "nothing" for field in schema):
+    if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):
         usable = free
     elif spec.is_string:
         usable = [field for field in free if _is_string(field) and not is_numeric(field)]
@@ -106,50 +136,58 @@ def _only_fit(schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | Non
     options = [scalars, tuple(name for name in scalars if name != by)]
     options += [(field.name,) for field in usable if _cell_shape(field)]
     options = [option for option in dict.fromkeys(options) if option]
-    fits = [option for option in options if not _misfit(schema, option, spec)]
+    fits = [option for option in options if not _mismatch(schema, option, spec)]
     if spec.is_string and None in (row_shape(spec) or (None,) * (spec.shape is None)):
-        # A free axis would take a title and a review as one row of two strings, which nobody means.
+        # Do not feed two text columns, such as a title and a review, as one row of two strings.
         fits = [option for option in fits if len(option) == 1]
-    doubt = _doubt(free, scalars, spec) if fits and not blank and set(fits[0]) <= set(scalars) else None
-    if alone and len(fits) == 1 and not doubt:
+    ambiguity = (
+        _ambiguity(free, scalars, spec) if fits and not blank and set(fits[0]) <= set(scalars) else None
+    )
+    if alone and len(fits) == 1 and not ambiguity:
         return fits[0]
     if blank:
-        raise BadData(f"expected rows below the header, got no values; the columns are {some(schema.names)}")
+        raise BadData(
+            f"expected rows below the header, got no values; the columns are {name_list(schema.names)}"
+        )
     kind = "text" if spec.is_string else "numeric"
-    own = Names(schema.names).find(spec.name)
+    own = ColumnNames(schema.names).find(spec.name)
     if own and own not in label:
-        reason = _misfit(schema, (own,), spec)
+        reason = _mismatch(schema, (own,), spec)
     elif not alone:
         reason = "no column has its name"
     elif fits:
-        reason = "it could take " + " or ".join(f"[{some(option)}]" for option in fits)
-        reason += f", but {doubt}" if doubt else ""
+        reason = "it could take " + " or ".join(f"[{name_list(option)}]" for option in fits)
+        reason += f", but {ambiguity}" if ambiguity else ""
     else:
         reason = f"the data has {len(usable)} {kind} column{'s' * (len(usable) != 1)}"
-        reason += f" besides the label: {some([f.name for f in usable])}" if label and usable else ""
-        if empty := [field.name for field in free if holds(field) == "nothing" or field.type == pa.null()]:
-            reason += f", and no values in the first rows of {some(empty)}"
-    example = shlex.quote(f"{spec.name}={_example(schema, (fits or options or [()])[-1], spec)}")
-    hint = "" if label or spec.is_string or not alone else ", and the label, if there is one, with --label"
+        reason += f" besides the label: {name_list([f.name for f in usable])}" if label and usable else ""
+        if empty := [
+            field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()
+        ]:
+            reason += f", and no values in the first rows of {name_list(empty)}"
+    example = _InputOption("inputs", spec.name, _example(schema, (fits or options or [()])[-1], spec))
+    hint = ", and the label, if there is one, with ", Option("label")
     raise InvalidInput(
-        f"cannot tell which columns feed the input {spec}: {reason}. The columns are {some(schema.names)}. "
-        f"Name the input's columns, as in --input {example}{hint}"
+        f"cannot tell which columns feed the input {spec}: {reason}. "
+        f"The columns are {name_list(schema.names)}. Name the input's columns, as in ",
+        example,
+        *(() if label or spec.is_string or not alone else hint),
     )
 
 
-def _doubt(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:
-    """Why columns whose number fits may do so by chance, with an id in place of a feature, say."""
-    if empty := [field.name for field in free if holds(field) == "nothing" or field.type == pa.null()]:
-        return f"{some(empty)} may be meant too, with no values in the first rows"
-    if not spec.is_string and (amounts := [field.name for field in free if holds(field) == "amounts"]):
-        return f"{some(amounts)} may be meant too, with units or signs that would have to be removed"
-    if len(taken) > 1 and (folders := [f.name for f in free if f.name in taken and place_of(f) == "folder"]):
-        return f"the folder names do not say where {some(folders)} stands among them"
+def _ambiguity(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:
+    """Why the number of columns may match only by chance, such as an id in place of a feature."""
+    if empty := [field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()]:
+        return f"{name_list(empty)} may be meant too, with no values in the first rows"
+    if not spec.is_string and (amounts := [field.name for field in free if content_of(field) == "amounts"]):
+        return f"{name_list(amounts)} may be meant too, with units or signs that would have to be removed"
+    if len(taken) > 1 and (folders := [f.name for f in free if f.name in taken and origin_of(f) == "folder"]):
+        return f"the folder names do not say where {name_list(folders)} stands among them"
     return None
 
 
 def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:
-    """A selector of the right size, from neighbours if some fit, else from the last: ids come first."""
+    """A selector to suggest: enough adjacent columns, else the last ones, since ids come first."""
     size = math.prod(n or 1 for n in row_shape(spec) or ())
     if spec.is_string and size == 1:
         return columns[0] if columns else "COLUMNS"  # a label usually comes after its text
@@ -159,6 +197,6 @@ def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:
         columns = next((run for run in reversed(runs) if len(run) == size), columns[-size:])
     if len(columns) > 3:
         span = f"{columns[0]}:{columns[-1]}"
-        if len(columns) > 12 or Names(schema.names).select(span, "") == columns:
+        if len(columns) > 12 or ColumnNames(schema.names).select(span, Option("inputs")) == columns:
             return span
     return ",".join(columns) or "COLUMNS"

@@ -65,11 +65,13 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
     return _cast(_numbers(column), dtype)
 
 
-def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Array, Array]], dict[int, str]]:
-    """For each shape of row, the positions of those rows and their values; and the faults of the rest."""
+def by_shape(
+    column: pa.Array, dtype: DType, mark: Mark
+) -> tuple[list[tuple[Array, Array]], dict[int, InvalidInput]]:
+    """For each shape of row, the positions of those rows and their values; and the errors of the rest."""
     if (kind := without_views(column.type)) != column.type:
         column = column.cast(kind)
-    problems: dict[int, str] = {}
+    problems: dict[int, InvalidInput] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}
     for rows, values in _pieces(column, np.arange(len(column)), dtype, mark, problems):
         shapes.setdefault(values.shape[1:], []).append((rows, values))
@@ -85,29 +87,29 @@ def by_shape(column: pa.Array, dtype: DType, mark: Mark) -> tuple[list[tuple[Arr
 
 
 def _pieces(
-    column: pa.Array, rows: Array, dtype: DType, mark: Mark, problems: dict[int, str]
+    column: pa.Array, rows: Array, dtype: DType, mark: Mark, problems: dict[int, InvalidInput]
 ) -> Iterator[tuple[Array, Array]]:
-    """Divide the rows until each piece converts or is all bad: by sort if they differ, else in half."""
+    """Divide the rows until each piece converts or is all bad: by bucket if they differ, else in half."""
     try:
         yield rows, dense(column, dtype, mark)
         return
     except InvalidInput as error:
         alike = is_text(column.type) and pc.count_distinct(column, "all").as_py() == 1
         if len(rows) == 1 or alike or column.null_count == len(rows):
-            problems.update(dict.fromkeys(rows.tolist(), str(error)))
+            problems.update(dict.fromkeys(rows.tolist(), InvalidInput(error)))
             return
-    sorts = _sorts(column)
-    if len(distinct := np.unique(sorts)) > 1:
-        for sort in distinct:
-            chosen = np.flatnonzero(sorts == sort)
+    buckets = _bucket_numbers(column)
+    if len(distinct := np.unique(buckets)) > 1:
+        for bucket in distinct:
+            chosen = np.flatnonzero(buckets == bucket)
             yield from _pieces(column.take(chosen), rows[chosen], dtype, mark, problems)
     else:
         for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
             yield from _pieces(column[half], rows[half], dtype, mark, problems)
 
 
-def _sorts(column: pa.Array) -> Array:
-    """A number for each row that sets the usual faults apart in one step: NA in a third of the rows, say."""
+def _bucket_numbers(column: pa.Array) -> Array:
+    """A bucket for each row, which separates common faults, such as many NA cells, in one step."""
     if is_list(column.type):
         return _numbers(pc.list_value_length(column).fill_null(-1))
     if is_text(column.type) and not column.null_count:

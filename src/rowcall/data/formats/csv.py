@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -13,8 +14,10 @@ from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File
-from rowcall.data.formats.csv_sniff import Dialect, Layout, find_layout, split_rows
-from rowcall.errors import InvalidInput
+from rowcall.data.formats.csv_sniff import CsvLayout, find_layout, split_rows
+from rowcall.data.output.to_text import for_spreadsheet
+from rowcall.data.part import Part
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array
 
 log = logging.getLogger("rowcall")
@@ -24,10 +27,11 @@ _LONGEST_ROW = 64 << 20
 
 
 class CsvReader:
-    def __init__(self, file: File, dialect: Dialect) -> None:
+    def __init__(self, part: Part) -> None:
+        file, dialect = part.file, part.dialect
         self._file = file
         self._quotes = dialect.quotes
-        self._layout: Layout = find_layout(_sample(file), dialect, file.name)
+        self._layout: CsvLayout = find_layout(_sample(file), dialect, file.name)
         self.schema = self._layout.schema
         # As Arrow reads it, a quote opens a cell only at the cell's start. Arrow would also let a stray one
         # swallow the rows after it, so here it must close at the end of a cell.
@@ -62,7 +66,9 @@ class CsvReader:
         if rest:
             raise InvalidInput(
                 f"{self._file.name}, row {number}: a cell starts with a quote and does not end with one. "
-                "Give --no-quotes if quotes are ordinary text in this file"
+                "Give ",
+                Option("quotes", False),
+                " if quotes are ordinary text in this file",
             )
         if blank:
             # pandas writes a row whose values are all missing in just this way.
@@ -140,6 +146,20 @@ class CsvReader:
         """The cells of a row that has too few or too many, by position."""
         cells = [cell for row in split_rows(line, self._layout.delimiter, self._quotes) for cell in row]
         return cells + [""] * (self._layout.width - len(cells))
+
+
+class CsvWriter:
+    def __init__(self, stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> None:
+        tabs = {"tsv", "tab"} & set(posixpath.basename(file_name).lower().split(".")[1:])
+        options = csv.WriteOptions(delimiter="\t" if tabs else ",")
+        self._names = for_spreadsheet(pa.array(schema.names)).to_pylist()
+        header = pa.table([for_spreadsheet(pa.nulls(0, kind)) for kind in schema.types], self._names)
+        self._writer = csv.CSVWriter(stream, header.schema, write_options=options)
+        self.close = self._writer.close
+
+    def write_table(self, table: pa.Table) -> None:
+        columns = [for_spreadsheet(column.combine_chunks()) for column in table.columns]
+        self._writer.write_table(pa.table(columns, self._names))
 
 
 def _blank(columns: Sequence[pa.Array]) -> Array:

@@ -10,9 +10,9 @@ from itertools import islice
 import pyarrow as pa
 
 from rowcall.data.formats.parse_numbers import Mark, is_missing, is_numeral, marks_in, text_field
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option, RowcallError
 
-# In a tie the first wins: commas turn up inside other files' cells more often than the reverse.
+# In a tie the first wins. The comma is last because it often appears inside cells.
 _DELIMITERS = "\t;|,"
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20_000
@@ -21,7 +21,7 @@ Rows = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     """What the user says about a delimited file. Whatever is None is worked out from the file."""
 
     delimiter: str | None = None
@@ -31,15 +31,17 @@ class Dialect:
 
     def __post_init__(self) -> None:
         if (d := self.delimiter) is not None and (len(d) != 1 or not d.isascii() or d in '"\r\n'):
-            raise InvalidInput(f"--delimiter: expected one ASCII character such as ';', got {d!r}")
+            raise InvalidInput(Option("delimiter"), f": expected one ASCII character such as ';', got {d!r}")
         if self.decimal not in (None, ".", ","):
-            raise InvalidInput(f"--decimal: expected '.' or ',', got {self.decimal!r}")
+            raise InvalidInput(Option("decimal"), f": expected '.' or ',', got {self.decimal!r}")
         if self.header_row is not None and self.header_row < 0:
-            raise InvalidInput(f"--header-row: expected a row number, or 0 for none, got {self.header_row}")
+            raise InvalidInput(
+                Option("header_row"), f": expected a row number, or 0 for none, got {self.header_row}"
+            )
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     delimiter: str
     #: The number of the header's row, from 1; 0 where there is none.
     header_row: int
@@ -47,23 +49,25 @@ class Layout:
     width: int
     schema: pa.Schema
     #: What the user should know about the choice of the header.
-    notice: str = ""
+    notice: str | RowcallError = ""
 
 
-def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
+def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     """The layout of the file `name`, which starts with `sample`."""
     tables = {d: split_rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
     start = max((dialect.header_row or 0) - 1, 0)
-    delimiter = max(tables, key=lambda d: _agreement(tables[d][start:]))
-    if not dialect.delimiter and not _agreement(tables[delimiter][start:]):
+    delimiter = max(tables, key=lambda d: _regular_share(tables[d][start:]))
+    if not dialect.delimiter and not _regular_share(tables[delimiter][start:]):
         delimiter = "\t" if ".tsv" in name.lower() else ","
     rows = tables[delimiter]
     if not any(map(_filled, rows)):
-        return Layout(delimiter, 0, 0, pa.schema([]))
-    _check_cuts([row for row in rows[start:] if _filled(row)], dialect, name)
+        return CsvLayout(delimiter, 0, 0, pa.schema([]))
+    _check_delimiter([row for row in rows[start:] if _filled(row)], dialect, name)
     header_row = _header_row(rows, name) if dialect.header_row is None else dialect.header_row
     if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
-        raise InvalidInput(f"{name}: expected column names in row {header_row} (--header-row), got none")
+        raise InvalidInput(
+            f"{name}: expected column names in row {header_row} (", Option("header_row"), "), got none"
+        )
     body = [row for row in rows[header_row:] if _filled(row)]
     header = rows[header_row - 1] if header_row else [str(i) for i in range(_usual_width(body))]
     names = [cell.strip() for cell in header]
@@ -74,35 +78,45 @@ def find_layout(sample: str, dialect: Dialect, name: str) -> Layout:
         width = len(header)
     body = [row for row in body if len(row) == width][: max(_SAMPLE_CELLS // width, 10)]
     columns = [[row[i] for row in body] for i in range(len(names))]
-    marks = _marks(columns, delimiter, dialect.decimal)
+    marks = _decimal_marks(columns, delimiter, dialect.decimal)
     # pandas gives a nameless column this name, and users know it.
     names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
     title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
-    notice = f"the header is row {header_row}, below {title!r}" if title else ""
+    notice: str | RowcallError = f"the header is row {header_row}, below {title!r}" if title else ""
     if dialect.header_row is None and all(name.isdigit() for name in names):
-        notice = f"the numbers in row {header_row} are taken as names; if they are data, give --header-row 0"
-    return Layout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), notice)
+        taken = f"the numbers in row {header_row} are taken as names; if they are data, give "
+        notice = RowcallError(taken, Option("header_row", 0))
+    return CsvLayout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), notice)
 
 
-def _check_cuts(rows: Rows, dialect: Dialect, name: str) -> None:
-    """Refuse the layouts whose rows would all be cut wrongly, and fail later for no reason one could see."""
+def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
+    """Refuse a layout that would split every row wrongly, since the later errors would not name the cause."""
     if not (body := rows[1:]):
         return
     if dialect.quotes and all(any(c[:1] == " " and c.lstrip()[:1] == '"' for c in row) for row in body):
         raise InvalidInput(
             f"{name}: a space stands between a delimiter and a quote, so the quote opens no cell. Remove "
-            "those spaces, or give --no-quotes if quotes are ordinary text in this file"
+            "those spaces, or give ",
+            Option("quotes", False),
+            " if quotes are ordinary text in this file",
         )
     if dialect.delimiter or len(rows[0]) > 1:
         return
     if any(len(row) > 1 for row in body) and all(is_numeral(",".join(row).strip()) for row in body):
         raise InvalidInput(
-            f"{name}: the commas may be delimiters or part of one column's numbers. Give --delimiter ';' "
-            "and --decimal for one column, or --delimiter , and --header-row for several"
+            f"{name}: the commas may be delimiters or part of one column's numbers. Give ",
+            Option("delimiter"),
+            " ';' and ",
+            Option("decimal"),
+            " for one column, or ",
+            Option("delimiter", ","),
+            " and ",
+            Option("header_row"),
+            " for several",
         )
     lines = [",".join(row).strip() for row in body]
     if not any(map(is_numeral, lines)) and all(is_numeral(word) for line in lines for word in line.split()):
-        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give --delimiter ' '")
+        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give ", Option("delimiter"), " ' '")
 
 
 def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
@@ -124,7 +138,7 @@ def _usual_width(rows: Rows) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _agreement(rows: Rows) -> float:
+def _regular_share(rows: Rows) -> float:
     """The share of rows that a delimiter cuts into the same number of fields, if that is more than one."""
     width, filled = _usual_width(rows), list(filter(_filled, rows))
     return sum(len(row) == width for row in filled) / len(filled) if width > 1 else 0
@@ -141,27 +155,43 @@ def _header_row(rows: Rows, name: str) -> int:
     header = next(wide, first)
     if header != first and _is_data(rows, header):
         header = first
-    if header != first and _filled(rows[header - 1]) and not _names_numbers(rows, header):
+    if header != first and _filled(rows[header - 1]) and not _has_word_above_numbers(rows, header):
         if not any(filled[first][1:]):
             raise InvalidInput(
-                f"{name}: row {first + 1} may be a title or the header. Give --header-row {header + 1} if "
-                f"it is a title, or --header-row {first + 1} with a --delimiter that the cells do not hold"
+                f"{name}: row {first + 1} may be a title or the header. Give ",
+                Option("header_row", header + 1),
+                " if it is a title, or ",
+                Option("header_row", first + 1),
+                " with a ",
+                Option("delimiter"),
+                " that the cells do not hold",
             )
         header = first
     if _is_data(rows, header):
         raise InvalidInput(
-            f"{name}: expected column names in row {header + 1}, got numbers. Give --header-row 0 if the "
-            f"file has no header, or --header-row {header + 1} if these are the names"
+            f"{name}: expected column names in row {header + 1}, got numbers. Give ",
+            Option("header_row", 0),
+            " if the file has no header, or ",
+            Option("header_row", header + 1),
+            " if these are the names",
         )
-    # A title of several cells passes for a header, until a fuller row, or one after a gap, has names too.
+    # A title of several cells looks like a header. Suspect one if a fuller row, or the row after a blank
+    # one, also holds names.
     later = (
         i for i in filled if i > header and (sum(filled[i]) > sum(filled[header]) or i - 1 not in filled)
     )
     rival = next(later, None)
-    if rival and _names_numbers(rows, rival) and not any(is_numeral(cell.strip()) for cell in rows[rival]):
+    if (
+        rival
+        and _has_word_above_numbers(rows, rival)
+        and not any(is_numeral(cell.strip()) for cell in rows[rival])
+    ):
         raise InvalidInput(
-            f"{name}: row {header + 1} may be a title or the header. Give --header-row {rival + 1} if it is "
-            f"a title, or --header-row {header + 1} if it is the header"
+            f"{name}: row {header + 1} may be a title or the header. Give ",
+            Option("header_row", rival + 1),
+            " if it is a title, or ",
+            Option("header_row", header + 1),
+            " if it is the header",
         )
     return header + 1
 
@@ -171,15 +201,15 @@ def _is_data(rows: Rows, index: int) -> bool:
     cells = [cell.strip() for cell in rows[index] if cell.strip()]
     numbers = [cell for cell in cells if is_numeral(cell) and not cell.isalpha()]
     if not numbers:
-        return any(_above_numbers(rows, index)) and not _names_numbers(rows, index)
+        return any(_above_numbers(rows, index)) and not _has_word_above_numbers(rows, index)
     if numbers == [str(i) for i in range(len(numbers))]:
-        # So a data frame names its columns. But a row of whole numbers may well start with 0, or 0 and 1.
+        # pandas names columns 0, 1, 2 and so on. But a short row of integer data may look the same.
         below = (cell.strip() for row in rows[index + 1 :] for cell in row)
         return len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
-    return 2 * len(numbers) >= len(cells) or not _names_numbers(rows, index)
+    return 2 * len(numbers) >= len(cells) or not _has_word_above_numbers(rows, index)
 
 
-def _names_numbers(rows: Rows, index: int) -> bool:
+def _has_word_above_numbers(rows: Rows, index: int) -> bool:
     """Whether a row has a word above a column of numbers, as only a header does."""
     return not all(map(is_missing, _above_numbers(rows, index)))
 
@@ -194,8 +224,8 @@ def _above_numbers(rows: Rows, index: int) -> list[str]:
     ]
 
 
-def _marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
-    """Each column's decimal mark: the one that it proves, or else the delimiter's usual one.
+def _decimal_marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
+    """Each column's decimal mark: the one that its values show, else the usual one for the delimiter.
 
     Another column may only confirm the usual mark, since 3,7 may be a list of tags and 01.2024 a month.
     """

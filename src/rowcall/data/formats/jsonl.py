@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,8 @@ from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.arrow_types import common_type, is_list
 from rowcall.data.files import File
 from rowcall.data.formats.parse_numbers import text_field
+from rowcall.data.output.to_text import as_json
+from rowcall.data.part import Part
 from rowcall.errors import InvalidInput
 
 _BLANK_LINE = re.compile(rb"\n\s")  # or an indented one
@@ -23,10 +25,32 @@ _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
 _LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
 
-def jsonl_schema(file: File) -> pa.Schema:
+class JsonLinesReader:
+    def __init__(self, part: Part) -> None:
+        self._file = part.file
+        self.schema = _infer_schema(part.file) if part.schema is None else part.schema
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        return _batches(self._file, pa.schema(map(self.schema.field, names)))
+
+
+class JsonLinesWriter:
+    def __init__(self, stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> None:
+        self._stream = stream
+
+    def write_table(self, table: pa.Table) -> None:
+        for rows in table.to_batches(1024):
+            lines = pc.binary_join_element_wise(as_json(rows.to_struct_array()), "\n", "")
+            self._stream.write("".join(lines.to_pylist()).encode())
+
+    def close(self) -> None:
+        """The format has no footer."""
+
+
+def _infer_schema(file: File) -> pa.Schema:
     """The schema of the whole file, since a key may first appear, or first hold a decimal, on any line.
 
-    A column whose values have no one type is text, in which a stray value is a bad row or passes through.
+    A column of mixed types becomes text. An odd value in it is then a bad row, or is copied unchanged.
     """
     types: dict[str, pa.DataType] = {}
     samples: dict[str, list[str]] = {}
@@ -40,10 +64,10 @@ def jsonl_schema(file: File) -> pa.Schema:
             records = [r if isinstance(r, dict) else {} for r in map(_record, _lines(block).values())]
             names = dict.fromkeys(name for record in records for name in record)
             columns = {name: _column([r.get(name) for r in records], None) for name in names}
-        for keys in _fullest(block, columns.values()):
+        for keys in _key_orders(block, columns.values()):
             orders |= {key: keys for key in keys if len(keys) > len(orders.get(key, ()))}
         for name, column in columns.items():
-            types[name] = common_type(types.get(name, pa.null()), _undated(column.type))
+            types[name] = common_type(types.get(name, pa.null()), _dates_as_text(column.type))
             if not samples.get(name):
                 samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
             for path, values in _leaves((name,), column):
@@ -65,12 +89,12 @@ def jsonl_schema(file: File) -> pa.Schema:
         text_field(name, samples[name])
         if types[name] == pa.string() or name in rounded
         else pa.field(name, types[name])
-        for name in dict.fromkeys([*_merged(orders.values()), *types])
+        for name in dict.fromkeys([*_merge_key_orders(orders.values()), *types])
     )
 
 
-def _fullest(block: bytes, columns: Iterable[pa.Array]) -> list[list[str]]:
-    """For each column, the keys of the fullest line on which it has a value."""
+def _key_orders(block: bytes, columns: Iterable[pa.Array]) -> list[list[str]]:
+    """For each column, the keys of the line with the most values, among the lines that have the column."""
     columns, rows = list(columns), {0}
     if gaps := [c.is_valid().to_numpy(zero_copy_only=False) for c in columns if c.null_count]:
         counts = np.sum(gaps, axis=0)
@@ -80,8 +104,8 @@ def _fullest(block: bytes, columns: Iterable[pa.Array]) -> list[list[str]]:
     return [list(record) for record in records if isinstance(record, dict)]
 
 
-def _merged(orders: Iterable[list[str]]) -> list[str]:
-    """The longest order of keys, with each other key in front of the one that follows it in its own."""
+def _merge_key_orders(orders: Iterable[list[str]]) -> list[str]:
+    """The longest order of keys. Each key of another order is inserted before its successor there."""
     merged: list[str] = []
     for keys in sorted(dict.fromkeys(map(tuple, orders)), key=len, reverse=True):
         place = len(merged)
@@ -103,7 +127,7 @@ def _leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str
         yield path, column
 
 
-def jsonl_batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
+def _batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
     first = 1
     for block, done in _blocks(file):
         problems = {}
@@ -148,7 +172,7 @@ def _parse(block: bytes, schema: pa.Schema | None) -> pa.Table:
             explicit_schema=schema, unexpected_field_behavior="infer" if schema is None else "ignore"
         ),
     )
-    # Arrow takes objects wherever the lines end, which would put every later row number off.
+    # Arrow ignores line ends between objects, which would make all later row numbers wrong.
     gaps = block[:1].isspace() or _BLANK_LINE.search(block)
     if table.num_rows != (len(_lines(block)) if gaps else block.count(b"\n")):
         raise pa.ArrowInvalid("not one object a line")
@@ -182,10 +206,10 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _undated(kind: pa.DataType) -> pa.DataType:
+def _dates_as_text(kind: pa.DataType) -> pa.DataType:
     """Arrow takes text that looks like a date for a timestamp, and would write it back another way."""
     if is_list(kind):
-        return pa.list_(_undated(kind.value_type))
+        return pa.list_(_dates_as_text(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_undated(field.type)) for field in kind])
+        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
     return pa.string() if pa.types.is_timestamp(kind) else kind

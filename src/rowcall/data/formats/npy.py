@@ -14,13 +14,14 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from rowcall.data.batch import Batch, rows_per_batch
-from rowcall.data.columns.arrow_types import BARE, array_columns
+from rowcall.data.columns.arrow_types import ARRAY_COLUMN, array_columns
 from rowcall.data.files import File
-from rowcall.errors import InvalidInput
+from rowcall.data.part import Part
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array
 
 
-class _Stored:
+class _StoredArray:
     """One array in a stream."""
 
     def __init__(self, name: str, stream: IO[bytes]) -> None:
@@ -57,35 +58,45 @@ class _Stored:
 
 
 @contextmanager
-def _arrays(file: File) -> Iterator[list[_Stored]]:
+def _arrays(file: File) -> Iterator[list[_StoredArray]]:
     with ExitStack() as stack:
         raw = stack.enter_context(file.open())
-        if file.format == "npy":
-            yield [_Stored(BARE, raw)]
+        if file.format.name == "npy":
+            yield [_StoredArray(ARRAY_COLUMN, raw)]
             return
         try:
             archive = stack.enter_context(zipfile.ZipFile(raw))
             yield [
-                _Stored(name.removesuffix(".npy"), stack.enter_context(archive.open(name)))
+                _StoredArray(name.removesuffix(".npy"), stack.enter_context(archive.open(name)))
                 for name in archive.namelist()
             ]
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise ValueError(error) from None
 
 
-def numpy_schema(file: File) -> pa.Schema:
-    with _arrays(file) as arrays:
-        return pa.schema((name, column.type) for array in arrays for name, column in array.columns.items())
+class NumpyReader:
+    def __init__(self, part: Part) -> None:
+        self._file = part.file
+        with _arrays(part.file) as arrays:
+            self.schema = pa.schema((name, c.type) for array in arrays for name, c in array.columns.items())
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        return _batches(self._file, names)
 
 
-def numpy_batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
+def _batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
     with _arrays(file) as arrays:
         arrays = [array for array in arrays if not array.columns.keys().isdisjoint(names)]
         if len({array.rows for array in arrays}) > 1:
             lengths = ", ".join(f"{array.rows} in {array.name!r}" for array in arrays)
             raise InvalidInput(
                 f"{file.name}: expected the same number of rows in every array, got {lengths}. "
-                "Choose among them with --input, --label and --keep"
+                "Choose among them with ",
+                Option("inputs"),
+                ", ",
+                Option("label"),
+                " and ",
+                Option("keep"),
             )
         step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
         for runs in zip(*(array.runs(step) for array in arrays), strict=True):

@@ -25,7 +25,7 @@ def table_of(data: Any) -> pa.Table:
         if name in mixed:
             text = table.column(place).cast(pa.string())
             table = table.set_column(place, text_field(name, text.drop_null()[:200].to_pylist()), text)
-    # What is left of a data frame's nameless index after filtering or shuffling is not one of its columns.
+    # After filtering or shuffling, Arrow turns a nameless index into a column, which is dropped here.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
     if not all(is_number(field.type) for field in nameless):
         log.warning("the data frame's index has no name and is left out; to keep it, call reset_index()")
@@ -43,13 +43,13 @@ def _has_one_type(column: Any) -> bool:
 def with_index_marked(schema: pa.Schema) -> pa.Schema:
     """The fields alone, with those that pandas saved from an index marked as such."""
     index = (schema.pandas_metadata or {}).get("index_columns", ())
-    return pa.schema(from_place(field, "index") if field.name in index else field for field in schema)
+    return pa.schema(with_origin(field, "index") if field.name in index else field for field in schema)
 
 
-def from_place(field: pa.Field, place: str) -> pa.Field:
+def with_origin(field: pa.Field, place: str) -> pa.Field:
     return field.with_metadata((field.metadata or {}) | {b"rowcall.place": place.encode()})
 
 
-def place_of(field: pa.Field) -> str:
-    """Where a column comes from, if not from among the others: an "index" or a "folder"."""
+def origin_of(field: pa.Field) -> str:
+    """ "index" or "folder" for a column that comes from one, and "" for an ordinary column."""
     return str((field.metadata or {}).get(b"rowcall.place", b"").decode())

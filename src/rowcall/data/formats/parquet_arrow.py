@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
 from rowcall.data.files import File
+from rowcall.data.part import Part
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
 # A footer does not say how long dictionary-encoded strings are once decoded, so they are taken to be long.
@@ -16,18 +17,29 @@ _STRING_BYTES = 512
 
 @lru_cache(maxsize=8)
 def _footer(file: File) -> pq.FileMetaData:
-    """Parsed once for all of a file's row groups. A `File` equals only itself, so none is stale."""
+    """Parsed once for all of a file's row groups. Files compare by identity, so no entry is stale."""
     with file.open() as raw:
         return pq.read_metadata(raw)
 
 
-def parquet_schema(file: File) -> pa.Schema:
-    with file.open() as raw:
-        return pq.ParquetFile(raw, metadata=_footer(file)).schema_arrow
+class ParquetReader:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        with part.file.open() as raw:
+            self.schema = pq.ParquetFile(raw, metadata=_footer(part.file)).schema_arrow
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        return _parquet_batches(self._part.file, names, self._part.row_groups)
+
+
+def parquet_writer(stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> pq.ParquetWriter:
+    # Floats rarely repeat, so dictionary encoding them only costs time.
+    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    return pq.ParquetWriter(stream, schema, use_dictionary=repeating)
 
 
 def row_groups(file: File) -> Iterator[range]:
-    """The row groups in runs that are worth a thread or a task each."""
+    """Ranges of row groups, each large enough for a thread or a task of its own."""
     footer = _footer(file)
     start = size = 0
     for index in range(footer.num_row_groups):
@@ -37,7 +49,7 @@ def row_groups(file: File) -> Iterator[range]:
             start, size = index + 1, 0
 
 
-def parquet_batches(file: File, names: Sequence[str], groups: range | None) -> Iterator[Batch]:
+def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> Iterator[Batch]:
     footer = _footer(file)
     groups = range(footer.num_row_groups) if groups is None else groups
     if not (rows := sum(footer.row_group(index).num_rows for index in groups)):
@@ -61,27 +73,32 @@ def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
     return int(max(chunk.total_uncompressed_size, chunk.num_values * value_bytes))
 
 
-def arrow_schema(file: File) -> pa.Schema:
-    with file.open() as raw:
-        return _open_arrow(raw, []).schema
+class ArrowReader:
+    def __init__(self, part: Part) -> None:
+        self._file = part.file
+        with part.file.open() as raw:
+            self.schema = _open_arrow(raw, []).schema
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        with self._file.open() as raw:
+            reader = _open_arrow(raw, sorted(map(self.schema.get_field_index, names)))
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                count = reader.num_record_batches
+                stored = ((reader.get_batch(index), (index + 1) / count) for index in range(count))
+            else:
+                stored = ((columns, raw.tell() / self._file.size) for columns in reader)
+            first = 1
+            for columns, done in stored:
+                yield Batch(_checked(columns.select(names)), self._file.name, first, done=done)
+                first += columns.num_rows
 
 
-def arrow_batches(file: File, schema: pa.Schema, names: Sequence[str]) -> Iterator[Batch]:
-    with file.open() as raw:
-        reader = _open_arrow(raw, sorted(map(schema.get_field_index, names)))
-        if isinstance(reader, pa.ipc.RecordBatchFileReader):
-            count = reader.num_record_batches
-            stored = ((reader.get_batch(index), (index + 1) / count) for index in range(count))
-        else:
-            stored = ((columns, raw.tell() / file.size) for columns in reader)
-        first = 1
-        for columns, done in stored:
-            yield Batch(_checked(columns.select(names)), file.name, first, done=done)
-            first += columns.num_rows
+def arrow_writer(stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> pa.ipc.RecordBatchStreamWriter:
+    return (pa.ipc.new_stream if file_name.endswith(".arrows") else pa.ipc.new_file)(stream, schema)
 
 
 def _checked(columns: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow's readers trust a file's offsets, indices and UTF-8. A wrong offset would end the process."""
+    """Arrow's readers trust a file's offsets, indices and UTF-8. A wrong offset would crash the process."""
     columns.validate()
     for place, kind in enumerate(columns.schema.types):
         if not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind):
@@ -92,7 +109,7 @@ def _checked(columns: pa.RecordBatch) -> pa.RecordBatch:
 def _open_arrow(
     raw: pa.NativeFile, fields: list[int]
 ) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
-    """Both of Arrow's layouts go by the name .arrow. No `fields` means all of them."""
+    """An .arrow file may have Arrow's file or stream layout. Empty `fields` means all columns."""
     opener = pa.ipc.open_file if raw.read(6) == b"ARROW1" else pa.ipc.open_stream
     raw.seek(0)
     return opener(raw, options=pa.ipc.IpcReadOptions(included_fields=fields))

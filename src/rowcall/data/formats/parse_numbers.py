@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import common_type, element, is_number, is_text
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 
 
 class Mark(Enum):
@@ -25,12 +25,12 @@ class Mark(Enum):
     EITHER = b"either"  # Nothing says what 1.234 or 1,234 is, but 1.5 and 1,5 are clear.
 
 
-# With any padding: Arrow trims spaces, such as the unbreakable one, that its patterns do not count as such.
+# Allows any padding, because Arrow trims the no-break space but its regex engine does not match it as one.
 _AMBIGUOUS = r"^[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9]*$"
 # A number with an exponent has no thousands, so the mark in 1,634e5 is its decimal one.
-_SPELLING = r"[-+]?(([0-9]+(D[0-9]*)?|D[0-9]+)(e[-+]?[0-9]+)?|[1-9][0-9]{0,2}(G[0-9]{3})+(D[0-9]*)?)"
-_POINT = re.compile(_SPELLING.replace("G", "[,' \u00a0\u202f]").replace("D", r"\."), re.I)
-_COMMA = re.compile(_SPELLING.replace("G", "[.' \u00a0\u202f]").replace("D", ","), re.I)
+_NUMBER = r"[-+]?(([0-9]+(D[0-9]*)?|D[0-9]+)(e[-+]?[0-9]+)?|[1-9][0-9]{0,2}(G[0-9]{3})+(D[0-9]*)?)"
+_POINT = re.compile(_NUMBER.replace("G", "[,' \u00a0\u202f]").replace("D", r"\."), re.I)
+_COMMA = re.compile(_NUMBER.replace("G", "[.' \u00a0\u202f]").replace("D", ","), re.I)
 _WORDS = {"true": 1, "false": 0} | {
     s + w: float(s + w) for s in ("", "+", "-") for w in ("nan", "inf", "infinity")
 }
@@ -57,8 +57,8 @@ def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.
     return pa.field(name, pa.string(), metadata={b"rowcall.holds": holds, b"rowcall.mark": mark.value})
 
 
-def widened(field: pa.Field, kind: pa.DataType) -> pa.Field:
-    """`field` with room for values of `kind` too. Numbers that must become text still count as numbers."""
+def widen_field(field: pa.Field, kind: pa.DataType) -> pa.Field:
+    """`field` with a type that also holds `kind`. Numbers that must become text still count as numbers."""
     common = common_type(field.type, kind)
     inner, shape = element(field.type)
     if is_text(common) and is_number(inner):
@@ -66,7 +66,7 @@ def widened(field: pa.Field, kind: pa.DataType) -> pa.Field:
     return field.with_type(common)
 
 
-def holds(field: pa.Field) -> str:
+def content_of(field: pa.Field) -> str:
     """What a text column seems to hold: "numbers", "lists", "amounts" (5%), "text" or, so far, "nothing"."""
     return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode())
 
@@ -86,7 +86,7 @@ def is_numeral(text: str) -> bool:
 
 
 def marks_in(cells: Iterable[str]) -> set[Mark]:
-    """The decimal marks that the cells prove: those of the numbers that can be read in only one way."""
+    """The decimal marks of the cells that can be read as a number in only one way."""
     marks = set()
     for cell in map(str.strip, cells):
         if not cell.isdigit() and (point := bool(_POINT.fullmatch(cell))) != bool(_COMMA.fullmatch(cell)):
@@ -130,12 +130,15 @@ def parse_cell(cell: str, mark: Mark) -> object:
         raise InvalidInput(f"expected a number, got {reprlib.repr(cell) if text else 'an empty cell'}")
     if re.match(_AMBIGUOUS, text) and (mark is Mark.EITHER or (mark is Mark.PLAIN and "," in text)):
         raise InvalidInput(
-            f"{cell!r} may be a decimal or a number of thousands: give --decimal . or --decimal ,"
+            f"{cell!r} may be a decimal or a number of thousands: give ",
+            Option("decimal", "."),
+            " or ",
+            Option("decimal", ","),
         )
     decimal = "," if mark is Mark.COMMA or (mark is Mark.EITHER and not point) else "."
     if not (comma if decimal == "," else point):
         raise InvalidInput(
-            f"expected a number with {decimal!r} as its decimal mark (--decimal), got {cell!r}"
+            f"expected a number with {decimal!r} as its decimal mark (", Option("decimal"), f"), got {cell!r}"
         )
     digits = re.sub(f"[^-+0-9eE{decimal}]", "", text).replace(",", ".")
     if math.isinf(number := float(digits)):

@@ -8,35 +8,35 @@ import pyarrow as pa
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import decoded, from_numpy, is_text
-from rowcall.data.columns.names import folded
+from rowcall.data.columns.names import normalized
 from rowcall.data.output.to_text import as_text
-from rowcall.errors import BadData, ModelError
+from rowcall.errors import BadData, ModelError, Option
 from rowcall.tensors import Array, Tensors, TensorSpec, shape_text
 
 #: For each group of a batch: the positions of its rows, and their outputs.
-Answers = Sequence[tuple[Array, Tensors]]
+OutputGroups = Sequence[tuple[Array, Tensors]]
 
 
-class Results:
-    """Puts answers back beside their rows. With `spread`, an output of fixed size is a column per value.
+class ResultTable:
+    """Joins outputs to their input rows. With `flat`, an output of fixed size gets a column for each value.
 
     In `schema`, an output of unknown rank has the null type: only a batch with answers can tell.
     """
 
     def __init__(
-        self, kept: pa.Schema, outputs: Sequence[TensorSpec], *, errors: bool = False, spread: bool = False
+        self, kept: pa.Schema, outputs: Sequence[TensorSpec], *, errors: bool = False, flat: bool = False
     ) -> None:
         self._kept = kept
-        self._outputs = [(spec, _size(spec) if spread else None) for spec in outputs]
+        self._outputs = [(spec, _size(spec) if flat else None) for spec in outputs]
         self._errors = errors
         # Spreadsheets and SQL engines do not tell names apart by letter case.
-        taken = set(map(folded, kept.names))
-        fields = [pa.field(field.name, _plain(field.type)) for field in kept]
+        taken = set(map(normalized, kept.names))
+        fields = [pa.field(field.name, _without_dictionary(field.type)) for field in kept]
         for spec, size in self._outputs:
             name, suffixes = spec.name, [f"_{i}" for i in range(size)] if size and size > 1 else [""]
-            while any(folded(name + suffix) in taken for suffix in suffixes):
+            while any(normalized(name + suffix) in taken for suffix in suffixes):
                 name = f"predicted_{name}"
-            taken.update(folded(name + suffix) for suffix in suffixes)
+            taken.update(normalized(name + suffix) for suffix in suffixes)
             kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
             fields += [pa.field(name + suffix, kind) for suffix in suffixes]
         if errors:
@@ -46,9 +46,9 @@ class Results:
             fields.append(pa.field(name, pa.string()))
         self.schema = pa.schema(fields)
 
-    def rows(self, batch: Batch, answers: Answers, errors: Mapping[int, str]) -> pa.RecordBatch:
+    def rows(self, batch: Batch, answers: OutputGroups, errors: Mapping[int, str]) -> pa.RecordBatch:
         """The batch's rows in their order. The outputs of a row without an answer are null."""
-        columns = [_passed(batch, self.schema.field(i)) for i in range(len(self._kept))]
+        columns = [_kept_column(batch, self.schema.field(i)) for i in range(len(self._kept))]
         origin, answered = np.full(len(batch), -1), 0
         for rows, _ in answers:
             origin[rows] = np.arange(answered, answered + len(rows))
@@ -89,12 +89,12 @@ def _checked(spec: TensorSpec, array: Array, rows: int) -> Array:
     return array
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    """Each batch has a dictionary of its own, and an Arrow file can hold only one."""
+def _without_dictionary(kind: pa.DataType) -> pa.DataType:
+    """The type without dictionary encoding: each batch has its own dictionary, but a file may hold one."""
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def _passed(batch: Batch, field: pa.Field) -> pa.Array:
+def _kept_column(batch: Batch, field: pa.Field) -> pa.Array:
     column = decoded(batch.columns.column(field.name))
     if column.type == field.type:
         return column
@@ -103,5 +103,6 @@ def _passed(batch: Batch, field: pa.Field) -> pa.Array:
     except pa.ArrowException as error:
         raise BadData(
             f"{batch.source}, column {field.name!r}: the other files need it to be {field.type}, and as "
-            f"{column.type} it does not fit ({error}). Leave it out with --keep"
+            f"{column.type} it does not fit ({error}). Leave it out with ",
+            Option("keep"),
         ) from None

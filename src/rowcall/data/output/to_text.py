@@ -1,4 +1,4 @@
-"""Arrow columns spelled out for text files."""
+"""Arrow columns as text, for CSV and JSON Lines."""
 
 import base64
 import json

@@ -4,19 +4,17 @@ import os
 import posixpath
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pyarrow import csv, fs
+from pyarrow import fs
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.files import File, kind_of, locate
-from rowcall.data.output.results import Answers, Results
-from rowcall.data.output.to_text import as_json, for_spreadsheet
-from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.data.files import File, locate
+from rowcall.data.formats import COMPRESSIONS, Format, format_of, or_list, output_suffixes
+from rowcall.data.output.results import OutputGroups, ResultTable
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.tensors import TensorSpec
 
 # Rows are gathered to this size before they are written, which makes a row group of a useful size.
@@ -24,18 +22,18 @@ _GATHER_BYTES = 4 * BATCH_BYTES
 _GATHER_BATCHES = 1024
 
 
-def output_format(path: str, name: str) -> tuple[str | None, str | None]:
+def output_format(path: str, name: str) -> tuple[Format, str | None]:
     """The format and the compression that `path` asks for, if they can be written."""
-    format, codec = kind_of(path)
-    if format not in ("csv", "jsonl") and (format not in ("parquet", "arrow") or codec):
+    format, codec = format_of(path)
+    if format is None or format.writer is None or (codec and not format.is_text):
         raise InvalidInput(
-            f"{name}: expected an output that ends in .parquet, .arrow, .csv, .tsv or .jsonl; "
-            "the last three may add .gz, .bz2, .zst or .lz4"
+            f"{name}: expected an output that ends in {output_suffixes()}; "
+            f"{output_suffixes(text_only=True)} may add {or_list(list(COMPRESSIONS))}"
         )
     return format, codec
 
 
-class Writer:
+class OutputWriter:
     """A context manager: leaving it normally puts the file in place, and an exception leaves no trace.
 
     `kept` is the schema of the columns that pass through, and `inputs` the files that must not be replaced.
@@ -56,11 +54,11 @@ class Writer:
         self._format, self._codec = output_format(self._path, self._name)
         if isinstance(self._filesystem, fs.LocalFileSystem):
             self._path = os.path.realpath(self._path).replace(os.sep, "/")
-        self._check_place(inputs)
+        self._check_destination(inputs)
         folder, name = posixpath.split(self._path)
         # Hidden, so that what a killed job leaves behind is not taken for data.
-        self._draft = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
-        self._results = Results(kept, outputs, errors=errors, spread=self._format == "csv")
+        self._temporary = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
+        self._results = ResultTable(kept, outputs, errors=errors, flat=self._format.is_flat)
         self._gathered: list[pa.Table] = []
         self._gathered_bytes = 0
         self._schema: pa.Schema | None = None
@@ -69,14 +67,14 @@ class Writer:
 
     def __enter__(self) -> Self:
         try:
-            stream = self._filesystem.open_output_stream(self._draft, compression=self._codec)
+            stream = self._filesystem.open_output_stream(self._temporary, compression=self._codec)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise InvalidInput(f"cannot write {self._name} in its folder: {reason}") from None
         self._stream = self._open.enter_context(stream)
         return self
 
-    def write(self, batch: Batch, answers: Answers, errors: Mapping[int, str] | None = None) -> None:
+    def write(self, batch: Batch, answers: OutputGroups, errors: Mapping[int, str] | None = None) -> None:
         """Add a batch's rows. `answers` holds each group's `rows` with its outputs, in any order."""
         rows = self._results.rows(batch, answers, errors or {})
         self._gathered.append(pa.Table.from_batches([rows]))
@@ -90,16 +88,16 @@ class Writer:
             if failure is None:
                 self._flush()
                 self._open.close()
-                self._filesystem.move(self._draft, self._path)
+                self._filesystem.move(self._temporary, self._path)
         except OSError as error:
             raise RowcallError(f"cannot write {self._name}: {error}") from None
         finally:
             with suppress(OSError, pa.ArrowException):
                 self._open.close()
             with suppress(OSError):
-                self._filesystem.delete_file(self._draft)
+                self._filesystem.delete_file(self._temporary)
 
-    def _check_place(self, inputs: Iterable[File]) -> None:
+    def _check_destination(self, inputs: Iterable[File]) -> None:
         existing = self._filesystem.get_file_info(self._path).type
         if existing == fs.FileType.NotFound:
             return
@@ -112,7 +110,9 @@ class Writer:
             if file.filesystem.type_name == self._filesystem.type_name and (
                 os.path.samefile(file.path, self._path) if local else file.path == self._path
             ):
-                raise InvalidInput(f"the output {self._name} would replace the input {file.name}: change -o")
+                raise InvalidInput(
+                    f"the output {self._name} would replace the input {file.name}: change ", Option("to")
+                )
 
     def _flush(self) -> None:
         empty = pa.Table.from_batches([], self._results.schema if self._schema is None else self._schema)
@@ -130,33 +130,14 @@ class Writer:
         except OSError as error:
             raise RowcallError(f"cannot write {self._name}: {error}") from None
         except pa.ArrowException as error:
-            raise InvalidInput(f"cannot write {self._name}: {error}. Choose columns with --keep") from None
+            raise InvalidInput(
+                f"cannot write {self._name}: {error}. Choose columns with ", Option("keep")
+            ) from None
 
     def _encode(self, table: pa.Table) -> None:
-        if self._format == "jsonl":
-            for rows in table.to_batches(1024):
-                lines = pc.binary_join_element_wise(as_json(rows.to_struct_array()), "\n", "")
-                self._stream.write("".join(lines.to_pylist()).encode())
-            return
-        if self._format == "csv":
-            names = for_spreadsheet(pa.array(table.column_names)).to_pylist()
-            columns = (c.combine_chunks() if len(c) else pa.nulls(0, c.type) for c in table.columns)
-            table = pa.table(list(map(for_spreadsheet, columns)), names)
         if self._encoder is None:
-            self._encoder = self._open.enter_context(self._start(table.schema))
+            assert self._format.writer
+            encoder = self._format.load(self._format.writer)(self._stream, table.schema, self._name)
+            self._encoder = self._open.enter_context(closing(encoder))
         if table.num_rows:
             self._encoder.write_table(table)
-
-    def _start(self, schema: pa.Schema) -> Any:
-        if self._format == "parquet":
-            # Scores hardly ever repeat, so a dictionary of them only costs time.
-            repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
-            return pq.ParquetWriter(self._stream, schema, use_dictionary=repeating)
-        if self._format == "arrow":
-            return (pa.ipc.new_stream if self._name.endswith(".arrows") else pa.ipc.new_file)(
-                self._stream, schema
-            )
-        tabs = {"tsv", "tab"} & set(posixpath.basename(self._name).lower().split(".")[1:])
-        return csv.CSVWriter(
-            self._stream, schema, write_options=csv.WriteOptions(delimiter="\t" if tabs else ",")
-        )

@@ -37,30 +37,30 @@ class Curve:
         self._shift = 0
         # A run is keys in order, their counts as [negatives, positives], and how many bits the keys lost.
         self._runs: list[tuple[Array, Array, int]] = []
-        self._fresh: list[tuple[Array, Array]] = []
-        self._waiting = 0
+        self._unsorted: list[tuple[Array, Array]] = []
+        self._pending = 0
 
     def add(self, keys: Array, positive: Array) -> None:
-        self._fresh.append((keys, positive))
-        self._wait(len(keys))
+        self._unsorted.append((keys, positive))
+        self._count_pending(len(keys))
 
     def merge(self, other: "Curve") -> None:
         # Sharing is safe: no array is changed once it is stored.
-        self._fresh += other._fresh
+        self._unsorted += other._unsorted
         self._runs += other._runs
         self._shift = max(self._shift, other._shift)
-        self._wait(other._waiting + sum(len(keys) for keys, _, _ in other._runs))
+        self._count_pending(other._pending + sum(len(keys) for keys, _, _ in other._runs))
 
-    def _wait(self, entries: int) -> None:
+    def _count_pending(self, entries: int) -> None:
         # An array's own overhead counts too, or batches of one row would pile up.
-        self._waiting += entries + 16
-        if self._waiting > self._limit:
-            self._settle()
+        self._pending += entries + 16
+        if self._pending > self._limit:
+            self._compact()
 
-    def _settle(self) -> Array:
+    def _compact(self) -> Array:
         """Fold everything into one run, and return its counts."""
-        if self._fresh:
-            keys, positive = map(np.concatenate, zip(*self._fresh, strict=True))
+        if self._unsorted:
+            keys, positive = map(np.concatenate, zip(*self._unsorted, strict=True))
             for side, chosen in enumerate((keys[~positive], keys[positive])):
                 values, times = np.unique(chosen >> self._shift, return_counts=True)
                 counts = np.zeros((2, len(values)), np.int64)
@@ -78,17 +78,17 @@ class Curve:
             starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
             counts = np.concatenate([counts for _, counts, _ in self._runs], axis=1).take(order, axis=1)
             self._runs = [(keys[starts], np.add.reduceat(counts, starts, axis=1), self._shift)]
-        self._fresh, self._waiting = [], 0
+        self._unsorted, self._pending = [], 0
         return self._runs[0][1]
 
     def _steps(self) -> tuple[Array, Array, Array, Array]:
         """From the highest score down: negatives, positives, and the running totals of each."""
-        negatives, positives = self._settle()[:, ::-1].astype(np.float64)
+        negatives, positives = self._compact()[:, ::-1].astype(np.float64)
         return negatives, positives, negatives.cumsum(), positives.cumsum()
 
     @property
     def has_both_sides(self) -> bool:
-        return bool(self._settle().any(axis=1).all())
+        return bool(self._compact().any(axis=1).all())
 
     def roc_auc(self) -> tuple[float, float]:
         """The area, in which a tie counts half, and the most that binning can have moved it."""

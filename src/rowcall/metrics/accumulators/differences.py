@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.task.labels import NO_CLASS, Label, as_matrix
 from rowcall.metrics.task.predictions import row_text
-from rowcall.metrics.task.reader import Batch
+from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.tensors import Array, listed
 
 
 class Differences:
     """`largest` is each row's largest absolute difference, or None if there are no scores to subtract."""
 
-    def __init__(self, a: Batch, b: Batch, tolerance: float) -> None:
+    def __init__(self, a: CheckedBatch, b: CheckedBatch, tolerance: float) -> None:
         self._pairs = _paired(a, b)
         self.largest: Array | None = None
         self.close = np.ones(a.rows, bool)
@@ -50,8 +50,8 @@ def _gaps(first: Array, second: Array) -> tuple[Array, Array]:
     )
 
 
-def _paired(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
-    """The matrices to hold against each other."""
+def _paired(a: CheckedBatch, b: CheckedBatch) -> list[tuple[Array, Array]]:
+    """The pairs of matrices to compare."""
     if a.task.classifies and b.task.classifies:
         return _paired_scores(a, b)
     if a.task.regresses and b.task.regresses:
@@ -65,19 +65,29 @@ def _paired(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
         else:
             raise InvalidInput(
                 f"expected outputs of the same names, got {listed(ours)} and {listed(theirs)}; "
-                "choose a pair with --output and --output-b, or the shared ones with --outputs"
+                "choose a pair with ",
+                Option("output"),
+                " and ",
+                Option("output_b"),
+                ", or the shared ones with ",
+                Option("outputs"),
             )
     pairs = [(as_matrix(a.outputs[ours]), as_matrix(b.outputs[theirs])) for ours, theirs in names]
     for (ours_name, theirs_name), (first, second) in zip(names, pairs, strict=True):
         if first.shape != second.shape:
             raise InvalidInput(
                 f"expected rows of one size in the outputs {ours_name!r} and {theirs_name!r}, "
-                f"got {first.shape[1]} and {second.shape[1]} values; see --task, --output and --output-b"
+                f"got {first.shape[1]} and {second.shape[1]} values; see ",
+                Option("task"),
+                ", ",
+                Option("output"),
+                " and ",
+                Option("output_b"),
             )
     return pairs
 
 
-def _paired_scores(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
+def _paired_scores(a: CheckedBatch, b: CheckedBatch) -> list[tuple[Array, Array]]:
     """The scores of the same classes, in whatever order each model has them."""
     ours, theirs = a.task, b.task
     if not (ours.score_output and ours.classes and theirs.score_output and theirs.classes):
@@ -85,7 +95,7 @@ def _paired_scores(a: Batch, b: Batch) -> list[tuple[Array, Array]]:
     first, second = as_matrix(a.outputs[ours.score_output]), as_matrix(b.outputs[theirs.score_output])
     if ours.classes.names == theirs.classes.names and ours.width == theirs.width:
         return [(first, second)]
-    # A lone score is the second class's, so its column is its class's number less 1.
+    # A single score is the second class's, so its column is its class's number less 1.
     our_first, their_first = int(ours.width == 1), int(theirs.width == 1)
     codes = np.array([theirs.classes.code(name) for name in ours.classes.names[our_first:]])
     shared = np.flatnonzero((codes != NO_CLASS) & (codes >= their_first))

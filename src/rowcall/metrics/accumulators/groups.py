@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.metrics.accumulators.tallies import Rows
-from rowcall.metrics.task.labels import Label, as_matrix, canonical, distinct, unboxed
+from rowcall.metrics.task.labels import Label, as_matrix, canonical, distinct, to_python
 from rowcall.tensors import Array
 
 
@@ -32,7 +32,7 @@ def in_reading_order(names: Iterable[Any]) -> list[Any]:
 
 def _group_name(value: object) -> Label | None:
     """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
-    value = unboxed(value)
+    value = to_python(value)
     if isinstance(value, float):
         return None if value != value else int(value) if value.is_integer() else value
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -18,25 +18,25 @@ class ExactSum:
         self._units = [0] * width
         # Infinities and NaN add up to the same in any order, so a float can hold them.
         self._not_finite = np.zeros(width)
-        # Adding has a fixed cost of many NumPy calls, so small arrays wait for company.
-        self._waiting: list[Array] = []
-        self._waiting_size = 0
+        # Adding has a fixed cost of many NumPy calls, so small arrays are buffered first.
+        self._pending: list[Array] = []
+        self._pending_size = 0
 
     def add(self, values: Array) -> None:
         width = len(self._units)
         if values.dtype.kind == "b" and width == 1:
             self._units[0] += int(np.count_nonzero(values)) << -_LOWEST_BIT
             return
-        self._waiting.append(values.reshape(-1, width).astype(np.float64))
-        self._waiting_size += values.size + 100
-        if self._waiting_size > 4000:
-            self._settle()
+        self._pending.append(values.reshape(-1, width).astype(np.float64))
+        self._pending_size += values.size + 100
+        if self._pending_size > 4000:
+            self._flush()
 
-    def _settle(self) -> None:
-        if not self._waiting:
+    def _flush(self) -> None:
+        if not self._pending:
             return
-        rest = np.ascontiguousarray(np.concatenate(self._waiting).T)
-        self._waiting, self._waiting_size = [], 0
+        rest = np.ascontiguousarray(np.concatenate(self._pending).T)
+        self._pending, self._pending_size = [], 0
         # Each pass takes the leading bits of every term as integers, so few that an int64 holds their sum.
         bits = 63 - rest.shape[1].bit_length()
         with np.errstate(under="ignore", invalid="ignore"):
@@ -57,17 +57,17 @@ class ExactSum:
         self._units = [a + b for a, b in zip(self._units, other._units, strict=True)]
         with np.errstate(invalid="ignore"):
             self._not_finite += other._not_finite
-        for values in other._waiting:
+        for values in other._pending:
             self.add(values)
 
     def totals(self) -> list[Fraction]:
         """The sum of each column's finite terms."""
-        self._settle()
+        self._flush()
         return [Fraction(units, 1 << -_LOWEST_BIT) for units in self._units]
 
     def mean(self, rows: int) -> float:
         """The mean of all the columns, rounded once."""
-        self._settle()
+        self._flush()
         if self._not_finite.any():
             return float(sum(self._not_finite.tolist()))
         return float(sum(self.totals()) / (rows * len(self._units)))

@@ -13,19 +13,21 @@ from rowcall.metrics.accumulators.curves import Curve, exact_limit
 from rowcall.metrics.accumulators.sums import ExactSum
 from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.task.labels import Label
-from rowcall.metrics.task.reader import Batch
+from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, shape_text, take_rows
 
 Rows = Array | slice
-OWN = "own"  # In place of a reading, for the user's metrics, which get the outputs as they are.
+USER_METRIC = (
+    "own"  # In place of an interpretation, for the user's metrics, which get the outputs as they are.
+)
 LISTED_ROWS = 20
 
 
-class Key(NamedTuple):
+class TallyKey(NamedTuple):
     """Names a tally. Metrics that need the same one share it."""
 
-    reading: str
+    interpretation: str
     measure: str
     k: int = 0
 
@@ -41,7 +43,7 @@ class Total:
         self.sum.merge(other.sum)
 
 
-class Pairs:
+class ConfusionCounts:
     """How many rows have each (label, prediction)."""
 
     def __init__(self) -> None:
@@ -53,7 +55,7 @@ class Pairs:
         for cell, count in zip(cells.tolist(), times.tolist(), strict=True):
             self.counts[names[cell // size], names[cell % size]] += count
 
-    def merge(self, other: "Pairs") -> None:
+    def merge(self, other: "ConfusionCounts") -> None:
         self.counts.update(other.counts)
 
 
@@ -73,46 +75,46 @@ class Curves:
             curve.merge(other.by_code[code])
 
 
-class Own:
+class UserMetric:
     """A copy of a user's `Metric`."""
 
     def __init__(self, name: str, metric: Metric) -> None:
         self._name, self._metric = name, copy.deepcopy(metric)
 
-    def add(self, batch: Batch, rows: Rows) -> None:
+    def add(self, batch: CheckedBatch, rows: Rows) -> None:
         assert batch.labels is not None
-        with _blaming(self._name):
+        with _naming_metric(self._name):
             self._metric.update(take_rows(batch.outputs, rows), batch.labels[rows])
 
-    def merge(self, other: "Own") -> None:
+    def merge(self, other: "UserMetric") -> None:
         merge: Any = self._metric.merge
-        with _blaming(self._name):
+        with _naming_metric(self._name):
             merged = merge(other._metric)
-        # Ignoring a merge that returns its result would silently lose rows.
+        # A user's merge may return a new object. Ignoring that would silently lose rows.
         if isinstance(merged, type(self._metric)) and merged is not self._metric:
             self._metric = copy.deepcopy(merged)
 
     def result(self) -> Any:
-        with _blaming(self._name):
+        with _naming_metric(self._name):
             return self._metric.result()
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _naming_metric(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         raise InvalidInput(f"the metric {name!r} raised {type(error).__name__}: {error}") from error
 
 
-def feed(key: Key, batch: Batch, own: Mapping[str, Metric | RowLoss]) -> tuple[Any, Any]:
+def feed(key: TallyKey, batch: CheckedBatch, own: Mapping[str, Metric | RowLoss]) -> tuple[Any, Any]:
     """A function that makes an empty tally for `key`, and what that tally takes from all of the batch."""
-    if key.reading == OWN:
+    if key.interpretation == USER_METRIC:
         metric = own[key.measure]
         if isinstance(metric, Metric):
-            return lambda: Own(key.measure, metric), batch
+            return lambda: UserMetric(key.measure, metric), batch
         assert batch.labels is not None
-        with _blaming(key.measure):
+        with _naming_metric(key.measure):
             losses = np.asarray(metric(batch.outputs, batch.labels), np.float64)
         if losses.shape not in ((batch.rows,), (batch.rows, 1)):
             raise InvalidInput(
@@ -120,13 +122,15 @@ def feed(key: Key, batch: Batch, own: Mapping[str, Metric | RowLoss]) -> tuple[A
                 f"got shape {shape_text(losses.shape)}"
             )
         return lambda: Total(1), losses
-    view = batch.view(key.reading)
+    view = batch.view(key.interpretation)
     if key.measure == "pairs":
-        return Pairs, view
+        return ConfusionCounts, view
     if key.measure == "curves":
         codes = batch.task.curve_codes
         return lambda: Curves(codes), ({code: view.ranking_keys(code) for code in codes}, view.truth)
-    return lambda: Total(batch.task.width if key.reading == VALUES else 1), view.measure(key.measure, key.k)
+    return lambda: Total(batch.task.width if key.interpretation == VALUES else 1), view.measure(
+        key.measure, key.k
+    )
 
 
 class Tallies:
@@ -134,11 +138,11 @@ class Tallies:
 
     def __init__(self) -> None:
         self.rows = 0
-        self.by_key: dict[Key, Any] = {}
+        self.by_key: dict[TallyKey, Any] = {}
 
-    def add(self, feeds: Mapping[Key, tuple[Any, Any]], rows: Rows, count: int) -> None:
+    def add(self, feeds: Mapping[TallyKey, tuple[Any, Any]], rows: Rows, count: int) -> None:
         self.rows += count
-        # A tally that is no longer fed belongs to a reading that has been ruled out, and is dropped.
+        # Drop the tallies of any interpretation that has been ruled out.
         self.by_key = {key: self.by_key.get(key) or make() for key, (make, _) in feeds.items()}
         for key, (_, values) in feeds.items():
             self.by_key[key].add(values, rows)
@@ -163,8 +167,8 @@ class Extreme(NamedTuple):
     second: Label
 
 
-class Extremes:
-    """The rows of the largest size above 0. Their places settle ties, so the order of arrival cannot."""
+class WorstRows:
+    """The rows with the largest `size` above 0. Ties go by file and row, so arrival order does not matter."""
 
     def __init__(self) -> None:
         self._rows: list[Extreme] = []
@@ -175,7 +179,7 @@ class Extremes:
         rows = rows[np.lexsort((positions[rows], -sizes[rows]))[:LISTED_ROWS]]
         self._keep([Extreme(float(sizes[i]), source, int(positions[i]), *describe(i)) for i in rows])
 
-    def merge(self, other: "Extremes") -> None:
+    def merge(self, other: "WorstRows") -> None:
         self._keep(other._rows)
 
     def _keep(self, rows: list[Extreme]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowcall.metrics.accumulators.tallies import Curves, Extreme, Pairs
+from rowcall.metrics.accumulators.tallies import ConfusionCounts, Curves, Extreme
 from rowcall.metrics.formulas import confusion_matrix
 from rowcall.metrics.report.tables import Table, cell, place, table
 from rowcall.metrics.task.labels import Label
@@ -34,7 +34,11 @@ class Figures(NamedTuple):
 
 
 def figures(
-    classes: Sequence[Label], pairs: Pairs | None, curves: Curves | None, worst: list[Extreme], size: str
+    classes: Sequence[Label],
+    pairs: ConfusionCounts | None,
+    curves: Curves | None,
+    worst: list[Extreme],
+    size: str,
 ) -> Figures:
     """`size` says what the worst rows are ranked by, and is empty if they are merely wrong."""
     names = [cell(str(name)) for name in classes]

@@ -1,4 +1,4 @@
-"""How much of a result chance could explain."""
+"""Confidence intervals and significance tests."""
 
 import math
 from fractions import Fraction

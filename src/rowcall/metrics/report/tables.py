@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowcall.metrics.task.labels import unboxed
+from rowcall.metrics.task.labels import to_python
 
 
 class Table(NamedTuple):
@@ -22,7 +22,7 @@ def table(title: str, header: Iterable[object], rows: Iterable[Iterable[object]]
 
 
 def cell(value: object) -> str:
-    value = unboxed(value)
+    value = to_python(value)
     if value is None:
         return "undefined"
     if isinstance(value, float):
@@ -38,9 +38,9 @@ def place(source: str, row: int) -> str:
 
 
 def for_json(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else unboxed(value)
+    value = value.tolist() if isinstance(value, np.ndarray) else to_python(value)
     if isinstance(value, Mapping):
-        return {str(unboxed(key)): for_json(item) for key, item in value.items()}
+        return {str(to_python(key)): for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [for_json(item) for item in value]
     if isinstance(value, float):

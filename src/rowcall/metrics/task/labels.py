@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array, listed
 
 Label = str | int | float
@@ -19,14 +19,14 @@ _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _TRUTH = {"false": 0, "true": 1}
 
 
-def unboxed(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def canonical(value: object) -> Label | None:
     """One form for 1, 1.0, True, "1" and " 1.0". None stands for a missing label."""
-    value = unboxed(value)
+    value = to_python(value)
     if isinstance(value, str):
         text = value.strip()
         if _INTEGER.fullmatch(text):
@@ -41,7 +41,7 @@ def canonical(value: object) -> Label | None:
     return None if value is None else canonical(str(value))
 
 
-def in_order(names: Iterable[Any]) -> list[Any]:
+def sort_labels(names: Iterable[Any]) -> list[Any]:
     """Numbers, then text, then None."""
     return sorted(names, key=lambda name: (name is None, isinstance(name, str), name))
 
@@ -84,20 +84,20 @@ def _number(value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
-        return _TRUTH.get(str(unboxed(value)).strip().lower(), math.nan)
+        return _TRUTH.get(str(to_python(value)).strip().lower(), math.nan)
 
 
 class Classes:
     """The classes, in the order of the score columns."""
 
     def __init__(self, names: Iterable[object]) -> None:
-        self.names: list[Label] = [unboxed(name) for name in names]
+        self.names: list[Label] = [to_python(name) for name in names]
         self._exact = {name: code for code, name in enumerate(self.names)}
         if len(self._exact) < len(self.names):
-            raise InvalidInput(f"--classes: expected each class once, got {abridged(self.names)}")
+            raise InvalidInput(Option("classes"), f": expected each class once, got {value_list(self.names)}")
         self._loose: dict[Label | None, int] = {}
         for code, key in enumerate(map(canonical, self.names)):
-            # Of the classes "1.1" and "1.10", the number 1.1 names neither.
+            # If both "1.1" and "1.10" are classes, the number 1.1 matches neither.
             self._loose[key] = NO_CLASS if key is None or key in self._loose else code
         self._are_codes = self.names == list(range(len(self.names)))
 
@@ -105,7 +105,7 @@ class Classes:
         return len(self.names)
 
     def code(self, label: object) -> int:
-        label = unboxed(label)
+        label = to_python(label)
         if isinstance(label, str) and label in self._exact:
             return self._exact[label]
         return self._loose.get(canonical(label), NO_CLASS)
@@ -122,36 +122,44 @@ class Classes:
         return _mapped(column, self.code, np.intp)
 
     def check_order(self, own: "Classes") -> None:
-        """These rename a model's `own` classes by position, so the same names reordered would swap them."""
+        """Refuse the model's `own` classes in another order: names apply by position, so they would swap."""
         codes = [own.code(name) for name in self.names]
         if codes != sorted(codes) == list(range(len(own))):
             raise InvalidInput(
-                f"--classes: these are the model's own classes, {abridged(own.names)}, in another order, "
-                "which would swap them. Leave it out; to choose the positive class, give --positive"
+                Option("classes"),
+                f": these are the model's own classes, {value_list(own.names)}, in another order, "
+                "which would swap them. Leave it out; to choose the positive class, give ",
+                Option("positive"),
             )
 
-    def complaint(self, label: Array) -> str:
+    def label_error(self, label: Array) -> InvalidInput:
         """Why one row's label is none of these classes, and the option that would make it one."""
         if len(label) > 1:
-            return f"expected a one-hot label (a single 1 among zeros), got {abridged(label.tolist())}"
+            return InvalidInput(
+                f"expected a one-hot label (a single 1 among zeros), got {value_list(label.tolist())}"
+            )
         value, count = canonical(label[0]), len(self)
-        expected = f"expected one of the classes {abridged(self.names)}"
+        expected = f"expected one of the classes {value_list(self.names)}"
         if value is None:
-            return f"{expected}, got no label"
+            return InvalidInput(f"{expected}, got no label")
+        fix: tuple[object, ...]
         if value == count:
-            fix = f"if the labels count from 1, pass --classes 1..{count}"
+            fix = "if the labels count from 1, pass ", Option("classes", f"1..{count}")
         elif isinstance(value, int) and 0 <= value < count:
-            fix = f"if the labels number the classes in that order, pass --classes 0..{count - 1}"
+            fix = (
+                "if the labels number the classes in that order, pass ",
+                Option("classes", f"0..{count - 1}"),
+            )
         else:
-            fix = "--classes A,B,... says what the data calls each class, in that order"
-        return f"{expected}, got {unboxed(label[0])!r:.80}; {fix}"
+            fix = Option("classes", "A,B,..."), " says what the data calls each class, in that order"
+        return InvalidInput(f"{expected}, got {to_python(label[0])!r:.80}; ", *fix)
 
 
 def classes_in(*columns: Array) -> Classes:
     """The classes that occur in some columns, for a model that lists none."""
     found = {canonical(value) for column in columns for value in distinct(column)[0]}
-    return Classes(in_order(found - {None}))
+    return Classes(sort_labels(found - {None}))
 
 
-def abridged(values: Sequence[object]) -> str:
+def value_list(values: Sequence[object]) -> str:
     return listed(values) if len(values) <= 12 else f"{listed(values[:6])}, ..., {values[-1]!r}"

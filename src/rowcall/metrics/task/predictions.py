@@ -1,4 +1,4 @@
-"""One batch of outputs beside its labels, and what each row adds to a metric.
+"""One batch of outputs with its labels, and what each row adds to a metric.
 
 A row's measures come from that row alone, by operations that round the same in any batch.
 """
@@ -19,18 +19,24 @@ _LEAST_LOSS, _MOST_LOSS = -np.log(1 - _EPSILON), -np.log(_EPSILON)
 
 
 class Classified:
-    """Rows of a classifier under one reading of its scores. `truth` and `said` index `names`."""
+    """Rows of a classifier under one interpretation of its scores. Codes index `names`."""
 
     def __init__(
-        self, task: Task, reading: str, names: list[Label], truth: Array, said: Array | None, scores: Array
+        self,
+        task: Task,
+        interpretation: str,
+        names: list[Label],
+        truth: Array,
+        predicted_codes: Array | None,
+        scores: Array,
     ) -> None:
         self.names, self.truth = names, truth
-        self._task, self._said, self._given = task, said, scores
-        self._are_logits = reading == LOGITS
+        self._task, self._predicted_codes, self._given = task, predicted_codes, scores
+        self._are_logits = interpretation == LOGITS
 
     @cached_property
     def _scores(self) -> Array:
-        """One column for each class: a lone score is the second class's."""
+        """One column for each class: a single score is the second class's."""
         if self._given.shape[1] > 1:
             return self._given
         score = self._given[:, 0].astype(np.float64)
@@ -41,13 +47,13 @@ class Classified:
         return picked
 
     @cached_property
-    def _own(self) -> Array:
+    def _true_class_score(self) -> Array:
         return self._at(self._scores, self.truth)
 
     @cached_property
     def _rank(self) -> Array:
         """The true class's place, from 1, behind every class that ties with it."""
-        rank: Array = (self._scores >= self._own[:, None]).sum(axis=1, dtype=np.int32)
+        rank: Array = (self._scores >= self._true_class_score[:, None]).sum(axis=1, dtype=np.int32)
         return rank
 
     @cached_property
@@ -66,13 +72,13 @@ class Classified:
 
     @property
     def _by_top_score(self) -> bool:
-        return self._said is None and self._task.options.threshold is None
+        return self._predicted_codes is None and self._task.options.threshold is None
 
     @cached_property
     def answer(self) -> Array:
         """The class that the model picks, whatever the label."""
-        if self._said is not None:
-            return self._said
+        if self._predicted_codes is not None:
+            return self._predicted_codes
         if (threshold := self._task.options.threshold) is None:
             return np.asarray(self._scores.argmax(axis=1))
         if not self._are_logits:
@@ -109,7 +115,7 @@ class Classified:
             return self._rank <= k
         if name == "gain":
             # Classes that tie share the gains of the places that they fill.
-            ahead = (self._scores > self._own[:, None]).sum(axis=1)
+            ahead = (self._scores > self._true_class_score[:, None]).sum(axis=1)
             k = min(k, len(self.names))
             running = np.concatenate([[0], np.cumsum(1 / np.log2(np.arange(k) + 2))])
             gain: Array = running[np.minimum(self._rank, k)] - running[np.minimum(ahead, k)]

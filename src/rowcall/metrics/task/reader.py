@@ -1,7 +1,7 @@
-"""Checks a model's batches, and gathers the evidence on how its outputs are to be read.
+"""Checks a model's outputs, and decides how to interpret them: as probabilities, logits, classes or values.
 
-Whether scores are probabilities, and whether numeric labels are classes, is a fact about all the rows.
-So every reading that no row has ruled out is tallied, and the choice among them is made at the end.
+Only all the rows together show whether scores are probabilities, or numeric labels are classes. So the
+metrics are accumulated for every interpretation that is still possible, and one is chosen at the end.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import BadData, InvalidInput, ModelError
+from rowcall.errors import BadData, InvalidInput, ModelError, Option
 from rowcall.metrics.accumulators.sums import for_row_work, row_sums
 from rowcall.metrics.options import Options
-from rowcall.metrics.task.labels import NO_CLASS, abridged, as_matrix, as_numbers, classes_in, unboxed
+from rowcall.metrics.task.labels import NO_CLASS, as_matrix, as_numbers, classes_in, to_python, value_list
 from rowcall.metrics.task.predictions import Classified, Regressed, row_text
-from rowcall.metrics.task.sanity_checks import Doubts
+from rowcall.metrics.task.sanity_checks import SanityChecks
 from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task, candidates, width_of
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -26,16 +26,16 @@ _LARGEST_VALUE = 1e70  # Squares of squared errors must stay finite.
 class BadRow(BadData):
     """A row that cannot be judged: `position` counts from 0 in its batch. Its label or an output is bad."""
 
-    def __init__(self, reason: str, position: int, in_label: bool) -> None:
-        super().__init__(reason, position, in_label)
-        self.reason, self.position, self.in_label = reason, position, in_label
+    def __init__(self, reason: str | InvalidInput, position: int, in_label: bool) -> None:
+        super().__init__(reason)
+        self.args = self.reason, self.position, self.in_label = str(reason), position, in_label
 
     def __str__(self) -> str:
         return self.reason
 
 
-class Batch:
-    """One or more rows, checked. Making one changes no state. Its views are valid only if none is `bad`."""
+class CheckedBatch:
+    """Checked outputs and labels. Making one changes no state. Its views are valid if no row is `bad`."""
 
     def __init__(self, task: Task, outputs: Tensors, labels: Array | None, has_other_labels: bool) -> None:
         self.task, self.outputs, self.labels = task, outputs, labels
@@ -43,30 +43,28 @@ class Batch:
         self.bad = np.zeros(self.rows, bool)
         self.first_bad: BadRow | None = None
         self.improbable_rows = 0
-        self.has_other_labels = has_other_labels  # Some label so far is no class: the model is a regressor.
+        self.has_other_labels = has_other_labels  # A label was not a class, so this is a regressor.
         self._views: dict[str, Any] = {}
         if task.regresses and labels is not None:
             self._read_values(as_matrix(labels))
         if task.classifies and not has_other_labels:
             self._read_classes(None if labels is None else as_matrix(labels))
 
-    def view(self, reading: str) -> Any:
-        if reading not in self._views:
-            self._views[reading] = Classified(self.task, reading, *self._classified)
-        return self._views[reading]
+    def view(self, interpretation: str) -> Any:
+        if interpretation not in self._views:
+            self._views[interpretation] = Classified(self.task, interpretation, *self._classified)
+        return self._views[interpretation]
 
-    def _flag(self, bad: Array, in_label: bool, reason: Callable[[int], str]) -> None:
+    def _flag(self, bad: Array, in_label: bool, reason: Callable[[int], str | InvalidInput]) -> None:
         if bad.any():
             self.bad |= bad
             row = int(bad.argmax())
             if self.first_bad is None or row < self.first_bad.position:
                 self.first_bad = BadRow(reason(row), row, in_label)
 
-    def _flag_output(self, bad: Array, name: str, expected: str, fix: str = "") -> None:
-        output = self.outputs[name]
-        self._flag(
-            bad, False, lambda row: f"output {name!r}: expected {expected}, got {row_text(output[row])}{fix}"
-        )
+    def _flag_output(self, bad: Array, name: str, expected: str, *hint: object) -> None:
+        output, start = self.outputs[name], f"output {name!r}: expected {expected}, got "
+        self._flag(bad, False, lambda row: InvalidInput(start, row_text(output[row]), *hint))
 
     def _matrix(self, name: str) -> Array:
         matrix = as_matrix(self.outputs[name])
@@ -82,16 +80,20 @@ class Batch:
         if targets.shape != values.shape:
             raise InvalidInput(
                 f"the output {name!r} has {values.shape[1]} values a row, but the label has "
-                f"{targets.shape[1]}; see --label and --output"
+                f"{targets.shape[1]}; see ",
+                Option("label"),
+                " and ",
+                Option("output"),
             )
 
-        def complaint(row: int) -> str:
-            got = [unboxed(label) for label in labels[row]]
+        def explain(row: int) -> InvalidInput:
+            got = [to_python(label) for label in labels[row]]
             are_names = self.task.undecided and isinstance(got[0], str) and got[0].strip()
-            fix = "; if the output scores two classes, pass --classes NEGATIVE,POSITIVE" if are_names else ""
-            return f"expected a finite number as the label, got {abridged(got):.200}{fix}"
+            hint = "; if the output scores two classes, pass ", Option("classes", "NEGATIVE,POSITIVE")
+            problem = f"expected a finite number as the label, got {value_list(got):.200}"
+            return InvalidInput(problem, *(hint if are_names else ()))
 
-        self._flag(_out_of_range(targets), True, complaint)
+        self._flag(_out_of_range(targets), True, explain)
         self._flag_output(_out_of_range(values), name, "finite numbers")
         self._views[VALUES] = Regressed(targets, values)
 
@@ -99,30 +101,37 @@ class Batch:
         task = self.task
         answers = as_matrix(self.outputs[task.label_output]) if task.label_output else None
         classes = task.classes or classes_in(*(m[:, 0] for m in (labels, answers) if m is not None))
-        truth = said = None
+        truth = predicted = None
         if labels is not None:
             if labels.shape[1] not in (1, len(task.classes or ())):
-                hot = f"{len(classes)} for one-hot" if task.classes else "--classes for one-hot labels"
-                raise InvalidInput(f"expected one value in a label (or {hot}), got {labels.shape[1]}")
+                hot = (
+                    (len(classes), " for one-hot")
+                    if task.classes
+                    else (Option("classes"), " for one-hot labels")
+                )
+                raise InvalidInput("expected one value in a label (or ", *hot, f"), got {labels.shape[1]}")
             truth = classes.encode(labels)
             if task.undecided:
                 self.has_other_labels = bool((truth == NO_CLASS).any())
             elif task.classes is None:
                 self._flag(truth == NO_CLASS, True, lambda row: "expected a class, got no label")
             else:
-                self._flag(truth == NO_CLASS, True, lambda row: classes.complaint(labels[row]))
+                self._flag(truth == NO_CLASS, True, lambda row: classes.label_error(labels[row]))
         if task.label_output and answers is not None:
-            said = (task.emitted or classes).encode(answers)
-            unknown = said == NO_CLASS
+            predicted = (task.emitted or classes).encode(answers)
+            unknown = predicted == NO_CLASS
             if task.emitted and unknown.any():
                 # Not a bad row: the classes are mismatched, and skipping would leave wrong answers counted.
                 raise InvalidInput(
-                    f"output {task.label_output!r}: expected one of {abridged(task.emitted.names)}, "
-                    f"got {row_text(answers[unknown][0])}; see --output and --classes"
+                    f"output {task.label_output!r}: expected one of {value_list(task.emitted.names)}, "
+                    f"got {row_text(answers[unknown][0])}; see ",
+                    Option("output"),
+                    " and ",
+                    Option("classes"),
                 )
             self._flag_output(unknown, task.label_output, "a class")
         scores = self._read_scores(task.score_output) if task.score_output else np.empty((self.rows, 0))
-        self._classified = (classes.names, np.empty(0) if truth is None else truth, said, scores)
+        self._classified = (classes.names, np.empty(0) if truth is None else truth, predicted, scores)
 
     def _read_scores(self, name: str) -> Array:
         scores = self._matrix(name)
@@ -132,7 +141,7 @@ class Batch:
         if self.task.options.scores != LOGITS:
             probable = (scores.min(axis=1) >= -_RANGE_SLACK) & (top <= 1 + _RANGE_SLACK)
             if self.task.options.scores == PROBABILITIES:
-                self._flag_output(~probable, name, "probabilities from 0 to 1", "; see --scores")
+                self._flag_output(~probable, name, "probabilities from 0 to 1", "; see ", Option("scores"))
                 return scores
             if scores.shape[1] > 1 and probable.any():
                 with np.errstate(invalid="ignore", over="ignore"):
@@ -145,8 +154,8 @@ def _out_of_range(matrix: Array) -> Array:
     return np.asarray(~(np.abs(matrix) < _LARGEST_VALUE).all(axis=1))
 
 
-class Reader:
-    """One model's task, and what its rows so far say about the reading."""
+class OutputReader:
+    """One model's task, and the interpretations of its outputs that the rows so far allow."""
 
     def __init__(
         self,
@@ -160,75 +169,75 @@ class Reader:
         self.task: Task | None = None
         self.rows = self._improbable_rows = 0
         self._has_other_labels = False
-        self.doubts = Doubts()
+        self.sanity_checks = SanityChecks()
 
-    def foresee(self, label_width: int) -> Task | None:
-        """The task as far as the signature tells it, so that a wrong option fails before any work."""
+    def task_from_signature(self, label_width: int) -> Task | None:
+        """The task, if the signature is enough to tell. A wrong option then fails before any work."""
         known = all(map(width_of, self._specs))
         return Task(self._specs, *self._settings, label_width) if known else None
 
-    def read(self, outputs: Tensors, labels: Array | None) -> Batch:
+    def read(self, outputs: Tensors, labels: Array | None) -> CheckedBatch:
         label_width = 0 if labels is None else labels[:1].size
         task = self.task
         if task is None:
             specs = [TensorSpec(s.name, s.dtype, (None, *outputs[s.name].shape[1:])) for s in self._specs]
             task = Task(specs, *self._settings, label_width)
         _check_alike(task, task.width, label_width)
-        return Batch(task, outputs, labels, self._has_other_labels)
+        return CheckedBatch(task, outputs, labels, self._has_other_labels)
 
-    def observe(self, batch: Batch) -> None:
+    def observe(self, batch: CheckedBatch) -> None:
         self.task = batch.task
         self.rows += batch.rows
         self._improbable_rows += batch.improbable_rows
         self._has_other_labels |= batch.has_other_labels
-        self.doubts.add(batch.task, batch.outputs, batch.labels)
+        self.sanity_checks.add(batch.task, batch.outputs, batch.labels)
 
-    def merge(self, other: "Reader") -> None:
+    def merge(self, other: "OutputReader") -> None:
         if self.task and other.task:
             _check_alike(self.task, other.task.width, other.task.label_width)
         self.task = self.task or other.task
         self.rows += other.rows
         self._improbable_rows += other._improbable_rows
         self._has_other_labels |= other._has_other_labels
-        self.doubts.merge(other.doubts)
+        self.sanity_checks.merge(other.sanity_checks)
 
     @property
-    def readings(self) -> list[str]:
+    def interpretations(self) -> list[str]:
         """Those that no row has ruled out, the preferred one first."""
-        task, readings = self.task, []
+        task, interpretations = self.task, []
         if task and task.classifies and not self._has_other_labels:
             if task.score_output is None:
-                readings = [CLASSES]
+                interpretations = [CLASSES]
             elif task.options.scores != "auto":
-                readings = [task.options.scores]
+                interpretations = [task.options.scores]
             else:
-                readings = [LOGITS] if self._improbable_rows else [PROBABILITIES, LOGITS]
-        return [*readings, VALUES] if task and task.regresses else readings
+                interpretations = [LOGITS] if self._improbable_rows else [PROBABILITIES, LOGITS]
+        return [*interpretations, VALUES] if task and task.regresses else interpretations
 
     def notes(self) -> list[str]:
         """The choices that were made for the user, each with the option that overrides it."""
         task, notes = self.task, []
-        if task is None or not self.readings:
+        if task is None or not self.interpretations:
             return []
-        reading = self.readings[0]
-        if task.undecided and reading == VALUES:
+        interpretation = self.interpretations[0]
+        if task.undecided and interpretation == VALUES:
             rule = "0 or 1" if task.width == 1 else "one-hot"
-            notes.append(f"Judged as a regressor, as not every label is {rule} (--task overrides).")
+            notes.append(f"Judged as a regressor, as not every label is {rule} (the task option overrides).")
         elif task.undecided:
-            notes.append("Judged as a classifier, as every label is 0 or 1 (--task overrides).")
-        if reading == CLASSES and task.classes is None and task.label_width:
+            notes.append("Judged as a classifier, as every label is 0 or 1 (the task option overrides).")
+        if interpretation == CLASSES and task.classes is None and task.label_width:
             notes.append(
                 "The model lists no classes, so the labels were not checked against any "
-                "(--classes names them; --task regression judges amounts)."
+                "(the classes option names them; set task to regression to judge amounts)."
             )
-        if reading in (PROBABILITIES, LOGITS):
+        if interpretation in (PROBABILITIES, LOGITS):
             rule = "lie in [0, 1]" + " and sum to 1" * (task.width > 1)
             why = f"all rows {rule}"
-            if reading == LOGITS:
+            if interpretation == LOGITS:
                 why = f"{self._improbable_rows:,} of {self.rows:,} rows do not {rule}"
-            why = f", as {why} (--scores overrides)" if task.options.scores == "auto" else ""
-            notes.append(f"The output {task.score_output!r} was read as {reading}{why}.")
-        return notes + self.doubts.notes(task, self.rows)
+            why = f", as {why} (the scores option overrides)" if task.options.scores == "auto" else ""
+            notes.append(f"The output {task.score_output!r} was read as {interpretation}{why}.")
+        return notes + self.sanity_checks.notes(task, self.rows)
 
 
 def _check_alike(task: Task, width: int, label_width: int) -> None:
@@ -239,12 +248,12 @@ def _check_alike(task: Task, width: int, label_width: int) -> None:
 
 
 def good_batches(
-    readers: Sequence[Reader], outputs: Sequence[Tensors], labels: Array | None, skip_bad: bool
-) -> tuple[list[Batch], Array]:
+    readers: Sequence[OutputReader], outputs: Sequence[Tensors], labels: Array | None, skip_bad: bool
+) -> tuple[list[CheckedBatch], Array]:
     """Each model's batch of the rows that all can judge (none if there is no such row), and their indices."""
     lengths = {len(array) for tensors in outputs for array in tensors.values()}
     if len(lengths := lengths if labels is None else lengths | {len(labels)}) > 1:
-        raise ModelError(f"expected outputs and labels of one length, got {abridged(sorted(lengths))} rows")
+        raise ModelError(f"expected outputs and labels of one length, got {value_list(sorted(lengths))} rows")
     kept = np.arange(lengths.pop())
     while len(kept):
         batches = [reader.read(tensors, labels) for reader, tensors in zip(readers, outputs, strict=True)]

@@ -1,14 +1,22 @@
-"""Signs that a model was misread, which only all the rows together can give."""
+"""Checks over all the rows that the model's outputs were interpreted correctly."""
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
-from rowcall.metrics.task.labels import Classes, Label, abridged, as_matrix, as_numbers, classes_in, in_order
+from rowcall.errors import InvalidInput, Option
+from rowcall.metrics.task.labels import (
+    Classes,
+    Label,
+    as_matrix,
+    as_numbers,
+    classes_in,
+    sort_labels,
+    value_list,
+)
 from rowcall.metrics.task.task import LOGITS, VALUES, Task
 from rowcall.tensors import Array, Tensors
 
 
-class Doubts:
+class SanityChecks:
     """Holds only counts, sets and facts about every row, so that it merges in any order."""
 
     def __init__(self) -> None:
@@ -18,9 +26,9 @@ class Doubts:
         self._answers: set[Label] = set()
 
     def add(self, task: Task, outputs: Tensors, labels: Array | None) -> None:
-        if task.own_answer and task.score_output and task.emitted and task.width > 1:
-            self._contradicted += contradicted(
-                outputs[task.own_answer], outputs[task.score_output], task.emitted
+        if task.model_label_output and task.score_output and task.emitted and task.width > 1:
+            self._contradicted += count_contradictions(
+                outputs[task.model_label_output], outputs[task.score_output], task.emitted
             )
         if task.score_output and task.width == 1:
             self._note("whole scores", _whole(outputs[task.score_output]))
@@ -39,47 +47,58 @@ class Doubts:
     def _note(self, fact: str, holds: Array | bool) -> None:
         self._facts[fact] = self._facts.get(fact, True) and bool(np.all(holds))
 
-    def merge(self, other: "Doubts") -> None:
+    def merge(self, other: "SanityChecks") -> None:
         self._contradicted += other._contradicted
         self._labels |= other._labels
         self._answers |= other._answers
         for fact, holds in other._facts.items():
             self._note(fact, holds)
 
-    def check(self, task: Task, reading: str) -> None:
-        """Refuse a guess that would give numbers without meaning."""
+    def check(self, task: Task, interpretation: str) -> None:
+        """Refuse a guessed task whose metrics would be meaningless."""
         output, fact = f"the output {task.value_output!r}", self._facts.get
         like_classes = fact("1 or 2") or fact("-1 or 1") or (fact("probabilities") and fact("whole labels"))
-        if reading == VALUES and like_classes:
+        if interpretation == VALUES and like_classes:
             raise InvalidInput(
                 f"{output} may score classes, but not every label is "
-                f"{'0 or 1' if task.width == 1 else 'one-hot'}. Give --classes to say what the data calls "
-                "them (--classes 1,2), --task classification to find stray labels, or --task regression"
+                f"{'0 or 1' if task.width == 1 else 'one-hot'}. Give ",
+                Option("classes"),
+                " to say what the data calls them (",
+                Option("classes", "1,2"),
+                "), ",
+                Option("task", "classification"),
+                " to find stray labels, or ",
+                Option("task", "regression"),
             )
-        if reading == LOGITS and task.options.scores == "auto" and fact("whole scores"):
+        if interpretation == LOGITS and task.options.scores == "auto" and fact("whole scores"):
             raise InvalidInput(
                 f"{output} holds only whole numbers, so it may be classes rather than scores. Have the model "
-                "give classes as integers or text, or give --scores logits"
+                "give classes as integers or text, or give ",
+                Option("scores", "logits"),
             )
-        labels, answers = in_order(self._labels), in_order(self._answers)
+        labels, answers = sort_labels(self._labels), sort_labels(self._answers)
         decimals = any(isinstance(label, float) for label in self._labels - self._answers)
         if labels and (self._labels.isdisjoint(answers) or _renumbered(labels, answers) or decimals):
             raise InvalidInput(
-                f"{output} holds {abridged(answers)}, but the labels are {abridged(labels)}. Give --classes "
-                "to say what the data calls the model's classes 0, 1, ..., --task regression if these are "
-                "amounts, or --task classification to judge them as they are"
+                f"{output} holds {value_list(answers)}, but the labels are {value_list(labels)}. Give ",
+                Option("classes"),
+                " to say what the data calls the model's classes 0, 1, ..., ",
+                Option("task", "regression"),
+                " if these are amounts, or ",
+                Option("task", "classification"),
+                " to judge them as they are",
             )
 
     def notes(self, task: Task, rows: int) -> list[str]:
         if 2 * self._contradicted <= rows:
             return []
         return [
-            f"The scores in {task.score_output!r} contradict the model's own {task.own_answer!r} in "
+            f"The scores in {task.score_output!r} contradict the model's own {task.model_label_output!r} in "
             f"{self._contradicted:,} of {rows:,} rows, so do not trust what is computed from them."
         ]
 
 
-def contradicted(answers: Array, scores: Array, classes: Classes) -> int:
+def count_contradictions(answers: Array, scores: Array, classes: Classes) -> int:
     """The number of rows whose label output is not among their top scores."""
     codes, scores = classes.encode(as_matrix(answers)), as_matrix(scores)
     below = scores[np.arange(len(scores)), codes] < scores[np.arange(len(scores)), scores.argmax(axis=1)]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Sequence
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.options import Options
-from rowcall.metrics.task.labels import NO_CLASS, Classes, Label, abridged, canonical
+from rowcall.metrics.task.labels import NO_CLASS, Classes, Label, canonical, value_list
 from rowcall.tensors import TensorSpec, listed
 
-# The ways to read an output. CLASSES stands for both PROBABILITIES and LOGITS where they give the same.
+# How an output is interpreted. CLASSES also covers PROBABILITIES and LOGITS where both give the same result.
 PROBABILITIES, LOGITS, CLASSES, VALUES = "probabilities", "logits", "classes", "values"
 
 
@@ -24,12 +24,14 @@ def _is_flat(spec: TensorSpec) -> bool:
 def candidates(specs: Sequence[TensorSpec], output: str | None) -> list[TensorSpec]:
     chosen = [spec for spec in specs if output in (None, spec.name)]
     if not chosen:
-        raise InvalidInput(f"--output: expected one of {listed(s.name for s in specs)}, got {output!r}")
+        raise InvalidInput(
+            Option("output"), f": expected one of {listed(s.name for s in specs)}, got {output!r}"
+        )
     return chosen
 
 
 class Task:
-    """What follows from the signature and the options alone, and so is the same in every shard.
+    """The outputs to judge, and how. It follows from the signature and options, so every shard agrees.
 
     `asked` holds CLASSES or VALUES for each named metric, or is None for the defaults. `label_width` is the
     number of values in a row's label, 0 without labels. A task that neither classifies nor regresses looks
@@ -47,7 +49,7 @@ class Task:
         self.options = options
         self.label_width = label_width
         self.label_output: str | None = None
-        self.own_answer: str | None = None  # The label output, also where a threshold overrules it.
+        self.model_label_output: str | None = None  # Set even if a threshold replaces it.
         self.score_output: str | None = None
         self.value_output = ""
         self.width = 0
@@ -74,7 +76,8 @@ class Task:
                 return
             raise InvalidInput(
                 "expected one output of scores or values, one of labels, or one of each, but the model has "
-                f"{'; '.join(map(str, specs))}. Choose one with --output NAME"
+                f"{'; '.join(map(str, specs))}. Choose one with ",
+                Option("output", "NAME"),
             )
         judged = (scores or answers)[0]
         self.width = width_of(judged)
@@ -86,7 +89,7 @@ class Task:
         elif is_classifier:
             self.classifies = True
         elif answers:
-            # Without labels, a count beside a price must not pass for a class beside its score.
+            # Without labels, one integer and one float output may be a count and a price, not a class.
             self.classifies = label_width > 0 or not scores or self.width > 1
         elif not _is_flat(judged):
             self.regresses = label_width > 0
@@ -97,11 +100,14 @@ class Task:
 
         self.value_output = judged.name
         if self.regresses and judged.is_string:
-            raise InvalidInput(f"regression metrics need numbers, but the output is {judged}; see --output")
+            raise InvalidInput(
+                f"regression metrics need numbers, but the output is {judged}; see ", Option("output")
+            )
         if self.classifies:
             if not _is_flat(judged):
                 raise InvalidInput(
-                    f"expected one score for each class, got the output {judged}; see --output"
+                    f"expected one score for each class, got the output {judged}; see ",
+                    Option("output"),
                 )
             self._find_classes(answers[0] if answers else None, scores[0] if scores else None, known)
             self._find_positive()
@@ -111,7 +117,7 @@ class Task:
     ) -> None:
         given = self.options.class_names
         self.classes = known if given is None else Classes(given)
-        self.label_output = self.own_answer = answer.name if answer else None
+        self.label_output = self.model_label_output = answer.name if answer else None
         if self.classes and known:
             self.classes.check_order(known)
         gives_names = answer is not None and answer.is_string
@@ -123,17 +129,21 @@ class Task:
             if len(self.classes) != count:
                 raise InvalidInput(
                     f"the output {score} scores {count} classes, but {len(self.classes)} are named "
-                    f"({abridged(self.classes.names)}); see --classes and --output"
+                    f"({value_list(self.classes.names)}); see ",
+                    Option("classes"),
+                    " and ",
+                    Option("output"),
                 )
         if self.classes is None:
             return
         if len(self.classes) < 2:
-            raise InvalidInput(f"--classes: expected two or more, got {listed(self.classes.names)}")
+            raise InvalidInput(Option("classes"), f": expected two or more, got {listed(self.classes.names)}")
         self.emitted = known or (self.classes if gives_names else Classes(range(len(self.classes))))
         if answer and len(self.emitted) != len(self.classes):
             raise InvalidInput(
-                f"--classes: expected a name for each of the model's classes {abridged(self.emitted.names)}, "
-                f"got {abridged(self.classes.names)}"
+                Option("classes"),
+                f": expected a name for each of the model's classes {value_list(self.emitted.names)}, "
+                f"got {value_list(self.classes.names)}",
             )
 
     def _find_positive(self) -> None:
@@ -142,25 +152,31 @@ class Task:
             self.positive = canonical(wanted)
         elif wanted is not None:
             if (code := classes.code(wanted)) == NO_CLASS:
-                raise InvalidInput(f"--positive: expected one of {abridged(classes.names)}, got {wanted!r}")
+                raise InvalidInput(
+                    Option("positive"), f": expected one of {value_list(classes.names)}, got {wanted!r}"
+                )
             self.positive = classes.names[code]
         elif len(classes) == 2:
             self.positive = classes.names[1]
         if self.options.threshold is not None:
-            self.require_scores("--threshold")
+            self.require_scores(Option("threshold"))
             if self.width > 2:
-                raise InvalidInput(f"--threshold needs a model of two classes, got one of {self.width}")
+                raise InvalidInput(
+                    Option("threshold"), f" needs a model of two classes, got one of {self.width}"
+                )
             self.label_output = None
 
-    def require_scores(self, what: str) -> None:
+    def require_scores(self, what: str | Option) -> None:
         if self.score_output is not None:
             return
         if self.value_output != self.label_output:
             raise InvalidInput(
-                f"{what} needs the class of each column of the output {self.value_output!r}, which the model "
-                "does not list: name them with --classes A,B,..."
+                what,
+                f" needs the class of each column of the output {self.value_output!r}, which the model "
+                "does not list: name them with ",
+                Option("classes", "A,B,..."),
             )
-        raise InvalidInput(f"{what} needs scores, but the output {self.label_output!r} holds only labels")
+        raise InvalidInput(what, f" needs scores, but the output {self.label_output!r} holds only labels")
 
     @property
     def curve_codes(self) -> list[int]:
@@ -169,11 +185,13 @@ class Task:
             return []
         return list(range(len(self.classes))) if self.positive is None else [self.classes.code(self.positive)]
 
-    def shared(self, measure: str, reading: str) -> str:
-        """CLASSES if `measure` comes out the same for probabilities and for logits, else `reading`."""
-        if reading == VALUES:
-            return reading
+    def shared(self, measure: str, interpretation: str) -> str:
+        """CLASSES if `measure` comes out the same for probabilities and for logits, else `interpretation`."""
+        if interpretation == VALUES:
+            return interpretation
         by_cut = self.width == 1 or self.options.threshold is not None
         return (
-            reading if self.score_output and (by_cut or measure in ("loss", "curves", "worst")) else CLASSES
+            interpretation
+            if self.score_output and (by_cut or measure in ("loss", "curves", "worst"))
+            else CLASSES
         )

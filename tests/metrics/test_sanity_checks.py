@@ -15,15 +15,15 @@ REGRESSION = {"task": "regression"}
 @pytest.mark.parametrize(
     ("outputs", "labels", "given", "words", "fix", "metric", "value"),
     [
-        (SIGMOID, SAID + 1, {}, "--classes.*--task", {"classes": "1,2"}, "accuracy", 1),
-        (SIGMOID - 0.5, SAID * 2 - 1, {}, "--classes.*--task", {"classes": "-1,1"}, "accuracy", 1),
+        (SIGMOID, SAID + 1, {}, "classes=.*task=", {"classes": "1,2"}, "accuracy", 1),
+        (SIGMOID - 0.5, SAID * 2 - 1, {}, "classes=.*task=", {"classes": "-1,1"}, "accuracy", 1),
         (SIGMOID, [0, 1, 1, -1], {}, "stray labels", REGRESSION, "mae", 0.5),
         (SAID + 1.0, SAID + 1, {"classes": "1,2"}, "whole numbers", {"scores": "logits"}, "roc_auc", 1),
-        (SAID * 100, SAID * 100.4, {}, "--task regression", REGRESSION, "mae", 0.2),
+        (SAID * 100, SAID * 100.4, {}, "task='regression'", REGRESSION, "mae", 0.2),
         (SAID, SAID + 1, {}, "holds 0, 1, but the labels are 1, 2", {"classes": "1,2"}, "accuracy", 1),
-        (SAID, SAID * 2 - 1, {}, "--classes", {"task": "classification"}, "accuracy", 0.5),
-        (np.arange(4), np.arange(4) + 1, {}, "--classes", {"classes": "1..4"}, "accuracy", 1),
-        (SAID, text(*"fmmf"), {}, "--classes", {"classes": "f,m"}, "accuracy", 1),
+        (SAID, SAID * 2 - 1, {}, "classes=", {"task": "classification"}, "accuracy", 0.5),
+        (np.arange(4), np.arange(4) + 1, {}, "classes=", {"classes": "1..4"}, "accuracy", 1),
+        (SAID, text(*"fmmf"), {}, "classes=", {"classes": "f,m"}, "accuracy", 1),
     ],
 )
 def test_a_doubtful_task_names_the_option_that_settles_it(outputs, labels, given, words, fix, metric, value):
@@ -36,7 +36,7 @@ def test_a_doubt_of_one_shard_is_settled_by_another():
     shards = [Evaluation(specs_of({"y": SAID})) for _ in range(2)]
     shards[0].update({"y": SAID[:1]}, SAID[1:2])
     shards[1].update({"y": SAID}, SAID)
-    with pytest.raises(InvalidInput, match="--classes"):
+    with pytest.raises(InvalidInput, match="classes="):
         shards[0].report()
     assert shards[0].merge(pickle.loads(pickle.dumps(shards[1]))).report()["accuracy"] == 0.8
 
@@ -51,6 +51,6 @@ def test_scores_that_contradict_the_label_output(threshold):
 
 
 def test_the_models_own_classes_in_another_order():
-    with pytest.raises(InvalidInput, match=r"another order.*--positive"):
+    with pytest.raises(InvalidInput, match=r"another order.*positive="):
         evaluate(SIGMOID, text(*"fmmf"), model_classes=["f", "m"], classes="m,f")
     assert evaluate(SIGMOID, text(*"fmmf"), model_classes=["f", "m"], classes="f,m")["accuracy"] == 1

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowcall.data.joint import joint
-from rowcall.data.readahead import in_order
+from rowcall.data.readahead import read_in_order
 from rowcall.errors import InvalidInput
 
 
@@ -122,7 +122,7 @@ def test_wrong_calls(call, message):
 
 def test_many_sources_share_a_few_threads_and_keep_their_order():
     before, most = reading_threads(), 0
-    items = in_order(([i, i] for i in range(300)), threads=3, depth=1)
+    items = read_in_order(([i, i] for i in range(300)), threads=3, depth=1)
     for item, expected in zip(items, sorted([*range(300)] * 2), strict=True):
         assert item == expected
         most = max(most, len(reading_threads() - before))

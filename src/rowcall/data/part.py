@@ -1,0 +1,86 @@
+"""A piece of a data set that can be read independently."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from rowcall.data.batch import Batch
+from rowcall.data.columns.names import ColumnNames, name_list
+from rowcall.data.files import File
+from rowcall.data.formats import PartReader
+from rowcall.data.formats.csv_sniff import CsvDialect
+from rowcall.errors import BadData, InvalidInput, Option
+
+log = logging.getLogger("rowcall")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or some row groups of a Parquet file. It can be pickled and read in another process."""
+
+    file: File
+    dialect: CsvDialect
+    #: The data set's columns, whose names the batches take.
+    columns: tuple[str, ...] = ()
+    row_groups: range | None = None
+    #: A schemaless file's schema, kept because finding it takes a pass over the file.
+    schema: pa.Schema | None = None
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        """The part's rows. `done` is the fraction of the file."""
+        file = self.file
+        with file.naming_errors():
+            reader = self.open()
+            if not (present := reader.schema.names):
+                return
+            own = self._match(present, columns)
+            since = None
+            # Read at least one column to get the row count, even if all come from folder names.
+            for batch in reader.batches(list(own.values()) or present[:1]):
+                rows = batch.columns.rename_columns(list(own)) if own else batch.columns
+                for name in (name for name in columns if name not in own):
+                    value = file.partition.get(name)
+                    rows = rows.append_column(name, pa.repeat(value, len(batch)))
+                yield from replace(batch, columns=rows.select(columns)).split(
+                    batch.done * (self.row_groups is not None) if since is None else since
+                )
+                since = batch.done
+
+    def open(self) -> PartReader:
+        with self.file.naming_errors():
+            reader: PartReader = self.file.format.load(self.file.format.reader)(self)
+        check_distinct(reader.schema.names, self.file.name)
+        return reader
+
+    def _match(self, present: list[str], columns: Sequence[str]) -> dict[str, str]:
+        """This file's name for each of the data set's `columns` that it holds."""
+        # A column that matches one name exactly is never a loose match for another name.
+        exact, known = set(present), set(self.columns)
+        others = ColumnNames([name for name in present if name not in known])
+        found = {name: name if name in exact else others.find(name) for name in columns}
+        own = {name: its for name, its in found.items() if its is not None}  # "" is a name too
+        missing = [name for name in columns if name not in own and name not in self.file.partition]
+        # JSON leaves out a key that has no value, and may do so on every line of a file.
+        if missing and not self.file.format.is_schemaless:
+            raise InvalidInput(
+                f"{self.file.name} lacks {name_list(missing)}, which the first file has; its columns are "
+                f"{name_list(present)}. Leave the file out, or choose other columns with ",
+                Option("inputs"),
+                " and ",
+                Option("keep"),
+            )
+        first = ColumnNames(self.columns)
+        extra = [name for name in present if name not in known and first.find(name) is None]
+        if extra and not (self.row_groups and self.row_groups.start):
+            log.warning(
+                "%s: left out %s, which the first file does not have", self.file.name, name_list(extra)
+            )
+        return own
+
+
+def check_distinct(names: Sequence[str], source: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise BadData(f"{source}: more than one column is called {name_list(repeated)}; rename all but one")
