@@ -13,7 +13,7 @@ from http.client import HTTPResponse
 from types import SimpleNamespace
 
 import rowcall
-from rowcall.engine.options import Options
+from rowcall.models.config import ModelConfig
 from rowcall.server import app
 from rowcall.server.access import Access
 from rowcall.server.limits import Limits
@@ -28,10 +28,10 @@ class Running:
     def __init__(self, model, limits=None, access=None, grpc=False, watch=False, **options):
         """`model` may also be a list of the command's arguments."""
         self.model = model
-        arguments, load = (
-            (model, rowcall.load) if isinstance(model, list) else (["m=m"], lambda _: rowcall.load(model))
-        )
-        self.repository = Repository(Catalog(list(map(str, arguments))), load, Options(**options))
+        arguments = model if isinstance(model, list) else ["m=m"]
+        self.repository = Repository(Catalog(list(map(str, arguments))), ModelConfig(**options))
+        if arguments is not model:
+            self.repository._open = lambda _: rowcall.load(model)
         self.repository.start(watch=watch)
         self._loop, self._stop, self._clients, ports = app.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rowcall
-from rowcall.cli.options import size_in_bytes
+from rowcall.models.option_values import size_in_bytes
 from tests.doubles import WAIT
 from tests.graphs import save
 from tests.serving import Client, command, first_value, get, post, row, until
@@ -93,4 +93,4 @@ def double(x):
     ("text", "size"), [("2GB", 2 * 10**9), ("1.5 MiB", 3 << 19), ("4k", 4096), ("12", 12)]
 )
 def test_sizes(text, size):
-    assert size_in_bytes(text, "--size") == size
+    assert size_in_bytes(text) == size

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_public_names():
     assert set(rowcall.__all__) == {
-        *("Engine", "Model", "Signature", "TensorSpec", "load"),
+        *("Engine", "Model", "Signature", "TensorSpec", "Traits", "load"),
         *("RowcallError", "InvalidInput", "ModelError", "Overloaded", "DeadlineExceeded", "EngineClosed"),
         *("Cache", "Metric", "Report", "compare", "evaluate", "joint", "predict", "split"),
     }

@@ -25,6 +25,7 @@ __all__ = [
     "RowcallError",
     "Signature",
     "TensorSpec",
+    "Traits",
     "compare",
     "evaluate",
     "joint",
@@ -38,14 +39,15 @@ _HOMES = {
     "Cache": "rowcall.cache",
     "Engine": "rowcall.engine",
     "Metric": "rowcall.metrics",
-    "Model": "rowcall.models",
+    "Model": "rowcall.models.model",
     "Report": "rowcall.metrics",
     "Signature": "rowcall.tensors",
     "TensorSpec": "rowcall.tensors",
+    "Traits": "rowcall.models.traits",
     "compare": "rowcall.jobs.comparison",
     "evaluate": "rowcall.jobs.evaluation",
     "joint": "rowcall.data.joint",
-    "load": "rowcall.models",
+    "load": "rowcall.models.loading",
     "predict": "rowcall.jobs.prediction",
     "split": "rowcall.splitting",
 }
@@ -60,7 +62,9 @@ if TYPE_CHECKING:
     from rowcall.jobs.evaluation import evaluate
     from rowcall.jobs.prediction import predict
     from rowcall.metrics import Metric, Report
-    from rowcall.models import Model, load
+    from rowcall.models.loading import load
+    from rowcall.models.model import Model
+    from rowcall.models.traits import Traits
     from rowcall.splitting import split
     from rowcall.tensors import Signature, TensorSpec
 else:

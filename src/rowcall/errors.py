@@ -5,7 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 # The options whose flag is not their Python name with dashes.
-_FLAGS = {"inputs": "--input", "metrics": "--metric", "max_bytes": "--cache-size"}
+_FLAGS = {
+    "inputs": "--input",
+    "metrics": "--metric",
+    "max_bytes": "--cache-size",
+    "namespace": "--cache-namespace",
+}
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ while busy.is_alive():
 
 def test_the_size_is_bounded_and_rows_in_use_stay(tmp_path):
     with JobEngine(Spread(), cache=Cache(tmp_path, max_bytes=4 * MIB)) as engine:
-        store = engine._dispatcher._shelves.store
+        store = engine._dispatcher._scopes.store
         ask(engine, 0, 200)
         for start in range(1000, 31_000, 1000):
             ask(engine, start, 1000)
@@ -118,7 +118,7 @@ def test_a_small_folder_has_a_small_queue(tmp_path):
     with rowcall.Engine(Scaler(), cache=Cache(tmp_path, max_bytes=MIB // 2, namespace="a")) as engine:
         engine.predict(rows(0))
         engine._dispatcher.flush()
-        with engine._dispatcher._shelves.store._folder._generations[0]._shared.writing:  # the disk hangs
+        with engine._dispatcher._scopes.store._folder._generations[0]._shared.writing:  # the disk hangs
             for start in range(1, 500, 10):
                 engine.predict(rows(*range(start, start + 10), width=3000))  # 12 MB of results in all
             assert engine.stats().cache_writes_dropped > 300

@@ -241,14 +241,14 @@ def test_a_refitted_objects_method_is_not_answered_from_before(tmp_path):
 def test_a_request_that_a_swap_overtakes_is_still_run(monkeypatch):
     with rowcall.Engine(Scaler(), cache=Cache()) as engine:
         pool = engine._dispatcher.pool
-        get = pool._shelf.get
+        get = pool._scope.get
 
         def overtaken(keys):
             engine.swap(Scaler(10))
             until(lambda: pool._inner._wake._waiters)
             return get(keys)
 
-        monkeypatch.setattr(pool._shelf, "get", overtaken)
+        monkeypatch.setattr(pool._scope, "get", overtaken)
         assert engine.predict(rows(1), timeout=WAIT)["y"][0, 0] == 2
 
 

@@ -3,10 +3,10 @@ import pytest
 
 from rowcall import DeadlineExceeded, Overloaded
 from rowcall.engine.batching.backlog import Backlog
-from rowcall.engine.batching.batch_sizer import Pace
+from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.engine.deadlines import Deadlines
-from rowcall.engine.options import Options
 from rowcall.engine.request import Request
+from rowcall.models.config import ModelConfig
 
 
 def request(rows=1, width=1):
@@ -24,16 +24,16 @@ def request(rows=1, width=1):
     ],
 )
 def test_the_batch_size_settles_from_run_time(a_call, a_row, row_bytes, limit):
-    pace, limits = Pace(row_bytes, None), []
+    sizer, limits = BatchSizer(row_bytes, None), []
     for _ in range(40):
-        pace.record(pace.limit, a_call + a_row * pace.limit)
-        limits.append(pace.limit)
+        sizer.record(sizer.limit, a_call + a_row * sizer.limit)
+        limits.append(sizer.limit)
     assert set(limits[-10:]) == {limit}
 
 
 def test_rows_are_due_at_once_unless_max_wait_asks():
     for max_wait, due in ((0, 100), (2, 102)):
-        backlog = Backlog(Options(max_wait=max_wait))
+        backlog = Backlog(ModelConfig(max_wait=max_wait))
         backlog.add(request(), now=100)
         assert backlog.next_group(due - 0.001) is None
         assert backlog.next_group(due) is not None
@@ -41,16 +41,16 @@ def test_rows_are_due_at_once_unless_max_wait_asks():
 
 def test_costly_rows_are_shared_among_workers_and_cheap_ones_are_not():
     for seconds, taken in ((0.01, 4), (1e-6, 8)):
-        backlog = Backlog(Options())
+        backlog = Backlog(ModelConfig())
         for _ in range(8):
             backlog.add(request(), now=0)
         group = backlog.next_group(0)
-        group.pace.record(1, seconds)
+        group.sizer.record(1, seconds)
         assert len(backlog.take(group, workers=2, running_rows=0)) == taken
 
 
 def test_the_callers_of_a_long_batch_get_a_moment_to_come_back():
-    backlog = Backlog(Options())
+    backlog = Backlog(ModelConfig())
     backlog.add(request(), now=0)
     backlog.take(group := backlog.next_group(0), workers=1, running_rows=0)
     backlog.answered(group, rows=2, seconds=1, now=1)
@@ -61,7 +61,7 @@ def test_the_callers_of_a_long_batch_get_a_moment_to_come_back():
 
 
 def test_a_gpu_gets_few_batch_sizes():
-    backlog, sizes = Backlog(Options(max_batch=100), on_gpu=True), []
+    backlog, sizes = Backlog(ModelConfig(max_batch=100), on_gpu=True), []
     for _ in range(177):
         backlog.add(request(), now=0)
     while group := backlog.next_group(0):
@@ -70,7 +70,7 @@ def test_a_gpu_gets_few_batch_sizes():
 
 
 def test_the_queue_is_bounded_in_bytes_too():
-    backlog = Backlog(Options())
+    backlog = Backlog(ModelConfig())
     backlog.add(large := request(width=600 << 20), now=0)
     with pytest.raises(Overloaded, match="600 MiB"):
         backlog.add(request(width=600 << 20), now=0)

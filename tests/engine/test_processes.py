@@ -44,7 +44,7 @@ def moody(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(hang_detector, "_LEAST", 0.2)
+    monkeypatch.setattr(hang_detector, "_MIN_SECONDS", 0.2)
 
 
 def one_process(model, **options):
@@ -136,7 +136,7 @@ def test_a_hung_worker_is_replaced_once_its_caller_has_left(moody, impatient, ca
 
 
 def test_a_timeout_alone_costs_no_process(moody, monkeypatch):
-    monkeypatch.setattr(hang_detector, "_LEAST", WAIT)
+    monkeypatch.setattr(hang_detector, "_MIN_SECONDS", WAIT)
     (moody.folder / "running").touch()
     with one_process(moody) as engine:
         first = pid_of(engine)
@@ -154,7 +154,7 @@ def test_max_run_ends_a_hang_that_has_no_timeout(moody):
 
 
 def test_a_run_is_overdue_at_ten_times_the_slowest_and_never_within_two_seconds():
-    policy = hang_detector.Patience()
+    policy = hang_detector.HangDetector()
     assert [policy.overdue(1, seconds) for seconds in (1.9, 2.1)] == [False, True]
     policy.runs.extend([(4, 1.0), (2, 0.1)])
     assert [policy.overdue(*run) for run in ((1, 9), (1, 11), (8, 19), (8, 21))] == [False, True] * 2

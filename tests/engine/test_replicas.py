@@ -87,7 +87,7 @@ def test_inplace_times_only_the_wait_and_bounds_the_line():
             engine.predict(rows(2), timeout=0.05)
         waiting = callers.submit(engine.predict, rows(3))
         deadline = time.monotonic() + WAIT
-        while not engine._dispatcher.pool._line and time.monotonic() < deadline:
+        while not engine._dispatcher.pool._waiting and time.monotonic() < deadline:
             time.sleep(0.001)
         with pytest.raises(Overloaded):
             engine.predict(rows(4))

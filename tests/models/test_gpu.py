@@ -179,7 +179,7 @@ def test_an_onnx_batch_that_does_not_fit_is_made_smaller(tmp_path):
 def test_a_split_model_across_the_gpu_and_the_cpu(digits, tmp_path):
     rowcall.split(digits.path, to=tmp_path / "parts", stages=2)
     model = rowcall.load(tmp_path / "parts", place={0: "cuda"})
-    assert [stage.model._on_gpu for stage in model.stages] == [True, False]
+    assert [stage.model.traits.on_gpu for stage in model.stages] == [True, False]
     np.testing.assert_allclose(
         row_by_row(model, digits.rows, "output_probability"), digits.probabilities, atol=1e-5
     )

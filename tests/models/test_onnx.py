@@ -225,7 +225,7 @@ def test_what_the_runtime_refuses_is_the_callers_fault(minilm):
     ],
 )
 def test_only_a_graph_whose_time_follows_its_shapes_may_run_on_the_event_loop(tmp_path, graph, steady):
-    assert rowcall.load(save(tmp_path, graph))._steady == steady
+    assert rowcall.load(save(tmp_path, graph)).traits.predictable_time == steady
 
 
 def test_rows_run_one_by_one_never_get_a_neighbours_output(tmp_path):
@@ -256,7 +256,9 @@ def test_a_one_hot_pipeline_is_probed_on_its_own_categories(tmp_path):
     pipeline = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(rows, labels)
     model = rowcall.load(save(tmp_path, to_onnx(pipeline, rows[:1].astype(str), target_opset=17)))
     assert model.independence == "independent"
-    assert predict(model, model._example)["output_label"].tolist() == [0]  # the printed curl line sends this
+    assert predict(model, model.traits.example)["output_label"].tolist() == [
+        0
+    ]  # the printed curl line sends this
     with pytest.raises(InvalidInput, match=r"'X' of shape \[1, 2\].*Unknown Category"):
         predict(model, [["z", "x"]])
 

@@ -135,7 +135,7 @@ def test_the_fingerprint_follows_what_decides_the_answers(model, minilm, folder)
     commit = Path(minilm("config.json")).parent.name
     assert rowcall.load(f"{ONNX}@{commit}").fingerprint == model.fingerprint
     assert rowcall.load(folder, normalize=False).fingerprint != model.fingerprint
-    assert folder / "sentence_bert_config.json" in rowcall.load(folder)._files()  # for --watch
+    assert folder / "sentence_bert_config.json" in rowcall.load(folder).traits.files  # for --watch
     (folder / "sentence_bert_config.json").write_bytes(b'\xef\xbb\xbf{"max_seq_length": 8}\r\n')
     assert rowcall.load(folder).fingerprint != model.fingerprint
 

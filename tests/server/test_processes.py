@@ -15,7 +15,7 @@ def ask(value):
 
 
 def test_readiness_follows_the_worker_through_a_crash_and_a_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(hang_detector, "_LEAST", 0.2)
+    monkeypatch.setattr(hang_detector, "_MIN_SECONDS", 0.2)
     server = Running(Moody(tmp_path), grpc=True, processes=True, workers=1)
     http = tritonclient.http.InferenceServerClient(server.address)
     grpc = tritonclient.grpc.InferenceServerClient(server.grpc_address)

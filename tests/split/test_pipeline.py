@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -124,11 +125,11 @@ def test_a_server_never_merges_or_splits_a_stages_tensors_wrongly(body, verdict,
     model = rowcall.load(parts, place={1: server.urls["http"]})
     assert model.independence == (verdict or rowcall.load(path).independence)
     assert_same(model.run(X), reference(path, X))
-    assert server.dispatcher.pool.version.verdict == "coupled"
+    assert server.dispatcher.pool.version.independence.verdict == "coupled"
 
 
 def test_a_stage_whose_rows_are_the_models_is_batched_by_its_server(folder, serve):
-    assert serve(folder / "stage1.onnx").dispatcher.pool.version.verdict == "independent"
+    assert serve(folder / "stage1.onnx").dispatcher.pool.version.independence.verdict == "independent"
 
 
 def test_a_bad_row_is_the_callers_fault_and_fails_alone(tmp_path):
@@ -149,7 +150,7 @@ def test_a_host_needs_only_its_own_stage(scheme, folder, serve, tmp_path):
     edit(folder, '"cpu"', f'"{scheme}://{address}"')
     model = rowcall.load(folder, device="cpu")
     assert model.fingerprint == fingerprint
-    assert [path.name for path in model._files()] == ["plan.json", "stage0.onnx"]
+    assert [path.name for path in model.traits.files] == ["plan.json", "stage0.onnx"]
     sent = pickle.dumps(model)
     shutil.rmtree(folder)
     copy = pickle.loads(sent)
@@ -162,7 +163,7 @@ def test_stages_overlap_with_a_bounded_number_of_batches(folder, serve):
     stage, gate, entered = rowcall.load(folder / "stage1.onnx"), threading.Event(), []
     run = stage.run
     stage.run = lambda inputs: (entered.append(1), gate.wait(WAIT), run(inputs))[-1]
-    stage._steady = False
+    stage.traits = replace(stage.traits, predictable_time=False)
     server = serve(stage, mode="sequential", workers=32)
     model = rowcall.load(folder, place={1: server.urls["http"]})
     with rowcall.Engine(model, max_batch=1) as engine:

@@ -7,12 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError, RowcallError
-from rowcall.models.model import Model
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, try_example
+from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.traits import Traits
+from rowcall.models.wrappers import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
 
 
-class FunctionModel(Model):
+def load(function: Callable[..., Any], config: ModelConfig) -> Model:
+    signature, example = config.signature, config.example
+    if signature is None and example is None:
+        signature, example = getattr(function, "signature", None), getattr(function, "example", None)
+    model = FunctionModel(function, signature, example)
+    return try_example(model, example) if signature else model  # without one, the example has been run
+
+
+class FunctionModel(Adapter):
     """Calls with keywords if the parameters are named like the inputs, and with one dict otherwise.
 
     An example that is a bare array makes it call with a bare array. The result may be a dict, a tuple in
@@ -20,15 +32,16 @@ class FunctionModel(Model):
     """
 
     def __init__(self, function: Callable[..., Any], signature: Signature | None, example: object) -> None:
-        self.function = function
+        self.wrapped = self._function = function
         self._name = getattr(function, "__qualname__", type(function).__name__)
         # An object or a bound method has state to trample; a plain function is taken to have none.
         plain = inspect.isfunction(function) or isinstance(function, np.ufunc)
         self.thread_safe = getattr(function, "thread_safe", plain)
         if signature is None and example is None:
             raise InvalidInput(
-                f"{self._name} cannot describe its tensors: load it with example= (--example), a few real "
-                "rows, or with signature="
+                f"{self._name} cannot describe its tensors: load it with ",
+                Option("example"),
+                ", a few real rows, or with a signature",
             )
         if inspect.iscoroutinefunction(function):
             raise InvalidInput(f"expected a plain function, got the coroutine function {self._name}")
@@ -41,9 +54,9 @@ class FunctionModel(Model):
         self.takes_config = "config" in parameters and "config" not in names
         others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
         self._pass = _convention(function, others, names, bare)
-        self._guessed = signature is None
         self.signature = signature or self._learn(rows)
         self._outputs = [spec.name for spec in self.signature.outputs]
+        self.independence = verdict_of(self)
 
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
         result = self._invoke(inputs, config)
@@ -55,15 +68,12 @@ class FunctionModel(Model):
             raise ModelError(f"expected {self._name} to return {listed(self._outputs)}, got {came}")
         return dict(zip(self._outputs, values, strict=True))
 
-    def _users_object(self) -> object:
-        return self.function
-
     def __repr__(self) -> str:
         return f"<function model {self._name}>"
 
     def _invoke(self, inputs: Tensors, config: str = "") -> Any:
         return self._pass(
-            partial(self.function, config=config) if self.takes_config else self.function, inputs
+            partial(self._function, config=config) if self.takes_config else self._function, inputs
         )
 
     def _learn(self, example: Tensors) -> Signature:
@@ -75,7 +85,8 @@ class FunctionModel(Model):
         if len(counts) == 1:
             with_rows = {name: array for name, array in example.items() if array.ndim}
             second = self._sample(example | take_rows(with_rows, [*range(counts.pop()), 0]))
-        self._example = {name: array[:1] if array.ndim else array for name, array in example.items()}
+        row = {name: array[:1] if array.ndim else array for name, array in example.items()}
+        self.traits = Traits(example=row, loose_shapes=True)
         inputs = [TensorSpec(n, _dtype(a), (None, *a.shape[1:])[: a.ndim]) for n, a in example.items()]
         outputs = []
         for name, array in first.items():

@@ -3,9 +3,8 @@
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.models.model import misaligned
 from rowcall.models.probe.experiment import Run
-from rowcall.tensors import Tensors, join_rows, take_rows
+from rowcall.tensors import Tensors, join_rows, misaligned, take_rows
 
 
 def run_each(run: Run, inputs: Tensors, rows: int) -> Tensors:

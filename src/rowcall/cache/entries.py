@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rowcall.tensors import Array, Signature, Tensors, TensorSpec
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, loose_row_count
 
 Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each output's values
 
@@ -30,9 +30,12 @@ def model_id(signature: Signature, *identity: str | None) -> bytes:
     return hashlib.sha256(pack([identity, tensors])).digest()[:16]
 
 
-def keys_of(model: bytes, inputs: Tensors, rows: int | None) -> list[bytes]:
+def keys_of(model: bytes, inputs: Tensors, rows: int | None, config: str = "") -> list[bytes]:
     """A key for each of `rows` rows, or one for the whole if that is None. Every field is delimited."""
-    keys = list(map(pack, _units(list(inputs.values()), rows, model)))
+    arrays = list(inputs.values())
+    if config:  # format 1 keys it as a last input, with a copy for each row
+        arrays.append(np.full(loose_row_count(inputs), np.array(config, object)))
+    keys = list(map(pack, _units(arrays, rows, model)))
     if max(map(len, keys)) <= _LONGEST_KEY:
         return keys
     digested, sha256 = pack((model, None, bytes(32)))[:-32], hashlib.sha256

@@ -4,7 +4,8 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
+from rowcall.models.config import ModelConfig
 
 SMALLEST = 1 << 19
 
@@ -25,9 +26,21 @@ class Cache:
 
     def __post_init__(self) -> None:
         if not isinstance(self.folder, str | os.PathLike | None) or self.folder == "":
-            raise InvalidInput(f"cache: expected a folder or a rowcall.Cache, got {self.folder!r}")
+            raise InvalidInput(
+                Option("cache"), f": expected a folder or a rowcall.Cache, got {self.folder!r}"
+            )
         size = self.max_bytes
         if size is not None and not (isinstance(size, Real) and SMALLEST <= size < 2**46):
-            raise InvalidInput(f"max_bytes (--cache-size): expected from 512 KiB to 64 TiB, got {size!r}")
+            raise InvalidInput(Option("max_bytes"), f": expected from 512 KiB to 64 TiB, got {size!r}")
         if not isinstance(self.namespace, str | None) or self.namespace == "":
             raise InvalidInput(f"namespace: expected some text, got {self.namespace!r}")
+
+
+def as_cache(cache: object) -> Cache | None:
+    return cache if isinstance(cache, Cache | None) else Cache(cache)  # type: ignore[arg-type]
+
+
+def cache_of(config: ModelConfig) -> Cache | None:
+    if isinstance(config.cache, Cache | None):
+        return config.cache
+    return Cache(config.cache, max_bytes=config.cache_size, namespace=config.cache_namespace)  # type: ignore[arg-type]

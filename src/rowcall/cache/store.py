@@ -13,7 +13,7 @@ _MEMORY = 256 << 20
 class Store:
     """Safe for any number of threads."""
 
-    def __init__(self, settings: Cache, *, patient: bool) -> None:
+    def __init__(self, settings: Cache, *, waits_for_disk: bool) -> None:
         self.settings = settings
         max_bytes = None if settings.max_bytes is None else int(settings.max_bytes)
         self._folder = self._writer = None
@@ -31,7 +31,7 @@ class Store:
         # in use show themselves once in each generation.
         self._folder = Folder(path, max_bytes, self._memory.age)
         if self._folder.writable:
-            self._writer = Writer(self._folder, patient=patient)
+            self._writer = Writer(self._folder, waits_for_disk=waits_for_disk)
 
     @property
     def dropped(self) -> int:

@@ -13,12 +13,14 @@ _LINGER = 0.1  # seconds: every commit waits for the disk, so a trickle of rows 
 class Writer:
     """`queued` and then `writing` hold every entry on its way. Reading them needs no lock."""
 
-    def __init__(self, folder: Folder, *, patient: bool) -> None:
+    def __init__(self, folder: Folder, *, waits_for_disk: bool) -> None:
         self.queued: dict[bytes, Entry] = {}
         self.writing: dict[bytes, Entry] = {}
         self.dropped = 0
         self._folder = folder
-        self._patient = patient  # whether a full queue holds the caller up, instead of dropping its rows
+        self._waits_for_disk = (
+            waits_for_disk  # whether a full queue holds the caller up, instead of dropping its rows
+        )
         self._used: dict[bytes, Entry] = {}  # written only if they would otherwise be evicted soon
         self._labels: dict[bytes, bytes] = {}
         self._size = self._awaited = 0
@@ -38,7 +40,7 @@ class Writer:
 
     def add(self, entries: dict[bytes, Entry], size: int) -> None:
         with self._changed:
-            while self._patient and not self._has_room(size) and not self._closed:
+            while self._waits_for_disk and not self._has_room(size) and not self._closed:
                 self._changed.wait()
             if self._has_room(size):
                 self._enqueue(self.queued, entries, size)

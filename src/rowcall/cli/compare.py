@@ -6,9 +6,11 @@ import typer
 
 import rowcall
 from rowcall.cli import job_options as job
-from rowcall.cli.options import MODEL_HELP, AsJson, Loading, Processes
+from rowcall.cli.groups import ConfigFlags
+from rowcall.cli.options import MODEL_HELP, AsJson, load_named
 from rowcall.cli.terminal import running, show
 from rowcall.errors import InvalidInput, RowcallError
+from rowcall.models.config import LoadOptions, ModelConfig
 
 
 def compare(
@@ -31,13 +33,12 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="MODEL_B's name for --output, if it differs.")
     ] = None,
     reading: job.Reading,
-    loading: Loading,
-    processes: Processes = False,
+    config: Annotated[ModelConfig, ConfigFlags(LoadOptions, "processes")],
 ) -> None:
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
-    a, b = (loading.load(model) for model in (model_a, model_b))
+    a, b = (load_named(model, config) for model in (model_a, model_b))
     with running() as progress:
         result = rowcall.compare(
             a,
@@ -47,7 +48,7 @@ def compare(
             tolerance=tolerance,
             output_b=output_b,
             progress=progress,
-            processes=processes,
+            processes=config.processes,
             **vars(judging),
             **reading.keywords(),
         )

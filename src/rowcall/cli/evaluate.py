@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import AsJson, Caching, Loading, ModelName, Processes
+from rowcall.cli.options import AsJson, JobConfig, ModelName, load_named
 from rowcall.cli.terminal import job_named, show
 
 
@@ -29,22 +29,22 @@ def evaluate(
         ),
     ] = "relocate",
     spark: job.Spark = None,
-    caching: Caching,
     reading: job.Reading,
-    loading: Loading,
-    processes: Processes = False,
+    config: JobConfig,
 ) -> None:
     """Judge a model against labels. Each DATA is reported as well as the total."""
-    loaded = loading.load(model)
+    from rowcall.cache.settings import cache_of
+
+    loaded = load_named(model, config)
     uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
-    with job_named("evaluate", spark, uneven=uneven_rows, processes=processes) as run:
+    with job_named("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:
         result = run(
             loaded,
             data,
             label=label,
             report=report,
             by=by,
-            cache=caching.settings(),
+            cache=cache_of(config),
             **vars(judging),
             **reading.keywords(),
         )

@@ -1,33 +1,35 @@
 """`rowcall inspect`"""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rowcall.cli.options import AsJson, Loading, ModelName
+from rowcall.cli.groups import ConfigFlags
+from rowcall.cli.options import AsJson, ModelName, load_named
+from rowcall.models.config import LoadOptions, ModelConfig
 
 if TYPE_CHECKING:
-    from rowcall.models import Model
+    from rowcall.models.model import Model
 
 
 def inspect(
     *,
     model: ModelName,
     as_json: AsJson = False,
-    loading: Loading,
+    config: Annotated[ModelConfig, ConfigFlags(LoadOptions)],
 ) -> None:
     """Show a model's signature, fingerprint and size, and whether its rows are independent."""
-    loaded = loading.load(model)
+    loaded = load_named(model, config).model
     if as_json:
         print(json.dumps(_facts(loaded), indent=2, default=lambda label: label.item()))
     else:
-        size = "unknown" if loaded._size is None else f"{loaded._size:,} bytes"
+        size = "unknown" if loaded.traits.size_bytes is None else f"{loaded.traits.size_bytes:,} bytes"
         print(model, describe(loaded), sep="\n")
         print(f"  fingerprint  {loaded.fingerprint or 'none'}\n  size         {size}")
 
 
 def describe(model: "Model") -> str:
     """The signature, the classes and the verdict, as indented lines."""
-    from rowcall.models.probe.experiment import verdict_of
+    from rowcall.models.probe.verdict import verdict_of
 
     lines = [("input", str(spec)) for spec in model.signature.inputs]
     lines += [("output", str(spec)) for spec in model.signature.outputs]
@@ -45,7 +47,7 @@ def printable(text: str) -> str:
 
 
 def _facts(model: "Model") -> dict[str, Any]:
-    from rowcall.models.probe.experiment import verdict_of
+    from rowcall.models.probe.verdict import verdict_of
 
     sides = {"inputs": model.signature.inputs, "outputs": model.signature.outputs}
     verdict = verdict_of(model)
@@ -56,7 +58,7 @@ def _facts(model: "Model") -> dict[str, Any]:
         },
         "classes": None if model.classes is None else list(model.classes),
         "fingerprint": model.fingerprint,
-        "size_bytes": model._size,
-        "independence": verdict,
+        "size_bytes": model.traits.size_bytes,
+        "independence": verdict.word,
         "reason": verdict.reason,
     }

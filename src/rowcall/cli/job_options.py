@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rowcall.cli.options import pairs_from
+from rowcall.models.config import checked
+from rowcall.models.option_values import pairs
 
 Data = Annotated[
     list[str],
@@ -58,7 +59,9 @@ class Reading:
             return None
         if len(self.inputs) == 1 and "=" not in self.inputs[0]:
             return self.inputs[0]
-        return pairs_from(self.inputs, "--input", "NAME=COLUMNS once for each input")
+        return dict(
+            checked("inputs", lambda given: pairs(given, "NAME=COLUMNS once for each input"), self.inputs)
+        )
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import Caching, Loading, ModelName, Processes
+from rowcall.cli.options import JobConfig, ModelName, load_named
 from rowcall.cli.terminal import job_named
 
 
@@ -37,14 +37,14 @@ def predict(
     output: Annotated[str | None, typer.Option(metavar="NAME", help="The output that --top-k ranks.")] = None,
     classes: job.Classes = None,
     spark: job.Spark = None,
-    caching: Caching,
     reading: job.Reading,
-    loading: Loading,
-    processes: Processes = False,
+    config: JobConfig,
 ) -> None:
     """Write a model's outputs for every row, in the order of the input."""
-    loaded = loading.load(model)
-    with job_named("predict", spark, processes=processes) as run:
+    from rowcall.cache.settings import cache_of
+
+    loaded = load_named(model, config)
+    with job_named("predict", spark, processes=config.processes) as run:
         run(
             loaded,
             data,
@@ -54,6 +54,6 @@ def predict(
             top_k=top_k,
             output=output,
             classes=classes,
-            cache=caching.settings(),
+            cache=cache_of(config),
             **reading.keywords(),
         )

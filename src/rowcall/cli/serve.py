@@ -1,14 +1,18 @@
 """`rowcall serve`"""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import describe, printable
 from rowcall.cli.logs import log_as_json
-from rowcall.cli.options import MODEL_HELP, Caching, Loading, Processes, size_in_bytes
+from rowcall.cli.options import MODEL_HELP
+from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
+from rowcall.models.option_values import size_in_bytes
 from rowcall.server.limits import Limits
 
 _DEFAULT = Limits()
@@ -30,18 +34,7 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
-    loading: Loading,
-    caching: Caching,
-    mode: Annotated[
-        Literal["batched", "sequential"], typer.Option(help="Merge requests, or not.")
-    ] = "batched",
-    workers: Annotated[
-        int | None, typer.Option(help="Threads or processes a model. [default: from the usable CPUs]")
-    ] = None,
-    processes: Processes = False,
-    max_batch: Annotated[int | None, typer.Option(help="Rows a batch. [default: from run time]")] = None,
-    max_wait: Annotated[float, typer.Option(help="Seconds to wait for a fuller batch.")] = 0.0,
-    max_queue: Annotated[int | None, typer.Option(help="Waiting rows a model. [default: 1,048,576]")] = None,
+    config: Annotated[ModelConfig, ConfigFlags(LoadOptions, EngineOptions, CacheOptions)],
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = (
         f"{_DEFAULT.max_body >> 20}MiB"
     ),
@@ -56,7 +49,7 @@ def serve(
 
     machine.bound_heaps()  # importing NumPy starts threads
 
-    from rowcall.engine.options import MAX_RUN, Options
+    from rowcall.engine.options import MAX_RUN
     from rowcall.server import app
     from rowcall.server import metadata as documents
     from rowcall.server.access import Access
@@ -67,25 +60,16 @@ def serve(
 
     if log_format == "json":
         log_as_json()
-    options = Options(
-        workers=workers,
-        mode=mode,
-        max_batch=max_batch,
-        max_wait=max_wait,
-        max_queue=max_queue,
-        processes=processes,
-        max_run=max(timeout, MAX_RUN) if processes else None,
-        cache=caching.settings(),
-        sheds=True,
-    )
+    if config.processes:
+        config = replace(config, max_run=max(timeout, MAX_RUN))
     limits = Limits(
-        max_body=size_in_bytes(max_body, "--max-body"),
+        max_body=checked("max_body", size_in_bytes, max_body),
         max_connections=max_connections,
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
     access = Access(api_key=api_key, certificate=tls_cert, private_key=tls_key, allow_load=allow_load)
-    repository = Repository(Catalog(models), lambda m: loading.load(m, workers), options)
+    repository = Repository(Catalog(models), config)
 
     def announce(port: int, grpc_port: int | None) -> None:
         place, secure = f"[{host}]" if ":" in host else host, "s" * bool(tls_cert)

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 import rowcall
-from rowcall.cli.options import Independence, Outputs, read_example
+from rowcall.cli.groups import ConfigFlags
 from rowcall.errors import InvalidInput
+from rowcall.models.config import ModelConfig
 
 
 def split(
@@ -23,14 +24,15 @@ def split(
         list[str] | None, typer.Option(metavar="TENSOR...", help="End a stage at each of these tensors.")
     ] = None,
     by: Annotated[Literal["size", "time"], typer.Option(help="What to balance.")] = "size",
-    outputs: Outputs = None,
-    independence: Independence = "auto",
+    config: Annotated[ModelConfig, ConfigFlags("outputs", "independence")],
     example: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="A few real rows (.npy or .npz), to time and check the stages on."),
     ] = None,
 ) -> None:
     """Cut an ONNX model into stages that can run on different devices and hosts."""
+    from rowcall.models.loading import read_example
+
     if more and not at:
         raise InvalidInput(f"expected one MODEL, got also {' '.join(more)}")
     # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished folder.
@@ -41,8 +43,8 @@ def split(
         stages=stages,
         at=[*(at or ()), *(more or ())],
         by=by,
-        outputs=outputs,
-        independence=independence,
+        outputs=config.outputs,
+        independence=config.independence,
         example=example and read_example(example),
     )
     print(report)

@@ -1,4 +1,4 @@
-"""The engine without its conveniences: requests go in with a callback, to the current version's pool."""
+"""The engine's core: a request comes with a callback, and goes to the current version's pool."""
 
 import os
 import threading
@@ -6,16 +6,15 @@ import weakref
 from collections.abc import Iterable
 from time import monotonic
 
-import numpy as np
-
+from rowcall.cache.settings import cache_of
 from rowcall.engine.deadlines import Deadlines
-from rowcall.engine.options import Options
-from rowcall.engine.pools.cache_scope import Shelves
-from rowcall.engine.pools.cached_pool import Cached
-from rowcall.engine.pools.inplace_pool import Lender
+from rowcall.engine.options import Policy
+from rowcall.engine.pools.cache_scope import CacheScopes
+from rowcall.engine.pools.cached_pool import CachedPool
+from rowcall.engine.pools.inplace_pool import InplacePool
 from rowcall.engine.pools.pool import Pool
-from rowcall.engine.pools.remote_swap import Following
-from rowcall.engine.pools.worker_pool import Workers
+from rowcall.engine.pools.remote_swap import RemoteSwapPool
+from rowcall.engine.pools.worker_pool import WorkerPool
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Counters, Stats
 from rowcall.engine.version import Version
@@ -28,35 +27,39 @@ from rowcall.errors import (
     Overloaded,
     RowcallError,
 )
-from rowcall.models import Model
-from rowcall.models.loading import open_model
-from rowcall.models.model import CONFIG
-from rowcall.tensors import Tensors, loose_row_count
+from rowcall.models.config import ModelConfig
+from rowcall.models.loading import Owned, open_model
+from rowcall.models.model import Model
+from rowcall.models.wrappers import reloaded
+from rowcall.tensors import Tensors
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
-BRIEF = 0.0005
+INLINE_BUDGET = 0.0005
 _LONGEST_CONFIG = 4096  # it is hashed into the key of every row
 
-_everyone: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 class Dispatcher:
-    def __init__(self, model: object, options: Options, *, owned: bool = False) -> None:
-        self.options = options
+    """A model that is given by name, or as `Owned`, is closed when it is no longer used."""
+
+    def __init__(self, model: object, config: ModelConfig, policy: Policy) -> None:
+        self.config, self._policy = config, policy
         self.counters = Counters()
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
         self._swapping = threading.RLock()
         self.closed: str | None = None
-        self._shelves = options.cache and Shelves(options.cache, patient=options.waits_for_disk)
+        cache = cache_of(config)
+        self._scopes = cache and CacheScopes(cache, waits_for_disk=policy.waits_for_disk)
         try:
-            self.pool = self._start(model, None, owned)
+            self.pool = self._start(model, None)
         except BaseException:
             self._close_cache(None)
             raise
         self._pools = [self.pool]  # the current one, and those that still drain
-        _everyone.add(self)
+        _dispatchers.add(self)
 
     def offer(
         self,
@@ -66,68 +69,87 @@ class Dispatcher:
         timeout: float | None = None,
         *,
         copy: bool = False,
-        spare: float = 0.0,
+        inline_budget: float = 0.0,
         config: str = "",
         fingerprint: str | None = None,
     ) -> Request:
-        """Check a request and queue it; `dispatch` then starts it. If this raises, `done` is never called.
-
-        The engine reads the inputs until the request ends, unless it is told to `copy` them. A request
-        that will take at most `spare` seconds may be answered on this thread, before this returns. Given a
-        `fingerprint`, only that model answers.
-        """
-        while self.closed is None:
+        """`offer_to` the current version. Given a `fingerprint`, only that model answers."""
+        while True:
             pool = self.pool
-            version = pool.version
-            if fingerprint is not None and fingerprint != version.pin:
+            if fingerprint is not None and fingerprint != pool.version.pin:
                 raise ModelChanged("the model has been replaced since its metadata was read")
-            try:
-                checked = version.signature.check(inputs)
-            except InvalidInput:
-                pool.refused()
-                raise
-            if copy:
-                checked = {name: array.copy() for name, array in checked.items()}
-            names = version.all_outputs if outputs is None else version.signature.select(outputs)
-            request = version.request(
-                checked | _config(version.model, checked, config) if config else checked, names, done
+            request = self.offer_to(
+                pool, inputs, outputs, done, timeout, copy=copy, inline_budget=inline_budget, config=config
             )
-            if timeout == 0 and self.options.mode != "inplace":
-                raise DeadlineExceeded("the timeout had passed when the request came")
-            if (
-                (not request.rows and version.answer_if_empty(request))
-                or (spare and pool.run_here(request, spare))
-                or self._queue(pool, request, timeout)
-            ):
-                self.counters.accepted(request.rows)
+            if request is not None:
                 return request
-            # A swap retired that pool meanwhile. The new version checks the request for itself.
-        raise EngineClosed(self.closed)
 
-    def offer_joined(self, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
+    def offer_to(
+        self,
+        pool: Pool,
+        inputs: object,
+        outputs: Iterable[str] | None,
+        done: Done,
+        timeout: float | None = None,
+        *,
+        copy: bool = False,
+        inline_budget: float = 0.0,
+        config: str = "",
+    ) -> Request | None:
+        """Check a request and queue it; `dispatch` then starts it. Returns None if a swap retired the pool.
+
+        `done` is called only for a request that is returned. The engine reads the inputs until the request
+        ends, unless it is told to `copy` them. A request that takes at most `inline_budget` seconds may
+        be answered on this thread, before this returns.
+        """
+        if self.closed is not None:
+            raise EngineClosed(self.closed)
+        version = pool.version
+        try:
+            checked = version.signature.check(inputs)
+        except InvalidInput:
+            pool.on_invalid_input()
+            raise
+        if copy:
+            checked = {name: array.copy() for name, array in checked.items()}
+        names = version.all_outputs if outputs is None else version.signature.select(outputs)
+        if config:
+            _check_config(version.model, config)
+        request = version.request(checked, names, done, config)
+        if timeout == 0 and self.config.mode != "inplace":
+            raise DeadlineExceeded("the timeout had passed when the request came")
+        if (
+            (not request.rows and version.answer_if_empty(request))
+            or (inline_budget and pool.run_inline(request, inline_budget))
+            or self._queue(pool, request, timeout)
+        ):
+            self.counters.accepted(request.rows)
+            return request
+        return None
+
+    def offer_joined(self, pool: Pool, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
         """Queue the rows of several callers as one request, if the model allows it and all is well.
 
         It is not counted. If this returns False or the request fails, offer each caller's rows alone.
         """
-        pool = self.pool
         try:
             version = pool.version
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
             request = version.request(version.signature.check(inputs), names, done)
-            if request.group is None or request.rows > (self.options.max_queue or request.rows):
+            if request.group is None or request.rows > (self.config.max_queue or request.rows):
                 return False
-            return pool.run_here(request, BRIEF) or pool.offer(request, None)
+            return pool.run_inline(request, INLINE_BUDGET) or pool.offer(request, None)
         except RowcallError:
             return False
 
     def dispatch(self) -> None:
         self.pool.dispatch()
 
-    def swap(self, model: object, *, owned: bool = False) -> None:
+    def swap(self, model: object) -> None:
         with self._swapping:
             if self.closed is not None:
                 raise EngineClosed(self.closed)
-            new = self._start(model, self.pool.version, owned)
+            new = self._start(model, self.pool.version)
             with self._lock:
                 old = new
                 if self.closed is None:
@@ -144,7 +166,7 @@ class Dispatcher:
             pools = self._pools
         for pool in pools:
             pool.retire()
-        if threading.current_thread().name == "rowcall-worker":  # from a callback, it would wait for itself
+        if any(pool.is_worker_thread() for pool in pools):  # from a callback, it would wait for itself
             threading.Thread(target=self.close, args=(timeout,), daemon=True).start()
             return
         deadline = None if timeout is None else monotonic() + timeout
@@ -161,26 +183,26 @@ class Dispatcher:
         return any(replica.ready for replica in self.pool.version.replicas)
 
     def stats(self) -> Stats:
-        return self.counters.snapshot(self._shelves.store.dropped if self._shelves else 0)
+        return self.counters.snapshot(self._scopes.store.dropped if self._scopes else 0)
 
     def flush(self) -> None:
-        if self._shelves:
-            self._shelves.store.flush()
+        if self._scopes:
+            self._scopes.store.flush()
 
     def _close_cache(self, timeout: float | None) -> None:
-        if self._shelves:
-            self._shelves.store.close(timeout)
+        if self._scopes:
+            self._scopes.store.close(timeout)
 
-    def _renew(self, pool: Pool) -> Pool:
+    def _swap_in_replacement(self, pool: Pool) -> Pool:
         with self._swapping:
             if self.closed is not None:
                 raise EngineClosed(self.closed)
             if self.pool is pool:  # the first of its callers does it for all
-                self.swap(pool.version.model._reopened(), owned=True)
+                self.swap(Owned(reloaded(pool.version.model)))
             return self.pool
 
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
-        if timeout is None or self.options.mode == "inplace":
+        if timeout is None or self.config.mode == "inplace":
             queued = pool.offer(request, timeout)
             if timeout is not None and queued and request.open:  # it waits for another caller's rows
                 self._deadlines.watch(request, timeout)
@@ -194,33 +216,38 @@ class Dispatcher:
             return True  # it timed out first, and has ended
         return queued or not forget()
 
-    def _start(self, source: object, serving: Version | None, owned: bool = False) -> Pool:
-        model = open_model(source, workers=self.options.workers)
-        owned = owned or isinstance(source, str | os.PathLike)
-        version = Version(model, self.options, self.counters, owned=owned)
+    def _start(self, source: object, serving: Version | None) -> Pool:
+        model = open_model(source, ModelConfig(workers=self.config.workers))
+        owned = isinstance(source, str | os.PathLike | Owned)
+        version = Version(model, self.config, self.counters, owned=owned)
         try:
-            if model._untried and serving and serving.sample:
-                _try_out(version, serving.sample)
-            shelf = self._shelves and self._shelves.shelf_for(model, serving.model if serving else None)
+            if model.traits.not_warmed and serving and serving.sample:
+                _warm_up(version, serving.sample)
+            scope = self._scopes and self._scopes.scope_for(model, serving.model if serving else None)
         except BaseException:
             for replica in version.replicas:
                 replica.abandon()
             raise
-        pool: Pool = (Lender if self.options.mode == "inplace" else Workers)(version, self.options)
-        pool = Cached(pool, shelf, self.options) if shelf else pool
-        return Following(pool, self._renew) if model._moves and self.options.follows else pool
+        pool: Pool
+        if self.config.mode == "inplace":
+            pool = InplacePool(version, self.config)
+        else:
+            pool = WorkerPool(version, self.config, sheds_load=self._policy.sheds_load)
+        if scope:
+            pool = CachedPool(pool, scope, self.config)
+        if version.upstream and self._policy.follows_remote:
+            pool = RemoteSwapPool(pool, self._swap_in_replacement)
+        return pool
 
 
-def _config(model: Model, inputs: Tensors, text: str) -> Tensors:
+def _check_config(model: Model, text: str) -> None:
     if not model.takes_config:
         raise InvalidInput(f"expected no config, since this model takes none, got {text[:40]!r}")
     if len(text) > _LONGEST_CONFIG:
         raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
-    rows = loose_row_count(inputs)
-    return {CONFIG: np.broadcast_to(np.array(text, dtype=object), rows)} if rows else {}
 
 
-def _try_out(version: Version, sample: Tensors) -> None:
+def _warm_up(version: Version, sample: Tensors) -> None:
     """Warm a model that ran no made-up row on a real one. If it cannot run that either, it is broken."""
     try:
         sample = version.signature.check(sample)
@@ -233,9 +260,9 @@ def _try_out(version: Version, sample: Tensors) -> None:
 
 
 def _forget_threads() -> None:
-    for dispatcher in _everyone:
+    for dispatcher in _dispatchers:
         dispatcher.closed = "an engine's threads do not survive a fork: make the engine in the child process"
-        dispatcher._shelves = None
+        dispatcher._scopes = None
         dispatcher._lock, dispatcher._pools, dispatcher._deadlines = threading.Lock(), [], Deadlines()
 
 

@@ -1,23 +1,23 @@
 """The engine as Python callers see it: results, futures and coroutines."""
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
-from rowcall.cache import Cache
-from rowcall.engine.dispatcher import BRIEF, Dispatcher
-from rowcall.engine.options import Options, as_cache, checked_timeout
+from rowcall.engine.dispatcher import INLINE_BUDGET, Dispatcher
+from rowcall.engine.options import IN_PROCESS, Policy, checked_timeout
 from rowcall.engine.request import Request
 from rowcall.engine.stats import Stats
-from rowcall.models import Model
+from rowcall.models.config import EngineOptions, ModelConfig
+from rowcall.models.keywords import takes_keywords
+from rowcall.models.model import Model
 from rowcall.tensors import Tensors
 
-_FAREWELL = 5.0  # seconds that an engine which nobody closed gets to finish at exit
+_CLOSE_TIMEOUT = 5.0  # seconds that an engine which nobody closed gets to finish at exit
 
 
 class Engine:
@@ -32,36 +32,13 @@ class Engine:
 
     _copies = True  # the inputs of `submit`, which its caller is free to change
 
-    def __init__(
-        self,
-        model: object,
-        *,
-        workers: int | None = None,
-        mode: str = "batched",
-        balance: str = "fifo",
-        max_batch: int | None = None,
-        max_wait: float = 0.0,
-        max_queue: int | None = None,
-        processes: bool = False,
-        max_run: float | None = None,
-        cache: Cache | str | os.PathLike[str] | None = None,
-    ) -> None:
-        options = Options(
-            workers=workers,
-            mode=mode,
-            balance=balance,
-            max_batch=max_batch,
-            max_wait=max_wait,
-            max_queue=max_queue,
-            processes=processes,
-            max_run=max_run,
-            cache=as_cache(cache),
-        )
-        self._start(model, options)
+    @takes_keywords(EngineOptions)
+    def __init__(self, model: object, **options: Any) -> None:
+        self._start(model, ModelConfig(**vars(EngineOptions(**options))), IN_PROCESS)
 
-    def _start(self, model: object, options: Options) -> None:
-        self._dispatcher = Dispatcher(model, options)
-        weakref.finalize(self, _let_go, self._dispatcher)
+    def _start(self, model: object, config: ModelConfig, policy: Policy) -> None:
+        self._dispatcher = Dispatcher(model, config, policy)
+        weakref.finalize(self, _close_when_collected, self._dispatcher)
 
     def predict(
         self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
@@ -71,11 +48,11 @@ class Engine:
         ended.acquire()
         request = self._dispatcher.offer(
             inputs,
-            _kept(outputs),
+            _as_tuple(outputs),
             lambda _: ended.release(),
             checked_timeout(timeout),
             copy=True,
-            spare=BRIEF,
+            inline_budget=INLINE_BUDGET,
         )
         try:
             self._dispatcher.dispatch()
@@ -102,7 +79,7 @@ class Engine:
 
         pending = [
             self._dispatcher.offer(
-                inputs, _kept(outputs), settle, checked_timeout(timeout), copy=self._copies
+                inputs, _as_tuple(outputs), settle, checked_timeout(timeout), copy=self._copies
             )
         ]
 
@@ -129,7 +106,7 @@ class Engine:
     @property
     def replicas(self) -> list[Model]:
         """The models that the workers hold now."""
-        return self._dispatcher.pool.version.lend_models()
+        return self._dispatcher.pool.version.share_models()
 
     def stats(self) -> Stats:
         return self._dispatcher.stats()
@@ -145,14 +122,14 @@ class Engine:
         self.close(0 if isinstance(error, KeyboardInterrupt) else None)
 
 
-def _kept(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
+def _as_tuple(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
     """A form that can be read twice, as it is when a swap intervenes."""
     return None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
 
-def _let_go(dispatcher: Dispatcher) -> None:
+def _close_when_collected(dispatcher: Dispatcher) -> None:
     if not threading.main_thread().is_alive():
-        dispatcher.close(_FAREWELL)
+        dispatcher.close(_CLOSE_TIMEOUT)
     elif not dispatcher.closed:
         # The collector may run on any thread, under any lock, so the closing is left to a new one.
         threading.Thread(target=dispatcher.close, args=(None,), name="rowcall-close", daemon=True).start()

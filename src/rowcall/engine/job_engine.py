@@ -1,8 +1,10 @@
 """The engine as the file jobs use it."""
 
 from rowcall.engine.engine import Engine
-from rowcall.engine.options import Options, as_cache
-from rowcall.models import Model, Verdict
+from rowcall.engine.options import BATCH_JOB
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model
+from rowcall.models.probe.verdict import Verdict
 from rowcall.tensors import Tensors
 
 
@@ -14,10 +16,7 @@ class JobEngine(Engine):
     def __init__(
         self, model: object, *, workers: int | None = None, processes: bool = False, cache: object = None
     ) -> None:
-        options = Options(
-            workers=workers, processes=processes, cache=as_cache(cache), waits_for_disk=True, follows=False
-        )
-        self._start(model, options)
+        self._start(model, ModelConfig(workers=workers, processes=processes, cache=cache), BATCH_JOB)
 
     @property
     def model(self) -> Model:
@@ -29,8 +28,4 @@ class JobEngine(Engine):
 
     def verdict(self, inputs: Tensors) -> Verdict:
         """Whether rows may go together. A model that is undecided is probed on these, and may stay so."""
-        version = self._dispatcher.pool.version
-        if version.verdict != "coupled":
-            request = version.request(version.signature.check(inputs), (), lambda _: None)
-            version.prepare(request, version.replicas[0])
-        return version.verdict
+        return self._dispatcher.pool.version.verdict_for(inputs)

@@ -19,30 +19,48 @@ class Request:
     """
 
     __slots__ = (
-        *("_open", "_parts", "done", "error", "group", "inputs", "instructive", "open", "outputs"),
-        *("queued", "queued_at", "result", "rows", "size", "waiting", "whole", "withdraw"),
+        *(
+            "_open",
+            "_parts",
+            "check_only",
+            "config",
+            "done",
+            "error",
+            "group",
+            "inputs",
+            "needs_probe",
+            "open",
+        ),
+        *("outputs", "queued", "queued_at", "result", "rows", "size", "waiting", "whole", "withdraw"),
     )
-
     result: Tensors
     queued_at: float
     waiting: int  # rows that no worker has taken yet
 
     def __init__(
-        self, inputs: Tensors, rows: int, group: Hashable | None, outputs: tuple[str, ...], done: Done
+        self,
+        inputs: Tensors,
+        rows: int,
+        group: Hashable | None,
+        outputs: tuple[str, ...],
+        done: Done,
+        config: str = "",
     ) -> None:
         self.inputs = inputs
         self.rows = rows
         self.group = group
         self.outputs = outputs
         self.done = done
-        self.size = size_in_bytes(inputs) + _OVERHEAD_BYTES
+        self.config = config  # the text that a GraphPipe request may carry for the model
+        self.size = size_in_bytes(inputs) + len(config) + _OVERHEAD_BYTES
         self.error: BaseException | None = None
-        self.instructive = False  # its rows are unlike those that the model was probed on
+        self.needs_probe = False  # the verdict does not cover its rows yet
+        self.check_only = False  # it ends after the checks that come before a run, with no outputs
         self.queued = False  # the queue's lock guards this, `queued_at` and `waiting`
-        self.withdraw: Callable[[Request], Any] | None = None  # takes it out of what it waits in
+        self.withdraw: Callable[[Request], Any] | None = None  # takes it out of its queue
         self.open = self._open = True
         self._parts: _Parts | None = None
-        self.whole: Request | None = None  # what it is a part of
+        self.whole: Request | None = None  # the request that it is a part of
 
     @property
     def wanted(self) -> bool:
@@ -87,7 +105,12 @@ class Request:
                     )
 
         part = Request(
-            take_rows(self.inputs, slice(start, stop)), stop - start, self.group, self.outputs, gather
+            take_rows(self.inputs, slice(start, stop)),
+            stop - start,
+            self.group,
+            self.outputs,
+            gather,
+            self.config,
         )
         part.whole = self
         return part

@@ -1,10 +1,9 @@
 """A model as a job sees it: every tensor has a value for each row."""
 
 from rowcall.errors import ModelError
-from rowcall.models import Model
-from rowcall.models.model import misaligned
-from rowcall.models.probe.experiment import verdict_of
-from rowcall.tensors import Signature, Tensors, TensorSpec
+from rowcall.models.model import Model
+from rowcall.models.probe.verdict import verdict_of
+from rowcall.tensors import Signature, Tensors, TensorSpec, misaligned
 
 
 class RowSignature:
@@ -18,7 +17,7 @@ class RowSignature:
         self._whole_inputs = {spec.name for spec in inputs if _lacks_rows(spec)}
         self._whole_outputs = {spec.name for spec in outputs if _lacks_rows(spec)}
         verdict = verdict_of(model)
-        probed = not verdict.declared and not model._untried
+        probed = not verdict.declared and not model.traits.not_warmed
         if probed and not verdict.row_for_row and all(spec.has_rows for spec in (*inputs, *outputs)):
             # The probe saw a free axis that counts something else, such as the boxes found in an image.
             self._whole_outputs = {spec.name for spec in outputs}

@@ -85,7 +85,7 @@ class Scorer:
 
     def sample(self) -> Tensors | None:
         """The outputs for the model's example, if it has one."""
-        if (example := self._engine.model._example) is None:
+        if (example := self._engine.model.traits.example) is None:
             return None
         return self._rows.answer(self._engine.predict(self._rows.first_row(example)), 1)
 

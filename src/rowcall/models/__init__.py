@@ -1,6 +1,4 @@
-"""The `Model` contract, its backends, `load`, and the row-independence check."""
+"""The `Model` contract, a model's options, and how a name becomes a model.
 
-from rowcall.models.loading import load
-from rowcall.models.model import Model, Verdict, call
-
-__all__ = ["Model", "Verdict", "call", "load"]
+Nothing is imported here, so that the command line can read `config` without loading NumPy.
+"""

@@ -1,79 +1,213 @@
-"""`load`'s options, checked once."""
+"""A model's options. Each is one field here, from which its keyword, its flag and its check are made."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from rowcall.device import Device
-from rowcall.errors import InvalidInput
-from rowcall.models.probe.experiment import WORDS
-from rowcall.tensors import Signature, listed
+from rowcall.errors import InvalidInput, Option
+from rowcall.models import option_values as values
 
+if TYPE_CHECKING:
+    from rowcall.tensors import Signature
+
+INDEPENDENCE = ("auto", "independent", "coupled")
 POOLINGS = ("mean", "cls", "max", "last", "mean_sqrt_len", "weighted_mean")
 
-# Whom each option is for, unless it is for every model.
-_MEANT_FOR = {
-    "devices": "an ONNX, PyTorch or text model that rowcall loads itself",
-    "signature": "a callable, a module or an estimator",
-    "place": "a folder written by `rowcall split`",
-    "pooling": "an embedding model",
-    "normalize": "an embedding model",
-    "api_key": "a URL",
-    "timeout": "a URL",
-}
+
+@dataclass(frozen=True)
+class Flag:
+    """An option on the command line. `parse` turns a value of `type` into the option's."""
+
+    type: object
+    help: str
+    metavar: str | None = None
+    parse: values.Check | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    fingerprint: Literal["no", "value", "effect"]
+    """Whether it enters the fingerprint. `load` adds a "value" that is not the default. For "effect", the
+    backend's own fingerprint covers what the option did."""
+    check: values.Check | None = None
+    flag: Flag | None = None
+    only_for: str | None = None
+    """The models that take it, in words. Their registry rows list it, and other models refuse it."""
+
+
+def option(default: Any = None, **declaration: Any) -> Any:
+    return field(default=default, metadata={Declaration: Declaration(**declaration)})
+
+
+def declarations(options: Any) -> dict[str, Declaration]:
+    """Those of a class of options, or of an instance."""
+    return {each.name: each.metadata[Declaration] for each in fields(options)}
+
+
+def checked(name: str, check: values.Check, value: object) -> Any:
+    try:
+        return check(value)
+    except ValueError as error:
+        raise InvalidInput(Option(name), ": ", error) from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    outputs: list[str] | None = None
-    independence: str = "auto"
-    devices: tuple[Device, ...] = ()  # none, unless the user chose
-    signature: Signature | None = None
-    example: object = None
-    place: Mapping[str | int, str | Device] | None = None
-    pooling: str | None = None
-    normalize: bool | None = None
-    api_key: str | None = None
-    timeout: float | None = None
-    workers: int | None = None  # how many of an engine's threads will share the CPUs
+    """The keywords of `load`."""
+
+    outputs: Iterable[str] | str | None = option(
+        fingerprint="effect",
+        check=values.names,
+        flag=Flag(list[str], "An output or inner tensor to keep. Repeat it for several.", "NAME"),
+    )
+    device: str | Device | Sequence[str | Device] | None = option(
+        fingerprint="effect",
+        check=values.devices,
+        flag=Flag(list[str], "cpu, cuda or cuda:1. Repeat it for several.", "KIND"),
+        only_for="an ONNX, PyTorch or text model that rowcall loads itself",
+    )
+    independence: str = option(
+        "auto",
+        fingerprint="no",  # the cache's keys cover the verdict
+        check=values.one_of(INDEPENDENCE),
+        flag=Flag(Literal[INDEPENDENCE], "Whether rows may be merged, split and cached one by one."),
+    )
+    signature: "Signature | None" = option(
+        fingerprint="effect", check=values.signature, only_for="a callable, a module or an estimator"
+    )
+    example: object = option(
+        fingerprint="effect",
+        flag=Flag(Path, "A few real rows (.npy, .npz or .parquet), to learn a signature from.", "FILE"),
+    )
+    place: Mapping[str | int, str | Device] | None = option(
+        fingerprint="effect",
+        check=values.expect(lambda value: isinstance(value, Mapping), "a dict from stages to devices"),
+        flag=Flag(
+            list[str],
+            "Run a split model's stage on a device or at a URL.",
+            "STAGE=DEVICE",
+            partial(values.pairs, form="STAGE=DEVICE once for each stage"),
+        ),
+        only_for="a folder written by `rowcall split`",
+    )
+    pooling: str | None = option(
+        fingerprint="effect",
+        check=values.one_of(POOLINGS),
+        flag=Flag(str, f"One of {', '.join(POOLINGS)}. [default: from the model's files]", "KIND"),
+        only_for="an embedding model",
+    )
+    normalize: bool | None = option(
+        fingerprint="effect",
+        check=values.boolean,
+        flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
+        only_for="an embedding model",
+    )
+    api_key: str | None = option(fingerprint="no", only_for="a URL")
+    timeout: float | None = option(fingerprint="no", check=values.seconds, only_for="a URL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The keywords of `Engine`."""
+
+    workers: int | None = option(
+        fingerprint="no",
+        check=values.count,
+        flag=Flag(int, "Threads or processes a model. [default: from the usable CPUs]"),
+    )
+    mode: str = option(
+        "batched",
+        fingerprint="no",
+        check=values.one_of(("batched", "sequential", "inplace")),
+        flag=Flag(Literal["batched", "sequential"], "Merge requests, or not."),
+    )
+    balance: str = option("fifo", fingerprint="no", check=values.one_of(("fifo", "round_robin")))
+    max_batch: int | None = option(
+        fingerprint="no", check=values.count, flag=Flag(int, "Rows a batch. [default: from run time]")
+    )
+    max_wait: float = option(
+        0.0, fingerprint="no", check=values.wait, flag=Flag(float, "Seconds to wait for a fuller batch.")
+    )
+    max_queue: int | None = option(
+        fingerprint="no", check=values.count, flag=Flag(int, "Waiting rows a model. [default: 1,048,576]")
+    )
+    processes: bool = option(
+        False,
+        fingerprint="no",
+        check=values.boolean,
+        flag=Flag(bool, "Run the model in worker processes: it holds the GIL, or may crash."),
+    )
+    max_run: float | None = option(fingerprint="no", check=values.seconds)
+    cache: object = option(fingerprint="no", flag=Flag(Path, "Keep each row's result in this folder.", "DIR"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """What Python callers say with a `Cache`."""
+
+    cache_size: int | None = option(
+        fingerprint="no",
+        flag=Flag(str, "The most disk it may take. [default: 4GiB]", "SIZE", values.size_in_bytes),
+    )
+    cache_namespace: str | None = option(
+        fingerprint="no", flag=Flag(str, "Stands for a model that has no fingerprint.", "NAME")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
+    """How to load, run and cache one model. Making one checks it."""
+
+    if TYPE_CHECKING:  # as their checks leave them
+        outputs: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.independence not in WORDS:
-            raise InvalidInput(f"independence: expected one of {listed(WORDS)}, got {self.independence!r}")
-        if not isinstance(self.signature, Signature | None):
-            kind = type(self.signature).__name__
-            raise InvalidInput(f"signature: expected a rowcall.Signature, got a {kind}")
-        if self.pooling not in (None, *POOLINGS):
-            raise InvalidInput(f"pooling: expected one of {listed(POOLINGS)}, got {self.pooling!r}")
-        if not isinstance(self.normalize, bool | None):
-            raise InvalidInput(f"normalize: expected True or False, got {self.normalize!r}")
-        if not isinstance(self.place, Mapping | None):
-            raise InvalidInput(f"place: expected a dict from stages to devices, got {self.place!r}")
+        for name, value in self.given().items():
+            if check := declarations(self)[name].check:
+                object.__setattr__(self, name, checked(name, check, value))
+        if self.processes and sys.platform != "linux":
+            raise InvalidInput(Option("processes"), f": expected Linux, got {sys.platform}")
+        if self.max_run is not None and not self.processes:
+            needed = Option("processes", True)
+            raise InvalidInput(Option("max_run"), " needs ", needed, ", since a thread cannot be stopped")
+        if self.cache is None and (self.cache_size is not None or self.cache_namespace is not None):
+            both = Option("cache_size"), " and ", Option("cache_namespace")
+            raise InvalidInput(*both, " need ", Option("cache"), " DIR")
 
-    @classmethod
-    def of(
-        cls, *, outputs: Iterable[str] | str | None = None, device: object = None, **others: Any
-    ) -> "LoadOptions":
-        """From the forms in which users give them."""
-        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs or ())) or None
-        devices = device if isinstance(device, list | tuple) else [] if device is None else [device]
-        if device is not None and not devices:
-            raise InvalidInput("device: expected at least one, got none")
-        return cls(outputs=names, devices=tuple(map(Device.parse, devices)), **others)
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        pairs = ((each, getattr(self, each.name)) for each in fields(self))
+        return {f.name: v for f, v in pairs if not (type(v) is type(f.default) and v == f.default)}
 
     @property
-    def device(self) -> Device:
-        """The one that a backend runs on. `load` makes a model for each of several."""
+    def devices(self) -> tuple[Device, ...]:
+        """Empty unless the user chose."""
+        return () if self.device is None else values.devices(self.device)
+
+    @property
+    def one_device(self) -> Device:
+        """The device that a backend runs on. For several, `on_each_device` makes a config for each."""
         device = self.devices[0] if self.devices else Device()
         if device.kind not in ("cpu", "cuda") or (device.kind == "cpu" and device.index):
-            raise InvalidInput(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {str(device)!r}")
+            raise InvalidInput(Option("device"), f": expected 'cpu', 'cuda' or 'cuda:N', got {str(device)!r}")
         return device
 
-    def allow(self, model: object, *names: str) -> None:
-        """Refuse the other options, which would otherwise be ignored in silence."""
-        for name in (field.name for field in fields(self) if field.name in _MEANT_FOR):
-            value = getattr(self, name)
-            given = any(device != Device() for device in value) if name == "devices" else value is not None
-            if given and name not in names:
-                option = name.replace("devices", "device")
-                raise InvalidInput(f"{option}= is for {_MEANT_FOR[name]}, got {model}")
+    def allow(self, model: object, allowed: Iterable[str]) -> None:
+        """Refuse the options that are only for other models, which would otherwise be ignored in silence."""
+        on_cpu = all(device == Device() for device in self.devices)  # every model can run there
+        for name in self.given():
+            only_for = declarations(self)[name].only_for
+            if only_for and name not in allowed and not (name == "device" and on_cpu):
+                raise InvalidInput(Option(name), f" is for {only_for}, got {model}")
+
+    def fingerprint_values(self) -> dict[str, Any]:
+        return {n: v for n, v in self.given().items() if declarations(self)[n].fingerprint == "value"}
+
+    def for_other_process(self) -> "ModelConfig":
+        """What a backend needs to load the same model again, with one thread a run."""
+        kept = {name: value for name, value in self.given().items() if name in declarations(LoadOptions)}
+        return replace(ModelConfig(**kept), example=None, workers=sys.maxsize)

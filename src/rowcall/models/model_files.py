@@ -15,7 +15,7 @@ Fetch = Callable[[Path], None]  # brings a file to its place, if there is such a
 _MOST_HELD = 32  # some exports have a file for each weight
 
 
-class Source:
+class ModelFiles:
     """A model's files by name. They are held open, so a loaded model can be pickled after they are deleted.
 
     A pickled source carries their bytes. One that is to `keep` them can be sent on.
@@ -66,11 +66,10 @@ class Source:
     def digest(self, name: str) -> bytes:
         return self._digests[name]
 
-    def paths(self) -> list[Path]:
+    def paths(self) -> tuple[Path, ...]:
         """Those that were read, and those that would have been if they existed."""
-        return [
-            self._folder / name for name in (*self._digests, *sorted(self._sought - self._digests.keys()))
-        ]
+        names = (*self._digests, *sorted(self._sought - self._digests.keys()))
+        return tuple(self._folder / name for name in names)
 
     def release(self) -> None:
         """The model has loaded, and carried bytes would only double its memory."""
@@ -84,7 +83,7 @@ class Source:
                 raise ModelError(
                     f"{self.path.parent / name} was overwritten after the model was loaded from it"
                 )
-        return Source, (self.path, files)
+        return ModelFiles, (self.path, files)
 
     def _contents(self, name: str) -> bytes:
         if self._carried is not None:

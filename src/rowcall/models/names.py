@@ -15,16 +15,6 @@ def python_name(source: str) -> re.Match[str] | None:
     return None if URL.match(source) or os.path.exists(source) else _PYTHON_NAME.fullmatch(source)
 
 
-def runs_code(source: str) -> bool:
-    """Whether loading it runs code of its author's, as Python files and pickles do."""
-    return bool(python_name(source)) or source.lower().endswith((".joblib", ".pt2"))
-
-
-def is_model_folder(path: Path) -> bool:
-    """Whether the folder is one model, split or as on the Hugging Face hub, and not a folder of models."""
-    return (path / PLAN).is_file() or is_hub_folder(path)
-
-
 def is_hub_folder(path: Path) -> bool:
     """A `config.json` alone may be anyone's."""
     others = ("tokenizer.json", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")

@@ -18,19 +18,20 @@ import rowcall
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models.model import Model
 from rowcall.models.python_code import FILE_MODULE
+from rowcall.models.wrappers import users_object
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
 _MEMOIZED = type(lru_cache(id))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
-def pickled(value: object, what: str, to: str, *, untouched: bool = False) -> bytes:
+def pickled(value: object, what: str, to: str, *, loaded_by_name: bool = False) -> bytes:
     """The user's own modules go by value: the receiver may lack them, or find them edited.
 
-    A model that is `untouched` since it was loaded by name has a second way, if it holds what cannot be
-    pickled, such as a connection: the receiver runs its module, and takes it from there.
+    If a model holds what cannot be pickled, such as a connection, and was `loaded_by_name` and not changed
+    since, the receiver runs its module and takes the model from there.
     """
-    own = value._users_object() if isinstance(value, Model) else None
+    own = users_object(value) if isinstance(value, Model) else None
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(FILE_MODULE)]
     home = inspect.getmodule(own) if own is not None else None
     with _registering, ExitStack() as undo:
@@ -43,7 +44,7 @@ def pickled(value: object, what: str, to: str, *, untouched: bool = False) -> by
         except RowcallError:
             raise
         except Exception as error:
-            if untouched:
+            if loaded_by_name:
                 with suppress(Exception):
                     return _dumps(value, _by_name(own, [*([home] if home else []), *modules]))
             raise InvalidInput(f"{what} cannot be sent to {to}: {error}") from None

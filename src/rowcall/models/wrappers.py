@@ -1,48 +1,133 @@
-"""Someone else's model with `load`'s options applied, so that their object is not changed."""
+"""Models that stand for another object, and how to find what lies under them."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from queue import SimpleQueue
 
-from rowcall.models.model import Model, fingerprint_of
-from rowcall.models.probe.experiment import declared, verdict_of
+from rowcall.errors import InvalidInput, Option
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, call, fingerprint_of
+from rowcall.models.probe.verdict import declared, verdict_of
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors
 
 
-class View(Model):
-    def __init__(self, model: Model, outputs: Sequence[str] | None, independence: str) -> None:
-        self.inner = model
-        self._options = outputs, independence
-        self._take_facts(model)
+class Adapter(Model):
+    """A model that runs another object: a function, a module or a model."""
+
+    wrapped: object
+
+
+class Replaceable(Model):
+    """A model on another host, where it may be replaced at any time."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise `ModelChanged` if it has been replaced."""
+
+    @abstractmethod
+    def reload(self) -> Model:
+        """The model that is in its place now."""
+
+
+def users_object(model: object) -> object:
+    """What the user gave, under rowcall's adapters."""
+    return users_object(model.wrapped) if isinstance(model, Adapter) else model
+
+
+def upstream_of(model: Model) -> Replaceable | None:
+    """The remote model under the adapters, if its fingerprint shows when it is replaced."""
+    inner = users_object(model)
+    return inner if isinstance(inner, Replaceable) and inner.fingerprint else None
+
+
+def reloaded(model: Model) -> Model:
+    """For a model that has an upstream: its replacement, with the same options."""
+    if isinstance(model, WithOptions):
+        return WithOptions(reloaded(model.wrapped), *model.options)
+    assert isinstance(model, Replaceable)
+    return model.reload()
+
+
+class WithOptions(Adapter):
+    """A model with `load`'s options applied, so that the user's own object is not changed."""
+
+    wrapped: Model
+
+    def __init__(
+        self,
+        model: Model,
+        outputs: Sequence[str] | None = None,
+        independence: str = "auto",
+        fingerprint_values: Mapping[str, object] | None = None,
+    ) -> None:
+        self.wrapped, self.options = model, (outputs, independence, fingerprint_values)
+        _copy_attributes(model, self)
         specs = {spec.name: spec for spec in model.signature.outputs}
         self._names = model.signature.select(outputs)
         self.signature = Signature(model.signature.inputs, [specs[name] for name in self._names])
-        if model.fingerprint is not None and outputs is not None:
-            self.fingerprint = fingerprint_of(b"", model.fingerprint, outputs)
+        if model.fingerprint is not None and (facts := [f for f in (outputs, fingerprint_values) if f]):
+            self.fingerprint = fingerprint_of(b"", model.fingerprint, *facts)
         if independence != "auto":
             self.independence = declared(independence, self.signature, random=verdict_of(model).random)
 
     def run(self, inputs: Tensors, **config: str) -> Tensors:
-        outputs = self.inner.run(inputs, **config)
+        outputs = self.wrapped.run(inputs, **config)
         return {name: outputs[name] for name in self._names}
 
     def replicate(self) -> Model:
-        copy = self.inner.replicate()
-        return self if copy is self.inner else View(copy, *self._options)
-
-    def _confirm(self) -> None:
-        self.inner._confirm()
-
-    def _reopened(self) -> Model:
-        return View(self.inner._reopened(), *self._options)
-
-    def _users_object(self) -> object:
-        return self.inner._users_object()
-
-    def _files(self) -> list[Path]:
-        return self.inner._files()
-
-    def __repr__(self) -> str:
-        return repr(self.inner)
+        copy = self.wrapped.replicate()
+        return self if copy is self.wrapped else WithOptions(copy, *self.options)
 
     def close(self) -> None:
-        self.inner.close()
+        self.wrapped.close()
+
+    def __repr__(self) -> str:
+        return repr(self.wrapped)
+
+
+class MultiDevice(Model):
+    """One model on several devices. A batch goes to the device that has been free the longest."""
+
+    def __init__(self, replicas: Sequence[Model]) -> None:
+        self._replicas = replicas
+        _copy_attributes(replicas[0], self)
+        self.concurrency, self.thread_safe = sum(replica.concurrency for replica in replicas), True
+        self.traits = replace(self.traits, trusted_io=True)  # `run` goes through `call`
+        self._free: SimpleQueue[Model] = SimpleQueue()
+        for replica in [*replicas] * replicas[0].concurrency:
+            self._free.put(replica)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        replica = self._free.get()
+        try:
+            return call(replica, inputs)
+        finally:
+            self._free.put(replica)
+
+    def close(self) -> None:
+        for replica in self._replicas:
+            replica.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MultiDevice, (self._replicas,)
+
+    def __repr__(self) -> str:
+        return f"{repr(self._replicas[0])[:-1]}, on {len(self._replicas)} devices>"
+
+
+def on_each_device(make: Callable[[ModelConfig], Model], config: ModelConfig) -> Model:
+    if len(config.devices) < 2:
+        return make(config)
+    if len({device.kind for device in config.devices}) > 1:  # a row's answer would depend on where it ran
+        came = ", ".join(map(str, config.devices))
+        raise InvalidInput(Option("device"), f": expected devices of one kind, got {came}")
+    return MultiDevice([make(replace(config, device=device)) for device in config.devices])
+
+
+def _copy_attributes(source: Model, target: Model) -> None:
+    for name in Model.__annotations__:
+        setattr(target, name, getattr(source, name))
+    if not isinstance(target.traits, Traits):  # a user's class may have its own use for the name
+        target.traits = Traits()

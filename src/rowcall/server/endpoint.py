@@ -111,7 +111,7 @@ class Served:
             query.outputs,
             done,
             timeout,
-            spare=_ALONE,
+            inline_budget=_ALONE,
             config=query.config,
             fingerprint=call.pin,
         )
@@ -138,7 +138,7 @@ class Served:
             for layout, (began, callers) in arrived.items():
                 inputs = layout.tensors([caller[1] for caller in callers])
                 done = partial(self._ended, partial(self._answer_all, layout, began, callers))
-                if not self.dispatcher.offer_joined(inputs, layout.query.outputs, done):
+                if not self.dispatcher.offer_joined(self.dispatcher.pool, inputs, layout.query.outputs, done):
                     self._offer_each(layout, began, callers)
             self.dispatcher.dispatch()
         finally:

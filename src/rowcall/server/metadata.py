@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import rowcall
-from rowcall.models import Model
-from rowcall.models.probe.experiment import verdict_of
+from rowcall.models.model import Model
+from rowcall.models.probe.verdict import verdict_of
 from rowcall.server.endpoint import Served
 from rowcall.server.repository.repository import NO_WORKER, Repository
 from rowcall.tensors import TensorSpec
@@ -34,7 +34,7 @@ def metadata(repository: Repository, served: Served) -> Document:
     return {
         "name": served.name,
         "versions": sorted((each.version for each in repository.ready(served.name)), key=int),
-        "platform": model._platform,
+        "platform": model.traits.platform,
         "inputs": [_tensor(spec) for spec in model.signature.inputs],
         "outputs": [_tensor(spec) for spec in model.signature.outputs],
     }
@@ -49,7 +49,7 @@ def facts(served: Served) -> Document:
         "fingerprint": version.pin,
         "classes": None if model.classes is None else list(map(_plain, model.classes)),
         "signature": [[(spec.name, spec.dtype.name, spec.shape) for spec in side] for side in sides],
-        "independence": str(verdict),
+        "independence": verdict.word,
         "reason": verdict.reason,
         "random": verdict.random,
         "row_for_row": verdict.row_for_row,
@@ -58,7 +58,7 @@ def facts(served: Served) -> Document:
 
 def config(served: Served) -> Document:
     """Triton's ModelConfig. Where there is a batch axis, `dims` leaves it out."""
-    model, options = model_of(served), served.dispatcher.options
+    model, options = model_of(served), served.dispatcher.config
     batches = verdict_of(model) != "coupled"
 
     def described(spec: TensorSpec) -> Document:
@@ -68,7 +68,7 @@ def config(served: Served) -> Document:
 
     document = {
         "name": served.name,
-        "platform": model._platform,
+        "platform": model.traits.platform,
         "backend": "rowcall",
         "max_batch_size": _ANY_BATCH * batches,
         "input": [described(spec) for spec in model.signature.inputs],

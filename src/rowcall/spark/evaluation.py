@@ -22,7 +22,7 @@ from rowcall.jobs.judging import Settings, judge, sorted_out
 from rowcall.jobs.scorer import Scorer
 from rowcall.metrics import Evaluation, Metric, Report
 from rowcall.metrics.options import RowLoss
-from rowcall.models import load
+from rowcall.models.loading import load
 from rowcall.spark import session
 from rowcall.spark.frames import DATA, Selection, schema_of
 from rowcall.spark.shares import Share, check_source, shares_of

@@ -17,7 +17,7 @@ from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.prediction import Plan, Written, announce
 from rowcall.jobs.scorer import Scorer
-from rowcall.models import load
+from rowcall.models.loading import load
 from rowcall.spark import session
 from rowcall.spark.frames import Selection, numbered, schema_of, spark_type
 from rowcall.spark.parts_folder import PartsFolder

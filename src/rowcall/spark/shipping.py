@@ -11,11 +11,11 @@ from typing import Any
 from pyspark import Broadcast, SparkContext
 
 import rowcall
-from rowcall.engine.options import as_cache
+from rowcall.cache.settings import as_cache
 from rowcall.engine.pools.cache_scope import require_identity
-from rowcall.models import Model
+from rowcall.models.model import Model
 from rowcall.models.pickling import pickled
-from rowcall.models.probe.experiment import verdict_of
+from rowcall.models.probe.verdict import verdict_of
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END
 
@@ -85,7 +85,7 @@ def _send(context: SparkContext, model: Model) -> tuple[str, Broadcast]:
     """Broadcast the model, unless it was sent lately."""
     verdict, payload = verdict_of(model), None
     # A pipeline's fingerprint leaves out where its stages are.
-    if model._pure and model.fingerprint and model._platform != "pipeline":
+    if model.traits.trusted_io and model.fingerprint and model.traits.platform != "pipeline":
         key = f"{model.fingerprint} {verdict} {verdict.declared}"
     else:  # a user's fingerprint may be stale, and the pickle is what the executors will run
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()

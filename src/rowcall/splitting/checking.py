@@ -8,14 +8,12 @@ import numpy as np
 from rowcall.backends.pipeline import PipelineModel
 from rowcall.backends.pipeline.stages import LoadedStage
 from rowcall.errors import ModelError, RowcallError
-from rowcall.models import call
-from rowcall.models.model import misaligned
-from rowcall.models.probe.experiment import from_inputs
+from rowcall.models.model import call
+from rowcall.models.probe.verdict import from_inputs
 from rowcall.splitting.original import Original
-from rowcall.tensors import Array, Tensors, row_count
+from rowcall.tensors import Array, Tensors, misaligned, row_count
+from rowcall.tensors.closeness import OTHER_FUSION, Tolerance, difference
 
-# A cut changes which nodes the runtime fuses, and so how it rounds. Shares of an output's largest value.
-_TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _TIMED_RUNS = 3
 _ENOUGH = 0.2  # seconds: a longer run is timed once
 
@@ -54,7 +52,7 @@ def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
 
 def compare(pipeline: PipelineModel, original: Original) -> float | None:
     """The largest difference from the whole model. None for a random one, whose values must differ."""
-    gaps, least = [0.0], _rounding(pipeline)
+    gaps, tolerance = [0.0], _tolerance(pipeline)
     for sample, expected in zip(original.samples, original.answers, strict=True):
         try:
             got = call(pipeline, sample)
@@ -64,16 +62,16 @@ def compare(pipeline: PipelineModel, original: Original) -> float | None:
             if got[name].dtype != array.dtype or got[name].ndim != array.ndim:
                 raise _refusal(f"output {name!r} has another type or rank")
             if not original.facts.random:
-                gaps.append(_gap(name, array, got[name], least))
+                gaps.append(_gap(name, array, got[name], tolerance))
     return None if original.facts.random else max(gaps)
 
 
-def _rounding(pipeline: PipelineModel) -> float:
+def _tolerance(pipeline: PipelineModel) -> Tolerance:
     """The tolerance of the narrowest float that crosses: uncut, the runtime may have kept it wider."""
     made = {name for stage in pipeline.stages for name in stage.plan.outputs}
     made -= {spec.name for spec in pipeline.signature.inputs}
     crossing = (s.dtype for stage in pipeline.stages for s in stage.model.signature.inputs if s.name in made)
-    return max((_TOLERANCE[dtype.itemsize] for dtype in crossing if dtype.kind == "f"), default=0.0)
+    return OTHER_FUSION.no_finer_than(min((d.itemsize for d in crossing if d.kind == "f"), default=8))
 
 
 def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tensors]:
@@ -86,21 +84,13 @@ def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tens
             return min(times), outputs
 
 
-def _gap(name: str, expected: Array, got: Array, least: float) -> float:
-    if expected.shape != got.shape:
-        raise _refusal(f"output {name!r} has another shape")
-    inexact = np.isfinite(expected) & np.isfinite(got) if expected.dtype.kind == "f" else None
-    if inexact is None:
-        if not np.array_equal(expected, got):
-            raise _refusal(f"output {name!r} differs")
+def _gap(name: str, expected: Array, got: Array, tolerance: Tolerance) -> float:
+    if how := difference(expected, got, tolerance):
+        raise _refusal(f"output {name!r} {how}")
+    if expected.dtype.kind != "f":
         return 0.0
-    if not np.array_equal(expected[~inexact], got[~inexact], equal_nan=True):
-        raise _refusal(f"output {name!r} differs where it is not finite")
-    a, b = expected[inexact].astype(np.float64), got[inexact].astype(np.float64)
-    gap = float(np.abs(a - b).max(initial=0))
-    if gap > max(least, _TOLERANCE[expected.itemsize]) * np.abs(a).max(initial=0):
-        raise _refusal(f"output {name!r} differs by {gap:.3g}")
-    return gap
+    finite = np.isfinite(expected)
+    return float(np.abs(expected[finite].astype(np.float64) - got[finite]).max(initial=0))
 
 
 def _refusal(problem: str) -> ModelError:

@@ -16,7 +16,7 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.graph import cut, placement, unmark_edges
 from rowcall.graph.markers import DECLARE, EXPORT, markers, value_of
 from rowcall.graph.seams import is_sendable
-from rowcall.models.config import LoadOptions
+from rowcall.models.config import ModelConfig
 from rowcall.splitting import checking, destination
 from rowcall.splitting.drawing import draw
 from rowcall.splitting.original import Original
@@ -144,6 +144,6 @@ def _forbid_merging(stage: plans.Stage, folder: Path) -> None:
 def _loaded(plan: plans.Plan, folder: Path) -> PipelineModel:
     plans.write(plan, folder)
     try:
-        return PipelineModel(folder, LoadOptions())
+        return PipelineModel(folder, ModelConfig())
     except ModelError as error:
         raise ModelError(f"a stage does not load, so nothing was written: {error}") from None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,17 +22,16 @@ from rowcall.backends.onnx.model import OnnxModel
 from rowcall.backends.onnx.session import attach_weights
 from rowcall.backends.pipeline.plan import Whole
 from rowcall.device import Device
-from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.graph import place, placement, unmark_edges
 from rowcall.graph.markers import DOMAIN
-from rowcall.models import Model, call
-from rowcall.models.config import LoadOptions
+from rowcall.models.config import ModelConfig
 from rowcall.models.loading import open_model
-from rowcall.models.model import title_of
-from rowcall.models.model_files import Source
+from rowcall.models.model import Model, call, title_of
+from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import HUB
-from rowcall.models.probe.experiment import verdict_of
 from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.models.probe.verdict import verdict_of
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
 
 _PROFILED_RUNS = 5
@@ -40,28 +40,29 @@ _PROFILED_RUNS = 5
 class Original:
     """Its session is closed before any stage is loaded, so that the two never share the memory."""
 
-    def __init__(self, model: object, scratch: Path, *, example: object, **options: object) -> None:
+    def __init__(self, model: object, scratch: Path, *, example: object, **options: Any) -> None:
         model, self._devices = _unmarked(model, scratch)
         if isinstance(model, OnnxModel):  # the caller's own stays open
-            options["outputs"] = options["outputs"] or model._outputs
+            options["outputs"] = options["outputs"] or model.options.outputs
             if options["independence"] == "auto" and verdict_of(model).declared:
                 options["independence"] = str(model.independence)
-            whole: Model = OnnxModel(model._source, LoadOptions.of(**options))  # type: ignore[arg-type]
+            whole: Model = OnnxModel(model.source, ModelConfig(**options))
         elif isinstance(model, str) and model.startswith(HUB):
-            whole = OnnxModel(_downloaded(model), LoadOptions.of(**options))  # type: ignore[arg-type]
+            whole = OnnxModel(_downloaded(model), ModelConfig(**options))
         else:
-            whole = open_model(model, **options)  # type: ignore[arg-type]
+            whole = open_model(model, ModelConfig(**options))
         if not isinstance(whole, OnnxModel):
             raise InvalidInput(f"only an ONNX model can be split, got {title_of(whole)}")
         with closing(whole):
-            self._source, self._outputs, self.path = whole._source, whole._outputs, whole._source.path
-            self.facts = Whole.of(whole, row_by_row=whole._row_by_row)
+            self._source, self._outputs, self.path = whole.source, whole.options.outputs, whole.source.path
+            self.facts = Whole.of(whole, row_by_row=whole.row_by_row)
             #: Inputs that it runs. The last is the most like real work.
             self.samples = _made_up(whole) + ([] if example is None else [whole.signature.check(example)])
             if not self.samples:
                 raise InvalidInput(
                     f"{self.path} runs none of the inputs that were made up to check its stages: give real "
-                    "ones with example= (--example)"
+                    "ones with ",
+                    Option("example"),
                 )
             self.answers = [call(whole, sample) for sample in self.samples]
         host.release_memory()
@@ -92,7 +93,7 @@ class Original:
         return model
 
     def types_of(self, names: Sequence[str]) -> dict[str, ir.DataType]:
-        with closing(OnnxModel(self._source, LoadOptions.of(outputs=names))) as model:
+        with closing(OnnxModel(self._source, ModelConfig(outputs=list(names)))) as model:
             return {
                 spec.name: ir.DataType.STRING if spec.is_string else ir.DataType.from_numpy(spec.dtype)
                 for spec in model.signature.outputs
@@ -162,14 +163,14 @@ def _unmarked(model: object, scratch: Path) -> tuple[object, dict[str, Device]]:
     return scratch / "model.onnx", devices
 
 
-def _downloaded(address: str) -> Source:
+def _downloaded(address: str) -> ModelFiles:
     """The graph alone, where `load` would put the repository's tokenizer before it."""
     from rowcall.backends.huggingface.download import Repository
 
     hub = Repository(address)
     if not (hub.file or "").lower().endswith(".onnx"):
         raise InvalidInput(f"expected an ONNX file, as in hf://owner/repo/onnx/model.onnx, got {address}")
-    return Source(hub.folder / str(hub.file), fetch=hub.fetch)
+    return ModelFiles(hub.folder / str(hub.file), fetch=hub.fetch)
 
 
 def _in_ir(proto: onnx.ModelProto, path: Path) -> ir.Model:
@@ -193,7 +194,7 @@ def _marked(path: Path) -> onnx.ModelProto | None:
 def _made_up(model: OnnxModel) -> list[Tensors]:
     run, specs = partial(call, model), model.signature.inputs
     with_rows = specs and all(spec.has_rows for spec in specs)
-    if with_rows and (rows := made_up_rows(run, model.signature, model._categories)):
+    if with_rows and (rows := made_up_rows(run, model.signature, model.categories)):
         candidates = [take_rows(rows[0], [1]), rows[0]]
     else:
         random = np.random.default_rng(0)

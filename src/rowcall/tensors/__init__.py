@@ -1,7 +1,15 @@
 """Signatures, the input check, and taking and joining rows."""
 
 from rowcall.tensors.casting import cast
-from rowcall.tensors.rows import join_rows, loose_row_count, row_count, size_in_bytes, take_rows
+from rowcall.tensors.rows import (
+    join_rows,
+    loose_row_count,
+    misaligned,
+    row_count,
+    row_shapes,
+    size_in_bytes,
+    take_rows,
+)
 from rowcall.tensors.signature import Array, Signature, Tensors, TensorSpec, listed, shape_text
 
 __all__ = [
@@ -13,7 +21,9 @@ __all__ = [
     "join_rows",
     "listed",
     "loose_row_count",
+    "misaligned",
     "row_count",
+    "row_shapes",
     "shape_text",
     "size_in_bytes",
     "take_rows",

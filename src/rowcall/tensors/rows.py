@@ -42,3 +42,16 @@ def size_in_bytes(tensors: Tensors) -> int:
         if array.dtype.hasobject:
             size += sum(map(len, array.ravel().tolist()))
     return size
+
+
+def row_shapes(tensors: Tensors) -> tuple[object, ...]:
+    """Rows with the same shapes can be in one batch."""
+    return tuple([array.shape[1:] for array in tensors.values()])
+
+
+def misaligned(outputs: Tensors, rows: int) -> str | None:
+    """What shows that the outputs do not hold one row for each of `rows` input rows, if anything does."""
+    for name, array in outputs.items():
+        if not array.ndim or len(array) != rows:
+            return f"output {name!r} has shape {shape_text(array.shape)} for {rows} input rows"
+    return None

@@ -3,16 +3,27 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rowcall.backends.huggingface.folder import open_folder
 from rowcall.errors import InvalidInput, ModelError, needs_extra
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model
+from rowcall.models.wrappers import on_each_device
 
 with needs_extra("text", "A model from the hub"):
     import huggingface_hub as hub
     from huggingface_hub.utils import tqdm
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:/(?P<file>[^@]*))?(?:@(?P<revision>.+))?")
+
+
+def load(address: str, config: ModelConfig) -> Model:
+    repo = Repository(address)
+    make = partial(open_folder, repo.folder, title=address, weights=repo.file, fetch=repo.fetch)
+    return on_each_device(make, config)
 
 
 class Repository:

@@ -1,34 +1,40 @@
 """What kind of model a folder's files make."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rowcall.errors import ModelError
-from rowcall.models.config import LoadOptions
+from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.model_files import Fetch, Source
+from rowcall.models.model_files import Fetch, ModelFiles
+from rowcall.models.wrappers import on_each_device
 
 _ONNX = ("onnx/model.onnx", "model.onnx")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
 
+def load(folder: Path, config: ModelConfig) -> Model:
+    return on_each_device(partial(open_folder, folder, title=str(folder)), config)
+
+
 def open_folder(
-    folder: Path, options: LoadOptions, *, title: str, weights: str | None = None, fetch: Fetch | None = None
+    folder: Path, options: ModelConfig, *, title: str, weights: str | None = None, fetch: Fetch | None = None
 ) -> Model:
     """An embedder or a classifier of text takes strings. Any other model takes its own tensors."""
-    files = Source(folder / "config.json", fetch=fetch)
+    files = ModelFiles(folder / "config.json", fetch=fetch)
     config = files.json("config.json") if files.has("config.json") else {}
     task = _task(files, config, options)
-    options.allow(title, "devices", *["pooling", "normalize"] * (task == "embedding"))
+    options.allow(title, ["device", *["pooling", "normalize"] * (task == "embedding")])
     # ONNX Runtime is the lighter on a CPU, and PyTorch the one that is usually installed for a GPU.
-    choices = (*_ONNX, *_SAFETENSORS) if options.device.kind == "cpu" else (*_SAFETENSORS, *_ONNX)
+    choices = (*_ONNX, *_SAFETENSORS) if options.one_device.kind == "cpu" else (*_SAFETENSORS, *_ONNX)
     weights = weights or next(filter(files.has, choices), None)
     if weights is None:
         raise ModelError(f"{title} has no model.onnx or model.safetensors; pickled weights are not loaded")
-    source = Source(folder / weights, fetch=fetch)
-    inner = LoadOptions(devices=options.devices, workers=options.workers)
+    source = ModelFiles(folder / weights, fetch=fetch)
+    inner = ModelConfig(device=options.device, workers=options.workers)
     network: Model
     if weights.endswith(".onnx"):
         from rowcall.backends.onnx.model import OnnxModel
@@ -50,7 +56,7 @@ def open_folder(
     return TextModel(title, tokenizer, network, head, files.paths())
 
 
-def _task(files: Source, config: dict[str, Any], options: LoadOptions) -> str | None:
+def _task(files: ModelFiles, config: dict[str, Any], options: ModelConfig) -> str | None:
     if not config or not any(map(files.has, _TOKENIZERS)) or files.has("preprocessor_config.json"):
         return None
     (architecture, *_) = config.get("architectures") or ["Model"]

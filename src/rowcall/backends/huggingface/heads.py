@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowcall.errors import ModelError
-from rowcall.models.config import POOLINGS, LoadOptions
-from rowcall.models.model_files import Source
+from rowcall.models.config import POOLINGS, ModelConfig
+from rowcall.models.model_files import ModelFiles
 from rowcall.tensors import Array, Tensors, listed
 
 # The names in sentence-transformers' files: its flags in the order in which it joins them, then its words.
@@ -31,7 +31,7 @@ class Embedder:
     classes: ClassVar = None
 
     @classmethod
-    def read(cls, files: Source, options: LoadOptions) -> "Embedder":
+    def read(cls, files: ModelFiles, options: ModelConfig) -> "Embedder":
         poolings, normalize = ["mean"], True
         if steps := files.json("modules.json", optional=True, kind=list):
             kinds = {step.get("type", "").rpartition(".")[2]: step.get("path", "") for step in steps}
@@ -90,7 +90,7 @@ class Classifier:
         return {"label": np.array(self.classes, object)[logits.argmax(axis=1)], "scores": scores}
 
 
-def _poolings(files: Source, name: str) -> list[str]:
+def _poolings(files: ModelFiles, name: str) -> list[str]:
     settings = files.json(name)
     words = settings.get("pooling_mode") or [word for flag, word in _FLAGS.items() if settings.get(flag)]
     poolings = [_WORDS.get(word, word) for word in ([words] if isinstance(words, str) else words)]

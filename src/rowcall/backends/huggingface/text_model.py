@@ -4,7 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 from rowcall.backends.huggingface.heads import Classifier, Embedder
 from rowcall.backends.huggingface.tokenizer import Tokenizer
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.model import Model, Verdict, call, fingerprint_of
-from rowcall.models.probe.experiment import probe, verdict_of
+from rowcall.models.model import Model, call, fingerprint_of
+from rowcall.models.probe.experiment import probe
+from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.signature import Cells
 
@@ -36,15 +37,13 @@ _COMPANY = ("no", "Rows of very different lengths share a batch. " * 4, "?")
 
 
 class TextModel(Model):
-    _pure = True
-
     def __init__(
         self,
         title: str,
         tokenizer: Tokenizer,
         network: Model,
         head: Embedder | Classifier,
-        files: list[Path],
+        files: tuple[Path, ...],
     ) -> None:
         self._recipe = title, tokenizer, network, head, files
         self._title, self._tokenizer, self._network, self._head = title, tokenizer, network, head
@@ -57,14 +56,20 @@ class TextModel(Model):
                 f"got one from {listed(self._inputs)} to {listed(outputs)}"
             )
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
-        self._on_gpu = network._on_gpu
-        self.classes, self._platform, self._size = head.classes, network._platform, network._size
+        self.classes = head.classes
         self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
-        self._count_tokens = tokenizer.count
         self._cuts = _Cuts(title, tokenizer.limit)
         self._farewell = weakref.finalize(self, self._cuts.tell)
-        self._example = {"text": np.array(_SUBJECTS[:1], object)}
-        sample = self._together(self._example)
+        example = {"text": np.array(_SUBJECTS[:1], object)}
+        self.traits = replace(
+            network.traits.inherited(),
+            predictable_time=False,
+            trusted_io=True,
+            example=example,
+            files=(*files, *network.traits.files),
+            count_tokens=tokenizer.count,
+        )
+        sample = self._together(example)
         self.signature = Signature(
             [TensorSpec("text", str, [None])._holding(_EMPTY_IS_A_TEXT)],
             [
@@ -73,7 +78,7 @@ class TextModel(Model):
             ],
         )
         self._none = take_rows(sample, slice(0))
-        self._decide(_GPU_GROUP if network._on_gpu else _CPU_GROUP)
+        self._decide(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
 
     def run(self, inputs: Tensors) -> Tensors:
         encodings = self._tokenizer.encode(self.signature.check(inputs)["text"].tolist())
@@ -86,9 +91,6 @@ class TextModel(Model):
     def close(self) -> None:
         self._farewell()
         self._network.close()
-
-    def _files(self) -> list[Path]:
-        return [*self._recipe[-1], *self._network._files()]
 
     def __reduce__(self) -> tuple[object, ...]:
         return TextModel, self._recipe

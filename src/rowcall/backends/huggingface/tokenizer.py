@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rowcall.errors import ModelError, needs_extra
-from rowcall.models.model_files import Source
+from rowcall.models.model_files import ModelFiles
 from rowcall.tensors import listed
 
 with needs_extra("text", "A text model"):
@@ -47,7 +47,7 @@ class Tokenizer:
         return [self.backend.to_str(), self.padding, self.prompt, self.lower]
 
 
-def read_tokenizer(files: Source, config: dict[str, Any], *, by_transformers: bool) -> Tokenizer:
+def read_tokenizer(files: ModelFiles, config: dict[str, Any], *, by_transformers: bool) -> Tokenizer:
     """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading."""
     settings = files.json("tokenizer_config.json", optional=True)
     sentence = files.json("sentence_bert_config.json", optional=True)
@@ -70,7 +70,7 @@ def read_tokenizer(files: Source, config: dict[str, Any], *, by_transformers: bo
     return Tokenizer(backend, limit, padding, prompt, bool(sentence.get("do_lower_case")))
 
 
-def _own_limit(files: Source, sentence: dict[str, Any]) -> Any:
+def _own_limit(files: ModelFiles, sentence: dict[str, Any]) -> Any:
     processing = sentence.get("processing_kwargs") or {}
     text = processing.get("common", {}) | processing.get("text", {})
     if others := text.keys() - {"max_length", "padding", "truncation"}:
@@ -78,7 +78,7 @@ def _own_limit(files: Source, sentence: dict[str, Any]) -> Any:
     return text.get("max_length") or sentence.get("max_seq_length")
 
 
-def _from_transformers(files: Source) -> Any:
+def _from_transformers(files: ModelFiles) -> Any:
     with needs_extra("torch", "A model without a tokenizer.json"):
         import transformers
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from rowcall.backends.onnx.graph import all_nodes, subgraphs
 from rowcall.errors import ModelError
-from rowcall.models.model_files import Source
+from rowcall.models.model_files import ModelFiles
 
 _INLINE_BELOW = 4096  # shape inference reads small constants before external ones are attached
 
@@ -26,7 +26,7 @@ class OnnxFile:
     size: int
 
 
-def read(source: Source) -> OnnxFile:
+def read(source: ModelFiles) -> OnnxFile:
     path = source.path
     data = source.read(path.name)
     try:

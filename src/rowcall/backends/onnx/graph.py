@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from rowcall.models.model import Verdict
+from rowcall.models.probe.verdict import Verdict
 
 _RANDOM = {
     "RandomNormal",
@@ -99,7 +99,7 @@ def _constant(graph: onnx.GraphProto, name: str) -> list[Any] | None:
     return list(onnx.numpy_helper.to_array(tensors[0]).ravel().tolist())
 
 
-def is_steady(proto: onnx.ModelProto) -> bool:
+def has_predictable_time(proto: onnx.ModelProto) -> bool:
     """Whether the input's shape alone decides how long a run takes."""
     inputs = fed_inputs(proto.graph)
     if any(value.type.tensor_type.elem_type == onnx.TensorProto.STRING for value in inputs):

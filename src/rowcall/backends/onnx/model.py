@@ -1,9 +1,9 @@
 """An ONNX file, run by ONNX Runtime."""
 
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,15 @@ from rowcall.backends.onnx import file as onnx_file
 from rowcall.backends.onnx import graph as onnx_graph
 from rowcall.backends.onnx.session import open_session, plain
 from rowcall.backends.row_by_row import run_each, run_none
-from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
-from rowcall.models.config import LoadOptions
-from rowcall.models.model import GPU_CALLS, Model, Verdict, call, fingerprint_of
-from rowcall.models.model_files import Source
-from rowcall.models.probe.experiment import UNDECIDED, declared, from_inputs, probe, without_rows
+from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, RowcallError
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import GPU_CALLS, Model, call, fingerprint_of
+from rowcall.models.model_files import ModelFiles
+from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.models.probe.verdict import UNDECIDED, Verdict, declared, from_inputs, without_rows
+from rowcall.models.traits import Traits
+from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import (
     Signature,
     Tensors,
@@ -42,22 +45,23 @@ _DTYPES: dict[str, Any] = {
 }
 
 
+def load(path: Path, config: ModelConfig) -> Model:
+    return on_each_device(lambda one: OnnxModel(ModelFiles(path), one), config)
+
+
 class OnnxModel(Model):
     """One thread-safe session: every replica is this object, and there is one copy of the weights."""
 
     thread_safe = True
-    _pure = True
-    _platform = "onnxruntime_onnx"
     _session: Any
 
-    def __init__(self, source: Source, options: LoadOptions) -> None:
-        outputs, self._device = options.outputs, options.device
+    def __init__(self, source: ModelFiles, options: ModelConfig) -> None:
+        outputs, self._device = options.outputs, options.one_device
         on_cpu = self._device.kind == "cpu"
-        self._on_gpu = not on_cpu
         file = onnx_file.read(source)
         graph = file.proto.graph
-        self._path, self._size = source.path, file.size
-        self._source, self._outputs = source, outputs
+        self._path = source.path
+        self.source, self.options = source, options.for_other_process()
         self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs)
         self.classes = onnx_graph.class_labels(graph)
         # A worker a CPU gave 15% more than sharing each run among threads. The CPUs that no worker takes
@@ -69,9 +73,16 @@ class OnnxModel(Model):
         onnx_edits.unzip_maps(graph)
         if outputs is not None:
             onnx_edits.keep_outputs(graph, outputs)
-        self._steady = on_cpu and onnx_graph.is_steady(file.proto)
-        self._categories = onnx_graph.categories(graph)
-        self._row_by_row = False
+        self.traits = Traits(
+            predictable_time=on_cpu and onnx_graph.has_predictable_time(file.proto),
+            trusted_io=True,
+            on_gpu=not on_cpu,
+            platform="onnxruntime_onnx",
+            size_bytes=file.size,
+            files=source.paths(),
+        )
+        self.categories = onnx_graph.categories(graph)
+        self.row_by_row = False
 
         forced = onnx_graph.coupling(file.proto)
         if onnx_edits.has_batch_of_one(graph):
@@ -84,7 +95,7 @@ class OnnxModel(Model):
         self.independence = found
 
     def run(self, inputs: Tensors) -> Tensors:
-        if self._row_by_row and (rows := row_count(inputs)) > 1:
+        if self.row_by_row and (rows := row_count(inputs)) > 1:
             return run_each(self.run, inputs, rows)
         # Given bytes, the runtime would compute on their repr. And it ignores an array's byte order.
         if self._takes_strings or _has_swapped_bytes(inputs):
@@ -100,15 +111,11 @@ class OnnxModel(Model):
         return outputs
 
     def close(self) -> None:
-        self._session, self._untried = None, True
-
-    def _files(self) -> list[Path]:
-        return self._source.paths()
+        self._session, self.traits = None, replace(self.traits, not_warmed=True)
 
     def __reduce__(self) -> tuple[object, ...]:
         """It arrives with the same verdict, and one thread a run: the other process has its own budget."""
-        options = LoadOptions(outputs=self._outputs, devices=(self._device,), workers=sys.maxsize)
-        return OnnxModel, (self._source, options), {"independence": self.independence}
+        return OnnxModel, (self.source, self.options), {"independence": self.independence}
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"
@@ -140,7 +147,7 @@ class OnnxModel(Model):
         self._session = None
         self._open(file, original)
         self.signature = Signature(_with_rows(self.signature.inputs), _with_rows(self.signature.outputs))
-        self._row_by_row = True
+        self.row_by_row = True
         found = self._examine(forced if forced and forced.random else None)
         if found != "coupled" and self._rows_known:
             return Verdict("independent", "it was exported for one row, and runs row by row")
@@ -148,24 +155,24 @@ class OnnxModel(Model):
 
     def _examine(self, forced: Verdict | None) -> Verdict:
         """Decide on independence. Running made-up rows also warms the session."""
-        self._untried = True
+        self.traits = replace(self.traits, not_warmed=True)
         if rowless := from_inputs(self.signature):
             return forced or rowless
         run, found = partial(call, self), None
-        if rows := made_up_rows(run, self.signature, self._categories):
+        if rows := made_up_rows(run, self.signature, self.categories):
             with suppress(RowcallError):
                 found = probe(run, *rows, kind="made-up") or UNDECIDED
-        self._untried = rows is None
         if rows:
-            self._example = {
-                n: a[:1] if a.dtype.kind != "f" or n in self._categories else np.zeros_like(a[:1])
+            example = {
+                n: a[:1] if a.dtype.kind != "f" or n in self.categories else np.zeros_like(a[:1])
                 for n, a in rows[0].items()
             }
+            self.traits = replace(self.traits, example=example, not_warmed=False)
         if found is None:
             return forced or without_rows(self.signature.outputs, "output") or UNDECIDED
         if found.row_for_row:
             self._note_rows()
-        return found if forced is None else Verdict(forced, forced.reason, forced.random, found.row_for_row)
+        return found if forced is None else replace(forced, row_for_row=found.row_for_row)
 
     def _note_rows(self) -> None:
         """The outputs follow the rows, though exporters often declare the example's batch size for them."""
@@ -189,7 +196,7 @@ class OnnxModel(Model):
             return OutOfMemory(f"{self._device} has too little memory for {shapes}")
         # A graph has no state. If it has run other rows and memory is not short, these are at fault.
         refused = isinstance(error, InvalidArgument | ValueError) or "Unknown Category" in cause
-        if refused or not (self._untried or re.search("alloc|memory", cause, re.IGNORECASE)):
+        if refused or not (self.traits.not_warmed or re.search("alloc|memory", cause, re.IGNORECASE)):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"the model failed on {shapes}: {cause}")
 
@@ -200,9 +207,9 @@ def _has_swapped_bytes(inputs: Tensors) -> bool:
 
 def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
     if value.type not in _DTYPES:
-        hint = "; name the outputs to keep with outputs= (--outputs)" if side == "output" else ""
+        hint = ("; name the outputs to keep with ", Option("outputs")) if side == "output" else ()
         raise ModelError(
-            f"{side} {value.name!r}: expected a tensor of numbers, bools or strings, got {value.type}{hint}"
+            f"{side} {value.name!r}: expected a tensor of numbers, bools or strings, got {value.type}", *hint
         )
     shape = [axis if isinstance(axis, int) else None for axis in value.shape]
     return TensorSpec(value.name, _DTYPES[value.type], shape if shape or ranked else None)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from rowcall.backends.pipeline import plan as plans
 from rowcall.backends.pipeline.stages import LoadedStage, devices_of, open_stage
 from rowcall.backends.row_by_row import run_each, run_none
 from rowcall.errors import InvalidInput
-from rowcall.models.config import LoadOptions
-from rowcall.models.model import Model, Verdict, fingerprint_of
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import PLAN
-from rowcall.models.probe.experiment import declared
+from rowcall.models.probe.verdict import Verdict, declared
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, listed, row_count
 
 
@@ -24,14 +26,12 @@ class PipelineModel(Model):
     """
 
     thread_safe = True
-    _pure = True
-    _platform = "pipeline"
 
-    def __init__(self, folder: Path, options: LoadOptions) -> None:
+    def __init__(self, folder: Path, options: ModelConfig) -> None:
         plan = plans.read(folder)
         whole = plan.model.signature()
         devices = devices_of(plan, options)
-        self._folder, self._plan_file, self._workers = folder, (folder / PLAN).absolute(), options.workers
+        self._folder, self._workers = folder, options.workers
         self._names = options.outputs or [spec.name for spec in whole.outputs]
         self._row_by_row = plan.model.row_by_row
         self.stages: list[LoadedStage] = []
@@ -49,7 +49,13 @@ class PipelineModel(Model):
         self.fingerprint = fingerprint_of(
             b"", "pipeline", [s.fingerprint for s in self.stages], options.outputs
         )
-        self._size = sum(stage.model._size or 0 for stage in self.stages) or None
+        parts = [stage.model.traits for stage in self.stages]
+        self.traits = Traits(
+            trusted_io=True,
+            platform="pipeline",
+            size_bytes=sum(part.size_bytes or 0 for part in parts) or None,
+            files=((folder / PLAN).absolute(), *(path for part in parts for path in part.files)),
+        )
         self._prepare()
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -67,9 +73,6 @@ class PipelineModel(Model):
     def close(self) -> None:
         for stage in self.stages:
             stage.model.close()
-
-    def _files(self) -> list[Path]:
-        return [self._plan_file, *(path for stage in self.stages for path in stage.model._files())]
 
     def __getstate__(self) -> dict[str, Any]:
         """A local stage carries its files' bytes, and a remote one its address."""
@@ -94,8 +97,8 @@ class PipelineModel(Model):
             {*self._names, *(name for later in self.stages[index + 1 :] for name in later.plan.inputs)}
             for index in range(len(self.stages))
         ]
-        for stage in self.stages:
-            stage.model._untried = False  # it ran when it was cut, so rows that fail in it are at fault
+        for stage in self.stages:  # each ran when it was cut, so rows that fail in it are at fault
+            stage.model.traits = replace(stage.model.traits, not_warmed=False)
 
     def _verdict(self, plan: plans.Plan, word: str) -> Verdict:
         found = plan.model.verdict()
@@ -105,7 +108,7 @@ class PipelineModel(Model):
             return found
         # What was found for the outputs does not hold for a tensor between two stages.
         if found == "coupled":
-            return Verdict(found, found.reason, found.random)
+            return Verdict(found.word, found.reason, found.random)
         return declared("auto", self.signature)
 
 

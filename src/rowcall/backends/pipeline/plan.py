@@ -11,9 +11,9 @@ from msgspec import Meta, Struct
 
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.model import Model, Verdict, fingerprint_of
+from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import PLAN
-from rowcall.models.probe.experiment import verdict_of
+from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.tensors import Signature, TensorSpec, listed
 
 FORMAT = 1
@@ -75,7 +75,7 @@ class Whole(Struct, kw_only=True, forbid_unknown_fields=True):
             inputs=inputs,
             outputs=outputs,
             classes=None if model.classes is None else list(model.classes),
-            independence=str(verdict),  # type: ignore[arg-type]
+            independence=verdict.word,  # type: ignore[arg-type]
             reason=verdict.reason,
             declared=verdict.declared,
             random=verdict.random,
@@ -88,9 +88,7 @@ class Whole(Struct, kw_only=True, forbid_unknown_fields=True):
         return Signature(*([TensorSpec(t.name, t.dtype, t.shape) for t in side] for side in sides))
 
     def verdict(self) -> Verdict:
-        verdict = Verdict(self.independence, self.reason, self.random, self.row_for_row)
-        verdict.declared = self.declared
-        return verdict
+        return Verdict(self.independence, self.reason, self.random, self.row_for_row, self.declared)
 
 
 class Plan(Struct, forbid_unknown_fields=True):

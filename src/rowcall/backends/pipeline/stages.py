@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rowcall.backends.pipeline.plan import Plan, Stage
 from rowcall.device import Device
-from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
-from rowcall.models.config import LoadOptions
+from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
+from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call
-from rowcall.models.model_files import Source
+from rowcall.models.model_files import ModelFiles
 from rowcall.tensors import Tensors, listed
 
 _KINDS = ("cpu", "cuda")
@@ -37,24 +37,28 @@ class LoadedStage:
             message = f"{self.plan.name}: {self.device} now serves a model with another fingerprint"
             raise Unavailable(message) from None
         except RowcallError as error:
-            raise type(error)(f"{self.plan.name}: {error}") from error.__cause__
+            raise type(error)(f"{self.plan.name}: ", error) from error.__cause__
 
 
-def devices_of(plan: Plan, options: LoadOptions) -> dict[str, Device]:
+def devices_of(plan: Plan, options: ModelConfig) -> dict[str, Device]:
     """`place` comes first. `device` is for the other stages, unless the plan has them on another host."""
     if len(options.devices) > 1:
-        raise InvalidInput("device: a split model takes one; give each stage its own with place= (--place)")
+        raise InvalidInput(
+            Option("device"), ": a split model takes one; give each stage its own with ", Option("place")
+        )
     devices = {stage.name: Device.parse(stage.device) for stage in plan.stages}
     if options.devices:
-        devices = {name: device if device.host else options.device for name, device in devices.items()}
+        devices = {name: device if device.host else options.one_device for name, device in devices.items()}
     names = {str(number): name for number, name in enumerate(devices)} | {name: name for name in devices}
     placed = set()
     for key, device in (options.place or {}).items():
         name = names.get(str(key).strip().removesuffix(".onnx"))
         if name is None:
-            raise InvalidInput(f"place: expected {listed(devices)}, or their numbers from 0, got {key!r}")
+            raise InvalidInput(
+                Option("place"), f": expected {listed(devices)}, or their numbers from 0, got {key!r}"
+            )
         if name in placed:
-            raise InvalidInput(f"place: expected one device for {name}, got two")
+            raise InvalidInput(Option("place"), f": expected one device for {name}, got two")
         placed.add(name)
         with _naming(name):
             devices[name] = Device.parse(device)
@@ -67,7 +71,7 @@ def devices_of(plan: Plan, options: LoadOptions) -> dict[str, Device]:
     return devices
 
 
-def open_stage(folder: Path, stage: Stage, device: Device, options: LoadOptions) -> LoadedStage:
+def open_stage(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> LoadedStage:
     with _naming(stage.name):
         model, found = (
             _remote(stage, device.host, options) if device.host else _local(folder, stage, device, options)
@@ -91,14 +95,14 @@ def open_stage(folder: Path, stage: Stage, device: Device, options: LoadOptions)
     return LoadedStage(stage, device, model, found)
 
 
-def _local(folder: Path, stage: Stage, device: Device, options: LoadOptions) -> tuple[Model, str | None]:
+def _local(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> tuple[Model, str | None]:
     from rowcall.backends.onnx.model import OnnxModel
 
-    model = OnnxModel(Source(folder / stage.file), LoadOptions(devices=(device,), workers=options.workers))
+    model = OnnxModel(ModelFiles(folder / stage.file), ModelConfig(device=device, workers=options.workers))
     return model, model.fingerprint
 
 
-def _remote(stage: Stage, url: str, options: LoadOptions) -> tuple[Model, str | None]:
+def _remote(stage: Stage, url: str, options: ModelConfig) -> tuple[Model, str | None]:
     from rowcall.backends.remote import RemoteModel
 
     # A bare address means the name under which `rowcall serve` offers the stage's file.
@@ -107,7 +111,7 @@ def _remote(stage: Stage, url: str, options: LoadOptions) -> tuple[Model, str | 
     if scheme in paths and bare.count("/") == 2:
         url = bare + paths[scheme] + stage.name
     model = RemoteModel(url, options.api_key, stage.timeout if options.timeout is None else options.timeout)
-    return model, model._pin
+    return model, model.pin
 
 
 @contextmanager
@@ -115,4 +119,4 @@ def _naming(stage: str) -> Iterator[None]:
     try:
         yield
     except RowcallError as error:
-        raise type(error)(f"{stage}: {error}") from error.__cause__
+        raise type(error)(f"{stage}: ", error) from error.__cause__

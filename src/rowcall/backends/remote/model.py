@@ -11,8 +11,11 @@ from urllib.parse import SplitResult, urlsplit
 
 from rowcall.backends.remote.client import Busy, Link
 from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
-from rowcall.models.model import Model, Verdict
-from rowcall.models.probe.experiment import verdict_of
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model
+from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.traits import Traits
+from rowcall.models.wrappers import Replaceable
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 
 T = TypeVar("T")
@@ -21,14 +24,15 @@ _TIMEOUT = 60.0
 _PAUSES = (0.05, 0.2, 0.8, 2.0)  # seconds before each further try
 
 
-class RemoteModel(Model):
+def load(url: str, config: ModelConfig) -> Model:
+    return RemoteModel(url, config.api_key, config.timeout)
+
+
+class RemoteModel(Replaceable):
     concurrency = 8  # its time is mostly the network's and another machine's
-    _platform = "remote"
-    _guessed = True  # servers declare the shapes of outputs loosely
+    traits = Traits(platform="remote", loose_shapes=True)  # servers declare the shapes of outputs loosely
 
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
-        if timeout is not None and not timeout > 0:
-            raise InvalidInput(f"timeout: expected seconds above 0, got {timeout!r}")
         api_key = api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
         self._recipe, self._url = (url, api_key, timeout), url
         self._link = _link(url, api_key, timeout or _TIMEOUT)
@@ -42,9 +46,9 @@ class RemoteModel(Model):
         own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
         sides = ([TensorSpec(*spec) for spec in side] for side in own or ())
         self.signature = Signature(*sides) if own else description.signature
-        self.classes, self._pin = facts.get("classes"), facts.get("fingerprint")
-        if self._pin:
-            self.fingerprint, self._moves = hashlib.sha256(f"remote {self._pin}".encode()).hexdigest(), True
+        self.classes, self.pin = facts.get("classes"), facts.get("fingerprint")
+        if self.pin:
+            self.fingerprint = hashlib.sha256(f"remote {self.pin}".encode()).hexdigest()
         if facts.get("independence", "auto") != "auto":
             reason = f"its server says that {facts['reason']}"
             self.independence = Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"])
@@ -55,20 +59,20 @@ class RemoteModel(Model):
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
-        return self._tried(partial(self._link.infer, inputs, self._outputs, self._pin))
+        return self._tried(partial(self._link.infer, inputs, self._outputs, self.pin))
 
     def close(self) -> None:
         self._link.close()
 
-    def _confirm(self) -> None:
-        if self._pin and self._tried(self._link.describe).facts.get("fingerprint") != self._pin:
+    def check_unchanged(self) -> None:
+        if self.pin and self._tried(self._link.describe).facts.get("fingerprint") != self.pin:
             raise ModelChanged(f"{self._url}: the model there has been replaced")
 
-    def _reopened(self) -> Model:
+    def reload(self) -> Model:
         return RemoteModel(*self._recipe)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RemoteModel, self._recipe, {"_pin": self._pin, "fingerprint": self.fingerprint}
+        return RemoteModel, self._recipe, {"pin": self.pin, "fingerprint": self.fingerprint}
 
     def __repr__(self) -> str:
         return f"<remote model {self._url}>"
@@ -83,7 +87,7 @@ class RemoteModel(Model):
                     raise Unavailable(f"{self._url}: {busy}, in {len(_PAUSES) + 1} tries") from None
                 time.sleep(pause * random.uniform(0.5, 1))  # so that callers do not come back together
             except RowcallError as error:
-                raise type(error)(f"{self._url}: {error}") from None
+                raise type(error)(f"{self._url}: ", error) from None
 
 
 def _link(url: str, api_key: str | None, timeout: float) -> Link:

@@ -9,13 +9,13 @@ import pandas as pd
 
 from rowcall.backends.sklearn.input_schema import Layout, column_of, is_table
 from rowcall.errors import InvalidInput, RowcallError
-from rowcall.models.model import Verdict
 from rowcall.models.probe.experiment import Run
-from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.models.probe.verdict import Verdict
+from rowcall.tensors import Tensors, row_count, take_rows
+from rowcall.tensors.closeness import OTHER_CONTAINER, difference
 from rowcall.tensors.signature import column_names
 
 _MOST_HOLES = 64  # columns that are tried one by one. More are tried all at once
-_ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-6}  # by the size of a float, as a share of an output's largest value
 
 
 def fills_from_others(run: Run, rows: Tensors, gaps: Tensors) -> Verdict | None:
@@ -100,11 +100,7 @@ def _tried(run: Run, rows: Tensors) -> Tensors | None:
 
 def _changed(before: Tensors, after: Tensors) -> str | None:
     """The first output that differs by more than rounding."""
-    return next((name for name in before if not _same(before[name].ravel(), after[name].ravel())), None)
-
-
-def _same(a: Array, b: Array) -> bool:
-    if a.shape != b.shape or a.dtype.kind != "f" or b.dtype.kind != "f":
-        return np.array_equal(a, b)
-    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
-    return np.allclose(a, b, rtol=0, atol=_ROUNDING[min(a.itemsize, b.itemsize)] * scale, equal_nan=True)
+    return next(
+        (name for name, a in before.items() if difference(a.ravel(), after[name].ravel(), OTHER_CONTAINER)),
+        None,
+    )

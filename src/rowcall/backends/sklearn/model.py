@@ -4,6 +4,7 @@ import copy
 import hashlib
 import warnings
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from rowcall.backends.sklearn import files, load_checks
 from rowcall.backends.sklearn.input_schema import layout_of
 from rowcall.backends.sklearn.input_table import Table
 from rowcall.backends.sklearn.outputs import Answers
-from rowcall.errors import InvalidInput, ModelError, RowcallError
-from rowcall.models.config import LoadOptions
-from rowcall.models.model import Model, Verdict, call
-from rowcall.models.model_files import Source
-from rowcall.models.probe.experiment import SUBJECTS, UNDECIDED, probe
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, call
+from rowcall.models.model_files import ModelFiles
+from rowcall.models.probe.experiment import SUBJECTS, probe
+from rowcall.models.probe.verdict import UNDECIDED, Verdict
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
 
 _WORTH_JOBS = 1024  # rows. For fewer, starting `n_jobs` threads or processes takes longer than the work
@@ -30,21 +33,20 @@ _MOST_TRIED = 64  # inputs that are tried one by one for missing values
 class SklearnModel(Model):
     """One worker by default: small batches hold the GIL, so a second would only halve their size."""
 
-    _pure = True
-    _platform = "sklearn"
+    traits = Traits(trusted_io=True, platform="sklearn")
 
-    def __init__(self, source: Any, options: LoadOptions) -> None:
-        self._paths: list[Path] = []
-        if isinstance(source, Source):
+    def __init__(self, source: Any, options: ModelConfig) -> None:
+        if isinstance(source, Path):
+            source = ModelFiles(source)
             data = source.read(source.path.name)
-            estimator, self._size = files.read(data, source.path), len(data)
-            self._paths, self._name = source.paths(), str(source.path)
+            estimator, self._name = files.read(data, source.path), str(source.path)
+            self.traits = replace(self.traits, size_bytes=len(data), files=source.paths())
         else:
             estimator, self._name = source, type(source).__name__
         try:
             check_is_fitted(estimator)
             # The caller may go on training theirs.
-            estimator = estimator if self._paths else copy.deepcopy(estimator)
+            estimator = estimator if self.traits.files else copy.deepcopy(estimator)
             parts = files.parts_of(estimator)
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
@@ -57,19 +59,19 @@ class SklearnModel(Model):
             real = None if options.example is None else self._table.rows_of(options.example)
             rows, sample = self._first_run(real, options)
             self.classes = self._answers.classes(sample)
-            self._example = take_rows(rows, [0])
+            self.traits = replace(self.traits, example=take_rows(rows, [0]))
             self._describe(sample, options)
             self.independence = verdict = self._examine(rows, parts, stock)
             if real is not None and not verdict.random:
                 load_checks.hold_to_example(self._answers, layout, options.example, self._table.build(real))
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
-        if self._paths and stock:
+        if self.traits.files and stock:
             recipe = repr(("sklearn", self._version, self._table, self.signature.outputs))
             self.fingerprint = hashlib.sha256(source.digest(source.path.name) + recipe.encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
-        if not (rows := row_count(inputs)) and self._example:  # estimators refuse an empty batch
-            return take_rows(self.run(self._example), slice(0))
+        if not (rows := row_count(inputs)) and self.traits.example:  # estimators refuse an empty batch
+            return take_rows(self.run(self.traits.example), slice(0))
         computed, outputs = self._compute(inputs), {}
         for spec in self.signature.outputs:
             try:
@@ -79,9 +81,6 @@ class SklearnModel(Model):
             # Some drop the row axis of a single row.
             outputs[spec.name] = array[None] if rows == 1 and array.ndim < len(spec.shape or ()) else array
         return outputs
-
-    def _files(self) -> list[Path]:
-        return self._paths
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_version"] != sklearn.__version__:
@@ -108,7 +107,7 @@ class SklearnModel(Model):
         except Exception as error:
             raise ModelError(f"the estimator raised {type(error).__name__}: {error}") from error
 
-    def _first_run(self, example: Tensors | None, options: LoadOptions) -> tuple[Tensors, Tensors]:
+    def _first_run(self, example: Tensors | None, options: ModelConfig) -> tuple[Tensors, Tensors]:
         """Rows that it runs, made up if it accepts those, and its outputs for them."""
         table, real = self._table, None if example is None else (example, self._compute(example))
         for _ in range(2):
@@ -123,11 +122,12 @@ class SklearnModel(Model):
                 break
             table.narrow()
         raise InvalidInput(
-            f"{self._name} ran none of the rows that were made up for it ({failure}): load it with example= "
-            "(--example), a few real rows"
+            f"{self._name} ran none of the rows that were made up for it ({failure}): load it with ",
+            Option("example"),
+            ", a few real rows",
         )
 
-    def _describe(self, sample: Tensors, options: LoadOptions) -> None:
+    def _describe(self, sample: Tensors, options: ModelConfig) -> None:
         self._table.allow_gaps(self._taking_gaps())
         specs = {
             name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
@@ -146,7 +146,7 @@ class SklearnModel(Model):
 
     def _taking_gaps(self) -> list[str]:
         """The inputs in which it may accept a missing value. An estimator's tags do not cover pipelines."""
-        gaps, row = self._table.gaps(), self._example or {}
+        gaps, row = self._table.gaps(), self.traits.example or {}
 
         def accepts(changes: Tensors) -> bool:
             with suppress(RowcallError):

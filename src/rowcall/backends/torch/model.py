@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,24 +16,27 @@ from rowcall.backends.torch.devices import join_pinned, runner_on
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import GPU_CALLS, Model, call
-from rowcall.models.probe.experiment import UNDECIDED, from_inputs, probe, without_rows
+from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.models.probe.verdict import UNDECIDED, from_inputs, without_rows
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
+from rowcall.tensors.closeness import OTHER_BATCH
 
 
 class TorchModel(Model):
     """A subclass sets `_module` and `signature`, and then calls `_examine`."""
 
-    _platform = "pytorch"
-    _untried = True
     _module: Any
 
     def __init__(self, title: str, device: Device) -> None:
         self._title, self._device, self._runner = title, device, runner_on(device)
         # On the CPU, PyTorch shares each run among the cores itself.
-        self._on_gpu = device.kind == "cuda"
-        self.concurrency = GPU_CALLS if self._on_gpu else 1
-        self._join = join_pinned if self._on_gpu else None
+        on_gpu = device.kind == "cuda"
+        self.concurrency = GPU_CALLS if on_gpu else 1
+        self.traits = Traits(
+            platform="pytorch", on_gpu=on_gpu, not_warmed=True, join_rows=join_pinned if on_gpu else None
+        )
 
     @abstractmethod
     def _apply(self, tensors: dict[str, Tensor]) -> object:
@@ -52,7 +56,7 @@ class TorchModel(Model):
 
     def close(self) -> None:
         self._module = None
-        if self._on_gpu:
+        if self.traits.on_gpu:
             torch.cuda.empty_cache()
 
     def __repr__(self) -> str:
@@ -66,7 +70,7 @@ class TorchModel(Model):
             shapes = [answer[name].shape for answer in answers]
             axes = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
             outputs.append(TensorSpec(name, array.dtype, axes if len(set(map(len, shapes))) == 1 else None))
-        self.signature, self._guessed = Signature(inputs, outputs), True
+        self.signature, self.traits = Signature(inputs, outputs), replace(self.traits, loose_shapes=True)
 
     def _examine(self) -> None:
         """Decide on independence. Running made-up rows also warms the module."""
@@ -74,12 +78,13 @@ class TorchModel(Model):
         run = partial(call, self)
         if found is None and (rows := made_up_rows(run, self.signature, {})):
             with suppress(RowcallError):
-                found = probe(
-                    run, *rows, kind="made-up", coarse=self._on_gpu
-                )  # PyTorch's default there is TF32
-            self._untried, self._example = False, {name: a[:1].copy() for name, a in rows[0].items()}
+                # On a GPU, PyTorch computes in TF32 by default, which is about as precise as float16.
+                tolerance = OTHER_BATCH.no_finer_than(2) if self.traits.on_gpu else OTHER_BATCH
+                found = probe(run, *rows, kind="made-up", tolerance=tolerance)
+            example = {name: array[:1].copy() for name, array in rows[0].items()}
+            self.traits = replace(self.traits, example=example, not_warmed=False)
         self.independence = found or UNDECIDED
-        self._pure = found == "independent"
+        self.traits = replace(self.traits, trusted_io=found == "independent")
 
     def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
         shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())
@@ -88,7 +93,11 @@ class TorchModel(Model):
             return OutOfMemory(f"{self._device} has too little memory for {shapes}")
         # It has run other rows, so what its own checks raise is about these.
         checks = IndexError | ValueError | AssertionError | RuntimeError
-        if not self._untried and isinstance(error, checks) and not re.search("(?i)cuda|cudnn|cublas", cause):
+        if (
+            not self.traits.not_warmed
+            and isinstance(error, checks)
+            and not re.search("(?i)cuda|cudnn|cublas", cause)
+        ):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"{self._title} failed on {shapes}: {cause}")
 

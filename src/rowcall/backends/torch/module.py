@@ -3,6 +3,8 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,28 +13,31 @@ import torch
 from rowcall.backends.torch import guess_inputs
 from rowcall.backends.torch.conversion import Tensor, as_array, named, numpy_type, widened
 from rowcall.backends.torch.model import TorchModel, blank_samples
-from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.config import LoadOptions
+from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, try_example
+from rowcall.models.wrappers import Adapter, on_each_device
 from rowcall.tensors import Signature, Tensors, TensorSpec, listed, take_rows
 
 
-class ModuleModel(TorchModel):
+def load(module: Any, config: ModelConfig) -> Model:
+    model = on_each_device(partial(ModuleModel, module), config)
+    return try_example(model, config.example) if config.signature else model  # otherwise it has been run
+
+
+class ModuleModel(TorchModel, Adapter):
     """It runs a copy, so the caller's module keeps its mode and its device, and may go on training."""
 
-    def __init__(self, module: Any, options: LoadOptions, *, own: bool = False) -> None:
+    def __init__(self, module: Any, options: ModelConfig, *, own: bool = False) -> None:
         weights = [*module.parameters(), *module.buffers()]
         if not options.devices:
-            options = LoadOptions.of(
-                device=[str(w.device) for w in weights[:1]] or None,
-                signature=options.signature,
-                example=options.example,
-            )
-        super().__init__(type(module).__name__, options.device)
+            options = replace(options, device=[str(w.device) for w in weights[:1]] or None)
+        super().__init__(type(module).__name__, options.one_device)
         self._module = (module if own else _copied(module)).eval().to(self._runner.target)
         self._floats = next((w.dtype for w in weights if w.is_floating_point()), None)
         self._declared = options.signature
         self.classes = guess_inputs.classes(module)
-        if self._on_gpu:
+        if self.traits.on_gpu:
             for layer in self._module.modules():
                 if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
                     layer.register_forward_pre_hook(_check_indices, with_kwargs=True)
@@ -44,7 +49,8 @@ class ModuleModel(TorchModel):
         replica._module = _copied(self._module)
         return replica
 
-    def _users_object(self) -> object:
+    @property
+    def wrapped(self) -> object:  # type: ignore[override]
         return self._module
 
     def __copy__(self) -> "ModuleModel":
@@ -101,8 +107,9 @@ class ModuleModel(TorchModel):
             if example is not None:
                 raise
             raise InvalidInput(
-                f"{self._title} cannot describe its tensors: load it with example= (--example), a few real "
-                f"rows, or with signature= ({error})"
+                f"{self._title} cannot describe its tensors: load it with ",
+                Option("example"),
+                f", a few real rows, or with a signature ({error})",
             ) from None
 
     def _rows_of(self, example: object, parameters: list[str]) -> Tensors:

@@ -1,6 +1,8 @@
 """A program that `torch.export` made, as an object or a .pt2 file."""
 
 import io
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,17 @@ from torch.utils._pytree import tree_unflatten
 from rowcall.backends.torch.conversion import Tensor, named, numpy_type
 from rowcall.backends.torch.model import TorchModel
 from rowcall.errors import ModelError
-from rowcall.models.config import LoadOptions
-from rowcall.models.model import Verdict, fingerprint_of
-from rowcall.models.model_files import Source
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model_files import ModelFiles
+from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
+
+
+def load(program: object, config: ModelConfig) -> Model:
+    source = ModelFiles(program) if isinstance(program, Path) else _saved(program)
+    return on_each_device(partial(ProgramModel, source), config)
 
 
 class ProgramModel(TorchModel):
@@ -22,12 +31,12 @@ class ProgramModel(TorchModel):
 
     thread_safe = True
 
-    def __init__(self, source: Source, options: LoadOptions) -> None:
-        super().__init__(str(source.path), options.device)
-        self._source = source
+    def __init__(self, source: ModelFiles, options: ModelConfig) -> None:
+        super().__init__(str(source.path), options.one_device)
+        self._recipe = source, options.for_other_process()
         data = source.read(source.path.name)
         source.release()
-        self._size = len(data)
+        self.traits = replace(self.traits, size_bytes=len(data), files=source.paths())
         self.fingerprint = fingerprint_of(source.digest(source.path.name), "pt2", self._device.kind)
         program = _loaded(data, source.path)
         if program.graph_signature.buffers_to_mutate:
@@ -54,7 +63,7 @@ class ProgramModel(TorchModel):
             reason = f"it is random: its graph holds {chance}. Was it exported without eval()?"
             self.independence = Verdict("coupled", reason, random=True, row_for_row=True)
         elif not all(spec.has_rows for spec in self.signature.inputs):
-            reason = f"{self.independence.reason}; export it with dynamic_shapes for batches"  # type: ignore[attr-defined]
+            reason = f"{verdict_of(self).reason}; export it with dynamic_shapes for batches"
             self.independence = Verdict("coupled", reason)
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -80,17 +89,14 @@ class ProgramModel(TorchModel):
             for name, shape in shapes.items()
         ]
 
-    def _files(self) -> list[Path]:
-        return self._source.paths()
-
     def __reduce__(self) -> tuple[object, ...]:
-        return ProgramModel, (self._source, LoadOptions(devices=(self._device,)))
+        return ProgramModel, self._recipe
 
 
-def source_of(program: Any) -> Source:
+def _saved(program: Any) -> ModelFiles:
     """An object is saved, which gives it a fingerprint and a way to other processes."""
     torch.export.save(program, file := io.BytesIO())
-    return Source(Path("program.pt2"), {"program.pt2": file.getvalue()}, keep=True)
+    return ModelFiles(Path("program.pt2"), {"program.pt2": file.getvalue()}, keep=True)
 
 
 def _loaded(data: bytes, path: Path) -> Any:

@@ -1,5 +1,6 @@
 """A Hugging Face model with safetensors weights, built only from classes that transformers itself has."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 
 from rowcall.backends.torch.module import ModuleModel
 from rowcall.errors import ModelError, needs_extra
-from rowcall.models.config import LoadOptions
+from rowcall.models.config import ModelConfig
 from rowcall.models.model import fingerprint_of
-from rowcall.models.model_files import Source
+from rowcall.models.model_files import ModelFiles
 
 with needs_extra("torch", "A model with safetensors weights"):
     import safetensors.torch
@@ -21,7 +22,9 @@ class TransformerModel(ModuleModel):
 
     thread_safe = True
 
-    def __init__(self, source: Source, config: dict[str, Any], options: LoadOptions, headless: bool) -> None:
+    def __init__(
+        self, source: ModelFiles, config: dict[str, Any], options: ModelConfig, headless: bool
+    ) -> None:
         self._recipe = source, config, options, headless
         name = source.path.name
         shards = sorted(set(source.json(name)["weight_map"].values())) if name.endswith(".json") else [name]
@@ -34,11 +37,9 @@ class TransformerModel(ModuleModel):
         source.release()
         module = _built(config, weights, headless, source.path)
         super().__init__(module, options, own=True)
-        self._size = sum(weight.nbytes for weight in weights.values())
+        size = sum(weight.nbytes for weight in weights.values())
+        self.traits = replace(self.traits, size_bytes=size, files=source.paths())
         self.fingerprint = fingerprint_of(source.whole_digest(), "hf", config, headless, self._device.kind)
-
-    def _files(self) -> list[Path]:
-        return self._recipe[0].paths()
 
     def __reduce__(self) -> tuple[object, ...]:
         return TransformerModel, self._recipe

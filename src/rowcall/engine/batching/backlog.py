@@ -4,10 +4,11 @@ import math
 from collections import deque
 from collections.abc import Hashable
 
-from rowcall.engine.batching.batch_sizer import Pace
-from rowcall.engine.options import MAX_QUEUED_BYTES, MAX_QUEUED_ROWS, Options
+from rowcall.engine.batching.batch_sizer import BatchSizer
+from rowcall.engine.options import MAX_QUEUED_BYTES, MAX_QUEUED_ROWS
 from rowcall.engine.request import Request
-from rowcall.errors import Overloaded
+from rowcall.errors import Option, Overloaded
+from rowcall.models.config import ModelConfig
 from rowcall.tensors import size_in_bytes
 
 _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
@@ -30,7 +31,9 @@ class Capacity:
         if (rows > self._max_rows or size > MAX_QUEUED_BYTES) and self.size and not force:
             raise Overloaded(
                 f"the queue is full: {self.rows:,} rows ({self.size >> 20:,} MiB) wait, and the limits "
-                f"are {self._max_rows:,} rows (max_queue) and {MAX_QUEUED_BYTES >> 20:,} MiB"
+                f"are {self._max_rows:,} rows (",
+                Option("max_queue"),
+                f") and {MAX_QUEUED_BYTES >> 20:,} MiB",
             )
         self.rows, self.size = rows, size
 
@@ -42,20 +45,23 @@ class Capacity:
 class Group:
     """The waiting requests whose rows have one shape."""
 
-    __slots__ = ("awaited", "key", "pace", "requests", "rows", "until")
+    __slots__ = ("expected_rows", "key", "requests", "rows", "sizer", "until")
 
-    def __init__(self, key: Hashable | None, pace: Pace) -> None:
-        self.key, self.pace, self.rows = key, pace, 0
+    def __init__(self, key: Hashable | None, sizer: BatchSizer) -> None:
+        self.key, self.sizer, self.rows = key, sizer, 0
         self.requests: deque[Request] = deque()
-        self.awaited, self.until = 0, 0.0  # rows that are likely to come soon, and how long to wait for them
+        self.expected_rows, self.until = (
+            0,
+            0.0,
+        )  # rows that are likely to come soon, and how long to wait for them
 
 
 class Backlog:
     """A batch is whatever queued while the workers were busy. Groups take turns, so none starves."""
 
-    def __init__(self, options: Options, *, on_gpu: bool = False) -> None:
-        self._options, self._on_gpu = options, on_gpu
-        self._capacity = Capacity(options.max_queue)
+    def __init__(self, config: ModelConfig, *, on_gpu: bool = False) -> None:
+        self._config, self._on_gpu = config, on_gpu
+        self._capacity = Capacity(config.max_queue)
         self._known: dict[Hashable | None, Group] = {}
         self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
 
@@ -92,14 +98,14 @@ class Backlog:
         if group is None or group.key is None:
             return 0.0
         # A large request lets others by after each batch, so it counts as one.
-        ahead = min(group.rows, len(group.requests) * group.pace.limit) + running_rows + request.rows
-        batch = min(ahead, group.pace.limit)
-        seconds = group.pace.seconds(batch) * (ahead / batch / workers + 1)
+        ahead = min(group.rows, len(group.requests) * group.sizer.limit) + running_rows + request.rows
+        batch = min(ahead, group.sizer.limit)
+        seconds = group.sizer.seconds(batch) * (ahead / batch / workers + 1)
         return seconds if seconds < math.inf else 0.0
 
-    def pace(self, request: Request) -> Pace | None:
+    def sizer(self, request: Request) -> BatchSizer | None:
         group = self._known.get(request.group)
-        return None if group is None else group.pace
+        return None if group is None else group.sizer
 
     def next_group(self, now: float) -> Group | None:
         """The first group that need not wait for more rows."""
@@ -112,21 +118,21 @@ class Backlog:
         return min(map(self._due, self.groups.values()), default=None)
 
     def take(self, group: Group, workers: int, running_rows: int) -> list[Request]:
-        """The group's next batch. Of costly rows, it is at most one worker's share of all there are."""
+        """The group's next batch. Costly rows are shared evenly among the workers."""
         requests = group.requests
-        limit = requests[0].waiting if group.key is None else group.pace.limit
-        if group.key is not None and workers > 1 and not self._options.max_wait:
+        limit = requests[0].waiting if group.key is None else group.sizer.limit
+        if group.key is not None and workers > 1 and not self._config.max_wait:
             share = -(-(group.rows + running_rows) // workers)
-            if share < limit and group.pace.seconds(group.rows) > _WORTH_SHARING:
+            if share < limit and group.sizer.seconds(group.rows) > _WORTH_SHARING:
                 limit = share
         if (
             self._on_gpu
             and group.key is not None
-            and _FEW < (ready := min(limit, group.rows)) < group.pace.limit
+            and _FEW < (ready := min(limit, group.rows)) < group.sizer.limit
         ):
-            limit = (
-                1 << ready.bit_length() - 1
-            )  # cuDNN plans each new batch size, which takes as long as several runs
+            # cuDNN plans each new batch size, which takes as long as several runs. So use powers of two.
+            limit = 1 << ready.bit_length() - 1
+
         batch = []
         rows = size = 0
         while requests and rows + requests[0].waiting <= limit:
@@ -153,22 +159,23 @@ class Backlog:
         return batch
 
     def answered(self, group: Group, rows: int, seconds: float, now: float) -> None:
-        """After a batch of several callers. They often call again at once, and the first of them would
-        otherwise run alone, at a far higher cost a row.
+        """After a slow batch, wait briefly so that the same callers can form the next one.
+
+        The first of them would otherwise run alone, at a far higher cost a row.
         """
         if seconds > _LONG_RUN:
-            group.awaited, group.until = rows, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
+            group.expected_rows, group.until = rows, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
 
     def _due(self, group: Group) -> float:
-        if group.key is None or group.rows >= group.pace.limit:
+        if group.key is None or group.rows >= group.sizer.limit:
             return 0.0
-        due = group.requests[0].queued_at + self._options.max_wait
-        return max(due, group.until) if group.rows < group.awaited else due
+        due = group.requests[0].queued_at + self._config.max_wait
+        return max(due, group.until) if group.rows < group.expected_rows else due
 
     def _new_group(self, request: Request) -> Group:
         if len(self._known) >= _REMEMBERED_SHAPES:
             self._known.clear()
         row_bytes = size_in_bytes(request.inputs) // max(1, request.rows)
-        pace = Pace(row_bytes, self._options.max_batch, on_gpu=self._on_gpu)
-        group = self._known[request.group] = Group(request.group, pace)
+        sizer = BatchSizer(row_bytes, self._config.max_batch, on_gpu=self._on_gpu)
+        group = self._known[request.group] = Group(request.group, sizer)
         return group

@@ -2,7 +2,7 @@
 
 import math
 
-_AIM = 0.1  # seconds: a longer batch keeps others waiting, and must earn that by being cheaper a row
+_TARGET_SECONDS = 0.1  # seconds: a longer batch keeps others waiting, so it must be cheaper a row
 _LONGEST = 2.0
 _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5
@@ -11,12 +11,12 @@ _BATCH_BYTES = 32 << 20
 _GPU_BATCH_BYTES = 128 << 20  # fewer images take less time to compute than to launch
 
 
-class Pace:
+class BatchSizer:
     """Seconds a row at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
 
     def __init__(self, row_bytes: int, max_batch: int | None, *, on_gpu: bool = False) -> None:
         self._fixed = max_batch
-        self._ceiling: int | None = None
+        self._memory_limit: int | None = None
         most = _GPU_BATCH_BYTES if on_gpu else _BATCH_BYTES
         self._last = min(_LAST_STEP, max(0, (most // max(1, row_bytes)).bit_length() - 1))
         self._step = min(_FIRST_STEP, self._last)
@@ -33,29 +33,29 @@ class Pace:
 
     def record(self, rows: int, seconds: float) -> None:
         step, cost = (rows - 1).bit_length(), seconds / rows
-        # Interruptions only ever add time, so good news is believed sooner than bad.
+        # Interruptions only add time, so a faster run moves the estimate more than a slower one.
         known = self._cost.get(step, cost)
         self._cost[step] = known + (cost - known) * (0.5 if cost < known else 0.125)
         if step == self._step and not self._fixed:
             self._step = max(0, min(self._last, step + self._direction(step)))
-            self.cap(self._ceiling)
+            self.cap(self._memory_limit)
 
-    def cap(self, ceiling: int | None) -> None:
+    def cap(self, memory_limit: int | None) -> None:
         """Keep `limit` to the rows that fit in memory, if that is known."""
-        self._ceiling = ceiling
-        if ceiling is not None:
-            self._step = min(self._step, (ceiling - 1).bit_length())
+        self._memory_limit = memory_limit
+        if memory_limit is not None:
+            self._step = min(self._step, (memory_limit - 1).bit_length())
         limit = self._fixed or 1 << self._step
-        self.limit = min(limit, ceiling or limit)
+        self.limit = min(limit, memory_limit or limit)
 
     def _direction(self, step: int) -> int:
         here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))
         assert here is not None
         seconds = here * (1 << step)
-        if seconds < _AIM / 2:
+        if seconds < _TARGET_SECONDS / 2:
             return 1
         if seconds < _LONGEST and above is not None and above * _GAIN < here:
             return 1
-        if seconds > _AIM and step and (below is None or below < here * _GAIN):
+        if seconds > _TARGET_SECONDS and step and (below is None or below < here * _GAIN):
             return -1
         return 1 if seconds < _LONGEST and above is None else 0

@@ -1,22 +1,22 @@
-"""What becomes of a batch that failed: only the request at fault gets the error."""
+"""A batch that fails is retried in parts, so that only the request at fault gets the error."""
 
 import math
 import threading
 from collections.abc import Callable
 
-from rowcall.engine.replicas.hang_detector import Hung
-from rowcall.engine.replicas.worker_error import Died
+from rowcall.engine.replicas.hang_detector import WorkerHung
+from rowcall.engine.replicas.worker_error import WorkerDied
 from rowcall.engine.request import Request
 from rowcall.errors import ModelError, RowcallError, Unavailable
 
-# Runs requests and ends them. It raises `Hung` instead for a lone one that overruns a finite stretch.
+# Runs requests and ends them. With a finite hang factor, a lone one that is overdue raises `WorkerHung`.
 Answer = Callable[[list[Request], float], None]
 
 
-def find_culprit(batch: list[Request], error: RowcallError, answer: Answer) -> None:
+def bisect_failure(batch: list[Request], error: RowcallError, answer: Answer) -> None:
     if len(batch) == 1 or isinstance(error, Unavailable):
         fail(batch, error)
-    elif isinstance(error, Died | Hung):
+    elif isinstance(error, WorkerDied | WorkerHung):
         _one_by_one(batch, answer)  # each halving would cost another process
     else:
         # Halving finds the culprit in a few runs, and everyone else is answered on the way.
@@ -26,13 +26,13 @@ def find_culprit(batch: list[Request], error: RowcallError, answer: Answer) -> N
 
 
 def _one_by_one(batch: list[Request], answer: Answer) -> None:
-    """One that is overdue goes to the back, so that it holds up no other. It may be merely slow."""
+    """A request that is overdue is retried last, so that it delays no other. It may only be slow."""
     slow: list[Request] = []
     for request in batch:
         try:
             if request.wanted:
                 answer([request], math.inf if request is batch[-1] and not slow else 2.0 ** len(slow))
-        except Hung:
+        except WorkerHung:
             slow.append(request)
     for request in slow:
         if request.wanted:
@@ -42,7 +42,7 @@ def _one_by_one(batch: list[Request], answer: Answer) -> None:
 def fail(batch: list[Request], error: BaseException) -> None:
     """Whatever a model raises, its thread lives on. Only Ctrl-C goes further."""
     failure = error
-    if isinstance(error, Died | Hung):
+    if isinstance(error, WorkerDied | WorkerHung):
         failure = ModelError(str(error))
     elif not isinstance(error, RowcallError):
         failure = ModelError(f"the model raised {type(error).__name__}: {error}")

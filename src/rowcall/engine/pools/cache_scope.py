@@ -1,4 +1,4 @@
-"""Which part of a cache is whose. Two models must never share one."""
+"""Each model's part of a cache. Two models must never share one."""
 
 import inspect
 import logging
@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from rowcall.cache import Cache
 from rowcall.cache.entries import Entry, model_id
 from rowcall.cache.store import Store
-from rowcall.errors import InvalidInput
-from rowcall.models import Model, Verdict
-from rowcall.models.model import title_of
+from rowcall.errors import InvalidInput, Option
+from rowcall.models.model import Model, title_of
+from rowcall.models.probe.verdict import Verdict
+from rowcall.models.wrappers import users_object
 from rowcall.tensors import Signature
 
 log = logging.getLogger("rowcall")
 
 
 @dataclass(eq=False)
-class Shelf:
+class CacheScope:
     """One model's part of the store."""
 
     store: Store
@@ -26,10 +27,11 @@ class Shelf:
     label: str
     on_disk: bool
     _ids: dict[str, bytes] = field(default_factory=dict)
-    _complained: bool = False
+    _warned: bool = False
 
     def model_id(self, verdict: Verdict) -> bytes:
-        # Rows that were batched on a user's word, or a probe's, must not answer for one who knows better.
+        # Rows cached while the model was treated as independent must not be served once it is known to be
+        # coupled, nor to a user who did not declare it independent.
         grounds = "coupled" if verdict == "coupled" else "declared" if verdict.declared else "probed"
         if grounds not in self._ids:
             self._ids[grounds] = model_id(self.signature, *self.identity, grounds)
@@ -43,36 +45,36 @@ class Shelf:
     def put(self, entries: dict[bytes, Entry], payload: int) -> None:
         self.store.put(entries, payload, on_disk=self.on_disk)
 
-    def first_complaint(self) -> bool:
-        first, self._complained = not self._complained, True
+    def first_warning(self) -> bool:
+        first, self._warned = not self._warned, True
         return first
 
 
-class Shelves:
+class CacheScopes:
     """A namespace stands for one model: the first without a fingerprint that the engine is given."""
 
-    def __init__(self, settings: Cache, *, patient: bool) -> None:
-        self.store = Store(settings, patient=patient)
+    def __init__(self, settings: Cache, *, waits_for_disk: bool) -> None:
+        self.store = Store(settings, waits_for_disk=waits_for_disk)
         self._namespace_taken = False
         self._named: object = None  # the model that the namespace stands for
 
-    def shelf_for(self, model: Model, serving: Model | None) -> Shelf:
+    def scope_for(self, model: Model, serving: Model | None) -> CacheScope:
         namespace, name, on_disk = self.store.settings.namespace, model.fingerprint, True
         if name is None:
             name, on_disk = self._name_for(model, serving)
         elif not isinstance(name, str):
             raise InvalidInput(f"{model!r}: expected its fingerprint to be a str or None, got {name!r}")
         label = ", ".join(filter(None, [title_of(model), name and name[:12], namespace]))
-        return Shelf(self.store, model.signature, (name, namespace), label, on_disk)
+        return CacheScope(self.store, model.signature, (name, namespace), label, on_disk)
 
     def _name_for(self, model: Model, serving: Model | None) -> tuple[str | None, bool]:
-        settings, own = self.store.settings, model._users_object()
+        settings, own = self.store.settings, users_object(model)
         require_identity(model, settings)
         if not self._namespace_taken:
             self._namespace_taken, self._named = True, own if settings.namespace else None
             return None, True
         if _is_same(own, self._named):
-            if serving is None or not _is_same(own, serving._users_object()):
+            if serving is None or not _is_same(own, users_object(serving)):
                 return None, True
             self._named = None  # swapping a model in for itself says that it has changed
         if settings.folder is not None:
@@ -93,6 +95,7 @@ def require_identity(model: Model, settings: Cache) -> None:
     if model.fingerprint is None and settings.folder is not None and settings.namespace is None:
         raise InvalidInput(
             f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give it a "
-            "namespace, as in Cache(folder, namespace='scorer-v1') or --cache-namespace scorer-v1, and "
-            "change that whenever its answers change"
+            "namespace, as in ",
+            Option("namespace", "scorer-v1"),
+            ", and change that whenever its answers change",
         )

@@ -1,4 +1,4 @@
-"""A pool with a cache in front: only the rows that nobody has computed, or is computing, get through."""
+"""A pool with a cache in front. Only rows that are neither cached nor in flight reach the model."""
 
 import logging
 import threading
@@ -9,11 +9,11 @@ from functools import partial
 
 from rowcall.cache.entries import Entry, assemble, entries_of, keys_of
 from rowcall.engine.batching.backlog import Capacity
-from rowcall.engine.options import Options
-from rowcall.engine.pools.cache_scope import Shelf
-from rowcall.engine.pools.pool import Front, Pool
+from rowcall.engine.pools.cache_scope import CacheScope
+from rowcall.engine.pools.pool import Pool, PoolWrapper
 from rowcall.engine.request import Request
 from rowcall.errors import ModelError, Overloaded
+from rowcall.models.config import ModelConfig
 from rowcall.tensors import Tensors, size_in_bytes, take_rows
 
 log = logging.getLogger("rowcall")
@@ -29,10 +29,12 @@ class _Lookup:
     keys: list[bytes] = field(default_factory=list)
     entries: list[Entry | None] = field(default_factory=list)
     flights: set["_Flight"] = field(default_factory=set)  # those that it still waits for
-    landed: list[dict[bytes, Entry]] = field(default_factory=list)
+    computed_entries: list[dict[bytes, Entry]] = field(default_factory=list)
     computed: int = 0  # rows that were run on its behalf
-    charged: bool = False  # whether it has a place among those who hold more rows than they queued
-    burned: bool = False  # a flight that it waited for failed, so it joins and offers no other
+    charged: bool = (
+        False  # whether it counts against the queue's limit here, as it holds rows that it did not queue
+    )
+    retry_alone: bool = False  # a shared flight failed, so it retries in a flight of its own
 
 
 @dataclass(eq=False, slots=True)
@@ -42,20 +44,20 @@ class _Flight:
     owner: _Lookup
     keys: list[bytes]
     waiters: set[_Lookup]
-    request: Request | None = None  # until it lands
+    request: Request | None = None  # until it ends
 
 
-class Cached(Front):
+class CachedPool(PoolWrapper):
     """The inner pool retires only after the last lookup has ended, since any may yet need the model."""
 
-    def __init__(self, inner: Pool, shelf: Shelf, options: Options) -> None:
+    def __init__(self, inner: Pool, scope: CacheScope, config: ModelConfig) -> None:
         super().__init__(inner)
-        self._shelf = shelf
-        self._inplace = options.mode == "inplace"
-        self._capacity = Capacity(options.max_queue)
+        self._scope = scope
+        self._inplace = config.mode == "inplace"
+        self._capacity = Capacity(config.max_queue)
         self._lookups: set[_Lookup] = set()
-        self._flying: dict[bytes, _Flight] = {}
-        self._landings = 0
+        self._in_flight: dict[bytes, _Flight] = {}
+        self._flights_ended = 0
         self._seconds = 0.0
         self._rows = self._requests = 0
 
@@ -67,9 +69,9 @@ class Cached(Front):
             self._lookups.add(lookup)
         request.withdraw = lambda _: self._leave(lookup)
         try:
-            if self.version.unproven or request.instructive or self.version.model._moves:
-                # The verdict decides what a key stands for, so the probe comes first. It asks for no output.
-                self._alone(lookup, (), accepted=False)
+            if request.needs_probe or self.version.upstream:
+                # The verdict decides what a key stands for, and a remote model may have been replaced.
+                self._bypass(lookup, accepted=False, check_only=True)
             else:
                 self._look_up(lookup, accepted=False)
         except BaseException:
@@ -86,7 +88,7 @@ class Cached(Front):
         if idle:
             self._inner.retire()
         else:
-            self._inner.hurry()
+            self._inner.stop_waiting()
 
     def unfinished(self) -> list[Request]:
         with self._lock:
@@ -94,22 +96,22 @@ class Cached(Front):
 
     def _look_up(self, lookup: _Lookup, *, accepted: bool) -> None:
         request, version, started = lookup.request, self.version, time.thread_time()
-        if not version.cacheable or not request.rows:
-            self._alone(lookup, request.outputs, accepted=accepted)
+        if not version.independence.cacheable or not request.rows:
+            self._bypass(lookup, accepted=accepted)
             return
-        verdict = version.verdict
+        verdict = version.independence.verdict
         lookup.by_row = verdict == "independent"
         rows = request.rows if lookup.by_row else None
-        lookup.keys = keys_of(self._shelf.model_id(verdict), request.inputs, rows)
-        landings = self._landings
-        lookup.entries = self._shelf.get(lookup.keys)
-        self._weigh(time.thread_time() - started, request.rows)
+        lookup.keys = keys_of(self._scope.model_id(verdict), request.inputs, rows, request.config)
+        flights_ended = self._flights_ended
+        lookup.entries = self._scope.get(lookup.keys)
+        self._warn_if_not_worth_it(time.thread_time() - started, request.rows)
         if all(lookup.entries):
             self._answer(lookup)
         else:
-            self._fetch(lookup, landings, accepted=accepted)
+            self._fetch(lookup, flights_ended, accepted=accepted)
 
-    def _fetch(self, lookup: _Lookup, landings: int | None, *, accepted: bool) -> None:
+    def _fetch(self, lookup: _Lookup, flights_ended: int | None, *, accepted: bool) -> None:
         """Join the flights that carry missing rows, and start one for the rest."""
         request, own = lookup.request, None
         pairs = enumerate(zip(lookup.keys, lookup.entries, strict=True))
@@ -117,12 +119,12 @@ class Cached(Front):
         with self._lock:
             if lookup not in self._lookups:
                 return
-            if landings != self._landings and (late := self._shelf.store.recent(list(missing))):
-                lookup.landed.append(late)  # they landed after the lookup, and fly no more
+            if flights_ended != self._flights_ended and (late := self._scope.store.recent(list(missing))):
+                lookup.computed_entries.append(late)  # their flight ended after the lookup
                 missing = {key: row for key, row in missing.items() if key not in late}
-            flying = {} if lookup.burned else self._flying
-            flights = {flying[key] for key in missing.keys() & flying.keys()}
-            rest = {key: row for key, row in missing.items() if key not in flying}
+            in_flight = {} if lookup.retry_alone else self._in_flight
+            flights = {in_flight[key] for key in missing.keys() & in_flight.keys()}
+            rest = {key: row for key, row in missing.items() if key not in in_flight}
             everything = len(rest) == len(lookup.keys)
             if not everything and not lookup.charged:
                 self._capacity.reserve(request, accepted)
@@ -130,8 +132,8 @@ class Cached(Front):
             if rest:
                 own = _Flight(lookup, list(rest), set())
                 inputs = request.inputs if everything else take_rows(request.inputs, list(rest.values()))
-                inner = self._board(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
-                flying.update(dict.fromkeys(rest, own))
+                inner = self._flight_request(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
+                in_flight.update(dict.fromkeys(rest, own))
                 flights.add(own)
             for flight in flights:
                 flight.waiters.add(lookup)
@@ -141,18 +143,22 @@ class Cached(Front):
         elif not flights:
             self._resume(lookup)
 
-    def _alone(self, lookup: _Lookup, outputs: tuple[str, ...], *, accepted: bool) -> None:
+    def _bypass(self, lookup: _Lookup, *, accepted: bool, check_only: bool = False) -> None:
         """Send the whole request past the cache."""
-        flight = _Flight(lookup, [], {lookup})
-        inner = self._board(flight, lookup.request.inputs, outputs, whole=not outputs)
+        request, flight = lookup.request, _Flight(lookup, [], {lookup})
+        inner = self._flight_request(flight, request.inputs, request.outputs, whole=check_only)
+        inner.check_only = check_only
         with self._lock:
             if lookup not in self._lookups:
                 return
             lookup.flights.add(flight)
         self._send(flight, inner, accepted)
 
-    def _board(self, flight: _Flight, inputs: Tensors, outputs: tuple[str, ...], *, whole: bool) -> Request:
-        inner = flight.request = self.version.request(inputs, outputs, partial(self._land, flight))
+    def _flight_request(
+        self, flight: _Flight, inputs: Tensors, outputs: tuple[str, ...], *, whole: bool
+    ) -> Request:
+        done = partial(self._on_computed, flight)
+        inner = flight.request = self.version.request(inputs, outputs, done, flight.owner.request.config)
         if whole:
             inner.group = None
         return inner
@@ -162,37 +168,37 @@ class Cached(Front):
             self._inner.offer(inner, flight.owner.timeout, accepted=accepted)
         except Overloaded as error:
             with self._lock:
-                flight.waiters.discard(flight.owner)  # who is told by the exception
+                flight.waiters.discard(flight.owner)  # the owner gets the exception instead
             inner.fail(error)
             raise
-        if accepted or self._retired:  # nobody else will: after a swap, the caller wakes the new pool
+        if accepted or self._retired:  # after a swap, the caller wakes only the new pool
             self._inner.dispatch()
 
-    def _land(self, flight: _Flight, inner: Request) -> None:
+    def _on_computed(self, flight: _Flight, inner: Request) -> None:
         owner, error, entries = flight.owner, inner.error, {}
         if error is None and flight.keys:
             try:
                 units = entries_of(inner.result, inner.rows if owner.by_row else None)
                 entries = dict(zip(flight.keys, units, strict=True))
-                self._shelf.put(entries, size_in_bytes(inner.result))  # before anyone has the answer
+                self._scope.put(entries, size_in_bytes(inner.result))  # before anyone has the answer
             except MemoryError as exhausted:
                 error = exhausted
         with self._lock:
-            self._landings += 1
+            self._flights_ended += 1
             for key in flight.keys:
-                if self._flying.get(key) is flight:
-                    del self._flying[key]
+                if self._in_flight.get(key) is flight:
+                    del self._in_flight[key]
             waiters, flight.waiters, ready = flight.waiters, set(), []
             flight.request = None
             owner.computed += inner.rows if error is None and flight.keys else 0
             for lookup in waiters:
-                lookup.burned |= error is not None
-                lookup.landed.append(entries)
+                lookup.retry_alone |= error is not None
+                lookup.computed_entries.append(entries)
                 lookup.flights.discard(flight)
                 ready += [] if lookup.flights else [lookup]
         if owner in waiters and error is not None:
             owner.request.fail(error)
-        elif owner in waiters and inner.outputs and (not flight.keys or _is_all_of(flight, owner)):
+        elif owner in waiters and not inner.check_only and (not flight.keys or _is_all_of(flight, owner)):
             self._finish(owner, {name: inner.result[name] for name in owner.request.outputs})
         for lookup in ready:
             if not lookup.request.open:
@@ -208,8 +214,8 @@ class Cached(Front):
             if not lookup.keys:
                 self._look_up(lookup, accepted=True)
                 return
-            while lookup.landed:
-                lookup.entries = list(map(lookup.landed.pop().get, lookup.keys, lookup.entries))
+            while lookup.computed_entries:
+                lookup.entries = list(map(lookup.computed_entries.pop().get, lookup.keys, lookup.entries))
             if all(lookup.entries):
                 self._answer(lookup)
             else:
@@ -221,7 +227,7 @@ class Cached(Front):
         request = lookup.request
         outputs = assemble(lookup.entries, self.version.signature.outputs, request.outputs)  # type: ignore[arg-type]
         if outputs is None:  # rows from different requests differ in shape: only the model can join them
-            self._alone(lookup, request.outputs, accepted=True)
+            self._bypass(lookup, accepted=True)
         else:
             self.version.counters.hit(request.rows - lookup.computed)
             self._finish(lookup, outputs)
@@ -250,17 +256,17 @@ class Cached(Front):
         if last:
             self._inner.retire()
 
-    def _weigh(self, seconds: float, rows: int) -> None:
-        """Say once if the cache cannot pay for itself. The sums are rough, so they take no lock."""
+    def _warn_if_not_worth_it(self, seconds: float, rows: int) -> None:
+        """Warn once if a lookup costs more than the model. The sums are rough, so they take no lock."""
         self._seconds, self._rows, self._requests = (
             self._seconds + seconds,
             self._rows + rows,
             self._requests + 1,
         )
         enough = self._requests >= 50 or (self._requests >= 4 and self._rows >= 4000)
-        if enough and self.version.row_seconds < self._seconds / self._rows and self._shelf.first_complaint():
+        if enough and self.version.row_seconds < self._seconds / self._rows and self._scope.first_warning():
             log.warning(
-                "%r is cheaper than its cache: a row takes %.2g µs to compute and %.2g µs to look up. It "
+                "%r is cheaper than its cache: a row takes %.2g µs to compute and %.2g µs to check up. It "
                 "would be faster without one.",
                 *(self.version.model, 1e6 * self.version.row_seconds, 1e6 * self._seconds / self._rows),
             )

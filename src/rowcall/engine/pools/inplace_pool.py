@@ -5,24 +5,24 @@ from collections import deque
 from time import monotonic
 
 from rowcall.engine.batching.backlog import Capacity
-from rowcall.engine.options import Options
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
 from rowcall.errors import DeadlineExceeded, ModelError
+from rowcall.models.config import ModelConfig
 
 
-class Lender(Pool):
+class InplacePool(Pool):
     """Callers are served in the order they came. `offer` returns when the request has ended."""
 
-    def __init__(self, version: Version, options: Options) -> None:
+    def __init__(self, version: Version, config: ModelConfig) -> None:
         super().__init__(version)
-        self._capacity = Capacity(options.max_queue)
+        self._capacity = Capacity(config.max_queue)
         self._changed = threading.Condition(self._lock)
-        self._in_turn = options.balance == "round_robin"
+        self._in_turn = config.balance == "round_robin"
         self._turn = 0
         self._idle = deque(range(len(version.replicas)))  # the longest-free first
-        self._line: deque[Request] = deque()
+        self._waiting: deque[Request] = deque()
         self._holders: set[Request] = set()  # waiting or running
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
@@ -31,7 +31,7 @@ class Lender(Pool):
             if self._retired:
                 return False
             self._capacity.reserve(request, accepted)
-            self._line.append(request)
+            self._waiting.append(request)
             self._holders.add(request)
         # What `done` does may need a replica, so it waits until this one is back.
         index, done, request.done = None, request.done, lambda _: None
@@ -39,7 +39,7 @@ class Lender(Pool):
             started = monotonic()
             index = self._borrow(request, timeout)
             left = None if timeout is None else timeout - (monotonic() - started)
-            if index is None or not self.version.replicas[index].comes_free(left):
+            if index is None or not self.version.replicas[index].wait_until_free(left):
                 request.fail(DeadlineExceeded(f"no replica came free within {timeout} s"))
             elif self.version.prepare(request, self.version.replicas[index]):
                 self.version.run([request], self.version.replicas[index])
@@ -64,7 +64,7 @@ class Lender(Pool):
     def _borrow(self, request: Request, timeout: float | None) -> int | None:
         def served() -> bool:
             available = self._turn in self._idle if self._in_turn else bool(self._idle)
-            return not request.open or (available and self._line[0] is request)
+            return not request.open or (available and self._waiting[0] is request)
 
         with self._lock:
             try:
@@ -77,7 +77,7 @@ class Lender(Pool):
                 self._turn = (index + 1) % len(self.version.replicas)
                 return index
             finally:
-                self._line.remove(request)
+                self._waiting.remove(request)
                 self._capacity.release(request.rows, request.size)
                 self._changed.notify_all()
 

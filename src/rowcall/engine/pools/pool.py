@@ -31,18 +31,22 @@ class Pool(ABC):
     def waiting_rows(self) -> int:
         return 0
 
-    def run_here(self, request: Request, spare: float) -> bool:
-        """Answer on this thread, if nothing waits and that will take at most `spare` seconds."""
+    def run_inline(self, request: Request, inline_budget: float) -> bool:
+        """Answer on this thread, if nothing waits and that will take at most `inline_budget` seconds."""
         return False
 
-    def refused(self) -> None:  # noqa: B027
+    def on_invalid_input(self) -> None:  # noqa: B027
         """Note that a request did not fit the signature."""
 
     def dispatch(self) -> None:  # noqa: B027
-        """Get what was offered going."""
+        """Wake the workers for what was offered."""
 
-    def hurry(self) -> None:  # noqa: B027
-        """Hold no more batches back: nothing new is coming."""
+    def stop_waiting(self) -> None:  # noqa: B027
+        """Do not wait for fuller batches, since no new request is coming."""
+
+    def is_worker_thread(self) -> bool:
+        """Whether the calling thread is one that the pool needs in order to drain."""
+        return False
 
     @abstractmethod
     def retire(self) -> None:
@@ -62,7 +66,7 @@ class Pool(ABC):
         self.drained.set()
 
 
-class Front(Pool):
+class PoolWrapper(Pool):
     """A pool that stands in front of another, which owns the version."""
 
     def __init__(self, inner: Pool) -> None:
@@ -75,3 +79,6 @@ class Front(Pool):
 
     def dispatch(self) -> None:
         self._inner.dispatch()
+
+    def is_worker_thread(self) -> bool:
+        return self._inner.is_worker_thread()

@@ -1,4 +1,4 @@
-"""A pool whose requests outlive the replacement of a remote model, which is a swap that nobody announced."""
+"""A pool for a remote model. When that is replaced, the engine swaps and requests go on to the new one."""
 
 import threading
 from collections.abc import Callable
@@ -6,19 +6,19 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from time import sleep
 
-from rowcall.engine.pools.pool import Front, Pool
+from rowcall.engine.pools.pool import Pool, PoolWrapper
 from rowcall.engine.request import Request
 from rowcall.errors import ModelChanged, RowcallError
 from rowcall.tensors import Tensors
 
-_SUCCESSORS = 2  # that one request may go on to
+_SUCCESSORS = 2  # the replacements that one request may go on to
 
-# Returns the pool that takes requests now, having swapped the model's successor in if that was the one given.
+# Swaps in the replacement of the given pool's model, unless that is done. Returns the current pool.
 Renew = Callable[[Pool], Pool]
 
 
-class Following(Front):
-    """The caller's request stays here, and ends as the last of its attempts does."""
+class RemoteSwapPool(PoolWrapper):
+    """Each try is a request of its own. The caller's request ends with the last try's result."""
 
     def __init__(self, inner: Pool, renew: Renew) -> None:
         super().__init__(inner)
@@ -28,8 +28,8 @@ class Following(Front):
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         return self._attempt(self, request, request.inputs, request.outputs, timeout, accepted, _SUCCESSORS)
 
-    def refused(self) -> None:
-        """Its caller may know of the model's new signature. The next request then meets it."""
+    def on_invalid_input(self) -> None:
+        """The caller may be using a new signature, so ask in the background whether the model has changed."""
         if self._asking.acquire(blocking=False):
             threading.Thread(target=self._ask, daemon=True).start()
 
@@ -61,7 +61,7 @@ class Following(Front):
 
         attempt = pool.version.request(inputs, outputs, relay)
         request.withdraw = lambda _: attempt.fail(CancelledError())
-        inner = pool._inner if isinstance(pool, Following) else pool
+        inner = pool._inner if isinstance(pool, RemoteSwapPool) else pool
         return inner.offer(attempt, timeout, accepted=accepted)
 
     def _retry(self, pool: Pool, request: Request, timeout: float | None, successors: int) -> None:
@@ -81,7 +81,7 @@ class Following(Front):
     def _ask(self) -> None:
         with suppress(RowcallError):
             try:
-                self.version.model._confirm()
+                self.version.upstream.check_unchanged()  # type: ignore[union-attr]
             except ModelChanged:
                 self._renew(self)
         sleep(1)  # bad requests must not turn into as many calls

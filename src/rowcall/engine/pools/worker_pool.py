@@ -5,39 +5,47 @@ import threading
 from time import monotonic, sleep
 
 from rowcall.engine.batching.backlog import Backlog
-from rowcall.engine.options import Options
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.replicas.replica import Replica
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
 from rowcall.errors import Overloaded
+from rowcall.models.config import ModelConfig
 
-_PUNCTUAL = 0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
-_ASIDE = 0.02  # seconds for which a worker whose process is being replaced leaves the backlog to others
+_TIMEOUT_SHARE = (
+    0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
+)
+_RESTART_PAUSE = (
+    0.02  # seconds for which a worker whose process is being replaced leaves the backlog to others
+)
 
 
-class Workers(Pool):
-    def __init__(self, version: Version, options: Options) -> None:
+class WorkerPool(Pool):
+    def __init__(self, version: Version, config: ModelConfig, *, sheds_load: bool) -> None:
         super().__init__(version)
-        self._backlog = Backlog(options, on_gpu=version.model._on_gpu)
+        self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
-        self._running_rows, self._sheds = 0, options.sheds
+        self._running_rows, self._sheds_load = 0, sheds_load
         self._alive = len(version.replicas)
-        self._may_help = version.steady and options.mode == "batched" and not options.max_wait
-        self._helped = self._hurried = False
-        for replica in version.replicas:
-            threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True).start()
+        self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
+        self._running_inline = self._stopped_waiting = False
+        self._threads = [
+            threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True)
+            for replica in version.replicas
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         request.withdraw = self._withdraw
         with self._lock:
             if self._retired:
                 return False
-            if timeout and self._sheds and not accepted:
+            if timeout and self._sheds_load and not accepted:
                 delay = self._backlog.delay(request, self._running_rows, self._alive)
                 # Under overload, a queue served in order would spend its time on answers that come too late.
-                if delay > _PUNCTUAL * timeout:
+                if delay > _TIMEOUT_SHARE * timeout:
                     raise Overloaded(
                         f"about {delay:.2g} s of work waits, too much for a timeout of {timeout:.3g} s"
                     )
@@ -48,24 +56,24 @@ class Workers(Pool):
     def waiting_rows(self) -> int:
         return self._backlog.rows
 
-    def run_here(self, request: Request, spare: float) -> bool:
-        if not self._may_help or request.group is None:
+    def run_inline(self, request: Request, inline_budget: float) -> bool:
+        if not self._may_run_inline or request.group is None:
             return False
         batch = [request]
         with self._lock:
-            # With one helper at a time, what comes meanwhile is still merged.
-            if self._helped or self._backlog.groups or self._retired:
+            # Only one request runs inline at a time, so those that come meanwhile are still merged.
+            if self._running_inline or self._backlog.groups or self._retired:
                 return False
-            pace = self._backlog.pace(request)
-            if pace is None or request.rows > pace.limit or pace.seconds(request.rows) > spare:
+            sizer = self._backlog.sizer(request)
+            if sizer is None or request.rows > sizer.limit or sizer.seconds(request.rows) > inline_budget:
                 return False
-            self._helped = True
+            self._running_inline = True
             self._running[id(batch)] = batch
         try:
-            self.version.run(batch, self.version.replicas[0], pace)
+            self.version.run(batch, self.version.replicas[0], sizer)
         finally:
             with self._lock:
-                self._helped = False
+                self._running_inline = False
                 del self._running[id(batch)]
                 if self._retired:
                     self._wake.notify_all()
@@ -76,14 +84,17 @@ class Workers(Pool):
             with self._lock:
                 self._wake.notify()
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         with self._lock:
-            self._hurried = True
+            self._stopped_waiting = True
             self._wake.notify_all()
+
+    def is_worker_thread(self) -> bool:
+        return threading.current_thread() in self._threads
 
     def retire(self) -> None:
         with self._lock:
-            self._retired = self._hurried = True
+            self._retired = self._stopped_waiting = True
             self._wake.notify_all()
 
     def unfinished(self) -> list[Request]:
@@ -93,7 +104,7 @@ class Workers(Pool):
     def _work(self, replica: Replica) -> None:
         while self._work_once(replica):
             if not replica.up:
-                sleep(_ASIDE)
+                sleep(_RESTART_PAUSE)
         with self._lock:
             self._alive -= 1
             self._wake.notify_all()
@@ -103,7 +114,9 @@ class Workers(Pool):
 
     def _work_once(self, replica: Replica) -> bool:
         with self._lock:
-            while (group := self._backlog.next_group(math.inf if self._hurried else monotonic())) is None:
+            while (
+                group := self._backlog.next_group(math.inf if self._stopped_waiting else monotonic())
+            ) is None:
                 if self._retired and not self._running:
                     return False
                 due = self._backlog.next_due()
@@ -119,8 +132,8 @@ class Workers(Pool):
                 self._wake.notify()
         began = monotonic()
         if group.key is not None:
-            self.version.run(batch, replica, group.pace)
-        elif not self._diverted(batch[0], replica):
+            self.version.run(batch, replica, group.sizer)
+        elif not self._probe_first(batch[0], replica):
             self.version.run(batch, replica)
         with self._lock:
             del self._running[id(batch)]
@@ -129,11 +142,11 @@ class Workers(Pool):
                 self._backlog.answered(group, rows, monotonic() - began, monotonic())
         return True
 
-    def _diverted(self, request: Request, replica: Replica) -> bool:
-        """A request that came before the verdict may turn out to be one that can be merged or split."""
+    def _probe_first(self, request: Request, replica: Replica) -> bool:
+        """Prepare a lone request. Returns True if it ended, or was queued again to be merged or split."""
         if not self.version.prepare(request, replica):
             return True
-        group = self.version.group_of(request.inputs, request.rows)
+        group = self.version.group_of(request)
         if group is None:
             return False
         with self._lock:

@@ -12,22 +12,22 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from rowcall.engine.replicas.shared_memory import Segment
-from rowcall.engine.replicas.worker_error import Died, Failure
+from rowcall.engine.replicas.shared_memory import SharedMemory
+from rowcall.engine.replicas.worker_error import WorkerDied, WorkerError
 
-TICK = 0.05  # seconds between two looks at a process that has yet to answer
+TICK = 0.05  # seconds between two checks of a process that has not answered yet
 
 # A new interpreter: a fork would inherit other threads' locks, and multiprocessing reruns `__main__`.
 _PROGRAM = (
-    "import sys; bell, segment, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from rowcall.engine.replicas.worker_main import main; main(int(bell), int(segment))"
+    "import sys; channel, memory, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from rowcall.engine.replicas.worker_main import main; main(int(channel), int(memory))"
 )
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
-_children: "weakref.WeakSet[Child]" = weakref.WeakSet()
+_children: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
 
 
-class Child:
+class ChildProcess:
     """One thread at a time may `ask`, and one must `reap`. Any may `kill`.
 
     It leads a process group, so Ctrl-C is left to the parent, and what the model starts ends with it.
@@ -39,15 +39,15 @@ class Child:
         _children.add(self)
         self._held = ExitStack()
         with ExitStack() as held, ExitStack() as given:
-            self._segment = Segment()
-            held.enter_context(self._segment.file)
-            self._bell, bell = socket.socketpair()
-            held.enter_context(self._bell).settimeout(TICK)
-            given.enter_context(bell).setblocking(True)
+            self._memory = SharedMemory()
+            held.enter_context(self._memory.file)
+            self._channel, channel = socket.socketpair()
+            held.enter_context(self._channel).settimeout(TICK)
+            given.enter_context(channel).setblocking(True)
             lifeline, own_end = os.pipe()
             held.callback(os.close, own_end)
             given.callback(os.close, lifeline)
-            shared = bell.fileno(), self._segment.file.fileno()
+            shared = channel.fileno(), self._memory.file.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _PROGRAM, *map(str, shared), *map(os.path.abspath, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -63,29 +63,29 @@ class Child:
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
             self._held = held.pop_all()
 
-    def ask(self, message: object, look: Callable[[], None]) -> Any:
-        """Its answer. `look` is called at each tick until then; if that raises, the process is killed."""
+    def ask(self, message: object, check: Callable[[], None]) -> Any:
+        """Its answer. `check` is called at each tick until then; if that raises, the process is killed."""
         with self._talking:
             if self.ended.is_set():
-                raise Died("the worker process had ended")
-            self._segment.put(message)
+                raise WorkerDied("the worker process had ended")
+            self._memory.put(message)
             try:
-                answered = self._ring(look)
+                answered = self._signal_and_wait(check)
             except BaseException:
                 self.kill()
                 raise
             if not answered:
                 self.kill()
-                raise Died("the worker process ended")
-            answer = self._segment.take()
-        if isinstance(answer, Failure):
+                raise WorkerDied("the worker process ended")
+            answer = self._memory.take()
+        if isinstance(answer, WorkerError):
             raise answer.error()
         return answer
 
-    def dismiss(self) -> None:
+    def begin_close(self) -> None:
         """Let it close its model and exit."""
         with suppress(OSError):
-            self._bell.shutdown(socket.SHUT_WR)
+            self._channel.shutdown(socket.SHUT_WR)
 
     def kill(self) -> None:
         self.killed = True
@@ -103,31 +103,31 @@ class Child:
         self.wait()
         with self._signalling:
             self._process.wait()
-        self._bell.shutdown(socket.SHUT_RDWR)  # a fork of the worker may hold the other end
+        self._channel.shutdown(socket.SHUT_RDWR)  # a fork of the worker may hold the other end
         with self._talking:
             self._held.close()
             self.ended.set()
 
     @property
     def was_signalled_to_end(self) -> bool:
-        """Whether its end may be none of the model's doing."""
+        """Whether it was killed from outside, which may not be the model's fault."""
         return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         status = self._process.returncode
         if status >= 0:
             return f"exited with status {status}"
         hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
         return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
 
-    def _ring(self, look: Callable[[], None]) -> bool:
+    def _signal_and_wait(self, check: Callable[[], None]) -> bool:
         with suppress(ConnectionError):
-            self._bell.send(b"?", socket.MSG_NOSIGNAL)
+            self._channel.send(b"?", socket.MSG_NOSIGNAL)
             while True:
                 with suppress(TimeoutError):
-                    return bool(self._bell.recv(1))
-                look()
+                    return bool(self._channel.recv(1))
+                check()
         return False
 
 

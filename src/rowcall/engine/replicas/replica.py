@@ -1,4 +1,4 @@
-"""The model objects that do the work, and who may be inside one."""
+"""A model object that does the work, with a lock if it is not thread-safe."""
 
 import logging
 import math
@@ -7,51 +7,58 @@ from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from rowcall.engine.request import Request
-from rowcall.models import Model, call
+from rowcall.models.model import Model, call
+from rowcall.models.wrappers import users_object
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
 
 # Keyed by the user's own object, which a replica keeps alive: two engines, or the two sides of a swap,
 # may hold the same one.
-_turns: "WeakValueDictionary[int, threading.Lock]" = WeakValueDictionary()
-_turns_lock = threading.Lock()
+_locks: "WeakValueDictionary[int, threading.Lock]" = WeakValueDictionary()
+_locks_lock = threading.Lock()
 
 
 class Replica:
-    """One in this process. It cannot be lost or stopped, so it has no use for much of what it is told."""
+    """A replica in this process. It cannot die or be stopped, so several methods do nothing here."""
 
     up = True  # whether it could start a run now
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._turn = None
+        self._lock = None
         if not _is_thread_safe(model):
-            own = model._users_object()  # a method's state is its object's
-            with _turns_lock:
-                self._turn = _turns.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
+            own = users_object(model)  # a method's state is its object's
+            with _locks_lock:
+                self._lock = _locks.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
 
     @property
     def ready(self) -> bool:
         """Whether it is up, and shows no sign of hanging."""
         return True
 
-    def comes_free(self, timeout: float | None) -> bool:
-        """Whether another pool's caller, if there is one inside, leaves in time."""
-        if self._turn is not None and timeout is not None:
-            if not self._turn.acquire(timeout=max(0.0, timeout)):
+    def wait_until_free(self, timeout: float | None) -> bool:
+        """Returns False if another engine's thread is still in the model after `timeout` seconds."""
+        if self._lock is not None and timeout is not None:
+            if not self._lock.acquire(timeout=max(0.0, timeout)):
                 return False
-            self._turn.release()
+            self._lock.release()
         return True
 
-    def run(self, inputs: Tensors, callers: Sequence[Request] = (), stretch: float = math.inf) -> Tensors:
-        """The run may be stopped when it is overdue and a caller has left, or `stretch` times overdue."""
-        if self._turn is None:
-            return call(self.model, inputs)
-        with self._turn:
-            return call(self.model, inputs)
+    def run(
+        self,
+        inputs: Tensors,
+        config: str = "",
+        callers: Sequence[Request] = (),
+        hang_factor: float = math.inf,
+    ) -> Tensors:
+        """The run may be stopped when it is overdue and a caller has left, or `hang_factor` times overdue."""
+        if self._lock is None:
+            return call(self.model, inputs, config)
+        with self._lock:
+            return call(self.model, inputs, config)
 
-    def dismiss(self) -> None:
+    def begin_close(self) -> None:
         """Begin to end what runs outside this process."""
 
     def close(self) -> None:

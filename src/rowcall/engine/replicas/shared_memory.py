@@ -7,7 +7,7 @@ from typing import Any
 _KEPT = 64 << 20  # bytes: the pages of a larger message are handed back once it is read
 
 
-class Segment:
+class SharedMemory:
     """Holds one message. The two sides take turns. An array's bytes are copied once in and once out."""
 
     def __init__(self, descriptor: int | None = None) -> None:

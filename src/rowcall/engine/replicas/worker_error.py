@@ -10,14 +10,14 @@ from rowcall import errors
 from rowcall.errors import ModelError, RowcallError
 
 
-class Died(ModelError):
+class WorkerDied(ModelError):
     """The process ended before it answered."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerError:
     kind: type[RowcallError]
-    message: str
+    parts: tuple[object, ...]  # of its message
     cause: tuple[str, str]  # its type's name and its message
     places: list[tuple[str, int, str]]  # where the cause was raised: file, line and function
 
@@ -29,8 +29,8 @@ class Failure:
         places = [
             (f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_tb(cause.__traceback__)
         ]
-        message = str(error) if kind else f"{doing} {type(error).__name__}: {error}"
-        return cls(kind or ModelError, message, (type(cause).__name__, str(cause)), places)
+        parts = RowcallError(error).parts if kind else (f"{doing} {type(error).__name__}: {error}",)
+        return cls(kind or ModelError, parts, (type(cause).__name__, str(cause)), places)
 
     def error(self) -> RowcallError:
         """Its `__cause__` is a stand-in with the same name and traceback, for logs and for people."""
@@ -39,6 +39,6 @@ class Failure:
             code = compile("frame()", file, "eval").replace(co_name=function)
             trace = TracebackType(trace, eval(code, {"frame": sys._getframe}), -1, line or 0)
         name, text = self.cause
-        error = self.kind(self.message)
+        error = self.kind(*self.parts)
         error.__cause__ = type(name, (Exception,), {"__module__": "builtins"})(text).with_traceback(trace)
         return error

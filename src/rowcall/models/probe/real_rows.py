@@ -5,41 +5,41 @@ import threading
 import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.model import Verdict, misaligned, row_kind
-from rowcall.models.probe.experiment import SUBJECTS, UNDECIDED, Run, probe, repeats
-from rowcall.tensors import Array, Tensors, join_rows, row_count, take_rows
+from rowcall.models.probe.experiment import SUBJECTS, Run, probe, repeats
+from rowcall.models.probe.verdict import UNDECIDED, Verdict
+from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
 
 _ALIKE = 1.25
 
 
-class RealRows:
+class RealRowProbe:
     """The probe for a model that may not be sent made-up rows: it gathers real ones until it can decide."""
 
-    _PATIENCE = 16  # probes whose rows all got one answer, before that is taken as agreement
+    _MOST_INCONCLUSIVE = 16  # probes whose rows all got one answer, before that is taken as agreement
     _SHAPES = 64
 
     def __init__(self) -> None:
         self.repeatable = False  # an input has run twice, with one answer
-        self.narrow = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
+        self.only_magnitude = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
         self._busy = threading.Lock()
         self._kept: dict[object, Tensors] = {}  # rows known to run, by row shape
         self._inconclusive = 0
 
-    def examine(self, run: Run, inputs: Tensors) -> Verdict:
+    def examine(self, run: Run, inputs: Tensors, config: str) -> Verdict:
         """Learn from one request. It stays undecided until two different rows of one shape have come."""
         if not row_count(inputs) or not self._busy.acquire(blocking=False):
             return UNDECIDED
         try:
-            return self._examine(run, inputs) or UNDECIDED
+            return self._examine(run, inputs, config) or UNDECIDED
         except (InvalidInput, ModelError):
             return UNDECIDED  # a bad row says nothing; its request meets the error by itself
         finally:
             self._busy.release()
 
-    def surprises(self, inputs: Tensors) -> bool:
+    def has_other_magnitude(self, inputs: Tensors) -> bool:
         """Rows of one magnitude cannot show a division by the batch's largest value. These might."""
         sizes = _magnitudes(inputs)
-        return bool(((sizes / _ALIKE > self.narrow) | (sizes < self.narrow / _ALIKE)).any())
+        return bool(((sizes / _ALIKE > self.only_magnitude) | (sizes < self.only_magnitude / _ALIKE)).any())
 
     def repeat(self, run: Run, inputs: Tensors) -> Verdict | None:
         """The verdict on a model that turns out to be random."""
@@ -47,8 +47,8 @@ class RealRows:
         self.repeatable = verdict is None
         return verdict
 
-    def _examine(self, run: Run, inputs: Tensors) -> Verdict | None:
-        shape = row_kind(inputs)
+    def _examine(self, run: Run, inputs: Tensors, config: str) -> Verdict | None:
+        shape = row_shapes(inputs), config
         kept = self._kept.get(shape)
         rows = _varied(inputs if kept is None else join_rows([kept, _varied(inputs)]))
         verdict = None
@@ -59,8 +59,10 @@ class RealRows:
             self._inconclusive += 1
             sizes = _magnitudes(rows)
             alike = verdict == "independent" and sizes.max() / _ALIKE < sizes.min()
-            self.narrow = float(sizes.max()) if alike and self._inconclusive < self._PATIENCE else 0.0
-            if verdict is None and self._inconclusive >= self._PATIENCE:
+            self.only_magnitude = (
+                float(sizes.max()) if alike and self._inconclusive < self._MOST_INCONCLUSIVE else 0.0
+            )
+            if verdict is None and self._inconclusive >= self._MOST_INCONCLUSIVE:
                 verdict = Verdict("independent", "real rows got one answer, alone and in batches")
         elif kept is None:
             first = run(rows)

@@ -79,7 +79,7 @@ def dashboard(repository: Repository, *, with_samples: bool) -> list[documents.D
                 "seconds": traffic.seconds,
                 "errors": traffic.errors.total(),
                 "queued": served.dispatcher.pool.waiting_rows,
-                "cached": served.dispatcher.options.cache is not None,
+                "cached": served.dispatcher.config.cache is not None,
                 "sample": sample_request(model) if with_samples else None,
             }
     return models

@@ -13,5 +13,5 @@ def embed(repository: Repository, exchange: Exchange, body: Body) -> None:
     name = asked.model if asked.model in repository.latest else asked.model.rpartition("/")[2]
     embedders = [n for n, served in repository.latest.items() if embeds(documents.model_of(served).signature)]
     served = repository.find(embedders[0] if not name and len(embedders) == 1 else name)
-    exchange.codec = EmbeddingsCodec(asked, documents.model_of(served)._count_tokens)
+    exchange.codec = EmbeddingsCodec(asked, documents.model_of(served).traits.count_tokens)
     served.infer(exchange, body)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.models import Model
+from rowcall.models.model import Model
 from rowcall.tensors import Array, TensorSpec
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
@@ -21,7 +21,7 @@ def _request(model: Model, most_values: int) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
-        array = model._example[spec.name] if model._example else _blank(spec)
+        array = model.traits.example[spec.name] if model.traits.example else _blank(spec)
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
         if array.size <= most_values and spec.dtype.kind != "S":
             values = json.loads(json_tensors.encode(array))

@@ -7,7 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from rowcall.errors import InvalidInput
-from rowcall.models.names import HUB, PLAN, URL, is_model_folder, python_name
+from rowcall.models.names import HUB, PLAN, URL, python_name
+from rowcall.models.registry import backend_for
 
 Key = tuple[str, str]  # a model's name and version
 
@@ -22,7 +23,7 @@ class Catalog:
             name, equals, source = argument.partition("=")
             own = name if equals and name and "/" not in name and not os.path.exists(argument) else None
             source = source if own else argument
-            if os.path.isdir(source) and not is_model_folder(Path(source)):
+            if os.path.isdir(source) and not backend_for(Path(source)):
                 self._folders.append((own, Path(source)))
             elif self.named.setdefault((own or _name_of(source), "1"), source) is not source:
                 raise InvalidInput(
@@ -81,7 +82,8 @@ def _children(folder: Path) -> list[Path]:
 
 def _is_model(path: Path) -> bool:
     """Never a pickle: anyone who can write to a served folder could otherwise run code."""
-    return is_model_folder(path) if path.is_dir() else path.suffix.lower() in (".onnx", ".skops")
+    backend = backend_for(path)
+    return backend is not None and not backend.runs_code
 
 
 def _versions(folder: Path) -> list[tuple[str, Path]]:

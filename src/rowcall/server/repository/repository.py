@@ -2,16 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowcall.engine.dispatcher import Dispatcher
-from rowcall.engine.options import Options
+from rowcall.engine.options import SERVING
 from rowcall.errors import InvalidInput, ModelError, RowcallError
-from rowcall.models import Model
-from rowcall.models.names import runs_code
+from rowcall.models.config import ModelConfig
+from rowcall.models.loading import Owned, open_model
+from rowcall.models.model import Model
+from rowcall.models.registry import runs_code
 from rowcall.server.endpoint import Served
 from rowcall.server.http.exchange import Refusal
 from rowcall.server.repository.catalog import Catalog, Key, file_of
@@ -44,10 +45,10 @@ class Entry:
 class Repository:
     """One thread at a time changes it. `entries` and `latest` are replaced whole: reading needs no lock."""
 
-    def __init__(self, catalog: Catalog, open_model: Callable[[str], Model], options: Options) -> None:
+    def __init__(self, catalog: Catalog, config: ModelConfig) -> None:
         self.entries: dict[Key, Entry] = {}
         self.latest: dict[str, Served] = {}  # each name's highest version that is ready
-        self._catalog, self._open_model, self._options = catalog, open_model, options
+        self._catalog, self._config = catalog, config
         self._unloaded: set[str] = set()
         self._changing = threading.Lock()
         self._closed = threading.Event()
@@ -134,11 +135,11 @@ class Repository:
         # Any neighbour may be its weights, until it has loaded and can tell.
         stamp = _stamp([file, *_neighbours(file)] if file else [])
         try:
-            model = self._open_model(source)
+            model = self._open(source)
             if entry.served:
-                entry.served.dispatcher.swap(model, owned=True)
+                entry.served.dispatcher.swap(Owned(model))
             served = entry.served or Served(
-                *key, Dispatcher(model, self._options_for(key, model), owned=True)
+                *key, Dispatcher(Owned(model), self._config_for(key, model), SERVING)
             )
         except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
             error = (
@@ -146,7 +147,7 @@ class Repository:
             )
             self._publish(key, Entry(source, entry.served, str(error), stamp))
             return error
-        own = [path.absolute() for path in model._files()] or list(stamp)[:1]
+        own = [path.absolute() for path in model.traits.files] or list(stamp)[:1]
         self._publish(key, Entry(source, served, "", {path: stamp.get(path) or _stat(path) for path in own}))
         return None
 
@@ -158,11 +159,15 @@ class Repository:
             log.info("loaded %s", _title(key))
         return error
 
-    def _options_for(self, key: Key, model: Model) -> Options:
-        cache = self._options.cache
-        if cache and cache.namespace and self._catalog.several and model.fingerprint is None:
-            return replace(self._options, cache=replace(cache, namespace=f"{cache.namespace}/{key[0]}"))
-        return self._options
+    def _open(self, source: str) -> Model:
+        return open_model(source, self._config)
+
+    def _config_for(self, key: Key, model: Model) -> ModelConfig:
+        """Models without a fingerprint must not share a namespace."""
+        namespace = self._config.cache_namespace
+        if namespace and self._catalog.several and model.fingerprint is None:
+            return replace(self._config, cache_namespace=f"{namespace}/{key[0]}")
+        return self._config
 
     def _drop(self, key: Key, left: Entry | None) -> None:
         served = self.entries.get(key, Entry("")).served

@@ -1,0 +1,22 @@
+"""The user's own Python: a `Model`, or a name such as file.py:name."""
+
+from rowcall.errors import ModelError
+from rowcall.models.config import ModelConfig
+from rowcall.models.loading import open_model
+from rowcall.models.model import Model
+from rowcall.models.python_code import imported
+from rowcall.models.traits import Traits
+from rowcall.models.wrappers import WithOptions
+from rowcall.tensors import Signature
+
+
+def load_name(name: str, config: ModelConfig) -> Model:
+    module, _, attribute = name.rpartition(":")
+    return open_model(imported(module, attribute), config)
+
+
+def load_model(given: Model | type[Model], config: ModelConfig) -> Model:
+    model = given if isinstance(given, Model) else given()
+    if not isinstance(getattr(model, "signature", None), Signature):
+        raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
+    return model if isinstance(model.traits, Traits) else WithOptions(model)

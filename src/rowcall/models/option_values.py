@@ -1,0 +1,68 @@
+"""Checks of an option's value, and readers of its text. Each raises `ValueError` with what it expected."""
+
+import re
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from rowcall.device import Device
+
+Check = Callable[[Any], Any]  # returns the value in its standard form
+
+
+def expect(accepts: Callable[[Any], object], expected: str) -> Check:
+    def check(value: object) -> object:
+        if not accepts(value):
+            raise ValueError(f"expected {expected}, got {value!r:.200}")
+        return value
+
+    return check
+
+
+def one_of(words: tuple[str, ...]) -> Check:
+    check = expect(words.__contains__, f"one of {', '.join(map(repr, words))}")
+    return lambda word: str(check(word))
+
+
+boolean = expect(lambda value: isinstance(value, bool), "True or False")
+count = expect(lambda value: isinstance(value, Integral) and int(value) >= 1, "a whole number from 1 up")
+seconds = expect(lambda value: isinstance(value, Real) and float(value) > 0, "seconds above 0")
+wait = expect(
+    lambda value: isinstance(value, Real) and 0 <= float(value) < 86_400, "seconds, from 0 to less than a day"
+)
+
+
+def names(value: Iterable[str] | str) -> list[str] | None:
+    return list(dict.fromkeys([value] if isinstance(value, str) else value)) or None
+
+
+def devices(value: object) -> tuple[Device, ...]:
+    several = value if isinstance(value, list | tuple) else [value]
+    if not several:
+        raise ValueError("expected at least one, got none")
+    return tuple(map(Device.parse, several))
+
+
+def signature(value: object) -> object:
+    from rowcall.tensors import Signature  # it imports NumPy
+
+    if not isinstance(value, Signature):
+        raise ValueError(f"expected a rowcall.Signature, got a {type(value).__name__}")
+    return value
+
+
+def pairs(arguments: list[str], form: str) -> dict[str, str]:
+    """From arguments such as KEY=VALUE."""
+    found = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    if len(found) < len(arguments):
+        raise ValueError(f"expected {form}, got {' '.join(arguments)}")
+    return found
+
+
+def size_in_bytes(text: str) -> int:
+    """Reads 2GB as 2,000,000,000 and 2GiB, or 2G, as a power of two."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", text.lower())
+    if match is None:
+        raise ValueError(f"expected a size such as 500MB or 2GiB, got {text!r}")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))

@@ -1,0 +1,41 @@
+"""What a model may say about how it runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rowcall.tensors import Tensors
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Traits:
+    """Each default is the safe one. A model states more to run faster, or to be described better."""
+
+    predictable_time: bool = False
+    """It computes on this machine's CPU, in a time that the input's shape decides. Short batches may then
+    run on the caller's thread or on the server's event loop."""
+    trusted_io: bool = False
+    """It has no side effects, does not change its inputs, and returns new arrays. Nothing is then copied."""
+    on_gpu: bool = False
+    """Batches are sized for a GPU."""
+    loose_shapes: bool = False
+    """Its output shapes were learned from an example, so other shapes are not an error."""
+    not_warmed: bool = False
+    """It is safe to try, but has not run any row yet. A swap tries it on a real request first."""
+    example: Tensors | None = None
+    """Inputs that it can run."""
+    platform: str = "python"
+    """The name that the server's metadata shows."""
+    size_bytes: int | None = None
+    files: tuple[Path, ...] = ()
+    """The files that it was loaded from. The server watches them."""
+    count_tokens: Callable[[list[str]], int] | None = None
+    """For a text model: the tokens that it reads of these texts."""
+    join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
+    """Its own way to join requests into a batch, such as into pinned memory."""
+
+    def inherited(self) -> "Traits":
+        """Those that still hold for a wrapper, whose own code may change inputs and outputs."""
+        return replace(
+            self, trusted_io=False, loose_shapes=False, not_warmed=False, example=None, join_rows=None
+        )
