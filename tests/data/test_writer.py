@@ -10,6 +10,7 @@ import pytest
 
 from rowcall.data.batch import Batch
 from rowcall.data.dataset import DataSet
+from rowcall.data.formats import FORMATS, Format
 from rowcall.data.output import writer as writer_module
 from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import InvalidInput, ModelError
@@ -189,3 +190,16 @@ def test_wrong_places_and_wrong_outputs(tmp_path):
             write(tmp_path / name)
     with pytest.raises(ModelError, match="one row for each of 3 rows"):
         write(tmp_path / "out.csv", answers=[(np.arange(3), {"score": np.zeros(2)})])
+
+
+def test_one_row_adds_a_format_to_writing_reading_and_messages(tmp_path, monkeypatch):
+    code = {"reader": "parquet_arrow:ParquetReader", "writer": "parquet_arrow:parquet_writer"}
+    monkeypatch.setitem(FORMATS, "new", Format(name="new", title="New", suffixes=(".new",), **code))
+    with OutputWriter(tmp_path / "out.new", IDS.columns.schema, SCORE, inputs=()) as writer:
+        writer.write(IDS, SCORES)
+    for dataset in (DataSet(tmp_path), DataSet(tmp_path / "out.new", format="new")):
+        (batch,) = dataset.batches()
+        assert batch.columns.to_pylist() == pq.read_table(tmp_path / "out.new").to_pylist()
+        assert len(batch) == len(IDS)
+    with pytest.raises(InvalidInput, match=r"or \.new;"):
+        OutputWriter(tmp_path / "out.old", IDS.columns.schema, SCORE, inputs=())

@@ -73,7 +73,7 @@ def test_top_k_names_the_best_classes(digits, predicted):
         ({"top_k": 1, "output": "output_label"}, "a score for each class"),
         ({"top_k": 1, "classes": "a,b"}, "scores 10 classes, but 2 are named"),
         ({"output": "output_label"}, "outputs="),
-        ({"on_error": "skip"}, "--on-error"),
+        ({"on_error": "skip"}, "on_error="),
     ],
 )
 def test_wrong_options(digits, predicted, options, message):
@@ -87,7 +87,7 @@ def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(tmp_path):
     data, out = tmp_path / "in.csv", tmp_path / "out.csv"
     data.write_text("\n".join(lines))
     out.write_text("old")
-    with pytest.raises(rowcall.ModelError, match=r"in.csv, row 2001: .*poisoned.*--on-error keep") as caught:
+    with pytest.raises(rowcall.ModelError, match=r"in.csv, row 2001: .*poisoned.*on_error='keep'") as caught:
         rowcall.predict(model_of(total), data, to=out)
     assert isinstance(caught.value.__cause__, ValueError)
     data.write_text("\n".join(lines).replace("-1,", "1,"))
@@ -122,7 +122,7 @@ def test_any_batches_give_each_row_its_own_answer_or_error(batches, independence
         scorer, got = Scorer(engine, "keep"), []
         columns = ColumnMap(schema, scorer.signature)
         for scored in scorer.score((Batch(pa.record_batch([b], schema)) for b in batches), columns.feed):
-            found = [(r, y) for a in scored.answers for r, y in zip(a.rows, a.outputs["y"], strict=True)]
+            found = [(r, y) for a in scored.groups for r, y in zip(a.rows, a.outputs["y"], strict=True)]
             got += [y for _, y in sorted([*found, *((row, None) for row in scored.errors)])]
     assert got == [None if row is None or -1 in row else sum(row) for batch in batches for row in batch]
 
@@ -132,7 +132,7 @@ def test_a_coupled_model_gets_one_row_at_a_time(predicted, caplog, independence)
     rows = np.random.default_rng(0).normal(size=(300, 2))
     model = model_of(lambda x: x.sum(axis=1) + x.max(), independence=independence)
     assert predicted(model, rows)["y"] == (rows.sum(axis=1) + rows.max(axis=1)).tolist()
-    assert caplog.text.count("--independence") == (independence == "auto")
+    assert caplog.text.count("independence=") == (independence == "auto")
 
 
 def test_a_tensor_without_a_row_axis_is_the_rows_own(tmp_path, predicted):

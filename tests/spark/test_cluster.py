@@ -18,7 +18,7 @@ from pyspark.ml.linalg import Vectors
 
 import rowcall
 from rowcall import InvalidInput, ModelError, RowcallError
-from rowcall.errors import BadData
+from rowcall.errors import BadData, with_flags
 from tests.backends import KINDS
 from tests.graphs import parse
 from tests.test_command import run
@@ -225,6 +225,8 @@ def test_a_failure_in_a_task_is_one_readable_error(spark, digits, frame, parquet
     with pytest.raises(BadData, match=r"^partition \d+, row \d+, column 'label': ") as caught:
         rowcall.spark.evaluate(digits.path, frame.selectExpr("X", "label + 1 as label"), label="label")
     assert "\n" not in str(caught.value)
+    assert str(caught.value).endswith("classes='1..10'")
+    assert with_flags(caught.value).endswith("--classes 1..10")
 
     model = rowcall.load(lambda id: id if id.max() < 2**53 + 99 else {}["x"], example=[1])
     with pytest.raises(ModelError, match=r"\.parquet, row \d+: the model raised KeyError"):

@@ -8,7 +8,7 @@ import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import MODEL_HELP, AsJson, load_named
-from rowcall.cli.terminal import running, show
+from rowcall.cli.terminal import progress_bar, show
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models.config import LoadOptions, ModelConfig
 
@@ -21,7 +21,7 @@ def compare(
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Add each model's metrics and a paired test.")
     ] = None,
-    judging: job.Judging,
+    judging: job.MetricFlags,
     as_json: AsJson = False,
     min_agreement: Annotated[
         float, typer.Option(metavar="SHARE", help="Exit with status 1 if a smaller share of the rows agree.")
@@ -32,14 +32,14 @@ def compare(
     output_b: Annotated[
         str | None, typer.Option(metavar="NAME", help="MODEL_B's name for --output, if it differs.")
     ] = None,
-    reading: job.Reading,
+    reading: job.DataFlags,
     config: Annotated[ModelConfig, ConfigFlags(LoadOptions, "processes")],
 ) -> None:
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
     a, b = (load_named(model, config) for model in (model_a, model_b))
-    with running() as progress:
+    with progress_bar() as progress:
         result = rowcall.compare(
             a,
             b,

@@ -6,7 +6,7 @@ import typer
 
 from rowcall.cli import job_options as job
 from rowcall.cli.options import AsJson, JobConfig, ModelName, load_named
-from rowcall.cli.terminal import job_named, show
+from rowcall.cli.terminal import job_function, show
 
 
 def evaluate(
@@ -14,7 +14,7 @@ def evaluate(
     model: ModelName,
     data: job.Data,
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column with the right answers.")],
-    judging: job.Judging,
+    judging: job.MetricFlags,
     as_json: AsJson = False,
     report: Annotated[
         str | None,
@@ -29,7 +29,7 @@ def evaluate(
         ),
     ] = "relocate",
     spark: job.Spark = None,
-    reading: job.Reading,
+    reading: job.DataFlags,
     config: JobConfig,
 ) -> None:
     """Judge a model against labels. Each DATA is reported as well as the total."""
@@ -37,7 +37,7 @@ def evaluate(
 
     loaded = load_named(model, config)
     uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
-    with job_named("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:
+    with job_function("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:
         result = run(
             loaded,
             data,

@@ -1,18 +1,23 @@
 """Options that `predict`, `evaluate` and `compare` share."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from rowcall.data.formats import FORMATS, or_list
 from rowcall.models.config import checked
 from rowcall.models.option_values import pairs
 
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[tuple(FORMATS)]
+_TITLES = or_list(list(dict.fromkeys(format.title for format in FORMATS.values())))
+
 Data = Annotated[
     list[str],
-    typer.Argument(
-        metavar="DATA...", help="Parquet, CSV, JSON Lines, Arrow or NumPy: files, folders, globs or URIs."
-    ),
+    typer.Argument(metavar="DATA...", help=f"{_TITLES}: files, folders, globs or URIs."),
 ]
 Spark = Annotated[
     str | None, typer.Option(metavar="MASTER", help="Run on Spark: 'local[*]', spark://HOST:7077 or yarn.")
@@ -23,7 +28,7 @@ Classes = Annotated[
 
 
 @dataclass(kw_only=True)
-class Reading:
+class DataFlags:
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -35,7 +40,7 @@ class Reading:
         typer.Option(help="Stop at a bad row, or go on and report how many there were."),
     ] = "stop"
     format: Annotated[
-        Literal["parquet", "csv", "jsonl", "arrow", "npy", "npz"] | None,
+        FormatName | None,
         typer.Option(help="What the data files hold. [default: from their names]"),
     ] = None
     delimiter: Annotated[
@@ -65,7 +70,7 @@ class Reading:
 
 
 @dataclass(kw_only=True)
-class Judging:
+class MetricFlags:
     metrics: Annotated[
         list[str] | None,
         typer.Option(

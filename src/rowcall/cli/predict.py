@@ -6,7 +6,8 @@ import typer
 
 from rowcall.cli import job_options as job
 from rowcall.cli.options import JobConfig, ModelName, load_named
-from rowcall.cli.terminal import job_named
+from rowcall.cli.terminal import job_function
+from rowcall.data.formats import output_suffixes
 
 
 def predict(
@@ -19,7 +20,7 @@ def predict(
             "-o",
             "--to",
             metavar="OUT",
-            help="A .parquet, .csv, .tsv, .jsonl or .arrow file; with --spark, a folder.",
+            help=f"A {output_suffixes()} file; with --spark, a folder.",
         ),
     ],
     label: Annotated[
@@ -37,14 +38,14 @@ def predict(
     output: Annotated[str | None, typer.Option(metavar="NAME", help="The output that --top-k ranks.")] = None,
     classes: job.Classes = None,
     spark: job.Spark = None,
-    reading: job.Reading,
+    reading: job.DataFlags,
     config: JobConfig,
 ) -> None:
     """Write a model's outputs for every row, in the order of the input."""
     from rowcall.cache.settings import cache_of
 
     loaded = load_named(model, config)
-    with job_named("predict", spark, processes=config.processes) as run:
+    with job_function("predict", spark, processes=config.processes) as run:
         run(
             loaded,
             data,

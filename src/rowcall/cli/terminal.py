@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def job_named(name: str, master: str | None, **local_only: object) -> Iterator[Callable[..., Any]]:
+def job_function(name: str, master: str | None, **local_only: object) -> Iterator[Callable[..., Any]]:
     """The job's function, ready to run here or on Spark."""
     local_only = {option: value for option, value in local_only.items() if value}
     if master is None:
-        with running() as progress:
+        with progress_bar() as progress:
             yield partial(getattr(rowcall, name), progress=progress, **local_only)
         return
     if local_only:
@@ -38,8 +38,8 @@ def job_named(name: str, master: str | None, **local_only: object) -> Iterator[C
 
 
 @contextmanager
-def running() -> Iterator[Callable[[int, float], None] | None]:
-    """The time of a job. It gives the job's `progress`, if there is a terminal to draw on."""
+def progress_bar() -> Iterator[Callable[[int, float], None] | None]:
+    """Held while a job runs. Gives a `progress` callback that draws a bar, if there is a terminal."""
     # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished output.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not sys.stderr.isatty():
@@ -54,7 +54,7 @@ def running() -> Iterator[Callable[[int, float], None] | None]:
         Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar,
         ExitStack() as undo,
     ):
-        # Through the bar's stand-in for standard error, notices appear above it.
+        # The bar replaces sys.stderr. Log through the replacement, so that notices appear above the bar.
         for handler in logging.getLogger("rowcall").handlers:
             if isinstance(handler, logging.StreamHandler):
                 undo.callback(handler.setStream, handler.stream)
@@ -74,7 +74,7 @@ def show(report: "Report | ComparisonReport", as_json: bool) -> None:
         return
     from rich.cells import cell_len
 
-    # Plain columns, never cut to the terminal's width: a number that has lost digits is a wrong one.
+    # Plain columns, never cut to the terminal's width: a truncated number would be wrong.
     for table in report.tables():
         lines = [table.header, *table.rows]
         widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]

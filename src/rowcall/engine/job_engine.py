@@ -9,7 +9,7 @@ from rowcall.tensors import Tensors
 
 
 class JobEngine(Engine):
-    """A job leaves its inputs alone until they are answered, caches every row, and keeps to one model."""
+    """Does not copy inputs, waits for the cache to store every row, and never swaps its model."""
 
     _copies = False
 
@@ -27,5 +27,5 @@ class JobEngine(Engine):
         self._dispatcher.flush()
 
     def verdict(self, inputs: Tensors) -> Verdict:
-        """Whether rows may go together. A model that is undecided is probed on these, and may stay so."""
+        """Whether rows may be batched. An undecided model is probed with `inputs`, and may stay undecided."""
         return self._dispatcher.pool.version.verdict_for(inputs)

@@ -1,5 +1,5 @@
 """Predict, evaluate and compare over files and tables.
 
-`scoring`, `judging` and `top_k` take batches from anywhere, and know nothing of files or progress.
-`prediction`, `evaluation` and `comparison` open the data, and drive them.
+`job.Job` has the four steps that they share, and `prediction`, `evaluation` and `comparison` each fill them
+in. `local.run_locally` runs a job in this process, and `rowcall.spark` runs the same job on a cluster.
 """

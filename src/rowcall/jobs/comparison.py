@@ -1,27 +1,30 @@
 """`rowcall.compare`"""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
-from typing import Unpack
+from typing import NamedTuple, Unpack
+
+import numpy as np
+import pyarrow as pa
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet
-from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput, Option, RowcallError
-from rowcall.jobs.judging import Settings, judge_both, label_type, sorted_out
-from rowcall.jobs.scorer import Scored, Scorer, limited
-from rowcall.metrics import Comparison, ComparisonReport, Metric
+from rowcall.jobs.job import Inputs, Job, ScoredByModel
+from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
+from rowcall.jobs.local import run_locally
+from rowcall.jobs.scorer import Scored, Scorer, within_limits
+from rowcall.metrics import Comparison, ComparisonReport, Metric, Options
 from rowcall.metrics.options import RowLoss
-from rowcall.tensors import Signature, listed
+from rowcall.tensors import Array, Signature, listed, take_rows
 
 log = logging.getLogger("rowcall")
-
-Inputs = Mapping[str, Selector] | Selector | None
 
 
 def compare(
@@ -37,79 +40,119 @@ def compare(
     output_b: str | None = None,
     tolerance: float = 1e-4,
     progress: Callable[[int, float], object] | None = None,
-    **settings: Unpack[Settings],
+    **settings: Unpack[JudgingSettings],
 ) -> ComparisonReport:
     """Run both models on every row: how often they agree, where they differ most, and how fast each is.
 
     With a `label`, the report also has each model's metrics and a paired test. The options are `evaluate`'s.
     """
-    options, reading = sorted_out(metrics, settings)
-    dataset = DataSet(data, **reading)
-    with (
-        JobEngine(model_a, processes=processes) as engine_a,
-        JobEngine(model_b, processes=processes) as engine_b,
-    ):
-        a, b = Scorer(engine_a, on_error), Scorer(engine_b, on_error)
-        comparison = Comparison(
-            a.signature.outputs,
-            b.signature.outputs,
-            a.classes,
-            b.classes,
-            options,
-            labelled=label is not None,
-            output_b=output_b,
-            tolerance=tolerance,
+    options, reading = split_settings(metrics, settings)
+    job = CompareJob(label, inputs, options, on_error, output_b, tolerance)
+    datasets = [DataSet(data, **reading)]
+    return run_locally(job, [model_a, model_b], datasets, processes=processes, progress=progress)
+
+
+class TimedComparison(NamedTuple):
+    comparison: Comparison
+    rows: int
+    #: The time of model A and of model B.
+    seconds: Array
+
+
+@dataclass
+class CompareJob(Job[TimedComparison, ComparisonReport]):
+    label: Selector | None
+    inputs: Inputs
+    options: Options
+    on_error: str
+    output_b: str | None
+    tolerance: float
+
+    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
+        (a, b), ((self._dataset, schema),) = scorers, schemas.items()
+        models = a.signature.outputs, b.signature.outputs, a.classes, b.classes
+        self._new_comparison = partial(
+            Comparison,
+            *models,
+            self.options,
+            labelled=self.label is not None,
+            output_b=self.output_b,
+            tolerance=self.tolerance,
         )
-        schema = dataset.schema
-        known = b.classes if a.classes is None else a.classes
-        kind = label_type(schema, label, a.signature.outputs, known, options)
-        sides = []
-        for name, scorer, other in (("A", a, b), ("B", b, a)):
-            own = _own_inputs(inputs, scorer.signature, other.signature)
-            with _about(name):
-                columns = ColumnMap(
-                    schema, scorer.signature, inputs=own, label=label, keep=[], label_type=kind
-                )
+        self._new_comparison()  # checks the options
+        classes = b.classes if a.classes is None else a.classes
+        kind = label_type(schema, self.label, a.signature.outputs, classes, self.options)
+        self._maps_by_model = []
+        for name, own, other in (("A", a.signature, b.signature), ("B", b.signature, a.signature)):
+            inputs = _own_inputs(self.inputs, own, other)
+            with _naming_model(name):
+                columns = ColumnMap(schema, own, inputs=inputs, label=self.label, keep=[], label_type=kind)
             log.info("model %s: %s", name, columns)
-            sides.append(_Side(name, scorer, columns))
-        rows = 0
-        with closing(
-            iter(dataset.batches([*sides[0].columns.columns, *sides[1].columns.columns]))
-        ) as batches:
-            for turn, batch in enumerate(limited(batches, a, b)):
-                # Whichever goes first shares the CPUs with the reader, so they take turns at that.
-                scored = {side.name: side.score(batch) for side in sides[:: -1 if turn % 2 else 1]}
-                judge_both(comparison, scored["A"], scored["B"], sides[0].columns.label, skip_bad=a.keeps)
-                rows += len(batch)
-                if progress:
-                    progress(rows, batch.done)
-    seconds_a, seconds_b = (side.seconds for side in sides)
-    report = comparison.report((rows / seconds_a, rows / seconds_b) if rows else None)
-    if seconds_a + seconds_b < 1:
-        return replace(
-            report, notes=(*report.notes, "The speeds are rough: the models ran for under a second.")
-        )
-    return report
+            self._maps_by_model.append(columns)
 
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        return {self._dataset: [name for columns in self._maps_by_model for name in columns.columns]}
 
-class _Side:
-    """One model, timed while the other is idle."""
+    def score(
+        self, scorers: Sequence[Scorer], batches: Iterable[Batch]
+    ) -> Generator[ScoredByModel, None, None]:
+        """One model at a time, so that each is timed while the other is idle."""
+        for turn, batch in enumerate(within_limits(batches, *scorers)):
+            scored = {}
+            # The first model competes with the reader for the CPUs, so the order alternates.
+            for side in (1, 0) if turn % 2 else (0, 1):
+                scorer, feed = scorers[side], self._maps_by_model[side].feed(batch, labels=True)
+                began = perf_counter()
+                with _naming_model("AB"[side]):
+                    result = scorer.finish(scorer.start(batch, feed))
+                scored[side] = replace(result, seconds=perf_counter() - began)
+            yield scored[0], scored[1]
 
-    def __init__(self, name: str, scorer: Scorer, columns: ColumnMap) -> None:
-        self.name, self.columns, self._scorer = name, columns, scorer
-        self.seconds = 0.0
+    def collect(self, results: Iterable[ScoredByModel], part: int) -> TimedComparison:
+        comparison, rows, seconds = self._new_comparison(), 0, np.zeros(2)
+        for a, b in results:
+            self._count(comparison, a, b)
+            rows += len(a.batch)
+            seconds += a.seconds, b.seconds
+        return TimedComparison(comparison, rows, seconds)
 
-    def score(self, batch: Batch) -> Scored:
-        feed = self.columns.feed(batch, labels=True)
-        began = perf_counter()
-        with _about(self.name):
-            scored = self._scorer.finish(self._scorer.start(batch, feed))
-        self.seconds += perf_counter() - began
-        return scored
+    def _count(self, comparison: Comparison, a: Scored, b: Scored) -> None:
+        """Count the rows of one batch that both models answered."""
+        batch = a.batch
+        # The models may group the rows differently. For each row: which of B's groups has it, and where.
+        which, place = np.full(len(batch), -1), np.zeros(len(batch), int)
+        for index, group in enumerate(b.groups):
+            which[group.rows], place[group.rows] = index, np.arange(len(group.rows))
+        for group in a.groups:
+            for index in sorted(set(which[group.rows].tolist()) - {-1}):
+                shared = np.flatnonzero(which[group.rows] == index)
+                rows = group.rows[shared]
+                with naming_bad_row(batch, rows, self._maps_by_model[0].label):
+                    comparison.update(
+                        take_rows(group.outputs, shared),
+                        take_rows(b.groups[index].outputs, place[rows]),
+                        None if group.labels is None else group.labels[shared],
+                        source=batch.source,
+                        positions=batch.numbers_of(rows),
+                        skip_bad=self.on_error == "keep",
+                    )
+        comparison.skipped += len(a.errors.keys() | b.errors.keys())
+
+    def merge(self, a: TimedComparison, b: TimedComparison) -> TimedComparison:
+        return TimedComparison(a.comparison.merge(b.comparison), a.rows + b.rows, a.seconds + b.seconds)
+
+    def finish(self, total: TimedComparison) -> ComparisonReport:
+        rows, (seconds_a, seconds_b) = total.rows, total.seconds.tolist()
+        report = total.comparison.report((rows / seconds_a, rows / seconds_b) if rows else None)
+        if seconds_a + seconds_b >= 1:
+            return report
+        rough = "The speeds are rough: the models ran for under a second."
+        return replace(report, notes=(*report.notes, rough))
 
 
 @contextmanager
-def _about(model: str) -> Iterator[None]:
+def _naming_model(model: str) -> Iterator[None]:
     try:
         yield
     except RowcallError as error:
@@ -117,7 +160,7 @@ def _about(model: str) -> Iterator[None]:
 
 
 def _own_inputs(inputs: Inputs, own: Signature, other: Signature) -> Inputs:
-    """A model's share of `inputs`. Two models of one input each get the same columns, whatever its name."""
+    """One model's entries of `inputs`. Two models with one input each get the same columns."""
     if not isinstance(inputs, Mapping):
         return inputs
     ours, theirs = ([spec.name for spec in signature.inputs] for signature in (own, other))

@@ -2,23 +2,25 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence, Sized
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
 import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
-from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, Option, RowcallError
-from rowcall.jobs.interleave import mixed, open_datasets
-from rowcall.jobs.judging import Settings, judge, label_type, sorted_out
+from rowcall.jobs.interleave import open_datasets
+from rowcall.jobs.job import Inputs, Job, ScoredByModel
+from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
+from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import Scorer
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
-from rowcall.models.model import Model, title_of
 
 log = logging.getLogger("rowcall")
 
@@ -37,7 +39,7 @@ def evaluate(
     on_error: str = "stop",
     report: str | os.PathLike[str] | None = None,
     progress: Callable[[int, float], object] | None = None,
-    **settings: Unpack[Settings],
+    **settings: Unpack[JudgingSettings],
 ) -> Report:
     """Judge the model's outputs against the column `label`, computing all the metrics in one pass.
 
@@ -47,32 +49,70 @@ def evaluate(
     `classes`, `scores`, `positive`, `threshold`) and how to read the files. `processes` runs the model
     in worker processes.
     """
-    options, reading = sorted_out(metrics, settings)
-    page = page_path(report)
+    options, reading = split_settings(metrics, settings)
+    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report))
     datasets = open_datasets(data, reading)
-    with JobEngine(model, processes=processes, cache=cache) as engine:
-        scorer = Scorer(engine, on_error)
-        evaluation = Evaluation(scorer.signature.outputs, scorer.classes, options, page=page is not None)
-        maps = column_maps({d.name: d.schema for d in datasets}, scorer, inputs, label, by, options)
-        rows = 0
-        with (
-            closing(mixed(datasets, {name: m.columns for name, m in maps.items()}, uneven)) as batches,
-            closing(scorer.score(batches, lambda b: maps[str(b.dataset)].feed(b, labels=True))) as results,
-        ):
-            for scored in results:
-                judge(evaluation, scored, maps[str(scored.batch.dataset)].label, skip_bad=scorer.keeps)
-                rows += len(scored.batch)
-                if progress:
-                    progress(rows, scored.batch.done)
-    result = evaluation.report()
-    write_page(result, page, engine.model, list(maps))
-    return result
+    return run_locally(
+        job, [model], datasets, processes=processes, cache=cache, uneven=uneven, progress=progress
+    )
 
 
-def column_maps(
+@dataclass
+class EvaluateJob(Job[Evaluation, Report]):
+    label: Selector
+    inputs: Inputs
+    by: str | None
+    options: Options
+    on_error: str
+    page: Path | None
+    reads_labels = True
+
+    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
+        (scorer,) = scorers
+        self._new_evaluation = partial(
+            Evaluation, scorer.signature.outputs, scorer.classes, self.options, page=self.page is not None
+        )
+        self._new_evaluation()  # checks the options
+        self.maps = _column_maps(schemas, scorer, self.inputs, self.label, self.by, self.options)
+        self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)
+
+    def collect(self, results: Iterable[ScoredByModel], part: int) -> Evaluation:
+        evaluation = self._new_evaluation()
+        for (scored,) in results:
+            batch = scored.batch
+            for rows, outputs, labels, by in scored.groups:
+                assert labels is not None
+                with naming_bad_row(batch, rows, self.maps[str(batch.dataset)].label):
+                    evaluation.update(
+                        outputs,
+                        labels,
+                        groups=None if by is None else np.where(by == "", np.array(None), by),
+                        dataset=batch.dataset,
+                        source=batch.source,
+                        positions=batch.numbers_of(rows),
+                        skip_bad=self.on_error == "keep",
+                    )
+            evaluation.skipped += len(scored.errors)
+        return evaluation
+
+    def merge(self, a: Evaluation, b: Evaluation) -> Evaluation:
+        return a.merge(b)
+
+    def finish(self, total: Evaluation) -> Report:
+        report = total.report()
+        if self.page is not None:
+            try:
+                self.page.write_text(report.html(self._title), encoding="utf-8")
+            except OSError as error:
+                raise RowcallError(f"cannot write {self.page}: {error.strerror}") from None
+            log.info("wrote %s", self.page)
+        return report
+
+
+def _column_maps(
     schemas: Mapping[str, pa.Schema],
     scorer: Scorer,
-    inputs: Mapping[str, Selector] | Selector | None,
+    inputs: Inputs,
     label: Selector,
     by: str | None,
     options: Options,
@@ -112,7 +152,7 @@ def column_maps(
 
 
 def page_path(report: str | os.PathLike[str] | None) -> Path | None:
-    """Checked before the work, which a wrong name would waste."""
+    """Check the report's path first, so that a wrong one does not waste the whole job."""
     if report is None:
         return None
     path = Path(report).expanduser()
@@ -121,14 +161,3 @@ def page_path(report: str | os.PathLike[str] | None) -> Path | None:
             Option("report"), f": expected an .html file in a folder that exists, got {report}"
         )
     return path
-
-
-def write_page(report: Report, page: Path | None, model: Model, datasets: Sequence[str]) -> None:
-    if page is None:
-        return
-    title = f"{title_of(model)} on {datasets[0]}" + " and more" * (len(datasets) > 1)
-    try:
-        page.write_text(report.html(title), encoding="utf-8")
-    except OSError as error:
-        raise RowcallError(f"cannot write {page}: {error.strerror}") from None
-    log.info("wrote %s", page)

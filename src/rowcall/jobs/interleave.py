@@ -1,4 +1,4 @@
-"""The data sets of an evaluation as one stream of batches."""
+"""A job's data sets as one stream of batches."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ log = logging.getLogger("rowcall")
 
 # A shell turns a glob into a data set for each file, and each one that is open has threads and buffers.
 # Metrics do not depend on the order of the rows, so it does not matter which are open together.
-_AT_ONCE = 4
+_MAX_OPEN = 4
 
 
 def open_datasets(data: object, reading: ReadOptions) -> list[DataSet]:
@@ -35,15 +35,20 @@ def open_datasets(data: object, reading: ReadOptions) -> list[DataSet]:
     return datasets
 
 
-def mixed(
+def interleave(
     datasets: Sequence[DataSet], columns: Mapping[str, Sequence[str]], uneven: str
 ) -> Generator[Batch, None, None]:
-    """Batches that name their data set, and whose `done` is of the whole. `columns` is by data set."""
+    """The batches of all data sets. Each names its data set, and its `done` is a fraction of the total."""
     if uneven not in get_args(Uneven):
         raise InvalidInput(Option("uneven"), f": expected one of {listed(get_args(Uneven))}, got {uneven!r}")
+    if len(datasets) == 1:
+        (only,) = datasets
+        with closing(iter(only.batches(columns[only.name]))) as own:
+            yield from (replace(batch, dataset=only.name) for batch in own)
+        return
     sources: dict[str, Iterable[Batch]] = {d.name: d.batches(columns[d.name]) for d in datasets}
     weights = {d.name: sum(file.size for file in d.files) or 1 for d in datasets}
-    if uneven in ("stop_everyone", "reset") and len(datasets) > 1:
+    if uneven in ("stop_everyone", "reset"):
         # `joint` balances batches, whose sizes differ. Balancing rows takes their counts first.
         counts = {d.name: sum(map(len, d.batches(columns[d.name][-1:]))) for d in datasets}
         if empty := [name for name, count in counts.items() if not count]:
@@ -52,14 +57,14 @@ def mixed(
             )
         rows = (max if uneven == "reset" else min)(counts.values())
         log.info("each data set gives %s rows", f"{rows:,}")
-        sources = {d.name: _exactly(rows, d.batches(columns[d.name])) for d in datasets}
+        sources = {d.name: _take_rows(rows, d.batches(columns[d.name])) for d in datasets}
         weights = dict.fromkeys(sources, 1)
 
     names, total = list(sources), sum(weights.values())
     fractions, done = dict[str, float](), 0.0
-    for start in range(0, len(names), _AT_ONCE):
-        some = [_named(name, sources[name]) for name in names[start : start + _AT_ONCE]]
-        with closing(iter(joint(some, prefetch=1))) as batches:
+    for start in range(0, len(names), _MAX_OPEN):
+        opened = [_named(name, sources[name]) for name in names[start : start + _MAX_OPEN]]
+        with closing(iter(joint(opened, prefetch=1))) as batches:
             for name, batch in batches:
                 done += (batch.done - fractions.get(name, 0)) * weights[name] / total
                 fractions[name] = batch.done
@@ -72,7 +77,7 @@ def _named(name: str, batches: Iterable[Batch]) -> Generator[tuple[str, Batch], 
     return ((name, batch) for batch in batches if len(batch))
 
 
-def _exactly(rows: int, batches: Batches) -> Generator[Batch, None, None]:
+def _take_rows(rows: int, batches: Batches) -> Generator[Batch, None, None]:
     """The first `rows` rows, starting again as often as that takes."""
     given = 0
     while True:

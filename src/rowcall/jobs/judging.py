@@ -1,4 +1,4 @@
-"""Scored batches into an evaluation or a comparison."""
+"""What `evaluate` and `compare` share: their settings, and how they read labels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,15 +15,15 @@ from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.dataset import ReadOptions
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, Option
-from rowcall.jobs.scorer import Scored
-from rowcall.metrics import BadRow, Comparison, Evaluation, Metric, Options
+from rowcall.jobs.scorer import KEEP_HINT
+from rowcall.metrics import BadRow, Metric, Options
 from rowcall.metrics.options import RowLoss
 from rowcall.metrics.task.labels import canonical
-from rowcall.tensors import Array, TensorSpec, take_rows
+from rowcall.tensors import Array, TensorSpec
 
 
-class Settings(ReadOptions, total=False):
-    """The keywords that every job which judges a model has. `Options` holds their defaults."""
+class JudgingSettings(ReadOptions, total=False):
+    """The keywords that `evaluate` and `compare` share. `Options` holds their defaults."""
 
     output: str | None
     task: str
@@ -33,10 +33,11 @@ class Settings(ReadOptions, total=False):
     threshold: float | None
 
 
-def sorted_out(
-    metrics: Sequence[str | Metric | RowLoss] | None, settings: Settings
+def split_settings(
+    metrics: Sequence[str | Metric | RowLoss] | None, settings: JudgingSettings
 ) -> tuple[Options, ReadOptions]:
-    """How to judge, and how to read. An unknown keyword is left for the reader to refuse."""
+    """The options for metrics, and those for reading files. `DataSet` refuses an unknown keyword."""
+    metrics = list(metrics) if isinstance(metrics, Iterator) else metrics  # every part reads them again
     reading: Any = dict(settings)
     judging = {field.name: reading.pop(field.name) for field in fields(Options) if field.name in reading}
     return Options(metrics=metrics, **judging), reading
@@ -49,7 +50,7 @@ def label_type(
     classes: Sequence[object] | None,
     options: Options,
 ) -> DTypeLike | None:
-    """A text file has no types, so a label that looks like a number is read as what the classes are."""
+    """A text file has no types, so a label that looks like a number gets the type of the classes."""
     columns = () if label is None else ColumnNames(schema.names).select(label, Option("label"))
     if len(columns) != 1 or options.task == "regression":
         return None
@@ -66,55 +67,13 @@ def label_type(
     return np.int64 if names and all(isinstance(name, int | np.integer) for name in names) else None
 
 
-def judge(evaluation: Evaluation, scored: Scored, label: Sequence[str], *, skip_bad: bool) -> None:
-    """Count a batch. `label` is the label's columns, for messages."""
-    batch = scored.batch
-    for rows, outputs, labels, by in scored.answers:
-        assert labels is not None
-        with _placed(batch, rows, label):
-            evaluation.update(
-                outputs,
-                labels,
-                groups=None if by is None else np.where(by == "", np.array(None), by),
-                dataset=batch.dataset,
-                source=batch.source,
-                positions=batch.numbers_of(rows),
-                skip_bad=skip_bad,
-            )
-    evaluation.skipped += len(scored.errors)
-
-
-def judge_both(comparison: Comparison, a: Scored, b: Scored, label: Sequence[str], *, skip_bad: bool) -> None:
-    """Count the rows of one batch that both models answered."""
-    batch = a.batch
-    # The models may group the rows differently. For each row: which of B's answers has it, and where.
-    which, place = np.full(len(batch), -1), np.zeros(len(batch), int)
-    for index, answer in enumerate(b.answers):
-        which[answer.rows], place[answer.rows] = index, np.arange(len(answer.rows))
-    for answer in a.answers:
-        for index in sorted(set(which[answer.rows].tolist()) - {-1}):
-            shared = np.flatnonzero(which[answer.rows] == index)
-            rows = answer.rows[shared]
-            with _placed(batch, rows, label):
-                comparison.update(
-                    take_rows(answer.outputs, shared),
-                    take_rows(b.answers[index].outputs, place[rows]),
-                    None if answer.labels is None else answer.labels[shared],
-                    source=batch.source,
-                    positions=batch.numbers_of(rows),
-                    skip_bad=skip_bad,
-                )
-    comparison.skipped += len(a.errors.keys() | b.errors.keys())
-
-
 @contextmanager
-def _placed(batch: Batch, rows: Array, label: Sequence[str]) -> Iterator[None]:
+def naming_bad_row(batch: Batch, rows: Array, label: Sequence[str]) -> Iterator[None]:
+    """Add the file and the row number to a `BadRow`. `label` is the label's columns."""
     try:
         yield
     except BadRow as error:
         where = batch.where(rows[error.position])
         if error.in_label:
             raise BadData(f"{where}, column {name_list(label)}: ", error) from None
-        raise BadData(
-            f"{where}: ", error, ". To go on past bad rows, give ", Option("on_error", "keep")
-        ) from None
+        raise BadData(f"{where}: ", error, *KEEP_HINT) from None

@@ -3,21 +3,21 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple, Unpack
 
 import pyarrow as pa
 
-from rowcall.data.batch import Batch
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.files import File
 from rowcall.data.output.results import OutputGroups
 from rowcall.data.output.writer import OutputWriter
-from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, Option
-from rowcall.jobs.scorer import Scored, Scorer
+from rowcall.jobs.job import Inputs, Job, ScoredByModel
+from rowcall.jobs.local import run_locally
+from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
 from rowcall.jobs.top_k import TopK
 from rowcall.metrics import Options
 from rowcall.tensors import TensorSpec, take_rows
@@ -57,29 +57,26 @@ def predict(
     `processes` runs the model in worker processes.
     """
     dataset = DataSet(data, **reading)
-    with JobEngine(model, processes=processes, cache=cache) as engine:
-        scorer = Scorer(engine, on_error)
-        plan = Plan(scorer, dataset.schema, inputs, label, keep, top_k, output, classes)
-        with closing(iter(dataset.batches(plan.columns.columns))) as batches:
-            written = plan.write(scorer, batches, to, dataset.files, progress)
-    return announce(written, to)
+    job = PredictJob(to, inputs, label, keep, on_error, top_k, output, classes, dataset.files)
+    return run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
 
 
-class Plan:
-    """Which columns go in and which come out. It is checked from a schema alone, and can be pickled."""
+@dataclass
+class PredictJob(Job[Written, Written]):
+    to: str | os.PathLike[str]
+    inputs: Inputs
+    label: Selector | None
+    keep: Selector | None
+    on_error: str
+    top_k: int | None
+    output: str | None
+    classes: Sequence[object] | str | None
+    #: Files that the output must not replace.
+    input_files: Sequence[File] = ()
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        schema: pa.Schema,
-        inputs: Mapping[str, Selector] | Selector | None,
-        label: Selector | None,
-        keep: Selector | None,
-        top_k: int | None,
-        output: str | None,
-        classes: Sequence[object] | str | None,
-    ) -> None:
-        if top_k is None and (output is not None or classes is not None):
+    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
+        (scorer,), ((dataset, schema),) = scorers, schemas.items()
+        if self.top_k is None and (self.output is not None or self.classes is not None):
             raise InvalidInput(
                 Option("output"),
                 " and ",
@@ -89,58 +86,49 @@ class Plan:
                 "; to choose outputs, give ",
                 Option("outputs"),
             )
-        self.columns = ColumnMap(schema, scorer.signature, inputs=inputs, label=label, keep=keep)
+        columns = ColumnMap(schema, scorer.signature, inputs=self.inputs, label=self.label, keep=self.keep)
+        self.maps, self.kept = {dataset: columns}, columns.kept
         self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
-        self._top, self._keeps = None, scorer.keeps
-        if top_k is not None:
-            self._top = TopK(
-                top_k, self.outputs, scorer.classes, Options(classes=classes).class_names, output
-            )
+        self._top = None
+        if self.top_k is not None:
+            names = Options(classes=self.classes).class_names
+            self._top = TopK(self.top_k, self.outputs, scorer.classes, names, self.output)
             self.outputs = self._top.outputs
-        log.info("%s", self.columns)
+        log.info("%s", columns)
 
-    def answers(self, scored: Scored) -> OutputGroups:
-        """What to write. A row whose scores cannot be ranked joins `scored.errors`, or stops the job."""
-        if self._top is None:
-            return [(answer.rows, answer.outputs) for answer in scored.answers]
-        answers = []
-        for rows, outputs, _, _ in scored.answers:
-            bad = self._top.unranked(outputs)
-            for row in rows[bad].tolist():
-                scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
-                if not self._keeps:
-                    raise BadData(
-                        f"{scored.errors[row]}. To go on past bad rows, give ", Option("on_error", "keep")
-                    )
-            if not bad.all():
-                answers.append(
-                    (rows[~bad], self._top.apply(take_rows(outputs, ~bad) if bad.any() else outputs))
-                )
-        return answers
+    def output_path(self, part: int) -> str | os.PathLike[str]:
+        return self.to
 
-    def write(
-        self,
-        scorer: Scorer,
-        batches: Iterable[Batch],
-        to: str | os.PathLike[str],
-        inputs: Sequence[File] = (),
-        progress: Callable[[int, float], object] | None = None,
-    ) -> Written:
+    def collect(self, results: Iterable[ScoredByModel], part: int) -> Written:
         rows = bad_rows = 0
-        with (
-            OutputWriter(to, self.columns.kept, self.outputs, inputs=inputs, errors=scorer.keeps) as writer,
-            closing(scorer.score(batches, self.columns.feed)) as results,
-        ):
-            for scored in results:
-                writer.write(scored.batch, self.answers(scored), scored.errors)
+        path, keeps = self.output_path(part), self.on_error == "keep"
+        with OutputWriter(path, self.kept, self.outputs, inputs=self.input_files, errors=keeps) as writer:
+            for (scored,) in results:
+                writer.write(scored.batch, self.outputs_of(scored), scored.errors)
                 rows, bad_rows = rows + len(scored.batch), bad_rows + len(scored.errors)
-                if progress:
-                    progress(rows, scored.batch.done)
         return Written(rows, bad_rows)
 
+    def outputs_of(self, scored: Scored) -> OutputGroups:
+        """What to write. A row whose scores cannot be ranked is added to `scored.errors`, or raises."""
+        if self._top is None:
+            return [(group.rows, group.outputs) for group in scored.groups]
+        groups = []
+        for rows, outputs, _, _ in scored.groups:
+            bad = self._top.nan_rows(outputs)
+            for row in rows[bad].tolist():
+                scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
+                if self.on_error != "keep":
+                    raise BadData(scored.errors[row], *KEEP_HINT)
+            if not bad.all():
+                good = take_rows(outputs, ~bad) if bad.any() else outputs
+                groups.append((rows[~bad], self._top.apply(good)))
+        return groups
 
-def announce(written: Written, to: str | os.PathLike[str]) -> Written:
-    log.info("wrote %s to %s", f"{written.rows:,} row{'s' * (written.rows != 1)}", to)
-    if written.bad_rows:
-        log.warning("bad rows, written with their error and no outputs: %s", f"{written.bad_rows:,}")
-    return written
+    def merge(self, a: Written, b: Written) -> Written:
+        return Written(a.rows + b.rows, a.bad_rows + b.bad_rows)
+
+    def finish(self, total: Written) -> Written:
+        log.info("wrote %s to %s", f"{total.rows:,} row{'s' * (total.rows != 1)}", self.to)
+        if total.bad_rows:
+            log.warning("bad rows, written with their error and no outputs: %s", f"{total.bad_rows:,}")
+        return total

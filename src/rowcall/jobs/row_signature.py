@@ -1,13 +1,13 @@
 """A model as a job sees it: every tensor has a value for each row."""
 
-from rowcall.errors import ModelError
+from rowcall.errors import ModelError, Option
 from rowcall.models.model import Model
 from rowcall.models.probe.verdict import verdict_of
 from rowcall.tensors import Signature, Tensors, TensorSpec, misaligned
 
 
 class RowSignature:
-    """A tensor without a row axis belongs to its request, which is then one row.
+    """A model with a tensor that has no row axis gets one row in each request.
 
     `signature` is the model's, with a row axis in front of each such tensor.
     """
@@ -37,7 +37,9 @@ class RowSignature:
         """What the model gave, with a row for each of the request's."""
         outputs = {name: a[None] if name in self._whole_outputs else a for name, a in outputs.items()}
         if problem := misaligned(outputs, rows):
-            raise ModelError(f"expected an answer for each row, but {problem}; choose others with --outputs")
+            raise ModelError(
+                f"expected an answer for each row, but {problem}; choose others with ", Option("outputs")
+            )
         return outputs
 
 

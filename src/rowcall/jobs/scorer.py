@@ -1,4 +1,4 @@
-"""Batches through an engine, in order, with each bad row found and named."""
+"""Runs batches through an engine in order, and finds the rows that fail."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,20 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.columns.mapping import Feed, Group
+from rowcall.data.columns.mapping import Feed, InputGroup
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import BadData, InvalidInput, ModelError
+from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
+from rowcall.models.model import title_of
 from rowcall.tensors import Array, Tensors, join_rows, size_in_bytes, take_rows
 
 _IN_FLIGHT = 3  # batches: the workers have the next ones while the caller uses the first
-_AIM = 0.5  # seconds a batch, so that progress moves and a bad row is met soon
+_BATCH_SECONDS = 0.5  # so that the progress bar moves and a bad row is found soon
 _FIRST_ROWS = 64
-_MOST_REQUESTS = 1024  # for one batch
+_MAX_REQUESTS = 1024  # for one batch
 
 
-class Answer(NamedTuple):
-    """Rows whose outputs have one shape: their positions in the batch, ascending, and what goes with them."""
+#: Ends the message of a bad row that stops the job.
+KEEP_HINT = ". To go on past bad rows, give ", Option("on_error", "keep")
+
+
+class ScoredGroup(NamedTuple):
+    """Rows whose outputs have one shape. `rows` are their positions in the batch, ascending."""
 
     rows: Array
     outputs: Tensors
@@ -33,34 +38,37 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Scored:
-    """Every row of the batch is in one of `answers` or in `errors`."""
+    """Every row of the batch is in one of `groups` or in `errors`."""
 
     batch: Batch
-    answers: list[Answer]
+    groups: list[ScoredGroup]
     errors: dict[int, str]
+    #: The model's time, which only `compare` measures.
+    seconds: float = 0.0
 
 
 class _Request(NamedTuple):
-    group: Group
+    group: InputGroup
     start: int
     stop: int
     future: Future[Tensors]
 
 
-class Started(NamedTuple):
+class PendingBatch(NamedTuple):
     batch: Batch
     feed: Feed
     requests: list[list[_Request]]  # for each of the feed's groups
 
 
 class Scorer:
-    """One model's side of a job. With `on_error="stop"` the first bad row raises. One thread at a time."""
+    """Scores batches with one model, from one thread. With `on_error="stop"` the first bad row raises."""
 
     def __init__(self, engine: JobEngine, on_error: str) -> None:
         if on_error not in ("stop", "keep"):
-            raise InvalidInput(f"--on-error: expected 'stop' or 'keep', got {on_error!r}")
-        self.keeps = on_error == "keep"
+            raise InvalidInput(Option("on_error"), f": expected 'stop' or 'keep', got {on_error!r}")
+        self._keeps = on_error == "keep"
         self.classes = engine.model.classes
+        self.model_title = title_of(engine.model)
         self._engine = engine
         self._rows = RowSignature(engine.model)
         self.signature = self._rows.signature
@@ -70,18 +78,18 @@ class Scorer:
         self._finished_rows = 0
 
     def score(self, batches: Iterable[Batch], feed: Callable[[Batch], Feed]) -> Generator[Scored, None, None]:
-        """The same rows in the same order, answered. Closing it withdraws what is in flight."""
-        window: deque[Started] = deque()
+        """The same rows in the same order, answered. Closing it cancels the requests in flight."""
+        window: deque[PendingBatch] = deque()
         try:
-            for batch in limited(batches, self):
+            for batch in within_limits(batches, self):
                 window.append(self.start(batch, feed(batch)))
                 if len(window) == _IN_FLIGHT:
                     yield self.finish(window.popleft())
             while window:
                 yield self.finish(window.popleft())
         finally:
-            for started in window:
-                _withdraw(started)
+            for pending in window:
+                _cancel(pending)
 
     def sample(self) -> Tensors | None:
         """The outputs for the model's example, if it has one."""
@@ -89,42 +97,44 @@ class Scorer:
             return None
         return self._rows.answer(self._engine.predict(self._rows.first_row(example)), 1)
 
-    def start(self, batch: Batch, feed: Feed) -> Started:
+    def start(self, batch: Batch, feed: Feed) -> PendingBatch:
         self._began = self._began or monotonic()
         requests = []
         for group in feed.groups:
             count = len(group.rows)
             step = count if self._engine.verdict(group.inputs) == "independent" else 1
             requests.append([self._submit(group, row, row + step) for row in range(0, count, step)])
-        return Started(batch, feed, requests)
+        return PendingBatch(batch, feed, requests)
 
-    def finish(self, started: Started) -> Scored:
-        batch = started.batch
-        errors: dict[int, Exception] = {row: BadData(text) for row, text in started.feed.errors.items()}
-        answers: list[Answer] = []
+    def finish(self, pending: PendingBatch) -> Scored:
+        batch = pending.batch
+        errors: dict[int, RowcallError] = dict(pending.feed.errors)
+        groups: list[ScoredGroup] = []
         try:
-            for group, requests in zip(started.feed.groups, started.requests, strict=True):
-                answers += _joined(group, self._outputs(requests, batch, errors))
+            for group, requests in zip(pending.feed.groups, pending.requests, strict=True):
+                groups += _join_by_shape(group, self._outputs(requests, batch, errors))
         finally:
-            _withdraw(started)
-        if errors and not self.keeps:
+            _cancel(pending)
+        if errors and not self._keeps:
             first = errors[min(errors)]
-            message = f"{str(first).rstrip('. ')}. To go on past bad rows, give --on-error keep"
-            raise type(first)(message) from first.__cause__
-        self._adjust(started, answers)
-        return Scored(batch, answers, {row: str(errors[row]) for row in sorted(errors)})
+            *parts, last = first.parts
+            raise type(first)(
+                *parts, last.rstrip(". ") if isinstance(last, str) else last, *KEEP_HINT
+            ) from first.__cause__
+        self._adjust_limit(pending, groups)
+        return Scored(batch, groups, {row: str(errors[row]) for row in sorted(errors)})
 
-    def _submit(self, group: Group, start: int, stop: int) -> _Request:
+    def _submit(self, group: InputGroup, start: int, stop: int) -> _Request:
         inputs = self._rows.request(take_rows(group.inputs, slice(start, stop)))
         return _Request(group, start, stop, self._engine.submit(inputs))
 
     def _outputs(
-        self, requests: list[_Request], batch: Batch, errors: dict[int, Exception]
+        self, requests: list[_Request], batch: Batch, errors: dict[int, RowcallError]
     ) -> Iterator[tuple[Array, Tensors]]:
-        """Positions in the group with their outputs. A request that fails is halved down to its culprits."""
+        """Positions in the group with their outputs. A failed request is bisected to find its bad rows."""
         for group, start, stop, future in requests:
             row = int(group.rows[start])
-            if errors and not self.keeps and min(errors) < row:
+            if errors and not self._keeps and min(errors) < row:
                 future.cancel()  # an earlier row stops the job
                 continue
             try:
@@ -136,24 +146,24 @@ class Scorer:
                     yield from self._outputs(halves, batch, errors)
                 else:
                     kind = ModelError if isinstance(error, ModelError) else BadData
-                    errors[row] = kind(f"{batch.where(row)}: {error}")
+                    errors[row] = kind(f"{batch.where(row)}: ", error)
                     errors[row].__cause__ = error.__cause__
             else:
                 yield np.arange(start, stop), self._rows.answer(outputs, stop - start)
 
-    def _adjust(self, started: Started, answers: list[Answer]) -> None:
-        """A reader sizes batches by their inputs, which say nothing of a slow model or of wide outputs."""
-        rows = len(started.batch)
+    def _adjust_limit(self, pending: PendingBatch, groups: list[ScoredGroup]) -> None:
+        """Limit the batch size for a slow model or wide outputs. A reader knows only the input's size."""
+        rows = len(pending.batch)
         self._finished_rows += rows
         seconds = monotonic() - (self._began or 0)
-        limits = [4 * self.limit, _AIM * self._finished_rows / max(seconds, 1e-6)]
-        limits.append(_MOST_REQUESTS * rows / max(1, sum(map(len, started.requests))))
-        room = 2 * BATCH_BYTES * rows / max(1, sum(size_in_bytes(answer.outputs) for answer in answers))
+        limits = [4 * self.limit, _BATCH_SECONDS * self._finished_rows / max(seconds, 1e-6)]
+        limits.append(_MAX_REQUESTS * rows / max(1, sum(map(len, pending.requests))))
+        room = 2 * BATCH_BYTES * rows / max(1, sum(size_in_bytes(group.outputs) for group in groups))
         self.limit = max(1, int(min(room, max(min(limits), _FIRST_ROWS))))
 
 
-def limited(batches: Iterable[Batch], *scorers: Scorer) -> Iterator[Batch]:
-    """The same rows, in batches within the scorers' limits of the moment."""
+def within_limits(batches: Iterable[Batch], *scorers: Scorer) -> Iterator[Batch]:
+    """The same rows, in batches no larger than any scorer's current `limit`."""
     since = 0.0
     for batch in batches:
         start = 0
@@ -164,13 +174,13 @@ def limited(batches: Iterable[Batch], *scorers: Scorer) -> Iterator[Batch]:
         since = batch.done
 
 
-def _withdraw(started: Started) -> None:
-    for requests in started.requests:
+def _cancel(pending: PendingBatch) -> None:
+    for requests in pending.requests:
         for request in requests:
             request.future.cancel()
 
 
-def _joined(group: Group, parts: Iterable[tuple[Array, Tensors]]) -> Iterator[Answer]:
+def _join_by_shape(group: InputGroup, parts: Iterable[tuple[Array, Tensors]]) -> Iterator[ScoredGroup]:
     by_shape = defaultdict(list)
     for places, outputs in parts:
         by_shape[tuple(array.shape[1:] for array in outputs.values())].append((places, outputs))
@@ -179,4 +189,4 @@ def _joined(group: Group, parts: Iterable[tuple[Array, Tensors]]) -> Iterator[An
         if len(alike) > 1:
             places, outputs = np.concatenate([p for p, _ in alike]), join_rows([o for _, o in alike])
         labels, by = (None if column is None else column[places] for column in (group.labels, group.by))
-        yield Answer(group.rows[places], outputs, labels, by)
+        yield ScoredGroup(group.rows[places], outputs, labels, by)

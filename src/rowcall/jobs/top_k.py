@@ -52,9 +52,9 @@ class TopK:
             )
         shape = (None, min(k, width) or None)
         others = [spec for spec in specs if spec is not self._scores]
-        answers = [spec for spec in others if spec.dtype.kind != "f" and width_of(spec) == 1]
-        self._answer = answers[0].name if len(answers) == 1 else None
-        self._emitted = classes if own is None and self._answer and answers[0].is_string else own
+        labels = [spec for spec in others if spec.dtype.kind != "f" and width_of(spec) == 1]
+        self._label_output = labels[0].name if len(labels) == 1 else None
+        self._emitted = classes if own is None and self._label_output and labels[0].is_string else own
         self._rows = self._contradicted = 0
         prefix = "top"
         while any(spec.name in (f"{prefix}_class", f"{prefix}_score") for spec in others):
@@ -67,7 +67,7 @@ class TopK:
             TensorSpec(self._names[1], self._scores.dtype, shape),
         ]
 
-    def unranked(self, outputs: Tensors) -> Array:
+    def nan_rows(self, outputs: Tensors) -> Array:
         """The rows that have a NaN among their scores."""
         scores = outputs[self._scores.name]
         return np.asarray(np.isnan(scores.reshape(len(scores), -1)).any(axis=1))
@@ -79,30 +79,30 @@ class TopK:
             raise ModelError(
                 f"output {self._scores.name!r}: expected {len(self._classes)} scores, got {scores.shape[1]}"
             )
-        self._check_answers(outputs, scores)
+        self._check_label_output(outputs, scores)
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
         ranked = best if self._classes is None else self._classes[best], np.take_along_axis(scores, best, 1)
         return outputs | dict(zip(self._names, ranked, strict=True))
 
-    def _check_answers(self, outputs: Tensors, scores: Array) -> None:
-        if self._answer is None:
+    def _check_label_output(self, outputs: Tensors, scores: Array) -> None:
+        if self._label_output is None:
             return
         classes = Classes(range(scores.shape[1]) if self._emitted is None else self._emitted)
         if len(classes) != scores.shape[1]:
             return
         self._rows += len(scores)
-        self._contradicted += count_contradictions(outputs[self._answer], scores, classes)
+        self._contradicted += count_contradictions(outputs[self._label_output], scores, classes)
         if 2 * self._contradicted > self._rows:
             log.warning(
                 "%s: the scores in %r contradict the model's own %r in %d of the first %d rows, "
                 "so do not trust the top classes",
                 Option("top_k"),
                 self._scores.name,
-                self._answer,
+                self._label_output,
                 self._contradicted,
                 self._rows,
             )
-            self._answer = None  # Once is enough.
+            self._label_output = None  # Once is enough.
 
 
 def _may_score(spec: TensorSpec) -> bool:

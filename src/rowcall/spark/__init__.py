@@ -1,4 +1,4 @@
-"""`predict` and `evaluate` on Apache Spark. Each partition runs the local jobs' own code."""
+"""`predict` and `evaluate` on Apache Spark. Each task runs one part of the same job that runs locally."""
 
 from rowcall.errors import needs_extra
 

@@ -1,4 +1,4 @@
-"""A Python worker's side: the model that it holds between tasks."""
+"""Runs in Spark's Python workers, which keep the model loaded between tasks."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from rowcall.spark.session import marked
 Task = Callable[[Scorer, Iterable[Any]], Iterator[Any]]
 
 # A worker runs one task at a time, so this needs no lock.
-_resident: dict[tuple[object, ...], JobEngine] = {}
+_engines: dict[tuple[object, ...], JobEngine] = {}
 
 
 def run(
@@ -37,18 +37,18 @@ def run(
 def _engine(key: str, cache: Cache | None, model: Broadcast) -> JobEngine:
     cores = TaskContext.get().cpus()
     wanted = key, cache, cores
-    if wanted not in _resident:
-        while _resident:
-            engine = _resident.popitem()[1]
+    if wanted not in _engines:
+        while _engines:
+            engine = _engines.popitem()[1]
             engine.close()
             engine.model.close()
         try:
             loaded = pickle.loads(model.value)
         except ImportError as error:
             raise ModelError(f"the model needs {error.name} on the executors: install it there") from None
-        # A second copy of the weights. Spark reads it again if asked, but an encrypted one has no file.
+        # Free the broadcast's copy of the weights, if Spark can read it again: an encrypted one has no file.
         if hasattr(model, "_path"):
             del model._value
         host.release_memory()
-        _resident[wanted] = JobEngine(loaded, workers=cores, cache=cache)
-    return _resident[wanted]
+        _engines[wanted] = JobEngine(loaded, workers=cores, cache=cache)
+    return _engines[wanted]

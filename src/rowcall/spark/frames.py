@@ -27,14 +27,14 @@ _WIDER = {
 
 
 def schema_of(frame: DataFrame) -> pa.Schema:
-    """The columns as a model is fed them: a vector is a list."""
+    """The DataFrame's schema in Arrow's types, with each vector as a list."""
     if len(set(frame.columns)) < len(frame.columns):
         repeated = sorted({name for name in frame.columns if frame.columns.count(name) > 1})
         raise BadData(f"more than one column is called {name_list(repeated)}; rename all but one")
     vectors = _vectors(frame)
     kinds = {field.name: _arrow_type(field.dataType) for field in frame.schema}
     kinds |= dict.fromkeys(vectors, pa.list_(pa.float64()))
-    # A type that Arrow lacks is no reason to refuse a DataFrame whose job does not use it.
+    # A column of a type that Arrow lacks is refused only if the job uses it.
     return pa.schema((name, pa.binary() if kind is None else kind) for name, kind in kinds.items())
 
 
@@ -51,19 +51,21 @@ def spark_type(kind: pa.DataType) -> pa.DataType:
 
 
 def numbered(count: int) -> list[str]:
-    """Names for columns on their way through Spark, which would take a dot for a path."""
+    """Temporary column names, because Spark reads a dot in a name as a nested field."""
     return [f"c{index}" for index in range(count)]
 
 
 @dataclass(frozen=True)
-class Selection:
+class FrameColumns:
     """The columns that cross from the JVM, and those among them that hold vectors to be fed."""
 
     names: Sequence[str]
     vectors: Sequence[str]
 
     @classmethod
-    def of(cls, frame: DataFrame, names: Sequence[str], fed: Iterable[str]) -> tuple["Selection", DataFrame]:
+    def of(
+        cls, frame: DataFrame, names: Sequence[str], fed: Iterable[str]
+    ) -> tuple["FrameColumns", DataFrame]:
         if stuck := [name for name in names if _arrow_type(frame.schema[name].dataType) is None]:
             raise InvalidInput(
                 f"Spark cannot hand {name_list(stuck)} to Python: cast it, or leave it out with ",
@@ -78,7 +80,7 @@ class Selection:
         for columns in partition:
             batch = Batch(columns.rename_columns(self.names), source, first, dataset=DATA)
             first += len(batch)
-            # A sparse vector is small only until it is fed.
+            # Size the batches by the dense size of sparse vectors.
             width = sum(pc.max(batch.columns[name].field("size")).as_py() or 0 for name in self.vectors)
             step = rows_per_batch(8 * width)
             for start in range(0, len(batch), step):

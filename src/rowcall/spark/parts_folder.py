@@ -12,7 +12,7 @@ from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
 from rowcall.errors import InvalidInput, Option, RowcallError
 
-# Not a valid file of its type: whatever tries to read an unfinished folder fails, and names this.
+# This marker is not a valid data file, so reading an unfinished folder fails with its name.
 _UNFINISHED = "UNFINISHED"
 _OURS = re.compile(rf"\.?part-\d{{8}}\..*|{_UNFINISHED}\..*")
 
@@ -40,9 +40,9 @@ class PartsFolder:
         return f"{self._location}/part-{number:08}{self._suffix}"
 
     @contextmanager
-    def filling(self, count: int) -> Iterator[None]:
+    def writing(self, count: int) -> Iterator[None]:
         """After an error, the folder is left marked as unfinished, and the next run may take it over."""
-        # Any bytes pass for text, so a marker among text files claims to be compressed.
+        # Any bytes are a valid text file, so the marker is named as compressed to make readers fail.
         format, codec = output_format(self.part(0), self._name)
         marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)
         try:
@@ -56,7 +56,7 @@ class PartsFolder:
                     f"{self._name} lacks {len(missing):,} of its {count:,} parts: the driver and the "
                     "executors must share its file system"
                 )
-            self._remove_all_but({marker, *parts})  # the drafts of attempts that were killed
+            self._remove_all_but({marker, *parts})  # temporary files of attempts that were killed
             self._write("_SUCCESS", b"")
             self._filesystem.delete_file(f"{self._path}/{marker}")
         except OSError as error:

@@ -13,16 +13,13 @@ from pyspark.sql.types import StructField, StructType
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.output.results import ResultTable
-from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import InvalidInput, Option
-from rowcall.jobs.prediction import Plan, Written, announce
+from rowcall.jobs.prediction import PredictJob, Written
 from rowcall.jobs.scorer import Scorer
-from rowcall.models.loading import load
-from rowcall.spark import session
-from rowcall.spark.frames import Selection, numbered, schema_of, spark_type
+from rowcall.spark.frames import DATA, FrameColumns, numbered, schema_of, spark_type
 from rowcall.spark.parts_folder import PartsFolder
-from rowcall.spark.shares import Share, check_source, shares_of
-from rowcall.spark.shipping import with_model
+from rowcall.spark.runner import SparkRunner
+from rowcall.spark.shares import check_source
 from rowcall.tensors import TensorSpec
 
 
@@ -47,37 +44,32 @@ def predict(
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
     """
     check_source(df, to=to, partitions=partitions, **reading)
-    dataset, loaded = None if isinstance(df, DataFrame) else DataSet(df, **reading), load(model)
-    with JobEngine(loaded, workers=1) as engine:
-        scorer = Scorer(engine, on_error)
-        schema = dataset.schema if dataset else schema_of(df)
-        plan = Plan(scorer, schema, inputs, label, keep, top_k, output, classes)
-        plan.outputs = [_ranked(spec, scorer) for spec in plan.outputs]
+    job = _SparkPredictJob(to or "", inputs, label, keep, on_error, top_k, output, classes)
     if isinstance(df, DataFrame):
-        context = session.context_of(df.sparkSession)
-        fed = {name for names in plan.columns.inputs.values() for name in names}
-        selection, frame = Selection.of(df, plan.columns.columns, fed)
-        made = list(ResultTable(plan.columns.kept, plan.outputs, errors=scorer.keeps).schema)[
-            len(plan.columns.kept) :
-        ]
-        fields = [df.schema[name] for name in plan.columns.kept.names]
-        fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in made]
-        names = zip(numbered(len(fields)), fields, strict=True)
-        work = with_model(context, loaded, cache, on_error, partial(_of_frame, plan, selection), lazy=True)
-        result = frame.mapInArrow(work, StructType([StructField(n, f.dataType) for n, f in names]))
-        return result.toDF(*(field.name for field in fields))
-    if dataset is None or to is None:
+        return _lazy_frame(job, SparkRunner(job, model, {DATA: schema_of(df)}, cache), df)
+    dataset = DataSet(df, **reading)
+    runner = SparkRunner(job, model, {dataset.name: dataset.schema}, cache)
+    if to is None:
         raise InvalidInput("to: expected a folder for the predictions of files")
-    context = session.context_of(session.current())
-    folder, shares = PartsFolder(to, dataset.files), shares_of(context, [dataset], partitions)
-    work = with_model(context, loaded, cache, on_error, partial(_of_files, plan, dataset.name, folder))
-    with folder.filling(shares.getNumPartitions()), session.readable():
-        counts = shares.mapPartitions(work).collect()
-    return announce(Written(*map(sum, zip(*counts, strict=True))), to)
+    job.folder = PartsFolder(to, dataset.files)
+    total = runner.run_files([dataset], partitions, around=job.folder.writing)
+    return job.finish(total)
 
 
-def _ranked(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
-    """Every task must give a column the same type, so its rank is settled before any has seen a row."""
+class _SparkPredictJob(PredictJob):
+    folder: PartsFolder
+
+    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
+        super().plan(scorers, schemas)
+        self.outputs = [_with_known_rank(spec, scorers[0]) for spec in self.outputs]
+
+    def output_path(self, part: int) -> str:
+        # A part appears only when complete, so a task that Spark runs twice just replaces its own file.
+        return self.folder.part(part)
+
+
+def _with_known_rank(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
+    """Every task must give a column the same type, so its rank is fixed before they start."""
     if spec.shape is not None:
         return spec
     if (sample := scorer.sample()) is None or spec.name not in sample:
@@ -88,22 +80,26 @@ def _ranked(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
     return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim)
 
 
-def _of_frame(
-    plan: Plan, selection: Selection, scorer: Scorer, partition: Iterable[pa.RecordBatch]
+def _lazy_frame(job: PredictJob, runner: SparkRunner[Written, Written], df: DataFrame) -> DataFrame:
+    columns = job.maps[DATA]
+    fed = {name for names in columns.inputs.values() for name in names}
+    selection, frame = FrameColumns.of(df, columns.columns, fed)
+    added = list(ResultTable(job.kept, job.outputs, errors=job.on_error == "keep").schema)[len(job.kept) :]
+    fields = [df.schema[name] for name in job.kept.names]
+    fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in added]
+    names = zip(numbered(len(fields)), fields, strict=True)
+    schema = StructType([StructField(name, field.dataType) for name, field in names])
+    result = runner.map_frame(frame, partial(_predict_partition, job, selection), schema)
+    return result.toDF(*(field.name for field in fields))
+
+
+def _predict_partition(
+    job: PredictJob, selection: FrameColumns, scorer: Scorer, partition: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    results = ResultTable(pa.schema([]), plan.outputs, errors=scorer.keeps)
-    for scored in scorer.score(selection.batches(partition), lambda b: plan.columns.feed(selection.dense(b))):
-        made = results.rows(scored.batch, plan.answers(scored), scored.errors)
-        columns = [scored.batch.columns[name] for name in plan.columns.kept.names]
-        columns += [column.cast(spark_type(column.type)) for column in made.columns]
+    table = ResultTable(pa.schema([]), job.outputs, errors=job.on_error == "keep")
+    # Only the model gets dense vectors. A kept vector column goes back to Spark as it came.
+    for scored in scorer.score(selection.batches(partition), lambda b: job.feed(selection.dense(b))):
+        added = table.rows(scored.batch, job.outputs_of(scored), scored.errors)
+        columns = [scored.batch.columns[name] for name in job.kept.names]
+        columns += [column.cast(spark_type(column.type)) for column in added.columns]
         yield pa.record_batch(columns, numbered(len(columns)))
-
-
-def _of_files(
-    plan: Plan, dataset: str, folder: PartsFolder, scorer: Scorer, shares: Iterable[Share]
-) -> Iterator[tuple[int, int]]:
-    for share in shares:
-        # A part appears whole under a name that is its own, so a second attempt only replaces the first.
-        batches = share.batches({dataset: plan.columns.columns})
-        written = plan.write(scorer, batches, folder.part(share.number))
-        yield written.rows, written.bad_rows

@@ -1,5 +1,6 @@
 """Getting a Spark session, and reading its failures."""
 
+import json
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from pyspark.sql import SparkSession
 
 from rowcall import errors
 from rowcall.data.batch import BATCH_BYTES
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import InvalidInput, Option, RowcallError
 
 _ON_THIS_MACHINE = re.compile(r"local(-cluster)?(\[.*\])?|spark://(127\.0\.0\.1|localhost):\d+")
 _JAVA = "Spark needs Java 17 or later: install it (on Debian, apt-get install openjdk-17-jre-headless)"
@@ -71,24 +72,37 @@ def small_batches(session: SparkSession) -> Iterator[None]:
 
 @contextmanager
 def marked(*, marks: bool = True) -> Iterator[None]:
-    """In a task: an error of ours goes on with its marks, and without the pages of trace behind it."""
+    """In a task: raise a rowcall error again between the marks, and without its long traceback."""
     try:
         yield
     except RowcallError as error:
         if TaskContext.get() is None:
             raise
-        raise type(error)(f"{BEGIN} {error} {END}" if marks else str(error)) from None
+        raise type(error)(f"{BEGIN} {_to_json(error)} {END}" if marks else str(error)) from None
+
+
+def _to_json(error: RowcallError) -> str:
+    """The error's parts, so that the driver can still spell its options as flags."""
+    parts = [[p.name, p.value] if isinstance(p, Option) else p for p in RowcallError(error).parts]
+    return json.dumps(parts, default=str).replace("<", r"\u003c")  # no text may look like a mark
+
+
+def _from_json(text: str) -> list[str | Option]:
+    try:
+        return [part if isinstance(part, str) else Option(*part) for part in json.loads(text)]
+    except (ValueError, TypeError):  # plain text, from an executor that lacks this version of rowcall
+        return [text]
 
 
 @contextmanager
 def readable(doing: str = "the Spark job failed") -> Iterator[None]:
-    """A failure as one of our errors, in a line. Spark's own exception stays as its `__context__`."""
+    """On the driver: a Spark failure as a short rowcall error, with Spark's own as its `__context__`."""
     try:
         yield
     except (Py4JError, PySparkException) as error:
         text = str(error)
         if found := _MARKED.search(text):
-            raise getattr(errors, found[1], RowcallError)(found[2]) from None
+            raise getattr(errors, found[1], RowcallError)(*_from_json(found[2])) from None
         if "JAVA_GATEWAY_EXITED" in text:
             raise RowcallError(f"{doing}: Java exited at once. {_JAVA}") from None
         causes = re.findall(

@@ -1,4 +1,4 @@
-"""Files as tasks. Spark hands out row groups, and no row passes through the JVM."""
+"""Divides files among Spark's tasks. Each task reads its own, so no row passes through the JVM."""
 
 import math
 import os

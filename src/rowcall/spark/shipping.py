@@ -1,4 +1,4 @@
-"""The driver's side of getting a model and a task to the executors."""
+"""Sends a model and a task from the driver to the executors."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ from rowcall.models.probe.verdict import verdict_of
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END
 
-_REMEMBERED = 4
+_MAX_BROADCASTS = 4
 _pickled = partial(pickled, to="the executors")
 
 # Never unpersisted: a lazy DataFrame may still need one, and an executor would not fetch it again.
@@ -37,7 +37,7 @@ def with_model(
 ) -> Callable[..., Any]:
     """A function over a partition, which runs `task` with a scorer of the model.
 
-    The errors of a `lazy` one reach the user as they are, so they get no marks.
+    With `lazy`, Spark shows its errors to the user directly, so they are not marked for the driver.
     """
     if settings := as_cache(cache):
         require_identity(model, settings)
@@ -49,7 +49,7 @@ def with_model(
 
 
 def portable(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
-    """`partial(function, *first)`, in a form that can say so where rowcall is missing.
+    """`partial(function, *first)`, with a clear error on an executor that lacks rowcall.
 
     Spark pickles the inner function by value, so it must use no name of this module.
     """
@@ -91,6 +91,6 @@ def _send(context: SparkContext, model: Model) -> tuple[str, Broadcast]:
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()
     sent = _sent.setdefault(context, {})
     sent[key] = sent.pop(key, None) or context.broadcast(payload or _pickled(model, repr(model)))
-    if len(sent) > _REMEMBERED:
+    if len(sent) > _MAX_BROADCASTS:
         del sent[next(iter(sent))]
     return key, sent[key]

@@ -23,7 +23,7 @@ Pieces = list[tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
-class Group:
+class InputGroup:
     """Good rows of one shape, ready to be one request."""
 
     #: Their positions in the batch, ascending.
@@ -38,7 +38,7 @@ class Group:
 class Feed:
     """Every row of a batch is in one of `groups` or in `errors`."""
 
-    groups: list[Group]
+    groups: list[InputGroup]
     #: By position, ascending: an error that names the file, the row and the column.
     errors: dict[int, BadData]
 
@@ -107,7 +107,7 @@ class ColumnMap:
         for rows, arrays in _align(tensors, len(batch), errors):
             inputs = dict(zip(self.inputs, arrays, strict=False))
             truth = arrays[-1] if len(arrays) > len(inputs) else None
-            groups.append(Group(rows, inputs, truth, None if by is None else by[rows]))
+            groups.append(InputGroup(rows, inputs, truth, None if by is None else by[rows]))
         return Feed(groups, dict(sorted(errors.items())))
 
 

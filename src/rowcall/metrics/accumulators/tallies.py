@@ -18,9 +18,8 @@ from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, shape_text, take_rows
 
 Rows = Array | slice
-USER_METRIC = (
-    "own"  # In place of an interpretation, for the user's metrics, which get the outputs as they are.
-)
+# Stands in place of an interpretation for a user's metric, which gets the outputs unchanged.
+USER_METRIC = "user"
 LISTED_ROWS = 20
 
 
