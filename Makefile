@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Only the modules that are imported get compiled, and then just once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check install-check soak fuzz bench constraints
+.PHONY: demo test lint wheel-check install-check soak fuzz bench constraints proto
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,11 @@ bench: .venv/.dev
 
 constraints: .venv/.dev
 	$(BIN)/pip freeze --exclude-editable --exclude atheris --exclude py-spy | sed 's/+cpu$$//' > constraints.txt
+
+# Run this after an edit of inference.proto, and commit both files.
+proto: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc --proto_path=src/rowcall/wire/oip \
+		--descriptor_set_out=src/rowcall/wire/oip/inference.binpb inference.proto
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

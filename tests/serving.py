@@ -22,6 +22,12 @@ from rowcall.server.repository.repository import Repository
 from tests.doubles import WAIT
 
 
+def model_info(shape):
+    """What a codec knows about a model "m", which takes and gives one float32 tensor "x"."""
+    specs = [rowcall.TensorSpec("x", "float32", shape)]
+    return SimpleNamespace(name="m", version="1", signature=rowcall.Signature(specs, specs), classes=None)
+
+
 class Running:
     """Serves `model` as "m"."""
 
@@ -36,10 +42,10 @@ class Running:
         self._loop, self._stop, self._clients, ports = app.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context))
-        where = app.Listening(
+        config = app.ServerConfig(
             grpc_port=0 if grpc else None, limits=Limits(**limits or {}), access=Access(**access or {})
         )
-        main = app.serve(self.repository, where, lambda *both: ports.put(both), self._stop)
+        main = app.serve(self.repository, config, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])
         self._thread.start()
         self.port, self.grpc_port = ports.get(timeout=WAIT)
@@ -52,7 +58,7 @@ class Running:
 
     @property
     def dispatcher(self):
-        return self.repository.latest["m"].dispatcher
+        return self.repository.latest["m"].engine._dispatcher
 
     def connect(self):
         self._clients.append(Client(self.port))

@@ -6,25 +6,26 @@ from contextlib import suppress
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall import InvalidInput
+from rowcall.wire.codec import DecodedRequest
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import grpc_codec, http_body
-from rowcall.wire.oip.classification import classified
 from rowcall.wire.oip.datatypes import DTYPES
 from rowcall.wire.oip.grpc_messages import MESSAGES
-from rowcall.wire.oip.http_codec import HttpCodec
-from rowcall.wire.query import Query
+from rowcall.wire.oip.http_codec import OipCodec
+from rowcall.wire.template import TemplateCache
+from tests.serving import model_info
 
-SPECS = [TensorSpec("x", "float32", (None, None))]
-SIGNATURE = Signature(SPECS, SPECS)
+MODEL = model_info((None, None))
 TENSORS = [
     *({"x": np.arange(6).reshape(2, 3).astype(d)} for d in DTYPES.values() if not d.hasobject),
     {"x": np.array([[np.nan, -np.inf]], "f4"), "y": np.array([7])},
     {"x": np.array([['a"[', "é"]], object), "y": np.array(1.5)},
     {"x": np.zeros((0, 2), "f4")},
 ]
-# They live on between inputs, as in a server: what one request teaches them must not mislead another.
-HTTP, GRAPHPIPE, GRPC = HttpCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
+# The cache is shared by all inputs and protocols, as in a server. No template may match the wrong request.
+TEMPLATES = TemplateCache()
+HTTP, GRAPHPIPE, GRPC = OipCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
 
 
 def contents(tensors):
@@ -36,23 +37,27 @@ def contents(tensors):
 def decoded(codec, body, json_size=None):
     """The query, or None if it is refused. It is also answered, with its own inputs as the outputs."""
     codec.slow_size(body, json_size)
-    plain = codec.plain(body, json_size, SIGNATURE)
+    match = codec.match(body, json_size, MODEL, TEMPLATES)
     try:
-        query = codec.decode(body, json_size, SIGNATURE)
+        query = codec.decode(body, json_size, MODEL)
     except InvalidInput:
-        assert plain is None, "the quick path took what the general one refuses"
+        assert match is None, "the quick path took what the general one refuses"
         return None
-    if plain is not None:
-        layout, values, own_id = plain
-        assert contents(layout.tensors([values])) == contents(query.inputs)
-        assert (layout.query.outputs, layout.query.binary, own_id) == (query.outputs, query.binary, query.id)
+    if match is not None:
+        template, values, own_id = match
+        assert contents(template.join([values])) == contents(query.inputs)
+        assert (template.request.outputs, template.request.binary, own_id) == (
+            query.outputs,
+            query.binary,
+            query.id,
+        )
         assert not (query.timeout or query.top or query.config)
     with suppress(InvalidInput):
-        SIGNATURE.check(query.inputs)
+        MODEL.signature.check(query.inputs)
     if all(name in query.inputs for name in query.outputs or ()):
         outputs = {name: query.inputs[name] for name in query.outputs or query.inputs}
         with suppress(InvalidInput):
-            codec.encode("m", "1", query, classified(outputs, query.top or {}, None))
+            codec.encode(MODEL, query, outputs)
     return query
 
 
@@ -117,7 +122,7 @@ def graphpipe_requests():
 
 def grpc_request(data):
     with suppress(DecodeError):
-        decoded(GRPC, MESSAGES["InferRequest"].FromString(data))
+        decoded(GRPC, MESSAGES["ModelInferRequest"].FromString(data))
 
 
 def grpc_requests():
@@ -130,7 +135,9 @@ def grpc_requests():
         }
         tensor = {"name": "x", "datatype": datatype, "shape": [1, 2], "contents": values}
         timeout = {"timeout": {"uint64_param": 9}}
-        yield MESSAGES["InferRequest"](inputs=[tensor], outputs=top, parameters=timeout).SerializeToString()
+        yield MESSAGES["ModelInferRequest"](
+            inputs=[tensor], outputs=top, parameters=timeout
+        ).SerializeToString()
 
 
 def reply(data):
@@ -139,7 +146,7 @@ def reply(data):
         lambda: http_body.decode_response(*framed(data)),
         lambda: graphpipe.decode_response(data),
         lambda: graphpipe.decode_metadata(data),
-        lambda: grpc_codec.decode_response(MESSAGES["InferResponse"].FromString(data)),
+        lambda: grpc_codec.decode_response(MESSAGES["ModelInferResponse"].FromString(data)),
     ):
         with suppress(InvalidInput, DecodeError):
             read()
@@ -147,8 +154,8 @@ def reply(data):
 
 def replies():
     yield graphpipe.encode_error(400, "no")
-    yield graphpipe.encode_metadata("m", "1", "rowcall", "{}", SIGNATURE)
+    yield graphpipe.encode_metadata("m", "1", "rowcall", "{}", MODEL.signature)
     for tensors in TENSORS:
         for codec, binary in [(HTTP, False), (HTTP, True), (GRAPHPIPE, True), (GRPC, True)]:
-            text, blobs = codec.encode("m", "1", Query({}, binary=binary), tensors)
+            text, blobs = codec.encode(MODEL, DecodedRequest({}, binary=binary), tensors)
             yield b"".join([text, b"\0" if text and blobs else b"", *blobs])

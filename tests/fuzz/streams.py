@@ -4,7 +4,7 @@ import gzip
 import zlib
 
 from rowcall import InvalidInput
-from rowcall.server.http.reader import Commons, Reader
+from rowcall.server.http.reader import RequestReader, SharedReadState
 from rowcall.server.limits import Limits
 from rowcall.wire import compression
 from tests.serving import get, post
@@ -15,7 +15,7 @@ LIMIT = 1 << 17
 def compressed_body(data):
     for encoding, reference in ((b"gzip", gzip.decompress), (b"deflate", zlib.decompress)):
         try:
-            body = compression.expanded(data, encoding, LIMIT)
+            body = compression.decompress(data, encoding, LIMIT)
         except InvalidInput:
             continue
         assert body is None or (len(body) <= LIMIT and body == reference(data))
@@ -27,37 +27,37 @@ def compressed_bodies():
     ]
 
 
-class Recorder(Reader):
+class Recorder(RequestReader):
     def __init__(self):
-        super().__init__(Commons(Limits(max_body=LIMIT)))
+        super().__init__(SharedReadState(Limits(max_body=LIMIT)))
         self.events = []
 
     def feed(self, data, step):
         """As a transport does."""
-        while data and not self._last:
+        while data and not self._done_reading:
             buffer = self.get_buffer(-1)
             size = min(step, len(buffer), len(data))
             assert size
             buffer[:size], data = data[:size], data[size:]
             self.buffer_updated(size)
-        self._drop()
-        assert self._commons.room == self._commons.limits.max_uploading
+        self._reset_request()
+        assert self._shared.upload_budget == self._shared.limits.max_uploading
         return self.events
 
     def _receive(self, exchange, body):
-        if not self._last:
+        if not self._done_reading:
             self.events.append((exchange.method, exchange.target, exchange.json_size, bytes(body)))
-            self._last = b"close" in exchange.connection_header
+            self._done_reading = b"close" in exchange.connection_header
 
-    def _refuse(self, refusal):
-        if not self._last:
-            self.events.append(refusal.status)
-        self._last = True
+    def _refuse(self, error):
+        if not self._done_reading:
+            self.events.append(error.status)
+        self._done_reading = True
 
     def _send(self):
         pass
 
-    _invite_body = _send
+    _send_continue = _send
 
 
 def http_stream(data):

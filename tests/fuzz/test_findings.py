@@ -7,9 +7,9 @@ import pytest
 
 from rowcall import InvalidInput
 from rowcall.wire.graphpipe import codec as graphpipe
-from rowcall.wire.graphpipe.flatbuffers import Numbers, Table, build
+from rowcall.wire.graphpipe.flatbuffers import FlatTable, FlatVector, build
 from rowcall.wire.oip.grpc_messages import MESSAGES
-from tests.fuzz.messages import GRAPHPIPE, GRPC, HTTP, SIGNATURE
+from tests.fuzz.messages import GRAPHPIPE, GRPC, HTTP, MODEL
 
 
 def readers_of_an_empty_tensor(shape, datatype):
@@ -18,12 +18,14 @@ def readers_of_an_empty_tensor(shape, datatype):
         json.dumps({"inputs": [tensor | rest]}).encode()
         for rest in ({"data": []}, {"parameters": {"binary_data_size": 0}})
     )
-    typed, raw = (MESSAGES["InferRequest"](inputs=[tensor], raw_input_contents=raw) for raw in ([], [b""]))
-    table = Table([12 if datatype == "BYTES" else 10, Numbers(np.array(shape).tobytes(), 8)])
-    request = build(Table([1, Table([None, ["x"], [table]])]))[0]
+    typed, raw = (
+        MESSAGES["ModelInferRequest"](inputs=[tensor], raw_input_contents=raw) for raw in ([], [b""])
+    )
+    table = FlatTable([12 if datatype == "BYTES" else 10, FlatVector(np.array(shape).tobytes(), 8)])
+    request = build(FlatTable([1, FlatTable([None, ["x"], [table]])]))[0]
     for codec, body in [(HTTP, as_json), (HTTP, binary), (GRPC, typed), (GRPC, raw), (GRAPHPIPE, request)]:
-        yield lambda codec=codec, body=body: codec.decode(body, None, SIGNATURE).inputs["x"]
-    yield lambda: graphpipe.decode_response(build(Table([[table]]))[0])[0][0]
+        yield lambda codec=codec, body=body: codec.decode(body, None, MODEL).inputs["x"]
+    yield lambda: graphpipe.decode_response(build(FlatTable([[table]]))[0])[0][0]
 
 
 @pytest.mark.parametrize("datatype", ["FP32", "BYTES"])

@@ -25,7 +25,7 @@ from tests.serving import Client, command, first_value, get, post, row, until
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(repository, "_POLL", 0.05)
+    monkeypatch.setattr(repository, "POLL_INTERVAL", 0.05)
 
 
 def put(path, factor):
@@ -135,14 +135,14 @@ def test_a_model_with_a_full_queue_holds_no_other_up(serve, tmp_path):
 
 
 def test_a_request_that_would_miss_its_timeout_is_refused_at_once(serve):
-    server = serve(model := Scaler(held=True), workers=1, sheds=True)
+    server = serve(model := Scaler(held=True), workers=1)
     client = server.connect()
     client.send(post(row(1)))
     model.wait_until_entered()
     client.send(post(row(2)))
     server.accepted(2)
     (group,) = server.dispatcher.pool._backlog.groups.values()
-    group.pace.record(1, 30)
+    group.sizer.record(1, 30)
     refusal = server.connect().ask(post(row(3, parameters={"timeout": 60_000_000})))
     assert (refusal.status, "too much for a timeout of 60 s" in refusal.json["error"]) == (503, True)
 
@@ -248,7 +248,7 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(serve, monkeypatch
     ]
     monkeypatch.setattr(app, "is_loopback", lambda _: False)  # a test listens on loopback only
     serve(Scaler(), access={"api_key": api_key})
-    assert ("no --api-key" in caplog.text) == (api_key is None)
+    assert ("no api_key=" in caplog.text) == (api_key is None)
 
 
 def test_the_page_in_a_browser(serve, digits):

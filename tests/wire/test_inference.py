@@ -6,13 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall import InvalidInput
 from rowcall.wire.oip.datatypes import DATATYPES, DTYPES
 from rowcall.wire.oip.http_body import decode_request, encode_response
-from rowcall.wire.oip.http_codec import HttpCodec
+from rowcall.wire.oip.http_codec import OipCodec
+from rowcall.wire.template import TemplateCache
+from tests.serving import model_info
 
-SPECS = [TensorSpec("x", "float32", (None, None))]
-SIGNATURE = Signature(SPECS, SPECS)
+MODEL = model_info((None, None))
 
 
 def request(blob=None, **fields):
@@ -24,7 +25,7 @@ def request(blob=None, **fields):
 
 
 def decode(body, size=None):
-    return decode_request(body, size, SIGNATURE)
+    return decode_request(body, size, MODEL)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_a_tensor_survives_both_directions(array, form):
         query = decode(*request(data=(array.ravel() if form == "flat" else array).tolist(), **fields))
     assert query.inputs["x"].flags.aligned
     np.testing.assert_array_equal(query.inputs["x"], array, strict=True)
-    (output,) = json.loads(encode_response("m", "1", query, query.inputs)[0])["outputs"]
+    (output,) = json.loads(encode_response(MODEL, query, query.inputs)[0])["outputs"]
     np.testing.assert_array_equal(np.array(output["data"], array.dtype).reshape(output["shape"]), array)
 
 
@@ -140,25 +141,29 @@ def bodies(draw):
 @settings(max_examples=600)
 @given(bodies())
 def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
-    codec = HttpCodec()
-    plain = codec.plain(*body, SIGNATURE)
-    assert codec.plain(*body, SIGNATURE) == plain  # now from what it remembers
+    codec, templates = OipCodec(), TemplateCache()
+    match = codec.match(*body, MODEL, templates)
+    assert codec.match(*body, MODEL, templates) == match  # now from what it remembers
     try:
         query = decode(*body)
     except InvalidInput:
-        assert plain is None
+        assert match is None
         return
-    if plain is not None:
-        layout, values, own_id = plain
-        joined = layout.tensors([values, values])
-        assert (own_id, layout.query.outputs, layout.query.binary) == (query.id, query.outputs, query.binary)
+    if match is not None:
+        template, values, own_id = match
+        joined = template.join([values, values])
+        assert (own_id, template.request.outputs, template.request.binary) == (
+            query.id,
+            query.outputs,
+            query.binary,
+        )
         for name, array in query.inputs.items():
             np.testing.assert_array_equal(joined[name], np.concatenate([array, array]), strict=True)
         if list(query.outputs or joined) == list(joined) and (
-            both := layout.replies("m", "1", [None, own_id], joined)
+            both := template.replies(MODEL, [None, own_id], joined)
         ):
-            assert layout.replies("m", "1", [None, own_id], joined) == both
-            assert (both[1][0], list(both[1][1])) == encode_response("m", "1", query, query.inputs)
+            assert template.replies(MODEL, [None, own_id], joined) == both
+            assert (both[1][0], list(both[1][1])) == encode_response(MODEL, query, query.inputs)
 
 
 @pytest.mark.parametrize(
@@ -173,11 +178,14 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
 )
 @pytest.mark.parametrize("values", [b"[1,2]", b"[1]", b"[1,2,3]", b"[[1,2]]", b"[1,true]", b"[1,1e39]"])
 def test_what_one_request_teaches_the_joined_path_does_not_mislead_the_next(first, values):
-    form, codec = b'{"inputs":[{"name":"x","shape":[1,2],"datatype":"FP32",%b}]}', HttpCodec()
-    codec.plain(form % first, None, SIGNATURE)
+    form, codec = b'{"inputs":[{"name":"x","shape":[1,2],"datatype":"FP32",%b}]}', OipCodec()
+    templates = TemplateCache()
+    codec.match(form % first, None, MODEL, templates)
     for fields in (b'"data":' + values, first.replace(b"[5,6]", values, 1)):
-        taught, fresh = (each.plain(form % fields, None, SIGNATURE) for each in (codec, HttpCodec()))
+        taught, fresh = (
+            codec.match(form % fields, None, MODEL, each) for each in (templates, TemplateCache())
+        )
         assert (taught is None) == (fresh is None)
         if taught is not None:
-            joined = taught[0].tensors([taught[1]])
+            joined = taught[0].join([taught[1]])
             np.testing.assert_array_equal(joined["x"], decode(form % fields).inputs["x"], strict=True)

@@ -8,16 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall import InvalidInput
 from rowcall.wire import compression
 from rowcall.wire.graphpipe import codec as graphpipe
-from rowcall.wire.graphpipe.flatbuffers import Numbers, Table, build
+from rowcall.wire.graphpipe.flatbuffers import FlatTable, FlatVector, build
 from rowcall.wire.oip import grpc_codec, http_body
-from rowcall.wire.oip.classification import classified
+from rowcall.wire.oip.classification import top_classes
 from rowcall.wire.oip.grpc_messages import MESSAGES
+from rowcall.wire.template import TemplateCache
+from tests.serving import model_info
 
-SPECS = [TensorSpec("x", "float32", None)]
-SIGNATURE = Signature(SPECS, SPECS)
+MODEL = model_info(None)
 SHAPES = npst.array_shapes(min_dims=0, min_side=0, max_side=3)
 ARRAYS = npst.arrays(st.sampled_from(list("bBhHiIlLefd")), SHAPES) | npst.arrays(
     object, SHAPES, elements=st.binary()
@@ -31,7 +32,7 @@ def over_graphpipe(tensors):
 
 def over_grpc(tensors):
     data = grpc_codec.encode_request("m", "", tensors, []).SerializeToString()
-    return grpc_codec.GrpcCodec(), data, MESSAGES["InferRequest"].FromString
+    return grpc_codec.GrpcCodec(), data, MESSAGES["ModelInferRequest"].FromString
 
 
 def same(a, b):
@@ -46,18 +47,18 @@ def test_round_trips(tensors):
     readers = {
         over_graphpipe: lambda data: graphpipe.decode_response(data)[0],
         over_grpc: lambda data: grpc_codec.decode_response(
-            MESSAGES["InferResponse"].FromString(data)
+            MESSAGES["ModelInferResponse"].FromString(data)
         ).values(),
     }
     for over, read in readers.items():
         codec, data, parse = over(tensors)
-        query = codec.decode(parse(data), None, SIGNATURE)
+        query = codec.decode(parse(data), None, MODEL)
         assert list(query.inputs) == list(tensors)
-        assert same(read(b"".join(codec.encode("m", "1", query, query.inputs)[1])), tensors.values())
+        assert same(read(b"".join(codec.encode(MODEL, query, query.inputs)[1])), tensors.values())
     text, blobs = http_body.encode_request(tensors, [], binary=True)
-    query = http_body.decode_request(b"".join([text, *blobs]), len(text), SIGNATURE)
+    query = http_body.decode_request(b"".join([text, *blobs]), len(text), MODEL)
     query.binary = True
-    text, blobs = http_body.encode_response("m", "1", query, query.inputs)
+    text, blobs = http_body.encode_response(MODEL, query, query.inputs)
     assert same(http_body.decode_response(b"".join([text, *blobs]), len(text)).values(), tensors.values())
 
 
@@ -67,7 +68,8 @@ def test_round_trips(tensors):
 )
 def test_a_damaged_body_is_refused_or_read_alike_by_both_paths(tensors, over, data):
     codec, body, parse = over(tensors)
-    codec.plain(parse(body), None, SIGNATURE)  # so that a remembered layout could mislead it
+    templates = TemplateCache()
+    codec.match(parse(body), None, MODEL, templates)  # so that a remembered template could mislead it
     body = bytearray(body)
     for place, byte in data.draw(
         st.lists(st.tuples(st.integers(0, len(body) - 1), st.integers(0, 255)), max_size=3)
@@ -78,28 +80,31 @@ def test_a_damaged_body_is_refused_or_read_alike_by_both_paths(tensors, over, da
     except Exception as error:
         assert type(error).__name__ == "DecodeError"
         return
-    plain = codec.plain(message, None, SIGNATURE)
+    match = codec.match(message, None, MODEL, templates)
     try:
-        query = codec.decode(message, None, SIGNATURE)
+        query = codec.decode(message, None, MODEL)
     except InvalidInput:
-        assert plain is None
+        assert match is None
         return
-    if plain:
-        layout, values, own_id = plain
-        assert (list(layout.tensors([values])), layout.query.outputs) == (list(query.inputs), query.outputs)
-        assert same(layout.tensors([values]).values(), query.inputs.values())
-        quick = b"".join(layout.replies("m", "1", [own_id] * 2, layout.tensors([values] * 2))[1][1])
+    if match:
+        template, values, own_id = match
+        assert (list(template.join([values])), template.request.outputs) == (
+            list(query.inputs),
+            query.outputs,
+        )
+        assert same(template.join([values]).values(), query.inputs.values())
+        quick = b"".join(template.replies(MODEL, [own_id] * 2, template.join([values] * 2))[1][1])
         read = (
             bytes
             if over is over_graphpipe
-            else lambda d: MESSAGES["InferResponse"].FromString(d).SerializeToString()
+            else lambda d: MESSAGES["ModelInferResponse"].FromString(d).SerializeToString()
         )
-        assert read(quick) == b"".join(codec.encode("m", "1", query, query.inputs)[1])
+        assert read(quick) == b"".join(codec.encode(MODEL, query, query.inputs)[1])
 
 
 def lying(kind, shape, *values):
-    tensor = Table([kind, Numbers(struct.pack(f"<{len(shape)}q", *shape), 8), *values])
-    return build(Table([1, Table([None, None, [tensor]])]))[0]
+    tensor = FlatTable([kind, FlatVector(struct.pack(f"<{len(shape)}q", *shape), 8), *values])
+    return build(FlatTable([1, FlatTable([None, None, [tensor]])]))[0]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +112,9 @@ def lying(kind, shape, *values):
     [
         (b"", "offsets within"),
         (b"\xf0\xff\xff\xff" + bytes(20), "offsets within"),
-        (lying(10, [2**62, 2**62], Numbers(bytes(4))), "'x': expected .* bytes"),
-        (lying(10, [-1, 1], Numbers(bytes(4))), "from 0 up"),
-        (lying(10, [1] * 99, Numbers(bytes(4))), "32 axes"),
+        (lying(10, [2**62, 2**62], FlatVector(bytes(4))), "'x': expected .* bytes"),
+        (lying(10, [-1, 1], FlatVector(bytes(4))), "from 0 up"),
+        (lying(10, [1] * 99, FlatVector(bytes(4))), "32 axes"),
         (lying(99, [1]), "a type from 1 to 12"),
         (lying(12, [2**40], None, [b"a"]), "strings for shape"),
     ],
@@ -117,7 +122,7 @@ def lying(kind, shape, *values):
 )
 def test_a_lying_graphpipe_body(body, message):
     with pytest.raises(InvalidInput, match=message):
-        graphpipe.GraphPipeCodec().decode(body, None, SIGNATURE)
+        graphpipe.GraphPipeCodec().decode(body, None, MODEL)
 
 
 def test_offsets_that_all_point_at_one_string_are_bounded():
@@ -126,31 +131,34 @@ def test_offsets_that_all_point_at_one_string_are_bounded():
     for place in range(first, first + 4000, 4):
         struct.pack_into("<I", body, place, target - place)
     with pytest.raises(InvalidInput, match="8 times its size"):
-        graphpipe.GraphPipeCodec().decode(bytes(body), None, SIGNATURE)
+        graphpipe.GraphPipeCodec().decode(bytes(body), None, MODEL)
 
 
 def test_a_large_graphpipe_tensor_is_not_copied():
     x = np.arange(100_000, dtype=np.float32).reshape(10, -1)
     body = bytes(convert.serialize_infer_request(convert.InferReq(None, [x], None, None)))
-    decoded = graphpipe.GraphPipeCodec().decode(body, None, SIGNATURE).inputs["x"]
+    decoded = graphpipe.GraphPipeCodec().decode(body, None, MODEL).inputs["x"]
     assert np.array_equal(decoded, x)
     assert np.shares_memory(decoded, np.frombuffer(body, np.uint8))
 
 
 def test_compressed_bodies():
     data = zlib.compress(bytes(1000))
-    assert (compression.expanded(data, b"deflate", 1000), compression.expanded(data, b"deflate", 999)) == (
+    assert (
+        compression.decompress(data, b"deflate", 1000),
+        compression.decompress(data, b"deflate", 999),
+    ) == (
         bytes(1000),
         None,
     )
     for broken in (data[:-3], data + b"x", b"nonsense"):
         with pytest.raises(InvalidInput):
-            compression.expanded(broken, b"deflate", 1000)
+            compression.decompress(broken, b"deflate", 1000)
 
 
 def test_classification_of_integers_and_nan():
     outputs = {"i": np.array([[0, 255, 7]], np.uint8), "f": np.array([[np.nan, 1, 1]])}
-    shown = classified(outputs, {"i": 9, "f": 2}, ["a", "b", "c"])
+    shown = top_classes(outputs, {"i": 9, "f": 2}, ["a", "b", "c"])
     assert [a.tolist() for a in shown.values()] == [
         [["255:1:b", "7:2:c", "0:0:a"]],
         [["1.000000:1:b", "1.000000:2:c"]],
@@ -158,7 +166,8 @@ def test_classification_of_integers_and_nan():
 
 
 def test_an_empty_grpc_input_is_not_mistaken_for_an_empty_output():
-    codec, request = grpc_codec.GrpcCodec(), MESSAGES["InferRequest"]
+    codec, request = grpc_codec.GrpcCodec(), MESSAGES["ModelInferRequest"]
     tensor, raw = {"name": "x", "datatype": "INT8", "shape": [1]}, [b"\7"]
-    assert codec.plain(request(inputs=[tensor], outputs=[{}], raw_input_contents=raw), None, None)
-    assert codec.plain(request(inputs=[tensor, {}], raw_input_contents=raw), None, None) is None
+    templates = TemplateCache()
+    assert codec.match(request(inputs=[tensor], outputs=[{}], raw_input_contents=raw), None, MODEL, templates)
+    assert codec.match(request(inputs=[tensor, {}], raw_input_contents=raw), None, MODEL, templates) is None

@@ -51,7 +51,6 @@ def serve(
 
     from rowcall.engine.options import MAX_RUN
     from rowcall.server import app
-    from rowcall.server import metadata as documents
     from rowcall.server.access import Access
     from rowcall.server.apis.sample_request import curl_line
     from rowcall.server.http.routes import infer_path
@@ -76,13 +75,15 @@ def serve(
         address = f"http{secure}://{place}:{port}"
         lines = [f"Serving on {address}", f"Dashboard at {address}/ui"]
         lines += [f"gRPC on {place}:{grpc_port}"] if grpc_port else []
-        for name, served in repository.latest.items():
-            model = documents.model_of(served)
+        for name, endpoint in repository.latest.items():
+            model = endpoint.engine.current().model
             lines += ["", printable(name), describe(model), ""]
             lines.append(curl_line(address + infer_path(name), model, with_key=api_key is not None))
         print("\n".join(lines), flush=True)
 
     with closing(repository):
         repository.start(watch=watch)
-        where = app.Listening(host=host, port=port, grpc_port=grpc_port, access=access, limits=limits)
-        app.run(repository, where, announce)
+        server_config = app.ServerConfig(
+            host=host, port=port, grpc_port=grpc_port, access=access, limits=limits
+        )
+        app.run(repository, server_config, announce)

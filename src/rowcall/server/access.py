@@ -8,7 +8,7 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,9 @@ class Access:
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-            raise InvalidInput("--api-key: expected printable ASCII with no space at either end")
+            raise InvalidInput(Option("api_key"), ": expected printable ASCII with no space at either end")
         if (self.certificate is None) != (self.private_key is None):
-            raise InvalidInput("--tls-cert and --tls-key go together")
+            raise InvalidInput(Option("tls_cert"), " and ", Option("tls_key"), " go together")
 
     def admits(self, authorization: bytes) -> bool:
         """`Bearer KEY`, or the key as the password of `Basic`, which is all that a browser can send."""
@@ -47,8 +47,9 @@ class Access:
             context.load_cert_chain(self.certificate, self.private_key, password="")
         except OSError as error:
             raise InvalidInput(
-                f"--tls-cert, --tls-key: expected a PEM certificate and its unencrypted key in "
-                f"{self.certificate} and {self.private_key}: {error}"
+                *(Option("tls_cert"), ", ", Option("tls_key")),
+                ": expected a PEM certificate and its unencrypted key in "
+                f"{self.certificate} and {self.private_key}: {error}",
             ) from None
         return context
 

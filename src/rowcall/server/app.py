@@ -1,4 +1,4 @@
-"""A server from its first socket to its last answer."""
+"""Starts the HTTP and gRPC servers, and shuts them down."""
 
 import asyncio
 import contextlib
@@ -9,22 +9,25 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from rowcall.errors import RowcallError
+from rowcall.errors import Option, RowcallError
 from rowcall.server.access import Access, is_loopback
+from rowcall.server.apis import ROUTES
+from rowcall.server.context import ServerContext
 from rowcall.server.http.connection import Connection, Connections
-from rowcall.server.http.routes import Routes
-from rowcall.server.limits import GRACE, Limits
+from rowcall.server.http.routes import RouteTable
+from rowcall.server.limits import SHUTDOWN_TIMEOUT, Limits
 from rowcall.server.repository.repository import Repository
+from rowcall.server.router import Router
 
 log = logging.getLogger("rowcall")
 
 _SPARE_FILES = 128  # for models, the cache, and connections that are being refused
 
-Ready = Callable[[int, int | None], None]  # is told the HTTP port and the gRPC port
+Ready = Callable[[int, int | None], None]  # is called with the HTTP port and the gRPC port
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listening:
+class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 0
     grpc_port: int | None = None
@@ -32,7 +35,7 @@ class Listening:
     limits: Limits = field(default_factory=Limits)
 
 
-def run(repository: Repository, where: Listening, ready: Ready) -> None:
+def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish accepted work. A second signal stops at once."""
 
     async def until_signalled() -> None:
@@ -46,35 +49,38 @@ def run(repository: Repository, where: Listening, ready: Ready) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         with contextlib.suppress(asyncio.CancelledError):
-            await serve(repository, replace(where, limits=_within_file_limit(where.limits)), ready, stop)
+            await serve(repository, replace(config, limits=_within_file_limit(config.limits)), ready, stop)
 
     gc.collect()
-    gc.freeze()  # what loading left behind is not scanned again between requests
+    gc.freeze()  # so that the collector does not scan the loaded models again between requests
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(until_signalled())
 
 
-async def serve(repository: Repository, where: Listening, ready: Ready, stop: asyncio.Event) -> None:
+async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
-    connections = Connections(Routes(repository, where.access, where.limits).handle, where.limits)
+    server = ServerContext(repository, Router(repository), config.access, config.limits)
+    connections = Connections(RouteTable(server, ROUTES).handle, config.limits)
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(connections), where.host, where.port, backlog=4096, ssl=where.access.tls()
+            lambda: Connection(connections), config.host, config.port, backlog=4096, ssl=config.access.tls()
         )
     except OSError as error:
         raise RowcallError(
-            f"cannot listen on {where.host} port {where.port}: {error.strerror}. Choose another with --host "
-            "and --port"
+            f"cannot listen on {config.host} port {config.port}: {error.strerror}. Choose another with ",
+            *(Option("host"), " and ", Option("port")),
         ) from None
     addresses, grpc_server, grpc_port = [each.getsockname() for each in listener.sockets], None, None
     try:
-        if where.grpc_port is not None:
+        if config.grpc_port is not None:
             from rowcall.server.grpc.service import Service
 
-            service = Service(repository, where.access, where.limits)
-            grpc_server, grpc_port = await service.start(addresses[0][0], where.grpc_port)
-        if where.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
-            log.warning("listening on %s with no --api-key: anyone who can reach it may call", where.host)
+            service = Service(server)
+            grpc_server, grpc_port = await service.start(addresses[0][0], config.grpc_port)
+        if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
+            log.warning(
+                "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
+            )
         ready(addresses[0][1], grpc_port)
         await stop.wait()
         listener.close()
@@ -82,9 +88,12 @@ async def serve(repository: Repository, where: Listening, ready: Ready, stop: as
             connection.stop()
         if grpc_server:
             service.end_streams()
-        endings = [connections.none_open.wait(), *([grpc_server.stop(GRACE)] if grpc_server else [])]
+        endings = [
+            connections.none_open.wait(),
+            *([grpc_server.stop(SHUTDOWN_TIMEOUT)] if grpc_server else []),
+        ]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*endings), GRACE)
+            await asyncio.wait_for(asyncio.gather(*endings), SHUTDOWN_TIMEOUT)
     finally:
         listener.close()
         for connection in list(connections.open):
@@ -102,7 +111,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 def _within_file_limit(limits: Limits) -> Limits:
-    """Raise the process's limit on open files to fit the connections, or lower theirs to fit it."""
+    """Raise the process's limit on open files to fit the connections, or else allow fewer connections."""
     if sys.platform == "win32":
         return limits
     import resource

@@ -1,11 +1,11 @@
-"""What a client may take of the server."""
+"""Limits on the memory, connections and time that clients may use."""
 
 from dataclasses import dataclass
 
 MAX_HEAD = 64 << 10
-MAX_PIPELINED = 64  # unanswered requests on one connection, beyond which it is not read
-LINGER = 10.0  # seconds for which a refused upload is discarded, so that its sender gets to read why
-GRACE = 30.0  # seconds that accepted work gets after SIGTERM
+MAX_PIPELINED = 64  # unanswered requests on one connection, after which reading from it pauses
+DISCARD_TIMEOUT = 10.0  # seconds to read and drop a refused upload, so that the client can read the error
+SHUTDOWN_TIMEOUT = 30.0  # seconds to finish accepted requests after SIGTERM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Limits:
             "keepalive_time_ms": idle,
             "keepalive_timeout_ms": idle,
             "http2.ping_timeout_ms": idle,
-            # By default it cancels calls at random once 1,000 wait for the event loop.
+            # By default grpcio cancels calls at random once 1,000 wait for the event loop.
             "server.max_pending_requests": pending,
             "server.max_pending_requests_hard_limit": pending,
         }

@@ -1,20 +1,103 @@
 """What the server says about itself and its models, in the form that HTTP and gRPC share."""
 
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
 import rowcall
-from rowcall.models.model import Model
+from rowcall.engine.serving_engine import VersionHandle
 from rowcall.models.probe.verdict import verdict_of
-from rowcall.server.endpoint import Served
+from rowcall.server.context import ServerContext
+from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.repository import NO_WORKER, Repository
 from rowcall.tensors import TensorSpec
 from rowcall.wire.oip.datatypes import DATATYPES
 
-Document = dict[str, Any]
+_ANY_BATCH = 2**31 - 1  # the engine splits a request of any size
 
-SERVER = {
+
+class ServerMetadata(TypedDict):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(TypedDict):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class Facts(TypedDict):
+    """What the protocols have no field for. Another rowcall reads it when it loads this server's model."""
+
+    fingerprint: str | None
+    classes: list[Any] | None
+    signature: list[list[tuple[str, str, tuple[int | None, ...] | None]]]
+    independence: str
+    reason: str
+    random: bool
+    row_for_row: bool
+
+
+class TritonTensor(TypedDict):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class TritonConfig(TypedDict):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[TritonTensor]
+    output: list[TritonTensor]
+    dynamic_batching: NotRequired[dict[Literal["max_queue_delay_microseconds"], int]]
+
+
+class Duration(TypedDict):
+    count: int
+    ns: int
+
+
+class BatchStatistics(TypedDict):
+    batch_size: int
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+
+
+class ModelStatistics(TypedDict):
+    name: str
+    version: str
+    last_inference: int
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, Duration]
+    batch_stats: list[BatchStatistics]
+
+
+class Statistics(TypedDict):
+    model_stats: list[ModelStatistics]
+
+
+class IndexEntry(TypedDict):
+    name: str
+    version: str
+    state: Literal["READY", "UNAVAILABLE"]
+    reason: str
+
+
+SERVER: ServerMetadata = {
     "name": "rowcall",
     "version": rowcall.__version__,
     "extensions": [
@@ -22,32 +105,29 @@ SERVER = {
         *("schedule_policy", "statistics"),
     ],
 }
-_ANY_BATCH = 2**31 - 1  # a request of any size is split
 
 
-def model_of(served: Served) -> Model:
-    return served.dispatcher.pool.version.model
-
-
-def metadata(repository: Repository, served: Served) -> Document:
-    model = model_of(served)
+def model(server: ServerContext, handle: VersionHandle) -> ModelMetadata:
     return {
-        "name": served.name,
-        "versions": sorted((each.version for each in repository.ready(served.name)), key=int),
-        "platform": model.traits.platform,
-        "inputs": [_tensor(spec) for spec in model.signature.inputs],
-        "outputs": [_tensor(spec) for spec in model.signature.outputs],
+        "name": handle.name,
+        "versions": sorted((each.version for each in server.repository.endpoints(handle.name)), key=int),
+        "platform": handle.model.traits.platform,
+        "inputs": [tensor(spec) for spec in handle.signature.inputs],
+        "outputs": [tensor(spec) for spec in handle.signature.outputs],
     }
 
 
-def facts(served: Served) -> Document:
-    """What the protocols have no field for. Another rowcall reads it when it loads this server's model."""
-    version = served.dispatcher.pool.version
-    model = version.model
-    verdict, sides = verdict_of(model), (model.signature.inputs, model.signature.outputs)
+def tensor(spec: TensorSpec) -> TensorMetadata:
+    shape = [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape]
+    return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
+
+
+def facts(handle: VersionHandle) -> Facts:
+    verdict, classes = verdict_of(handle.model), handle.model.classes
+    sides = handle.signature.inputs, handle.signature.outputs
     return {
-        "fingerprint": version.pin,
-        "classes": None if model.classes is None else list(map(_plain, model.classes)),
+        "fingerprint": handle.fingerprint,
+        "classes": None if classes is None else list(map(_json_label, classes)),
         "signature": [[(spec.name, spec.dtype.name, spec.shape) for spec in side] for side in sides],
         "independence": verdict.word,
         "reason": verdict.reason,
@@ -56,89 +136,86 @@ def facts(served: Served) -> Document:
     }
 
 
-def config(served: Served) -> Document:
-    """Triton's ModelConfig. Where there is a batch axis, `dims` leaves it out."""
-    model, options = model_of(served), served.dispatcher.config
-    batches = verdict_of(model) != "coupled"
+def triton_config(endpoint: Endpoint) -> TritonConfig:
+    """Where there is a batch axis, `dims` leaves it out."""
+    handle, config = endpoint.engine.current(), endpoint.config
+    batches = verdict_of(handle.model).word != "coupled"
 
-    def described(spec: TensorSpec) -> Document:
-        tensor = _tensor(spec)
-        kind = "TYPE_" + tensor["datatype"].replace("BYTES", "STRING")
-        return {"name": spec.name, "data_type": kind, "dims": tensor["shape"][batches:]}
+    def described(spec: TensorSpec) -> TritonTensor:
+        full = tensor(spec)
+        kind = "TYPE_" + full["datatype"].replace("BYTES", "STRING")
+        return {"name": spec.name, "data_type": kind, "dims": full["shape"][batches:]}
 
-    document = {
-        "name": served.name,
-        "platform": model.traits.platform,
+    document: TritonConfig = {
+        "name": handle.name,
+        "platform": handle.model.traits.platform,
         "backend": "rowcall",
         "max_batch_size": _ANY_BATCH * batches,
-        "input": [described(spec) for spec in model.signature.inputs],
-        "output": [described(spec) for spec in model.signature.outputs],
+        "input": [described(spec) for spec in handle.signature.inputs],
+        "output": [described(spec) for spec in handle.signature.outputs],
     }
-    if batches and options.mode == "batched":
-        document["dynamic_batching"] = {"max_queue_delay_microseconds": round(options.max_wait * 1e6)}
+    if batches and config.mode == "batched":
+        document["dynamic_batching"] = {"max_queue_delay_microseconds": round(config.max_wait * 1e6)}
     return document
 
 
-def statistics(repository: Repository, name: str | None, version: str | None) -> Document:
+def statistics(server: ServerContext, name: str | None = None, version: str | None = None) -> Statistics:
     if name:
-        repository.find(name, version)
-    chosen = [each for each in repository.ready(name or None) if not version or each.version == version]
-    return {"model_stats": [_statistics(served) for served in chosen]}
+        server.router.find(name, version)  # it raises for a model that is unknown or not loaded
+    endpoints = server.repository.endpoints(name or None)
+    return {
+        "model_stats": [_statistics(each) for each in endpoints if not version or each.version == version]
+    }
 
 
-def index(repository: Repository, only_ready: bool) -> list[Document]:
+def index(repository: Repository, only_ready: bool) -> list[IndexEntry]:
     return [
         {
             "name": name,
             "version": version,
-            "state": "READY" if answers else "UNAVAILABLE",
-            "reason": NO_WORKER if e.served and not answers else e.reason,
+            "state": "READY" if ready else "UNAVAILABLE",
+            "reason": NO_WORKER if entry.endpoint and not ready else entry.reason,
         }
-        for (name, version), e in sorted(repository.entries.items())
-        if (answers := e.answers) or not only_ready
+        for (name, version), entry in sorted(repository.entries.items())
+        if (ready := entry.ready) or not only_ready
     ]
 
 
-def _statistics(served: Served) -> Document:
-    stats, traffic = served.dispatcher.stats(), served.traffic
-    sizes, answered = served.dispatcher.counters.batches_by_size(), sum(traffic.latencies)
-    # Triton's tools read every one of these without looking whether it is there.
+def _statistics(endpoint: Endpoint) -> ModelStatistics:
+    stats, requests = endpoint.engine.stats(), endpoint.stats
+    sizes, answered = endpoint.engine.batches_by_size(), sum(requests.latencies)
+    # Triton's tools fail if one of these keys is missing.
     unmeasured = dict.fromkeys(
-        ("queue", "compute_input", "compute_output", "cache_hit", "cache_miss"), _span(0, 0)
+        ("queue", "compute_input", "compute_output", "cache_hit", "cache_miss"), _duration(0, 0)
     )
     return {
-        "name": served.name,
-        "version": served.version,
-        "last_inference": int(traffic.last * 1000),
+        "name": endpoint.name,
+        "version": endpoint.version,
+        "last_inference": int(requests.last * 1000),
         "inference_count": stats.rows_computed + stats.cache_hits,
         "execution_count": stats.batches,
         "inference_stats": {
-            "success": _span(answered, traffic.seconds),
-            "fail": _span(traffic.errors.total(), 0),
-            "compute_infer": _span(answered, sum(seconds for _, seconds in sizes.values())),
+            "success": _duration(answered, requests.seconds),
+            "fail": _duration(requests.errors.total(), 0),
+            "compute_infer": _duration(answered, sum(seconds for _, seconds in sizes.values())),
             **unmeasured,
         },
         "batch_stats": [
             {
                 "batch_size": size,
-                "compute_input": _span(count, 0),
-                "compute_infer": _span(count, seconds),
-                "compute_output": _span(count, 0),
+                "compute_input": _duration(count, 0),
+                "compute_infer": _duration(count, seconds),
+                "compute_output": _duration(count, 0),
             }
             for size, (count, seconds) in sizes.items()
         ],
     }
 
 
-def _span(count: int, seconds: float) -> Document:
+def _duration(count: int, seconds: float) -> Duration:
     return {"count": count, "ns": int(seconds * 1e9)}
 
 
-def _tensor(spec: TensorSpec) -> Document:
-    shape = [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape]
-    return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
-
-
-def _plain(label: object) -> object:
+def _json_label(label: object) -> object:
     label = label.item() if isinstance(label, np.generic) else label
     return label if isinstance(label, int | float) else str(label)

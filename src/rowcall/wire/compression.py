@@ -8,8 +8,8 @@ _WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 ENCODINGS = _WINDOWS.keys()
 
 
-def expanded(body: bytes | memoryview, encoding: bytes, limit: int) -> bytes | None:
-    """None if it expands beyond `limit`, which is found without expanding further."""
+def decompress(body: bytes | memoryview, encoding: bytes, limit: int) -> bytes | None:
+    """None if the result would be over `limit` bytes. No more than that is ever decompressed."""
     inflater = zlib.decompressobj(_WINDOWS[encoding])
     try:
         data = inflater.decompress(body, limit + 1)

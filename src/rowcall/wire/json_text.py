@@ -1,4 +1,4 @@
-"""JSON as inference clients write it: with bare NaN and Infinity, and not to be trusted."""
+"""Decodes untrusted JSON within limits, and accepts the bare NaN and Infinity that clients write."""
 
 import re
 from typing import Literal, TypeVar
@@ -12,17 +12,18 @@ MAX_OBJECTS = 16_384
 
 T = TypeVar("T")
 
-# An unclosed string matches too, or each quote inside it would start another scan to the end.
+# An unclosed string matches too. Otherwise each quote inside it would start another scan to the end.
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
 STRINGS = re.compile(_STRING, re.DOTALL)
-# A stretch with no bare token, or all from one up to the next string: few matches, however many tokens.
-_STRETCHES = re.compile(rb'(?:[^"NI-]++|-(?!I)|%b)++|([^"]++)' % _STRING, re.DOTALL)
+# Matches either text with no bare token, or (in group 1) everything from a token to the next string. So
+# there are few matches even when there are many tokens.
+_SEGMENTS = re.compile(rb'(?:[^"NI-]++|-(?!I)|%b)++|([^"]++)' % _STRING, re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ALL_SQUARE = bytes.maketrans(b"{}", b"[]")
 
 
-class Special(msgspec.Struct):
-    """What a bare token is rewritten to. Being an object, it passes for no string and no integer."""
+class NonFinite(msgspec.Struct):
+    """What a bare token is rewritten to. It is a JSON object, so it is never taken for a string or an int."""
 
     token: Literal["NaN", "Infinity", "-Infinity"] = msgspec.field(name="")
 
@@ -40,17 +41,17 @@ def decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            return decoder.decode(_STRETCHES.sub(_without_tokens, text, 2 * MAX_OBJECTS))
+            return decoder.decode(_SEGMENTS.sub(_without_tokens, text, 2 * MAX_OBJECTS))
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"expected UTF-8 JSON: {error}") from None
 
 
-def _without_tokens(stretch: re.Match[bytes]) -> bytes:
-    if stretch.lastindex is None:
-        return stretch[0]
-    text = stretch[0].replace(b"NaN", b'{"":"NaN"}').replace(b"Infinity", b'{"":"Infinity"}')
+def _without_tokens(segment: re.Match[bytes]) -> bytes:
+    if segment.lastindex is None:
+        return segment[0]
+    text = segment[0].replace(b"NaN", b'{"":"NaN"}').replace(b"Infinity", b'{"":"Infinity"}')
     return text.replace(b'-{"":"I', b'{"":"-I')
 
 

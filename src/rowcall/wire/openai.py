@@ -1,7 +1,6 @@
-"""OpenAI's embeddings request and reply."""
+"""OpenAI's embeddings request, reply and error."""
 
 import base64
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,67 +9,89 @@ import numpy as np
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.tensors import Signature, Tensors
 from rowcall.wire import json_text
-from rowcall.wire.query import SLOW_BYTES, Query, Reply
+from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.template import TemplateCache
 
-MOST_TEXTS = 2048
+MAX_TEXTS = 2048
+_SLOW_TEXT = SLOW_BYTES >> 6  # tokenizing is much slower than parsing
 
 
-class Asked(msgspec.Struct):
-    input: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=MOST_TEXTS)]
+class EmbeddingsRequest(msgspec.Struct):
+    input: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
     model: str = ""
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
-
-_DECODER = msgspec.json.Decoder(Asked)
-
-
-def asked_in(body: Any) -> Asked:
-    try:
-        return json_text.decode(_DECODER, bytes(body))
-    except msgspec.ValidationError as error:
-        raise InvalidInput(f"expected `input` as a text or up to {MOST_TEXTS:,} texts: {error}") from None
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
 
 
-def embeds(signature: Signature) -> bool:
+class Embedding(msgspec.Struct):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(msgspec.Struct, omit_defaults=True):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: Usage | None = None
+
+
+def is_embedder(signature: Signature) -> bool:
     takes = [(spec.is_string, spec.shape) for spec in signature.inputs]
     gives = [spec for spec in signature.outputs if spec.name == "embedding" and spec.dtype.kind == "f"]
     return takes == [(True, (None,))] and len(gives) == 1 and len(gives[0].shape or ()) == 2
 
 
-class EmbeddingsCodec:
-    """For one request, which had to be read before its model was known."""
+class EmbeddingsCodec(JsonCodec):
+    """The body names the model, so it is parsed first, and `decode` gets an `EmbeddingsRequest`."""
 
-    def __init__(self, asked: Asked, count_tokens: Callable[[list[str]], int] | None) -> None:
-        self._asked, self._count_tokens = asked, count_tokens
-        self._texts = [asked.input] if isinstance(asked.input, str) else asked.input
-        self._usage: dict[str, object] = {}
+    def parse(self, body: Body, kind: Any) -> Any:
+        try:
+            return json_text.decode(msgspec.json.Decoder(kind), bytes(body))
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"expected `input` as a text or up to {MAX_TEXTS:,} texts: {error}") from None
 
-    def plain(self, body: Any, json_size: int | None, signature: Signature) -> None:
+    def match(self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache) -> None:
         return None
 
-    def slow_size(self, body: Any, json_size: int | None) -> int:
-        return len(body) if len(body) > SLOW_BYTES >> 6 else 0  # tokenizing is slower than parsing
+    def slow_size(self, body: EmbeddingsRequest, json_size: int | None) -> int:
+        size = sum(len(text.encode()) + 3 for text in body.texts)  # as JSON, with quotes and commas
+        return size if size > _SLOW_TEXT else 0
 
-    def decode(self, body: Any, json_size: int | None, signature: Signature) -> Query:
-        if not embeds(signature):
+    def decode(self, body: EmbeddingsRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        signature, texts = model.signature, body.texts
+        if not is_embedder(signature):
             raise InvalidInput("expected a model from one input of texts to an output named 'embedding'")
         (width,) = [(spec.shape or ())[1] for spec in signature.outputs if spec.name == "embedding"]
-        if self._asked.dimensions not in (None, width):
-            raise InvalidInput(f"dimensions: expected the model's {width}, got {self._asked.dimensions}")
-        if self._count_tokens is not None:
-            tokens = self._count_tokens(self._texts)
-            self._usage = {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        binary = self._asked.encoding_format == "base64"
-        return Query({signature.inputs[0].name: np.array(self._texts, object)}, {"embedding": binary})
+        if body.dimensions not in (None, width):
+            raise InvalidInput(f"dimensions: expected the model's {width}, got {body.dimensions}")
+        return DecodedRequest(
+            {signature.inputs[0].name: np.array(texts, object)},
+            {"embedding": body.encoding_format == "base64"},
+            tokens=None if model.count_tokens is None else model.count_tokens(texts),
+        )
 
-    def encode(self, model: str, version: str, query: Query, outputs: Tensors) -> Reply:
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
         vectors = outputs["embedding"]
-        if query.wants_binary("embedding"):
+        if request.wants_binary("embedding"):
             rows = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
         elif np.isfinite(vectors).all():
             rows = vectors.tolist()
         else:
             raise ModelError("the embedding is not finite, which JSON cannot say: ask for base64")
-        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
-        return msgspec.json.encode({"object": "list", "data": data, "model": model, **self._usage}), ()
+        data = [Embedding("embedding", index, row) for index, row in enumerate(rows)]
+        usage = None if request.tokens is None else Usage(request.tokens, request.tokens)
+        return msgspec.json.encode(EmbeddingsReply("list", data, model.name, usage)), ()
+
+    def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
+        error = {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}
+        return status, (msgspec.json.encode({"error": error}), ())

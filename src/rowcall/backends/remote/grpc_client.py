@@ -34,7 +34,7 @@ _OPTIONS = [
 class GrpcLink:
     def __init__(self, url: SplitResult, api_key: str | None, timeout: float) -> None:
         name, _, version = url.path.strip("/").partition("/versions/")
-        self._model, self._timeout = MESSAGES["ModelRequest"](name=unquote(name), version=version), timeout
+        self._model, self._timeout = {"name": unquote(name), "version": version}, timeout
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
         if url.scheme == "grpcs":
             self._channel = grpc.secure_channel(url.netloc, grpc.ssl_channel_credentials(), _OPTIONS)
@@ -42,18 +42,19 @@ class GrpcLink:
             self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
 
     def describe(self) -> Description:
-        reply = self._call("ModelMetadata", self._model, "ModelMetadata")
+        reply = self._call("ModelMetadata", MESSAGES["ModelMetadataRequest"](**self._model))
         tensors = ([(t.name, t.datatype, t.shape) for t in side] for side in (reply.inputs, reply.outputs))
         return Description(Signature(*map(specs_of, tensors)), json.loads(reply.rowcall or "{}"))
 
     def most_rows(self) -> int:
-        with suppress(RowcallError):  # an extension that it may not have
-            return int(self._call("ModelConfig", self._model, "ConfigResponse").config.max_batch_size)
+        request = MESSAGES["ModelConfigRequest"](**self._model)
+        with suppress(RowcallError):  # the server may not have this extension
+            return int(self._call("ModelConfig", request).config.max_batch_size)
         return 0
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors:
-        request = grpc_codec.encode_request(self._model.name, self._model.version, inputs, outputs)
-        reply = self._call("ModelInfer", request, "InferResponse", pin)
+        request = grpc_codec.encode_request(self._model["name"], self._model["version"], inputs, outputs)
+        reply = self._call("ModelInfer", request, pin)
         try:
             return grpc_codec.decode_response(reply)
         except InvalidInput as error:
@@ -62,8 +63,10 @@ class GrpcLink:
     def close(self) -> None:
         self._channel.close()
 
-    def _call(self, method: str, request: Any, reply: str, pin: str | None = None) -> Any:
-        call = self._channel.unary_unary(f"/{SERVICE}/{method}", None, MESSAGES[reply].FromString)
+    def _call(self, method: str, request: Any, pin: str | None = None) -> Any:
+        call = self._channel.unary_unary(
+            f"/{SERVICE}/{method}", None, MESSAGES[f"{method}Response"].FromString
+        )
         metadata = self._metadata + ([(PIN, pin)] if pin else [])
         try:
             return call(request.SerializeToString(), self._timeout, metadata)

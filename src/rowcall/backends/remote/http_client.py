@@ -16,7 +16,7 @@ from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import http_body
 
 
-class _Connections:
+class _ConnectionPool:
     def __init__(self, url: SplitResult, api_key: str | None, timeout: float) -> None:
         self._url, self._timeout = url, timeout
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -37,8 +37,8 @@ class _Connections:
         headers: dict[str, str] | None = None,
     ) -> tuple[HTTPResponse, bytes]:
         if self._owner != os.getpid():
-            # On its parent's sockets a forked child would read others' answers. Closing its own
-            # descriptors leaves the parent's connections open.
+            # After a fork, the child must not use its parent's sockets: it would read the parent's replies.
+            # Closing them in the child leaves them open in the parent.
             self.close()
             self._owner = os.getpid()
         try:
@@ -53,8 +53,8 @@ class _Connections:
             data = response.read()
         except (OSError, HTTPException) as error:
             connection.close()
-            self.close()  # whatever ended one has probably ended the idle ones
-            if isinstance(error, TimeoutError):  # it may still be at work, and a second try would add to that
+            self.close()  # the idle connections are probably broken too
+            if isinstance(error, TimeoutError):  # the server may still be working, so do not retry
                 raise Unavailable(f"no answer within {self._timeout:g} s") from None
             raise (Unavailable if isinstance(error, SSLCertVerificationError) else Busy)(str(error)) from None
         self._idle.append(connection)
@@ -67,14 +67,14 @@ class _Connections:
 
 
 @contextmanager
-def _understood() -> Iterator[None]:
+def _parsing_reply() -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"its reply is not of the protocol: {error}") from None
 
 
-class HttpLink(_Connections):
+class HttpLink(_ConnectionPool):
     def __init__(self, url: SplitResult, api_key: str | None, timeout: float) -> None:
         super().__init__(url, api_key, timeout)
         self.path = self.path.removesuffix("/infer")
@@ -82,7 +82,7 @@ class HttpLink(_Connections):
 
     def describe(self) -> Description:
         data = self.exchange(self.path)[1]
-        with _understood():
+        with _parsing_reply():
             document = json.loads(data)
             tensors = (
                 [(t["name"], t["datatype"], t["shape"]) for t in document[s]] for s in ("inputs", "outputs")
@@ -90,7 +90,9 @@ class HttpLink(_Connections):
             return Description(Signature(*map(specs_of, tensors)), document.get("rowcall", {}))
 
     def most_rows(self) -> int:
-        with suppress(RowcallError, ValueError, KeyError, TypeError):  # an extension that it may not have
+        with suppress(
+            RowcallError, ValueError, KeyError, TypeError
+        ):  # the server may not have this extension
             return int(json.loads(self.exchange(f"{self.path}/config")[1])["max_batch_size"])
         return 0
 
@@ -103,15 +105,15 @@ class HttpLink(_Connections):
         if blobs:
             headers["Inference-Header-Content-Length"] = str(len(text))
         response, data = self.exchange(f"{self.path}/infer", b"".join([text, *blobs]), pin, headers)
-        with _understood():
+        with _parsing_reply():
             json_size = response.getheader("Inference-Header-Content-Length")
             return http_body.decode_response(data, None if json_size is None else int(json_size))
 
 
-class GraphPipeLink(_Connections):
+class GraphPipeLink(_ConnectionPool):
     def describe(self) -> Description:
         data = self.exchange(self.path, graphpipe.METADATA_REQUEST)[1]
-        with _understood():
+        with _parsing_reply():
             signature, description = graphpipe.decode_metadata(data)
             ours = description.startswith('{"rowcall"')
             return Description(signature, json.loads(description)["rowcall"] if ours else {})
@@ -121,9 +123,9 @@ class GraphPipeLink(_Connections):
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors:
         data = self.exchange(self.path, graphpipe.encode_request(inputs, outputs), pin)[1]
-        with _understood():
+        with _parsing_reply():
             arrays, errors = graphpipe.decode_response(data)
             if not errors:
                 return dict(zip(outputs, arrays, strict=True))
         code, message = errors[0]
-        raise failure(code if 400 <= code < 600 else 500, message)  # a rowcall server's codes are HTTP's
+        raise failure(code if 400 <= code < 600 else 500, message)  # rowcall sends HTTP statuses as codes

@@ -1,13 +1,15 @@
-"""The figures behind /metrics and /ui."""
+"""Metrics in Prometheus's text format."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
 
-from rowcall.server import metadata as documents
-from rowcall.server.apis.sample_request import sample_request
+from rowcall.server.context import ServerContext
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema
 from rowcall.server.repository.repository import Repository
 from rowcall.server.request_stats import LATENCY_BOUNDS
+from rowcall.wire.codec import Body, JsonCodec
 
 _SIZES = [1 << step for step in range(13)]
 _FAMILIES = {
@@ -26,7 +28,7 @@ _FAMILIES = {
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-def prometheus(repository: Repository) -> bytes:
+def _prometheus(repository: Repository) -> bytes:
     lines = defaultdict(list)
 
     def add(family: str, value: float, suffix: str = "", **more: object) -> None:
@@ -41,23 +43,23 @@ def prometheus(repository: Repository) -> bytes:
 
     for (name, version), entry in repository.entries.items():
         labels: dict[str, object] = {"model": name, "version": version}
-        add("model_ready", int(entry.answers))
+        add("model_ready", int(entry.ready))
         add("model_load_failed", int(entry.reason not in ("", "unloaded")))
-        if entry.served is None:
+        if entry.endpoint is None:
             continue
-        dispatcher, traffic = entry.served.dispatcher, entry.served.traffic
-        stats, sizes = dispatcher.stats(), dispatcher.counters.batches_by_size()
-        add("requests_total", sum(traffic.latencies) + traffic.errors.total())
-        for cause, count in traffic.errors.items():
+        engine, requests = entry.endpoint.engine, entry.endpoint.stats
+        stats, sizes = engine.stats(), engine.batches_by_size()
+        add("requests_total", sum(requests.latencies) + requests.errors.total())
+        for cause, count in requests.errors.items():
             add("errors_total", count, cause=cause)
         for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped"):
             add(f"{counter}_total", getattr(stats, counter))
-        add("queue_rows", dispatcher.pool.waiting_rows)
+        add("queue_rows", engine.waiting_rows)
         counts = [sizes.pop(size, (0, 0))[0] for size in _SIZES]
         histogram(
             "batch_rows", _SIZES, [*counts, sum(count for count, _ in sizes.values())], stats.rows_computed
         )
-        histogram("request_seconds", LATENCY_BOUNDS, traffic.latencies, traffic.seconds)
+        histogram("request_seconds", LATENCY_BOUNDS, requests.latencies, requests.seconds)
     return "".join(
         f"# HELP rowcall_{family} {text}\n# TYPE rowcall_{family} {kind}\n"
         + "".join(f"{n}\n" for n in lines[family])
@@ -65,21 +67,8 @@ def prometheus(repository: Repository) -> bytes:
     ).encode(errors="replace")
 
 
-def dashboard(repository: Repository, *, with_samples: bool) -> list[documents.Document]:
-    """Totals, from which the page works out rates."""
-    models = documents.index(repository, only_ready=False)
-    for document in models:
-        if served := repository.entries[document["name"], document["version"]].served:
-            model, traffic = documents.model_of(served), served.traffic
-            document |= vars(served.dispatcher.stats()) | {
-                "inputs": list(map(str, model.signature.inputs)),
-                "outputs": list(map(str, model.signature.outputs)),
-                "independence": str(model.independence),
-                "answered": sum(traffic.latencies),
-                "seconds": traffic.seconds,
-                "errors": traffic.errors.total(),
-                "queued": served.dispatcher.pool.waiting_rows,
-                "cached": served.dispatcher.config.cache is not None,
-                "sample": sample_request(model) if with_samples else None,
-            }
-    return models
+def _metrics(server: ServerContext, exchange: Exchange, _: Body) -> None:
+    exchange.reply(_prometheus(server.repository), content_type=b"text/plain; version=0.0.4; charset=utf-8")
+
+
+ROUTES = [Route("GET", "/metrics", JsonCodec(), Schema("Prometheus metrics", gives="text/plain"), _metrics)]

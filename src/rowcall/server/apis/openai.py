@@ -1,17 +1,22 @@
-"""`POST /v1/embeddings`, for OpenAI's clients."""
+"""OpenAI's embeddings API."""
 
-from rowcall.server import metadata as documents
+from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.repository.repository import Repository
-from rowcall.wire.oip.http_body import Body
-from rowcall.wire.openai import EmbeddingsCodec, asked_in, embeds
+from rowcall.server.http.routes import Route, Schema
+from rowcall.wire.openai import EmbeddingsCodec, EmbeddingsReply, EmbeddingsRequest, is_embedder
 
 
-def embed(repository: Repository, exchange: Exchange, body: Body) -> None:
-    """`model` is a served name, with or without its owner. Vectors of another model would be wrong ones."""
-    asked = asked_in(body)
-    name = asked.model if asked.model in repository.latest else asked.model.rpartition("/")[2]
-    embedders = [n for n, served in repository.latest.items() if embeds(documents.model_of(served).signature)]
-    served = repository.find(embedders[0] if not name and len(embedders) == 1 else name)
-    exchange.codec = EmbeddingsCodec(asked, documents.model_of(served).traits.count_tokens)
-    served.infer(exchange, body)
+def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest) -> None:
+    """An unknown model name is an error, because the vectors of any other model would be wrong."""
+    server.router.find_by_hub_name(request.model, is_embedder).infer(exchange, request)
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/embeddings",
+        EmbeddingsCodec(),
+        Schema("Embed texts", EmbeddingsRequest, EmbeddingsReply),
+        _embed,
+    ),
+]

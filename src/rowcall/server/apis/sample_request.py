@@ -13,25 +13,24 @@ from rowcall.wire.oip.datatypes import DATATYPES
 
 
 def sample_request(model: Model) -> str:
-    """A JSON body, or as much of one as is worth showing."""
+    """A JSON body. A tensor that is too large to show is declared as binary data, with no values."""
     return _request(model, 4096)[0]
 
 
-def _request(model: Model, most_values: int) -> tuple[str, int]:
+def _request(model: Model, max_values: int) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
         array = model.traits.example[spec.name] if model.traits.example else _blank(spec)
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
-        if array.size <= most_values and spec.dtype.kind != "S":
+        if array.size <= max_values and spec.dtype.kind != "S":
             values = json.loads(json_tensors.encode(array))
             tensor["data"] = [
                 int(v) if isinstance(v, float) and v.is_integer() and abs(v) < 1e9 else v for v in values
             ]
         else:
-            size = array.size * (
-                4 if spec.is_string else spec.dtype.itemsize
-            )  # four zeros are an empty string
+            # Four zero bytes are an empty string.
+            size = array.size * (4 if spec.is_string else spec.dtype.itemsize)
             tensor["parameters"] = {"binary_data_size": size}
             zeros += size
         tensors.append(tensor)

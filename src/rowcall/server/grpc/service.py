@@ -1,27 +1,22 @@
 """The Open Inference Protocol over gRPC, on the server's event loop."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from rowcall.engine.request import Request
-from rowcall.errors import DeadlineExceeded, InvalidInput, RowcallError
-from rowcall.server import metadata as documents
-from rowcall.server.access import Access
-from rowcall.server.grpc.linger import Crowd
-from rowcall.server.http.exchange import Refusal, message_of, status_of
-from rowcall.server.limits import MAX_PIPELINED, Limits
-from rowcall.server.repository.control import change_model
-from rowcall.server.repository.repository import Repository
-from rowcall.server.request_stats import Cancelled
-from rowcall.wire.oip.grpc_codec import GrpcCodec
+from rowcall.engine.serving_engine import Request
+from rowcall.errors import DeadlineExceeded, InvalidInput, Option, RowcallError
+from rowcall.server.context import ServerContext
+from rowcall.server.errors import Cancelled, HttpError, message_of, status_of
+from rowcall.server.grpc.linger import LingerPolicy
+from rowcall.server.grpc.methods import METHODS, Method
+from rowcall.server.limits import MAX_PIPELINED
+from rowcall.wire.codec import InferenceCodec
+from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_stream_reply
 from rowcall.wire.oip.grpc_messages import MESSAGES, SERVICE
-from rowcall.wire.query import Codec
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,29 +26,26 @@ _CODES = {
     412: grpc.StatusCode.FAILED_PRECONDITION,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_CONFIG_TYPES = ("BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING").split()  # noqa: SIM905
-_FINAL = MESSAGES["InferResponse"](
-    parameters={"triton_final_response": {"bool_param": True}}
-).SerializeToString()
 
 
 class _Call:
-    """One inference. Its outcome is a result even if it is an error, which nobody may be left to fetch."""
+    """One inference. An error is set as the future's result, since asyncio logs an exception nobody reads."""
 
-    codec: Codec = GrpcCodec()
+    codec: InferenceCodec = GrpcCodec()
     json_size: int | None = None
     request: Request | None = None
+    steps: Any = None
     data: bytes | None = None
 
-    def __init__(self, timeout: float, pin: str | None) -> None:
+    def __init__(self, timeout: float, fingerprint: str | None) -> None:
         self.timeout: float | None = timeout
-        self.pin = pin
+        self.fingerprint = fingerprint
         self.outcome: asyncio.Future[bytes | BaseException] = asyncio.get_running_loop().create_future()
 
     def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:
         self._end(b"".join(blobs))
 
-    def refuse(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         self._end(error)
 
     def withdraw(self) -> None:
@@ -68,20 +60,21 @@ class _Call:
 
 
 class Service:
-    def __init__(self, repository: Repository, access: Access, limits: Limits) -> None:
-        self._repository, self._access, self._limits = repository, access, limits
-        self._crowd = Crowd()
-        self._calls = 0  # of ModelInfer, under way
-        self._readers: set[asyncio.Future[None]] = set()  # of the open streams
+    def __init__(self, server: ServerContext) -> None:
+        self._server, self._access, self._limits = server, server.access, server.limits
+        self._linger_policy = LingerPolicy()
+        self._calls = 0  # ModelInfer calls in progress
+        self._readers: set[asyncio.Future[None]] = set()  # one for each open stream
 
     def end_streams(self) -> None:
-        """Each answers what it has begun and closes, or it would hold up the server's end."""
+        """Each stream answers the requests that it has read, and closes. An open one would delay shutdown."""
         for reader in self._readers:
             reader.cancel()
 
     async def start(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
         handlers = [grpc.method_handlers_generic_handler(SERVICE, self._handlers())]
-        # grpcio's own refusal reads as a message that is too large, so ours comes first.
+        # Over its own limit on calls, grpcio sends the code for a message that is too large. So that limit is
+        # set higher than the one in `_infer`.
         server = grpc.aio.server(
             None, handlers, None, self._limits.for_grpc(), 2 * self._limits.max_connections
         )
@@ -93,62 +86,41 @@ class Service:
             else:
                 port = server.add_insecure_port(address)
         except RuntimeError:
-            raise RowcallError(f"cannot listen on {address}. Choose another port with --grpc-port") from None
+            raise RowcallError(
+                f"cannot listen on {address}. Choose another port with ", Option("grpc_port")
+            ) from None
         await server.start()
         return server, port
 
     def _handlers(self) -> dict[str, Any]:
-        repository = self._repository
-        calls: dict[str, tuple[str, str, Callable[[Any], Any]]] = {
-            "ServerLive": ("Empty", "Live", lambda _: {"live": True}),
-            "ServerReady": ("Empty", "Ready", lambda _: {"ready": repository.any_ready}),
-            "ServerMetadata": ("Empty", "ServerMetadata", lambda _: documents.SERVER),
-            "ModelReady": ("ModelRequest", "Ready", self._model_ready),
-            "ModelMetadata": ("ModelRequest", "ModelMetadata", self._metadata),
-            "ModelConfig": ("ModelRequest", "ConfigResponse", self._config),
-            "ModelStatistics": (
-                "ModelRequest",
-                "Statistics",
-                lambda m: documents.statistics(repository, m.name, m.version),
-            ),
-            "RepositoryIndex": (
-                "IndexRequest",
-                "Index",
-                lambda m: {"models": documents.index(repository, m.ready)},
-            ),
-            "RepositoryModelLoad": ("LoadRequest", "Empty", lambda m: self._change("load", m)),
-            "RepositoryModelUnload": ("LoadRequest", "Empty", lambda m: self._change("unload", m)),
-        }
-        handlers = {name: self._unary(name, *call) for name, call in calls.items()} | {
-            "ModelInfer": self._infer
-        }
+        handlers = {method.name: self._unary(method) for method in METHODS} | {"ModelInfer": self._infer}
         return {
             **{name: grpc.unary_unary_rpc_method_handler(handler) for name, handler in handlers.items()},
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
 
-    def _unary(
-        self, name: str, takes: str, gives: str, work: Callable[[Any], Any]
-    ) -> Callable[..., Awaitable[bytes]]:
+    def _unary(self, method: Method) -> Callable[..., Awaitable[bytes]]:
         async def handler(data: bytes, context: Any) -> bytes:
             try:
-                if name not in ("ServerLive", "ServerReady"):
+                if not method.public:
                     self._admit(context)
-                fields = work(_parsed(takes, data))
+                fields = method.handler(self._server, _parsed(f"{method.name}Request", data))
                 if asyncio.isfuture(fields):
                     fields = await asyncio.shield(fields)
-                return bytes(MESSAGES[gives](**fields or {}).SerializeToString())
-            except (Refusal, RowcallError) as error:
+                return bytes(MESSAGES[f"{method.name}Response"](**fields or {}).SerializeToString())
+            except RowcallError as error:
                 return await _abort(context, error)
 
         return handler
 
     async def _infer(self, data: bytes, context: Any) -> bytes:
         try:
-            if self._calls >= (most := self._limits.max_connections):
-                raise Refusal(503, f"the server has its limit of {most:,} calls (--max-connections)")
-            call = self._begin(_parsed("InferRequest", data), context, self._admit(context))
-        except (Refusal, RowcallError) as error:
+            if self._calls >= (limit := self._limits.max_connections):
+                raise HttpError(
+                    503, f"the server has its limit of {limit:,} calls (", Option("max_connections"), ")"
+                )
+            call = self._begin(_parsed("ModelInferRequest", data), context, self._admit(context))
+        except RowcallError as error:
             return await _abort(context, error)
         self._calls += 1
         try:
@@ -161,8 +133,8 @@ class Service:
     async def _stream(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """Requests run together and are answered in order. One that fails does not end the stream."""
         try:
-            pin = self._admit(context)
-        except Refusal as error:
+            fingerprint = self._admit(context)
+        except HttpError as error:
             await _abort(context, error)
         strict = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
         begun: asyncio.Queue[tuple[str, _Call] | None] = asyncio.Queue()
@@ -172,14 +144,14 @@ class Service:
         async def read() -> None:
             async for data in messages:
                 await room.acquire()
-                own_id, call = "", _Call(0, None)
+                request_id, call = "", _Call(0, None)
                 try:
-                    message = _parsed("InferRequest", data)
-                    own_id, call = message.id, self._begin(message, context, pin)
-                except (Refusal, RowcallError) as error:
-                    call.refuse(error)
+                    message = _parsed("ModelInferRequest", data)
+                    request_id, call = message.id, self._begin(message, context, fingerprint)
+                except RowcallError as error:
+                    call.fail(error)
                 calls.add(call)
-                begun.put_nowait((own_id, call))
+                begun.put_nowait((request_id, call))
 
         reader = asyncio.ensure_future(read())
         reader.add_done_callback(lambda _: begun.put_nowait(None))
@@ -190,17 +162,13 @@ class Service:
                 calls.discard(item[1])
                 room.release()
                 if isinstance(outcome, bytes):
-                    reply = MESSAGES["StreamResponse"](infer_response=outcome + _FINAL)
+                    await context.write(encode_stream_reply(outcome))
                 elif strict:
                     await _abort(context, outcome)
                 else:
-                    response = MESSAGES["InferResponse"](id=item[0]).SerializeToString() + _FINAL
-                    reply = MESSAGES["StreamResponse"](
-                        error_message=message_of(outcome), infer_response=response
-                    )
-                await context.write(reply.SerializeToString())
+                    await context.write(encode_stream_error(item[0], message_of(outcome)))
             if reader.cancelled():
-                await _abort(context, Refusal(503, "the server is stopping"))
+                await _abort(context, HttpError(503, "the server is stopping"))
         finally:
             self._readers.discard(reader)
             reader.cancel()
@@ -208,39 +176,20 @@ class Service:
                 call.withdraw()
 
     def _admit(self, context: Any) -> str | None:
-        """The fingerprint that the caller insists on, if any."""
-        metadata = dict(context.invocation_metadata())
-        if not self._access.admits(metadata.get("authorization", "").encode()):
-            raise Refusal(401, "expected the API key, as the metadata authorization: Bearer KEY")
-        pin: str | None = metadata.get("rowcall-fingerprint")
-        return pin
+        """Check the API key, and return the fingerprint that the caller requires, if any."""
+        headers = dict(context.invocation_metadata())
+        if not self._access.admits(headers.get("authorization", "").encode()):
+            raise HttpError(401, "expected the API key, as the metadata authorization: Bearer KEY")
+        fingerprint: str | None = headers.get("rowcall-fingerprint")
+        return fingerprint
 
-    def _begin(self, message: Any, context: Any, pin: str | None) -> _Call:
-        served = self._repository.find(message.model_name, message.model_version)
+    def _begin(self, message: Any, context: Any, fingerprint: str | None) -> _Call:
+        endpoint = self._server.router.find(message.model_name, message.model_version)
         if (remaining := context.time_remaining()) == 0:
             raise DeadlineExceeded("the deadline had passed when the request came")
-        call = _Call(min(remaining or self._limits.timeout, self._limits.timeout), pin)
-        served.infer(call, message, self._crowd.linger(context.peer()))
+        call = _Call(min(remaining or self._limits.timeout, self._limits.timeout), fingerprint)
+        endpoint.infer(call, message, self._linger_policy.linger(context.peer()))
         return call
-
-    def _model_ready(self, message: Any) -> object:
-        with suppress(Refusal):
-            return {"ready": bool(self._repository.find_ready(message.name, message.version))}
-        return {"ready": False}
-
-    def _metadata(self, message: Any) -> object:
-        served = self._repository.find(message.name, message.version)
-        facts = json.dumps(documents.facts(served))
-        return documents.metadata(self._repository, served) | {"rowcall": facts}
-
-    def _config(self, message: Any) -> object:
-        config = documents.config(self._repository.find(message.name, message.version))
-        for tensor in (*config["input"], *config["output"]):
-            tensor["data_type"] = 1 + _CONFIG_TYPES.index(tensor["data_type"].removeprefix("TYPE_"))
-        return {"config": config}
-
-    def _change(self, action: str, message: Any) -> "asyncio.Future[None]":
-        return change_model(self._repository, self._access, action, message.model_name, message.parameters)
 
 
 def _parsed(kind: str, data: bytes) -> Any:

@@ -6,17 +6,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import cast
 
-from rowcall.errors import DeadlineExceeded
-from rowcall.server.http.exchange import CLOSE, Exchange, Refusal
-from rowcall.server.http.reader import Commons, Reader
-from rowcall.server.limits import LINGER, MAX_PIPELINED, Limits
-from rowcall.server.request_stats import Cancelled
+from rowcall.errors import DeadlineExceeded, Option
+from rowcall.server.errors import Cancelled, HttpError
+from rowcall.server.http.exchange import CLOSE, Exchange
+from rowcall.server.http.reader import RequestReader, SharedReadState
+from rowcall.server.limits import DISCARD_TIMEOUT, MAX_PIPELINED, Limits
 
 Handler = Callable[[Exchange, bytes | memoryview], None]
 
 
-class Connections(Commons):
-    """The open connections, and one clock that ticks for them all while there are any."""
+class Connections(SharedReadState):
+    """The open connections, and one timer that checks all their timeouts while any is open."""
 
     def __init__(self, handle: Handler, limits: Limits) -> None:
         super().__init__(limits)
@@ -41,52 +41,57 @@ class Connections(Commons):
 
     def _sweep(self) -> None:
         for connection in list(self.open):
-            connection.check_times()
+            connection.check_timeouts()
         self.now += self._tick
         self._ticking = bool(self.open)
         if self._ticking:
             asyncio.get_running_loop().call_later(self._tick, self._sweep)
 
 
-class Connection(Reader):
+class Connection(RequestReader):
     """Callbacks on the event loop's thread: no task and no timer is made for a request."""
 
-    def __init__(self, everyone: Connections) -> None:
-        super().__init__(everyone)
-        self._all = everyone
+    def __init__(self, connections: Connections) -> None:
+        super().__init__(connections)
+        self._connections = connections
         self._waiting: deque[Exchange] = deque()
-        self._stopping = self._paused = self._congested = self._client_done = self._said_h = False
+        self._stopping = self._paused = self._congested = self._client_done = self._sent_first_byte = False
         self._refused_at: float | None = None
         self._unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._all.add(self)
-        if len(self._all.open) > (limit := self._all.limits.max_connections):
+        self._connections.add(self)
+        if len(self._connections.open) > (limit := self._connections.limits.max_connections):
             self._refuse(
-                Refusal(503, f"the server has its limit of {limit:,} connections (--max-connections)")
+                HttpError(
+                    503,
+                    f"the server has its limit of {limit:,} connections (",
+                    Option("max_connections"),
+                    ")",
+                )
             )
 
     def eof_received(self) -> bool:
-        self._last = self._client_done = True
-        self._drop()
+        self._done_reading = self._client_done = True
+        self._reset_request()
         if not self._waiting or not self._transport.can_write_eof():  # TLS has no half-closed state
             return False
         # A client that only stopped sending looks the same as one that left, until something is written
-        # to it. Every reply starts with this letter, so it can go ahead.
+        # to it. Every reply starts with "H", so that byte can be sent early.
         self._transport.write(b"H")
-        self._said_h = True
-        asyncio.get_running_loop().call_later(0.02, self._check_still_there)
+        self._sent_first_byte = True
+        asyncio.get_running_loop().call_later(0.02, self._abort_if_client_left)
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._last = True
-        self._all.remove(self)
-        self._drop()
+        self._done_reading = True
+        self._connections.remove(self)
+        self._reset_request()
         waiting, self._waiting = self._waiting, deque()
         for exchange in waiting:
-            exchange.give_up(Cancelled())
-        del self._parser  # it refers back to this, and would hold both until the collector ran
+            exchange.cancel(Cancelled())
+        del self._parser  # it refers back to this connection, so both would wait for the garbage collector
 
     def pause_writing(self) -> None:
         self._congested = True
@@ -96,27 +101,29 @@ class Connection(Reader):
         self._congested = False
         self._send()
 
-    def _invite_body(self) -> None:
-        self._waiting.append(Exchange(self._send, self._all.now, data=b"HTTP/1.1 100 Continue\r\n\r\n"))
+    def _send_continue(self) -> None:
+        self._waiting.append(
+            Exchange(self._send, self._connections.now, data=b"HTTP/1.1 100 Continue\r\n\r\n")
+        )
         self._send()
 
     def _receive(self, exchange: Exchange, body: bytes | memoryview) -> None:
-        if self._last:
+        if self._done_reading:
             return
         if self._stopping or exchange.connection_header is CLOSE:
-            exchange.connection_header, self._last = CLOSE, True
-        exchange.began = self._all.now
+            exchange.connection_header, self._done_reading = CLOSE, True
+        exchange.began = self._connections.now
         self._waiting.append(exchange)
         if len(self._waiting) >= MAX_PIPELINED:
             self._throttle()
-        self._all.handle(exchange, body)
+        self._connections.handle(exchange, body)
 
     def stop(self) -> None:
         """Close once the requests that have begun are answered."""
         self._stopping = True
         if self._mid_request:
             return
-        self._last = True
+        self._done_reading = True
         if self._waiting:
             self._waiting[-1].connection_header = CLOSE
         else:
@@ -125,39 +132,46 @@ class Connection(Reader):
     def abort(self) -> None:
         self._transport.abort()
 
-    def check_times(self) -> None:
-        now, limits = self._all.now, self._all.limits
+    def check_timeouts(self) -> None:
+        now, limits = self._connections.now, self._connections.limits
         for exchange in list(self._waiting):
             if now - exchange.began >= limits.timeout:
-                exchange.give_up(DeadlineExceeded(f"no answer within {limits.timeout:g} s (--timeout)"))
-        self._check_still_there()
+                exchange.cancel(
+                    DeadlineExceeded(f"no answer within {limits.timeout:g} s (", Option("timeout"), ")")
+                )
+        self._abort_if_client_left()
         unsent, self._unsent = self._unsent, self._transport.get_write_buffer_size()
         if self._unsent != unsent or (self._waiting and not unsent):
-            self._active = now  # the client is reading, or the model is what it waits for
-        elif self._refused_at is not None and not unsent and now - self._refused_at >= LINGER:
+            self._last_progress = now  # the client is reading, or is waiting for the model
+        elif self._refused_at is not None and not unsent and now - self._refused_at >= DISCARD_TIMEOUT:
             self._transport.close()
-        elif now - self._active >= limits.idle_timeout:
-            if not self._last and self._mid_request:
+        elif now - self._last_progress >= limits.idle_timeout:
+            if not self._done_reading and self._mid_request:
                 self._refuse(
-                    Refusal(408, f"the request stalled for {limits.idle_timeout:g} s (--idle-timeout)")
+                    HttpError(
+                        408,
+                        f"the request stalled for {limits.idle_timeout:g} s (",
+                        Option("idle_timeout"),
+                        ")",
+                    )
                 )
             else:
                 self._transport.abort()
 
-    def _check_still_there(self) -> None:
-        if self._said_h and not self._transport.is_closing():
+    def _abort_if_client_left(self) -> None:
+        if self._sent_first_byte and not self._transport.is_closing():
             connection = self._transport.get_extra_info("socket")
             if connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 self._transport.abort()
 
-    def _refuse(self, refusal: Refusal) -> None:
-        self._drop()
-        if self._last:
+    def _refuse(self, error: HttpError) -> None:
+        self._reset_request()
+        if self._done_reading:
             return
-        self._last, self._refused_at = True, self._all.now
-        exchange = Exchange(self._send, self._all.now, connection_header=CLOSE)
+        self._done_reading, self._refused_at = True, self._connections.now
+        exchange = Exchange(self._send, self._connections.now, connection_header=CLOSE)
         self._waiting.append(exchange)
-        exchange.refuse(refusal)
+        exchange.fail(error)
 
     def _send(self) -> None:
         waiting, transport = self._waiting, self._transport
@@ -165,14 +179,14 @@ class Connection(Reader):
             return
         while waiting and not self._congested and (data := waiting[0].data) is not None:
             waiting.popleft()
-            if self._said_h:
-                self._said_h, data = False, data[1:]
+            if self._sent_first_byte:
+                self._sent_first_byte, data = False, data[1:]
             transport.write(data)
-            self._active = self._all.now
+            self._last_progress = self._connections.now
         if self._paused:
             self._throttle()
-        if self._last and not waiting:
-            # Closing with unread bytes resets the connection, and the reason for a refusal would be lost.
+        if self._done_reading and not waiting:
+            # Closing with unread bytes resets the connection, and the error reply would be lost.
             if self._refused_at is None or self._client_done or self._stopping:
                 transport.close()
             elif transport.can_write_eof():

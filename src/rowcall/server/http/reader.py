@@ -10,37 +10,39 @@ from abc import ABC, abstractmethod
 import httptools
 import numpy as np
 
-from rowcall.server.http.exchange import CLOSE, Exchange, Refusal
+from rowcall.errors import Option
+from rowcall.server.errors import HttpError
+from rowcall.server.http.exchange import CLOSE, Exchange
 from rowcall.server.limits import MAX_HEAD, Limits
 
 READ_SIZE = 1 << 16
 _ALIGNMENT = 64
 
 
-class Commons:
+class SharedReadState:
     """What the readers of one event loop share."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.buffer = memoryview(bytearray(READ_SIZE))
-        self.room = limits.max_uploading  # for more bytes of unfinished bodies
+        self.upload_budget = limits.max_uploading  # bytes that unfinished bodies may still take
         self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
 
 
-class Reader(asyncio.BufferedProtocol, ABC):
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+class RequestReader(asyncio.BufferedProtocol, ABC):
+    def __init__(self, shared: SharedReadState) -> None:
+        self._shared = shared
         self._parser = httptools.HttpRequestParser(self)
-        self._last = False  # no further request is read
-        self._active = commons.now  # when the client last made progress
+        self._done_reading = False
+        self._last_progress = shared.now
         self._target = b""  # set during the head
         self._headers: dict[bytes, bytes] = {}
         self._head_size = 0  # bytes in the reads since a head or body last made progress
         self._head_split = False  # only a head that took several reads can be too large
         self._exchange: Exchange | None = None  # set from the end of the head to the end of the body
         self._body: bytes | bytearray = b""
-        self._large: memoryview | None = None
-        self._received = self._charged = 0
+        self._large_body: memoryview | None = None
+        self._received = self._charged = 0  # bytes of the body, and those taken from the upload budget
 
     @abstractmethod
     def _receive(self, exchange: Exchange, body: bytes | memoryview) -> None: ...
@@ -50,11 +52,11 @@ class Reader(asyncio.BufferedProtocol, ABC):
         """Called when an exchange has got its reply."""
 
     @abstractmethod
-    def _invite_body(self) -> None: ...
+    def _send_continue(self) -> None: ...
 
     @abstractmethod
-    def _refuse(self, refusal: Refusal) -> None:
-        """The stream cannot go on."""
+    def _refuse(self, error: HttpError) -> None:
+        """Reply with the error, and read nothing more from this connection."""
 
     @property
     def _mid_request(self) -> bool:
@@ -62,26 +64,26 @@ class Reader(asyncio.BufferedProtocol, ABC):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         # The rest of a large body goes from the socket straight to where the model will read it.
-        return self._commons.buffer if self._large is None else self._large[self._received :]
+        return self._shared.buffer if self._large_body is None else self._large_body[self._received :]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._last:
+        if self._done_reading:
             return
-        commons = self._commons
-        if not self._head_size:  # a head has one allowance of time, however slowly it trickles
-            self._active = commons.now
+        shared = self._shared
+        if not self._head_size:  # a slow head must not keep resetting the idle timer
+            self._last_progress = shared.now
         try:
-            if self._large is None:
+            if self._large_body is None:
                 self._head_size += nbytes
                 self._head_split = self._target != b""
-                data: bytes | memoryview = commons.buffer[:nbytes]
+                data: bytes | memoryview = shared.buffer[:nbytes]
                 while True:
-                    # No feed is inside a handler, whose exception would replace a callback's as the context.
+                    # Never feed inside an `except`: it would replace a callback's error as `__context__`.
                     try:
                         self._parser.feed_data(data)
                         break
                     except httptools.HttpParserUpgrade as offer:
-                        data = self._declined() + data[offer.args[0] :]
+                        data = self._head_without_upgrade() + data[offer.args[0] :]
                     except httptools.HttpParserCallbackError as stop:
                         raise stop.__context__ or stop from None
                     except httptools.HttpParserError as stop:
@@ -90,49 +92,49 @@ class Reader(asyncio.BufferedProtocol, ABC):
                     raise _head_too_large()
             else:
                 self._received += nbytes
-                if self._received == len(self._large):
+                if self._received == len(self._large_body):
                     self._parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
                     self.on_message_complete()
             if self._received:
-                commons.room -= self._received - self._charged
+                shared.upload_budget -= self._received - self._charged
                 self._charged = self._received
-                if commons.room < 0:
-                    raise Refusal(503, "the server is receiving too many large requests at once")
-        except Refusal as refusal:
-            self._refuse(refusal)
+                if shared.upload_budget < 0:
+                    raise HttpError(503, "the server is receiving too many large requests at once")
+        except HttpError as error:
+            self._refuse(error)
 
-    def _drop(self) -> None:
-        """Let go of the request that is being read."""
-        self._commons.room += self._charged
-        self._exchange = self._large = None
+    def _reset_request(self) -> None:
+        """Forget the request that is being read, and return its bytes to the budget."""
+        self._shared.upload_budget += self._charged
+        self._exchange = self._large_body = None
         self._body = self._target = b""
         self._received = self._charged = 0
 
-    def _declined(self) -> bytes:
+    def _head_without_upgrade(self) -> bytes:
         """The same head without its offer to change protocols, for a new parser to read.
 
         Java's client offers HTTP/2 on every request, and llhttp then skips the body.
         """
         parser, headers = self._parser, self._headers
         if headers.pop(b"upgrade", None) is None:
-            raise Refusal(405, "this server is not a proxy")
+            raise HttpError(405, "this server is not a proxy")
         start = b"%b %b HTTP/%b" % (parser.get_method(), self._target, parser.get_http_version().encode())
         self._target, self._headers = b"", {}
         self._parser = httptools.HttpRequestParser(self)
         return b"\r\n".join([start, *map(b": ".join, headers.items()), b"", b""])
 
-    def _not_http(self, cause: Exception) -> Refusal:
+    def _not_http(self, cause: Exception) -> HttpError:
         if self._parser.get_method() == b"PRI":
-            return Refusal(400, "expected HTTP/1.1, got HTTP/2: gRPC is served on --grpc-port")
-        return Refusal(400, f"expected an HTTP/1.1 request: {cause}")
+            return HttpError(400, "expected HTTP/1.1, got HTTP/2: gRPC is served on ", Option("grpc_port"))
+        return HttpError(400, f"expected an HTTP/1.1 request: {cause}")
 
-    # The parser calls the rest.
+    # The `on_` methods are the parser's callbacks.
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        # Trailers are of no use. A repeated header is one list, so that no value silently wins.
+        # Trailers are ignored. The values of a repeated header are joined, so that none is silently lost.
         if self._exchange is None and self._headers.setdefault(name.lower(), value) != value:
             self._headers[name.lower()] += b", " + value
 
@@ -143,41 +145,41 @@ class Reader(asyncio.BufferedProtocol, ABC):
         self._head_size = 0
         if parser.should_upgrade():
             return
-        exchange = Exchange(self._send, self._commons.now, parser.get_method(), self._target, headers)
+        exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
         self._exchange, self._target, self._headers = exchange, b"", {}
         if (text := headers.get(b"inference-header-content-length")) is not None:
             if len(text) > 20 or not text.rstrip().isdigit():
-                raise Refusal(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")
+                raise HttpError(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")
             exchange.json_size = int(text)
         if not parser.should_keep_alive():
             exchange.connection_header = CLOSE
         elif b"connection" in headers and parser.get_http_version() == "1.0":
             exchange.connection_header = b"Connection: keep-alive\r\n"
-        # A body of under 10,000 bytes needs no preparation, and is held to the limit as it comes.
+        # A body of under 10,000 bytes needs no preparation, and `on_body` checks its size.
         if (text := headers.get(b"content-length")) and (len(text) > 4 or b"expect" in headers):
-            self._expect(int(text.rstrip()[-20:]), exchange)  # llhttp has seen that it fits 64 bits
+            self._prepare_for_body(int(text.rstrip()[-20:]), exchange)  # llhttp checked that it fits 64 bits
         elif (
             not text
             and (coding := headers.get(b"transfer-encoding"))
             and coding.rstrip().lower() != b"chunked"
         ):
-            # llhttp takes off the chunks, and would pass on whatever is under them.
-            raise Refusal(400, f"Transfer-Encoding: expected chunked, got {coding[:40].decode('latin-1')}")
+            # llhttp removes only the chunking, so the body would still be in the other encoding.
+            raise HttpError(400, f"Transfer-Encoding: expected chunked, got {coding[:40].decode('latin-1')}")
         if (
             b"expect" in headers
             and headers[b"expect"].rstrip().lower() == b"100-continue"
             and parser.get_http_version() == "1.1"  # an older client would take the 100 for its reply
         ):
-            self._invite_body()
+            self._send_continue()
 
     def on_body(self, piece: bytes) -> None:
         start = self._received
         self._received = stop = start + len(piece)
         self._head_size = 0
-        if stop > self._commons.limits.max_body:
+        if stop > self._shared.limits.max_body:
             raise self._body_too_large("more")
-        if self._large is not None:
-            self._large[start:stop] = piece
+        if self._large_body is not None:
+            self._large_body[start:stop] = piece
         elif not start:
             self._body = piece
         else:
@@ -186,27 +188,29 @@ class Reader(asyncio.BufferedProtocol, ABC):
             self._body += piece
 
     def on_message_complete(self) -> None:
-        exchange, body = self._exchange, self._large or self._body
+        exchange, body = self._exchange, self._large_body or self._body
         if exchange is not None:
-            self._drop()
+            self._reset_request()
             self._head_size = 0
             if type(body) is bytearray:
                 body = bytes(body) if len(body) <= READ_SIZE else memoryview(body)
             self._receive(exchange, body)  # type: ignore[arg-type]
 
-    def _expect(self, size: int, exchange: Exchange) -> None:
-        if size > self._commons.limits.max_body:
+    def _prepare_for_body(self, size: int, exchange: Exchange) -> None:
+        if size > self._shared.limits.max_body:
             raise self._body_too_large(f"{size:,}")
         if size > READ_SIZE:
             # Placed so that the first tensor is aligned. The pages cost nothing until they are written.
             block = np.empty(size + _ALIGNMENT, np.uint8)
             start = -(block.__array_interface__["data"][0] + (exchange.json_size or 0)) % _ALIGNMENT
-            self._large = block.data[start : start + size]
+            self._large_body = block.data[start : start + size]
 
-    def _body_too_large(self, came: str) -> Refusal:
-        limit = self._commons.limits.max_body
-        return Refusal(413, f"expected a body of at most {limit:,} bytes (--max-body), got {came}")
+    def _body_too_large(self, size: str) -> HttpError:
+        limit = self._shared.limits.max_body
+        return HttpError(
+            413, f"expected a body of at most {limit:,} bytes (", Option("max_body"), f"), got {size}"
+        )
 
 
-def _head_too_large() -> Refusal:
-    return Refusal(431, f"expected a request line and headers of at most {MAX_HEAD:,} bytes, got more")
+def _head_too_large() -> HttpError:
+    return HttpError(431, f"expected a request line and headers of at most {MAX_HEAD:,} bytes, got more")

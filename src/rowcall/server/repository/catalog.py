@@ -14,7 +14,7 @@ Key = tuple[str, str]  # a model's name and version
 
 
 class Catalog:
-    """Folders are read anew each time, so what is put in them later is named too."""
+    """Folders are read again on every call, so models that are added to them later are found too."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self.named: dict[Key, str] = {}
@@ -32,7 +32,7 @@ class Catalog:
         found = [*self.named, *(key for key, _ in self._in_folders())]
         if clashes := [key for key in set(found) if found.count(key) > 1]:
             raise InvalidInput(f"two models are named {clashes[0][0]!r}: rename one")
-        #: Whether there is, or may come to be, more than one name.
+        #: Whether there is more than one name, or may be later.
         self.several = len(self.named) > 1 or bool(self._folders)
 
     def sources(self) -> dict[Key, str]:
@@ -40,7 +40,7 @@ class Catalog:
 
     def _in_folders(self) -> Iterator[tuple[Key, str]]:
         for name, folder in self._folders:
-            # It is one model if it is named, or holds versions.
+            # A folder is one model if the operator gave it a name, or if it holds versions.
             if name or any(version != "" for version, _ in _versions(folder)):
                 models = [(name or folder.resolve().name, folder)]
             else:

@@ -3,22 +3,21 @@
 import asyncio
 from collections.abc import Iterable
 
-from rowcall.errors import InvalidInput
-from rowcall.server.access import Access
-from rowcall.server.http.exchange import Refusal
-from rowcall.server.repository.repository import Repository
+from rowcall.errors import InvalidInput, Option
+from rowcall.server.context import ServerContext
+from rowcall.server.errors import HttpError
 from rowcall.tensors import listed
 
 
 def change_model(
-    repository: Repository, access: Access, action: str, name: str, parameters: Iterable[str]
+    server: ServerContext, action: str, name: str, parameters: Iterable[str]
 ) -> "asyncio.Future[None]":
-    """Load or unload on another thread. A request can only point at a model, never supply one."""
-    if not access.allow_load:
-        raise Refusal(403, f"{action} is turned off: start the server with --allow-load")
+    """Load or unload on another thread. A request can only name a model. It can never supply one."""
+    if not server.access.allow_load:
+        raise HttpError(403, f"{action} is turned off: start the server with ", Option("allow_load", True))
     if given := [key for key in parameters if key != "unload_dependents"]:
         raise InvalidInput(
             f"expected no parameters, since a model comes only from its files, got {listed(given)}"
         )
-    change = repository.load if action == "load" else repository.unload
+    change = server.repository.load if action == "load" else server.repository.unload
     return asyncio.get_running_loop().run_in_executor(None, change, name)

@@ -9,15 +9,16 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
-from rowcall.wire.graphpipe.flatbuffers import Numbers, Reader, Table, build
+from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build
 from rowcall.wire.oip import binary_tensors
-from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
+from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
 
 _TYPES: list[np.dtype[Any] | None] = [None, *map(np.dtype, "u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 O".split())]  # noqa: SIM905
 _INFER, _METADATA = 1, 2
-_MOST_TENSORS = 1024
+_MAX_TENSORS = 1024
 
-METADATA_REQUEST = build(Table([_METADATA, Table([])]))[0]
+METADATA_REQUEST = build(FlatTable([_METADATA, FlatTable([])]))[0]
 
 
 class _Tensor(NamedTuple):
@@ -29,33 +30,33 @@ class _Tensor(NamedTuple):
 
 
 def type_number(dtype: np.dtype[Any]) -> int:
-    """There is no bool: it travels as uint8."""
+    """GraphPipe has no bool type, so a bool is sent as uint8."""
     return 12 if dtype.kind in "OUS" else 1 if dtype.kind == "b" else _TYPES.index(dtype, 1)
 
 
-def is_metadata_request(body: bytes | memoryview) -> bool:
-    reader = Reader(body)
+def is_metadata_request(body: Body) -> bool:
+    reader = FlatReader(body)
     return reader.byte(reader.root(), 0) == _METADATA
 
 
-class _Template(Layout):
-    """A request that has been decoded. Another that differs only in its values decodes the same."""
+class _Template(RequestTemplate):
+    """`frames` are the bytes around a request's values. A body with the same frames has the same template."""
 
     def __init__(self, body: bytes, signature: Signature) -> None:
-        reader = Reader(body)
+        reader = FlatReader(body)
         reader.reads = []
-        query, tensors = _declared(reader, signature)
-        super().__init__([(name, t.dtype, t.shape) for name, t in tensors.items()], query)
+        request, tensors = _request_without_values(reader, signature)
+        super().__init__([(name, t.dtype, t.shape) for name, t in tensors.items()], request)
         self.signature, self.spans = signature, [(t.start, t.start + t.size) for t in tensors.values()]
         overlap = any(a < stop and start < b for a, b in reader.reads for start, stop in self.spans)
-        if overlap or query.config or self.sizes != [t.size for t in tensors.values()]:
+        if overlap or request.config or self.sizes != [t.size for t in tensors.values()]:
+            raise ValueError
+        if len(body) - self.size > MAX_TEMPLATE_BYTES:
             raise ValueError
         self.frames = [(start, body[start:stop]) for start, stop in _gaps(self.spans, len(body))]
         self._reply: tuple[object, list[bytes]] = None, []
 
-    def replies(
-        self, model: str, version: str, ids: Sequence[str | None], outputs: Tensors
-    ) -> list[Reply] | None:
+    def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
         if any(array.dtype.hasobject or not array.size for array in outputs.values()):
             return None
         form = [(array.dtype, array.shape[1:]) for array in outputs.values()]
@@ -65,80 +66,83 @@ class _Template(Layout):
         frames = self._reply[1]
         columns: list[Iterable[bytes]] = [repeat(frames[0])]
         for array, frame in zip(outputs.values(), frames[1:], strict=True):
-            columns += [shares(array.tobytes(), len(ids)), repeat(frame)]
+            columns += [split_evenly(array.tobytes(), len(ids)), repeat(frame)]
         return list(zip(repeat(b""), zip(*columns, strict=False)))
 
 
-class GraphPipeCodec:
-    def __init__(self) -> None:
-        self._templates: dict[int, _Template] = {}  # by the length of the body
-
-    def plain(self, body: bytes | memoryview, json_size: int | None, signature: Signature) -> Plain | None:
+class GraphPipeCodec(JsonCodec):
+    def match(
+        self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache
+    ) -> Match | None:
         if type(body) is not bytes:
             return None
-        template = self._templates.get(len(body))
-        if template is not None and template.signature is signature:
+        key = "graphpipe", len(body)
+        template = templates.get(key)
+        # A request may leave out its input names, so a template holds only for one signature.
+        if template is not None and template.signature is model.signature:
             for start, frame in template.frames:
                 if not body.startswith(frame, start):
                     break
             else:
                 return template, b"".join([body[start:stop] for start, stop in template.spans]), None
         try:
-            template = _Template(body, signature)
+            templates.add(key, _Template(body, model.signature))
         except ValueError:
             return None
-        if len(self._templates) >= MOST_LAYOUTS:
-            self._templates.clear()
-        self._templates[len(body)] = template
-        return self.plain(body, json_size, signature)
+        return self.match(body, json_size, model, templates)
 
-    def slow_size(self, body: bytes | memoryview, json_size: int | None) -> int:
+    def slow_size(self, body: Body, json_size: int | None) -> int:
         return len(body) if len(body) > SLOW_BYTES else 0
 
-    def decode(self, body: bytes | memoryview, json_size: int | None, signature: Signature) -> Query:
-        reader = Reader(body)
-        query, tensors = _declared(reader, signature)
+    def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        reader = FlatReader(body)
+        request, tensors = _request_without_values(reader, model.signature)
         for name, tensor in tensors.items():
             try:
-                query.inputs[name] = _values(reader, tensor)
+                request.inputs[name] = _values(reader, tensor)
             except ValueError as error:
                 raise InvalidInput(f"input {name!r}: {error}") from None
-        return query
+        return request
 
-    def encode(self, model: str, version: str, query: Query, outputs: Tensors) -> Reply:
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
         return b"", [_response(outputs.values())[0]]
+
+    def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
+        """GraphPipe's client reads an error's message only from a reply with status 200."""
+        if status in (401, 405):  # these are for any HTTP client, which may never have heard of GraphPipe
+            return super().encode_error(status, message)
+        return 200, (b"", [encode_error(status, message)])
 
 
 def encode_error(code: int, message: str) -> bytes:
-    return build(Table([None, [Table([code, message])]]))[0]
+    return build(FlatTable([None, [FlatTable([code, message])]]))[0]
 
 
 def encode_metadata(name: str, version: str, server: str, description: str, signature: Signature) -> bytes:
-    def described(spec: TensorSpec) -> Table:
+    def described(spec: TensorSpec) -> FlatTable:
         shape = [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape]
-        return Table([spec.name, "", _longs(shape), type_number(spec.dtype)])
+        return FlatTable([spec.name, "", _longs(shape), type_number(spec.dtype)])
 
     sides = ([described(spec) for spec in specs] for specs in (signature.inputs, signature.outputs))
-    return build(Table([name, version, server, description, *sides]))[0]
+    return build(FlatTable([name, version, server, description, *sides]))[0]
 
 
 def encode_request(inputs: Tensors, outputs: Sequence[str]) -> bytes:
-    return build(Table([_INFER, Table([None, list(inputs), [_table(a) for a in inputs.values()], outputs])]))[
-        0
-    ]
+    message = FlatTable([None, list(inputs), [_table(array) for array in inputs.values()], outputs])
+    return build(FlatTable([_INFER, message]))[0]
 
 
 def decode_response(body: bytes) -> tuple[list[Array], list[tuple[int, str]]]:
     """The outputs in the order asked for, and each error's code and message."""
-    reader = Reader(body)
-    tables, errors = (reader.children(reader.root(), slot, _MOST_TENSORS) for slot in range(2))
+    reader = FlatReader(body)
+    tables, errors = (reader.children(reader.root(), slot, _MAX_TENSORS) for slot in range(2))
     arrays = [_values(reader, _tensor(reader, table)) for table in tables]
     return arrays, [(reader.long(table, 0), reader.text(reader.child(table, 1))) for table in errors]
 
 
 def decode_metadata(body: bytes) -> tuple[Signature, str]:
     """The signature and the description."""
-    reader = Reader(body)
+    reader = FlatReader(body)
 
     def spec(table: int) -> TensorSpec:
         dtype = _dtype(reader.byte(table, 3))
@@ -146,19 +150,20 @@ def decode_metadata(body: bytes) -> tuple[Signature, str]:
         return TensorSpec(reader.text(reader.child(table, 0)), bytes if dtype.hasobject else dtype, shape)
 
     root = reader.root()
-    inputs, outputs = (map(spec, reader.children(root, slot, _MOST_TENSORS)) for slot in (4, 5))
+    inputs, outputs = (map(spec, reader.children(root, slot, _MAX_TENSORS)) for slot in (4, 5))
     return Signature(inputs, outputs), reader.text(reader.child(root, 3))
 
 
-def _declared(reader: Reader, signature: Signature) -> tuple[Query, dict[str, _Tensor]]:
-    """A request without its values."""
+def _request_without_values(
+    reader: FlatReader, signature: Signature
+) -> tuple[DecodedRequest, dict[str, _Tensor]]:
     root = reader.root()
-    if (kind := reader.byte(root, 0)) != _INFER or (request := reader.child(root, 1)) is None:
+    if (kind := reader.byte(root, 0)) != _INFER or (message := reader.child(root, 1)) is None:
         raise InvalidInput(f"expected a GraphPipe InferRequest or MetadataRequest, got type {kind}")
     names, outputs = (
-        [reader.text(p) for p in reader.children(request, slot, _MOST_TENSORS)] for slot in (1, 3)
+        [reader.text(p) for p in reader.children(message, slot, _MAX_TENSORS)] for slot in (1, 3)
     )
-    tables = reader.children(request, 2, _MOST_TENSORS)
+    tables = reader.children(message, 2, _MAX_TENSORS)
     names = names if any(names) else [spec.name for spec in signature.inputs]
     if len(set(names)) != len(tables) or len(names) != len(tables):
         raise InvalidInput(f"expected one tensor for each of {listed(names)}, got {len(tables)}")
@@ -171,7 +176,7 @@ def _declared(reader: Reader, signature: Signature) -> tuple[Query, dict[str, _T
         except InvalidInput as error:
             raise InvalidInput(f"input {name!r}: {error}") from None
     wanted = dict.fromkeys(outputs, True) if any(outputs) else None
-    return Query({}, wanted, True, config=reader.text(reader.child(request, 0))), tensors
+    return DecodedRequest({}, wanted, True, config=reader.text(reader.child(message, 0))), tensors
 
 
 def _dtype(number: int) -> np.dtype[Any]:
@@ -180,14 +185,14 @@ def _dtype(number: int) -> np.dtype[Any]:
     return dtype
 
 
-def _tensor(reader: Reader, table: int) -> _Tensor:
+def _tensor(reader: FlatReader, table: int) -> _Tensor:
     shape = reader.longs(table, 1, 32)
     if min(shape, default=0) < 0:
         raise InvalidInput(f"expected a shape of lengths from 0 up, got {shape}")
     return _Tensor(table, _dtype(reader.byte(table, 0)), shape, *reader.span(table, 2))
 
 
-def _values(reader: Reader, tensor: _Tensor) -> Array:
+def _values(reader: FlatReader, tensor: _Tensor) -> Array:
     if not tensor.dtype.hasobject:
         return binary_tensors.decode(reader.body, tensor.start, tensor.size, tensor.dtype, tensor.shape)
     count, found = binary_tensors.value_count(tensor.shape), reader.span(tensor.table, 3, 4)[1]
@@ -197,17 +202,17 @@ def _values(reader: Reader, tensor: _Tensor) -> Array:
     return np.fromiter(strings, object, count).reshape(tensor.shape)
 
 
-def _longs(values: Sequence[int]) -> Numbers:
-    return Numbers(struct.pack(f"<{len(values)}q", *values), 8)
+def _longs(values: Sequence[int]) -> FlatVector:
+    return FlatVector(struct.pack(f"<{len(values)}q", *values), 8)
 
 
-def _table(array: Array) -> Table:
-    values = [None, array.ravel().tolist()] if array.dtype.hasobject else [Numbers(array.tobytes())]
-    return Table([type_number(array.dtype), _longs(array.shape), *values])
+def _table(array: Array) -> FlatTable:
+    values = [None, array.ravel().tolist()] if array.dtype.hasobject else [FlatVector(array.tobytes())]
+    return FlatTable([type_number(array.dtype), _longs(array.shape), *values])
 
 
 def _response(arrays: Iterable[Array]) -> tuple[bytes, list[tuple[int, int]]]:
-    return build(Table([[_table(array) for array in arrays]]))
+    return build(FlatTable([[_table(array) for array in arrays]]))
 
 
 def _gaps(spans: Sequence[tuple[int, int]], size: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""As much of FlatBuffers as GraphPipe uses. The format's own library trusts every offset, and is slow."""
+"""The part of FlatBuffers that GraphPipe uses. The format's own library trusts every offset, and is slow."""
 
 import struct
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from rowcall.errors import InvalidInput
 _U16, _I32, _U32, _I64, _U8 = map(struct.Struct, ("<H", "<i", "<I", "<q", "<B"))
 
 
-class Reader:
-    """Tables are given by their positions. Every read is held to the body, and their total to a budget."""
+class FlatReader:
+    """Tables are given by their positions. The bounds of every read are checked, and so is their total."""
 
     def __init__(self, body: bytes | memoryview) -> None:
         self.body = body
@@ -39,16 +39,16 @@ class Reader:
         self._charge(place + 4, count * width)
         return place + 4, count
 
-    def children(self, table: int, slot: int, most: int) -> list[int]:
+    def children(self, table: int, slot: int, limit: int) -> list[int]:
         start, count = self.span(table, slot, 4)
-        if count > most:
-            raise InvalidInput(f"expected a list of at most {most:,}, got {count:,}")
+        if count > limit:
+            raise InvalidInput(f"expected a list of at most {limit:,}, got {count:,}")
         return [place + self._number(_U32, place) for place in range(start, start + 4 * count, 4)]
 
-    def longs(self, table: int, slot: int, most: int) -> list[int]:
+    def longs(self, table: int, slot: int, limit: int) -> list[int]:
         start, count = self.span(table, slot, 8)
-        if count > most:
-            raise InvalidInput(f"expected at most {most} axes, got {count:,}")
+        if count > limit:
+            raise InvalidInput(f"expected at most {limit} axes, got {count:,}")
         return [self._number(_I64, place) for place in range(start, start + 8 * count, 8)]
 
     def string(self, place: int) -> bytes:
@@ -87,22 +87,22 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Table:
+class FlatTable:
     """Fields in slot order; None leaves one out. A number is written in 8 bytes, whatever its width."""
 
     fields: Sequence["Value | int | None"]
 
 
 @dataclass(frozen=True)
-class Numbers:
+class FlatVector:
     data: bytes
     width: int = 1
 
 
-Value: TypeAlias = Table | Numbers | str | bytes | Sequence["Value"]
+Value: TypeAlias = FlatTable | FlatVector | str | bytes | Sequence["Value"]
 
 
-def build(root: Table) -> tuple[bytes, list[tuple[int, int]]]:
+def build(root: FlatTable) -> tuple[bytes, list[tuple[int, int]]]:
     """The message, and the span of each vector of single bytes in it, in order."""
     out, spans = bytearray(4), []
 
@@ -113,9 +113,9 @@ def build(root: Table) -> tuple[bytes, list[tuple[int, int]]]:
         _U32.pack_into(out, place, write(value) - place)
 
     def write(value: Value) -> int:
-        """Each thing is written before what it refers to, since offsets point forward."""
+        """A value is written before the values that it refers to, since offsets point forward."""
         links: list[tuple[int, Value]] = []
-        if isinstance(value, Table):
+        if isinstance(value, FlatTable):
             offsets = [0 if field is None else 8 + 8 * slot for slot, field in enumerate(value.fields)]
             align(2)
             slots = len(out)
@@ -130,9 +130,9 @@ def build(root: Table) -> tuple[bytes, list[tuple[int, int]]]:
                     links.append((len(out), field))
                 out.extend(_I64.pack(field if isinstance(field, int) else 0))
         else:
-            align(8 if isinstance(value, Numbers) else 4, ahead=4)
+            align(8 if isinstance(value, FlatVector) else 4, ahead=4)
             start = len(out)
-            if isinstance(value, Numbers):
+            if isinstance(value, FlatVector):
                 out.extend(_U32.pack(len(value.data) // value.width))
                 out.extend(value.data)
                 if value.width == 1:

@@ -11,16 +11,20 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, shape_text
 
 _LENGTH = struct.Struct("<I")
-_MOST_EMPTY_ROWS, _LARGEST_EMPTY = 1 << 20, 1 << 24
+_MAX_EMPTY_ROWS, _MAX_EMPTY_SIZE = 1 << 20, 1 << 24
 
 
 def value_count(shape: Sequence[int]) -> int:
-    """A body's size bounds a shape, unless one axis is 0. The others still cost memory further on."""
+    """The number of values in a shape.
+
+    The body's size limits a shape, unless an axis is 0. The other axes still cost memory later, so they are
+    limited here.
+    """
     if count := math.prod(shape):
         return count
     if (
-        math.prod(shape[: shape.index(0)]) > _MOST_EMPTY_ROWS
-        or math.prod(filter(None, shape)) > _LARGEST_EMPTY
+        math.prod(shape[: shape.index(0)]) > _MAX_EMPTY_ROWS
+        or math.prod(filter(None, shape)) > _MAX_EMPTY_SIZE
     ):
         raise InvalidInput(f"expected values in a tensor as large as {shape_text(shape)}, got an axis of 0")
     return 0

@@ -8,7 +8,7 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Tensors
 
 
-def classified(outputs: Tensors, top: Mapping[str, int], classes: Sequence[object] | None) -> Tensors:
+def top_classes(outputs: Tensors, top: Mapping[str, int], classes: Sequence[object] | None) -> Tensors:
     """Each row of the outputs in `top` becomes "value:index" or "value:index:label", largest first."""
     result = dict(outputs)
     for name, count in top.items():

@@ -12,46 +12,47 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
 from rowcall.wire import json_text
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.oip import binary_tensors, json_tensors
+from rowcall.wire.oip.classification import top_classes
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
-from rowcall.wire.query import Query, Reply
 
-Body = bytes | memoryview
 T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _ABSENT = msgspec.Raw(b"null")
 
 
-class _TensorParameters(msgspec.Struct, gc=False):
+class TensorParameters(msgspec.Struct, gc=False):
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
     classification: _Size | None = None
-    shared_memory_region: str | None = None  # refused: passing over it would answer another question
+    shared_memory_region: str | None = None  # refused, because ignoring it would give a wrong answer
 
 
-class _Input(msgspec.Struct, gc=False):
+class InputTensor(msgspec.Struct, gc=False):
     name: str
     shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
     datatype: str
-    parameters: _TensorParameters | None = None
-    data: msgspec.Raw = _ABSENT
+    parameters: TensorParameters | None = None
+    # A plain default would have to be written into the JSON schema, which msgspec cannot do for a `Raw`.
+    data: msgspec.Raw = msgspec.field(default_factory=_ABSENT.copy)
 
 
-class _Output(msgspec.Struct, gc=False):
+class RequestedOutput(msgspec.Struct, gc=False):
     name: str
-    parameters: _TensorParameters | None = None
+    parameters: TensorParameters | None = None
 
 
-class _Parameters(msgspec.Struct, gc=False):
+class RequestParameters(msgspec.Struct, gc=False):
     binary_data_output: bool | None = None
     timeout: _Size | None = None
 
 
-class _Request(msgspec.Struct, gc=False):
-    inputs: list[_Input]
-    outputs: list[_Output] | None = None
-    parameters: _Parameters | None = None
+class InferRequest(msgspec.Struct, gc=False):
+    inputs: list[InputTensor]
+    outputs: list[RequestedOutput] | None = None
+    parameters: RequestParameters | None = None
     id: str | None = None
 
 
@@ -63,7 +64,7 @@ class _Names(msgspec.Struct):
     inputs: list[_Named]
 
 
-class Answer(msgspec.Struct, omit_defaults=True, gc=False):
+class OutputTensor(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -71,42 +72,42 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     data: Any = None
 
 
-class Response(msgspec.Struct, omit_defaults=True, gc=False):
+class InferResponse(msgspec.Struct, omit_defaults=True, gc=False):
     model_name: str
     model_version: str
-    outputs: list[Answer]
+    outputs: list[OutputTensor]
     id: str | None = None
 
 
-class _Reply(msgspec.Struct):
-    outputs: list[_Input]
+class _RemoteResponse(msgspec.Struct):
+    outputs: list[InputTensor]
 
 
-_DECODER = msgspec.json.Decoder(_Request)
+_DECODER = msgspec.json.Decoder(InferRequest)
 _encode = msgspec.json.Encoder().encode
 
 
-def decode_request(body: Body, json_size: int | None, signature: Signature) -> Query:
-    """`json_size` is the Inference-Header-Content-Length. Only a body with no JSON needs the signature."""
+def decode_request(body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+    """`json_size` is the Inference-Header-Content-Length. Only a body with no JSON needs the model."""
     if json_size == 0:
-        return Query(_raw_input(body, signature), binary=True)
-    request = _json_part(_DECODER, body, json_size)
-    query = Query(_tensors(request.inputs, body, json_size, "input"), id=request.id)
-    if parameters := request.parameters:
-        query.binary = parameters.binary_data_output is True
-        query.timeout = parameters.timeout / 1e6 if parameters.timeout else None
-    if request.outputs:
-        query.outputs, query.top = {}, {}
-        for output in request.outputs:
-            own = _supported(output.parameters or _TensorParameters())
-            query.outputs[output.name] = query.binary if own.binary_data is None else own.binary_data
+        return DecodedRequest(_raw_input(body, model.signature), binary=True)
+    message = _json_part(_DECODER, body, json_size)
+    request = DecodedRequest(_tensors(message.inputs, body, json_size, "input"), id=message.id)
+    if parameters := message.parameters:
+        request.binary = parameters.binary_data_output is True
+        request.timeout = parameters.timeout / 1e6 if parameters.timeout else None
+    if message.outputs:
+        request.outputs, request.top = {}, {}
+        for output in message.outputs:
+            own = _supported(output.parameters or TensorParameters())
+            request.outputs[output.name] = request.binary if own.binary_data is None else own.binary_data
             if own.classification:
-                query.top[output.name] = own.classification
-    return query
+                request.top[output.name] = own.classification
+    return request
 
 
 def encode_request(inputs: Tensors, outputs: Sequence[str], *, binary: bool) -> Reply:
-    tensors, blobs = _answers(inputs, lambda _: binary)
+    tensors, blobs = _encode_tensors(inputs, lambda _: binary)
     wanted = [
         {"name": name, "parameters": {"binary_data": True}} if binary else {"name": name} for name in outputs
     ]
@@ -115,7 +116,7 @@ def encode_request(inputs: Tensors, outputs: Sequence[str], *, binary: bool) -> 
 
 def decode_response(body: bytes, json_size: int | None) -> Tensors:
     return _tensors(
-        _json_part(msgspec.json.Decoder(_Reply), body, json_size).outputs, body, json_size, "output"
+        _json_part(msgspec.json.Decoder(_RemoteResponse), body, json_size).outputs, body, json_size, "output"
     )
 
 
@@ -131,7 +132,7 @@ def _json_part(decoder: msgspec.json.Decoder[T], body: Body, json_size: int | No
         raise InvalidInput(_with_name(str(error), text)) from None
 
 
-def _tensors(tensors: list[_Input], body: Body, json_size: int | None, side: str) -> Tensors:
+def _tensors(tensors: list[InputTensor], body: Body, json_size: int | None, side: str) -> Tensors:
     arrays, offset = {}, len(body) if json_size is None else json_size
     for tensor in tensors:
         try:
@@ -158,34 +159,39 @@ def _tensors(tensors: list[_Input], body: Body, json_size: int | None, side: str
     return arrays
 
 
-def encode_response(model: str, version: str, query: Query, outputs: Tensors) -> Reply:
-    answers, blobs = _answers(outputs, query.wants_binary)
-    return _encode(Response(model, version, answers, query.id)), blobs
+def encode_response(model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
+    if request.top:
+        outputs = top_classes(outputs, request.top, model.classes)
+    tensors, blobs = _encode_tensors(outputs, request.wants_binary)
+    return _encode(InferResponse(model.name, model.version, tensors, request.id)), blobs
 
 
-def _answers(arrays: Tensors, is_binary: Callable[[str], bool]) -> tuple[list[Answer], list[bytes]]:
-    answers, blobs = [], []
+def _encode_tensors(
+    arrays: Tensors, is_binary: Callable[[str], bool]
+) -> tuple[list[OutputTensor], list[bytes]]:
+    tensors, blobs = [], []
     for name, array in arrays.items():
-        answer = Answer(name, DATATYPES[array.dtype], array.shape)
+        tensor = OutputTensor(name, DATATYPES[array.dtype], array.shape)
         if is_binary(name):
             blobs.append(binary_tensors.encode(array))
-            answer.parameters = {"binary_data_size": len(blobs[-1])}
+            tensor.parameters = {"binary_data_size": len(blobs[-1])}
         else:
             try:
-                answer.data = msgspec.Raw(json_tensors.encode(array))
+                tensor.data = msgspec.Raw(json_tensors.encode(array))
             except InvalidInput as error:
                 raise InvalidInput(f"output {name!r}: {error}") from None
-        answers.append(answer)
-    return answers, blobs
+        tensors.append(tensor)
+    return tensors, blobs
 
 
-def _supported(parameters: _TensorParameters) -> _TensorParameters:
+def _supported(parameters: TensorParameters) -> TensorParameters:
     if parameters.shared_memory_region:
         raise InvalidInput("this server does not have the shared memory extension")
     return parameters
 
 
 def _with_name(problem: str, text: bytes) -> str:
+    """msgspec's message, with the name of the input that it gives by index."""
     if place := re.search(r"\$\.inputs\[(\d+)\]", problem):
         with suppress(msgspec.DecodeError, InvalidInput, IndexError):  # a second "inputs" may be shorter
             if name := json_text.decode(msgspec.json.Decoder(_Names), text).inputs[int(place[1])].name:

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol over HTTP as a codec, with a quick way for small requests of numbers."""
+"""The Open Inference Protocol over HTTP as a codec, with templates for small numeric requests."""
 
 import math
 import struct
@@ -8,16 +8,15 @@ from itertools import repeat
 import msgspec
 import numpy as np
 
-from rowcall.tensors import Signature, Tensors
+from rowcall.tensors import Tensors
+from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
-from rowcall.wire.oip.http_body import Answer, Body, Response, decode_request, encode_response
-from rowcall.wire.query import MOST_LAYOUTS, SLOW_BYTES, Layout, Plain, Query, Reply, shares
-
-_LONGEST_KEY = 4096
+from rowcall.wire.oip.http_body import InferResponse, OutputTensor, decode_request, encode_response
+from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    pass
+    """A request with any field that is not headers here gets no template."""
 
 
 class _Size(_Strict):
@@ -58,51 +57,53 @@ _decode_values = msgspec.json.Decoder(list[int | float]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class _Layout(Layout):
+class _Template(RequestTemplate):
     def __init__(self, request: _Request) -> None:
-        declared = [(tensor.name, dtype_named(tensor.datatype), tensor.shape) for tensor in request.inputs]
+        headers = [(tensor.name, dtype_named(tensor.datatype), tensor.shape) for tensor in request.inputs]
         binary = request.parameters is not None and request.parameters.binary_data_output
         outputs = {
             o.name: o.parameters.binary_data if o.parameters else binary for o in request.outputs or ()
         }
-        super().__init__(declared, Query({}, outputs or None, binary))
+        super().__init__(headers, DecodedRequest({}, outputs or None, binary))
         sizes = [tensor.parameters.binary_data_size for tensor in request.inputs if tensor.parameters]
         if sizes not in ([], self.sizes):
             raise ValueError
         self.binary = bool(sizes)
-        self._last: tuple[object, bytes] = None, b""  # the JSON of the last reply that held no value or id
+        self._last: tuple[object, bytes] = None, b""  # the last reply's JSON, if it had no values and no id
         codes = (
-            (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in declared
+            (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in headers
         )
         self.packers = [struct.Struct(f"={count}{code}").pack for count, code in codes]
 
-    def replies(
-        self, model: str, version: str, ids: Sequence[str | None], outputs: Tensors
-    ) -> list[Reply] | None:
-        query, count, rows = self.query, len(ids), self.rows
-        form = model, version, [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()]
+    def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
+        request, count, rows = self.request, len(ids), self.rows
+        form = (
+            model.name,
+            model.version,
+            [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()],
+        )
         if form == self._last[0] and ids.count(None) == count:
-            columns = [shares(array.tobytes(), count) for array in outputs.values()]
+            columns = [split_evenly(array.tobytes(), count) for array in outputs.values()]
             return list(zip(repeat(self._last[1]), zip(*columns, strict=True)))
-        answers, numbers, blobs = [], [], []
+        tensors, numbers, blobs = [], [], []
         for name, array in outputs.items():
-            answer = Answer(name, DATATYPES[array.dtype], (rows, *array.shape[1:]))
-            answers.append(answer)
-            binary = query.wants_binary(name)
+            tensor = OutputTensor(name, DATATYPES[array.dtype], (rows, *array.shape[1:]))
+            tensors.append(tensor)
+            binary = request.wants_binary(name)
             if array.dtype.hasobject or not array.size or not (binary or np.isfinite(array).all()):
                 return None
             if binary:
-                blobs.append(shares(array.tobytes(), count))
-                answer.parameters = {"binary_data_size": array.nbytes // count}
+                blobs.append(split_evenly(array.tobytes(), count))
+                tensor.parameters = {"binary_data_size": array.nbytes // count}
             else:
-                numbers.append((answer, array.reshape(count, -1).tolist()))
-        response = Response(model, version, answers)
+                numbers.append((tensor, array.reshape(count, -1).tolist()))
+        response = InferResponse(model.name, model.version, tensors)
         text = b""
         responses: list[Reply] = []
         for index, own_blobs in enumerate(zip(*blobs, strict=True) if blobs else [()] * count):
             if numbers or not text or response.id != ids[index]:
-                for answer, values in numbers:
-                    answer.data = values[index]
+                for tensor, values in numbers:
+                    tensor.data = values[index]
                 response.id = ids[index]
                 text = _encode(response)
             responses.append((text, own_blobs))
@@ -111,13 +112,8 @@ class _Layout(Layout):
         return responses
 
 
-class HttpCodec:
+class OipCodec(JsonCodec):
     decode, encode = staticmethod(decode_request), staticmethod(encode_response)
-
-    def __init__(self) -> None:
-        self._known: dict[bytes, _Layout] = {}
-        self._by_text: dict[bytes, _Layout] = {}  # a client of binary tensors repeats its JSON to the byte
-        self._by_frame: dict[bytes, _Layout] = {}  # and one of a JSON tensor, all around its values
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         if len(body) <= SLOW_BYTES:
@@ -126,66 +122,62 @@ class HttpCodec:
             json_size is None or json_size > SLOW_BYTES or b"BYTES" in bytes(body[:json_size])
         )
 
-    def plain(self, body: Body, json_size: int | None, signature: Signature) -> Plain | None:
+    def match(
+        self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache
+    ) -> Match | None:
+        """Clients repeat the same bytes around their values, so most requests are matched without parsing."""
         if type(body) is not bytes:
             return None
-        text = body[:json_size]
-        if json_size and (known := self._by_text.get(text)) and len(body) - json_size == known.size:
-            return known, body[json_size:], None
+        frame = values = b""
         try:
-            frame = values = b""
-            if json_size is None:
-                frame, values = _framed(body)
-                if known := self._by_frame.get(frame):
-                    return known, known.packers[0](*_decode_values(values)), None
-            request = _decode(text)
-            own_id, request.id = request.id, None
-            data = []
-            for tensor in request.inputs:
-                if tensor.data is not None:
-                    data.append(tensor.data)
-                    tensor.data = None
-            key = _encode(request)
-            layout = self._known.get(key) or self._learn(key, request)
-            if layout.binary:
-                if data or json_size is None or len(body) - json_size != layout.size:
-                    return None
-                if own_id is None and len(text) <= _LONGEST_KEY:
-                    _remember(self._by_text, text, layout)
-                return layout, body[json_size:], own_id
-            if len(data) != len(layout.packers) or json_size not in (None, len(body)):
-                return None
-            # Packing refuses a wrong count, a fraction for an integer, and a value out of range.
-            if len(data) == 1:
-                if frame and own_id is None and _holds_all_else(frame, values, data[0]):
-                    _remember(self._by_frame, frame, layout)
-                return layout, layout.packers[0](*data[0]), own_id
-            return layout, b"".join([pack(*v) for pack, v in zip(layout.packers, data, strict=True)]), own_id
+            if json_size is not None:  # binary tensors, after a JSON header
+                template = templates.get(("oip header", body[:json_size]))
+                if template and len(body) - json_size == template.size:
+                    return template, body[json_size:], None
+            else:  # the frame is the JSON with its first "data" array emptied
+                start = body.find(b'"data":') + 7
+                stop = body.find(b"]", start) + 1
+                if start >= 7 and stop and len(body) - (stop - start) <= MAX_TEMPLATE_BYTES:
+                    frame, values = b"%b[]%b" % (body[:start], body[stop:]), body[start:stop]
+                    if template := templates.get(("oip frame", frame)):
+                        return template, template.packers[0](*_decode_values(values)), None
+            return _match_by_parsing(body, json_size, frame, values, templates)
         except (ValueError, msgspec.DecodeError, struct.error, OverflowError):
             return None
 
-    def _learn(self, key: bytes, request: _Request) -> _Layout:
-        if len(key) > _LONGEST_KEY:
-            raise ValueError
-        return _remember(self._known, key, _Layout(request))
+
+def _match_by_parsing(
+    body: bytes, json_size: int | None, frame: bytes, values: bytes, templates: TemplateCache
+) -> Match | None:
+    """Also stores the template under the request's header or frame, if the next request may repeat that."""
+    text = body[:json_size]
+    request = _decode(text)
+    request_id, request.id = request.id, None
+    data = []
+    for tensor in request.inputs:
+        if tensor.data is not None:
+            data.append(tensor.data)
+            tensor.data = None
+    key = "oip", _encode(request)
+    if len(key[1]) > MAX_TEMPLATE_BYTES:
+        return None
+    template = templates.get(key) or templates.add(key, _Template(request))
+    if template.binary:
+        if data or json_size is None or len(body) - json_size != template.size:
+            return None
+        if request_id is None and len(text) <= MAX_TEMPLATE_BYTES:
+            templates.add(("oip header", text), template)
+        return template, body[json_size:], request_id
+    if len(data) != len(template.packers) or json_size not in (None, len(body)):
+        return None
+    # Packing refuses a wrong count, a fraction for an integer, and a value out of range.
+    if len(data) == 1:
+        if frame and request_id is None and _is_split_cleanly(frame, values, data[0]):
+            templates.add(("oip frame", frame), template)
+        return template, template.packers[0](*data[0]), request_id
+    return template, b"".join([pack(*v) for pack, v in zip(template.packers, data, strict=True)]), request_id
 
 
-def _framed(text: bytes) -> tuple[bytes, bytes]:
-    """The text with its first "data" array emptied, and that array. Empty if there is none to remember."""
-    start = text.find(b'"data":') + 7
-    stop = text.find(b"]", start) + 1
-    if start < 7 or not stop or len(text) - (stop - start) > _LONGEST_KEY:
-        return b"", b""
-    return b"%b[]%b" % (text[:start], text[stop:]), text[start:stop]
-
-
-def _holds_all_else(frame: bytes, values: bytes, data: list[int | float]) -> bool:
-    """With a key written twice, what was taken out may be more than an array, or not the one that counts."""
+def _is_split_cleanly(frame: bytes, values: bytes, data: list[int | float]) -> bool:
+    """If "data" is written twice, the text that was cut out may not be the array that the parser uses."""
     return bool(data) and _decode_values(values) == data and _decode(frame).inputs[0].data == []
-
-
-def _remember(known: dict[bytes, _Layout], key: bytes, layout: _Layout) -> _Layout:
-    if len(known) >= MOST_LAYOUTS:
-        known.clear()
-    known[key] = layout
-    return layout

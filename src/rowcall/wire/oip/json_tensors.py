@@ -16,19 +16,19 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, cast, shape_text
-from rowcall.wire.json_text import STRINGS, Special
+from rowcall.wire.json_text import STRINGS, NonFinite
 from rowcall.wire.oip.binary_tensors import value_count
 
 _SLICE_BYTES = 1 << 18
 _SLICE_VALUES = 1 << 14
-_NOT_LAYOUT = bytes(set(range(256)) - set(b"[],"))
-_FORMATS = {np.dtype(code): code for code in "?bBhHiIqQefd"}  # struct's letters are NumPy's
+_NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
+_FORMATS = {np.dtype(code): code for code in "?bBhHiIqQefd"}  # struct and NumPy use the same letters
 _INTEGERS = msgspec.json.Decoder(list[int])
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     "b": msgspec.json.Decoder(list[bool]),
     "i": _INTEGERS,
     "u": _INTEGERS,
-    "f": msgspec.json.Decoder(list[float | Special]),
+    "f": msgspec.json.Decoder(list[float | NonFinite]),
 }
 _encode = msgspec.json.Encoder().encode
 
@@ -75,14 +75,14 @@ def _packed(data: bytes, dtype: np.dtype[Any]) -> bytes:
         return struct.pack(f"<{len(values)}{_FORMATS[dtype]}", *values)
     except (msgspec.DecodeError, struct.error, OverflowError):
         pass
-    # Whatever is not plainly of this type gets the engine's rule: 1.0 is an integer, 1.5 and 256 may not be.
+    # Values of another type follow the engine's casting rule: 1.0 is a valid uint8, but 1.5 and 256 are not.
     values = []
     try:
         for value in msgspec.json.decode(data):
             if isinstance(value, dict) and "" not in value:
                 raise InvalidInput(f"expected {dtype}, got an object")
             if isinstance(value, dict):
-                value = float(msgspec.convert(value, Special))
+                value = float(msgspec.convert(value, NonFinite))
             elif value is None:
                 raise InvalidInput(f"expected {dtype}, got null (a missing float is written NaN)")
             elif isinstance(value, str):
@@ -102,12 +102,12 @@ def _slices(data: bytes) -> Iterator[bytes]:
 
 
 def _strings(data: bytes, shape: Sequence[int], count: int) -> Array:
-    layout = STRINGS.sub(b"", data)
-    nested = layout.find(b"[", 1) >= 0
+    nesting = STRINGS.sub(b"", data)
+    nested = nesting.find(b"[", 1) >= 0
     if nested:
-        _check_nesting(layout, shape, count)
+        _check_nesting(nesting, shape, count)
     elif count > 1:
-        _check_count(layout.count(b",") + 1, shape, count)
+        _check_count(nesting.count(b",") + 1, shape, count)
     try:
         values = np.array(msgspec.json.decode(data), dtype=object)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -127,16 +127,16 @@ def _check_nesting(data: bytes, shape: Sequence[int], count: int) -> None:
         if not data.translate(None, b"[], \t\r\n"):
             return
     else:
-        layout = data.translate(None, _NOT_LAYOUT)
-        _check_count(layout.count(b",") + 1, shape, count)
-        inner = len(layout) - len(layout.lstrip(b"[")) - 1
+        nesting = data.translate(None, _NOT_NESTING)
+        _check_count(nesting.count(b",") + 1, shape, count)
+        inner = len(nesting) - len(nesting.lstrip(b"[")) - 1
         # The innermost arrays may hold several axes, or the outermost may.
         split = max(0, len(shape) - inner)
         for axes in ([*shape[:inner], math.prod(shape[inner:])], [math.prod(shape[:split]), *shape[split:]]):
             expected = b""
             for length in reversed(axes):
                 expected = b"[%b]" % ((expected + b",") * length)[:-1]
-            if layout == expected:
+            if nesting == expected:
                 return
     raise InvalidInput(
         f"expected data that is flat or nested like its shape {shape_text(shape)}, got other nesting"

@@ -1,18 +1,18 @@
 import pytest
 
-from rowcall.server.grpc.linger import Crowd
+from rowcall.server.grpc.linger import LingerPolicy
 
 
 class Machine:
     def __init__(self):
         self.now = self.worked = 0.0
-        self.crowd = Crowd(lambda: self.now, lambda: self.worked)
+        self.policy = LingerPolicy(lambda: self.now, lambda: self.worked)
 
     def calls(self, count, clients, *, apart, busy):
         for number in range(count):
             self.now += apart
             self.worked += apart * busy
-            linger = self.crowd.linger(f"client {number % clients}")
+            linger = self.policy.linger(f"client {number % clients}")
         return linger
 
 

@@ -1,0 +1,101 @@
+"""The engine as the server sees it. The server uses nothing else of this package but `Request`."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+
+from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
+from rowcall.engine.pools.pool import Pool
+from rowcall.engine.request import Done, Request
+from rowcall.engine.stats import Stats
+from rowcall.models.config import ModelConfig
+from rowcall.models.loading import Owned
+from rowcall.models.model import Model
+from rowcall.tensors import Signature, Tensors
+
+__all__ = ["MAX_QUEUED_BYTES", "Request", "ServingEngine", "VersionHandle"]
+
+_INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
+
+
+class VersionHandle(msgspec.Struct, frozen=True, eq=False):
+    """One loaded model. A request holds one handle from decoding to encoding, so a swap cannot mix two."""
+
+    name: str
+    version: str
+    model: Model
+    signature: Signature
+    #: Identifies this model to remote callers. A proxy does not report its upstream model's fingerprint.
+    fingerprint: str | None
+    #: Whether, in the last batch, a row took less time to compute than a request takes to handle.
+    cheap_rows: bool
+    _dispatcher: Dispatcher
+    _pool: Pool
+
+    @property
+    def classes(self) -> Sequence[object] | None:
+        if self.fingerprint is None:  # the engine passes a proxy's requests on to a new upstream model
+            return self._dispatcher.pool.version.model.classes
+        return self.model.classes
+
+    @property
+    def count_tokens(self) -> Callable[[list[str]], int] | None:
+        return self.model.traits.count_tokens
+
+    def submit(
+        self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str
+    ) -> Request | None:
+        """Check the inputs and queue them. `done` is called once, on any thread, maybe before this returns.
+
+        None means that a swap has retired this version. Then, or if this raises, `done` is not called.
+        """
+        return self._dispatcher.offer_to(
+            self._pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
+        )
+
+    def submit_joined(self, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
+        """Queue several callers' rows as one request. If that is refused or fails, submit each alone."""
+        return self._dispatcher.offer_joined(self._pool, inputs, outputs, done)
+
+
+class ServingEngine:
+    """Owns the models that it is given, and closes each when it has been replaced."""
+
+    def __init__(self, name: str, version: str, model: Model, config: ModelConfig) -> None:
+        self._name, self._version = name, version
+        self._dispatcher = Dispatcher(Owned(model), config, SERVING)
+        #: Starts the submitted requests. Calling it once after many lets them form one batch.
+        self.dispatch = self._dispatcher.dispatch
+        #: Counts the rows and the requests of a joined request that was answered.
+        self.count_joined = self._dispatcher.counters.accepted
+
+    def current(self) -> VersionHandle:
+        dispatcher = self._dispatcher
+        pool = dispatcher.pool
+        v = pool.version
+        return VersionHandle(
+            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, dispatcher, pool
+        )
+
+    def swap(self, model: Model) -> None:
+        self._dispatcher.swap(Owned(model))
+
+    def close(self, timeout: float | None) -> None:
+        self._dispatcher.close(timeout)
+
+    @property
+    def ready(self) -> bool:
+        """False while every worker process is hanging or being replaced."""
+        return self._dispatcher.ready
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._dispatcher.pool.waiting_rows
+
+    def stats(self) -> Stats:
+        return self._dispatcher.stats()
+
+    def batches_by_size(self) -> dict[int, tuple[int, float]]:
+        """The number of batches and their total seconds, by size rounded up to a power of two."""
+        return self._dispatcher.counters.batches_by_size()

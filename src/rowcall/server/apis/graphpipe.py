@@ -1,0 +1,82 @@
+"""GraphPipe's API. A server with one model also answers at "/", where GraphPipe's clients call by default."""
+
+from typing import TypedDict
+
+import msgspec
+
+import rowcall
+from rowcall.server import metadata
+from rowcall.server.context import ServerContext
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema, infer
+from rowcall.tensors import TensorSpec
+from rowcall.wire.codec import Body, JsonCodec
+from rowcall.wire.graphpipe.codec import GraphPipeCodec, encode_metadata, is_metadata_request, type_number
+
+_JSON = JsonCodec()
+_PATH = "[/graphpipe/{name}[/versions/{version}]]"
+_NAMED_PATH = "/graphpipe/NAME"
+_FLATBUFFERS = "application/octet-stream"
+_SERVER = f"rowcall {rowcall.__version__}"
+
+
+class GraphPipeTensor(TypedDict):
+    name: str
+    description: str
+    shape: list[int]
+    type: int
+
+
+class GraphPipeMetadata(TypedDict):
+    name: str
+    version: str
+    server: str
+    description: str
+    inputs: list[GraphPipeTensor]
+    outputs: list[GraphPipeTensor]
+
+
+def _post(
+    server: ServerContext, exchange: Exchange, body: Body, name: str | None, version: str | None
+) -> None:
+    if len(body) >= 100 or not is_metadata_request(body):
+        infer(server, exchange, body, name or server.router.only_name(_NAMED_PATH), version)
+        return
+    exchange.codec = _JSON  # GraphPipe's metadata reply has no field for an error
+    handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
+    description = msgspec.json.encode({"rowcall": metadata.facts(handle)}).decode()
+    exchange.reply(
+        b"", [encode_metadata(handle.name, handle.version, _SERVER, description, handle.signature)]
+    )
+
+
+def _get(
+    server: ServerContext, _: Exchange, __: Body, name: str | None, version: str | None
+) -> GraphPipeMetadata:
+    handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
+    return {
+        "name": handle.name,
+        "version": handle.version,
+        "server": _SERVER,
+        "description": "",
+        "inputs": [_tensor(spec) for spec in handle.signature.inputs],
+        "outputs": [_tensor(spec) for spec in handle.signature.outputs],
+    }
+
+
+def _tensor(spec: TensorSpec) -> GraphPipeTensor:
+    shape = metadata.tensor(spec)["shape"]
+    return {"name": spec.name, "description": "", "shape": shape, "type": type_number(spec.dtype)}
+
+
+ROUTES = [
+    Route(
+        "POST",
+        _PATH,
+        GraphPipeCodec(),
+        Schema("Run a model, or get its metadata", _FLATBUFFERS, _FLATBUFFERS),
+        _post,
+        raw_body=True,
+    ),
+    Route("GET", _PATH, _JSON, Schema("A model's inputs and outputs", gives=GraphPipeMetadata), _get),
+]

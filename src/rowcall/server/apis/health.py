@@ -1,0 +1,43 @@
+"""Liveness and readiness, as the Open Inference Protocol and GraphPipe ask for them. They need no API key."""
+
+from typing import NotRequired, TypedDict
+
+import msgspec
+
+from rowcall.server.context import ServerContext
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema
+from rowcall.wire.codec import Body, JsonCodec
+
+_CODEC = JsonCodec()
+_LIVE, _READY = "Whether the server runs", "Whether any model can answer"
+
+
+class Health(TypedDict):
+    live: bool
+    ready: NotRequired[bool]
+
+
+def _ready(server: ServerContext, exchange: Exchange, _: Body) -> None:
+    # The specification calls the key "live" here too, but KServe's client reads "ready".
+    ready = server.repository.any_ready
+    exchange.reply(msgspec.json.encode(Health(live=ready, ready=ready)), status=200 if ready else 503)
+
+
+def _live_text(server: ServerContext, exchange: Exchange, _: Body) -> None:
+    exchange.reply(b"ok", content_type=b"text/plain")
+
+
+def _ready_text(server: ServerContext, exchange: Exchange, _: Body) -> None:
+    text, status = (b"ok", 200) if server.repository.any_ready else (b"no model is ready", 503)
+    exchange.reply(text, status=status, content_type=b"text/plain")
+
+
+ROUTES = [
+    Route(
+        "GET", "/v2/health/live", _CODEC, Schema(_LIVE, gives=Health), lambda *_: {"live": True}, public=True
+    ),
+    Route("GET", "/v2/health/ready", _CODEC, Schema(_READY, gives=Health), _ready, public=True),
+    Route("GET", "/control/is_alive", _CODEC, Schema(_LIVE, gives="text/plain"), _live_text, public=True),
+    Route("GET", "/control/is_ready", _CODEC, Schema(_READY, gives="text/plain"), _ready_text, public=True),
+]

@@ -1,0 +1,129 @@
+"""Does work once for all the requests that arrive together. This is the server's fast path."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+import msgspec
+
+from rowcall.engine.serving_engine import Request, ServingEngine, VersionHandle
+from rowcall.server.call import Call
+from rowcall.server.request_stats import RequestStats
+from rowcall.tensors import Tensors, take_rows
+from rowcall.wire.codec import DecodedRequest
+from rowcall.wire.template import RequestTemplate, TemplateCache
+
+T = TypeVar("T")
+
+
+class _Group(msgspec.Struct):
+    """Requests with the same template, which go to the engine as one."""
+
+    handle: VersionHandle
+    template: RequestTemplate
+    began: float
+    members: list[tuple[Call, Any, bytes, str | None]]  # each call with its body, its values and its id
+
+
+class Coalescer:
+    """Runs on the event loop's thread, except for `deliver_soon`.
+
+    The engine is started only after every ready socket has been read, so those requests form one batch.
+    Small numeric requests to a cheap model are also joined before the engine sees them, and their replies
+    are encoded together. If a joined request fails for any reason, each member starts over on the
+    endpoint's main path, which reports errors.
+    """
+
+    def __init__(
+        self,
+        engine: ServingEngine,
+        stats: RequestStats,
+        infer_alone: Callable[[Call, Any, float], None],
+        reply_alone: Callable[[Call, VersionHandle, DecodedRequest, Tensors, float], None],
+    ) -> None:
+        self._engine, self._stats = engine, stats
+        self._infer_alone, self._reply_alone = infer_alone, reply_alone
+        self._templates = TemplateCache()
+        self._groups: dict[RequestTemplate, _Group] = {}  # those that wait for the next dispatch
+        self._handle: VersionHandle | None = None  # the version that they were matched for
+        self._finished: deque[tuple[Callable[[Any, Request], None], Any, Request]] = deque()
+        self._will_dispatch = self._will_deliver = False
+        self._loop: asyncio.AbstractEventLoop
+
+    def add(self, call: Call, body: Any, linger: float) -> bool:
+        """Take the request onto the fast path, or return False."""
+        handle = self._handle or self._engine.current()
+        if not handle.cheap_rows:
+            return False
+        match = call.codec.match(body, call.json_size, handle, self._templates)
+        if match is None:
+            return False
+        template, values, request_id = match
+        if (group := self._groups.get(template)) is None:
+            group = self._groups[template] = _Group(handle, template, monotonic(), [])
+            self._handle = handle
+            self.dispatch_soon(linger)
+        group.members.append((call, body, values, request_id))
+        return True
+
+    def dispatch_soon(self, linger: float = 0.0) -> None:
+        """Start the engine after `linger` seconds, or else when every ready socket has been read."""
+        if not self._will_dispatch:
+            self._will_dispatch, self._loop = True, asyncio.get_running_loop()
+            if linger:
+                self._loop.call_later(linger, self._dispatch)
+            else:
+                self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
+                self._loop.call_soon(self._dispatch)
+
+    def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Request) -> None:
+        """From any thread, have the event loop call `callback`. One wake-up serves a whole batch."""
+        self._finished.append((callback, waiter, request))
+        if not self._will_deliver and not self._loop.is_closed():
+            self._will_deliver = True
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _dispatch(self) -> None:
+        groups, self._groups, self._handle = self._groups, {}, None
+        self._will_deliver = True
+        try:
+            for template, group in groups.items():
+                inputs = template.join([member[2] for member in group.members])
+                done = partial(self.deliver_soon, self._reply, group)
+                if not group.handle.submit_joined(inputs, template.request.outputs, done):
+                    self._start_over(group)
+            self._engine.dispatch()
+        finally:
+            self._will_dispatch = False
+            self._deliver()
+
+    def _deliver(self) -> None:
+        self._will_deliver = False
+        while self._finished:
+            callback, waiter, request = self._finished.popleft()
+            callback(waiter, request)
+
+    def _reply(self, group: _Group, request: Request) -> None:
+        if request.error is not None:
+            self._start_over(group)
+            return
+        template, members, outputs = group.template, group.members, request.result
+        ids = [member[3] for member in members]
+        slow = template.request.is_slow_to_encode(outputs)
+        if not slow and (replies := template.replies(group.handle, ids, outputs)):
+            for member, (text, blobs) in zip(members, replies, strict=True):
+                member[0].reply(text, blobs)
+            self._stats.answered(len(members), monotonic() - group.began)
+        else:
+            for index, (call, _, _, request_id) in enumerate(members):
+                decoded = msgspec.structs.replace(template.request, id=request_id)
+                rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
+                self._reply_alone(call, group.handle, decoded, rows, group.began)
+        self._engine.count_joined(request.rows, len(members))
+
+    def _start_over(self, group: _Group) -> None:
+        for call, body, _, _ in group.members:
+            self._infer_alone(call, body, group.began)

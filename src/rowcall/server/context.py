@@ -1,0 +1,16 @@
+"""What the handlers of every transport and API share."""
+
+from dataclasses import dataclass
+
+from rowcall.server.access import Access
+from rowcall.server.limits import Limits
+from rowcall.server.repository.repository import Repository
+from rowcall.server.router import Router
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    repository: Repository
+    router: Router
+    access: Access
+    limits: Limits

@@ -1,0 +1,58 @@
+"""Picks the model and the version for a request, for every transport and API."""
+
+from collections.abc import Callable
+
+from rowcall.server.endpoint import Endpoint
+from rowcall.server.errors import HttpError
+from rowcall.server.repository.repository import NO_WORKER, Repository
+from rowcall.tensors import Signature, listed
+
+
+class Router:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+
+    def find(self, name: str, version: str | None = None) -> Endpoint:
+        """With no version, the highest one that has loaded."""
+        if not version and (endpoint := self._repository.latest.get(name)):
+            return endpoint
+        entries = self._repository.entries
+        if version and (entry := entries.get((name, version))) and entry.endpoint:
+            return entry.endpoint
+        versions = {key[1]: entry for key, entry in entries.items() if key[0] == name}
+        if not versions:
+            raise HttpError(404, f"unknown model {name!r}: this server has {listed(self._repository.latest)}")
+        if version and version not in versions:
+            raise HttpError(404, f"unknown version {version!r} of model {name!r}: it has {listed(versions)}")
+        reason = versions[version or max(versions, key=int)].reason
+        raise HttpError(503, f"model {name!r} is not ready: {reason}")
+
+    def find_ready(self, name: str, version: str | None = None) -> Endpoint:
+        """For a readiness check. An inference request uses `find`, and waits for a worker."""
+        endpoint = self.find(name, version)
+        if not endpoint.engine.ready:
+            raise HttpError(503, f"model {name!r} is not ready: {NO_WORKER}")
+        return endpoint
+
+    def find_by_hub_name(self, name: str, suits: Callable[[Signature], bool]) -> Endpoint:
+        """`name` may start with an owner, as in "org/model". It may be empty if only one model `suits`."""
+        latest = self._repository.latest
+        name = name if name in latest else name.rpartition("/")[2]
+        if not name:
+            suitable = [
+                each for each, endpoint in latest.items() if suits(endpoint.engine.current().signature)
+            ]
+            name = suitable[0] if len(suitable) == 1 else ""
+        return self.find(name)
+
+    def only_name(self, path_with_name: str) -> str:
+        """The model for a route that names none. If there are several, the error suggests the other path."""
+        entries = self._repository.entries
+        if len(entries) == 1:
+            return next(iter(entries))[0]
+        names = {name for name, _ in entries}
+        if len(names) != 1:
+            raise HttpError(
+                404, f"expected {path_with_name}, since this server has {len(names)} models; or see /ui"
+            )
+        return names.pop()

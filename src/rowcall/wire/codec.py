@@ -1,0 +1,99 @@
+"""What every protocol decodes a request to, and what the server needs from each protocol's codec."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Signature, Tensors
+
+if TYPE_CHECKING:
+    from rowcall.wire.template import Match, TemplateCache
+
+Body = bytes | memoryview
+Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the binary parts after it
+
+SLOW_BYTES = 1 << 18  # from this size up, converting values one by one takes milliseconds
+_SLOW_VALUES = 1 << 15  # the same, for encoding
+
+
+class DecodedRequest(msgspec.Struct, gc=False):
+    inputs: Tensors
+    outputs: dict[str, bool] | None = None  # the outputs asked for, and whether each is returned as binary
+    binary: bool = False  # whether outputs are returned as binary, if none is named
+    id: str | None = None
+    timeout: float | None = None
+    top: dict[str, int] | None = None  # the outputs to return as their best classes, and how many classes
+    config: str = ""
+    tokens: int | None = None  # in the input texts, for a protocol that reports usage
+
+    def wants_binary(self, output: str) -> bool:
+        return self.binary if self.outputs is None else self.outputs[output]
+
+    def is_slow_to_encode(self, outputs: Tensors) -> bool:
+        """Whether the reply has too many values that must be converted one by one for an event loop."""
+        for name, array in outputs.items():
+            if array.size > _SLOW_VALUES and (
+                array.dtype.hasobject or self.top or not self.wants_binary(name)
+            ):
+                return True
+        return False
+
+
+class ModelInfo(Protocol):
+    """What a codec may know about the model version that answers a request."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def classes(self) -> Sequence[object] | None: ...
+
+    @property
+    def count_tokens(self) -> Callable[[list[str]], int] | None: ...
+
+
+class InferenceCodec(Protocol):
+    """One protocol's inference request and reply. A codec has no state.
+
+    `body` is what the transport received: bytes, or a message that had to be parsed to find the model.
+    `json_size` is HTTP's Inference-Header-Content-Length.
+    """
+
+    def match(
+        self, body: Any, json_size: int | None, model: ModelInfo, templates: "TemplateCache"
+    ) -> "Match | None":
+        """The fast path. None for a request that is unusual or wrong: only `decode` reports errors."""
+
+    def slow_size(self, body: Any, json_size: int | None) -> int:
+        """The size of a body that is too slow to decode on an event loop, and 0 for any other."""
+
+    def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest: ...
+
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply: ...
+
+
+class ErrorReply(msgspec.Struct):
+    error: str
+
+
+class JsonCodec:
+    """How an HTTP API reads a typed JSON body and writes an error. An API with other forms overrides it."""
+
+    def parse(self, body: Body, kind: Any) -> Any:
+        """The body as a value of the msgspec type `kind`."""
+        try:
+            return msgspec.json.decode(body or b"{}", type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InvalidInput(f"expected a JSON object or no body: {error}") from None
+
+    def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
+        """The HTTP status and the body that tell this API's clients about an error."""
+        return status, (msgspec.json.encode(ErrorReply(message)), ())
