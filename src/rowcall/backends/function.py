@@ -80,7 +80,7 @@ class FunctionModel(Adapter):
         """Run the example, and again with a row repeated, to see which output axes follow the rows."""
         counts = {len(array) for array in example.values() if array.ndim}
         if 0 in counts:
-            raise InvalidInput("example: expected at least one row, got none")
+            raise InvalidInput(Option("example"), ": expected at least one row, got none")
         first = second = self._sample(example)
         if len(counts) == 1:
             with_rows = {name: array for name, array in example.items() if array.ndim}

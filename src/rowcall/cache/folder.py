@@ -13,6 +13,7 @@ import lmdb
 from rowcall.cache.entries import Entry
 from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged
 from rowcall.cache.generation import NAME, Generation, new_name, parse_name
+from rowcall.errors import Option
 
 log = logging.getLogger("rowcall")
 
@@ -63,7 +64,7 @@ class Folder:
         self._generations: list[Generation] = []  # the newest first; replaced, never changed
         self._listed: list[str] = []
         self._refreshing = threading.Lock()
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with guarded(self.path):
@@ -74,10 +75,10 @@ class Folder:
             with suppress(OSError):
                 self._refresh()
 
-    def warn(self, kind: str, problem: str) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
-            log.warning("the cache in %s %s", self.path, problem)
+    def warn(self, kind: str, *problem: object) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("the cache in %s " + "%s" * len(problem), self.path, *problem)
 
     def get(self, keys: list[bytes]) -> Iterator[tuple[dict[bytes, Entry], int, bool]]:
         """From each generation that has some of the keys: the entries, their size, and if it is fresh."""
@@ -136,7 +137,7 @@ class Folder:
                 "write", f"cannot be written ({cause}{self._if_full()}): new rows are kept only in memory"
             )
         if too_large:
-            self.warn("large", "is too small for results of this size: raise max_bytes (--cache-size)")
+            self.warn("large", "is too small for results of this size: raise ", Option("max_bytes"))
         return too_large + len(records) - done
 
     def close(self) -> None:

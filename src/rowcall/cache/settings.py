@@ -33,7 +33,7 @@ class Cache:
         if size is not None and not (isinstance(size, Real) and SMALLEST <= size < 2**46):
             raise InvalidInput(Option("max_bytes"), f": expected from 512 KiB to 64 TiB, got {size!r}")
         if not isinstance(self.namespace, str | None) or self.namespace == "":
-            raise InvalidInput(f"namespace: expected some text, got {self.namespace!r}")
+            raise InvalidInput(Option("namespace"), f": expected some text, got {self.namespace!r}")
 
 
 def as_cache(cache: object) -> Cache | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from rowcall.cache.entries import Entry, pack
 from rowcall.cache.memory import Memory, weight
 from rowcall.cache.settings import Cache
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 
 _MEMORY = 256 << 20
 
@@ -25,10 +25,10 @@ class Store:
 
         path = Path(settings.folder).expanduser()
         if path.is_file():
-            raise InvalidInput(f"cache: expected a folder, got the file {path}")
+            raise InvalidInput(Option("cache"), f": expected a folder, got the file {path}")
         self._memory = Memory(min(max_bytes or _MEMORY, _MEMORY))
-        # Hits in memory never reach the disk. Ageing memory along with the folder makes the rows that are
-        # in use show themselves once in each generation.
+        # Hits in memory never reach the disk. So memory ages with the folder, and a row that is in use is
+        # written again once in each generation.
         self._folder = Folder(path, max_bytes, self._memory.age)
         if self._folder.writable:
             self._writer = Writer(self._folder, waits_for_disk=waits_for_disk)
@@ -60,7 +60,7 @@ class Store:
     def recent(self, keys: list[bytes]) -> dict[bytes, Entry]:
         """The entries that can be had without the disk."""
         found: dict[bytes, Entry] = {}
-        # Each pair in the order in which entries move, so that none slips between two looks.
+        # Each pair in the order in which entries move, so that a moving entry is not missed.
         places = [self._memory.young, self._memory.old]
         if self._writer:
             places += [self._writer.queued, self._writer.writing]

@@ -18,12 +18,10 @@ class Writer:
         self.writing: dict[bytes, Entry] = {}
         self.dropped = 0
         self._folder = folder
-        self._waits_for_disk = (
-            waits_for_disk  # whether a full queue holds the caller up, instead of dropping its rows
-        )
+        self._waits_for_disk = waits_for_disk  # a full queue then blocks the caller, and drops no rows
         self._used: dict[bytes, Entry] = {}  # written only if they would otherwise be evicted soon
         self._labels: dict[bytes, bytes] = {}
-        self._size = self._awaited = 0
+        self._size = self._flushers = 0
         self._closed = False
         self._changed = threading.Condition(threading.Lock())
         self._thread = threading.Thread(target=self._run, name="rowcall-cache", daemon=True)
@@ -51,15 +49,15 @@ class Writer:
     def keep(self, entries: dict[bytes, Entry], size: int) -> None:
         """Save entries that are in use from eviction, if there is room to."""
         with self._changed:
-            if self._size + size <= self._most // 2:
+            if self._size + size <= self._limit // 2:
                 self._enqueue(self._used, entries, size)
 
     def flush(self) -> None:
         with self._changed:
-            self._awaited += 1
+            self._flushers += 1
             self._changed.notify_all()
             self._changed.wait_for(lambda: not (self.queued or self.writing))
-            self._awaited -= 1
+            self._flushers -= 1
 
     def close(self, timeout: float | None) -> None:
         with self._changed:
@@ -68,15 +66,15 @@ class Writer:
         self._thread.join(timeout)
 
     @property
-    def _most(self) -> int:
+    def _limit(self) -> int:
         """Rows weigh up to four times as much here as on disk. More would only evict those before them."""
         return min(_MAX_QUEUED, 4 * self._folder.size)
 
     def _has_room(self, size: int) -> bool:
-        return not self._size or self._size + size <= self._most
+        return not self._size or self._size + size <= self._limit
 
     def _enqueue(self, queue: dict[bytes, Entry], entries: dict[bytes, Entry], size: int) -> None:
-        if not self._size or self._size + size > self._most // 4:
+        if not self._size or self._size + size > self._limit // 4:
             self._changed.notify_all()
         queue.update(entries)
         self._size += size
@@ -90,7 +88,7 @@ class Writer:
         with self._changed:
             self._changed.wait_for(lambda: self._size or self._closed)
             self._changed.wait_for(
-                lambda: self._size > self._most // 4 or self._closed or self._awaited, _LINGER
+                lambda: self._size > self._limit // 4 or self._closed or self._flushers, _LINGER
             )
             if not self._size:
                 return False

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.graph.flow import Flow, ancestry
 from rowcall.graph.markers import is_marker, values_of
 from rowcall.tensors import listed
@@ -22,7 +22,9 @@ def balanced(
     """The runs of steps with the least sum of squared loads and penalties, none on two devices."""
     steps = flow.steps
     if stages > max(1, len(steps)):
-        raise InvalidInput(f"stages: expected at most {max(1, len(steps))}, one for each node, got {stages}")
+        raise InvalidInput(
+            Option("stages"), f": expected at most {max(1, len(steps))}, one for each node, got {stages}"
+        )
     if stages == 1:
         return [steps]
     loads = [_load(flow, step, seconds) for step in steps]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from rowcall.device import Device
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.graph import balance, seams
 from rowcall.graph.flow import Flow, ancestry, reads_of
 from rowcall.graph.markers import (
@@ -47,7 +47,7 @@ def cut(
     if names and stages is not None:
         raise InvalidInput("expected a number of stages or the tensors to cut at, got both")
     if stages is not None and (not isinstance(stages, Integral) or stages < 1):
-        raise InvalidInput(f"stages: expected a whole number from 1 up, got {stages!r}")
+        raise InvalidInput(Option("stages"), f": expected a whole number from 1 up, got {stages!r}")
     flow = Flow(_marked_copy(graph))
     if not flow.exports:
         raise InvalidInput("expected a graph with an output, got none")
@@ -59,7 +59,9 @@ def cut(
     else:
         least = len(list(groupby(flow.devices[step] for step in flow.steps if step in flow.devices))) or 1
         if stages and stages < least:
-            raise InvalidInput(f"stages: expected at least {least}, for the edges' devices, got {stages}")
+            raise InvalidInput(
+                Option("stages"), f": expected at least {least}, for the edges' devices, got {stages}"
+            )
         groups = balance.balanced(flow, stages or least, seams.penalties(flow, shapes), seconds)
     graphs = _stages(flow, groups, shapes)
     if isinstance(graph, ir.Graph):

@@ -1,4 +1,4 @@
-"""The folder that a split is written to. It gets a whole, checked split or nothing, and loses nothing."""
+"""The folder that a split is written to. It gets a whole, checked split, or stays as it was."""
 
 import hashlib
 import os

@@ -12,7 +12,7 @@ from rowcall import host
 from rowcall.backends.pipeline import PipelineModel
 from rowcall.backends.pipeline import plan as plans
 from rowcall.device import Device
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.graph import cut, placement, unmark_edges
 from rowcall.graph.markers import DECLARE, EXPORT, markers, value_of
 from rowcall.graph.seams import is_sendable
@@ -46,10 +46,12 @@ def split(
     on the `example`, before the folder appears. `outputs` and `independence` are as in `load`.
     """
     if by not in ("size", "time"):
-        raise InvalidInput(f"by: expected 'size' or 'time', got {by!r}")
+        raise InvalidInput(Option("by"), f": expected 'size' or 'time', got {by!r}")
     names = [at] if isinstance(at, str) else list(at or ())
     if names and by == "time":
-        raise InvalidInput("by= (--by) balances a number of stages, and at= (--at) leaves nothing to balance")
+        raise InvalidInput(
+            Option("by"), " balances a number of stages, and ", Option("at"), " leaves nothing to balance"
+        )
     target = Path(to).expanduser()
     with destination.drafted(target) as (folder, scratch):
         original = Original(model, scratch, outputs=outputs, independence=independence, example=example)
@@ -103,7 +105,7 @@ def _device_text(part: ir.Model) -> str:
             return str(device)
     raise InvalidInput(
         f"a plan cannot hold {device!r}: place a device of this host, as in 'cuda:1', or another host's URL "
-        "alone, and give that host's `rowcall serve` its --device"
+        "alone, and choose the device when you serve the stage there"
     )
 
 
@@ -146,4 +148,4 @@ def _loaded(plan: plans.Plan, folder: Path) -> PipelineModel:
     try:
         return PipelineModel(folder, ModelConfig())
     except ModelError as error:
-        raise ModelError(f"a stage does not load, so nothing was written: {error}") from None
+        raise ModelError("a stage does not load, so nothing was written: ", error) from None

@@ -1,4 +1,4 @@
-"""What a split came to."""
+"""The report of a split."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

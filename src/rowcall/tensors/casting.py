@@ -45,19 +45,19 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     return converted
 
 
-def is_gap(value: object) -> bool:
+def is_missing(value: object) -> bool:
     """Whether it is None, NaN or pandas' NA."""
     is_nan = isinstance(value, float | np.floating) and np.isnan(value)
     return bool(value is None or is_nan or type(value).__name__ == "NAType")
 
 
-def with_gaps_filled(value: object, dtype: np.dtype[Any]) -> object:
+def with_missing_filled(value: object, dtype: np.dtype[Any]) -> object:
     """`value` with each missing element as a tensor of `dtype` holds it: NaN, or the empty string."""
     try:
         boxed = np.array(value, dtype=object)
     except ValueError:
         return value
-    boxed[np.vectorize(is_gap, otypes=[bool])(boxed)] = "" if dtype.kind == "U" else np.nan
+    boxed[np.vectorize(is_missing, otypes=[bool])(boxed)] = "" if dtype.kind == "U" else np.nan
     return boxed
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors.casting import cast, with_gaps_filled
+from rowcall.tensors.casting import cast, with_missing_filled
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -92,7 +92,7 @@ class TensorSpec:
         except InvalidInput:
             if not self._cells.takes_missing:
                 raise
-            array = cast(with_gaps_filled(value, self.dtype), self.dtype, f"input {self.name!r}")
+            array = cast(with_missing_filled(value, self.dtype), self.dtype, f"input {self.name!r}")
         expected, shape = self.shape, array.shape
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):

@@ -22,7 +22,7 @@ from rowcall.tensors.signature import Cells
 
 log = logging.getLogger("rowcall")
 
-# Tokens in one run, and the padding among them. Padding is worth about what one more run would cost.
+# Tokens in one run, and the padding among them. That much padding costs about as much as another run.
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
 _EMPTY_IS_A_TEXT = Cells(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
@@ -33,7 +33,7 @@ _SUBJECTS = (
     "1 2 3",
     "This is not what I had hoped for, and I want it gone.",
 )
-_COMPANY = ("no", "Rows of very different lengths share a batch. " * 4, "?")
+_NEIGHBOURS = ("no", "Rows of very different lengths share a batch. " * 4, "?")
 
 
 class TextModel(Model):
@@ -58,8 +58,8 @@ class TextModel(Model):
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
         self.classes = head.classes
         self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
-        self._cuts = _Cuts(title, tokenizer.limit)
-        self._farewell = weakref.finalize(self, self._cuts.tell)
+        self._truncated = _TruncationCounter(title, tokenizer.limit)
+        self._last_notice = weakref.finalize(self, self._truncated.report)
         example = {"text": np.array(_SUBJECTS[:1], object)}
         self.traits = replace(
             network.traits.inherited(),
@@ -69,7 +69,7 @@ class TextModel(Model):
             files=(*files, *network.traits.files),
             count_tokens=tokenizer.count,
         )
-        sample = self._together(example)
+        sample = self._run_as_one_batch(example)
         self.signature = Signature(
             [TensorSpec("text", str, [None])._holding(_EMPTY_IS_A_TEXT)],
             [
@@ -78,18 +78,18 @@ class TextModel(Model):
             ],
         )
         self._none = take_rows(sample, slice(0))
-        self._decide(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
+        self._check_independence(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
 
     def run(self, inputs: Tensors) -> Tensors:
         encodings = self._tokenizer.encode(self.signature.check(inputs)["text"].tolist())
         order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
         groups = list(_groups([encodings[row] for row in order], *self._group))
         answers = join_rows([self._none, *map(self._answer, groups)])
-        self._cuts.add(sum(1 for encoding in encodings if encoding.overflowing))
+        self._truncated.add(sum(1 for encoding in encodings if encoding.overflowing))
         return take_rows(answers, np.argsort(order).astype(int))
 
     def close(self) -> None:
-        self._farewell()
+        self._last_notice()
         self._network.close()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -98,13 +98,13 @@ class TextModel(Model):
     def __repr__(self) -> str:
         return f"<text model {self._title}>"
 
-    def _decide(self, group: tuple[int, int]) -> None:
-        """Where company or padding would change a text's answer, each runs alone, and so is independent."""
+    def _check_independence(self, group: tuple[int, int]) -> None:
+        """If batching or padding would change a text's answer, each text runs alone."""
         verdict = verdict_of(self._network)
         if verdict != "coupled" and "attention_mask" in self._inputs:
-            rows = ({"text": np.array(texts, object)} for texts in (_SUBJECTS, _COMPANY))
+            rows = ({"text": np.array(texts, object)} for texts in (_SUBJECTS, _NEIGHBOURS))
             try:
-                verdict = probe(self._together, *rows, kind="made-up") or verdict
+                verdict = probe(self._run_as_one_batch, *rows, kind="made-up") or verdict
             except (InvalidInput, ModelError) as error:
                 verdict = Verdict("coupled", str(error))
         self._group, self.independence = group, verdict
@@ -114,7 +114,7 @@ class TextModel(Model):
                 cause = verdict.reason if verdict == "coupled" else "it is not known to ignore padding"
                 self.independence = Verdict("independent", f"each text runs alone, since {cause}")
 
-    def _together(self, inputs: Tensors) -> Tensors:
+    def _run_as_one_batch(self, inputs: Tensors) -> Tensors:
         return self._answer(self._tokenizer.encode(inputs["text"].tolist()))
 
     def _answer(self, encodings: Sequence[Any]) -> Tensors:
@@ -144,7 +144,7 @@ def _groups(encodings: Sequence[Any], most_tokens: int, most_padding: int) -> It
         yield encodings[start:]
 
 
-class _Cuts:
+class _TruncationCounter:
     """Counts the texts that were too long, and says so at once, then now and again, and at the end."""
 
     _QUIET = 60.0  # seconds
@@ -152,18 +152,22 @@ class _Cuts:
     def __init__(self, title: str, limit: int) -> None:
         self._title, self._limit = title, limit
         self._lock = threading.Lock()
-        self._count = self._told = 0
+        self._count = self._reported = 0
         self._next = 0.0
 
     def add(self, count: int) -> None:
         with self._lock:
             self._count += count
-        if self._count > self._told and monotonic() >= self._next:
-            self.tell()
+        if self._count > self._reported and monotonic() >= self._next:
+            self.report()
 
-    def tell(self) -> None:
+    def report(self) -> None:
         with self._lock:
-            news, self._told, self._next = self._count > self._told, self._count, monotonic() + self._QUIET
-        if news:
-            texts = "1 text was" if self._told == 1 else f"{self._told:,} texts were"
+            changed, self._reported, self._next = (
+                self._count > self._reported,
+                self._count,
+                monotonic() + self._QUIET,
+            )
+        if changed:
+            texts = "1 text was" if self._reported == 1 else f"{self._reported:,} texts were"
             log.warning("%s: so far, %s cut at the limit of %d tokens", self._title, texts, self._limit)

@@ -105,7 +105,7 @@ class OnnxModel(Model):
         try:
             outputs = dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
         except Exception as error:
-            raise self._blame(error, inputs) from error
+            raise self._classify_error(error, inputs) from error
         for name in self._passed_on:  # older runtimes give a view of the input, and do not keep that alive
             outputs[name] = outputs[name].copy()
         return outputs
@@ -179,7 +179,7 @@ class OnnxModel(Model):
         self.signature = Signature(self.signature.inputs, _with_rows(self.signature.outputs))
         self._rows_known = True
 
-    def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
+    def _classify_error(self, error: Exception, inputs: Tensors) -> RowcallError:
         if self._session is None:
             return ModelError(f"{self._path} has been closed")
         lengths: dict[str, tuple[str, int]] = {}

@@ -1,4 +1,4 @@
-"""What a remote model needs of a protocol."""
+"""What a remote model needs from a protocol's client."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ PIN = "rowcall-fingerprint"  # the header in which a request names the only mode
 
 
 class Busy(Exception):
-    """A failure that another try may not meet."""
+    """A failure that is worth a retry."""
 
 
 @dataclass(frozen=True)
 class Description:
     signature: Signature
-    facts: Mapping[str, Any] = field(default_factory=dict)  # what only a rowcall server tells
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what only a rowcall server reports
 
 
 class Link(Protocol):

@@ -37,9 +37,9 @@ class RemoteModel(Replaceable):
         self._recipe, self._url = (url, api_key, timeout), url
         self._link = _link(url, api_key, timeout or _TIMEOUT)
         try:
-            description = self._tried(self._link.describe)
+            description = self._with_retries(self._link.describe)
             facts = description.facts
-            self._most_rows = 0 if facts else self._tried(self._link.most_rows)
+            self._most_rows = 0 if facts else self._with_retries(self._link.most_rows)
         except RowcallError as error:
             self.close()
             raise ModelError(f"cannot load {error}") from None
@@ -59,13 +59,13 @@ class RemoteModel(Replaceable):
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
-        return self._tried(partial(self._link.infer, inputs, self._outputs, self.pin))
+        return self._with_retries(partial(self._link.infer, inputs, self._outputs, self.pin))
 
     def close(self) -> None:
         self._link.close()
 
     def check_unchanged(self) -> None:
-        if self.pin and self._tried(self._link.describe).facts.get("fingerprint") != self.pin:
+        if self.pin and self._with_retries(self._link.describe).facts.get("fingerprint") != self.pin:
             raise ModelChanged(f"{self._url}: the model there has been replaced")
 
     def reload(self) -> Model:
@@ -77,7 +77,7 @@ class RemoteModel(Replaceable):
     def __repr__(self) -> str:
         return f"<remote model {self._url}>"
 
-    def _tried(self, call: Callable[[], T]) -> T:
+    def _with_retries(self, call: Callable[[], T]) -> T:
         pauses = iter(_PAUSES)
         while True:
             try:

@@ -16,8 +16,8 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
 
-from rowcall.backends.sklearn.files import is_stock
-from rowcall.tensors.casting import is_gap
+from rowcall.backends.sklearn.files import is_library_code
+from rowcall.tensors.casting import is_missing
 
 Kind = Literal["unused", "unknown", "number", "boolean", "category", "document"]
 
@@ -27,7 +27,7 @@ class Column:
     kind: Kind
     values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
     boxed: bool = False  # numbers or booleans that were trained as Python objects
-    gap: Any = np.nan  # how a missing one is written, if none was seen
+    gap: Any = np.nan  # how a missing value is written, if none was seen
     gaps: tuple[Any, ...] = ()  # the ways in which one was written in training
     narrow: bool = False  # numbers that were float32, and that are matched against those of training
     whole: bool = False  # numbers that were integers
@@ -63,7 +63,7 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
         return [UNUSED] * count if estimator == "drop" else passed_on
     if isinstance(estimator, Pipeline):
         return _through([step for _, step in estimator.steps], count, after)
-    if not is_stock(estimator):
+    if not is_library_code(estimator):
         # Another library's predictor can have been given only numbers in an array, but anything in a frame.
         plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
         return [EXPOSED if hasattr(estimator, "transform") else NUMBER if plain else UNKNOWN] * count
@@ -99,8 +99,8 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
 def of_values(values: Any) -> Column:
     """The column that holds the values of this array."""
     items = values.tolist()
-    present = tuple(item for item in items if not is_gap(item))
-    gaps = _distinct(filter(is_gap, items))
+    present = tuple(item for item in items if not is_missing(item))
+    gaps = _distinct(filter(is_missing, items))
     kinds: list[tuple[Kind, Any]] = [("category", str), ("boolean", bool | np.bool_)]
     kinds.append(("number", int | float | np.number))
     for kind, types in kinds:
@@ -122,7 +122,7 @@ def _distinct(gaps: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _any_of(after: Sequence[Column] | None) -> Column:
-    """A column that becomes one of these, with no telling which."""
+    """A column that becomes one of these, but it is not known which."""
     return EXPOSED if any(column.exposed for column in after or ()) else UNKNOWN
 
 
@@ -153,17 +153,20 @@ def _by_branch(transformer: Any, count: int, after: Sequence[Column] | None) -> 
 def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
     fills = imputer.statistics_
     # It drops a column that had no value in training, which shifts the later ones.
-    if not imputer.keep_empty_features and any(map(is_gap, fills)):
+    if not imputer.keep_empty_features and any(map(is_missing, fills)):
         after = [_any_of(after)] * len(fills)
     marker, trained = imputer.missing_values, imputer._fit_dtype
     if trained.kind != "O":
         # It passes integers on only if it was trained on them: in any other case nobody sees their type.
-        whole, marked = trained.kind in "iu", trained == np.float32 and not is_gap(marker) and marker % 1 != 0
+        whole, marked = (
+            trained.kind in "iu",
+            trained == np.float32 and not is_missing(marker) and marker % 1 != 0,
+        )
         return [
             replace(_as_number(c), whole=whole, exposed=c.exposed and whole, narrow=c.narrow or marked)
             for c in after
         ]
-    gap = marker if is_gap(marker) or marker == "" else np.nan
+    gap = marker if is_missing(marker) or marker == "" else np.nan
     columns = []
     for place, later in enumerate(after):
         if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
@@ -197,7 +200,7 @@ def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
 
 
 def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> list[Column]:
-    """A column with several uses is what the most telling of them says."""
+    """A column with several uses takes the most specific type among them."""
     order = ["unused", "unknown", "number", "boolean", "document", "category"]
     columns = [UNUSED] * count
     for places, used in uses:

@@ -52,7 +52,7 @@ def parts_of(estimator: object) -> list[Any]:
     return list(parts.values())
 
 
-def is_stock(part: object) -> bool:
+def is_library_code(part: object) -> bool:
     """Whether its code is scikit-learn's own or that of the libraries under it."""
     owner = part if hasattr(part, "__qualname__") and hasattr(part, "__module__") else type(part)
     return (owner.__module__ or "builtins").partition(".")[0] in _LIBRARIES

@@ -1,4 +1,4 @@
-"""Which columns an estimator takes and in what form: from its own word, then from the user's."""
+"""Which columns an estimator takes and in what form, from its fitted attributes and the user's example."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,32 +8,30 @@ import numpy as np
 import pandas as pd
 
 from rowcall.backends.sklearn.columns import NUMBER, UNKNOWN, UNUSED, Column, columns_of, of_values, steps_of
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Signature, TensorSpec, listed
 from rowcall.tensors.signature import column_names
 
-_SETTLE = "load it with example= (--example), a few real rows, or with signature="
+_REMEDY = "load it with ", Option("example"), ", a few real rows, or with a signature"
 
 
-class Typed(NamedTuple):
+class TypedColumn(NamedTuple):
     column: Column
     dtype: Any  # its tensor's
-    restored: Any = (
-        None  # pandas' own type, where only the example describes it: someone's code may rely on it
-    )
+    restored: Any = None  # its pandas type, if only the example describes it: the user's code may rely on it
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What the estimator is handed is a data frame, a matrix, or a flat array of its one column."""
+class InputSchema:
+    """The estimator gets a data frame, a matrix, or a flat array of its one column."""
 
     form: Literal["frame", "matrix", "flat"]
     names: list[str]  # in the order of training
-    used: dict[str, Typed]
+    used: dict[str, TypedColumn]
     packed: str | None  # the one input that holds them all, unless each is an input of its own
 
 
-def layout_of(estimator: Any, signature: Signature | None, example: Any) -> Layout:
+def schema_of(estimator: Any, signature: Signature | None, example: Any) -> InputSchema:
     first = steps_of(estimator)[0]
     trained, count = getattr(first, "feature_names_in_", None), getattr(first, "n_features_in_", None)
     given = _given(signature, example)
@@ -42,10 +40,10 @@ def layout_of(estimator: Any, signature: Signature | None, example: Any) -> Layo
     width = given[matrix].shape[1] if matrix else len(given) if trained is None and named else count or 1
     if count not in (None, width):
         raise InvalidInput(f"the estimator takes {count} columns, but was described with {width}")
-    told = columns_of(estimator, width)
-    is_document = count is None and [column.kind for column in told] == ["document"]
+    inferred = columns_of(estimator, width)
+    is_document = count is None and [column.kind for column in inferred] == ["document"]
     if count is None and not given and not is_document:
-        raise InvalidInput(f"the estimator does not say which columns it takes: {_SETTLE}")
+        raise InvalidInput("the estimator does not say which columns it takes: ", *_REMEDY)
 
     form: Literal["frame", "matrix", "flat"] = "flat" if count is None and not matrix else "matrix"
     if trained is not None or (count is None and named and not is_document):
@@ -56,24 +54,30 @@ def layout_of(estimator: Any, signature: Signature | None, example: Any) -> Layo
         names = ["text" if is_document else "X"] if form == "flat" else [f"x{n}" for n in range(width)]
     if matrix:
         given = dict(zip(names, given[matrix].T, strict=True))
-    elif form == "matrix" and not named and not any(column.is_text for column in told):
-        told = [NUMBER if column == UNUSED else column for column in told]  # they hold the others' places
+    elif form == "matrix" and not named and not any(column.is_text for column in inferred):
+        inferred = [
+            NUMBER if column == UNUSED else column for column in inferred
+        ]  # they hold the others' places
 
     declared = signature is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
-        raise InvalidInput(f"signature: expected an input for each of {listed(names)}, got one matrix")
+        raise InvalidInput(
+            Option("signature"), f": expected an input for each of {listed(names)}, got one matrix"
+        )
     used = {
         name: _typed(name, column, given.get(name), declared)
-        for name, column in zip(names, told, strict=True)
+        for name, column in zip(names, inferred, strict=True)
         if column != UNUSED or (name in given and (declared or (matrix and form == "matrix")))
     }
     if declared and (odd := given.keys() ^ used.keys()):
-        raise InvalidInput(f"signature: expected the inputs {listed(used)}; see {listed(sorted(odd))}")
+        raise InvalidInput(
+            Option("signature"), f": expected the inputs {listed(used)}; see {listed(sorted(odd))}"
+        )
     if unknown := [name for name, typed in used.items() if typed.column.kind == "unknown"]:
-        raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: {_SETTLE}")
+        raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: ", *_REMEDY)
     alike = len(used) == width and len({np.dtype(typed.dtype) for typed in used.values()}) == 1
     packed = (matrix or "X") if form == "matrix" and not named else None
-    return Layout(form, names, used, packed if alike else None)
+    return InputSchema(form, names, used, packed if alike else None)
 
 
 def is_table(example: Any) -> bool:
@@ -85,7 +89,7 @@ def is_table(example: Any) -> bool:
 def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
     """The user's columns, or their one matrix, as values that have the right type."""
     if signature is not None:
-        given = {spec.name: _stand_in(spec) for spec in signature.inputs}
+        given = {spec.name: _sample_of(spec) for spec in signature.inputs}
     elif is_table(example):
         given = {name: column_of(example[name]) for name in column_names(example) or example}
     else:
@@ -96,7 +100,7 @@ def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
     return given
 
 
-def _stand_in(spec: TensorSpec) -> Any:
+def _sample_of(spec: TensorSpec) -> Any:
     shape = [length or 1 for length in spec.shape or ()]
     return np.full(shape, "a") if spec.is_string else np.ones(shape, spec.dtype)
 
@@ -108,29 +112,29 @@ def column_of(values: Any) -> Any:
     return np.asarray(values, object) if (array := np.asarray(values)).dtype.kind == "U" else array
 
 
-def _typed(name: str, told: Column, given: Any, declared: bool) -> Typed:
-    if given is not None and told.kind in ("unknown", "unused"):
+def _typed(name: str, inferred: Column, given: Any, declared: bool) -> TypedColumn:
+    if given is not None and inferred.kind in ("unknown", "unused"):
         return _as_given(name, given)
     if given is not None and declared:
-        if told.is_text != (given.dtype.kind == "U"):
-            expected = "strings" if told.is_text else "numbers"
-            raise InvalidInput(f"signature: the estimator was trained on {expected} in {name!r}")
-        return Typed(told, str if told.is_text else given.dtype)
-    if told.is_text or (told.kind == "boolean" and not told.boxed):
-        return Typed(told, str if told.is_text else bool)
-    if told.exposed and told.kind == "number" and not told.narrow:
+        if inferred.is_text != (given.dtype.kind == "U"):
+            expected = "strings" if inferred.is_text else "numbers"
+            raise InvalidInput(Option("signature"), f": the estimator was trained on {expected} in {name!r}")
+        return TypedColumn(inferred, str if inferred.is_text else given.dtype)
+    if inferred.is_text or (inferred.kind == "boolean" and not inferred.boxed):
+        return TypedColumn(inferred, str if inferred.is_text else bool)
+    if inferred.exposed and inferred.kind == "number" and not inferred.narrow:
         if given is not None and given.dtype.kind in "iub":
             return _as_given(name, given)
-        if given is None and not told.boxed:
-            return Typed(told, np.int64) if told.whole else Typed(UNKNOWN, float)
-    if any(isinstance(value, int) and abs(value) >= 2**53 for value in told.values):
-        return Typed(told, np.int64)
+        if given is None and not inferred.boxed:
+            return TypedColumn(inferred, np.int64) if inferred.whole else TypedColumn(UNKNOWN, float)
+    if any(isinstance(value, int) and abs(value) >= 2**53 for value in inferred.values):
+        return TypedColumn(inferred, np.int64)
     # Whole numbers in an example are no promise, but float32 changes what the estimator computes.
-    narrow = told.narrow or (given is not None and given.dtype == np.float32)
-    return Typed(told, np.float32 if narrow else float)
+    narrow = inferred.narrow or (given is not None and given.dtype == np.float32)
+    return TypedColumn(inferred, np.float32 if narrow else float)
 
 
-def _as_given(name: str, given: Any) -> Typed:
+def _as_given(name: str, given: Any) -> TypedColumn:
     restored = given.dtype if isinstance(given.dtype, pd.api.extensions.ExtensionDtype) else None
     values = np.asarray(getattr(restored, "categories", given))
     found = NUMBER if values.dtype.kind == "f" else of_values(values)
@@ -140,4 +144,4 @@ def _as_given(name: str, given: Any) -> Typed:
     if hasattr(restored, "categories"):
         found = replace(found, values=tuple(values.tolist()))
     may_have_gaps = values.dtype.hasobject or (restored is not None and values.dtype.kind != "f")
-    return Typed(found, str if found.is_text else float if may_have_gaps else values.dtype, restored)
+    return TypedColumn(found, str if found.is_text else float if may_have_gaps else values.dtype, restored)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rowcall.backends.sklearn.columns import NUMBER, Column
-from rowcall.backends.sklearn.input_schema import Layout, is_table
+from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
 from rowcall.tensors.signature import Cells
@@ -16,12 +16,12 @@ from rowcall.tensors.signature import Cells
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
 
-class Table:
-    def __init__(self, layout: Layout) -> None:
-        self._form, self._names, self._packed = layout.form, layout.names, layout.packed
-        self._columns = {name: typed.column for name, typed in layout.used.items()}
-        self._restored = {name: t.restored for name, t in layout.used.items() if t.restored is not None}
-        specs = [TensorSpec(name, typed.dtype, (None,)) for name, typed in layout.used.items()]
+class InputTable:
+    def __init__(self, schema: InputSchema) -> None:
+        self._form, self._names, self._packed = schema.form, schema.names, schema.packed
+        self._columns = {name: typed.column for name, typed in schema.used.items()}
+        self._restored = {name: t.restored for name, t in schema.used.items() if t.restored is not None}
+        specs = [TensorSpec(name, typed.dtype, (None,)) for name, typed in schema.used.items()]
         numbers = all(column.kind == "number" and not column.boxed for column in self._columns.values())
         # Numbers of one type make one block, which pandas takes many times as fast as its columns.
         alike = len(specs) == len(self._names) and len({spec.dtype for spec in specs}) == 1
@@ -34,7 +34,7 @@ class Table:
     def __repr__(self) -> str:
         """All that decides what the estimator is handed, beyond the estimator itself."""
         restored = {name: list(getattr(kind, "categories", [kind])) for name, kind in self._restored.items()}
-        ways = [(c.kind, c.boxed, *(c.gaps or [c.gap]), _empty_is_gap(c)) for c in self._columns.values()]
+        ways = [(c.kind, c.boxed, *(c.gaps or [c.gap]), _empty_is_missing(c)) for c in self._columns.values()]
         return repr((self.specs, self._form, self._names, ways, restored))
 
     def build(self, inputs: Tensors) -> Any:
@@ -55,7 +55,7 @@ class Table:
 
     def rows_of(self, example: Any) -> Tensors:
         """The example as checked inputs. It may hold other columns too."""
-        self.allow_gaps(self.gaps())
+        self.allow_missing(self.missing_row())
         if isinstance(example, Mapping):
             example = {s.name: example[s.name] for s in self.specs if s.name in example} or example
         elif not is_table(example) and not self._packed and self._form != "flat":
@@ -75,16 +75,19 @@ class Table:
         pairs = zip(self.specs, [np.stack(columns, axis=1)] if self._packed else columns, strict=True)
         return {spec.name: array.astype(object if spec.is_string else spec.dtype) for spec, array in pairs}
 
-    def gaps(self) -> Tensors:
+    def missing_row(self) -> Tensors:
         """A row of missing values, for the inputs that have a way to hold one."""
         shape = (1, len(self._names)) if self._packed else (1,)
         gaps = {s.name: np.full(shape, np.nan, s.dtype) for s in self.specs if s.dtype.kind == "f"}
-        texts = (spec for spec in self.specs if all(map(_empty_is_gap, self._within(spec))))
+        texts = (spec for spec in self.specs if all(map(_empty_is_missing, self._within(spec))))
         return gaps | {spec.name: np.full(shape, "", object) for spec in texts}
 
-    def allow_gaps(self, names: Collection[str]) -> None:
+    def allow_missing(self, names: Collection[str]) -> None:
         # Those that are ambiguous get as far as `build`, which says why it refuses them.
-        names = {*names, *(name for name in self.gaps() if len(self._columns.get(name, NUMBER).gaps) > 1)}
+        names = {
+            *names,
+            *(name for name in self.missing_row() if len(self._columns.get(name, NUMBER).gaps) > 1),
+        }
         self.specs = [s._holding(replace(s._cells, takes_missing=s.name in names)) for s in self.specs]
 
     def narrow(self) -> None:
@@ -113,7 +116,7 @@ class Table:
         return frozenset(v for c in self._within(spec) if c.kind == "category" for v in c.values)
 
 
-def _empty_is_gap(column: Column) -> bool:
+def _empty_is_missing(column: Column) -> bool:
     return column.kind == "category" and "" not in column.values
 
 
@@ -123,7 +126,7 @@ def _as_trained(name: str, array: Array, column: Column) -> Array:
     boxed = array.astype(object)
     if column.kind == "boolean":
         boxed[array == 0], boxed[array == 1] = False, True
-    if not column.is_text or _empty_is_gap(column):
+    if not column.is_text or _empty_is_missing(column):
         gaps = array == "" if column.is_text else array != array
         if len(column.gaps) > 1 and gaps.any():
             raise InvalidInput(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rowcall.backends.sklearn.input_schema import Layout, column_of, is_table
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.backends.sklearn.input_schema import InputSchema, column_of, is_table
+from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.models.probe.experiment import Run
 from rowcall.models.probe.verdict import Verdict
 from rowcall.tensors import Tensors, row_count, take_rows
@@ -39,51 +39,52 @@ def fills_from_others(run: Run, rows: Tensors, gaps: Tensors) -> Verdict | None:
     return None
 
 
-def hold_to_example(answers: Callable[[Any], Tensors], layout: Layout, example: Any, handed: Any) -> None:
-    """Refuse if `handed`, the example after its way through tensors, gets other answers than the example."""
+def check_example(answers: Callable[[Any], Tensors], schema: InputSchema, example: Any, handed: Any) -> None:
+    """Refuse if the example gets other answers after it has been turned into tensors and back (`handed`)."""
     try:
-        own = _as_given(layout, example, handed)
+        own = _as_given(schema, example, handed)
         expected, again = answers(copy.deepcopy(own)), answers(copy.deepcopy(own))
     except Exception:  # it has no answer of its own for rows in that form, so none can be contradicted
         return
     if not _changed(expected, again) and (name := _changed(expected, answers(copy.deepcopy(handed)))):
         raise InvalidInput(
-            f"example: the output {name!r} differs from the estimator's own{_cause(layout, own, handed)}. "
-            "Give rows with the types and the missing values of training, or signature="
+            Option("example"),
+            f": the output {name!r} differs from the estimator's own{_cause(schema, own, handed)}. "
+            "Give rows with the types and the missing values of training, or a signature",
         )
 
 
-def _as_given(layout: Layout, example: Any, handed: Any) -> Any:
+def _as_given(schema: InputSchema, example: Any, handed: Any) -> Any:
     """The example as its owner would pass it to the estimator."""
-    if layout.form == "frame" and not is_table(example):
-        example = _frame(layout, example)
+    if schema.form == "frame" and not is_table(example):
+        example = _frame(schema, example)
     if not is_table(example):
         return example
-    if layout.packed and layout.packed in (column_names(example) or example):
-        return np.asarray(example[layout.packed])
-    own = _frame(layout, handed)
-    for name, typed in layout.used.items():
+    if schema.packed and schema.packed in (column_names(example) or example):
+        return np.asarray(example[schema.packed])
+    own = _frame(schema, handed)
+    for name, typed in schema.used.items():
         if isinstance(example, pd.DataFrame):
             column = example[name].reset_index(drop=True)
         else:  # no estimator takes this kind of table, so its way to write a gap means nothing to one
             column = pd.Series(values := column_of(example[name]), dtype=values.dtype).reset_index(drop=True)
             column = own[name] if (column.isna() | (column == "")).any() else column
         own[name] = column.astype(np.float32) if typed.column.narrow else column
-    if layout.form == "frame":
+    if schema.form == "frame":
         return own
-    return own.to_numpy()[:, 0] if layout.form == "flat" else own.to_numpy()
+    return own.to_numpy()[:, 0] if schema.form == "flat" else own.to_numpy()
 
 
-def _frame(layout: Layout, table: Any) -> Any:
+def _frame(schema: InputSchema, table: Any) -> Any:
     dtype = table.dtype if isinstance(table, np.ndarray) else None  # or pandas would turn None into NaN
-    return pd.DataFrame(table, dtype=dtype, copy=True).set_axis(layout.names, axis=1)
+    return pd.DataFrame(table, dtype=dtype, copy=True).set_axis(schema.names, axis=1)
 
 
-def _cause(layout: Layout, own: Any, handed: Any) -> str:
-    own, handed = _frame(layout, own), _frame(layout, handed)
+def _cause(schema: InputSchema, own: Any, handed: Any) -> str:
+    own, handed = _frame(schema, own), _frame(schema, handed)
     changes = [
         (given == got, f": in {name!r}, {given!r} would reach it as {got!r}")
-        for name in layout.used
+        for name in schema.used
         for given, got in zip(own[name].tolist(), handed[name].tolist(), strict=True)
         if repr(given) != repr(got)
     ]

@@ -14,9 +14,9 @@ import sklearn
 from sklearn.utils.validation import check_is_fitted
 
 from rowcall.backends.sklearn import files, load_checks
-from rowcall.backends.sklearn.input_schema import layout_of
-from rowcall.backends.sklearn.input_table import Table
-from rowcall.backends.sklearn.outputs import Answers
+from rowcall.backends.sklearn.input_schema import schema_of
+from rowcall.backends.sklearn.input_table import InputTable
+from rowcall.backends.sklearn.outputs import EstimatorOutputs
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call
@@ -51,21 +51,21 @@ class SklearnModel(Model):
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
         # scikit-learn's estimators keep no state while they predict. Of other code nothing is known.
-        self.thread_safe = stock = all(map(files.is_stock, parts))
+        self.thread_safe = library_code = all(map(files.is_library_code, parts))
         self._version = sklearn.__version__
-        self._answers = Answers(estimator, parts)
-        self._table = Table(layout := layout_of(estimator, options.signature, options.example))
+        self._outputs = EstimatorOutputs(estimator, parts)
+        self._table = InputTable(schema := schema_of(estimator, options.signature, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self._table.rows_of(options.example)
             rows, sample = self._first_run(real, options)
-            self.classes = self._answers.classes(sample)
+            self.classes = self._outputs.classes(sample)
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
             self._describe(sample, options)
-            self.independence = verdict = self._examine(rows, parts, stock)
+            self.independence = verdict = self._examine(rows, parts, library_code)
             if real is not None and not verdict.random:
-                load_checks.hold_to_example(self._answers, layout, options.example, self._table.build(real))
+                load_checks.check_example(self._outputs, schema, options.example, self._table.build(real))
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
-        if self.traits.files and stock:
+        if self.traits.files and library_code:
             recipe = repr(("sklearn", self._version, self._table, self.signature.outputs))
             self.fingerprint = hashlib.sha256(source.digest(source.path.name) + recipe.encode()).hexdigest()
 
@@ -98,7 +98,7 @@ class SklearnModel(Model):
         jobs = nullcontext() if row_count(inputs) >= _WORTH_JOBS else joblib.parallel_config("sequential")
         try:
             with jobs:
-                return self._answers(self._table.build(inputs))
+                return self._outputs(self._table.build(inputs))
         except RowcallError:
             raise
         except ValueError as error:  # how scikit-learn refuses input. Lines of advice on training follow
@@ -128,7 +128,7 @@ class SklearnModel(Model):
         )
 
     def _describe(self, sample: Tensors, options: ModelConfig) -> None:
-        self._table.allow_gaps(self._taking_gaps())
+        self._table.allow_missing(self._inputs_taking_missing())
         specs = {
             name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
             for name, array in sample.items()
@@ -138,15 +138,17 @@ class SklearnModel(Model):
             names = signature.select(spec.name for spec in options.signature.outputs)
             for spec in options.signature.outputs:
                 if not spec.fits(sample[spec.name].shape) or spec.is_string != specs[spec.name].is_string:
-                    raise InvalidInput(f"signature: the estimator gives {specs[spec.name]}, not {spec}")
+                    raise InvalidInput(
+                        Option("signature"), f": the estimator gives {specs[spec.name]}, not {spec}"
+                    )
             specs = {spec.name: spec for spec in options.signature.outputs}
             signature = Signature(signature.inputs, [specs[name] for name in names])
-        self._answers.wanted = signature.select(options.outputs)
-        self.signature = Signature(signature.inputs, [specs[name] for name in self._answers.wanted])
+        self._outputs.wanted = signature.select(options.outputs)
+        self.signature = Signature(signature.inputs, [specs[name] for name in self._outputs.wanted])
 
-    def _taking_gaps(self) -> list[str]:
+    def _inputs_taking_missing(self) -> list[str]:
         """The inputs in which it may accept a missing value. An estimator's tags do not cover pipelines."""
-        gaps, row = self._table.gaps(), self.traits.example or {}
+        gaps, row = self._table.missing_row(), self.traits.example or {}
 
         def accepts(changes: Tensors) -> bool:
             with suppress(RowcallError):
@@ -158,7 +160,7 @@ class SklearnModel(Model):
             return list(gaps)
         return [name for name, gap in gaps.items() if accepts({name: gap})]
 
-    def _examine(self, rows: Tensors, parts: list[Any], stock: bool) -> Verdict:
+    def _examine(self, rows: Tensors, parts: list[Any], library_code: bool) -> Verdict:
         for part in parts:
             guesses = type(part).__name__ == "DummyClassifier" and part.strategy in ("stratified", "uniform")
             if guesses or getattr(part, "sample_posterior", None) is True:
@@ -166,17 +168,19 @@ class SklearnModel(Model):
                     "coupled", f"it is random: {type(part).__name__} draws its answers", True, True
                 )
         applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
-        plain = stock and not applies_functions
-        if not plain and (filled := load_checks.fills_from_others(self._compute, rows, self._table.gaps())):
+        plain = library_code and not applies_functions
+        if not plain and (
+            filled := load_checks.fills_from_others(self._compute, rows, self._table.missing_row())
+        ):
             return filled
         found = None
         if row_count(rows) > SUBJECTS:
-            subjects, company = (
+            subjects, neighbours = (
                 take_rows(rows, slice(SUBJECTS)),
                 take_rows(rows, slice(SUBJECTS, 2 * SUBJECTS)),
             )
             with suppress(RowcallError):
-                found = probe(partial(call, self), subjects, company, kind="trial")
+                found = probe(partial(call, self), subjects, neighbours, kind="trial")
         # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
         if found is None and plain:
             return Verdict("independent", "it is made of scikit-learn's own estimators")

@@ -10,7 +10,7 @@ from rowcall.backends.sklearn.columns import steps_of
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
 
-# A forest's `predict` is the argmax of its `predict_proba`, to the letter. For these others it is the same
+# A forest's `predict` is the argmax of its `predict_proba`, exactly. For these others it is the same
 # class unless two come so close that rounding or a rule for ties decides.
 _BY_ARGMAX = "ForestClassifier.predict"
 _BY_CLEAR_ARGMAX = {
@@ -20,7 +20,7 @@ _BY_CLEAR_ARGMAX = {
 _CLEAR = 1e-5
 
 
-class Answers:
+class EstimatorOutputs:
     """`wanted` are the outputs to compute, or None for all."""
 
     def __init__(self, estimator: Any, parts: list[Any]) -> None:
@@ -56,7 +56,7 @@ class Answers:
         for name, method in reversed(self._methods.items()):
             if self.wanted is not None and not any(wanted.startswith(name) for wanted in self.wanted):
                 continue
-            if name == "label" and (labels := self._implied(outputs.get("probabilities"))) is not None:
+            if name == "label" and (labels := self._labels_from(outputs.get("probabilities"))) is not None:
                 result = labels
             else:
                 result = getattr(self._last, method)(table)
@@ -66,7 +66,7 @@ class Answers:
                 outputs = {name: _plain(result)} | outputs
         return outputs
 
-    def _implied(self, probabilities: Array | None) -> Array | None:
+    def _labels_from(self, probabilities: Array | None) -> Array | None:
         """The labels, where the probabilities leave no doubt of what `predict` would say."""
         last = self._last
         if probabilities is None or self._classes is None or not type(last).__module__.startswith("sklearn."):

@@ -1,4 +1,4 @@
-"""A batch's way to a device and back."""
+"""Copying a batch to a device and back."""
 
 import threading
 from collections.abc import Callable, Sequence

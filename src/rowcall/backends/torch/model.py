@@ -1,4 +1,4 @@
-"""What the PyTorch backends share: running in inference mode, blame, and the probe."""
+"""What the PyTorch backends share: running in inference mode, sorting errors, and the probe."""
 
 import re
 from abc import abstractmethod
@@ -51,7 +51,7 @@ class TorchModel(Model):
         except RowcallError:
             raise
         except Exception as error:
-            failure = self._blame(error, inputs)
+            failure = self._classify_error(error, inputs)
         raise failure  # with no context, whose frames would keep the batch's tensors on the device
 
     def close(self) -> None:
@@ -86,7 +86,7 @@ class TorchModel(Model):
         self.independence = found or UNDECIDED
         self.traits = replace(self.traits, trusted_io=found == "independent")
 
-    def _blame(self, error: Exception, inputs: Tensors) -> RowcallError:
+    def _classify_error(self, error: Exception, inputs: Tensors) -> RowcallError:
         shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate|ALLOC_FAILED", cause):

@@ -91,8 +91,9 @@ class ModuleModel(TorchModel, Adapter):
         self._by_name = set(self._names) <= set(parameters) or (open_ended and isinstance(example, Mapping))
         if not self._by_name and len(inputs) > 1 and isinstance(example, Mapping):
             raise InvalidInput(
-                f"example: expected the names of forward's parameters, {listed(parameters)}, "
-                f"got {listed(self._names)}"
+                Option("example"),
+                f": expected the names of forward's parameters, {listed(parameters)}, "
+                f"got {listed(self._names)}",
             )
         if any(spec.is_string for spec in inputs):
             raise InvalidInput("a PyTorch module takes numbers, not strings")
@@ -120,7 +121,7 @@ class ModuleModel(TorchModel, Adapter):
             example = dict(zip(names, values, strict=False))
         rows = {name: np.asarray(as_array(value)) for name, value in example.items()}
         if not rows or not all(array.ndim and len(array) for array in rows.values()):
-            raise InvalidInput("example: expected at least one row of each input")
+            raise InvalidInput(Option("example"), ": expected at least one row of each input")
         if self._floats is None:
             return rows
         return {n: a.astype(numpy_type(self._floats)) if a.dtype.kind == "f" else a for n, a in rows.items()}

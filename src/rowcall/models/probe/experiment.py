@@ -15,7 +15,7 @@ SUBJECTS = 4
 
 
 def probe(
-    run: Run, subjects: Tensors, company: Tensors, *, kind: str, tolerance: Tolerance = OTHER_BATCH
+    run: Run, subjects: Tensors, neighbours: Tensors, *, kind: str, tolerance: Tolerance = OTHER_BATCH
 ) -> Verdict | None:
     """Run each subject row alone, then beside others in batches of two sizes.
 
@@ -31,7 +31,7 @@ def probe(
     if any(a.shape != singles[0][name].shape for single in singles for name, a in single.items()):
         return Verdict("coupled", "the shape of its outputs differs from row to row", row_for_row=True)
     alone = join_rows(singles)
-    everyone = join_rows([subjects, company])
+    everyone = join_rows([subjects, neighbours])
     extra = list(range(count, row_count(everyone)))
     # Every subject changes place and gets a neighbour on each side in one batch or the other.
     for order in ([*range(count)], [*extra[::2], *reversed(range(count)), *extra[1::2]]):
@@ -39,7 +39,7 @@ def probe(
             together = run(take_rows(everyone, order))
         except (InvalidInput, ModelError) as error:
             if len(order) > count:
-                run(company)  # raises if the company is at fault, not the batching
+                run(neighbours)  # raises if the neighbours are at fault, not the batching
             return Verdict("coupled", f"rows that run alone fail together: {error}", row_for_row=True)
         if problem := misaligned(together, len(order)):
             return Verdict("coupled", problem)

@@ -9,12 +9,12 @@ from rowcall.errors import RowcallError
 from rowcall.models.probe.experiment import SUBJECTS, Run
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, take_rows
 
-# The subjects' magnitudes, then their company's. The second subject has no negative value, for models
+# The subjects' magnitudes, then their neighbours'. The second subject has no negative value, for models
 # that take logarithms or roots.
 _SCALES = np.array([1.0, 1.0, 0.1, 8.0, 1000.0, 0.001, 100.0])
 _RANGES = np.array([0.5, 0.25, 0.1, 0.5, 1.0, 0.02, 1.0])  # the same for integers, as shares of their range
 _WIDEST = 4
-_COMPANY = [4, 5, 0, 6]  # with a subject's twin, which shows a model that merges or counts equal rows
+_NEIGHBOURS = [4, 5, 0, 6]  # with a subject's twin, which shows a model that merges or counts equal rows
 _FREE_AXIS_LENGTHS = (8, 64)
 _WORDS = ("a", "the cat", "", "Rows are not words", "0", "b", "a much longer text than any of the others")
 
@@ -22,7 +22,7 @@ _WORDS = ("a", "the cat", "", "Rows are not words", "0", "b", "a much longer tex
 def made_up_rows(
     run: Run, signature: Signature, categories: Mapping[str, Sequence[Sequence[object]]]
 ) -> tuple[Tensors, Tensors] | None:
-    """Subjects and their company, or None if the model runs nothing that was tried.
+    """Subjects and their neighbours, or None if the model runs nothing that was tried.
 
     `categories` holds, for some inputs, the values that each of their columns may take.
     """
@@ -52,7 +52,7 @@ def made_up_rows(
                 if runs(first | {spec.name: wider[[_WIDEST]]}, finite=True):
                     rows[spec.name] = wider
                     break
-        return take_rows(rows, slice(SUBJECTS)), take_rows(rows, _COMPANY)
+        return take_rows(rows, slice(SUBJECTS)), take_rows(rows, _NEIGHBOURS)
     return None
 
 
@@ -67,5 +67,5 @@ def _invent(spec: TensorSpec, length: int, seed: int, integers_below: int) -> Ar
         values[1] = np.abs(values[1])
         return np.ascontiguousarray((values.T * _SCALES).T, spec.dtype)
     integers = (random.random(shape).T * np.maximum(2, _RANGES * integers_below)).T.astype(int)
-    integers[_WIDEST:].flat[:1] = integers_below - 1  # this row vouches for the range
+    integers[_WIDEST:].flat[:1] = integers_below - 1  # this row tests the top of the range
     return np.ascontiguousarray(integers, spec.dtype)
