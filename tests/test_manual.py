@@ -68,6 +68,12 @@ def test_the_examples_run(page, monkeypatch):
                 assert option not in ("-o", "--report") or Path(value).exists()
 
 
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 20
+    assert [n for n in named if not (ROOT / "src/rowcall" / n).exists() and not (ROOT / n).exists()] == []
+
+
 def test_the_chart_shows_the_published_figures():
     assert (ROOT / "docs/serving.svg").read_text() == chart.drawn()
     assert chart.drawn().count("<rect") == 1 + 3 + 5 * 3

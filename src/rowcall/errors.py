@@ -1,5 +1,6 @@
 """The errors, sorted by whose fault they are."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ _FLAGS = {
     "metrics": "--metric",
     "max_bytes": "--cache-size",
     "namespace": "--cache-namespace",
+    "to": "-o",
 }
 
 
@@ -32,7 +34,7 @@ class Option:
         flag = _FLAGS.get(self.name, "--" + self.name.replace("_", "-"))
         if isinstance(self.value, bool):
             return flag if self.value else flag.replace("--", "--no-")
-        return flag if self.value is None else f"{flag} {self.value}"
+        return flag if self.value is None else f"{flag} {shlex.quote(str(self.value))}"
 
 
 class RowcallError(Exception):

@@ -13,7 +13,7 @@ from rowcall.errors import DeadlineExceeded
 class Deadlines:
     """One thread, which lives only while some request has a deadline."""
 
-    _LINGER = 1.0  # seconds: predictable_time traffic keeps one thread instead of starting one a request
+    _LINGER = 1.0  # seconds: steady traffic keeps one thread instead of starting one a request
 
     def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._clock = clock

@@ -30,7 +30,7 @@ def column_names(data: object) -> list[Any] | None:
 
 
 @dataclass(frozen=True)
-class Cells:
+class ColumnHints:
     """What a model that was trained on a table says of an input, beyond its type."""
 
     by_name: bool = False  # no column of another name can stand in
@@ -49,7 +49,7 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    _cells = Cells()  # not a field: it goes wherever the spec goes, but is no part of its identity
+    _hints = ColumnHints()  # not a field: it goes wherever the spec goes, but is no part of its identity
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = np.dtype(dtype)
@@ -65,9 +65,9 @@ class TensorSpec:
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype.name} {shape_text(self.shape)}"
 
-    def _holding(self, cells: Cells) -> Self:
+    def _with_hints(self, hints: ColumnHints) -> Self:
         spec = copy.copy(self)
-        object.__setattr__(spec, "_cells", cells)
+        object.__setattr__(spec, "_hints", hints)
         return spec
 
     @property
@@ -90,7 +90,7 @@ class TensorSpec:
         try:
             array = cast(value, self.dtype, f"input {self.name!r}")
         except InvalidInput:
-            if not self._cells.takes_missing:
+            if not self._hints.takes_missing:
                 raise
             array = cast(with_missing_filled(value, self.dtype), self.dtype, f"input {self.name!r}")
         expected, shape = self.shape, array.shape
@@ -148,7 +148,7 @@ class Signature:
         if len(self.inputs) != 1:
             return True
         (spec,) = self.inputs
-        return spec._cells.by_name or (spec.shape == (None,) and spec.name in columns)
+        return spec._hints.by_name or (spec.shape == (None,) and spec.name in columns)
 
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
         present = set(columns)

@@ -18,14 +18,14 @@ from rowcall.models.model import Model, call, fingerprint_of
 from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
-from rowcall.tensors.signature import Cells
+from rowcall.tensors.signature import ColumnHints
 
 log = logging.getLogger("rowcall")
 
 # Tokens in one run, and the padding among them. That much padding costs about as much as another run.
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
-_EMPTY_IS_A_TEXT = Cells(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
+_EMPTY_IS_A_TEXT = ColumnHints(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SUBJECTS = (
     "Good.",
@@ -71,7 +71,7 @@ class TextModel(Model):
         )
         sample = self._run_as_one_batch(example)
         self.signature = Signature(
-            [TensorSpec("text", str, [None])._holding(_EMPTY_IS_A_TEXT)],
+            [TensorSpec("text", str, [None])._with_hints(_EMPTY_IS_A_TEXT)],
             [
                 TensorSpec(n, str if a.dtype.hasobject else a.dtype, [None, *a.shape[1:]])
                 for n, a in sample.items()

@@ -11,7 +11,7 @@ from rowcall.backends.sklearn.columns import NUMBER, Column
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
-from rowcall.tensors.signature import Cells
+from rowcall.tensors.signature import ColumnHints
 
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
@@ -29,7 +29,9 @@ class InputTable:
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
         by_name = self._form == "frame"
-        self.specs = [spec._holding(Cells(by_name, categories=self._categories(spec))) for spec in specs]
+        self.specs = [
+            spec._with_hints(ColumnHints(by_name, categories=self._categories(spec))) for spec in specs
+        ]
 
     def __repr__(self) -> str:
         """All that decides what the estimator is handed, beyond the estimator itself."""
@@ -88,12 +90,12 @@ class InputTable:
             *names,
             *(name for name in self.missing_row() if len(self._columns.get(name, NUMBER).gaps) > 1),
         }
-        self.specs = [s._holding(replace(s._cells, takes_missing=s.name in names)) for s in self.specs]
+        self.specs = [s._with_hints(replace(s._hints, takes_missing=s.name in names)) for s in self.specs]
 
     def narrow(self) -> None:
         """Take float32, as some estimators that were trained on it insist."""
         self.specs = [
-            TensorSpec(s.name, np.float32, s.shape)._holding(s._cells) if s.dtype == float else s
+            TensorSpec(s.name, np.float32, s.shape)._with_hints(s._hints) if s.dtype == float else s
             for s in self.specs
         ]
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
 from rowcall.data.formats.parse_numbers import MISSING, is_untyped
 from rowcall.tensors import TensorSpec
-from rowcall.tensors.signature import Cells
+from rowcall.tensors.signature import ColumnHints
 
 # The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
 _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
@@ -14,8 +14,8 @@ _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "No
 
 def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
     """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
-    cells = spec._cells
-    if not cells.takes_missing and not cells.categories:
+    hints = spec._hints
+    if not hints.takes_missing and not hints.categories:
         return column
     column = decoded(column)
     if is_list(column.type):
@@ -26,7 +26,7 @@ def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Arra
         return pa.LargeListArray.from_arrays(
             offsets, fill_missing(values, field, spec), mask=column.is_null()
         )
-    return _strings(column, is_untyped(field), cells) if spec.is_string else _numbers(column)
+    return _strings(column, is_untyped(field), hints) if spec.is_string else _numbers(column)
 
 
 def _numbers(column: pa.Array) -> pa.Array:
@@ -44,7 +44,7 @@ def _numbers(column: pa.Array) -> pa.Array:
     return column.cast(pa.float64()).fill_null(float("nan"))
 
 
-def _strings(column: pa.Array, untyped: bool, cells: Cells) -> pa.Array:
+def _strings(column: pa.Array, untyped: bool, hints: ColumnHints) -> pa.Array:
     if is_text(column.type) or pa.types.is_integer(column.type) or column.type == pa.null():
         column = column.cast(pa.large_string())
     else:
@@ -52,12 +52,12 @@ def _strings(column: pa.Array, untyped: bool, cells: Cells) -> pa.Array:
     if untyped:
         # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
         # " male", with a space after the delimiter, is trimmed to "male".
-        known, trimmed = _among(column, cells.categories), pc.utf8_trim_whitespace(column)
-        column = pc.if_else(pc.and_not(_among(trimmed, cells.categories), known), trimmed, column)
-        if cells.takes_missing:
-            gaps = pc.and_not(_among(trimmed, _NO_STRING - cells.categories), known)
-            column = pc.if_else(gaps, "", column)
-    return column.fill_null("") if cells.takes_missing or (untyped and "" in cells.categories) else column
+        known, trimmed = _among(column, hints.categories), pc.utf8_trim_whitespace(column)
+        column = pc.if_else(pc.and_not(_among(trimmed, hints.categories), known), trimmed, column)
+        if hints.takes_missing:
+            missing = pc.and_not(_among(trimmed, _NO_STRING - hints.categories), known)
+            column = pc.if_else(missing, "", column)
+    return column.fill_null("") if hints.takes_missing or (untyped and "" in hints.categories) else column
 
 
 def _among(text: pa.Array, values: set[str] | frozenset[str]) -> pa.Array:

@@ -72,7 +72,7 @@ def choose_columns(
             columns = (own,)
         else:
             columns = _infer_columns(
-                schema, spec, label, by, alone=len(specs) == 1 and not spec._cells.by_name
+                schema, spec, label, by, alone=len(specs) == 1 and not spec._hints.by_name
             )
         chosen[spec.name] = columns
     return chosen

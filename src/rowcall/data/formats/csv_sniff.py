@@ -105,8 +105,8 @@ def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
     if any(len(row) > 1 for row in body) and all(is_numeral(",".join(row).strip()) for row in body):
         raise InvalidInput(
             f"{name}: the commas may be delimiters or part of one column's numbers. Give ",
-            Option("delimiter"),
-            " ';' and ",
+            Option("delimiter", ";"),
+            " and ",
             Option("decimal"),
             " for one column, or ",
             Option("delimiter", ","),
@@ -116,7 +116,7 @@ def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
         )
     lines = [",".join(row).strip() for row in body]
     if not any(map(is_numeral, lines)) and all(is_numeral(word) for line in lines for word in line.split()):
-        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give ", Option("delimiter"), " ' '")
+        raise InvalidInput(f"{name}: the numbers are separated by spaces. Give ", Option("delimiter", " "))
 
 
 def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:

@@ -50,10 +50,8 @@ class Group:
     def __init__(self, key: Hashable | None, sizer: BatchSizer) -> None:
         self.key, self.sizer, self.rows = key, sizer, 0
         self.requests: deque[Request] = deque()
-        self.expected_rows, self.until = (
-            0,
-            0.0,
-        )  # rows that are likely to come soon, and how long to wait for them
+        self.expected_rows = 0  # rows that are likely to come soon
+        self.until = 0.0  # how long to wait for them
 
 
 class Backlog:

@@ -31,9 +31,7 @@ class _Lookup:
     flights: set["_Flight"] = field(default_factory=set)  # those that it still waits for
     computed_entries: list[dict[bytes, Entry]] = field(default_factory=list)
     computed: int = 0  # rows that were run on its behalf
-    charged: bool = (
-        False  # whether it counts against the queue's limit here, as it holds rows that it did not queue
-    )
+    charged: bool = False  # it holds rows that it did not queue, so it counts against the limit here
     retry_alone: bool = False  # a shared flight failed, so it retries in a flight of its own
 
 
@@ -266,7 +264,7 @@ class CachedPool(PoolWrapper):
         enough = self._requests >= 50 or (self._requests >= 4 and self._rows >= 4000)
         if enough and self.version.row_seconds < self._seconds / self._rows and self._scope.first_warning():
             log.warning(
-                "%r is cheaper than its cache: a row takes %.2g µs to compute and %.2g µs to check up. It "
+                "%r is cheaper than its cache: a row takes %.2g µs to compute and %.2g µs to look up. It "
                 "would be faster without one.",
                 *(self.version.model, 1e6 * self.version.row_seconds, 1e6 * self._seconds / self._rows),
             )
