@@ -1,4 +1,4 @@
-"""What is done to a server. Each actor does its thing once, and raises if the server does not hold up."""
+"""What is done to a server. Each actor acts once, and raises if the server misbehaves."""
 
 import os
 import select
@@ -16,7 +16,7 @@ from tests.soak.protocols import FORMS, OVER_HTTP, PATIENCE, Refused, client_for
 from tests.soak.server import MAX_BODY, MAX_QUEUE
 from tests.soak.versions import COUNT, KINDS, broken_models, some_rows
 
-KILLED = b"died of signal 9"  # a worker, as it loaded: the one reason for which a good model may not
+KILLED = b"died of signal 9"  # the only valid reason for a good model to fail to load
 
 
 def ask(server, random, form="binary", rows=1):
@@ -105,7 +105,7 @@ def vanish(server, random, _):
                 client.send(inputs)
                 time.sleep(random.random() / 200)
         server.count("clients that vanished")
-        time.sleep(0.02)  # what they leave behind must not add up to a flood
+        time.sleep(0.02)  # their abandoned requests must not fill the queue
 
 
 def trickle(server, random, _):
@@ -171,7 +171,7 @@ def flood(server, random, over):
 
 
 def kill_worker(server, random, over):
-    """The oldest, since a batch that is killed twice is rightly taken for the cause."""
+    """The oldest, because the engine blames a batch whose worker dies twice."""
     if workers := server.children():
         with suppress(ProcessLookupError):  # a swap has just retired it
             os.kill(min(workers), signal.SIGKILL)

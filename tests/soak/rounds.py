@@ -1,4 +1,4 @@
-"""Rounds of all the actors at once, with a look between them at what each server holds."""
+"""Rounds of all the actors at once, with a check of each server's resources between rounds."""
 
 import threading
 import time
@@ -68,13 +68,13 @@ def check_flat(server, warm, slack=SLACK, patience=PATIENCE):
 
 
 def check_cache(folder):
-    """It is within its size. Returns how many generations it has begun."""
+    """Check the cache's size, and return how many generations it has started."""
     size, numbers = 0, [0]
     for path in folder.glob("*.mdb*"):
         with suppress(FileNotFoundError):  # evicted meanwhile
             size += path.stat().st_size
         numbers.append(int(path.name.split("-")[2]))
-    assert size <= CACHE_SIZE * 1.25, f"the cache holds {size:,} bytes"  # a turn may come in mid-count
+    assert size <= CACHE_SIZE * 1.25, f"the cache holds {size:,} bytes"  # it may rotate while counted
     return max(numbers)
 
 

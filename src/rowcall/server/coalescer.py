@@ -25,7 +25,10 @@ class _Group(msgspec.Struct):
     handle: VersionHandle
     template: RequestTemplate
     began: float
-    members: list[tuple[Call, Any, bytes, str | None]]  # each call with its body, its values and its id
+    calls: list[Call] = []
+    bodies: list[Any] = []  # kept in case the requests must start over
+    values: list[bytes] = []
+    ids: list[str | None] = []
 
 
 class Coalescer:
@@ -33,7 +36,7 @@ class Coalescer:
 
     The engine is started only after every ready socket has been read, so those requests form one batch.
     Small numeric requests to a cheap model are also joined before the engine sees them, and their replies
-    are encoded together. If a joined request fails for any reason, each member starts over on the
+    are encoded together. If a joined request fails for any reason, each of its requests starts over on the
     endpoint's main path, which reports errors.
     """
 
@@ -63,10 +66,13 @@ class Coalescer:
             return False
         template, values, request_id = match
         if (group := self._groups.get(template)) is None:
-            group = self._groups[template] = _Group(handle, template, monotonic(), [])
+            group = self._groups[template] = _Group(handle, template, monotonic())
             self._handle = handle
             self.dispatch_soon(linger)
-        group.members.append((call, body, values, request_id))
+        group.calls.append(call)
+        group.bodies.append(body)
+        group.values.append(values)
+        group.ids.append(request_id)
         return True
 
     def dispatch_soon(self, linger: float = 0.0) -> None:
@@ -91,14 +97,15 @@ class Coalescer:
         self._will_deliver = True
         try:
             for template, group in groups.items():
-                inputs = template.join([member[2] for member in group.members])
+                inputs = template.join(group.values)
                 done = partial(self.deliver_soon, self._reply, group)
                 if not group.handle.submit_joined(inputs, template.request.outputs, done):
                     self._start_over(group)
             self._engine.dispatch()
         finally:
-            self._will_dispatch = False
-            self._deliver()
+            self._will_dispatch = self._will_deliver = False
+            if self._finished:
+                self._deliver()
 
     def _deliver(self) -> None:
         self._will_deliver = False
@@ -110,20 +117,19 @@ class Coalescer:
         if request.error is not None:
             self._start_over(group)
             return
-        template, members, outputs = group.template, group.members, request.result
-        ids = [member[3] for member in members]
+        template, calls, outputs = group.template, group.calls, request.result
         slow = template.request.is_slow_to_encode(outputs)
-        if not slow and (replies := template.replies(group.handle, ids, outputs)):
-            for member, (text, blobs) in zip(members, replies, strict=True):
-                member[0].reply(text, blobs)
-            self._stats.answered(len(members), monotonic() - group.began)
+        if not slow and (replies := template.replies(group.handle, group.ids, outputs)):
+            for call, (text, blobs) in zip(calls, replies, strict=True):
+                call.reply(text, blobs)
+            self._stats.answered(len(calls), monotonic() - group.began)
         else:
-            for index, (call, _, _, request_id) in enumerate(members):
+            for index, (call, request_id) in enumerate(zip(calls, group.ids, strict=True)):
                 decoded = msgspec.structs.replace(template.request, id=request_id)
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
-        self._engine.count_joined(request.rows, len(members))
+        self._engine.count_joined(request.rows, len(calls))
 
     def _start_over(self, group: _Group) -> None:
-        for call, body, _, _ in group.members:
+        for call, body in zip(group.calls, group.bodies, strict=True):
             self._infer_alone(call, body, group.began)

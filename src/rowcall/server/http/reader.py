@@ -190,8 +190,11 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
     def on_message_complete(self) -> None:
         exchange, body = self._exchange, self._large_body or self._body
         if exchange is not None:
-            self._reset_request()
-            self._head_size = 0
+            # `_reset_request`, written out because this runs for every request.
+            self._shared.upload_budget += self._charged
+            self._exchange = self._large_body = None
+            self._body = b""
+            self._received = self._charged = self._head_size = 0
             if type(body) is bytearray:
                 body = bytes(body) if len(body) <= READ_SIZE else memoryview(body)
             self._receive(exchange, body)  # type: ignore[arg-type]

@@ -69,7 +69,8 @@ class _Template(RequestTemplate):
         if sizes not in ([], self.sizes):
             raise ValueError
         self.binary = bool(sizes)
-        self._last: tuple[object, bytes] = None, b""  # the last reply's JSON, if it had no values and no id
+        # The last reply's form and JSON, if that JSON had no values and no id.
+        self._last: tuple[object, bytes] | None = None
         codes = (
             (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in headers
         )
@@ -77,12 +78,7 @@ class _Template(RequestTemplate):
 
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
         request, count, rows = self.request, len(ids), self.rows
-        form = (
-            model.name,
-            model.version,
-            [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()],
-        )
-        if form == self._last[0] and ids.count(None) == count:
+        if self._last and ids.count(None) == count and self._last[0] == _reply_form(model, outputs):
             columns = [split_evenly(array.tobytes(), count) for array in outputs.values()]
             return list(zip(repeat(self._last[1]), zip(*columns, strict=True)))
         tensors, numbers, blobs = [], [], []
@@ -108,7 +104,7 @@ class _Template(RequestTemplate):
                 text = _encode(response)
             responses.append((text, own_blobs))
         if not numbers and response.id is None:
-            self._last = form, text
+            self._last = _reply_form(model, outputs), text
         return responses
 
 
@@ -144,6 +140,14 @@ class OipCodec(JsonCodec):
             return _match_by_parsing(body, json_size, frame, values, templates)
         except (ValueError, msgspec.DecodeError, struct.error, OverflowError):
             return None
+
+
+def _reply_form(model: ModelInfo, outputs: Tensors) -> object:
+    return (
+        model.name,
+        model.version,
+        [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()],
+    )
 
 
 def _match_by_parsing(
