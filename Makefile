@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Only the modules that are imported get compiled, and then just once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check install-check soak fuzz bench constraints proto
+.PHONY: demo test quick lint wheel-check install-check soak fuzz bench constraints proto
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ demo: .venv/.base
 test:
 	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: lint
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -281,7 +281,7 @@ def test_an_id_does_not_stand_in_for_a_feature_that_is_not_plain_numbers(read, c
     [
         ("Report,Q1 2024,\n,,\nid,a,b\nx,1.5,2\ny,-3.25,4000\n", "header_row=3", {"header_row": 3}),
         ("Report,Q1\n\na,b\n1.5,2\n-3.25,4000\n", "header_row=3", {"header_row": 3}),
-        ("1.5e0 2e0\n-3.25e0 4e3\n", "delimiter= ' '", {"delimiter": " ", "header_row": 0}),
+        ("1.5e0 2e0\n-3.25e0 4e3\n", "delimiter=' '", {"delimiter": " ", "header_row": 0}),
         ('n, a, b\n "x", 1.5, 2\n "y", -3.25, 4000\n', "a space stands.*quotes=False", {"quotes": False}),
     ],
 )
@@ -292,7 +292,7 @@ def test_more_layouts_that_need_an_option(read, text, message, options):
 
 
 def test_one_column_with_decimal_commas(read):
-    with pytest.raises(InvalidInput, match="delimiter= ';' and decimal="):
+    with pytest.raises(InvalidInput, match="delimiter=';' and decimal="):
         read("a\n1,5\n3,25\n", shape=[None])
     assert read("a\n1,5\n3,25\n", shape=[None], delimiter=";", decimal=",")["x"] == [1.5, 3.25]
 

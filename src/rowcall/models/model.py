@@ -87,12 +87,14 @@ def try_example(model: Model, example: object) -> Model:
 def _has_declared_types(model: Model, outputs: Tensors) -> bool:
     """Checked even for trusted outputs, since the cache reads their bytes as the declared type."""
     try:
-        for spec in model.signature.outputs:
-            if (dtype := outputs[spec.name].dtype) != spec.dtype and not (spec.is_string and dtype.hasobject):
+        for spec, (name, array) in zip(model.signature.outputs, outputs.items(), strict=True):
+            if name != spec.name or (
+                array.dtype != spec.dtype and not (array.dtype.hasobject and spec.is_string)
+            ):
                 return False
-    except (LookupError, AttributeError, TypeError):
+    except (ValueError, AttributeError):
         return False
-    return list(outputs) == [spec.name for spec in model.signature.outputs]
+    return True
 
 
 def _checked(model: Model, outputs: object) -> Tensors:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -35,7 +34,7 @@ class _InputOption(Option):
 
     @property
     def flag(self) -> str:
-        value = shlex.quote(f"{self.value}={self.columns}") if self.columns else self.value
+        value = f"{self.value}={self.columns}" if self.columns else self.value
         return Option(self.name, value).flag
 
 
