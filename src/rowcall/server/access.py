@@ -1,4 +1,4 @@
-"""Who may call: the API key and TLS."""
+"""Who may call: the API key, TLS, and the origins of browser apps."""
 
 import base64
 import binascii
@@ -17,6 +17,7 @@ class Access:
     certificate: Path | None = None
     private_key: Path | None = None
     allow_load: bool = False
+    cors_origins: tuple[str, ...] = ()  # whose pages a browser may let call this server; "*" means any
 
     def __post_init__(self) -> None:
         key = self.api_key
