@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,12 +18,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-SLOW_FILES = {"test_cluster.py", "test_manual.py", "test_text.py", "test_evidence.py", "test_short_form.py"}
+SLOW = re.compile(
+    r"test_(cluster|manual|text|evidence|short_form|operator_cases|backends|folder)\.py|resnet_50|kserve|browser"
+)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name in SLOW_FILES or "minilm" in item.fixturenames:
+        if SLOW.search(item.nodeid) or "minilm" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
