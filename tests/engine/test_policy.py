@@ -46,14 +46,14 @@ def test_costly_rows_are_shared_among_workers_and_cheap_ones_are_not():
             backlog.add(request(), now=0)
         group = backlog.next_group(0)
         group.sizer.record(1, seconds)
-        assert len(backlog.take(group, workers=2, running_rows=0)) == taken
+        assert len(backlog.take(group, workers=2, running_cost=0)) == taken
 
 
 def test_the_callers_of_a_long_batch_get_a_moment_to_come_back():
     backlog = Backlog(ModelConfig())
     backlog.add(request(), now=0)
-    backlog.take(group := backlog.next_group(0), workers=1, running_rows=0)
-    backlog.answered(group, rows=2, seconds=1, now=1)
+    backlog.take(group := backlog.next_group(0), workers=1, running_cost=0)
+    backlog.answered(group, cost=2, seconds=1, now=1)
     backlog.add(request(), now=1)
     assert backlog.next_group(1.004) is None and backlog.next_due() == 1.005
     backlog.add(request(), now=1)
@@ -65,7 +65,7 @@ def test_a_gpu_gets_few_batch_sizes():
     for _ in range(177):
         backlog.add(request(), now=0)
     while group := backlog.next_group(0):
-        sizes.append(len(backlog.take(group, workers=1, running_rows=0)))
+        sizes.append(len(backlog.take(group, workers=1, running_cost=0)))
     assert sizes == [100, 64, 8, 5]
 
 

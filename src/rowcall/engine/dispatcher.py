@@ -24,6 +24,7 @@ from rowcall.errors import (
     InvalidInput,
     ModelChanged,
     ModelError,
+    Option,
     Overloaded,
     RowcallError,
 )
@@ -116,6 +117,7 @@ class Dispatcher:
         if config:
             _check_config(version.model, config)
         request = version.request(checked, names, done, config)
+        request.regrouped = self._policy.regroups_rows and version.independence.independent
         if timeout == 0 and self.config.mode != "inplace":
             raise DeadlineExceeded("the timeout had passed when the request came")
         if (
@@ -138,6 +140,7 @@ class Dispatcher:
             request = version.request(version.signature.check(inputs), names, done)
             if request.group is None or request.rows > (self.config.max_queue or request.rows):
                 return False
+            request.regrouped = True
             return pool.run_inline(request, INLINE_BUDGET) or pool.offer(request, None)
         except RowcallError:
             return False
@@ -221,8 +224,10 @@ class Dispatcher:
         owned = isinstance(source, str | os.PathLike | Owned)
         version = Version(model, self.config, self.counters, owned=owned)
         try:
-            if model.traits.not_warmed and serving and serving.sample:
-                _warm_up(version, serving.sample)
+            if serving and model.traits.not_warmed:
+                _warm_up(version, serving)
+            elif serving and model.signature.inputs == serving.signature.inputs:
+                version.earlier_sample = serving.sample or serving.earlier_sample
             scope = self._scopes and self._scopes.scope_for(model, serving.model if serving else None)
         except BaseException:
             for replica in version.replicas:
@@ -234,7 +239,7 @@ class Dispatcher:
         else:
             pool = WorkerPool(version, self.config, sheds_load=self._policy.sheds_load)
         if scope:
-            pool = CachedPool(pool, scope, self.config)
+            pool = CachedPool(pool, scope, self.config, self._policy)
         if version.upstream and self._policy.follows_remote:
             pool = RemoteSwapPool(pool, self._swap_in_replacement)
         return pool
@@ -247,16 +252,19 @@ def _check_config(model: Model, text: str) -> None:
         raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
 
 
-def _warm_up(version: Version, sample: Tensors) -> None:
-    """Warm a model that ran no made-up row on a real one. If it cannot run that either, it is broken."""
+def _warm_up(version: Version, serving: Version) -> None:
+    """Try a model that ran no made-up row on inputs that the current one runs. If it fails, it is broken."""
+    sample = serving.sample or serving.earlier_sample or serving.model.traits.example
     try:
-        sample = version.signature.check(sample)
+        checked = version.signature.check(sample or {})
     except InvalidInput:
         return
     try:
-        version.replicas[0].run(sample)
+        version.replicas[0].run(checked)
     except RowcallError as error:  # its message may quote a caller's values, and this one is logged
-        raise ModelError(f"{version.model!r} fails on rows that the current model answered") from error
+        hint = ". If it is meant to refuse them, load it with ", Option("example")
+        raise ModelError(f"{version.model!r} fails on rows that the current model answered", *hint) from error
+    version.sample = checked
 
 
 def _forget_threads() -> None:

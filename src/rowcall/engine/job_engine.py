@@ -12,6 +12,7 @@ class JobEngine(Engine):
     """Does not copy inputs, waits for the cache to store every row, and never swaps its model."""
 
     _copies = False
+    _batched_rows = False  # whether it has said that rows are independent
 
     def __init__(
         self, model: object, *, workers: int | None = None, processes: bool = False, cache: object = None
@@ -28,4 +29,9 @@ class JobEngine(Engine):
 
     def verdict(self, inputs: Tensors) -> Verdict:
         """Whether rows may be batched. An undecided model is probed with `inputs`, and may stay undecided."""
-        return self._dispatcher.pool.version.verdict_for(inputs)
+        version = self._dispatcher.pool.version
+        verdict = version.verdict_for(inputs, as_request=not self._batched_rows)
+        if self._batched_rows and verdict != "independent":
+            raise version.independence.error()
+        self._batched_rows = verdict == "independent"
+        return verdict

@@ -15,12 +15,14 @@ MAX_RUN = 600.0  # seconds
 class Policy:
     sheds_load: bool = False  # refuse at once a request that could not be answered within its timeout
     waits_for_disk: bool = False  # a cache that falls behind slows the work down, instead of dropping rows
+    on_event_loop: bool = False  # callers must not be kept busy, so large lookups are left to a worker
+    regroups_rows: bool = False  # a request is some rows of a data set, cut off anywhere
     follows_remote: bool = True  # when a remote model is replaced, requests go on to the new one
 
 
 IN_PROCESS = Policy()
-SERVING = Policy(sheds_load=True)
-BATCH_JOB = Policy(waits_for_disk=True, follows_remote=False)
+SERVING = Policy(sheds_load=True, on_event_loop=True)
+BATCH_JOB = Policy(waits_for_disk=True, regroups_rows=True, follows_remote=False)
 
 
 def checked_timeout(timeout: float | None) -> float | None:

@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from rowcall.engine.batching.cost import running_costs
 from rowcall.errors import ModelError
-from rowcall.tensors import Tensors, join_rows, size_in_bytes, take_rows
+from rowcall.tensors import Array, Tensors, join_rows, size_in_bytes, take_rows
 
 Done = Callable[["Request"], None]
 
@@ -19,19 +20,20 @@ class Request:
     """
 
     __slots__ = (
+        *("_open", "_parts", "cached", "check_only", "config", "cost", "done", "error", "group", "inputs"),
         *(
-            "_open",
-            "_parts",
-            "check_only",
-            "config",
-            "done",
-            "error",
-            "group",
-            "inputs",
             "needs_probe",
             "open",
+            "outputs",
+            "queued",
+            "queued_at",
+            "regrouped",
+            "result",
+            "rows",
+            "size",
+            "_costs",
         ),
-        *("outputs", "queued", "queued_at", "result", "rows", "size", "waiting", "whole", "withdraw"),
+        *("start", "waiting", "whole", "withdraw"),
     )
     result: Tensors
     queued_at: float
@@ -52,15 +54,20 @@ class Request:
         self.outputs = outputs
         self.done = done
         self.config = config  # the text that a GraphPipe request may carry for the model
+        self.cost = rows  # what batches are sized by
         self.size = size_in_bytes(inputs) + len(config) + _OVERHEAD_BYTES
         self.error: BaseException | None = None
         self.needs_probe = False  # the verdict does not cover its rows yet
         self.check_only = False  # it ends after the checks that come before a run, with no outputs
+        self.cached: Tensors | None = None  # for an audit: the answer that the cache has for it
+        self.regrouped = False  # rowcall put these rows together, so they are not one caller's whole request
         self.queued = False  # the queue's lock guards this, `queued_at` and `waiting`
         self.withdraw: Callable[[Request], Any] | None = None  # takes it out of its queue
         self.open = self._open = True
         self._parts: _Parts | None = None
+        self._costs: Array | None = None
         self.whole: Request | None = None  # the request that it is a part of
+        self.start = 0  # its first row there
 
     @property
     def wanted(self) -> bool:
@@ -87,6 +94,30 @@ class Request:
             self.withdraw(self)
         self.done(self)
 
+    def cost_from(self, start: int) -> int:
+        """The cost of the rows from `start` on."""
+        return (
+            self.cost - int(self._running_costs()[start])
+            if start and self.cost > self.rows
+            else self.cost - start
+        )
+
+    def rows_within(self, start: int, cost: int) -> int:
+        """How many rows from `start` on fit in `cost`: at least one."""
+        if self.cost == self.rows:
+            return cost
+        costs = self._running_costs()
+        return max(1, int(costs.searchsorted(costs[start] + cost, "right")) - 1 - start)
+
+    def _running_costs(self) -> Array:
+        if self._costs is None:
+            self._costs = running_costs(self.inputs, self.rows)
+        return self._costs
+
+    def claim(self) -> bool:
+        """For a request in parts: True for the one thread that is to run it again, whole."""
+        return self._parts is not None and self._parts.claim.acquire(blocking=False)
+
     def part(self, start: int, stop: int) -> "Request":
         """Some of its rows as a request of their own. It ends when its last part does, or one fails."""
         if self._parts is None:
@@ -112,13 +143,14 @@ class Request:
             gather,
             self.config,
         )
-        part.whole = self
+        part.whole, part.start, part.regrouped = self, start, True
+        part.cost = self.cost_from(start) - self.cost_from(stop)
         return part
 
 
 class _Parts:
     def __init__(self, rows: int) -> None:
-        self._lock = threading.Lock()
+        self._lock, self.claim = threading.Lock(), threading.Lock()
         self._missing = rows
         self._results: dict[int, Tensors] = {}
 

@@ -20,13 +20,17 @@ class Stats:
     """Rows answered without the model."""
     cache_writes_dropped: int
     """Rows that the cache could not put on disk."""
+    verdicts_revoked: int = 0
+    """Times that a check or an audit showed a model to be coupled, or a cached answer to be wrong."""
 
 
 class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._steps = [[0, 0.0] for _ in range(64)]
-        self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = 0
+        self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = (
+            self._revoked
+        ) = 0
 
     def accepted(self, rows: int, requests: int = 1) -> None:
         with self._lock:
@@ -50,8 +54,18 @@ class Counters:
         with self._lock:
             self._cache_hits += rows
 
+    def revoked(self) -> None:
+        with self._lock:
+            self._revoked += 1
+
     def snapshot(self, dropped: int = 0) -> Stats:
         with self._lock:
             return Stats(
-                self._requests, self._rows, self._rows_computed, self._batches, self._cache_hits, dropped
+                self._requests,
+                self._rows,
+                self._rows_computed,
+                self._batches,
+                self._cache_hits,
+                dropped,
+                self._revoked,
             )

@@ -11,6 +11,7 @@ import numpy as np
 from rowcall import host
 from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.engine.batching.bisect_failures import bisect_failure, fail
+from rowcall.engine.batching.cost import cost_of
 from rowcall.engine.batching.oom_limits import OomLimits
 from rowcall.engine.independence import IndependenceMonitor
 from rowcall.engine.options import MAX_QUEUED_ROWS
@@ -21,13 +22,15 @@ from rowcall.engine.stats import Counters
 from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
+from rowcall.models.probe.experiment import Run
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.wrappers import upstream_of
-from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count, row_shapes
+from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count, row_shapes, take_rows
 
 log = logging.getLogger("rowcall")
 
 _CHEAP_ROW = 0.001  # seconds
+_LARGEST_SAMPLE = 64 << 20  # bytes
 
 
 class Version:
@@ -36,11 +39,12 @@ class Version:
     def __init__(self, model: Model, config: ModelConfig, counters: Counters, *, owned: bool) -> None:
         self.model = model
         self.signature = model.signature
-        self.independence = IndependenceMonitor(model, caching=config.cache is not None)
+        self.independence = IndependenceMonitor(model, config, counters)
         self.upstream = upstream_of(model)
         self.predictable_time = model.traits.predictable_time and not config.processes
         self.all_outputs = self.signature.select(None)
         self.sample: Tensors | None = None  # a small request that was answered, to try the next version on
+        self.earlier_sample: Tensors | None = None  # the same from an earlier version
         self.cheap_rows = False  # whether the last batch's rows cost less to compute than to handle
         #: Tells a remote caller that this is still the same model. A proxy's could be out of date.
         self.pin = None if self.upstream else model.fingerprint or secrets.token_hex(16)
@@ -49,6 +53,7 @@ class Version:
         self._seconds, self._rows = 0.0, 0  # rough totals, which take no lock
         self._batched = config.mode == "batched"
         self._oom_limits = OomLimits()
+        self._costs_by_text = not config.max_batch and any(spec.is_string for spec in self.signature.inputs)
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
         self._clock = time.thread_time if self.predictable_time else time.perf_counter
         if config.processes:
@@ -64,6 +69,8 @@ class Version:
             request = Request(inputs, loose_row_count(inputs), None, outputs, done, config)
         else:
             request = Request(inputs, _counted(inputs), None, outputs, done, config)
+            if self._costs_by_text:
+                request.cost = cost_of(inputs, request.rows)
         request.needs_probe = self.independence.needs_probe(inputs)
         request.group = None if request.needs_probe else self.group_of(request)
         return request
@@ -91,26 +98,34 @@ class Version:
     def row_seconds(self) -> float:
         return self._seconds / self._rows if self._rows else math.inf
 
-    def prepare(self, request: Request, replica: Replica) -> bool:
+    def prepare(self, request: Request, replica: Replica, *, ask_upstream: bool = True) -> bool:
         """Do the checks that come before a request's run. Returns whether it must still run."""
         try:
-            if request.check_only and self.upstream:
+            if request.check_only and ask_upstream and self.upstream:
                 self.upstream.check_unchanged()
+            run, monitor = partial(self._call, replica, [request], math.inf), self.independence
+            if request.cached is not None:
+                monitor.audit_hit(run, request.inputs, request.cached)
             # Another request may have settled it while this one waited.
-            if request.needs_probe and self.independence.needs_probe(request.inputs):
-                run = partial(self._call, replica, [request], math.inf)
-                self.independence.probe(run, request.inputs, request.config)
+            elif request.needs_probe and monitor.needs_probe(request.inputs):
+                monitor.probe(run, request.inputs, request.config)
+            if request.check_only and monitor.is_new_request(request.inputs, request.rows):
+                monitor.check_request(run, request.inputs, request.rows)
         except BaseException as error:
             fail([request], error)
         if request.check_only:
             request.finish({})
         return request.open
 
-    def verdict_for(self, inputs: Tensors) -> Verdict:
-        """The verdict, after probing these inputs on this thread if they need that."""
+    def verdict_for(self, inputs: Tensors, *, as_request: bool) -> Verdict:
+        """The verdict, after probing these inputs on this thread if they need that.
+
+        `as_request` also checks them as a request that is about to be split.
+        """
         if not self.independence.coupled:
             request = self.request(self.signature.check(inputs), self.all_outputs, lambda _: None)
-            self.prepare(request, self.replicas[0])
+            request.check_only = as_request
+            self.prepare(request, self.replicas[0], ask_upstream=False)
         return self.independence.verdict
 
     def run(self, batch: list[Request], replica: Replica, sizer: BatchSizer | None = None) -> None:
@@ -119,6 +134,12 @@ class Version:
             self._answer(batch, replica, sizer)
         except BaseException as error:
             fail(batch, error)
+
+    def keep_sample(self, request: Request) -> None:
+        """Remember an answered request, or its first row."""
+        if request.rows and (self.independence.independent or request.size < _LARGEST_SAMPLE):
+            inputs = take_rows(request.inputs, slice(1)) if self.independence.independent else request.inputs
+            self.sample = {name: array.copy() for name, array in inputs.items()}
 
     def share_models(self) -> list[Model]:
         """The caller may swap a graph back in later, so it is no longer closed here, only collected."""
@@ -148,31 +169,37 @@ class Version:
     def _answer(
         self, batch: list[Request], replica: Replica, sizer: BatchSizer | None, hang_factor: float = math.inf
     ) -> None:
-        first = batch[0]
+        first, monitor = batch[0], self.independence
+        mixed = len(batch) > 1 or first.regrouped  # the answers are right only if the rows are independent
         if len(batch) == 1:
-            inputs, rows = first.inputs, first.rows
+            inputs, rows, cost = first.inputs, first.rows, first.cost
         else:
-            inputs, hang_factor = (
-                (self.model.traits.join_rows or join_rows)([request.inputs for request in batch]),
-                1,
-            )
-            rows = row_count(inputs)
-        compute = partial(self._compute, replica, batch, hang_factor, sizer)
+            inputs = (self.model.traits.join_rows or join_rows)([request.inputs for request in batch])
+            rows, hang_factor = row_count(inputs), 1
+            cost = sum([request.cost for request in batch]) if self._costs_by_text else rows
+        run = partial(self._call, replica, batch, hang_factor)
         try:
-            outputs = (
-                self._oom_limits.run(compute, inputs, rows, sizer)
-                if self.independence.independent
-                else compute(inputs, rows)
-            )
+            for whole in [r.whole for r in batch if r.whole and not r.start] if mixed else ():
+                if monitor.is_new_request(whole.inputs, whole.rows):
+                    monitor.check_request(run, whole.inputs, whole.rows)
+            if monitor.independent:
+                compute = partial(self._compute, run, sizer, cost / max(rows, 1), mixed)
+                # The sizer counts text by its cost, and a limit on memory counts rows.
+                outputs = self._oom_limits.run(compute, inputs, rows, sizer if cost == rows else None)
+            elif not mixed:
+                outputs = self._compute(run, None, 1, False, inputs, rows)
         except RowcallError as error:
             if len(batch) == 1 and hang_factor < math.inf and isinstance(error, WorkerHung):
                 raise  # it is tried again later, with no limit
-            bisect_failure(
-                batch, error, lambda some, hang_factor: self._answer(some, replica, None, hang_factor)
-            )
+            if monitor.independent or not mixed:
+                bisect_failure(batch, error, lambda some, factor: self._answer(some, replica, None, factor))
+                return
+        if mixed and not monitor.independent:
+            self.cheap_rows = False
+            self._answer_each_whole(batch, replica)
             return
-        if self.sample is None and 0 < first.rows <= 64:
-            self.sample = {name: array.copy() for name, array in first.inputs.items()}
+        if self.sample is None:
+            self.keep_sample(first)
         if len(batch) == 1:
             first.finish({name: outputs[name] for name in first.outputs})
             return
@@ -182,28 +209,38 @@ class Version:
             request.finish({name: outputs[name][start:stop].copy() for name in request.outputs})
             start = stop
 
+    def _answer_each_whole(self, batch: list[Request], replica: Replica) -> None:
+        """The model has turned out to be coupled, so whatever was merged or split is thrown away."""
+        for request in batch:
+            if request.whole is not None:
+                request = request.whole
+                if not request.claim():
+                    continue
+                if request.withdraw is not None:
+                    request.withdraw(request)  # its other parts
+            if request.regrouped:
+                request.fail(self.independence.error())
+            elif request.open:
+                self.run([request], replica)
+
     def _compute(
-        self,
-        replica: Replica,
-        batch: list[Request],
-        hang_factor: float,
-        sizer: BatchSizer | None,
-        inputs: Tensors,
-        rows: int,
+        self, run: Run, sizer: BatchSizer | None, row_cost: float, mixed: bool, inputs: Tensors, rows: int
     ) -> Tensors:
         started = self._clock()
-        outputs = self._call(replica, batch, hang_factor, inputs)
+        outputs = run(inputs)
         seconds = self._clock() - started
         self._seconds, self._rows = self._seconds + seconds, self._rows + rows
         if sizer is not None:
-            sizer.record(rows, seconds)
+            sizer.record(round(rows * row_cost), seconds)
             self.cheap_rows = self.predictable_time and seconds < _CHEAP_ROW * rows
         self.counters.computed(rows, seconds)
+        if mixed:
+            self.independence.after_run(run, inputs, outputs, rows, seconds)
         return outputs
 
     def _call(self, replica: Replica, callers: list[Request], hang_factor: float, inputs: Tensors) -> Tensors:
         outputs = replica.run(inputs, callers[0].config, callers, hang_factor)
-        self.independence.check_row_count(inputs, outputs)
+        self.independence.check_outputs(inputs, outputs, callers[0].config)
         return outputs
 
 

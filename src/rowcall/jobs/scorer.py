@@ -11,6 +11,7 @@ import numpy as np
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.mapping import Feed, InputGroup
+from rowcall.engine.independence import RowsCoupled
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
@@ -139,6 +140,8 @@ class Scorer:
                 continue
             try:
                 outputs = future.result()
+            except RowsCoupled:  # no row's fault
+                raise
             except (InvalidInput, ModelError) as error:
                 if stop - start > 1:
                     middle = (start + stop) // 2

@@ -69,9 +69,9 @@ def call(model: Model, inputs: Tensors, config: str = "") -> Tensors:
     try:
         own = inputs if trusted else {name: array.copy() for name, array in inputs.items()}
         outputs = model.run(own, config=config) if config else model.run(own)  # type: ignore[call-arg]
-    except RowcallError:
+    except (RowcallError, KeyboardInterrupt):
         raise
-    except Exception as error:
+    except BaseException as error:  # sys.exit too, which must fail only the request that caused it
         raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
     return outputs if trusted and _has_declared_types(model, outputs) else _checked(model, outputs)
 

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +22,7 @@ from rowcall.models.python_code import FILE_MODULE
 from rowcall.models.wrappers import users_object
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
+_INSTALLED = tuple(map(os.path.realpath, (sys.prefix, sys.base_prefix, os.path.dirname(rowcall.__file__))))
 _MEMOIZED = type(lru_cache(id))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -35,7 +37,7 @@ def pickled(value: object, what: str, to: str, *, loaded_by_name: bool = False) 
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(FILE_MODULE)]
     home = inspect.getmodule(own) if own is not None else None
     with _registering, ExitStack() as undo:
-        for module in {*modules, *([home] if home and not _is_installed(home) else [])}:
+        for module in {*modules, *([home] if home and not is_installed(home) else [])}:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
@@ -50,10 +52,14 @@ def pickled(value: object, what: str, to: str, *, loaded_by_name: bool = False) 
             raise InvalidInput(f"{what} cannot be sent to {to}: {error}") from None
 
 
-def _is_installed(module: ModuleType) -> bool:
-    file = os.path.realpath(getattr(module, "__file__", None) or sys.base_prefix)
-    places = (sys.prefix, sys.base_prefix, os.path.dirname(rowcall.__file__))
-    return file.startswith(tuple(map(os.path.realpath, places))) or "site-packages" in file
+def is_installed(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None) or sys.base_prefix
+    return any(f.startswith(_INSTALLED) or "site-packages" in f for f in _with_real_path(file))
+
+
+def _with_real_path(file: str) -> Iterator[str]:
+    yield file  # which settles most modules without a look at the disk
+    yield os.path.realpath(file)
 
 
 def _dumps(value: object, recipes: dict[int, tuple[object, ...]]) -> bytes:

@@ -29,5 +29,5 @@ def imported(source: str, name: str) -> object:
         else:
             module = importlib.import_module(source)
         return reduce(getattr, name.split("."), module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ModelError(f"cannot load {source}:{name}: {type(error).__name__}: {error}") from error

@@ -52,7 +52,7 @@ def _is_own_model(model: object) -> bool:
 
 ONNX = Backend(
     name="an ONNX file",
-    recognises=suffix(".onnx", ".ort"),
+    recognises=suffix(".onnx"),
     load="onnx.model:load",
     runs_code=False,
     options=("device", "outputs", "independence"),
@@ -72,7 +72,7 @@ BACKENDS = [
         recognises=lambda address: isinstance(address, str) and URL.match(address),
         load="remote.model:load",
         runs_code=False,
-        options=("api_key", "timeout", "signature"),
+        options=("api_key", "timeout"),
     ),
     Backend(
         name="Python code",

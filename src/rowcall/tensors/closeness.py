@@ -6,6 +6,8 @@ import numpy as np
 
 from rowcall.tensors.signature import Array, Tensors
 
+_COLUMN_SLACK = 10  # a tiny probability is rounded more coarsely, for its size, than the largest one
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -14,7 +16,7 @@ class Tolerance:
     half: float
     single: float
     double: float
-    by_row: bool = False  # judge each row on its own scale, so that a huge row hides no change in a small one
+    by_row: bool = False  # judge each row and each column on its own scale, so that a huge one hides nothing
     verb: str = "differs"  # for messages
 
     def of(self, itemsize: int) -> float:
@@ -29,6 +31,9 @@ class Tolerance:
 # Kernels sum in another order at another batch size. These bounds lie well above that noise, and well below
 # what batch statistics or quantisation do.
 OTHER_BATCH = Tolerance(1e-2, 1e-4, 1e-5, by_row=True, verb="moved")
+# The most that another batch size can do where large terms cancel.
+CANCELLATION = Tolerance(1e-1, 1e-2, 1e-3, by_row=True)
+IDENTICAL = Tolerance(0, 0, 0)
 # A cut changes which nodes the runtime fuses, and so how it rounds.
 OTHER_FUSION = Tolerance(1e-2, 1e-4, 1e-9)
 # The same estimator, given the same values in another container.
@@ -39,19 +44,20 @@ def difference(expected: Array, got: Array, tolerance: Tolerance) -> str | None:
     """How `got` differs by more than the tolerance, in words. NaN equals NaN."""
     if expected.shape != got.shape:
         return "has another shape"
-    if expected.dtype.kind != "f" or got.dtype.kind != "f" or not expected.size:
-        return None if np.array_equal(expected, got) else "differs"
+    if not _differing(expected, got, tolerance).any():
+        return None
+    if expected.dtype.kind != "f" or got.dtype.kind != "f":
+        return "differs"
     finite = np.isfinite(expected) & np.isfinite(got)
     if not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
         return "differs where it is not finite"
-    rows = len(expected) if tolerance.by_row and expected.ndim else 1
-    a, b = (np.where(finite, array, 0).astype(np.float64).reshape(rows, -1) for array in (expected, got))
-    scale, gap = np.abs(a).max(axis=1), np.abs(a - b).max(axis=1)
-    # The median is a floor for a row whose output is small only because its terms cancel.
-    scale = np.maximum(scale, np.sort(scale)[(rows - 1) // 2])
-    if (gap > tolerance.of(min(expected.itemsize, got.itemsize)) * scale).any():
-        return f"{tolerance.verb} by {gap.max():.3g}"
-    return None
+    return f"{tolerance.verb} by {np.abs(expected[finite].astype(np.float64) - got[finite]).max():.3g}"
+
+
+def differing_rows(expected: Tensors, got: Tensors, tolerance: Tolerance) -> Array:
+    """For outputs of the same shapes, and a tolerance `by_row`: whether each row differs in any of them."""
+    differing = [_differing(array, got[name], tolerance).any(axis=1) for name, array in expected.items()]
+    return np.asarray(np.any(differing, axis=0))
 
 
 def first_difference(expected: Tensors, got: Tensors, tolerance: Tolerance) -> str | None:
@@ -60,3 +66,28 @@ def first_difference(expected: Tensors, got: Tensors, tolerance: Tolerance) -> s
         if how := difference(array, got[name], tolerance):
             return f"output {name!r} {how}"
     return None
+
+
+def _differing(expected: Array, got: Array, tolerance: Tolerance) -> Array:
+    """Which elements differ, as a matrix with a row for each row that is judged by itself."""
+    rows = len(expected) if tolerance.by_row and expected.ndim else 1
+    a, b = (array.reshape(rows, array.size // max(rows, 1)) for array in (expected, got))
+    unequal = np.asarray(a != b)
+    if a.dtype.kind != "f" or b.dtype.kind != "f" or not unequal.any():
+        return unequal
+    finite = np.isfinite(a) & np.isfinite(b)
+    beyond: Array = unequal & ~finite & ~(np.isnan(a) & np.isnan(b))
+    limit = tolerance.of(min(a.itemsize, b.itemsize))
+    a, b = (np.where(finite, array, 0).astype(np.float64) for array in (a, b))
+    size, gap = np.abs(a), np.abs(a - b)
+    scale = size.max(axis=1, keepdims=True)
+    # The median is a floor for a row whose output is small only because its terms cancel.
+    usual = np.sort(scale[scale > 0])
+    scale = np.maximum(scale, usual[(len(usual) - 1) // 2] if len(usual) else 0)
+    beyond |= gap > limit * scale
+    if tolerance.by_row and len(usual):
+        # A column may be small for the same reason. Its gaps are then like those of the other columns.
+        in_column, share = gap > _COLUMN_SLACK * limit * size.max(axis=0), gap / scale
+        rounding = share[~in_column & ~beyond].max(initial=0)
+        beyond |= in_column & (share > max(16 * rounding, 1e-15))
+    return beyond

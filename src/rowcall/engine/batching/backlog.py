@@ -45,12 +45,12 @@ class Capacity:
 class Group:
     """The waiting requests whose rows have one shape."""
 
-    __slots__ = ("expected_rows", "key", "requests", "rows", "sizer", "until")
+    __slots__ = ("cost", "expected_cost", "key", "requests", "sizer", "until")
 
     def __init__(self, key: Hashable | None, sizer: BatchSizer) -> None:
-        self.key, self.sizer, self.rows = key, sizer, 0
+        self.key, self.sizer, self.cost = key, sizer, 0
         self.requests: deque[Request] = deque()
-        self.expected_rows = 0  # rows that are likely to come soon
+        self.expected_cost = 0  # of rows that are likely to come soon
         self.until = 0.0  # how long to wait for them
 
 
@@ -69,7 +69,7 @@ class Backlog:
         if group is None:
             group = self.groups[request.group] = self._known.get(request.group) or self._new_group(request)
         group.requests.append(request)
-        group.rows += request.rows
+        group.cost += request.cost
         request.waiting, request.queued = request.rows, True
         request.queued_at = now
 
@@ -78,7 +78,7 @@ class Backlog:
             group = self.groups[request.group]
             group.requests.remove(request)
             self._capacity.release(request.waiting, request.size)
-            group.rows -= request.waiting
+            group.cost -= request.cost_from(request.rows - request.waiting)
             request.queued = False
             if not group.requests:
                 del self.groups[group.key]
@@ -90,13 +90,13 @@ class Backlog:
     def rows(self) -> int:
         return self._capacity.rows
 
-    def delay(self, request: Request, running_rows: int, workers: int) -> float:
+    def delay(self, request: Request, running_cost: int, workers: int) -> float:
         """A forecast of the seconds until it would be answered, if rows like its own already wait."""
         group = self.groups.get(request.group)
         if group is None or group.key is None:
             return 0.0
         # A large request lets others by after each batch, so it counts as one.
-        ahead = min(group.rows, len(group.requests) * group.sizer.limit) + running_rows + request.rows
+        ahead = min(group.cost, len(group.requests) * group.sizer.limit) + running_cost + request.cost
         batch = min(ahead, group.sizer.limit)
         seconds = group.sizer.seconds(batch) * (ahead / batch / workers + 1)
         return seconds if seconds < math.inf else 0.0
@@ -115,65 +115,68 @@ class Backlog:
     def next_due(self) -> float | None:
         return min(map(self._due, self.groups.values()), default=None)
 
-    def take(self, group: Group, workers: int, running_rows: int) -> list[Request]:
+    def take(self, group: Group, workers: int, running_cost: int) -> list[Request]:
         """The group's next batch. Costly rows are shared evenly among the workers."""
         requests = group.requests
-        limit = requests[0].waiting if group.key is None else group.sizer.limit
-        if group.key is not None and workers > 1 and not self._config.max_wait:
-            share = -(-(group.rows + running_rows) // workers)
-            if share < limit and group.sizer.seconds(group.rows) > _WORTH_SHARING:
-                limit = share
-        if (
-            self._on_gpu
-            and group.key is not None
-            and _FEW < (ready := min(limit, group.rows)) < group.sizer.limit
-        ):
-            # cuDNN plans each new batch size, which takes as long as several runs. So use powers of two.
-            limit = 1 << ready.bit_length() - 1
-
-        batch = []
-        rows = size = 0
-        while requests and rows + requests[0].waiting <= limit:
-            request = requests.popleft()
-            whole = request.waiting == request.rows
-            batch.append(request if whole else request.part(request.rows - request.waiting, request.rows))
-            rows += request.waiting
-            size += request.size
+        limit = requests[0].cost if group.key is None else self._limit(group, workers, running_cost)
+        batch: list[Request] = []
+        rows = cost = size = 0
+        while requests:
+            request = requests[0]
+            start = request.rows - request.waiting
+            left = request.cost_from(start) if start else request.cost
+            if cost + left > limit and (batch or request.waiting > 1):
+                break
+            requests.popleft()
+            batch.append(request.part(start, request.rows) if start else request)
+            rows, cost, size = rows + request.waiting, cost + left, size + request.size
             request.queued = False
             if group.key is None:
                 break
         if not batch:
             # A large request gives one batch, then lets those behind it have a turn.
-            request, rows = requests[0], limit
-            start = request.rows - request.waiting
+            rows = request.rows_within(start, limit)
             batch.append(request.part(start, start + rows))
+            cost = batch[0].cost
             request.waiting -= rows
             requests.rotate(-1)
         self._capacity.release(rows, size)
-        group.rows -= rows
+        group.cost -= cost
         del self.groups[group.key]
         if requests:
             self.groups[group.key] = group
         return batch
 
-    def answered(self, group: Group, rows: int, seconds: float, now: float) -> None:
+    def answered(self, group: Group, cost: int, seconds: float, now: float) -> None:
         """After a slow batch, wait briefly so that the same callers can form the next one.
 
         The first of them would otherwise run alone, at a far higher cost a row.
         """
         if seconds > _LONG_RUN:
-            group.expected_rows, group.until = rows, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
+            group.expected_cost, group.until = cost, now + min(_PAUSE * seconds, _LONGEST_PAUSE)
+
+    def _limit(self, group: Group, workers: int, running_cost: int) -> int:
+        limit = group.sizer.limit
+        if workers > 1 and not self._config.max_wait:
+            share = -(-(group.cost + running_cost) // workers)
+            if share < limit and group.sizer.seconds(group.cost) > _WORTH_SHARING:
+                limit = share
+        if self._on_gpu and _FEW < (ready := min(limit, group.cost)) < group.sizer.limit:
+            # cuDNN plans each new batch size, which takes as long as several runs. So use powers of two.
+            limit = 1 << ready.bit_length() - 1
+        return limit
 
     def _due(self, group: Group) -> float:
-        if group.key is None or group.rows >= group.sizer.limit:
+        if group.key is None or group.cost >= group.sizer.limit:
             return 0.0
         due = group.requests[0].queued_at + self._config.max_wait
-        return max(due, group.until) if group.rows < group.expected_rows else due
+        return max(due, group.until) if group.cost < group.expected_cost else due
 
     def _new_group(self, request: Request) -> Group:
         if len(self._known) >= _REMEMBERED_SHAPES:
             self._known.clear()
         row_bytes = size_in_bytes(request.inputs) // max(1, request.rows)
-        sizer = BatchSizer(row_bytes, self._config.max_batch, on_gpu=self._on_gpu)
+        row_cost = max(1, request.cost // max(1, request.rows))
+        sizer = BatchSizer(row_bytes, self._config.max_batch, on_gpu=self._on_gpu, row_cost=row_cost)
         group = self._known[request.group] = Group(request.group, sizer)
         return group

@@ -1,47 +1,55 @@
-"""How long a model takes over rows of one shape, and so how many to run at once. No I/O, no clock."""
+"""How long a model takes over rows of one shape, and so how many to run at once. No I/O, no clock.
+
+Sizes are in units of cost: a row of numbers is one unit, and a text is more the longer it is.
+"""
 
 import math
 
-_TARGET_SECONDS = 0.1  # seconds: a longer batch keeps others waiting, so it must be cheaper a row
+TARGET_SECONDS = 0.1  # a longer batch keeps others waiting, so it must be cheaper a row
 _LONGEST = 2.0
 _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5
-_LAST_STEP = 12
+_MOST_ROWS = 4096
 _BATCH_BYTES = 32 << 20
 _GPU_BATCH_BYTES = 128 << 20  # fewer images take less time to compute than to launch
 
 
-class BatchSizer:
-    """Seconds a row at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
+def most_rows(row_bytes: int, *, on_gpu: bool) -> int:
+    return max(1, min(_MOST_ROWS, (_GPU_BATCH_BYTES if on_gpu else _BATCH_BYTES) // max(1, row_bytes)))
 
-    def __init__(self, row_bytes: int, max_batch: int | None, *, on_gpu: bool = False) -> None:
+
+class BatchSizer:
+    """Seconds a unit at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
+
+    def __init__(
+        self, row_bytes: int, max_batch: int | None, *, on_gpu: bool = False, row_cost: int = 1
+    ) -> None:
         self._fixed = max_batch
         self._memory_limit: int | None = None
-        most = _GPU_BATCH_BYTES if on_gpu else _BATCH_BYTES
-        self._last = min(_LAST_STEP, max(0, (most // max(1, row_bytes)).bit_length() - 1))
-        self._step = min(_FIRST_STEP, self._last)
+        self._last = (most_rows(row_bytes, on_gpu=on_gpu) * row_cost).bit_length() - 1
+        self._step = min(_FIRST_STEP + min(3, row_cost.bit_length() - 1), self._last)
         self._cost: dict[int, float] = {}
         self.limit = max_batch or 1 << self._step
 
-    def seconds(self, rows: int) -> float:
+    def seconds(self, size: int) -> float:
         """A cautious forecast: rows cost no less than in the nearest smaller batch that was measured."""
-        step = (rows - 1).bit_length()
+        step = (size - 1).bit_length()
         for smaller in range(step, -1, -1):
             if smaller in self._cost:
-                return rows * self._cost[smaller]
+                return size * self._cost[smaller]
         return math.inf
 
-    def record(self, rows: int, seconds: float) -> None:
-        step, cost = (rows - 1).bit_length(), seconds / rows
+    def record(self, size: int, seconds: float) -> None:
+        step, cost = (size - 1).bit_length(), seconds / size
         # Interruptions only add time, so a faster run moves the estimate more than a slower one.
         known = self._cost.get(step, cost)
         self._cost[step] = known + (cost - known) * (0.5 if cost < known else 0.125)
-        if step == self._step and not self._fixed:
+        if step >= self._step and not self._fixed:  # one long text may be larger than the limit
             self._step = max(0, min(self._last, step + self._direction(step)))
             self.cap(self._memory_limit)
 
     def cap(self, memory_limit: int | None) -> None:
-        """Keep `limit` to the rows that fit in memory, if that is known."""
+        """Keep `limit` to the size that fits in memory, if that is known."""
         self._memory_limit = memory_limit
         if memory_limit is not None:
             self._step = min(self._step, (memory_limit - 1).bit_length())
@@ -52,10 +60,10 @@ class BatchSizer:
         here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))
         assert here is not None
         seconds = here * (1 << step)
-        if seconds < _TARGET_SECONDS / 2:
+        if seconds < TARGET_SECONDS / 2:
             return 1
         if seconds < _LONGEST and above is not None and above * _GAIN < here:
             return 1
-        if seconds > _TARGET_SECONDS and step and (below is None or below < here * _GAIN):
+        if seconds > TARGET_SECONDS and step and (below is None or below < here * _GAIN):
             return -1
         return 1 if seconds < _LONGEST and above is None else 0

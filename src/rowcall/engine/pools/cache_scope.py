@@ -5,8 +5,10 @@ import logging
 import secrets
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rowcall.cache import Cache
-from rowcall.cache.entries import Entry, model_id
+from rowcall.cache.entries import Entry, entries_of, keys_of, model_id
 from rowcall.cache.store import Store
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.model import Model, title_of
@@ -44,6 +46,19 @@ class CacheScope:
 
     def put(self, entries: dict[bytes, Entry], payload: int) -> None:
         self.store.put(entries, payload, on_disk=self.on_disk)
+
+    def audit_failure(self) -> str | None:
+        """What an audit found wrong with this model's rows, in an earlier process."""
+        (entry,) = self.get([self._audit_key()])
+        return None if entry is None else str(entry[1])
+
+    def record_audit_failure(self, reason: str) -> None:
+        (entry,) = entries_of({"reason": np.array([reason], object)}, 1)
+        self.put({self._audit_key(): entry}, len(reason))
+
+    def _audit_key(self) -> bytes:
+        """It is stored as a row with no inputs, which no request has."""
+        return keys_of(model_id(self.signature, *self.identity, "probed"), {}, None)[0]
 
     def first_warning(self) -> bool:
         first, self._warned = not self._warned, True

@@ -1,6 +1,7 @@
 """A pool with a cache in front. Only rows that are neither cached nor in flight reach the model."""
 
 import logging
+import random
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -9,6 +10,8 @@ from functools import partial
 
 from rowcall.cache.entries import Entry, assemble, entries_of, keys_of
 from rowcall.engine.batching.backlog import Capacity
+from rowcall.engine.independence import RowsCoupled
+from rowcall.engine.options import Policy
 from rowcall.engine.pools.cache_scope import CacheScope
 from rowcall.engine.pools.pool import Pool, PoolWrapper
 from rowcall.engine.request import Request
@@ -17,6 +20,9 @@ from rowcall.models.config import ModelConfig
 from rowcall.tensors import Tensors, size_in_bytes, take_rows
 
 log = logging.getLogger("rowcall")
+
+_MOST_INLINE_ROWS, _MOST_INLINE_BYTES = 1024, 1 << 20  # about a millisecond of lookups, or of hashing
+_PIECE = 16_384  # rows
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +38,7 @@ class _Lookup:
     computed_entries: list[dict[bytes, Entry]] = field(default_factory=list)
     computed: int = 0  # rows that were run on its behalf
     charged: bool = False  # it holds rows that it did not queue, so it counts against the limit here
+    audited: bool = False
     retry_alone: bool = False  # a shared flight failed, so it retries in a flight of its own
 
 
@@ -48,9 +55,9 @@ class _Flight:
 class CachedPool(PoolWrapper):
     """The inner pool retires only after the last lookup has ended, since any may yet need the model."""
 
-    def __init__(self, inner: Pool, scope: CacheScope, config: ModelConfig) -> None:
+    def __init__(self, inner: Pool, scope: CacheScope, config: ModelConfig, policy: Policy) -> None:
         super().__init__(inner)
-        self._scope = scope
+        self._scope, self._on_event_loop = scope, policy.on_event_loop
         self._inplace = config.mode == "inplace"
         self._capacity = Capacity(config.max_queue)
         self._lookups: set[_Lookup] = set()
@@ -58,6 +65,10 @@ class CachedPool(PoolWrapper):
         self._flights_ended = 0
         self._seconds = 0.0
         self._rows = self._requests = 0
+        self._monitor = inner.version.independence
+        self._audit_failure = None if self._monitor.verdict.declared else scope.audit_failure()
+        if self._audit_failure:
+            self._monitor.distrust(f"{self._audit_failure}, as the cache remembers")
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         lookup = _Lookup(request, timeout)
@@ -67,11 +78,10 @@ class CachedPool(PoolWrapper):
             self._lookups.add(lookup)
         request.withdraw = lambda _: self._leave(lookup)
         try:
-            if request.needs_probe or self.version.upstream:
-                # The verdict decides what a key stands for, and a remote model may have been replaced.
-                self._bypass(lookup, accepted=False, check_only=True)
+            if self._needs_worker(request):
+                self._bypass(lookup, accepted=accepted, check_only=True)
             else:
-                self._look_up(lookup, accepted=False)
+                self._look_up(lookup, accepted=accepted)
         except BaseException:
             self._leave(lookup)
             raise
@@ -92,13 +102,33 @@ class CachedPool(PoolWrapper):
         with self._lock:
             return [lookup.request for lookup in self._lookups]
 
+    def _needs_worker(self, request: Request) -> bool:
+        """Whether a worker must see the request before it is looked up."""
+        if request.whole is not None:  # a piece of a request that has been there
+            return False
+        return (
+            request.needs_probe  # the verdict decides what a key stands for
+            or self.version.upstream is not None  # a remote model may have been replaced
+            or (
+                self._on_event_loop
+                and (request.rows > _MOST_INLINE_ROWS or request.size > _MOST_INLINE_BYTES)
+            )
+            or self._monitor.is_new_request(request.inputs, request.rows)
+        )
+
     def _look_up(self, lookup: _Lookup, *, accepted: bool) -> None:
-        request, version, started = lookup.request, self.version, time.thread_time()
-        if not version.independence.cacheable or not request.rows:
+        request, started = lookup.request, time.thread_time()
+        verdict = self._monitor.verdict
+        lookup.by_row = verdict == "independent"
+        if request.regrouped and not lookup.by_row:
+            request.fail(self._monitor.error())
+            return
+        if not self._monitor.cacheable or not request.rows:
             self._bypass(lookup, accepted=accepted)
             return
-        verdict = version.independence.verdict
-        lookup.by_row = verdict == "independent"
+        if self._on_event_loop and lookup.by_row and request.rows > _PIECE:
+            self._look_up_in_pieces(lookup)
+            return
         rows = request.rows if lookup.by_row else None
         lookup.keys = keys_of(self._scope.model_id(verdict), request.inputs, rows, request.config)
         flights_ended = self._flights_ended
@@ -108,6 +138,22 @@ class CachedPool(PoolWrapper):
             self._answer(lookup)
         else:
             self._fetch(lookup, flights_ended, accepted=accepted)
+
+    def _look_up_in_pieces(self, lookup: _Lookup) -> None:
+        """Each step of a lookup is one call that holds the GIL, which would stop the event loop for long."""
+        request, flight = lookup.request, _Flight(lookup, [], {lookup})
+        whole = self._flight_request(flight, request.inputs, request.outputs, whole=False)
+        if self._join(lookup, flight):
+            for start in range(0, request.rows, _PIECE):
+                if whole.open:
+                    piece = _Lookup(whole.part(start, min(start + _PIECE, request.rows)), None)
+                    self._enter(piece)
+                    self._resume(piece)
+
+    def _enter(self, lookup: _Lookup) -> None:
+        with self._lock:
+            self._lookups.add(lookup)
+        lookup.request.withdraw = lambda _: self._leave(lookup)
 
     def _fetch(self, lookup: _Lookup, flights_ended: int | None, *, accepted: bool) -> None:
         """Join the flights that carry missing rows, and start one for the rest."""
@@ -131,6 +177,7 @@ class CachedPool(PoolWrapper):
                 own = _Flight(lookup, list(rest), set())
                 inputs = request.inputs if everything else take_rows(request.inputs, list(rest.values()))
                 inner = self._flight_request(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
+                inner.regrouped = lookup.by_row
                 in_flight.update(dict.fromkeys(rest, own))
                 flights.add(own)
             for flight in flights:
@@ -145,12 +192,30 @@ class CachedPool(PoolWrapper):
         """Send the whole request past the cache."""
         request, flight = lookup.request, _Flight(lookup, [], {lookup})
         inner = self._flight_request(flight, request.inputs, request.outputs, whole=check_only)
-        inner.check_only = check_only
+        inner.check_only, inner.regrouped = check_only, request.regrouped
+        if self._join(lookup, flight):
+            self._send(flight, inner, accepted)
+
+    def _audit(self, lookup: _Lookup) -> None:
+        """Have one of its hits computed again. The lookup goes on when that has been compared."""
+        request, row, flight = (
+            lookup.request,
+            random.randrange(len(lookup.keys)),
+            _Flight(lookup, [], {lookup}),
+        )
+        inputs = take_rows(request.inputs, [row]) if lookup.by_row else request.inputs
+        inner = self._flight_request(flight, inputs, self.version.all_outputs, whole=True)
+        inner.check_only, lookup.audited = True, True
+        inner.cached = assemble([lookup.entries[row]], self.version.signature.outputs, inner.outputs)  # type: ignore[list-item]
+        if self._join(lookup, flight):
+            self._send(flight, inner, accepted=True)
+
+    def _join(self, lookup: _Lookup, flight: _Flight) -> bool:
+        """Make the lookup wait for the flight, unless it has ended."""
         with self._lock:
-            if lookup not in self._lookups:
-                return
-            lookup.flights.add(flight)
-        self._send(flight, inner, accepted)
+            if lookup in self._lookups:
+                lookup.flights.add(flight)
+            return lookup in self._lookups
 
     def _flight_request(
         self, flight: _Flight, inputs: Tensors, outputs: tuple[str, ...], *, whole: bool
@@ -174,6 +239,9 @@ class CachedPool(PoolWrapper):
 
     def _on_computed(self, flight: _Flight, inner: Request) -> None:
         owner, error, entries = flight.owner, inner.error, {}
+        if self._monitor.failed_audit and not self._audit_failure:
+            self._audit_failure = self._monitor.failed_audit
+            self._scope.record_audit_failure(self._audit_failure)
         if error is None and flight.keys:
             try:
                 units = entries_of(inner.result, inner.rows if owner.by_row else None)
@@ -194,7 +262,9 @@ class CachedPool(PoolWrapper):
                 lookup.computed_entries.append(entries)
                 lookup.flights.discard(flight)
                 ready += [] if lookup.flights else [lookup]
-        if owner in waiters and error is not None:
+        if isinstance(error, RowsCoupled) or inner.cached is not None:
+            pass  # each lookup goes on below, under the verdict as it is now
+        elif owner in waiters and error is not None:
             owner.request.fail(error)
         elif owner in waiters and not inner.check_only and (not flight.keys or _is_all_of(flight, owner)):
             self._finish(owner, {name: inner.result[name] for name in owner.request.outputs})
@@ -209,6 +279,8 @@ class CachedPool(PoolWrapper):
     def _resume(self, lookup: _Lookup) -> None:
         """Go on with a lookup that waits for nothing. Rows whose flight failed get one of its own."""
         try:
+            if self._is_outdated(lookup):
+                lookup.keys, lookup.computed_entries, lookup.computed = [], [], 0
             if not lookup.keys:
                 self._look_up(lookup, accepted=True)
                 return
@@ -221,8 +293,17 @@ class CachedPool(PoolWrapper):
         except Exception as error:  # there is no caller on this thread to raise it to
             lookup.request.fail(ModelError(f"the cache could not answer: {type(error).__name__}: {error}"))
 
+    def _is_outdated(self, lookup: _Lookup) -> bool:
+        """Whether its keys were made under a verdict that no longer holds."""
+        return lookup.by_row != self._monitor.independent or not self._monitor.cacheable
+
     def _answer(self, lookup: _Lookup) -> None:
         request = lookup.request
+        if not lookup.audited and self._monitor.wants_audit(max(0, len(lookup.keys) - lookup.computed)):
+            self._audit(lookup)
+            return
+        if self.version.sample is None:
+            self.version.keep_sample(request)
         outputs = assemble(lookup.entries, self.version.signature.outputs, request.outputs)  # type: ignore[arg-type]
         if outputs is None:  # rows from different requests differ in shape: only the model can join them
             self._bypass(lookup, accepted=True)

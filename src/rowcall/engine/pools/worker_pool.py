@@ -26,7 +26,7 @@ class WorkerPool(Pool):
         self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
-        self._running_rows, self._sheds_load = 0, sheds_load
+        self._running_cost, self._sheds_load = 0, sheds_load
         self._alive = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
         self._running_inline = self._stopped_waiting = False
@@ -43,7 +43,7 @@ class WorkerPool(Pool):
             if self._retired:
                 return False
             if timeout and self._sheds_load and not accepted:
-                delay = self._backlog.delay(request, self._running_rows, self._alive)
+                delay = self._backlog.delay(request, self._running_cost, self._alive)
                 # Under overload, a queue served in order would spend its time on answers that come too late.
                 if delay > _TIMEOUT_SHARE * timeout:
                     raise Overloaded(
@@ -65,7 +65,7 @@ class WorkerPool(Pool):
             if self._running_inline or self._backlog.groups or self._retired:
                 return False
             sizer = self._backlog.sizer(request)
-            if sizer is None or request.rows > sizer.limit or sizer.seconds(request.rows) > inline_budget:
+            if sizer is None or request.cost > sizer.limit or sizer.seconds(request.cost) > inline_budget:
                 return False
             self._running_inline = True
             self._running[id(batch)] = batch
@@ -124,10 +124,10 @@ class WorkerPool(Pool):
             if not replica.up and any(other.up for other in self.version.replicas):
                 self._wake.notify()
                 return True
-            batch = self._backlog.take(group, self._alive, self._running_rows)
+            batch = self._backlog.take(group, self._alive, self._running_cost)
             self._running[id(batch)] = batch
-            rows = sum([request.rows for request in batch])
-            self._running_rows += rows
+            cost = sum([request.cost for request in batch])
+            self._running_cost += cost
             if self._backlog.groups:
                 self._wake.notify()
         began = monotonic()
@@ -137,9 +137,9 @@ class WorkerPool(Pool):
             self.version.run(batch, replica)
         with self._lock:
             del self._running[id(batch)]
-            self._running_rows -= rows
+            self._running_cost -= cost
             if len(batch) > 1:
-                self._backlog.answered(group, rows, monotonic() - began, monotonic())
+                self._backlog.answered(group, cost, monotonic() - began, monotonic())
         return True
 
     def _probe_first(self, request: Request, replica: Replica) -> bool:

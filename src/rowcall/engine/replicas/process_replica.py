@@ -10,6 +10,7 @@ from time import monotonic
 from rowcall import host
 from rowcall.engine.options import MAX_RUN
 from rowcall.engine.replicas.child_process import TICK, ChildProcess
+from rowcall.engine.replicas.code_snapshot import CodeSnapshot
 from rowcall.engine.replicas.hang_detector import HangDetector, WorkerHung
 from rowcall.engine.replicas.replica import Replica
 from rowcall.engine.replicas.worker_error import WorkerDied
@@ -30,7 +31,7 @@ _LONGEST_PAUSE = 30.0
 
 def in_processes(model: Model, config: ModelConfig, *, owned: bool) -> list[Replica]:
     """Start them all at once, and return when each has loaded the model."""
-    payload = pickled(model, repr(model), "a worker process", loaded_by_name=owned)
+    payload = CodeSnapshot.take(), pickled(model, repr(model), "a worker process", loaded_by_name=owned)
     # Each process would hold its own copy of the weights on every GPU.
     count, hangs = config.workers or (1 if model.traits.on_gpu else host.usable_cpus()), HangDetector()
     threads, max_run = max(1, host.usable_cpus() // count), config.max_run or MAX_RUN
@@ -53,7 +54,7 @@ class ProcessReplica(Replica):
     """
 
     def __init__(
-        self, model: Model, payload: bytes, threads: int, hangs: HangDetector, max_run: float
+        self, model: Model, payload: object, threads: int, hangs: HangDetector, max_run: float
     ) -> None:
         self.model, self.up = model, False
         self._payload, self._threads, self._hangs, self._max_run = payload, threads, hangs, max_run
@@ -122,7 +123,7 @@ class ProcessReplica(Replica):
         if child := self._child:
             child.kill()
         self._supervisor.join(_CLOSE_TIMEOUT)  # bounded: a process inside a driver's call may not die at once
-        self._payload = b""
+        self._payload = None
 
     def _await_child(self, callers: Sequence[Request]) -> ChildProcess:
         while not self.wait_until_free(TICK):

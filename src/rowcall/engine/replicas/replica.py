@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
@@ -85,3 +86,14 @@ def replicate(model: Model, workers: int | None) -> list[Replica]:
 
 def _is_thread_safe(model: Model) -> bool:
     return model.thread_safe or model.concurrency > 1
+
+
+def _forget_locks() -> None:
+    """A thread that held one is not in the forked child, and would never release it."""
+    global _locks_lock
+    _locks.clear()
+    _locks_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_locks)

@@ -17,7 +17,10 @@ def main(channel_descriptor: int, memory_descriptor: int) -> None:
     if not channel.recv(1):  # no code of the user's runs before the parent has tied this process to itself
         return
     try:
-        model = pickle.loads(memory.take())
+        code, data = memory.take()
+        code.install()
+        model = pickle.loads(data)
+        del data
     except BaseException as error:
         memory.put(WorkerError.of(error, "a worker process cannot load the model:"))
         channel.send(b"!")

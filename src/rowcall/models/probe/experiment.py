@@ -6,12 +6,13 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.probe.verdict import Verdict
-from rowcall.tensors import Tensors, join_rows, misaligned, row_count, take_rows
-from rowcall.tensors.closeness import OTHER_BATCH, Tolerance, difference, first_difference
+from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, take_rows
+from rowcall.tensors.closeness import IDENTICAL, OTHER_BATCH, Tolerance, difference, first_difference
 
 Run = Callable[[Tensors], Tensors]
 
 SUBJECTS = 4
+_DRIFT_RUNS = 8
 
 
 def probe(
@@ -54,6 +55,20 @@ def probe(
 
 def repeats(run: Run, inputs: Tensors, first: Tensors) -> Verdict | None:
     """The verdict on a model that answers the same input differently the second time."""
-    if change := first_difference(first, run(inputs), OTHER_BATCH):
+    answers = [first, run(inputs)]
+    if change := first_difference(first, answers[1], OTHER_BATCH):
         return Verdict("coupled", f"it is random: {change} when a row ran twice", True, row_for_row=True)
+    if first_difference(first, answers[1], IDENTICAL):
+        # Threads that sum in any order move an answer up and down. A clock or a counter moves it one way.
+        answers += [run(inputs) for _ in range(_DRIFT_RUNS - 2)]
+        for name, array in first.items():
+            if array.dtype.kind == "f" and _drifts([answer[name] for answer in answers]):
+                return Verdict("coupled", f"its output {name!r} changes over time", True, row_for_row=True)
     return None
+
+
+def _drifts(arrays: list[Array]) -> bool:
+    if len({array.shape for array in arrays}) > 1:
+        return True
+    steps = np.sign(np.diff(np.nan_to_num(np.stack(arrays)), axis=0))
+    return bool(steps.any() and (steps == steps[0]).all())
