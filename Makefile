@@ -26,6 +26,7 @@ lint: .venv/.dev
 
 wheel-check:
 	$(PYTHON) -m tests.install wheel
+	$(PYTHON) -m tests.install lowest
 
 # `make install-check PYTHONS="python3.11 python3.13"` tries each.
 install-check:

@@ -1,6 +1,7 @@
-"""`python -m tests.install wheel|git [PYTHON...]`: the base install, in new environments elsewhere.
+"""`python -m tests.install wheel|lowest|git [PYTHON...]`: the base install, in new environments elsewhere.
 
-It needs only the standard library. The git form installs the last commit.
+It needs only the standard library. The git form installs the last commit, and the lowest form a wheel with each
+dependency at its declared lower bound.
 """
 
 import json
@@ -9,10 +10,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.resolve()
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+OVER_GRPC = """
+import subprocess, sys, rowcall
+serve = [sys.executable, "-m", "rowcall", "serve", "examples/digits.onnx", "--port", "0", "--grpc-port", "0"]
+with subprocess.Popen([*serve, "--cache", "cache"], stdout=subprocess.PIPE, text=True) as server:
+    try:
+        address = next(line.split()[2] for line in server.stdout if line.startswith("gRPC on"))
+        with rowcall.Engine(f"grpc://{address}/digits") as remote, rowcall.Engine("examples/digits.onnx") as local:
+            answers = [each.predict([[8] * 64])["output_label"] for each in (remote, local)]
+        assert answers[0] == answers[1]
+    finally:
+        server.terminate()
+"""
 
 
 def run(folder, *command, status=0):
@@ -35,8 +49,11 @@ def wheel(folder, python):
 def check(folder, kind, base):
     run(folder, base, "-m", "venv", "env")
     python, rowcall = folder / "env/bin/python", folder / "env/bin/rowcall"
-    package = wheel(folder, python) if kind == "wheel" else f"git+{ROOT.as_uri()}"
+    package = wheel(folder, python) if kind != "git" else f"git+{ROOT.as_uri()}"
     pins = ["--constraint", ROOT / "constraints.txt"] if os.environ.get("CI") else []
+    if kind == "lowest":
+        declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        pins = [requirement.replace(">=", "==") for requirement in declared]
     run(folder, python, "-m", "pip", "install", "--no-compile", *pins, package)
     shutil.copytree(ROOT / "examples", folder / "examples")
 
@@ -48,6 +65,8 @@ def check(folder, kind, base):
     assert f"accuracy {accuracy:.4f}" in run(folder, python, "examples/demo.py")  # through the server
     run(folder, rowcall, "split", "examples/digits.onnx", "--stages", "2", "-o", "parts")
     assert json.loads(run(folder, rowcall, "evaluate", "parts", *job))["metrics"]["accuracy"] == accuracy
+    run(folder, python, "-c", OVER_GRPC)
+    assert "--max-batch" in run(folder, rowcall, "serve", "--help")
     for model, extra in (("hf://owner/repo", "text"), ("m.pt2", "torch"), ("m.skops", "sklearn")):
         (folder / Path(model).name).touch()
         assert f"pip install '.[{extra}]'" in run(folder, rowcall, "inspect", model, status=1)
