@@ -48,6 +48,15 @@ class RowcallError(Exception):
         self.parts = tuple(piece for part in parts for piece in _pieces(part))
         super().__init__("".join(map(str, self.parts)))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuilt, (type(self), self.args), vars(self)  # a subclass may take other arguments
+
+
+def _rebuilt(kind: type[RowcallError], arguments: tuple[object, ...]) -> RowcallError:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
 
 def _pieces(part: object) -> tuple[str | Option, ...]:
     if isinstance(part, RowcallError):

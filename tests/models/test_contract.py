@@ -55,6 +55,31 @@ def test_a_wrapper_keeps_the_fast_path_and_the_verdict_but_is_not_trusted(digits
     assert np.array_equal(given, digits.rows[:1])
 
 
+def test_an_inherited_verdict_does_not_cover_an_input_without_rows(digits):
+    class Scaled(Wrapper):
+        def __init__(self, inner):
+            super().__init__(inner)
+            self.signature = Signature(
+                [*inner.signature.inputs, TensorSpec("k", "float32", (1,))], self.signature.outputs
+            )
+
+        def run(self, inputs):
+            return {"best": np.full(len(inputs["X"]), inputs["k"][0])}
+
+    with rowcall.Engine(Scaled(rowcall.load(digits.path)), max_wait=0.05) as engine:
+        futures = [engine.submit({"X": digits.rows[:1], "k": [k]}) for k in (1, 2, 3)]
+        assert [future.result()["best"][0] for future in futures] == [1, 2, 3]
+
+
+class TwoArguments(rowcall.DeadlineExceeded):
+    def __init__(self, what, why):
+        super().__init__(f"{what}: {why}")
+
+
+def test_a_users_own_error_can_be_pickled():
+    assert repr(pickle.loads(pickle.dumps(TwoArguments("a", "b")))) == "TwoArguments('a: b')"
+
+
 def test_outputs_of_another_type_are_converted_even_if_they_are_trusted():
     class Wide(Scaler):
         traits = Traits(trusted_io=True)
@@ -78,11 +103,11 @@ def test_each_option_is_a_keyword_and_a_flag():
     for function, options in ((rowcall.load, LoadOptions), (rowcall.Engine, EngineOptions)):
         assert list(inspect.signature(function).parameters) == ["model", *declarations(options)]
     assert {Option(name).flag for name, d in declarations(ModelConfig).items() if d.flag} <= FLAGS["serve"]
-    with pytest.raises(TypeError, match="workers"):
+    with pytest.raises(TypeError, match=r"load\(\) .* 'workers'"):
         rowcall.load("model.onnx", workers=2)
 
 
-def test_a_new_option_enters_the_fingerprint_only_if_it_says_so(digits):
+def test_a_new_option_enters_the_fingerprint_only_if_it_says_so(digits, tmp_path):
     @dataclass(frozen=True, kw_only=True)
     class Extended(ModelConfig):
         precision: str = option("full", fingerprint="value")
@@ -93,6 +118,11 @@ def test_a_new_option_enters_the_fingerprint_only_if_it_says_so(digits):
     )
     assert rowcall.load(digits.path).fingerprint == plain.fingerprint == verbose.fingerprint
     assert plain.fingerprint != half.fingerprint == pickle.loads(pickle.dumps(half)).fingerprint
+    (tmp_path / "named.py").write_text(f"path = {str(digits.path)!r}")
+    assert (
+        open_model(f"{tmp_path / 'named.py'}:path", Extended(precision="half")).fingerprint
+        == half.fingerprint
+    )
 
 
 def test_a_backend_must_say_whether_it_runs_code(tmp_path, monkeypatch):

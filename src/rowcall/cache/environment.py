@@ -61,7 +61,9 @@ class Environment:
 
 
 _open: dict[Path, Environment] = {}
-_opening = threading.RLock()  # the collector may let go of a user on a thread that holds it
+_opening = (
+    threading.RLock()
+)  # reentrant, since garbage collection may release an environment while it is held
 _held_for_fork: list[threading.Lock] = []
 _left_by_fork: list[Environment] = []
 
@@ -114,7 +116,7 @@ def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Enviro
 
 
 def _check_header(path: Path) -> None:
-    """LMDB believes these fields, and reading a mapped page beyond the file's end kills the process."""
+    """LMDB trusts these fields, and reading a mapped page beyond the file's end kills the process."""
     with path.open("rb", buffering=0) as file:
         page_size = 0
         for _ in range(2):
@@ -129,7 +131,7 @@ def _check_header(path: Path) -> None:
             ):
                 raise Damaged("its header is bad")
             page_size = its_size
-            # The size is read last: a writer makes the file longer before its header says so.
+            # The size is read last, because a writer extends the file before it updates the header.
             if (size := os.fstat(file.fileno()).st_size) < (last + 1) * page_size:
                 raise Damaged(f"it is truncated to {size:,} of {(last + 1) * page_size:,} bytes")
 

@@ -33,7 +33,7 @@ class Writer:
         with self._changed:
             self._labels.pop(key, None)
             self._labels[key] = seal(key, (text[:200].encode(errors="replace").decode(),))
-            if len(self._labels) > 4:  # earlier models have written all that they will
+            if len(self._labels) > 4:  # older models have finished writing
                 del self._labels[next(iter(self._labels))]
 
     def add(self, entries: dict[bytes, Entry], size: int) -> None:
@@ -98,7 +98,7 @@ class Writer:
             labels = list(self._labels.items())
             self._changed.notify_all()
         lost = self._put(self.writing, labels)
-        # Second, since the new rows may have pushed these toward eviction, or out.
+        # Rows in use are written after the new ones, which may have started a new generation.
         for key in self._folder.fresh(list(used)):
             del used[key]
         self._put(used, labels)

@@ -22,7 +22,6 @@ from rowcall.errors import (
     DeadlineExceeded,
     EngineClosed,
     InvalidInput,
-    ModelChanged,
     ModelError,
     Option,
     Overloaded,
@@ -72,15 +71,18 @@ class Dispatcher:
         copy: bool = False,
         inline_budget: float = 0.0,
         config: str = "",
-        fingerprint: str | None = None,
     ) -> Request:
-        """`offer_to` the current version. Given a `fingerprint`, only that model answers."""
+        """`offer_to` the current version."""
         while True:
-            pool = self.pool
-            if fingerprint is not None and fingerprint != pool.version.pin:
-                raise ModelChanged("the model has been replaced since its metadata was read")
             request = self.offer_to(
-                pool, inputs, outputs, done, timeout, copy=copy, inline_budget=inline_budget, config=config
+                self.pool,
+                inputs,
+                outputs,
+                done,
+                timeout,
+                copy=copy,
+                inline_budget=inline_budget,
+                config=config,
             )
             if request is not None:
                 return request

@@ -31,8 +31,8 @@ class Flag:
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
     fingerprint: Literal["no", "value", "effect"]
-    """Whether it enters the fingerprint. `load` adds a "value" that is not the default. For "effect", the
-    backend's own fingerprint covers what the option did."""
+    """Whether it enters the fingerprint, which only a load option can. `load` adds a "value" that is not the
+    default. For "effect", the backend's own fingerprint covers what the option did."""
     check: values.Check | None = None
     flag: Flag | None = None
     only_for: str | None = None
@@ -138,7 +138,7 @@ class EngineOptions:
     processes: bool = option(
         False,
         fingerprint="no",
-        check=values.boolean,
+        check=values.expect(lambda value: isinstance(value, bool), "True or False (`workers` says how many)"),
         flag=Flag(bool, "Run the model in worker processes: it holds the GIL, or may crash."),
     )
     max_run: float | None = option(fingerprint="no", check=values.seconds)
@@ -199,10 +199,12 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
     def allow(self, model: object, allowed: Iterable[str]) -> None:
         """Refuse the options that are only for other models, which would otherwise be ignored in silence."""
         on_cpu = all(device == Device() for device in self.devices)  # every model can run there
-        for name in self.given():
+        for name, value in self.given().items():
             only_for = declarations(self)[name].only_for
             if only_for and name not in allowed and not (name == "device" and on_cpu):
-                raise InvalidInput(Option(name), f" is for {only_for}, got {model}")
+                raise InvalidInput(
+                    Option(name, False if value is False else None), f" is for {only_for}, got {model}"
+                )
 
     def fingerprint_values(self) -> dict[str, Any]:
         return {n: v for n, v in self.given().items() if declarations(self)[n].fingerprint == "value"}

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 P = ParamSpec("P")
@@ -22,5 +23,15 @@ class takes_keywords(Generic[P]):
 
     def __call__(self, function: Any) -> Any:
         own = inspect.signature(function)
-        function.__signature__ = own.replace(parameters=[*[*own.parameters.values()][:-1], *self._keywords])
-        return function
+        signature = own.replace(parameters=[*[*own.parameters.values()][:-1], *self._keywords])
+
+        @wraps(function)
+        def checked(*arguments: object, **keywords: object) -> object:
+            if unknown := [name for name in keywords if name not in signature.parameters]:
+                raise TypeError(
+                    f"{function.__qualname__}() got an unexpected keyword argument {unknown[0]!r}"
+                )
+            return function(*arguments, **keywords)
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return checked

@@ -44,6 +44,8 @@ def open_model(model: object, config: ModelConfig) -> Model:
     """`load`, with a whole config. Its `workers` tell a backend how many threads will share the CPUs."""
     source = as_source(model.model if isinstance(model, Owned) else model)
     backend, named = _backend_of(source), isinstance(source, str | Path)
+    if backend.delegates:
+        return backend.open(source, config)
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rowcall.models.config import LoadOptions, ModelConfig, declarations
+from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.names import HUB, PLAN, URL, is_hub_folder, python_name
 
@@ -22,13 +22,15 @@ class Backend:
     recognises: Recognise
     """Gets a `Path` for a file or a folder, a `str` for a URL or a Python name, or the user's object."""
     load: str | Callable[[Any, ModelConfig], Model]
-    """The function that makes the model, or its import string."""
+    """The function that makes the model, or "module:name" for one in `rowcall.backends`."""
     runs_code: bool
     """Whether loading runs its author's code, as a pickle does. Only the local user may name such a model:
     it is not picked up from a served folder, and no request can load it."""
     options: Collection[str] = ()
     """The options that it applies. `load` applies `outputs`, `independence` and `example` for a backend that
     does not list them, and refuses those that are only for other models."""
+    delegates: bool = False
+    """It only finds the model and calls `open_model` with it, which applies every option."""
 
     def open(self, source: object, config: ModelConfig) -> Model:
         load = (
@@ -79,7 +81,7 @@ BACKENDS = [
         recognises=lambda name: isinstance(name, str) and python_name(name),
         load="python:load_name",
         runs_code=True,
-        options=tuple(declarations(LoadOptions)),  # it passes them on to the backend of what the name holds
+        delegates=True,
     ),
     Backend(
         name="a split model",

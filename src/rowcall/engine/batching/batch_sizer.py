@@ -11,7 +11,7 @@ _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5
 _MOST_ROWS = 4096
 _BATCH_BYTES = 32 << 20
-_GPU_BATCH_BYTES = 128 << 20  # fewer images take less time to compute than to launch
+_GPU_BATCH_BYTES = 128 << 20  # a GPU computes a smaller batch of images faster than it can be launched
 
 
 def most_rows(row_bytes: int, *, on_gpu: bool) -> int:

@@ -109,8 +109,8 @@ def _is_same(a: object, b: object) -> bool:
 def require_identity(model: Model, settings: Cache) -> None:
     if model.fingerprint is None and settings.folder is not None and settings.namespace is None:
         raise InvalidInput(
-            f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give it a "
-            "namespace, as in ",
+            f"{model!r} has no fingerprint, so a cache on disk could not tell when it changes. Give the "
+            "`Cache`, or the command, ",
             Option("namespace", "scorer-v1"),
             ", and change that whenever its answers change",
         )

@@ -90,7 +90,7 @@ class ChildProcess:
     def kill(self) -> None:
         self.killed = True
         with self._signalling, suppress(ProcessLookupError):
-            if self._process.returncode is None:  # until it is reaped, the number is not another's
+            if self._process.returncode is None:  # after that, another process may have its id
                 os.killpg(self.pid, signal.SIGKILL)
 
     def wait(self) -> None:

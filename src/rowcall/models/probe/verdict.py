@@ -55,17 +55,24 @@ def from_inputs(signature: Signature) -> Verdict | None:
     return without_rows(signature.inputs, "input")
 
 
+def _without_rows(signature: Signature) -> Verdict | None:
+    return from_inputs(signature) or without_rows(signature.outputs, "output")
+
+
 def verdict_of(model: "Model") -> Verdict:
     """The model's `independence` with its grounds, also where a user set it to a plain word."""
     word = model.independence
-    return word if isinstance(word, Verdict) else declared(word, model.signature)
+    if not isinstance(word, Verdict):
+        return declared(word, model.signature)
+    # A wrapper may have copied the verdict, and added a tensor that has no row axis.
+    return word if word == "coupled" else _without_rows(model.signature) or word
 
 
 def declared(word: str, signature: Signature, *, random: bool = False) -> Verdict:
     """What the user said, checked against the signature."""
     if word not in INDEPENDENCE:
         raise InvalidInput(Option("independence"), f": expected one of {listed(INDEPENDENCE)}, got {word!r}")
-    rowless = from_inputs(signature) or without_rows(signature.outputs, "output")
+    rowless = _without_rows(signature)
     if word == "auto":
         return rowless or UNDECIDED
     if word == "independent" and rowless:
