@@ -1,6 +1,7 @@
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,3 +94,35 @@ def test_a_request_is_held_against_the_signature():
             signature.check(inputs)
     with pytest.raises(InvalidInput, match="unknown output 'c'"):
         signature.select(["c"])
+
+
+@pytest.mark.parametrize("declared", [(None,), (None, 1), (3,), (3, 1)])
+@pytest.mark.parametrize("given", [[1, 2, 3], [[1], [2], [3]]])
+def test_one_value_a_row_is_taken_flat_or_as_a_column(declared, given):
+    array = TensorSpec("t", "float32", declared).check(given)
+    assert array.tolist() == ([1, 2, 3] if len(declared) == 1 else [[1], [2], [3]])
+
+
+@given(
+    st.lists(st.sampled_from([None, 1, 2]), max_size=3).map(tuple),
+    st.lists(st.integers(0, 2), max_size=3).map(tuple),
+)
+@settings(max_examples=500)
+def test_no_other_shape_is_changed(declared, shape):
+    spec = TensorSpec("t", "float64", declared)
+    column = (
+        shape and declared and {declared[1:], shape[1:]} == {(), (1,)} and declared[0] in (None, shape[0])
+    )
+    if spec.fits(shape) or column:
+        assert spec.check(np.zeros(shape)).shape == ((shape[0], *declared[1:]) if column else shape)
+    else:
+        with pytest.raises(InvalidInput, match="expected shape"):
+            spec.check(np.zeros(shape))
+
+
+@pytest.mark.parametrize("names", [["b"], ["b", "a"]])
+def test_a_data_frame_feeds_column_vectors_by_name(names):
+    specs = [TensorSpec(name, "float32", (None, 1)) for name in names]
+    checked = Signature(specs, specs).check(pd.DataFrame({"a": [1, 2], "b": [3, 4], "c": [5, 6]}))
+    expected = {"a": [[1], [2]], "b": [[3], [4]]}
+    assert {name: array.tolist() for name, array in checked.items()} == {n: expected[n] for n in names}

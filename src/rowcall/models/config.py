@@ -77,7 +77,7 @@ class LoadOptions:
         flag=Flag(Literal[INDEPENDENCE], "Whether rows may be merged, split and cached one by one."),
     )
     signature: "Signature | None" = option(
-        fingerprint="effect", check=values.signature, only_for="a callable, a module or an estimator"
+        fingerprint="effect", check=values.signature, only_for="a callable, a module, an estimator or a URL"
     )
     example: object = option(
         fingerprint="effect",

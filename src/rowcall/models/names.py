@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 HUB = "hf://"
+HUB_ADDRESS = re.compile(r"hf://|https://(huggingface\.co|hf\.co)/")  # the second is a page of the hub
 URL = re.compile(r"\w+://")
 PLAN = "plan.json"
 _PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")

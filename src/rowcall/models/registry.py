@@ -10,7 +10,7 @@ from typing import Any
 
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.names import HUB, PLAN, URL, is_hub_folder, python_name
+from rowcall.models.names import HUB_ADDRESS, PLAN, URL, is_hub_folder, python_name
 
 Recognise = Callable[[Any], object]
 
@@ -54,7 +54,7 @@ def _is_own_model(model: object) -> bool:
 
 ONNX = Backend(
     name="an ONNX file",
-    recognises=suffix(".onnx"),
+    recognises=suffix(".onnx", ".ort"),
     load="onnx.model:load",
     runs_code=False,
     options=("device", "outputs", "independence"),
@@ -64,7 +64,7 @@ ONNX = Backend(
 BACKENDS = [
     Backend(
         name="a model on the hub",
-        recognises=lambda address: isinstance(address, str) and address.startswith(HUB),
+        recognises=lambda address: isinstance(address, str) and HUB_ADDRESS.match(address),
         load="huggingface.download:load",
         runs_code=False,
         options=("device", "pooling", "normalize"),
@@ -74,7 +74,7 @@ BACKENDS = [
         recognises=lambda address: isinstance(address, str) and URL.match(address),
         load="remote.model:load",
         runs_code=False,
-        options=("api_key", "timeout"),
+        options=("api_key", "timeout", "signature"),
     ),
     Backend(
         name="Python code",

@@ -22,6 +22,8 @@ class Traits:
     """Its output shapes were learned from an example, so other shapes are not an error."""
     not_warmed: bool = False
     """It is safe to try, but has not run any row yet. A swap tries it on a real request first."""
+    batch_axis_warning: str | None = None
+    """A sentence that says why axis 0 of an input may not count rows. A file job then refuses the model."""
     example: Tensors | None = None
     """Inputs that it can run."""
     platform: str = "python"

@@ -85,6 +85,17 @@ class TensorSpec:
         pairs = zip(self.shape, shape, strict=False)
         return len(shape) == len(self.shape) and all(axis in (None, length) for axis, length in pairs)
 
+    def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The shape in which an input of `shape` is fed, or None if it is refused.
+
+        One value a row may come as [N] or as [N, 1], whichever of the two is declared.
+        """
+        if self.shape is None or self.fits(shape):
+            return shape
+        other = shape[:1] if shape[1:] == (1,) else (*shape, 1)
+        one_a_row = len(shape) in (1, 2) and self.shape[1:] in ((), (1,))
+        return other if one_a_row and self.fits(other) else None
+
     def check(self, value: object) -> Array:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
         try:
@@ -97,8 +108,8 @@ class TensorSpec:
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):
             return array
-        if self.fits(shape):
-            return array
+        if (fed := self.shape_for(shape)) is not None:
+            return array if fed == shape else array.reshape(fed)
         hint = f"; one row has shape {shape_text((1, *shape))}" if (None, *shape) == expected else ""
         raise InvalidInput(
             f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
@@ -148,7 +159,7 @@ class Signature:
         if len(self.inputs) != 1:
             return True
         (spec,) = self.inputs
-        return spec._hints.by_name or (spec.shape == (None,) and spec.name in columns)
+        return spec._hints.by_name or (spec.shape in ((None,), (None, 1)) and spec.name in columns)
 
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
         present = set(columns)
