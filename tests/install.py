@@ -1,7 +1,7 @@
 """`python -m tests.install wheel|lowest|git [PYTHON...]`: the base install, in new environments elsewhere.
 
-It needs only the standard library. The git form installs the last commit, and the lowest form a wheel with each
-dependency at its declared lower bound.
+It needs only the standard library. The git form installs the last commit, and the lowest form a wheel with
+each dependency at its declared lower bound.
 """
 
 import json
@@ -21,8 +21,8 @@ serve = [sys.executable, "-m", "rowcall", "serve", "examples/digits.onnx", "--po
 with subprocess.Popen([*serve, "--cache", "cache"], stdout=subprocess.PIPE, text=True) as server:
     try:
         address = next(line.split()[2] for line in server.stdout if line.startswith("gRPC on"))
-        with rowcall.Engine(f"grpc://{address}/digits") as remote, rowcall.Engine("examples/digits.onnx") as local:
-            answers = [each.predict([[8] * 64])["output_label"] for each in (remote, local)]
+        models = f"grpc://{address}/digits", "examples/digits.onnx"
+        answers = [rowcall.Engine(model).predict([[8] * 64])["output_label"] for model in models]
         assert answers[0] == answers[1]
     finally:
         server.terminate()
