@@ -22,9 +22,9 @@ from rowcall.server.repository.repository import Repository
 from tests.doubles import WAIT
 
 
-def model_info(shape):
-    """What a codec knows about a model "m", which takes and gives one float32 tensor "x"."""
-    specs = [rowcall.TensorSpec("x", "float32", shape)]
+def model_info(shape, dtype="float32"):
+    """What a codec knows about a model "m", which takes and gives one tensor "x"."""
+    specs = [rowcall.TensorSpec("x", dtype, shape)]
     return SimpleNamespace(name="m", version="1", signature=rowcall.Signature(specs, specs), classes=None)
 
 

@@ -4,12 +4,15 @@ import json
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from google.protobuf.message import DecodeError
 
 from rowcall import InvalidInput
 from rowcall.wire.codec import DecodedRequest
+from rowcall.wire.declared import SMALL_BODY
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import grpc_codec, http_body
+from rowcall.wire.oip.classification import top_classes
 from rowcall.wire.oip.datatypes import DTYPES
 from rowcall.wire.oip.grpc_messages import MESSAGES
 from rowcall.wire.oip.http_codec import OipCodec
@@ -41,7 +44,10 @@ def decoded(codec, body, json_size=None):
     try:
         query = codec.decode(body, json_size, MODEL)
     except InvalidInput:
-        assert match is None, "the quick path took what the general one refuses"
+        if match is not None:  # then only the signature may be what refuses it, as it will on the fast path
+            with pytest.raises(InvalidInput):
+                MODEL.signature.check(match[0].join([match[1]]))
+            assert len(body) > SMALL_BODY
         return None
     if match is not None:
         template, values, own_id = match
@@ -57,7 +63,8 @@ def decoded(codec, body, json_size=None):
     if all(name in query.inputs for name in query.outputs or ()):
         outputs = {name: query.inputs[name] for name in query.outputs or query.inputs}
         with suppress(InvalidInput):
-            codec.encode(MODEL, query, outputs)
+            top, query.top = query.top or {}, None
+            codec.encode(MODEL, query, top_classes(outputs, top, None))
     return query
 
 

@@ -54,10 +54,10 @@ class Recorder(RequestReader):
             self.events.append(error.status)
         self._done_reading = True
 
-    def _send(self):
+    def _send(self, *_):
         pass
 
-    _send_continue = _send
+    _send_continue = _admit = _send
 
 
 def http_stream(data):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rowcall.server import endpoint
 from rowcall.wire.oip.http_codec import OipCodec
 from tests.doubles import Scaler
 from tests.graphs import save, times
@@ -36,6 +37,23 @@ def test_a_swap_during_the_run_does_not_change_the_class_names(serve):
     old.gate.set()
     assert first_value(client.read()) == "2.000000:0:old"
     assert first_value(client.ask(BEST_CLASS)) == "3.000000:0:new"
+
+
+@pytest.mark.parametrize("protocol", ["http", "graphpipe"])
+def test_a_proxy_labels_each_answer_with_the_model_that_gave_it(serve, monkeypatch, protocol):
+    upstream = serve(classifier(2, ["2", "b"]))
+    proxy = serve(upstream.urls[protocol])
+    client, encode = proxy.connect(), endpoint._encode
+
+    def swap_both_then_encode(call, handle, *more):
+        upstream.dispatcher.swap(classifier(9, ["9", "b"]))
+        proxy.dispatcher.pool.renew()
+        return encode(call, handle, *more)
+
+    upstream.dispatcher.swap(classifier(3, ["3", "b"]))
+    assert first_value(client.ask(BEST_CLASS)) == "3.000000:0:3"
+    monkeypatch.setattr(endpoint, "_encode", lambda *a: (swap_both_then_encode if a[2].top else encode)(*a))
+    assert first_value(client.ask(BEST_CLASS)) == "3.000000:0:3"
 
 
 @pytest.mark.parametrize("cached", [False, True])

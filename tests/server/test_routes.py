@@ -10,11 +10,17 @@ import pytest
 import rowcall
 from rowcall.server import app
 from rowcall.server.apis import ROUTES
+from rowcall.server.http.reader import RequestReader
 from rowcall.server.http.routes import Route, Schema
+from rowcall.server.router import Router
 from rowcall.wire.codec import JsonCodec
 from rowcall.wire.graphpipe.codec import METADATA_REQUEST, decode_response
+from rowcall.wire.oip import http_codec
+from rowcall.wire.oip.http_codec import OipCodec
+from rowcall.wire.template import RequestTemplate
 from tests.doubles import Scaler
-from tests.serving import get, post
+from tests.graphs import save, times
+from tests.serving import first_value, get, post, row, until
 
 BODIES = {
     "infer": {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": ["a"]}]},
@@ -97,3 +103,77 @@ def test_graphpipe_errors_are_flatbuffers_except_for_metadata(serve):
     assert (response.status, decode_response(response.body)[1][0][0]) == (200, 404)
     response = client.ask(post(METADATA_REQUEST, path="/graphpipe/n"))
     assert response.status == 404 and "unknown model" in response.json["error"]
+
+
+@pytest.mark.parametrize("body", [b'{"inputs": "hello"}', b" [1]", b"a=1", b"", b"{}"])
+def test_text_posted_to_graphpipes_route_is_an_http_error(serve, body):
+    response = serve(Scaler()).connect().ask(post(body, path="/"))
+    assert response.status == 400 and "/v2/models/m/infer" in response.json["error"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "status"),
+    [
+        (Router, "find", 500),
+        (OipCodec, "match", 500),
+        (RequestTemplate, "join", 200),
+        (http_codec._Template, "replies", 200),
+        (OipCodec, "decode", 500),
+        (OipCodec, "encode", 500),
+        (RequestReader, "on_body", 500),
+    ],
+)
+def test_an_unexpected_error_never_drops_the_connection(serve, monkeypatch, tmp_path, owner, step, status):
+    """The fast path's failures start over on the main path."""
+    server = serve(save(tmp_path, times(2)))
+    until(lambda: server.connect().ask(post(row(1))) and server.dispatcher.pool.version.cheap_rows)
+    monkeypatch.setattr(owner, step, lambda *_: {}["oops"])
+    more = {"parameters": {"timeout": 10**8}} if step.endswith("code") else {}
+    response = server.connect().ask(post(row(1, **more), path="/v2/models/m/versions/1/infer"))
+    assert response.status == status
+    assert response.json["error"] == "KeyError: 'oops'" if status == 500 else first_value(response) == 2
+
+
+def test_odd_names_break_no_route(serve):
+    model, text, embedding = Embedder(), np.str_("text"), np.str_("embedding")
+    model.classes = np.array(["a", "\udce8"])
+    specs = rowcall.TensorSpec(text, str, (None,)), rowcall.TensorSpec(embedding, "float32", (None, 2))
+    model.signature = rowcall.Signature(specs[:1], specs[1:])
+    server = serve(model)
+    server.repository._load(("\udce8", "1"), "m")
+    for name in ("m", "%E8"):
+        for route in ROUTES:
+            path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).replace("{name}", name)
+            body = BODIES.get(path.rpartition("/")[2].replace("%E8", "m"), b"")
+            response = server.connect().ask(get(path) if route.method == "GET" else post(body, path=path))
+            assert response.status < 500, path
+    best = BODIES["infer"] | {"outputs": [{"name": "embedding", "parameters": {"classification": 2}}]}
+    (output,) = server.connect().ask(post(best, path="/v2/models/%E8/infer")).json["outputs"]
+    assert output["data"] == ["1.000000:0:a", "1.000000:1:?"]
+
+
+@pytest.mark.parametrize(
+    ("graph", "shape", "ranked", "places"),
+    [
+        ("(float[3] x) => (float[3] y) { y = Softmax(x) }", [3], [2], "12"),
+        ("(float[N] x) => (float[N] y) { y = Softmax(x) }", [3], [2], "12"),
+        ("(float[3,1] x) => (float[3,1] y) { y = Softmax<axis=0>(x) }", [3, 1], [2], "12"),
+        ("(float[N,3] x) => (float[N,3] y) { y = Softmax(x) }", [1, 3], [1, 2], "12"),
+        ("(float[N] x) => (float[N] y) { y = Neg(x) }", [3], [3, 1], "000"),
+    ],
+)
+def test_classification_ranks_rows_only_along_a_batch_axis(serve, tmp_path, graph, shape, ranked, places):
+    body = {
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "data": [1, 3, 2]}],
+        "outputs": [{"name": "y", "parameters": {"classification": 2}}],
+    }
+    (output,) = serve(save(tmp_path, f"g {graph}")).connect().ask(post(body)).json["outputs"]
+    assert (output["shape"], "".join(each.split(":")[1] for each in output["data"])) == (ranked, places)
+
+
+def test_each_phase_of_the_statistics_counts_every_request(serve):
+    client = serve(Scaler()).connect()
+    assert [client.ask(post(row(1))).status for _ in range(3)] == [200] * 3
+    stats = client.ask(get("/v2/models/m/stats")).json["model_stats"][0]["inference_stats"]
+    assert {stats[name]["count"] for name in stats if name == "queue" or "compute" in name} == {3}
+    assert b'rowcall_verdicts_revoked_total{model="m",version="1"} 0' in client.ask(get("/metrics")).body

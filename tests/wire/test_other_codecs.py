@@ -131,7 +131,7 @@ def test_offsets_that_all_point_at_one_string_are_bounded():
     for place in range(first, first + 4000, 4):
         struct.pack_into("<I", body, place, target - place)
     with pytest.raises(InvalidInput, match="8 times its size"):
-        graphpipe.GraphPipeCodec().decode(bytes(body), None, MODEL)
+        graphpipe.GraphPipeCodec().decode(bytes(body), None, model_info(None, bytes))
 
 
 def test_a_large_graphpipe_tensor_is_not_copied():

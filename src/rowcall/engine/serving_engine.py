@@ -7,6 +7,7 @@ import msgspec
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
+from rowcall.engine.pools.remote_swap import MAX_SUCCESSORS, RemoteSwapPool
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
 from rowcall.models.config import ModelConfig
@@ -14,7 +15,7 @@ from rowcall.models.loading import Owned
 from rowcall.models.model import Model
 from rowcall.tensors import Signature, Tensors
 
-__all__ = ["MAX_QUEUED_BYTES", "Request", "ServingEngine", "VersionHandle"]
+__all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle"]
 
 _INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
 
@@ -35,13 +36,17 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
 
     @property
     def classes(self) -> Sequence[object] | None:
-        if self.fingerprint is None:  # the engine passes a proxy's requests on to a new upstream model
-            return self._dispatcher.pool.version.model.classes
         return self.model.classes
 
     @property
     def count_tokens(self) -> Callable[[list[str]], int] | None:
         return self.model.traits.count_tokens
+
+    def has_batch_axis(self, output: str, rank: int) -> bool:
+        """Whether axis 0 of an output counts rows. The only axis of a coupled model's output does not."""
+        (spec,) = [spec for spec in self.signature.outputs if spec.name == output]
+        independence = self._pool.version.independence
+        return independence.independent or (spec.has_rows and rank > independence.coupled)
 
     def submit(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str
@@ -74,12 +79,24 @@ class ServingEngine:
         dispatcher = self._dispatcher
         pool = dispatcher.pool
         v = pool.version
+        if type(pool) is RemoteSwapPool:
+            pool = pool.this_version_only
         return VersionHandle(
             self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, dispatcher, pool
         )
 
     def swap(self, model: Model) -> None:
         self._dispatcher.swap(Owned(model))
+
+    def follow_upstream(self, handle: VersionHandle) -> None:
+        """Swap in the model that replaced a proxy's remote model, unless that is done. This may be slow."""
+        pool = self._dispatcher.pool
+        if isinstance(pool, RemoteSwapPool) and pool.version.model is handle.model:
+            pool.renew()
+
+    def on_invalid_input(self) -> None:
+        """A proxy then asks whether its remote model has changed."""
+        self._dispatcher.pool.on_invalid_input()
 
     def close(self, timeout: float | None) -> None:
         self._dispatcher.close(timeout)

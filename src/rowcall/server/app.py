@@ -60,7 +60,7 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
 async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
     server = ServerContext(repository, Router(repository), config.access, config.limits)
-    connections = Connections(RouteTable(server, ROUTES).handle, config.limits)
+    connections = Connections(RouteTable(server, ROUTES), config.limits)
     try:
         listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(connections), config.host, config.port, backlog=4096, ssl=config.access.tls()

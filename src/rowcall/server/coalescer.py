@@ -25,10 +25,7 @@ class _Group(msgspec.Struct):
     handle: VersionHandle
     template: RequestTemplate
     began: float
-    calls: list[Call] = []
-    bodies: list[Any] = []  # kept in case the requests must start over
-    values: list[bytes] = []
-    ids: list[str | None] = []
+    callers: list[tuple[Call, Any, bytes, str | None]]  # call, body, values and id
 
 
 class Coalescer:
@@ -65,14 +62,12 @@ class Coalescer:
         if match is None:
             return False
         template, values, request_id = match
-        if (group := self._groups.get(template)) is None:
-            group = self._groups[template] = _Group(handle, template, monotonic())
+        if template in self._groups:
+            self._groups[template].callers.append((call, body, values, request_id))
+        else:
+            self._groups[template] = _Group(handle, template, monotonic(), [(call, body, values, request_id)])
             self._handle = handle
             self.dispatch_soon(linger)
-        group.calls.append(call)
-        group.bodies.append(body)
-        group.values.append(values)
-        group.ids.append(request_id)
         return True
 
     def dispatch_soon(self, linger: float = 0.0) -> None:
@@ -85,7 +80,7 @@ class Coalescer:
                 self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
                 self._loop.call_soon(self._dispatch)
 
-    def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Request) -> None:
+    def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Any) -> None:
         """From any thread, have the event loop call `callback`. One wake-up serves a whole batch."""
         self._finished.append((callback, waiter, request))
         if not self._will_deliver and not self._loop.is_closed():
@@ -97,9 +92,13 @@ class Coalescer:
         self._will_deliver = True
         try:
             for template, group in groups.items():
-                inputs = template.join(group.values)
-                done = partial(self.deliver_soon, self._reply, group)
-                if not group.handle.submit_joined(inputs, template.request.outputs, done):
+                try:
+                    inputs = template.join([caller[2] for caller in group.callers])
+                    done = partial(self.deliver_soon, self._reply, group)
+                    submitted = group.handle.submit_joined(inputs, template.request.outputs, done)
+                except Exception:
+                    submitted = False
+                if not submitted:
                     self._start_over(group)
             self._engine.dispatch()
         finally:
@@ -117,19 +116,23 @@ class Coalescer:
         if request.error is not None:
             self._start_over(group)
             return
-        template, calls, outputs = group.template, group.calls, request.result
-        slow = template.request.is_slow_to_encode(outputs)
-        if not slow and (replies := template.replies(group.handle, group.ids, outputs)):
-            for call, (text, blobs) in zip(calls, replies, strict=True):
-                call.reply(text, blobs)
-            self._stats.answered(len(calls), monotonic() - group.began)
+        template, callers, outputs = group.template, group.callers, request.result
+        try:
+            slow = template.request.is_slow_to_encode(outputs)
+            replies = None if slow else template.replies(group.handle, [c[3] for c in callers], outputs)
+        except Exception:  # each request is then encoded alone, which reports the error
+            replies = None
+        if replies:
+            for index, (text, blobs) in enumerate(replies):
+                callers[index][0].reply(text, blobs)
+            self._stats.answered(len(callers), monotonic() - group.began)
         else:
-            for index, (call, request_id) in enumerate(zip(calls, group.ids, strict=True)):
+            for index, (call, _, _, request_id) in enumerate(callers):
                 decoded = msgspec.structs.replace(template.request, id=request_id)
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
-        self._engine.count_joined(request.rows, len(calls))
+        self._engine.count_joined(request.rows, len(callers))
 
     def _start_over(self, group: _Group) -> None:
-        for call, body in zip(group.calls, group.bodies, strict=True):
+        for call, body, _, _ in group.callers:
             self._infer_alone(call, body, group.began)

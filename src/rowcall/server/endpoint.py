@@ -1,22 +1,24 @@
 """One served model, and the path of a request through it. Every transport and API comes through here."""
 
-import asyncio
 import logging
-import traceback
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, ServingEngine, VersionHandle
-from rowcall.errors import ModelChanged, Overloaded
+from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, MAX_SUCCESSORS, ServingEngine, VersionHandle
+from rowcall.errors import InvalidInput, ModelChanged, Overloaded
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.server.call import Call, Steps
 from rowcall.server.coalescer import Coalescer
+from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors import Tensors
-from rowcall.wire.codec import DecodedRequest
+from rowcall.wire.codec import DecodedRequest, Reply
+from rowcall.wire.declared import check_declared
+from rowcall.wire.oip.classification import top_classes
 
 log = logging.getLogger("rowcall")
 
@@ -35,28 +37,25 @@ class Endpoint:
         self.engine = ServingEngine(name, version, model, config)
         self.stats = RequestStats()
         self._coalescer = Coalescer(self.engine, self.stats, self._infer_alone, self._reply_alone)
+        # Each model has its own threads for large bodies and replies, so that none waits behind another's.
+        self._threads = ThreadPoolExecutor(2, "rowcall-codec")
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
     def infer(self, call: Call, body: Any, linger: float = 0.0) -> None:
         """Answer the call, now or later. On the fast path it waits `linger` seconds for more requests."""
-        if call.fingerprint or not self._coalescer.add(call, body, linger):
-            call.steps = self._infer(call, body, monotonic())
-            self._resume(call)
-
-    def infer_compressed(self, call: Call, max_size: int, decompress: Callable[[], Any]) -> None:
-        def steps() -> Steps:
-            body = yield from self._run_in_thread(call, max_size, decompress)
-            if call.data is None:
-                self.infer(call, body)
-
-        call.steps = steps()
-        self._resume(call)
+        try:
+            if not call.fingerprint and self._coalescer.add(call, body, linger):
+                return
+            call.steps = steps = self._infer(call, body, monotonic())
+            next(steps, None)
+        except Exception as error:
+            self._fail(call, error)
 
     def _infer(self, call: Call, body: Any, began: float) -> Steps:
-        """The main path: decode, check, submit, encode."""
-        done, request = partial(self._coalescer.deliver_soon, self._resume, call), None
-        while request is None:  # it starts over if a swap retires the version before the request is queued
+        """The main path: decode, check, submit, encode. After a swap it starts over, with the new version."""
+        done, successors = partial(self._coalescer.deliver_soon, self._resume, call), 0
+        while call.data is None:  # otherwise it timed out, or the client left
             handle = self.engine.current()
             if call.fingerprint is not None and call.fingerprint != handle.fingerprint:
                 raise ModelChanged("the model has been replaced since its metadata was read")
@@ -65,29 +64,36 @@ class Endpoint:
                 decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
-            if call.data is not None:  # it timed out, or the client left
-                return
+                _refuse_strings_for_numbers(decoded.inputs, handle)
 
             # `submit` checks the inputs against the signature, and queues them.
-            timeout = min(filter(None, (decoded.timeout, call.timeout)), default=None)
+            timeout = decoded.timeout or call.timeout
+            if timeout is not None:
+                timeout = min(timeout, call.timeout or timeout)
+                timeout = max(0.0, timeout - (monotonic() - began)) if successors else timeout
             self._coalescer.dispatch_soon()
             request = handle.submit(decoded.inputs, decoded.outputs, done, timeout, decoded.config)
+            if request is None:  # a swap has retired the version
+                continue
+            call.request, is_proxy = request, handle.fingerprint is None
+            body = body if is_proxy else None  # it may be large
+            yield  # until the engine calls `done`
 
-        call.request, body = request, None  # the body may be large, and is no longer needed
-        yield  # until the engine calls `done`
-
-        if request.error is not None:
-            self._fail(call, request.error)
-        else:
-            yield from self._encode_and_reply(call, handle, decoded, request.result, began)
+            if request.error is None:
+                yield from self._encode_and_reply(call, handle, decoded, request.result, began)
+            elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
+                successors += 1
+                yield from self._run_in_thread(call, 0, self.engine.follow_upstream, handle)
+            else:
+                self._fail(call, request.error)
 
     def _encode_and_reply(
         self, call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors, began: float
     ) -> Steps:
         if decoded.is_slow_to_encode(outputs):
-            text, blobs = yield from self._run_in_thread(call, 0, call.codec.encode, handle, decoded, outputs)
+            text, blobs = yield from self._run_in_thread(call, 0, _encode, call, handle, decoded, outputs)
         else:
-            text, blobs = call.codec.encode(handle, decoded, outputs)
+            text, blobs = _encode(call, handle, decoded, outputs)
         if call.data is None:
             call.reply(text, blobs)
             self.stats.answered(1, monotonic() - began)
@@ -112,32 +118,45 @@ class Endpoint:
     def _run_in_thread(
         self, call: Call, size: int, work: Callable[..., T], *arguments: Any
     ) -> Generator[None, None, T]:
-        """`size` is the number of bytes that the work holds while it waits for a thread."""
+        """`size` is the bytes that the work holds while it waits. It is dropped if the call ends first."""
         if size and self._undecoded_bytes and self._undecoded_bytes + size > MAX_QUEUED_BYTES:
             raise Overloaded("too many large requests wait to be decoded")
         self._undecoded_bytes += size
-        future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
-        future.add_done_callback(partial(self._resume, call))
+        future = self._threads.submit(lambda: work(*arguments) if call.data is None else None)
+        self._coalescer.dispatch_soon()
+        future.add_done_callback(partial(self._coalescer.deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size
-        return future.result()
+        if call.data is not None:
+            raise Cancelled
+        return cast(T, future.result())
 
     def _fail(self, call: Call, error: BaseException) -> None:
-        if self.stats.failed(error) == "model":
-            # The log says only where the error was raised, because its message may quote a caller's data.
-            cause = error.__cause__ or error
-            places = [
-                f"{f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(cause.__traceback__)
-            ]
-            failure = f"{type(cause).__name__} at {', from '.join(reversed(places[-3:])) or 'its outputs'}"
-            if failure != self._last_failure:  # a repeated failure is logged once
-                self._last_failure = failure
-                log.error("%s failed with %s", self.name, failure)
+        if isinstance(error, InvalidInput):
+            self.engine.on_invalid_input()
+        if self.stats.failed(error) == "model" and (failure := origin_of(error)) != self._last_failure:
+            self._last_failure = failure  # a repeated failure is logged once
+            log.error("%s failed with %s", self.name, failure)
         call.fail(error)
 
 
 def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRequest:
     """Checking may convert large arrays. When `submit` checks again, nothing is left to convert."""
     decoded = call.codec.decode(body, call.json_size, handle)
+    _refuse_strings_for_numbers(decoded.inputs, handle)
     decoded.inputs = handle.signature.check(decoded.inputs)
     return decoded
+
+
+def _refuse_strings_for_numbers(inputs: Tensors, handle: VersionHandle) -> None:
+    """Trying to cast them would cost their count times the longest one."""
+    for array in inputs.values():
+        if array.dtype.hasobject and array.size > 1:
+            check_declared(handle.signature, [(name, a.dtype, a.shape) for name, a in inputs.items()])
+            return
+
+
+def _encode(call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors) -> Reply:
+    if decoded.top:
+        outputs, decoded.top = top_classes(outputs, decoded.top, handle.classes, handle.has_batch_axis), None
+    return call.codec.encode(handle, decoded, outputs)

@@ -1,5 +1,7 @@
 """The status and the message that a client gets for each error. gRPC derives its codes from the statuses."""
 
+import traceback
+
 from rowcall.errors import (
     DeadlineExceeded,
     EngineClosed,
@@ -40,4 +42,12 @@ def status_of(error: BaseException) -> int:
 
 def message_of(error: BaseException) -> str:
     """Options are spelled as flags, because the server was started from a shell."""
-    return with_flags(error).encode(errors="replace")[:4096].decode(errors="ignore")
+    text = with_flags(error) if isinstance(error, RowcallError) else f"{type(error).__name__}: {error}"
+    return text[:4096].encode(errors="replace")[:4096].decode(errors="ignore")
+
+
+def origin_of(error: BaseException) -> str:
+    """For the log: the error's type and where it was raised. Its message may quote a caller's data."""
+    cause = error.__cause__ or error
+    places = [f"{f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(cause.__traceback__)]
+    return f"{type(cause).__name__} at {', from '.join(reversed(places[-3:])) or 'its outputs'}"

@@ -184,10 +184,9 @@ def index(repository: Repository, only_ready: bool) -> list[IndexEntry]:
 def _statistics(endpoint: Endpoint) -> ModelStatistics:
     stats, requests = endpoint.engine.stats(), endpoint.stats
     sizes, answered = endpoint.engine.batches_by_size(), sum(requests.latencies)
-    # Triton's tools fail if one of these keys is missing.
-    unmeasured = dict.fromkeys(
-        ("queue", "compute_input", "compute_output", "cache_hit", "cache_miss"), _duration(0, 0)
-    )
+    # Triton's tools fail if a key is missing, or if the phases of a request have different counts.
+    unmeasured = dict.fromkeys(("queue", "compute_input", "compute_output"), _duration(answered, 0))
+    unmeasured |= dict.fromkeys(("cache_hit", "cache_miss"), _duration(0, 0))
     return {
         "name": endpoint.name,
         "version": endpoint.version,

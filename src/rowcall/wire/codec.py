@@ -1,12 +1,14 @@
 """What every protocol decodes a request to, and what the server needs from each protocol's codec."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors import Signature, Tensors
+from rowcall.tensors import Signature, Tensors, size_in_bytes
+from rowcall.wire import json_text
 
 if TYPE_CHECKING:
     from rowcall.wire.template import Match, TemplateCache
@@ -15,7 +17,8 @@ Body = bytes | memoryview
 Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the binary parts after it
 
 SLOW_BYTES = 1 << 18  # from this size up, converting values one by one takes milliseconds
-_SLOW_VALUES = 1 << 15  # the same, for encoding
+SLOW_COPY = 4 << 20  # the same, for copying or casting whole arrays
+_SLOW_NUMBERS, _SLOW_STRINGS = 1 << 15, 1 << 12  # the same, in values to encode
 
 
 class DecodedRequest(msgspec.Struct, gc=False):
@@ -32,10 +35,15 @@ class DecodedRequest(msgspec.Struct, gc=False):
         return self.binary if self.outputs is None else self.outputs[output]
 
     def is_slow_to_encode(self, outputs: Tensors) -> bool:
-        """Whether the reply has too many values that must be converted one by one for an event loop."""
+        """Whether the reply is too large to encode on an event loop."""
         for name, array in outputs.items():
-            if array.size > _SLOW_VALUES and (
-                array.dtype.hasobject or self.top or not self.wants_binary(name)
+            if array.dtype.hasobject:
+                if array.size > _SLOW_STRINGS or size_in_bytes({name: array}) > SLOW_COPY:
+                    return True
+            elif array.size > _SLOW_STRINGS and (
+                self.top
+                or array.nbytes > SLOW_COPY
+                or (array.size > _SLOW_NUMBERS and not self.wants_binary(name))
             ):
                 return True
         return False
@@ -61,7 +69,7 @@ class ModelInfo(Protocol):
 
 
 class InferenceCodec(Protocol):
-    """One protocol's inference request and reply. A codec has no state.
+    """One protocol's inference request and reply. A codec does not change.
 
     `body` is what the transport received: bytes, or a message that had to be parsed to find the model.
     `json_size` is HTTP's Inference-Header-Content-Length.
@@ -87,6 +95,8 @@ class ErrorReply(msgspec.Struct):
 class JsonCodec:
     """How an HTTP API reads a typed JSON body and writes an error. An API with other forms overrides it."""
 
+    max_strings: float = math.inf  # the server sets it on a copy, for a compressed body
+
     def parse(self, body: Body, kind: Any) -> Any:
         """The body as a value of the msgspec type `kind`."""
         try:
@@ -96,4 +106,4 @@ class JsonCodec:
 
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         """The HTTP status and the body that tell this API's clients about an error."""
-        return status, (msgspec.json.encode(ErrorReply(message)), ())
+        return status, (json_text.encode(ErrorReply(message)), ())

@@ -1,9 +1,11 @@
-"""Decodes untrusted JSON within limits, and accepts the bare NaN and Infinity that clients write."""
+"""Decodes untrusted JSON within limits, with the bare NaN and Infinity that clients write, and encodes it."""
 
+import json
 import re
 from typing import Literal, TypeVar
 
 import msgspec
+import numpy as np
 
 from rowcall.errors import InvalidInput
 
@@ -14,11 +16,10 @@ T = TypeVar("T")
 
 # An unclosed string matches too. Otherwise each quote inside it would start another scan to the end.
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
-STRINGS = re.compile(_STRING, re.DOTALL)
 # Matches either text with no bare token, or (in group 1) everything from a token to the next string. So
 # there are few matches even when there are many tokens.
 _SEGMENTS = re.compile(rb'(?:[^"NI-]++|-(?!I)|%b)++|([^"]++)' % _STRING, re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{},"'))
 _ALL_SQUARE = bytes.maketrans(b"{}", b"[]")
 
 
@@ -48,6 +49,39 @@ def decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
         raise InvalidInput(f"expected UTF-8 JSON: {error}") from None
 
 
+def encode(value: object) -> bytes:
+    """Names may be NumPy's strings. Where a file's name is not UTF-8, the odd bytes become question marks."""
+    try:
+        return encode_utf8(value)
+    except UnicodeEncodeError:
+        plain = msgspec.to_builtins(value, enc_hook=_builtin)
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def punctuation(text: bytes) -> bytes:
+    """The brackets, braces and commas outside strings. No object is made for any string."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Taking out two adjacent quotes leaves every other mark on its side of the quotes.
+    marks = text.translate(None, _NOT_PUNCTUATION).replace(b'""', b"")
+    if b'"' not in marks:
+        return marks
+    codes = np.frombuffer(marks, np.uint8)
+    quotes = codes == ord('"')
+    return bytes(codes[~(np.logical_xor.accumulate(quotes) | quotes)])
+
+
+def _builtin(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, msgspec.Raw):
+        return json.loads(bytes(value))
+    raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+
+
+encode_utf8 = msgspec.json.Encoder(enc_hook=_builtin).encode  # raises for a string that is not UTF-8
+
+
 def _without_tokens(segment: re.Match[bytes]) -> bytes:
     if segment.lastindex is None:
         return segment[0]
@@ -56,7 +90,7 @@ def _without_tokens(segment: re.Match[bytes]) -> bytes:
 
 
 def _check_structure(text: bytes) -> None:
-    brackets = STRINGS.sub(b"", text).translate(None, _NOT_BRACKETS)
+    brackets = punctuation(text).replace(b",", b"")
     if (objects := brackets.count(b"{")) > MAX_OBJECTS:
         raise InvalidInput(f"expected at most {MAX_OBJECTS:,} JSON objects in a request, got {objects:,}")
     brackets = brackets.translate(_ALL_SQUARE)

@@ -10,10 +10,11 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.tensors import Signature, Tensors
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.oip.json_tensors import check_reply_size
 from rowcall.wire.template import TemplateCache
 
 MAX_TEXTS = 2048
-_SLOW_TEXT = SLOW_BYTES >> 6  # tokenizing is much slower than parsing
+_SLOW_TEXT = SLOW_BYTES >> 7  # tokenizing is much slower than parsing
 
 
 class EmbeddingsRequest(msgspec.Struct):
@@ -64,7 +65,7 @@ class EmbeddingsCodec(JsonCodec):
         return None
 
     def slow_size(self, body: EmbeddingsRequest, json_size: int | None) -> int:
-        size = sum(len(text.encode()) + 3 for text in body.texts)  # as JSON, with quotes and commas
+        size = sum([len(text) + 3 for text in body.texts])  # as JSON, with quotes and commas
         return size if size > _SLOW_TEXT else 0
 
     def decode(self, body: EmbeddingsRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
@@ -82,15 +83,16 @@ class EmbeddingsCodec(JsonCodec):
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
         vectors = outputs["embedding"]
+        check_reply_size(vectors.size)
         if request.wants_binary("embedding"):
-            rows = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
+            rows: list[Any] = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
         elif np.isfinite(vectors).all():
-            rows = vectors.tolist()
+            rows = [msgspec.Raw(msgspec.json.encode(row.tolist())) for row in vectors]  # a list at a time
         else:
             raise ModelError("the embedding is not finite, which JSON cannot say: ask for base64")
         data = [Embedding("embedding", index, row) for index, row in enumerate(rows)]
         usage = None if request.tokens is None else Usage(request.tokens, request.tokens)
-        return msgspec.json.encode(EmbeddingsReply("list", data, model.name, usage)), ()
+        return json_text.encode(EmbeddingsReply("list", data, model.name, usage)), ()
 
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         error = {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}

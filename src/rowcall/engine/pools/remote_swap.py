@@ -11,27 +11,36 @@ from rowcall.engine.request import Request
 from rowcall.errors import ModelChanged, RowcallError
 from rowcall.tensors import Tensors
 
-_SUCCESSORS = 2  # the replacements that one request may go on to
+MAX_SUCCESSORS = 2  # the replacements that one request may go on to
 
 # Swaps in the replacement of the given pool's model, unless that is done. Returns the current pool.
 Renew = Callable[[Pool], Pool]
 
 
 class RemoteSwapPool(PoolWrapper):
-    """Each try is a request of its own. The caller's request ends with the last try's result."""
+    """Each try is a request of its own. The caller's request ends with the last try's result.
+
+    A caller that must know which version answered offers to `this_version_only`, and calls `renew` itself.
+    """
 
     def __init__(self, inner: Pool, renew: Renew) -> None:
         super().__init__(inner)
+        self.this_version_only = inner
         self._renew = renew
         self._asking = threading.Lock()
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
-        return self._attempt(self, request, request.inputs, request.outputs, timeout, accepted, _SUCCESSORS)
+        return self._attempt(
+            self, request, request.inputs, request.outputs, timeout, accepted, MAX_SUCCESSORS
+        )
 
     def on_invalid_input(self) -> None:
         """The caller may be using a new signature, so ask in the background whether the model has changed."""
         if self._asking.acquire(blocking=False):
             threading.Thread(target=self._ask, daemon=True).start()
+
+    def renew(self) -> None:
+        self._renew(self)
 
     def retire(self) -> None:
         self._inner.retire()
@@ -83,6 +92,6 @@ class RemoteSwapPool(PoolWrapper):
             try:
                 self.version.upstream.check_unchanged()  # type: ignore[union-attr]
             except ModelChanged:
-                self._renew(self)
+                self.renew()
         sleep(1)  # bad requests must not turn into as many calls
         self._asking.release()

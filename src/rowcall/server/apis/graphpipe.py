@@ -2,16 +2,22 @@
 
 from typing import TypedDict
 
-import msgspec
-
 import rowcall
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
+from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer
+from rowcall.server.http.routes import Route, Schema, infer, infer_path
 from rowcall.tensors import TensorSpec
+from rowcall.wire import json_text
 from rowcall.wire.codec import Body, JsonCodec
-from rowcall.wire.graphpipe.codec import GraphPipeCodec, encode_metadata, is_metadata_request, type_number
+from rowcall.wire.graphpipe.codec import (
+    GraphPipeCodec,
+    encode_metadata,
+    is_metadata_request,
+    is_text,
+    type_number,
+)
 
 _JSON = JsonCodec()
 _PATH = "[/graphpipe/{name}[/versions/{version}]]"
@@ -39,12 +45,17 @@ class GraphPipeMetadata(TypedDict):
 def _post(
     server: ServerContext, exchange: Exchange, body: Body, name: str | None, version: str | None
 ) -> None:
-    if len(body) >= 100 or not is_metadata_request(body):
+    compressed = b"content-encoding" in exchange.headers
+    if b"json" in exchange.headers.get(b"content-type", b"") if compressed else is_text(body):
+        exchange.codec = _JSON
+        paths = ", ".join(map(infer_path, server.repository.latest))
+        raise HttpError(400, f"expected a GraphPipe message, in FlatBuffers; JSON goes to {paths}")
+    if len(body) >= 100 or compressed or not is_metadata_request(body):
         infer(server, exchange, body, name or server.router.only_name(_NAMED_PATH), version)
         return
     exchange.codec = _JSON  # GraphPipe's metadata reply has no field for an error
     handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
-    description = msgspec.json.encode({"rowcall": metadata.facts(handle)}).decode()
+    description = json_text.encode({"rowcall": metadata.facts(handle)}).decode()
     exchange.reply(
         b"", [encode_metadata(handle.name, handle.version, _SERVER, description, handle.signature)]
     )

@@ -21,6 +21,7 @@ _FAMILIES = {
     "rows_computed_total": ("counter", "Rows that the model answered."),
     "cache_hits_total": ("counter", "Rows answered without the model."),
     "cache_writes_dropped_total": ("counter", "Rows that the cache could not put on disk."),
+    "verdicts_revoked_total": ("counter", "Times that a check or an audit showed the model to be coupled."),
     "queue_rows": ("gauge", "Rows that wait for a worker."),
     "batch_rows": ("histogram", "Rows in a call of the model."),
     "request_seconds": ("histogram", "From a whole request's arrival to its reply."),
@@ -52,7 +53,7 @@ def _prometheus(repository: Repository) -> bytes:
         add("requests_total", sum(requests.latencies) + requests.errors.total())
         for cause, count in requests.errors.items():
             add("errors_total", count, cause=cause)
-        for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped"):
+        for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped", "verdicts_revoked"):
             add(f"{counter}_total", getattr(stats, counter))
         add("queue_rows", engine.waiting_rows)
         counts = [sizes.pop(size, (0, 0))[0] for size in _SIZES]

@@ -3,24 +3,22 @@
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable
 from typing import cast
 
 from rowcall.errors import DeadlineExceeded, Option
 from rowcall.server.errors import Cancelled, HttpError
 from rowcall.server.http.exchange import CLOSE, Exchange
 from rowcall.server.http.reader import RequestReader, SharedReadState
-from rowcall.server.limits import DISCARD_TIMEOUT, MAX_PIPELINED, Limits
-
-Handler = Callable[[Exchange, bytes | memoryview], None]
+from rowcall.server.http.routes import RouteTable
+from rowcall.server.limits import DISCARD_TIMEOUT, MAX_PIPELINED, SLOW_READER, Limits
 
 
 class Connections(SharedReadState):
     """The open connections, and one timer that checks all their timeouts while any is open."""
 
-    def __init__(self, handle: Handler, limits: Limits) -> None:
+    def __init__(self, routes: RouteTable, limits: Limits) -> None:
         super().__init__(limits)
-        self.handle = handle
+        self.routes = routes
         self.open: set[Connection] = set()
         self.none_open = asyncio.Event()
         self.none_open.set()
@@ -39,7 +37,17 @@ class Connections(SharedReadState):
         if not self.open:
             self.none_open.set()
 
+    def _drop_slow_readers(self) -> None:
+        """While too many bytes of replies wait, disconnect the slow reader that has the most."""
+        unread = {connection: size for connection in self.open if (size := connection.unread())}
+        excess = sum(unread.values()) - self.limits.max_unread
+        for connection in sorted(unread, key=unread.__getitem__, reverse=True):
+            if excess > 0 and connection.reads_slower_than(SLOW_READER * self._tick):
+                excess -= unread[connection]
+                connection.abort()
+
     def _sweep(self) -> None:
+        self._drop_slow_readers()
         for connection in list(self.open):
             connection.check_timeouts()
         self.now += self._tick
@@ -53,11 +61,12 @@ class Connection(RequestReader):
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)
-        self._connections = connections
+        self._connections, self._routes = connections, connections.routes
         self._waiting: deque[Exchange] = deque()
         self._stopping = self._paused = self._congested = self._client_done = self._sent_first_byte = False
         self._refused_at: float | None = None
-        self._unsent = 0
+        self._unsent = 0  # in the transport's buffer, at the last tick
+        self._congested_at = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -94,12 +103,15 @@ class Connection(RequestReader):
         del self._parser  # it refers back to this connection, so both would wait for the garbage collector
 
     def pause_writing(self) -> None:
-        self._congested = True
+        self._congested, self._congested_at = True, self._connections.now
         self._throttle()
 
     def resume_writing(self) -> None:
         self._congested = False
         self._send()
+
+    def _admit(self, exchange: Exchange) -> None:
+        self._routes.admit(exchange)
 
     def _send_continue(self) -> None:
         self._waiting.append(
@@ -116,7 +128,7 @@ class Connection(RequestReader):
         self._waiting.append(exchange)
         if len(self._waiting) >= MAX_PIPELINED:
             self._throttle()
-        self._connections.handle(exchange, body)
+        self._routes.handle(exchange, body)
 
     def stop(self) -> None:
         """Close once the requests that have begun are answered."""
@@ -131,6 +143,17 @@ class Connection(RequestReader):
 
     def abort(self) -> None:
         self._transport.abort()
+
+    def unread(self) -> int:
+        """Bytes of replies that wait because the client has not read them."""
+        if not self._congested:
+            return 0
+        ready = [len(part) for each in self._waiting if each.data for part in (each.data, *each.rest)]
+        return self._transport.get_write_buffer_size() + sum(ready)
+
+    def reads_slower_than(self, bytes_per_tick: float) -> bool:
+        read = self._unsent - self._transport.get_write_buffer_size()
+        return self._congested_at < self._connections.now and read < bytes_per_tick
 
     def check_timeouts(self) -> None:
         now, limits = self._connections.now, self._connections.limits
@@ -165,11 +188,12 @@ class Connection(RequestReader):
                 self._transport.abort()
 
     def _refuse(self, error: HttpError) -> None:
+        exchange = self._exchange or Exchange(self._send, self._connections.now)
         self._reset_request()
         if self._done_reading:
             return
         self._done_reading, self._refused_at = True, self._connections.now
-        exchange = Exchange(self._send, self._connections.now, connection_header=CLOSE)
+        exchange.connection_header = CLOSE
         self._waiting.append(exchange)
         exchange.fail(error)
 
@@ -178,10 +202,12 @@ class Connection(RequestReader):
         if transport.is_closing():
             return
         while waiting and not self._congested and (data := waiting[0].data) is not None:
-            waiting.popleft()
+            rest = waiting.popleft().rest
             if self._sent_first_byte:
                 self._sent_first_byte, data = False, data[1:]
             transport.write(data)
+            if rest:
+                transport.writelines(rest)
             self._last_progress = self._connections.now
         if self._paused:
             self._throttle()

@@ -8,17 +8,15 @@ import msgspec
 
 from rowcall.engine.serving_engine import Request
 from rowcall.server.errors import HttpError, message_of, status_of
-from rowcall.wire.codec import JsonCodec
+from rowcall.wire.codec import SLOW_COPY, JsonCodec
 
 CLOSE = b"Connection: close\r\n"
 
 _NO_ROUTE_YET = JsonCodec()
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
-_HEAD = b"%b%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n%b"
-_MIXED_HEAD = (
-    b"%b%bContent-Type: application/octet-stream\r\nContent-Length: %d\r\n"
-    b"Inference-Header-Content-Length: %d\r\n\r\n%b"
-)
+_HEAD = b"%b%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n"
+_JSON = b"application/json"  # with a charset, KServe's client hides error messages
+_PLAIN_HEAD = _HEAD.replace(b"%b%b", _STATUS_LINES[200]).replace(b"%b", _JSON)
 
 
 class Exchange(msgspec.Struct, eq=False):
@@ -37,6 +35,7 @@ class Exchange(msgspec.Struct, eq=False):
     request: Request | None = None
     steps: Any = None
     data: bytes | None = None  # the reply, once there is one
+    rest: Sequence[bytes] = ()  # the body of a reply that is too large to copy; `data` is then its head
 
     def reply(
         self,
@@ -44,26 +43,28 @@ class Exchange(msgspec.Struct, eq=False):
         blobs: Sequence[bytes] = (),
         status: int = 200,
         headers: bytes = b"",
-        content_type: bytes = b"application/json",  # with a charset, KServe's client hides error messages
+        content_type: bytes = _JSON,
     ) -> None:
         """Only the first reply is sent. A timeout may have replied before the model's answer came."""
         if self.data is not None:
             return
-        line, headers = _STATUS_LINES[status], headers + self.connection_header
-        if not blobs:
-            self.data = _HEAD % (
-                line,
-                headers,
-                content_type,
-                len(text),
-                b"" if self.method == b"HEAD" else text,
-            )
-        elif text:
-            binary = b"".join(blobs)
-            self.data = _MIXED_HEAD % (line, headers, len(text) + len(binary), len(text), text) + binary
+        size, headers = len(text), headers + self.connection_header
+        if blobs:
+            content_type = b"application/octet-stream"
+            if text:
+                headers += b"Inference-Header-Content-Length: %d\r\n" % size
+            for blob in blobs:
+                size += len(blob)
+        if status == 200 and not headers and content_type is _JSON:  # formatting is slow, so this saves some
+            head = _PLAIN_HEAD % size
         else:
-            binary = b"".join(blobs)
-            self.data = _HEAD % (line, headers, b"application/octet-stream", len(binary), binary)
+            head = _HEAD % (_STATUS_LINES[status], headers, content_type, size)
+        if self.method == b"HEAD":
+            self.data = head
+        elif size > SLOW_COPY:
+            self.data, self.rest = head, (text, *blobs)
+        else:
+            self.data = head + text + b"".join(blobs) if blobs else head + text
         self.request = None
         self.on_reply()
 

@@ -5,15 +5,18 @@ the calls between two objects were a tenth of the cost of a small request.
 """
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 
 import httptools
 import numpy as np
 
 from rowcall.errors import Option
-from rowcall.server.errors import HttpError
+from rowcall.server.errors import HttpError, message_of, origin_of
 from rowcall.server.http.exchange import CLOSE, Exchange
 from rowcall.server.limits import MAX_HEAD, Limits
+
+log = logging.getLogger("rowcall")
 
 READ_SIZE = 1 << 16
 _ALIGNMENT = 64
@@ -46,6 +49,10 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
 
     @abstractmethod
     def _receive(self, exchange: Exchange, body: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def _admit(self, exchange: Exchange) -> None:
+        """Raises `HttpError` unless this request may send a large body."""
 
     @abstractmethod
     def _send(self) -> None:
@@ -102,6 +109,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
                     raise HttpError(503, "the server is receiving too many large requests at once")
         except HttpError as error:
             self._refuse(error)
+        except Exception as error:  # such as no memory for the body
+            log.error("reading a request failed with %s", origin_of(error))
+            self._refuse(HttpError(500, message_of(error)))
 
     def _reset_request(self) -> None:
         """Forget the request that is being read, and return its bytes to the budget."""
@@ -147,7 +157,8 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
             return
         exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
         self._exchange, self._target, self._headers = exchange, b"", {}
-        if (text := headers.get(b"inference-header-content-length")) is not None:
+        if b"inference-header-content-length" in headers:
+            text = headers[b"inference-header-content-length"]
             if len(text) > 20 or not text.rstrip().isdigit():
                 raise HttpError(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")
             exchange.json_size = int(text)
@@ -156,21 +167,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         elif b"connection" in headers and parser.get_http_version() == "1.0":
             exchange.connection_header = b"Connection: keep-alive\r\n"
         # A body of under 10,000 bytes needs no preparation, and `on_body` checks its size.
-        if (text := headers.get(b"content-length")) and (len(text) > 4 or b"expect" in headers):
-            self._prepare_for_body(int(text.rstrip()[-20:]), exchange)  # llhttp checked that it fits 64 bits
-        elif (
-            not text
-            and (coding := headers.get(b"transfer-encoding"))
-            and coding.rstrip().lower() != b"chunked"
-        ):
-            # llhttp removes only the chunking, so the body would still be in the other encoding.
-            raise HttpError(400, f"Transfer-Encoding: expected chunked, got {coding[:40].decode('latin-1')}")
-        if (
-            b"expect" in headers
-            and headers[b"expect"].rstrip().lower() == b"100-continue"
-            and parser.get_http_version() == "1.1"  # an older client would take the 100 for its reply
-        ):
-            self._send_continue()
+        length = headers.get(b"content-length")
+        if b"expect" in headers or (len(length) > 4 if length else b"transfer-encoding" in headers):
+            self._prepare_for_body(exchange, length)
 
     def on_body(self, piece: bytes) -> None:
         start = self._received
@@ -199,7 +198,13 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
                 body = bytes(body) if len(body) <= READ_SIZE else memoryview(body)
             self._receive(exchange, body)  # type: ignore[arg-type]
 
-    def _prepare_for_body(self, size: int, exchange: Exchange) -> None:
+    def _prepare_for_body(self, exchange: Exchange, length: bytes | None) -> None:
+        self._admit(exchange)
+        size = int(length.rstrip()[-20:]) if length else 0  # llhttp checked that it fits 64 bits
+        coding = exchange.headers.get(b"transfer-encoding")
+        if coding and coding.rstrip().lower() != b"chunked":
+            # llhttp removes only the chunking, so the body would still be in the other encoding.
+            raise HttpError(400, f"Transfer-Encoding: expected chunked, got {coding[:40].decode('latin-1')}")
         if size > self._shared.limits.max_body:
             raise self._body_too_large(f"{size:,}")
         if size > READ_SIZE:
@@ -207,6 +212,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
             block = np.empty(size + _ALIGNMENT, np.uint8)
             start = -(block.__array_interface__["data"][0] + (exchange.json_size or 0)) % _ALIGNMENT
             self._large_body = block.data[start : start + size]
+        expects = exchange.headers.get(b"expect", b"").rstrip().lower() == b"100-continue"
+        if expects and self._parser.get_http_version() == "1.1":  # an older client takes a 100 for its reply
+            self._send_continue()
 
     def _body_too_large(self, size: str) -> HttpError:
         limit = self._shared.limits.max_body

@@ -1,27 +1,31 @@
 """What a route is, and how a request finds its route. The routes themselves are in `server/apis/`."""
 
+import asyncio
+import logging
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 import httptools
-import msgspec
 
-from rowcall.errors import Option, RowcallError
+from rowcall.errors import RowcallError
 from rowcall.server.context import ServerContext
-from rowcall.server.errors import HttpError, TooLarge
+from rowcall.server.errors import HttpError, origin_of
+from rowcall.server.http.compressed import undo_encoding
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.reader import READ_SIZE
-from rowcall.wire import compression
-from rowcall.wire.codec import Body, JsonCodec
+from rowcall.wire import json_text
+from rowcall.wire.codec import SLOW_BYTES, Body, JsonCodec
 
-_PathParts = tuple[str | None, ...]
+log = logging.getLogger("rowcall")
+
+_PathParts = tuple[Any, ...]  # each is a string, or None if it was left out
 
 _MAX_CACHED_TARGETS = 1024
-_MAX_EXPANSION = 1032  # deflate cannot compress by a larger factor
 
 
 @dataclass(frozen=True)
@@ -55,28 +59,65 @@ class RouteTable:
         self._server = server
         self._routes = [(_pattern(route.path), route) for route in routes]
         self._recent_posts: dict[bytes, tuple[Route, _PathParts]] = {}  # by target, to skip the patterns
+        self._has_key = server.access.api_key is not None
+        self._parsers = ThreadPoolExecutor(
+            4, "rowcall-parse"
+        )  # for large bodies whose model is not yet known
 
-    def handle(self, exchange: Exchange, body: Any) -> None:
+    def admit(self, exchange: Exchange) -> None:
+        """Called at the headers of a large request. On any route, only a caller with the key may send one."""
+        try:
+            self._check_key(exchange)
+        except HttpError:
+            with suppress(HttpError):
+                exchange.codec = self._find(exchange)[0].codec
+            raise
+
+    def handle(self, exchange: Exchange, body: Body) -> None:
         try:
             recent = self._recent_posts.get(exchange.target) if exchange.method == b"POST" else None
             route, parts = recent or self._find(exchange)
             exchange.codec = route.codec
-            if self._server.access.api_key and not route.public:
+            if self._has_key and not route.public:
                 self._check_key(exchange)
-            if not route.raw_body and route.schema.takes:
-                body = route.codec.parse(body, route.schema.takes)
-            document = route.handler(self._server, exchange, body, *parts)
-            if document is not None:
-                exchange.reply(msgspec.json.encode(document))
-        except RowcallError as error:
-            exchange.fail(error)
+            if route.handler is infer:  # a plain call is much cheaper than the general one in `_run`
+                infer(self._server, exchange, body, parts[0], parts[1])
+            elif route.raw_body or not route.schema.takes:
+                self._run(route, exchange, parts, body)
+            elif len(body) <= SLOW_BYTES:
+                self._run(route, exchange, parts, route.codec.parse(body, route.schema.takes))
+            else:
+                parse = asyncio.get_running_loop().run_in_executor(
+                    self._parsers, _parse, route, exchange, body
+                )
+                parse.add_done_callback(partial(self._run_parsed, route, exchange, parts))
+        except Exception as error:
+            _fail(exchange, error)
+
+    def _run(self, route: Route, exchange: Exchange, parts: _PathParts, body: Any) -> None:
+        document = route.handler(self._server, exchange, body, *parts)
+        if document is not None:
+            exchange.reply(json_text.encode(document))
+
+    def _run_parsed(
+        self, route: Route, exchange: Exchange, parts: _PathParts, parse: asyncio.Future[Any]
+    ) -> None:
+        try:
+            body = parse.result()
+            if exchange.data is None:
+                self._run(route, exchange, parts, body)
+        except Exception as error:
+            _fail(exchange, error)
 
     def _find(self, exchange: Exchange) -> tuple[Route, _PathParts]:
         path, method, other = _path(exchange), exchange.method.decode(), None
         for pattern, route in self._routes:
             if match := pattern.fullmatch(path):
                 if route.method == method.replace("HEAD", "GET"):
-                    found = route, tuple(part and unquote(part) for part in match.groups())
+                    found = (
+                        route,
+                        tuple(part and unquote(part, errors="surrogateescape") for part in match.groups()),
+                    )
                     if method == "POST" and len(exchange.target) < 256:
                         if len(self._recent_posts) >= _MAX_CACHED_TARGETS:
                             self._recent_posts.clear()
@@ -100,22 +141,18 @@ class RouteTable:
 
 def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
     """The handler of a route that runs the model in its path. The route's codec is an `InferenceCodec`."""
-    endpoint, headers = server.router.find(name, version), exchange.headers
+    # The first lookup only saves a call.
+    endpoint = (not version and server.repository.latest.get(name)) or server.router.find(name, version)
+    headers = exchange.headers
     if b"rowcall-fingerprint" in headers:
         exchange.fingerprint = headers[b"rowcall-fingerprint"].decode("latin-1").strip()
-    coding = headers[b"content-encoding"].strip().lower() if b"content-encoding" in headers else b""
-    if not coding or coding == b"identity":
-        endpoint.infer(exchange, body)
-    elif coding in compression.ENCODINGS:
-        limit = server.limits.max_body
-        size = min(limit, _MAX_EXPANSION * len(body))
-        endpoint.infer_compressed(exchange, size, partial(_decompress, body, coding, limit))
-    else:
-        raise HttpError(415, f"expected a body in gzip, deflate or identity, got {coding.decode('latin-1')}")
+    if b"content-encoding" in headers:
+        body = undo_encoding(exchange, body, server.limits)
+    endpoint.infer(exchange, body)
 
 
 def infer_path(name: str) -> str:
-    return f"/v2/models/{quote(name, safe='')}/infer"
+    return f"/v2/models/{quote(name, safe='', errors='surrogateescape')}/infer"
 
 
 def _pattern(path: str) -> re.Pattern[str]:
@@ -130,9 +167,11 @@ def _path(exchange: Exchange) -> str:
         raise HttpError(400, "the request's target is not a URL") from None
 
 
-def _decompress(body: Body, coding: bytes, limit: int) -> Body:
-    if (data := compression.decompress(body, coding, limit)) is None:
-        raise TooLarge(
-            f"expected a body that expands to at most {limit:,} bytes (", Option("max_body"), "), got more"
-        )
-    return data if len(data) <= READ_SIZE else memoryview(data)  # only bytes are tried on the fast path
+def _parse(route: Route, exchange: Exchange, body: Body) -> Any:
+    return route.codec.parse(body, route.schema.takes) if exchange.data is None else None
+
+
+def _fail(exchange: Exchange, error: Exception) -> None:
+    if not isinstance(error, RowcallError):
+        log.error("a route failed with %s", origin_of(error))
+    exchange.fail(error)

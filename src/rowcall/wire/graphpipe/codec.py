@@ -10,6 +10,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
@@ -32,6 +33,11 @@ class _Tensor(NamedTuple):
 def type_number(dtype: np.dtype[Any]) -> int:
     """GraphPipe has no bool type, so a bool is sent as uint8."""
     return 12 if dtype.kind in "OUS" else 1 if dtype.kind == "b" else _TYPES.index(dtype, 1)
+
+
+def is_text(body: Body) -> bool:
+    """A message starts with the offset of its root, a small number whose last byte is 0. No text has that."""
+    return len(body) < 4 or body[3] != 0
 
 
 def is_metadata_request(body: Body) -> bool:
@@ -97,6 +103,9 @@ class GraphPipeCodec(JsonCodec):
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         reader = FlatReader(body)
         request, tensors = _request_without_values(reader, model.signature)
+        if len(body) > SMALL_BODY:
+            declared = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+            check_declared(model.signature, declared, self.max_strings)
         for name, tensor in tensors.items():
             try:
                 request.inputs[name] = _values(reader, tensor)

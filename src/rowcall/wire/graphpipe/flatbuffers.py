@@ -138,7 +138,7 @@ def build(root: FlatTable) -> tuple[bytes, list[tuple[int, int]]]:
                 if value.width == 1:
                     spans.append((start + 4, len(out)))
             elif isinstance(value, str | bytes):
-                data = value.encode() if isinstance(value, str) else value
+                data = value.encode(errors="replace") if isinstance(value, str) else value
                 out.extend(_U32.pack(len(data)) + data + b"\0")
             else:
                 out.extend(_U32.pack(len(value)) + bytes(4 * len(value)))

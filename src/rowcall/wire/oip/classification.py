@@ -1,26 +1,52 @@
 """Triton's classification extension: an output as its largest values."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors import Tensors
+from rowcall.tensors import Array, Tensors
+
+MAX_RANKED = 1 << 20  # classes in one output of a reply
 
 
-def top_classes(outputs: Tensors, top: Mapping[str, int], classes: Sequence[object] | None) -> Tensors:
-    """Each row of the outputs in `top` becomes "value:index" or "value:index:label", largest first."""
+def top_classes(
+    outputs: Tensors,
+    top: Mapping[str, int],
+    classes: Sequence[object] | None,
+    has_batch_axis: Callable[[str, int], bool] = lambda name, rank: rank > 0,
+) -> Tensors:
+    """Each row of the outputs in `top` becomes "value:index" or "value:index:label", largest first.
+
+    An output with no batch axis is ranked as a whole. `has_batch_axis` is given its name and its rank.
+    """
     result = dict(outputs)
     for name, count in top.items():
         array = outputs[name]
-        if array.dtype.kind not in "iuf" or not array.ndim:
-            raise InvalidInput(f"output {name!r}: expected rows of numbers to classify, got {array.dtype}")
-        table = array.reshape(len(array), int(np.prod(array.shape[1:])))
-        # Ties keep their order, NaN comes last, and no integer is negated.
-        best = np.argsort(-table if array.dtype.kind == "f" else ~table, axis=1, kind="stable")[:, :count]
+        if array.dtype.kind not in "iuf":
+            raise InvalidInput(f"output {name!r}: expected numbers to classify, got {array.dtype}")
+        rows = array.shape[: has_batch_axis(name, array.ndim)]
+        table = array.reshape(math.prod(rows), math.prod(array.shape[len(rows) :]))
+        best = best_columns(name, table, count)
         form = "{:f}:{}" if array.dtype.kind == "f" else "{}:{}"
         labels = classes if classes is not None and len(classes) == table.shape[1] else None
         pairs = zip(np.take_along_axis(table, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True)
-        texts = [form.format(v, i) + ("" if labels is None else f":{labels[i]}") for v, i in pairs]
-        result[name] = np.array(texts, dtype=object).reshape(best.shape)
+        texts = [form.format(v, i) + ("" if labels is None else f":{_utf8(labels[i])}") for v, i in pairs]
+        result[name] = np.array(texts, dtype=object).reshape(*rows, best.shape[1])
     return result
+
+
+def best_columns(name: str, table: Array, count: int) -> Array:
+    """The places of each row's `count` largest values, largest first."""
+    if (ranked := len(table) * min(count, table.shape[1])) > MAX_RANKED:
+        raise InvalidInput(
+            f"output {name!r}: expected at most {MAX_RANKED:,} classes in a reply, got {ranked:,}: "
+            "ask for fewer, or send fewer rows"
+        )
+    # Ties keep their order, NaN comes last, and no integer is negated.
+    return np.argsort(-table if table.dtype.kind == "f" else ~table, axis=1, kind="stable")[:, :count]
+
+
+def _utf8(label: object) -> str:
+    return str(label).encode(errors="replace").decode()

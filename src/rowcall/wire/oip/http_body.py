@@ -13,9 +13,9 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.oip import binary_tensors, json_tensors
-from rowcall.wire.oip.classification import top_classes
-from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
+from rowcall.wire.oip.datatypes import DATATYPES, DTYPES, dtype_named
 
 T = TypeVar("T")
 
@@ -84,14 +84,18 @@ class _RemoteResponse(msgspec.Struct):
 
 
 _DECODER = msgspec.json.Decoder(InferRequest)
-_encode = msgspec.json.Encoder().encode
 
 
-def decode_request(body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-    """`json_size` is the Inference-Header-Content-Length. Only a body with no JSON needs the model."""
+def decode_request(
+    body: Body, json_size: int | None, model: ModelInfo, max_strings: float = math.inf
+) -> DecodedRequest:
+    """`json_size` is the Inference-Header-Content-Length."""
     if json_size == 0:
         return DecodedRequest(_raw_input(body, model.signature), binary=True)
     message = _json_part(_DECODER, body, json_size)
+    if len(body) > SMALL_BODY and all(tensor.datatype in DTYPES for tensor in message.inputs):
+        declared = [(tensor.name, DTYPES[tensor.datatype], tensor.shape) for tensor in message.inputs]
+        check_declared(model.signature, declared, max_strings)
     request = DecodedRequest(_tensors(message.inputs, body, json_size, "input"), id=message.id)
     if parameters := message.parameters:
         request.binary = parameters.binary_data_output is True
@@ -111,7 +115,7 @@ def encode_request(inputs: Tensors, outputs: Sequence[str], *, binary: bool) -> 
     wanted = [
         {"name": name, "parameters": {"binary_data": True}} if binary else {"name": name} for name in outputs
     ]
-    return _encode({"inputs": tensors, "outputs": wanted}), blobs
+    return json_text.encode({"inputs": tensors, "outputs": wanted}), blobs
 
 
 def decode_response(body: bytes, json_size: int | None) -> Tensors:
@@ -160,10 +164,8 @@ def _tensors(tensors: list[InputTensor], body: Body, json_size: int | None, side
 
 
 def encode_response(model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
-    if request.top:
-        outputs = top_classes(outputs, request.top, model.classes)
     tensors, blobs = _encode_tensors(outputs, request.wants_binary)
-    return _encode(InferResponse(model.name, model.version, tensors, request.id)), blobs
+    return json_text.encode(InferResponse(model.name, model.version, tensors, request.id)), blobs
 
 
 def _encode_tensors(

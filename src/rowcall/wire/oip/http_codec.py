@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import repeat
 
 import msgspec
-import numpy as np
 
 from rowcall.tensors import Tensors
-from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire import json_text
+from rowcall.wire.codec import SLOW_BYTES, SLOW_COPY, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.http_body import InferResponse, OutputTensor, decode_request, encode_response
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
@@ -86,7 +86,7 @@ class _Template(RequestTemplate):
             tensor = OutputTensor(name, DATATYPES[array.dtype], (rows, *array.shape[1:]))
             tensors.append(tensor)
             binary = request.wants_binary(name)
-            if array.dtype.hasobject or not array.size or not (binary or np.isfinite(array).all()):
+            if array.dtype.hasobject or not array.size:
                 return None
             if binary:
                 blobs.append(split_evenly(array.tobytes(), count))
@@ -101,21 +101,29 @@ class _Template(RequestTemplate):
                 for tensor, values in numbers:
                     tensor.data = values[index]
                 response.id = ids[index]
-                text = _encode(response)
+                text = json_text.encode_utf8(response)
             responses.append((text, own_blobs))
+        if numbers and b"null" in b"".join([text for text, _ in responses]):  # msgspec's word for NaN
+            return None
         if not numbers and response.id is None:
             self._last = _reply_form(model, outputs), text
         return responses
 
 
 class OipCodec(JsonCodec):
-    decode, encode = staticmethod(decode_request), staticmethod(encode_response)
+    encode = staticmethod(encode_response)
+
+    def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        return decode_request(body, json_size, model, self.max_strings)
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         if len(body) <= SLOW_BYTES:
             return 0
         return len(body) * (
-            json_size is None or json_size > SLOW_BYTES or b"BYTES" in bytes(body[:json_size])
+            len(body) > SLOW_COPY
+            or json_size is None
+            or json_size > SLOW_BYTES
+            or b"BYTES" in bytes(body[:json_size])
         )
 
     def match(
@@ -134,7 +142,7 @@ class OipCodec(JsonCodec):
                 start = body.find(b'"data":') + 7
                 stop = body.find(b"]", start) + 1
                 if start >= 7 and stop and len(body) - (stop - start) <= MAX_TEMPLATE_BYTES:
-                    frame, values = b"%b[]%b" % (body[:start], body[stop:]), body[start:stop]
+                    frame, values = body[:start] + b"[]" + body[stop:], body[start:stop]
                     if template := templates.get(("oip frame", frame)):
                         return template, template.packers[0](*_decode_values(values)), None
             return _match_by_parsing(body, json_size, frame, values, templates)

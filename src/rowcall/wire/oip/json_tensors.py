@@ -16,9 +16,10 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, cast, shape_text
-from rowcall.wire.json_text import STRINGS, NonFinite
+from rowcall.wire.json_text import NonFinite, punctuation
 from rowcall.wire.oip.binary_tensors import value_count
 
+MAX_REPLY_VALUES = 1 << 26  # about a gigabyte of text
 _SLICE_BYTES = 1 << 18
 _SLICE_VALUES = 1 << 14
 _NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
@@ -44,10 +45,12 @@ def decode(data: bytes, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
         _check_nesting(data, shape, count)
         data = b"[%b]" % data.translate(None, b"[]") if count else b"[]"
     if len(data) <= _SLICE_BYTES:
-        packed = _packed(data, dtype)
+        packed: bytes | bytearray = _packed(data, dtype)
     else:
         _check_count(data.count(b",") + 1, shape, count)
-        packed = b"".join([_packed(piece, dtype) for piece in _slices(data)])
+        packed = bytearray()
+        for piece in _slices(data):
+            packed += _packed(piece, dtype)
     if len(packed) != count * dtype.itemsize:
         _check_count(len(packed) // dtype.itemsize, shape, count)
     return np.ndarray(shape, dtype, packed)
@@ -57,6 +60,7 @@ def encode(array: Array) -> bytes:
     """A flat array. NaN and the infinities are bare tokens, as Triton writes them."""
     flat = array.ravel()
     if len(flat) > _SLICE_VALUES:
+        check_reply_size(len(flat))
         pieces = (encode(flat[i : i + _SLICE_VALUES])[1:-1] for i in range(0, len(flat), _SLICE_VALUES))
         return b"[%b]" % b",".join(pieces)
     values = flat.tolist()
@@ -67,6 +71,13 @@ def encode(array: Array) -> bytes:
             raise InvalidInput("it holds bytes that are not UTF-8, so ask for it as binary data") from None
     text = _encode(values)
     return json.dumps(values, separators=(",", ":")).encode() if b"null" in text else text
+
+
+def check_reply_size(values: int) -> None:
+    if values > MAX_REPLY_VALUES:
+        raise InvalidInput(
+            f"expected at most {MAX_REPLY_VALUES:,} values to return as JSON, got {values:,}: send fewer rows"
+        )
 
 
 def _packed(data: bytes, dtype: np.dtype[Any]) -> bytes:
@@ -102,11 +113,12 @@ def _slices(data: bytes) -> Iterator[bytes]:
 
 
 def _strings(data: bytes, shape: Sequence[int], count: int) -> Array:
-    nesting = STRINGS.sub(b"", data)
-    nested = nesting.find(b"[", 1) >= 0
-    if nested:
-        _check_nesting(nesting, shape, count)
-    elif count > 1:
+    nesting = punctuation(data)
+    if nesting.find(b"[", 1) >= 0:
+        _check_nesting(nesting if count else data, shape, count)
+        if not count:
+            return np.empty(shape, object)
+    elif count > 1 or b"," in nesting:
         _check_count(nesting.count(b",") + 1, shape, count)
     try:
         values = np.array(msgspec.json.decode(data), dtype=object)
