@@ -96,6 +96,31 @@ def estimator(folder, seed):
     return Case(folder / "m.skops", ROWS, "probabilities", fitted.predict_proba(ROWS))
 
 
+def xgboost(folder, seed):
+    from xgboost import XGBClassifier
+
+    fitted = XGBClassifier(n_estimators=3, n_jobs=1).fit(ROWS, ROWS[:, seed] > 0)
+    fitted.save_model(folder / "m.ubj")
+    return Case(folder / "m.ubj", ROWS, "probabilities", fitted.predict_proba(ROWS))
+
+
+def lightgbm(folder, seed):
+    from lightgbm import Dataset, train
+
+    settings = {"min_data_in_leaf": 3, "num_threads": 1, "verbose": -1}
+    booster = train(settings, Dataset(ROWS, ROWS[:, seed]), 3)
+    booster.save_model(folder / "m.txt")
+    return Case(folder / "m.txt", ROWS, "prediction", booster.predict(ROWS))
+
+
+def catboost(folder, seed):
+    from catboost import CatBoostClassifier
+
+    fitted = CatBoostClassifier(3, verbose=0, allow_writing_files=False, thread_count=1)
+    fitted.fit(ROWS, ROWS[:, seed] > 0).save_model(folder / "m.cbm")
+    return Case(folder / "m.cbm", ROWS, "probabilities", fitted.predict_proba(ROWS))
+
+
 def function(folder, seed):
     (folder / "m.py").write_text(f"def f(x):\n    return x * {seed + 2}\nf.example = [[1.0] * 4] * 2\n")
     return Case(f"{folder / 'm.py'}:f", ROWS, "output", ROWS * (seed + 2), {"processes": True})
@@ -112,4 +137,4 @@ def pipeline(folder, seed):
     return Case(folder / "split", ROWS, "y", graphs.reference(path, {"x": ROWS})["y"])
 
 
-KINDS = [module, program, classifier, embedder, estimator, function, pipeline]
+KINDS = [module, program, classifier, embedder, estimator, xgboost, lightgbm, catboost, function, pipeline]

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from rowcall.models.loading import Owned
 
 MODEL_HELP = (
-    "An .onnx, .pt2, .skops or .joblib file, a split or Hugging Face folder, hf://owner/repo, a server's "
-    "URL, file.py:name or package.module:name."
+    "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split or Hugging "
+    "Face folder, hf://owner/repo, a server's URL, file.py:name or package.module:name."
 )
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -83,4 +83,8 @@ def _backend_of(source: object) -> Backend:
         raise ModelError(
             f"{source} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
         )
+    if source.suffix.lower() in (".json", ".ubj", ".txt", ".cbm") and source.is_file():
+        raise ModelError(
+            f"{source} is not a model as XGBoost, LightGBM or CatBoost (in .cbm) writes it with save_model"
+        )
     return ONNX  # its files come under many suffixes

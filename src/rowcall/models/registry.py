@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rowcall.models.booster_files import library_of
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.names import HUB_ADDRESS, PLAN, URL, is_hub_folder, python_name
@@ -46,6 +47,12 @@ def suffix(*suffixes: str) -> Recognise:
 def instance(module: str, name: str) -> Recognise:
     """Whoever made such an object has imported its library, so it is not imported here."""
     return lambda model: module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def is_booster(model: object) -> bool:
+    """XGBoost's and LightGBM's scikit-learn wrappers are not: they know more than their boosters do."""
+    classes = ("xgboost", "Booster"), ("lightgbm", "Booster"), ("catboost", "CatBoost")
+    return any(instance(*each)(model) for each in classes)
 
 
 def _is_own_model(model: object) -> bool:
@@ -108,15 +115,24 @@ BACKENDS = [
     Backend(
         name="a skops file",
         recognises=suffix(".skops"),
-        load="sklearn.model:SklearnModel",
+        load="sklearn.model:load",
         runs_code=False,
         options=("signature", "example"),
+    ),
+    Backend(
+        name="a booster",
+        recognises=lambda model: is_booster(model) or library_of(model),
+        load="boosters.model:load",
+        runs_code=False,
+        options=("outputs", "example"),
     ),
     Backend(name="a rowcall.Model", recognises=_is_own_model, load="python:load_model", runs_code=True),
     Backend(
         name="a scikit-learn estimator",
-        recognises=lambda model: suffix(".joblib")(model) or instance("sklearn.base", "BaseEstimator")(model),
-        load="sklearn.model:SklearnModel",
+        recognises=lambda model: (
+            suffix(".joblib", ".pkl")(model) or instance("sklearn.base", "BaseEstimator")(model)
+        ),
+        load="sklearn.model:load",
         runs_code=True,
         options=("signature", "example"),
     ),

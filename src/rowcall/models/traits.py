@@ -1,6 +1,6 @@
 """What a model may say about how it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class Traits:
     """The files that it was loaded from. The server watches them."""
     count_tokens: Callable[[list[str]], int] | None = None
     """For a text model: the tokens that it reads of these texts."""
+    counters: Callable[[], Mapping[str, int]] | None = None
+    """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
     """Its own way to join requests into a batch, such as into pinned memory."""
 

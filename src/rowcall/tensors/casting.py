@@ -61,6 +61,17 @@ def with_missing_filled(value: object, dtype: np.dtype[Any]) -> object:
     return boxed
 
 
+def with_integers_as_text(value: object) -> object:
+    try:
+        boxed = np.array(value, dtype=object)
+    except ValueError:
+        return value
+    boxed.flat[:] = [
+        str(v) if isinstance(v, int | np.integer) and type(v) is not bool else v for v in boxed.flat
+    ]
+    return boxed
+
+
 def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     """An array of Python objects as a plain one, with every integer intact."""
     integers = [int(v) for v in boxed.flat if isinstance(v, int | np.integer)]

@@ -1,7 +1,7 @@
 """What a model takes and gives, and the check of a request against it."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors.casting import cast, with_missing_filled
+from rowcall.tensors.casting import cast, with_integers_as_text, with_missing_filled
+from rowcall.tensors.records import from_records
+from rowcall.tensors.times import TimeType, with_times_as_text
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -36,6 +38,9 @@ class ColumnHints:
     by_name: bool = False  # no column of another name can stand in
     takes_missing: bool = False  # as NaN among floats, and as "" among strings
     categories: frozenset[str] = frozenset()  # the strings that it was trained on
+    takes_integers: bool = False  # among strings, 7 is the same as "7"
+    underscores: bool = False  # an underscore in its name may have been a space in training
+    time: TimeType | None = None  # its strings are dates or timestamps
 
 
 @dataclass(frozen=True, init=False)
@@ -70,6 +75,13 @@ class TensorSpec:
         object.__setattr__(spec, "_hints", hints)
         return spec
 
+    def _name_in(self, names: Collection[Any]) -> Any:
+        """The one of the caller's names that stands for this input, if any."""
+        if self.name in names:
+            return self.name
+        alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self._hints.underscores else []
+        return alike[0] if len(alike) == 1 else None
+
     @property
     def is_string(self) -> bool:
         return self.dtype.kind in "US"
@@ -98,12 +110,18 @@ class TensorSpec:
 
     def check(self, value: object) -> Array:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
+        if time := self._hints.time:
+            value = with_times_as_text(value)
         try:
             array = cast(value, self.dtype, f"input {self.name!r}")
         except InvalidInput:
-            if not self._hints.takes_missing:
+            if not (self._hints.takes_missing or self._hints.takes_integers):
                 raise
-            array = cast(with_missing_filled(value, self.dtype), self.dtype, f"input {self.name!r}")
+            value = with_missing_filled(value, self.dtype) if self._hints.takes_missing else value
+            value = with_integers_as_text(value) if self._hints.takes_integers else value
+            array = cast(value, self.dtype, f"input {self.name!r}")
+        if time and time.parse(array, f"input {self.name!r}").null_count and not self._hints.takes_missing:
+            raise InvalidInput(f"input {self.name!r}: expected {time}, got none")
         expected, shape = self.shape, array.shape
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):
@@ -137,9 +155,12 @@ class Signature:
         """A request's inputs in signature order, each checked.
 
         A bare array serves a one-input model. A data frame gives each input the column of its name.
+        A list of dicts holds a row in each.
         """
         specs = self.inputs
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            if isinstance(inputs, list | tuple) and self._are_records(inputs):
+                return from_records(specs, inputs)
             if (columns := column_names(inputs)) is not None and self._takes_columns(columns):
                 return self._from_frame(inputs, columns)
             if len(specs) != 1:
@@ -147,12 +168,16 @@ class Signature:
             return {specs[0].name: specs[0].check(inputs)}
         checked = {}
         for spec in specs:
-            if spec.name not in inputs or len(inputs) != len(specs):
+            name = spec.name if spec.name in inputs else spec._name_in(inputs)
+            if name is None or len(inputs) != len(specs):
                 raise InvalidInput(
                     f"expected the inputs {listed(s.name for s in specs)}, got {listed(inputs)}"
                 )
-            checked[spec.name] = spec.check(inputs[spec.name])
+            checked[spec.name] = spec.check(inputs[name])
         return checked
+
+    def _are_records(self, rows: Sequence[object]) -> bool:
+        return isinstance(rows[0], Mapping) if rows else len(self.inputs) > 1
 
     def _takes_columns(self, columns: list[Any]) -> bool:
         """Otherwise the frame is one matrix."""
@@ -163,9 +188,9 @@ class Signature:
 
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
         present = set(columns)
-        if absent := [spec.name for spec in self.inputs if spec.name not in present]:
+        if absent := [spec.name for spec in self.inputs if spec._name_in(present) is None]:
             raise InvalidInput(f"the data frame lacks {listed(absent)}; its columns are {listed(columns)}")
-        return {spec.name: spec.check(frame[spec.name]) for spec in self.inputs}
+        return {spec.name: spec.check(frame[spec._name_in(present)]) for spec in self.inputs}
 
     def select(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:
         """The names of the outputs that a request asks for, each once. Naming none means all."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.feature_selection import SelectorMixin
@@ -16,10 +17,13 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
 
+from rowcall.backends.boosters.booster import Feature
+from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
 from rowcall.tensors.casting import is_missing
+from rowcall.tensors.times import TimeType
 
-Kind = Literal["unused", "unknown", "number", "boolean", "category", "document"]
+Kind = Literal["unused", "unknown", "number", "boolean", "category", "document", "time"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Column:
     narrow: bool = False  # numbers that were float32, and that are matched against those of training
     whole: bool = False  # numbers that were integers
     exposed: bool = False  # someone's own code gets it unconverted, and may tell 2 from 2.0
+    known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
+    coded: Any = None  # the pandas category type in which a booster must get it
+    loose: bool = False  # a booster takes it in several types, so an example decides
+    time: TimeType | None = None
 
     @property
     def missing(self) -> Any:
@@ -39,7 +47,7 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        return self.kind in ("category", "document")
+        return self.kind in ("category", "document", "time")
 
 
 UNUSED, UNKNOWN, NUMBER = Column("unused"), Column("unknown"), Column("number")
@@ -63,6 +71,8 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
         return [UNUSED] * count if estimator == "drop" else passed_on
     if isinstance(estimator, Pipeline):
         return _through([step for _, step in estimator.steps], count, after)
+    if kind_of(estimator) and len(features := (booster := booster_of(estimator)).features) == count:
+        return [_of_feature(feature, booster.named) for feature in features]
     if not is_library_code(estimator):
         # Another library's predictor can have been given only numbers in an array, but anything in a frame.
         plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
@@ -81,7 +91,8 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
     if isinstance(estimator, MissingIndicator):
         return [UNKNOWN] * count
     if "categories_" in vars(estimator):
-        return [of_values(categories) for categories in estimator.categories_]
+        columns = map(of_values, estimator.categories_)
+        return [c if c == UNKNOWN else replace(c, known=frozenset(c.values)) for c in columns]
     if isinstance(estimator, KBinsDiscretizer):
         return [replace(NUMBER, narrow=_were_float32(edges.tolist())) for edges in estimator.bin_edges_]
     if isinstance(estimator, SelectorMixin) and after:
@@ -110,6 +121,27 @@ def of_values(values: Any) -> Column:
     return UNKNOWN
 
 
+def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:
+    """The names of its columns, and their number, if it tells."""
+    first = steps_of(estimator)[0]
+    if (kind := kind_of(first)) and kind.library == "catboost":  # once unpickled, it counts no columns
+        names = list(first.feature_names_)
+        return (None if names == list(map(str, range(len(names)))) else names), len(names)
+    trained = getattr(first, "feature_names_in_", None)
+    return None if trained is None else list(map(str, trained)), getattr(first, "n_features_in_", None)
+
+
+def _of_feature(feature: Feature, named: bool) -> Column:
+    if feature.kind == "category":
+        categories = pd.Index(feature.categories, dtype=feature.dtype)
+        column = of_values(np.asarray(categories))
+        coded = pd.CategoricalDtype(categories)
+        return column if column == UNKNOWN else replace(column, known=frozenset(column.values), coded=coded)
+    if feature.kind == "text":
+        return Column("document", ("a", "b"), loose=True)
+    return replace(NUMBER, loose=named) if feature.kind == "number" else UNKNOWN
+
+
 def _were_float32(values: Iterable[Any]) -> bool:
     """Widened, float32's 0.1 is 0.10000000149011612. Of float64's long numbers one in 2**29 is like that."""
     fractions = [value for value in values if isinstance(value, float) and abs(value) < 2**23]
@@ -129,7 +161,8 @@ def _any_of(after: Sequence[Column] | None) -> Column:
 def _as_number(later: Column) -> Column:
     """The column of a step that takes only numbers, and passes them on as they are."""
     values = later.values * (later.kind == "number")
-    return replace(NUMBER, values=values, narrow=later.narrow, exposed=later.exposed)
+    known = later.known if later.kind == "number" else None
+    return replace(NUMBER, values=values, narrow=later.narrow, exposed=later.exposed, known=known)
 
 
 def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> list[Column]:
@@ -137,7 +170,7 @@ def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> li
     if not steps:
         return columns_of(None, count, after)
     if rest := steps[1:]:
-        after = _through(rest, getattr(rest[0], "n_features_in_", 1), after)
+        after = _through(rest, trained_on(rest[0])[1] or 1, after)
     return columns_of(steps[0], count, after)
 
 
@@ -156,6 +189,8 @@ def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
     if not imputer.keep_empty_features and any(map(is_missing, fills)):
         after = [_any_of(after)] * len(fills)
     marker, trained = imputer.missing_values, imputer._fit_dtype
+    if not is_missing(marker):
+        after = [c if c.known is None else replace(c, known=c.known | {marker}) for c in after]
     if trained.kind != "O":
         # It passes integers on only if it was trained on them: in any other case nobody sees their type.
         whole, marked = (
@@ -196,7 +231,7 @@ def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
     else:
         names = ("best_estimator_", "regressor_", "estimator_")
         members = [own[name] for name in names if own.get(name) is not None]
-    return [(m, range(count)) for m in members if getattr(m, "n_features_in_", count) == count]
+    return [(m, range(count)) for m in members if trained_on(m)[1] in (None, count)]
 
 
 def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> list[Column]:
@@ -215,5 +250,8 @@ def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> l
                 narrow=old.narrow or new.narrow,
                 whole=old.whole or new.whole,
                 exposed=old.exposed or new.exposed,
+                known=(old.known or frozenset()) | (new.known or frozenset()) or None,
+                coded=old.coded if new.coded is None else new.coded,
+                loose=best.loose and all(c.loose or c.kind in ("unused", "unknown") for c in (old, new)),
             )
     return columns

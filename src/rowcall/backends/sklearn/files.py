@@ -1,7 +1,8 @@
-"""An estimator out of a .skops or a .joblib file, and the objects that it is made of."""
+"""An estimator out of a .skops file or a pickle, and the objects that it is made of."""
 
 import io
 import pickle
+import sys
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import joblib
 import numpy as np
 
+from rowcall.backends.boosters.libraries import LIBRARIES
 from rowcall.errors import ModelError, RowcallError
 from rowcall.tensors import listed
 
@@ -33,7 +35,22 @@ def read(data: bytes, path: Path) -> Any:
     except RowcallError:
         raise
     except Exception as error:
-        raise ModelError(f"cannot load {path}: {type(error).__name__}: {error}") from error
+        raise ModelError(f"cannot load {path}: {type(error).__name__}: {error}{_remedy(error)}") from error
+
+
+def _remedy(error: Exception) -> str:
+    """A pickle names its classes and functions, and does not hold them."""
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f". Install the package that has {error.name!r} or, if it is your own module, put its folder on "
+            "PYTHONPATH, as in PYTHONPATH=. for the current folder"
+        )
+    if isinstance(error, AttributeError) and "__main__" in str(error):
+        return (
+            ". It was defined in the script that saved the file. Move it to a module, import it from there, "
+            "save the model again, and put that module's folder on PYTHONPATH"
+        )
+    return ""
 
 
 def parts_of(estimator: object) -> list[Any]:
@@ -52,10 +69,25 @@ def parts_of(estimator: object) -> list[Any]:
     return list(parts.values())
 
 
+def booster_versions(parts: list[Any]) -> dict[str, str]:
+    """Those of the boosting libraries that the parts are from."""
+    used = LIBRARIES.keys() & set(map(_package_of, parts))
+    return {name: sys.modules[name].__version__ for name in sorted(used)}
+
+
+def is_known_code(part: object) -> bool:
+    """Whether it is from a library that keeps no state while it predicts, and takes each row alone."""
+    return is_library_code(part) or _package_of(part) in LIBRARIES
+
+
 def is_library_code(part: object) -> bool:
     """Whether its code is scikit-learn's own or that of the libraries under it."""
+    return _package_of(part) in _LIBRARIES
+
+
+def _package_of(part: object) -> str:
     owner = part if hasattr(part, "__qualname__") and hasattr(part, "__module__") else type(part)
-    return (owner.__module__ or "builtins").partition(".")[0] in _LIBRARIES
+    return (owner.__module__ or "builtins").partition(".")[0]
 
 
 def _from_skops(data: bytes, path: Path) -> Any:

@@ -7,10 +7,21 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rowcall.backends.sklearn.columns import NUMBER, UNKNOWN, UNUSED, Column, columns_of, of_values, steps_of
+from rowcall.backends.boosters.libraries import kind_of
+from rowcall.backends.sklearn.columns import (
+    NUMBER,
+    UNKNOWN,
+    UNUSED,
+    Column,
+    columns_of,
+    of_values,
+    steps_of,
+    trained_on,
+)
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Signature, TensorSpec, listed
 from rowcall.tensors.signature import column_names
+from rowcall.tensors.times import TimeType, with_times_as_text
 
 _REMEDY = "load it with ", Option("example"), ", a few real rows, or with a signature"
 
@@ -29,12 +40,14 @@ class InputSchema:
     names: list[str]  # in the order of training
     used: dict[str, TypedColumn]
     packed: str | None  # the one input that holds them all, unless each is an input of its own
+    underscores: bool = False  # LightGBM has turned the spaces in the names into underscores
 
 
 def schema_of(estimator: Any, signature: Signature | None, example: Any) -> InputSchema:
-    first = steps_of(estimator)[0]
-    trained, count = getattr(first, "feature_names_in_", None), getattr(first, "n_features_in_", None)
-    given = _given(signature, example)
+    (trained, count), given = trained_on(estimator), _given(signature, example)
+    booster = kind_of(steps_of(estimator)[0])
+    spaced = {name.replace(" ", "_"): name for name in given}
+    trained = trained and [name if name in given else spaced.get(name, name) for name in trained]
     matrix = next((name for name, array in given.items() if array.ndim == 2), None)
     named = bool(given) and matrix is None and (signature is not None or is_table(example))
     width = given[matrix].shape[1] if matrix else len(given) if trained is None and named else count or 1
@@ -77,7 +90,7 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
         raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: ", *_REMEDY)
     alike = len(used) == width and len({np.dtype(typed.dtype) for typed in used.values()}) == 1
     packed = (matrix or "X") if form == "matrix" and not named else None
-    return InputSchema(form, names, used, packed if alike else None)
+    return InputSchema(form, names, used, packed if alike else None, bool(booster and booster.underscores))
 
 
 def is_table(example: Any) -> bool:
@@ -113,7 +126,7 @@ def column_of(values: Any) -> Any:
 
 
 def _typed(name: str, inferred: Column, given: Any, declared: bool) -> TypedColumn:
-    if given is not None and inferred.kind in ("unknown", "unused"):
+    if given is not None and (inferred.kind in ("unknown", "unused") or inferred.loose):
         return _as_given(name, given)
     if given is not None and declared:
         if inferred.is_text != (given.dtype.kind == "U"):
@@ -135,11 +148,18 @@ def _typed(name: str, inferred: Column, given: Any, declared: bool) -> TypedColu
 
 
 def _as_given(name: str, given: Any) -> TypedColumn:
+    if time := TimeType.of(given):
+        texts = tuple(
+            text for text in dict.fromkeys(with_times_as_text(given)) if isinstance(text, str) and text
+        )
+        return TypedColumn(Column("time", texts or (time.sample,), time=time), str)
     restored = given.dtype if isinstance(given.dtype, pd.api.extensions.ExtensionDtype) else None
     values = np.asarray(getattr(restored, "categories", given))
     found = NUMBER if values.dtype.kind == "f" else of_values(values)
     if found == UNKNOWN:
-        raise InvalidInput(f"example {name!r}: expected numbers, booleans or strings, got {given.dtype}")
+        raise InvalidInput(
+            f"example {name!r}: expected numbers, booleans, strings or dates, got {given.dtype}"
+        )
     found = replace(found, values=tuple(dict.fromkeys(found.values)), gaps=found.gaps[-1:], narrow=False)
     if hasattr(restored, "categories"):
         found = replace(found, values=tuple(values.tolist()))

@@ -22,22 +22,25 @@ class InputTable:
         self._columns = {name: typed.column for name, typed in schema.used.items()}
         self._restored = {name: t.restored for name, t in schema.used.items() if t.restored is not None}
         specs = [TensorSpec(name, typed.dtype, (None,)) for name, typed in schema.used.items()]
-        numbers = all(column.kind == "number" and not column.boxed for column in self._columns.values())
+        numbers = all(c.kind == "number" and not c.boxed and c.coded is None for c in self._columns.values())
         # Numbers of one type make one block, which pandas takes many times as fast as its columns.
         alike = len(specs) == len(self._names) and len({spec.dtype for spec in specs}) == 1
         self._is_block = numbers and alike and not self._restored and self._form != "flat"
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
-        by_name = self._form == "frame"
-        self.specs = [
-            spec._with_hints(ColumnHints(by_name, categories=self._categories(spec))) for spec in specs
-        ]
+        self.specs = [spec._with_hints(self._hints(spec, schema.underscores)) for spec in specs]
+        #: The categories of the columns that have a fixed set of them.
+        self.known = {name: c.known for name, c in self._columns.items() if c.known is not None}
 
     def __repr__(self) -> str:
         """All that decides what the estimator is handed, beyond the estimator itself."""
         restored = {name: list(getattr(kind, "categories", [kind])) for name, kind in self._restored.items()}
         ways = [(c.kind, c.boxed, *(c.gaps or [c.gap]), _empty_is_missing(c)) for c in self._columns.values()]
-        return repr((self.specs, self._form, self._names, ways, restored))
+        times = [(name, column.time) for name, column in self._columns.items() if column.time]
+        return repr((self.specs, self._form, self._names, ways, restored, *times))
+
+    def columns(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self._names, inputs[self._packed].T, strict=True)) if self._packed else inputs
 
     def build(self, inputs: Tensors) -> Any:
         """A new frame or array: some estimators work in place."""
@@ -45,14 +48,16 @@ class InputTable:
             columns = () if self._packed else [inputs[name] for name in self._names]
             matrix = inputs[self._packed].copy() if self._packed else np.stack(columns).T
             return pd.DataFrame(matrix, columns=self._names, copy=False) if self._form == "frame" else matrix
-        if self._packed:
-            inputs = dict(zip(self._names, inputs[self._packed].T, strict=True))
+        inputs = self.columns(inputs)
         unused = np.full(len(next(iter(inputs.values()))), np.nan)
         arrays = {
             n: _as_trained(n, inputs[n], self._columns[n]) if n in inputs else unused for n in self._names
         }
         if self._form == "frame":
             return pd.DataFrame({name: self._series(name, array) for name, array in arrays.items()})
+        for name, column in self._columns.items():
+            if column.time:
+                arrays[name] = column.time.as_numpy(arrays[name], f"input {name!r}")
         return arrays[self._names[0]] if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
 
     def rows_of(self, example: Any) -> Tensors:
@@ -100,6 +105,12 @@ class InputTable:
         ]
 
     def _series(self, name: str, array: Array) -> Any:
+        column = self._columns.get(name, NUMBER)
+        if column.time:
+            return column.time.as_pandas(array, f"input {name!r}")
+        if column.coded is not None:  # a category that it never saw becomes a missing value
+            codes = column.coded.categories.astype(object).get_indexer(pd.Index(array, dtype=object))
+            return pd.Categorical.from_codes(codes, dtype=column.coded)
         if (kind := self._restored.get(name)) is None:
             # Left to itself, pandas would infer a string type, and turn None into NaN.
             return pd.Series(array, dtype=object) if array.dtype.hasobject else array
@@ -114,16 +125,23 @@ class InputTable:
     def _within(self, spec: TensorSpec) -> list[Column]:
         return list(self._columns.values()) if self._packed else [self._columns[spec.name]]
 
-    def _categories(self, spec: TensorSpec) -> frozenset[str]:
-        return frozenset(v for c in self._within(spec) if c.kind == "category" for v in c.values)
+    def _hints(self, spec: TensorSpec, underscores: bool) -> ColumnHints:
+        columns = self._within(spec)
+        return ColumnHints(
+            by_name=self._form == "frame",
+            categories=frozenset(v for c in columns if c.kind == "category" for v in c.values),
+            takes_integers=spec.is_string and all(column.loose for column in columns),
+            underscores=underscores,
+            time=columns[0].time,
+        )
 
 
 def _empty_is_missing(column: Column) -> bool:
-    return column.kind == "category" and "" not in column.values
+    return column.kind in ("category", "time") and "" not in column.values
 
 
 def _as_trained(name: str, array: Array, column: Column) -> Array:
-    if not column.is_text and not column.boxed:
+    if column.time or (not column.is_text and not column.boxed):
         return array.copy()
     boxed = array.astype(object)
     if column.kind == "boolean":

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import importlib
 import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -13,16 +14,20 @@ import joblib
 import sklearn
 from sklearn.utils.validation import check_is_fitted
 
+from rowcall.backends.boosters import model as boosters
+from rowcall.backends.boosters.libraries import kind_of
 from rowcall.backends.sklearn import files, load_checks
 from rowcall.backends.sklearn.input_schema import schema_of
 from rowcall.backends.sklearn.input_table import InputTable
 from rowcall.backends.sklearn.outputs import EstimatorOutputs
+from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.probe.experiment import SUBJECTS, probe
 from rowcall.models.probe.verdict import UNDECIDED, Verdict
+from rowcall.models.registry import is_booster
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
 
@@ -30,19 +35,27 @@ _WORTH_JOBS = 1024  # rows. For fewer, starting `n_jobs` threads or processes ta
 _MOST_TRIED = 64  # inputs that are tried one by one for missing values
 
 
+def load(source: Any, options: ModelConfig) -> Model:
+    if not isinstance(source, Path):
+        return SklearnModel(source, options)
+    file = ModelFiles(source)
+    estimator = files.read(data := file.read(source.name), source)
+    if is_booster(estimator):
+        options.allow(source, ())
+        return boosters.load(estimator, options, file)
+    return SklearnModel(estimator, options, file, len(data))
+
+
 class SklearnModel(Model):
     """One worker by default: small batches hold the GIL, so a second would only halve their size."""
 
     traits = Traits(trusted_io=True, platform="sklearn")
 
-    def __init__(self, source: Any, options: ModelConfig) -> None:
-        if isinstance(source, Path):
-            source = ModelFiles(source)
-            data = source.read(source.path.name)
-            estimator, self._name = files.read(data, source.path), str(source.path)
-            self.traits = replace(self.traits, size_bytes=len(data), files=source.paths())
-        else:
-            estimator, self._name = source, type(source).__name__
+    def __init__(
+        self, estimator: Any, options: ModelConfig, file: ModelFiles | None = None, size: int | None = None
+    ) -> None:
+        self._name = str(file.path) if file else type(estimator).__name__
+        self.traits = replace(self.traits, size_bytes=size, files=file.paths() if file else ())
         try:
             check_is_fitted(estimator)
             # The caller may go on training theirs.
@@ -51,8 +64,12 @@ class SklearnModel(Model):
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
         # scikit-learn's estimators keep no state while they predict. Of other code nothing is known.
-        self.thread_safe = library_code = all(map(files.is_library_code, parts))
-        self._version = sklearn.__version__
+        library_code = all(map(files.is_known_code, parts))
+        self.thread_safe = library_code and all(
+            getattr(p, "booster", None) != "gblinear" for p in parts if kind_of(p)
+        )
+        self._version, self._boosters = sklearn.__version__, files.booster_versions(parts)
+        self.estimator, self._unseen = estimator, UnseenCategories(self._name, {})
         self._outputs = EstimatorOutputs(estimator, parts)
         self._table = InputTable(schema := schema_of(estimator, options.signature, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
@@ -64,10 +81,12 @@ class SklearnModel(Model):
             self.independence = verdict = self._examine(rows, parts, library_code)
             if real is not None and not verdict.random:
                 load_checks.check_example(self._outputs, schema, options.example, self._table.build(real))
+        self._unseen = UnseenCategories(self._name, self._table.known)  # only now that no rows are made up
+        self.traits = replace(self.traits, counters=self._unseen.counters)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
-        if self.traits.files and library_code:
-            recipe = repr(("sklearn", self._version, self._table, self.signature.outputs))
-            self.fingerprint = hashlib.sha256(source.digest(source.path.name) + recipe.encode()).hexdigest()
+        if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
+            facts = "sklearn", self._version, self._table, self.signature.outputs, *self._boosters.items()
+            self.fingerprint = hashlib.sha256(digest + repr(facts).encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
         if not (rows := row_count(inputs)) and self.traits.example:  # estimators refuse an empty batch
@@ -80,18 +99,28 @@ class SklearnModel(Model):
                 raise ModelError(str(error)) from None
             # Some drop the row axis of a single row.
             outputs[spec.name] = array[None] if rows == 1 and array.ndim < len(spec.shape or ()) else array
+        self._unseen.count(self._table.columns(inputs))
         return outputs
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_version"] != sklearn.__version__:
-            raise ModelError(
-                f"{state['_name']} was loaded with scikit-learn {state['_version']}, and this process has "
-                f"{sklearn.__version__}: install the same version"
-            )
+        for module, version in {"sklearn": state["_version"], **state["_boosters"]}.items():
+            if (here := importlib.import_module(module).__version__) != version:
+                library = module.replace("sklearn", "scikit-learn")
+                raise ModelError(
+                    f"{state['_name']} was loaded with {library} {version}, and this process has {here}: "
+                    "install the same version"
+                )
         vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"<scikit-learn model {self._name}>"
+
+    def _wrapper_digest(self) -> bytes | None:
+        """For a booster's wrapper. The bytes of other objects differ from one process to the next."""
+        if not (kind := kind_of(wrapper := self.estimator)):
+            return None
+        facts = repr((type(wrapper), wrapper.get_params(), self.classes))
+        return hashlib.sha256(kind.bytes_of(wrapper) + facts.encode()).digest()
 
     def _compute(self, inputs: Tensors) -> Tensors:
         # joblib's setting is the thread's own, and overrides the estimator's `n_jobs` without changing it.
@@ -183,5 +212,8 @@ class SklearnModel(Model):
                 found = probe(partial(call, self), subjects, neighbours, kind="trial")
         # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
         if found is None and plain:
-            return Verdict("independent", "it is made of scikit-learn's own estimators")
+            return Verdict(
+                "independent",
+                "it is made of scikit-learn's own estimators" + " and boosters" * bool(self._boosters),
+            )
         return found or UNDECIDED

@@ -1,0 +1,138 @@
+"""A booster's own file or object as a model. scikit-learn wrappers are run by `backends/sklearn`."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rowcall import host
+from rowcall.backends.boosters.booster import Booster, Categories, Feature, cause_of
+from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
+from rowcall.backends.unseen import UnseenCategories
+from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.models.booster_files import library_of
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, fingerprint_of, try_example
+from rowcall.models.model_files import ModelFiles
+from rowcall.models.probe.verdict import Verdict
+from rowcall.models.traits import Traits
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_count, take_rows
+from rowcall.tensors.signature import ColumnHints, column_names
+
+_MOST_WORKERS = 8  # each needs the GIL between runs
+
+
+def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None) -> Model:
+    categories, files = _categories_of(config.example), pickled_in
+    if isinstance(source, Path):
+        if (library := library_of(source)) is None:
+            raise ModelError(f"{source} changed while it was loaded")
+        files = ModelFiles(source)
+        booster = LIBRARIES[library](files.read(source.name), str(source), categories)
+    else:
+        booster = booster_of(source, categories, str(files.path) if files else None)
+    model = BoosterModel(booster, config.outputs)
+    model.traits = replace(model.traits, files=files.paths() if files else ())
+    return try_example(model, config.example)
+
+
+class BoosterModel(Model):
+    """It predicts from `matrix(inputs)`, which spares the library a data frame."""
+
+    def __init__(self, booster: Booster, outputs: list[str] | None = None) -> None:
+        self.booster, self.classes, self.thread_safe = booster, booster.classes, booster.thread_safe
+        features = booster.features
+        if unknown := [feature.name for feature in features if feature.kind == "unknown"]:
+            raise InvalidInput(
+                f"{booster.name} does not tell the categories of {listed(unknown)}: "
+                f"{booster.unknown_because}. Load it with ",
+                Option("example"),
+                ", a data frame whose category columns have the categories of training, in their order",
+            )
+        self._packed = not booster.named and all(feature.kind == "number" for feature in features)
+        inputs = [_spec(feature, booster) for feature in features]
+        if self._packed:
+            inputs = [TensorSpec("X", float, (None, len(features)))._with_hints(inputs[0]._hints)]
+        self._codes = {
+            f.name: {value: float(code) for code, value in enumerate(f.categories)}
+            for f in features
+            if f.kind == "category"
+        }
+        self._dtype = object if any(feature.kind == "text" for feature in features) else float
+        self._unseen = UnseenCategories(booster.name, self._codes)
+
+        row = {"X": np.ones((1, len(features)))} if self._packed else dict(map(_sample, features, inputs))
+        sample = self._predict(row, None, ModelError)
+        specs = {
+            name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
+            for name, array in sample.items()
+        }
+        self._wanted = Signature(inputs, specs.values()).select(outputs)
+        self.signature = Signature(inputs, [specs[name] for name in self._wanted])
+        self._empty = take_rows(sample, slice(0))
+        facts = booster.library, booster.version, repr(features), repr(self.signature)
+        self.fingerprint = fingerprint_of(hashlib.sha256(booster.data).digest(), *facts)
+        self.independence = Verdict("independent", f"{booster.title} predicts each row alone")
+        self.concurrency = min(host.usable_cpus(), _MOST_WORKERS) if self.thread_safe else 1
+        self.traits = Traits(
+            predictable_time=self._dtype is float,  # text may be long
+            trusted_io=True,
+            example=row,
+            platform=booster.library,
+            size_bytes=len(booster.data),
+            counters=self._unseen.counters,
+        )
+
+    def run(self, inputs: Tensors) -> Tensors:
+        outputs = self._predict(inputs, self._wanted, InvalidInput) if row_count(inputs) else self._empty
+        self._unseen.count(inputs)
+        return {name: outputs[name] for name in self._wanted}
+
+    def matrix(self, inputs: Tensors) -> Array:
+        """A column for each feature, with a category as its code. One that it never saw is missing: NaN."""
+        if self._packed:  # LightGBM warns of a view
+            return np.require(inputs["X"], requirements="CO")
+        matrix = np.empty((row_count(inputs), len(self.booster.features)), self._dtype)
+        for place, feature in enumerate(self.booster.features):
+            column, codes = inputs[feature.name], self._codes.get(feature.name)
+            matrix[:, place] = column if codes is None else [codes.get(v, np.nan) for v in column.tolist()]
+        return matrix
+
+    def __repr__(self) -> str:
+        return f"<{self.booster.title} model {self.booster.name}>"
+
+    def _predict(self, inputs: Tensors, wanted: Any, fault: Callable[[str], Exception]) -> Tensors:
+        try:
+            return self.booster.predict(self.matrix(inputs), wanted)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise fault(f"{self.booster.title} refused the input: {cause_of(error)}") from error
+
+
+def _spec(feature: Feature, booster: Booster) -> TensorSpec:
+    strings = frozenset(value for value in feature.categories if isinstance(value, str))
+    if strings and len(strings) < len(feature.categories):
+        raise ModelError(f"{booster.name}: the categories of {feature.name!r} mix strings and numbers")
+    huge = any(isinstance(value, int) and abs(value) >= 2**53 for value in feature.categories)
+    dtype = str if strings or feature.kind == "text" else np.int64 if huge else float
+    hints = ColumnHints(
+        by_name=booster.named,
+        takes_missing=feature.kind != "text" and not huge and "" not in strings,
+        categories=strings,
+        takes_integers=feature.kind == "text",
+        underscores=booster.underscores,
+    )
+    return TensorSpec(feature.name, dtype, (None,))._with_hints(hints)
+
+
+def _sample(feature: Feature, spec: TensorSpec) -> tuple[str, Array]:
+    return spec.name, spec.check(list(feature.categories[:1]) or ["a" if spec.is_string else 1.0])
+
+
+def _categories_of(example: Any) -> Categories:
+    kinds = {str(name): getattr(example[name], "dtype", None) for name in column_names(example) or ()}
+    return {name: kind.categories.tolist() for name, kind in kinds.items() if hasattr(kind, "categories")}  # type: ignore[union-attr]

@@ -1,0 +1,96 @@
+"""XGBoost's boosters."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from rowcall.backends.boosters.booster import Booster, Categories, Feature
+from rowcall.errors import ModelError
+from rowcall.tensors import Array, Tensors
+
+_LAST_KEY = re.compile(rb"\x07version\[.+\}\s*\Z", re.DOTALL)  # of a UBJSON file
+
+
+class XGBoost(Booster):
+    library, title = "xgboost", "XGBoost"
+    unknown_because = (
+        "XGBoost stores categories only since 3.1, from a data frame, and damages non-ASCII ones"
+    )
+
+    @staticmethod
+    def bytes_of(model: Any) -> bytes:
+        return bytes((model.get_booster() if hasattr(model, "get_booster") else model).save_raw("ubj"))
+
+    def _read(self, module: Any, given: Categories) -> None:
+        if self.data.startswith(b"{L") and not _LAST_KEY.search(self.data[-64:]):
+            raise ModelError(f"cannot load {self.name}: it is cut short")  # XGBoost would read past its end
+        self.native = native = module.Booster({"nthread": 1}, model_file=bytearray(self.data))
+        native.set_param({"nthread": 1})
+        learner = json.loads(native.save_config())["learner"]
+        self.objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
+        # A linear booster has no iterations to choose from, and predicts only from a DMatrix.
+        linear = learner["gradient_booster"]["name"] == "gblinear"
+        self._dmatrix, self.thread_safe = module.DMatrix if linear else None, not linear
+        if (best := native.attr("best_iteration")) is not None and not linear:
+            self.iterations = int(best) + 1
+        wrapper = json.loads(native.attr("scikit_learn") or "{}").get("_estimator_type", "classifier")
+        self._classifies = wrapper == "classifier" and self.objective.startswith(("binary:", "multi:"))
+        if self._classifies and int(sizes.get("num_target", 1)) == 1:
+            self.classes = list(range(max(2, int(sizes["num_class"]))))
+
+        count, self.named = native.num_features(), bool(native.feature_names)
+        names = map(str, native.feature_names or [f"x{n}" for n in range(count)])
+        kinds = native.feature_types or [None] * count
+        stored = native.get_categories(export_to_arrow=True) if "c" in kinds else None
+        columns = [None] * count if not stored or stored.empty() else [c for _, c in stored.to_arrow()]
+        self.features = [
+            self._category(name, column, given) if kind == "c" else Feature(name)
+            for name, kind, column in zip(names, kinds, columns, strict=True)
+        ]
+
+    def _category(self, name: str, stored: Any, given: Categories) -> Feature:
+        if stored is None and not self.named:
+            return Feature(name)  # it was trained on an array of codes
+        if stored is not None and "string" not in str(stored.type):
+            values = stored.to_numpy()
+            return Feature(name, "category", tuple(values.tolist()), values.dtype.name)
+        # For pandas, XGBoost cuts the categories' UTF-8 at offsets that count characters.
+        raw = [] if stored is None else stored.view("binary").to_pylist()
+        if raw and all(map(bytes.isascii, raw)):
+            return Feature(name, "category", tuple(map(bytes.decode, raw)))
+        if (own := given.get(name)) is None:
+            return Feature(name, "unknown")
+        if raw and (len(own) != len(raw) or not "".join(map(str, own)).encode().startswith(b"".join(raw))):
+            return Feature(name, "unknown")
+        return Feature(name, "category", tuple(own))
+
+    def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
+        margin = self._classifies and self.objective == "multi:softmax"  # its own output is only the class
+        if self._dmatrix:
+            rows = self._dmatrix(matrix, nthread=1)
+            values = self.native.predict(rows, output_margin=margin, validate_features=False)
+        else:
+            values = self.native.inplace_predict(
+                matrix,
+                iteration_range=(0, self.iterations or 0),
+                predict_type="margin" if margin else "value",
+                validate_features=False,
+            )
+        if not self._classifies:
+            return {"prediction": values}
+        if self.objective == "binary:logitraw":
+            return {"scores": values}
+        if self.objective.startswith("multi:"):
+            labels = values.argmax(axis=1)
+            if margin:
+                values = np.exp(values - values.max(axis=1, keepdims=True))
+                values /= values.sum(axis=1, keepdims=True)
+            return {"label": labels, "probabilities": values}
+        labels = (values > 0.5).astype(np.int64)
+        if self.objective == "binary:hinge":
+            return {"label": labels}
+        both = np.stack([1 - values, values], axis=1) if values.ndim == 1 else values
+        return {"label": labels, "probabilities": both}

@@ -1,0 +1,82 @@
+"""Records, each a dict that holds one row, as tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowcall.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from rowcall.tensors.signature import TensorSpec
+
+_FLOAT64, _NONE = np.dtype(float), type(None)
+_NUMBERS = {float, int, bool, _NONE}
+
+
+def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[str, NDArray[Any]]:
+    """The checked inputs. Each record has every input's name and no other, and None is a missing value.
+
+    An error names the record, counted from 0, and the field.
+    """
+    try:
+        plain = set(map(type, records)) == {dict} and set(map(len, records)) == {len(specs)}
+        columns = [[record[spec.name] for record in records] for spec in specs] if plain else None
+    except KeyError:
+        columns = None
+    if columns is None:
+        rows = [_values(specs, record, number) for number, record in enumerate(records)]
+        columns = [[row[place] for row in rows] for place in range(len(specs))]
+    return {spec.name: _tensor(spec, values) for spec, values in zip(specs, columns, strict=True)}
+
+
+def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[Any]:
+    if not isinstance(record, Mapping):
+        raise InvalidInput(f"record {number}: expected fields with names, got a {type(record).__name__}")
+    fields = [spec._name_in(record) for spec in specs]
+    for field in record:
+        if field not in fields:
+            known = ", ".join(repr(spec.name) for spec in specs[:20]) + ", ..." * (len(specs) > 20)
+            raise InvalidInput(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
+    for spec, field in zip(specs, fields, strict=True):
+        if field is None:
+            remedy = "; give null (None) if it is missing" * spec._hints.takes_missing
+            raise InvalidInput(f"record {number}, field {spec.name!r}: expected it in every record{remedy}")
+    return [record[field] for field in fields]
+
+
+def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
+    if not values:
+        return np.empty(
+            (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
+        )
+    if spec.shape == (None,):  # a table's column, in the usual types, needs little of the general check
+        kinds, takes_missing = set(map(type, values)), spec._hints.takes_missing
+        if spec.dtype == _FLOAT64 and kinds <= _NUMBERS and (takes_missing or _NONE not in kinds):
+            if int not in kinds or max(map(abs, filter(None, values)), default=0) < 2**53:
+                return np.array(values, _FLOAT64)
+        elif _NONE in kinds and takes_missing and spec.dtype.kind == "U":
+            values = ["" if value is None else value for value in values]
+    try:
+        return spec.check(values)
+    except InvalidInput as error:
+        return _row_by_row(spec, values, error)
+
+
+def _row_by_row(spec: "TensorSpec", values: list[Any], error: InvalidInput) -> NDArray[Any]:
+    """Finds the record at fault. There may be none: values that are good alone are good together."""
+    rows: list[NDArray[Any]] = []
+    for number, value in enumerate(values):
+        where = f"record {number}, field {spec.name!r}"
+        if value is None and not spec._hints.takes_missing:
+            raise InvalidInput(f"{where}: expected a value, since the model takes no missing one here")
+        try:
+            rows.append(spec.check([value]))
+        except InvalidInput as own:
+            raise InvalidInput(where, str(own).removeprefix(f"input {spec.name!r}")) from None
+        if (shape := rows[-1].shape[1:]) != (first := rows[0].shape[1:]):
+            raise InvalidInput(f"{where}: expected shape {list(first)}, as in record 0, got {list(shape)}")
+    if not spec.has_rows:
+        raise error
+    return np.concatenate(rows)
