@@ -15,6 +15,7 @@ from rowcall.cli.logs import log, log_as_text
 from rowcall.cli.predict import predict
 from rowcall.cli.serve import serve
 from rowcall.cli.split import split
+from rowcall.cli.stdout import checked_stdout
 from rowcall.errors import BadData, InvalidInput, RowcallError
 
 app = typer.Typer(
@@ -43,7 +44,8 @@ def _root(
 def main() -> None:
     log_as_text()
     try:
-        app(prog_name="rowcall")
+        with checked_stdout():
+            app(prog_name="rowcall")
     except RowcallError as error:
         log.error("%s", error)
         sys.exit(2 if isinstance(error, InvalidInput) and not isinstance(error, BadData) else 1)

@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from rowcall.cli.options import AsJson
+from rowcall.cli.stdout import require_stdout
 from rowcall.errors import RowcallError
+from rowcall.text import printable
 
 app = typer.Typer(no_args_is_help=True, help="Look after a cache folder.")
 
@@ -18,8 +20,8 @@ Dir = Annotated[Path, typer.Argument(metavar="DIR")]
 def stats(folder: Dir, as_json: AsJson = False) -> None:
     """Show the rows and bytes of each model."""
     from rowcall.cache import upkeep
-    from rowcall.cli.inspect import printable
 
+    require_stdout()
     found = upkeep.survey(folder)
     order = sorted(found.rows, key=found.size.__getitem__, reverse=True)
     if as_json:

@@ -6,6 +6,7 @@ import typer
 
 from rowcall.cli import job_options as job
 from rowcall.cli.options import AsJson, JobConfig, ModelName, load_named
+from rowcall.cli.stdout import require_stdout
 from rowcall.cli.terminal import job_function, show
 
 
@@ -35,6 +36,8 @@ def evaluate(
     """Judge a model against labels. Each DATA is reported as well as the total."""
     from rowcall.cache.settings import cache_of
 
+    if report is None:
+        require_stdout()
     loaded = load_named(model, config)
     uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
     with job_function("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import AsJson, ModelName, load_named
+from rowcall.cli.stdout import require_stdout
 from rowcall.models.config import LoadOptions, ModelConfig
+from rowcall.text import printable as printable
 
 if TYPE_CHECKING:
     from rowcall.models.model import Model
@@ -18,12 +20,13 @@ def inspect(
     config: Annotated[ModelConfig, ConfigFlags(LoadOptions)],
 ) -> None:
     """Show a model's signature, fingerprint and size, and whether its rows are independent."""
+    require_stdout()
     loaded = load_named(model, config).model
     if as_json:
         print(json.dumps(_facts(loaded), indent=2, default=lambda label: label.item()))
     else:
         size = "unknown" if loaded.traits.size_bytes is None else f"{loaded.traits.size_bytes:,} bytes"
-        print(model, describe(loaded), sep="\n")
+        print(printable(model), describe(loaded), sep="\n")
         print(f"  fingerprint  {loaded.fingerprint or 'none'}\n  size         {size}")
 
 
@@ -39,11 +42,6 @@ def describe(model: "Model") -> str:
     verdict = verdict_of(model)
     lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
     return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
-
-
-def printable(text: str) -> str:
-    """Names come from the model's file, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _facts(model: "Model") -> dict[str, Any]:

@@ -39,6 +39,9 @@ class DataFlags:
         Literal["stop", "keep"],
         typer.Option(help="Stop at a bad row, or go on and report how many there were."),
     ] = "stop"
+    missing_as_nan: Annotated[
+        bool, typer.Option("--missing-as-nan", help="Feed a blank cell as NaN to a float input.")
+    ] = False
     format: Annotated[
         FormatName | None,
         typer.Option(help="What the data files hold. [default: from their names]"),

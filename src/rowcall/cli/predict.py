@@ -37,6 +37,9 @@ def predict(
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="NAME", help="The output that --top-k ranks.")] = None,
     classes: job.Classes = None,
+    escape_formulas: Annotated[
+        bool, typer.Option(help="In CSV, put an apostrophe before text that a spreadsheet would run.")
+    ] = True,
     spark: job.Spark = None,
     reading: job.DataFlags,
     config: JobConfig,
@@ -55,6 +58,7 @@ def predict(
             top_k=top_k,
             output=output,
             classes=classes,
+            escape_formulas=escape_formulas,
             cache=cache_of(config),
             **reading.keywords(),
         )

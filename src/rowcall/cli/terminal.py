@@ -42,7 +42,7 @@ def progress_bar() -> Iterator[Callable[[int, float], None] | None]:
     """Held while a job runs. Gives a `progress` callback that draws a bar, if there is a terminal."""
     # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished output.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     from rich.console import Console

@@ -1,8 +1,9 @@
 """Paths, folders, globs and URIs, resolved to the files that they name."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,8 +14,10 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.data.formats import FORMATS, Format, format_of
+from rowcall.data.lakehouse import table_holding
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
+from rowcall.text import printable
 
 log = logging.getLogger("rowcall")
 
@@ -58,12 +61,23 @@ class File:
 def locate(location: str) -> tuple[fs.FileSystem, str]:
     """The file system of a path or URI, and the absolute path in it."""
     if "://" not in location:
-        return fs.LocalFileSystem(), Path(location).expanduser().absolute().as_posix()
+        return fs.LocalFileSystem(), check_utf8(Path(location).expanduser().absolute().as_posix())
+    check_utf8(location)
     try:
         filesystem, path = fs.FileSystem.from_uri(location)
     except (pa.ArrowException, OSError, ValueError, ImportError) as error:
         raise InvalidInput(f"{location}: expected a URI that pyarrow can open: {error}") from None
     return filesystem, path.rstrip("/") or "/"
+
+
+def check_utf8(path: str) -> str:
+    """pyarrow opens no other path."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = printable(os.fsencode(path).decode(errors="backslashreplace"))
+        raise InvalidInput(f"{shown}: expected a path in UTF-8: rename the file or its folder") from None
+    return path
 
 
 def find_files(location: str, format: Format | None) -> list[File]:
@@ -72,6 +86,9 @@ def find_files(location: str, format: Format | None) -> list[File]:
     try:
         info = filesystem.get_file_info(path)
         if info.type == fs.FileType.File:
+            # Whoever names the files may have asked the table which are current.
+            if table := _table_of(filesystem, [path], format):
+                log.warning("%s is a file of %s: its rows may have been deleted since", location, table)
             return [_file(filesystem, info, location, format, [])]
         if info.type == fs.FileType.Unknown:
             raise InvalidInput(f"{location}: expected a file or a folder, got a pipe or a device")
@@ -85,6 +102,12 @@ def find_files(location: str, format: Format | None) -> list[File]:
         found = {info.path: info for info in _matches(filesystem, info, pattern)}
     except OSError as error:
         raise InvalidInput(f"{location}: {error}") from None
+    if table := _table_of(filesystem, found, format):
+        raise InvalidInput(
+            f"{location}: expected plain files, got those of {table}, which also hold its deleted and "
+            "replaced rows. Export the table to Parquet, or read it with its own library and pass the result "
+            "in Python"
+        )
     shown = location.rstrip("/").split("/")[: -len(pattern) or None]
     files = []
     for path in sorted(found, key=_natural_order):
@@ -93,6 +116,18 @@ def find_files(location: str, format: Format | None) -> list[File]:
     if not files:
         raise InvalidInput(f"{location}: no data files {'match' if pattern else 'in this folder'}")
     return files
+
+
+def _table_of(filesystem: fs.FileSystem, paths: Iterable[str], format: Format | None) -> str | None:
+    parquet = (path for path in paths if (format or format_of(path)[0]) is FORMATS["parquet"])
+    return table_holding(filesystem, parquet)
+
+
+def _name_of(info: fs.FileInfo) -> str:
+    try:
+        return str(info.base_name)
+    except UnicodeDecodeError as error:
+        return os.fsdecode(error.object)
 
 
 def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -> Iterator[fs.FileInfo]:
@@ -105,13 +140,16 @@ def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -
         yield from _matches(filesystem, info, pattern[1:])
     segment, rest = (pattern[0], pattern[1:]) if pattern else ("*", [])
     for child in filesystem.get_file_info(fs.FileSelector(info.path)):
-        name = child.base_name
+        name = _name_of(child)
         if not fnmatchcase(name, segment):
             continue
         if not _NOT_DATA.match(name) or segment[0] == name[0]:
+            check_utf8(f"{info.path}/{name}")
             yield from _matches(filesystem, child, pattern if segment == "**" else rest)
         elif name[0] == "_" and (child.type == fs.FileType.Directory or format_of(name)[0]):
-            log.warning("skipped %s, because its name starts with '_'; name it to read it", child.path)
+            log.warning(
+                "skipped %s, because its name starts with '_'; name it to read it", f"{info.path}/{name}"
+            )
 
 
 def _file(

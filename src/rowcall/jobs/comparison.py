@@ -36,6 +36,7 @@ def compare(
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Inputs = None,
     on_error: str = "stop",
+    missing_as_nan: bool = False,
     processes: bool = False,
     output_b: str | None = None,
     tolerance: float = 1e-4,
@@ -47,7 +48,7 @@ def compare(
     With a `label`, the report also has each model's metrics and a paired test. The options are `evaluate`'s.
     """
     options, reading = split_settings(metrics, settings)
-    job = CompareJob(label, inputs, options, on_error, output_b, tolerance)
+    job = CompareJob(label, inputs, options, on_error, output_b, tolerance, missing_as_nan)
     datasets = [DataSet(data, **reading)]
     return run_locally(job, [model_a, model_b], datasets, processes=processes, progress=progress)
 
@@ -67,6 +68,7 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
     on_error: str
     output_b: str | None
     tolerance: float
+    missing_as_nan: bool = False
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (a, b), ((self._dataset, schema),) = scorers, schemas.items()
@@ -86,7 +88,15 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
         for name, own, other in (("A", a.signature, b.signature), ("B", b.signature, a.signature)):
             inputs = _own_inputs(self.inputs, own, other)
             with _naming_model(name):
-                columns = ColumnMap(schema, own, inputs=inputs, label=self.label, keep=[], label_type=kind)
+                columns = ColumnMap(
+                    schema,
+                    own,
+                    inputs=inputs,
+                    label=self.label,
+                    keep=[],
+                    label_type=kind,
+                    missing_as_nan=self.missing_as_nan,
+                )
             log.info("model %s: %s", name, columns)
             self._maps_by_model.append(columns)
 
@@ -102,7 +112,8 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
             scored = {}
             # The first model competes with the reader for the CPUs, so the order alternates.
             for side in (1, 0) if turn % 2 else (0, 1):
-                scorer, feed = scorers[side], self._maps_by_model[side].feed(batch, labels=True)
+                scorer, columns = scorers[side], self._maps_by_model[side]
+                feed = columns.feed(batch, labels=True, advise=self.on_error == "stop")
                 began = perf_counter()
                 with _naming_model("AB"[side]):
                     result = scorer.finish(scorer.start(batch, feed))

@@ -37,6 +37,7 @@ def evaluate(
     processes: bool = False,
     uneven: str = "relocate",
     on_error: str = "stop",
+    missing_as_nan: bool = False,
     report: str | os.PathLike[str] | None = None,
     progress: Callable[[int, float], object] | None = None,
     **settings: Unpack[JudgingSettings],
@@ -47,10 +48,10 @@ def evaluate(
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
     `progress` is called with the rows and the fraction done. `settings` say how to judge (`output`, `task`,
     `classes`, `scores`, `positive`, `threshold`) and how to read the files. `processes` runs the model
-    in worker processes.
+    in worker processes. `missing_as_nan` feeds a missing value as NaN to a float input.
     """
     options, reading = split_settings(metrics, settings)
-    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report))
+    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     datasets = open_datasets(data, reading)
     return run_locally(
         job, [model], datasets, processes=processes, cache=cache, uneven=uneven, progress=progress
@@ -65,6 +66,7 @@ class EvaluateJob(Job[Evaluation, Report]):
     options: Options
     on_error: str
     page: Path | None
+    missing_as_nan: bool = False
     reads_labels = True
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
@@ -73,7 +75,9 @@ class EvaluateJob(Job[Evaluation, Report]):
             Evaluation, scorer.signature.outputs, scorer.classes, self.options, page=self.page is not None
         )
         self._new_evaluation()  # checks the options
-        self.maps = _column_maps(schemas, scorer, self.inputs, self.label, self.by, self.options)
+        self.maps = _column_maps(
+            schemas, scorer, self.inputs, self.label, self.by, self.options, self.missing_as_nan
+        )
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)
 
     def collect(self, results: Iterable[ScoredByModel], part: int) -> Evaluation:
@@ -116,6 +120,7 @@ def _column_maps(
     label: Selector,
     by: str | None,
     options: Options,
+    missing_as_nan: bool,
 ) -> dict[str, ColumnMap]:
     """Later data sets take the first one's columns by name, unless they have none of them."""
     if label is None or (isinstance(label, Sized) and not len(label)):
@@ -142,6 +147,7 @@ def _column_maps(
                 label=labels,
                 by=by,
                 keep=[],
+                missing_as_nan=missing_as_nan,
                 label_type=label_type(schema, labels, scorer.signature.outputs, scorer.classes, options),
             )
         except InvalidInput as error:

@@ -62,7 +62,9 @@ class Job(ABC, Generic[Partial, Result]):
             yield from ((scored,) for scored in results)
 
     def feed(self, batch: Batch) -> Feed:
-        return self.maps[str(batch.dataset)].feed(batch, labels=self.reads_labels)
+        return self.maps[str(batch.dataset)].feed(
+            batch, labels=self.reads_labels, advise=self.on_error == "stop"
+        )
 
     @abstractmethod
     def collect(self, results: Iterable[ScoredByModel], part: int) -> Partial:

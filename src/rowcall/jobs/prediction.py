@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Unpack
 
+import numpy as np
 import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
@@ -32,6 +33,15 @@ class Written(NamedTuple):
     bad_rows: int
 
 
+class WrittenPart(NamedTuple):
+    """What the notices count, over one part or several."""
+
+    rows: int
+    bad_rows: int
+    nan_rows: int
+    escaped_cells: int
+
+
 def predict(
     model: object,
     data: object,
@@ -41,6 +51,8 @@ def predict(
     label: Selector | None = None,
     keep: Selector | None = None,
     on_error: str = "stop",
+    missing_as_nan: bool = False,
+    escape_formulas: bool = True,
     cache: object = None,
     processes: bool = False,
     top_k: int | None = None,
@@ -54,15 +66,28 @@ def predict(
     `inputs` maps an input to its columns, `label` is a column that must not feed the model, and `keep`
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
-    `processes` runs the model in worker processes.
+    `processes` runs the model in worker processes. `missing_as_nan` feeds a missing value as NaN to a float
+    input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
     """
     dataset = DataSet(data, **reading)
-    job = PredictJob(to, inputs, label, keep, on_error, top_k, output, classes, dataset.files)
+    job = PredictJob(
+        to,
+        inputs,
+        label,
+        keep,
+        on_error,
+        top_k,
+        output,
+        classes,
+        dataset.files,
+        missing_as_nan,
+        escape_formulas,
+    )
     return run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
 
 
 @dataclass
-class PredictJob(Job[Written, Written]):
+class PredictJob(Job[WrittenPart, Written]):
     to: str | os.PathLike[str]
     inputs: Inputs
     label: Selector | None
@@ -73,6 +98,8 @@ class PredictJob(Job[Written, Written]):
     classes: Sequence[object] | str | None
     #: Files that the output must not replace.
     input_files: Sequence[File] = ()
+    missing_as_nan: bool = False
+    escape_formulas: bool = True
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (scorer,), ((dataset, schema),) = scorers, schemas.items()
@@ -86,7 +113,14 @@ class PredictJob(Job[Written, Written]):
                 "; to choose outputs, give ",
                 Option("outputs"),
             )
-        columns = ColumnMap(schema, scorer.signature, inputs=self.inputs, label=self.label, keep=self.keep)
+        columns = ColumnMap(
+            schema,
+            scorer.signature,
+            inputs=self.inputs,
+            label=self.label,
+            keep=self.keep,
+            missing_as_nan=self.missing_as_nan,
+        )
         self.maps, self.kept = {dataset: columns}, columns.kept
         self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
         self._top = None
@@ -99,14 +133,22 @@ class PredictJob(Job[Written, Written]):
     def output_path(self, part: int) -> str | os.PathLike[str]:
         return self.to
 
-    def collect(self, results: Iterable[ScoredByModel], part: int) -> Written:
-        rows = bad_rows = 0
-        path, keeps = self.output_path(part), self.on_error == "keep"
-        with OutputWriter(path, self.kept, self.outputs, inputs=self.input_files, errors=keeps) as writer:
+    def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
+        rows = bad_rows = nan_rows = 0
+        with OutputWriter(
+            self.output_path(part),
+            self.kept,
+            self.outputs,
+            inputs=self.input_files,
+            errors=self.on_error == "keep",
+            escape_formulas=self.escape_formulas,
+        ) as writer:
             for (scored,) in results:
-                writer.write(scored.batch, self.outputs_of(scored), scored.errors)
+                answers = self.outputs_of(scored)
+                writer.write(scored.batch, answers, scored.errors)
                 rows, bad_rows = rows + len(scored.batch), bad_rows + len(scored.errors)
-        return Written(rows, bad_rows)
+                nan_rows += count_nan_rows(answers)
+        return WrittenPart(rows, bad_rows, nan_rows, writer.escaped)
 
     def outputs_of(self, scored: Scored) -> OutputGroups:
         """What to write. A row whose scores cannot be ranked is added to `scored.errors`, or raises."""
@@ -124,11 +166,37 @@ class PredictJob(Job[Written, Written]):
                 groups.append((rows[~bad], self._top.apply(good)))
         return groups
 
-    def merge(self, a: Written, b: Written) -> Written:
-        return Written(a.rows + b.rows, a.bad_rows + b.bad_rows)
+    def merge(self, a: WrittenPart, b: WrittenPart) -> WrittenPart:
+        return WrittenPart(*map(sum, zip(a, b, strict=True)))
 
-    def finish(self, total: Written) -> Written:
+    def finish(self, total: WrittenPart) -> Written:
         log.info("wrote %s to %s", f"{total.rows:,} row{'s' * (total.rows != 1)}", self.to)
         if total.bad_rows:
             log.warning("bad rows, written with their error and no outputs: %s", f"{total.bad_rows:,}")
-        return total
+        report_nan_rows(total.nan_rows)
+        if total.escaped_cells:
+            log.warning(
+                "cells that got an apostrophe in front, so that a spreadsheet does not run them: %s. To "
+                "write them as they are, give %s",
+                f"{total.escaped_cells:,}",
+                Option("escape_formulas", False),
+            )
+        return Written(total.rows, total.bad_rows)
+
+
+def count_nan_rows(answers: OutputGroups) -> int:
+    count = 0
+    for rows, outputs in answers:
+        gaps = [np.isnan(array) for array in outputs.values() if array.dtype.kind == "f"]
+        by_row = [gap.reshape(len(rows), -1).any(axis=1) for gap in gaps if gap.any()]
+        count += int(np.count_nonzero(np.any(by_row, axis=0)))
+    return count
+
+
+def report_nan_rows(count: int) -> None:
+    if count:
+        log.warning(
+            "rows with NaN in an output: %s. A label beside such scores means nothing; look for NaN or "
+            "infinity in those rows' inputs",
+            f"{count:,}",
+        )

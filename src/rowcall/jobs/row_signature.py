@@ -1,9 +1,14 @@
 """A model as a job sees it: every tensor has a value for each row."""
 
-from rowcall.errors import ModelError, Option
+import logging
+
+from rowcall.data.columns.to_numpy import fitted
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.model import Model
 from rowcall.models.probe.verdict import verdict_of
-from rowcall.tensors import Signature, Tensors, TensorSpec, misaligned
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, misaligned
+
+log = logging.getLogger("rowcall")
 
 
 class RowSignature:
@@ -17,6 +22,16 @@ class RowSignature:
         self._whole_inputs = {spec.name for spec in inputs if _lacks_rows(spec)}
         self._whole_outputs = {spec.name for spec in outputs if _lacks_rows(spec)}
         verdict = verdict_of(model)
+        if warning := model.traits.batch_axis_warning:
+            if not verdict.declared:
+                raise InvalidInput(
+                    f"{warning.rstrip('.')}. A job feeds rows along axis 0: export the model with its batch "
+                    "axis first, or if axis 0 does count rows, give ",
+                    Option("independence", "independent"),
+                    " or ",
+                    Option("independence", "coupled"),
+                )
+            log.warning("%s", warning)
         probed = not verdict.declared and not model.traits.not_warmed
         if probed and not verdict.row_for_row and all(spec.has_rows for spec in (*inputs, *outputs)):
             # The probe saw a free axis that counts something else, such as the boxes found in an image.
@@ -36,11 +51,26 @@ class RowSignature:
     def answer(self, outputs: Tensors, rows: int) -> Tensors:
         """What the model gave, with a row for each of the request's."""
         outputs = {name: a[None] if name in self._whole_outputs else a for name, a in outputs.items()}
+        outputs |= {spec.name: _in_rank(outputs[spec.name], spec, rows) for spec in self.signature.outputs}
         if problem := misaligned(outputs, rows):
             raise ModelError(
                 f"expected an answer for each row, but {problem}; choose others with ", Option("outputs")
             )
         return outputs
+
+
+def _in_rank(array: Array, spec: TensorSpec, rows: int) -> Array:
+    """The array in its declared rank, if only axes of one differ, as they do after a `squeeze()`."""
+    if spec.shape is None or array.ndim == len(spec.shape):
+        return array
+    lost_rows = array.shape[:1] != (rows,)
+    if lost_rows and (rows > 1 or array.ndim > len(spec.shape)):
+        return array
+    own = array.shape if lost_rows else array.shape[1:]
+    shape = fitted(own, spec.shape[1:])
+    if shape is None or [n for n in shape if n != 1] != [n for n in own if n != 1]:
+        return array
+    return array.reshape(rows, *shape)
 
 
 def _lacks_rows(spec: TensorSpec) -> bool:

@@ -1,5 +1,6 @@
 """The running state of one model's evaluation."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +20,9 @@ from rowcall.metrics.task.labels import Label, sort_labels, value_list
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
 from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
 from rowcall.tensors import Array, Tensors, TensorSpec
+from rowcall.text import quoted
+
+log = logging.getLogger("rowcall")
 
 MOST_GROUPS = 10_000
 
@@ -148,7 +152,11 @@ class Evaluation:
         if scope.positive is not None:
             cut = task.options.threshold
             rule = "" if cut is None else f", predicted from a probability of {cut:g} up"
-            notes.append(f"The positive class is {scope.positive!r}{rule}.")
+            notes.append(f"The positive class is {quoted(scope.positive)}{rule}.")
+        for name, metric in self._named.items():
+            if isinstance(metric, Formula) and (why := metric.cannot_fail(len(scope.classes))):
+                notes.append(f"{name} {why}.")
+                log.warning("%s %s", name, why)
         if self.skipped:
             notes.append(f"Bad rows left out: {self.skipped:,}.")
         return replace(
@@ -179,6 +187,11 @@ class Evaluation:
 
     def _check(self, task: Task) -> None:
         for name, metric in self._named.items():
+            if isinstance(metric, Formula) and task.multilabel and name not in ("accuracy", "confusion"):
+                raise InvalidInput(
+                    Option("metrics"),
+                    f": expected accuracy or confusion for several labels a row, got {name!r}",
+                )
             if isinstance(metric, Formula) and metric.needs_scores:
                 task.require_scores(f"the metric {name!r}")
 

@@ -14,6 +14,7 @@ from rowcall.metrics.accumulators.tallies import ConfusionCounts, Curves, TallyK
 from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.task.labels import Label
 from rowcall.metrics.task.task import CLASSES, VALUES, Task
+from rowcall.text import quoted
 
 MOST_CLASSES_IN_A_MATRIX = 2_000
 _NAMES = (
@@ -48,6 +49,16 @@ class Formula:
     @property
     def needs_scores(self) -> bool:
         return self.measures[0] in ("top", "gain", "loss", "curves")
+
+    def cannot_fail(self, classes: int) -> str | None:
+        """Why a metric of the top k says little about a model of so few classes."""
+        if not self.k or self.k < classes:
+            return None
+        least = 1 / math.log2(classes + 1) if self.measures == ("gain",) else 1
+        return (
+            f"ranks the {classes} classes of each row, not the rows of a query. The label is always among "
+            f"the first {self.k}, so no model scores below {least:.2g}"
+        )
 
     def keys(self, task: Task, interpretation: str) -> list[TallyKey]:
         return [TallyKey(task.shared(measure, interpretation), measure, self.k) for measure in self.measures]
@@ -103,7 +114,9 @@ def _retrieval(name: str, average: str | None, scope: Scope, pairs: ConfusionCou
 
     if average is None and scope.positive is not None:
         how = {"precision": "predicted", "recall": "labelled", "f1": "labelled or predicted"}[name]
-        remark = "" if base(scope.positive) else f"it counts as 0, as no row is {how} {scope.positive!r}"
+        remark = (
+            "" if base(scope.positive) else f"it counts as 0, as no row is {how} {quoted(scope.positive)}"
+        )
         return MetricValue(score(scope.positive), remark)
     if average == "micro":
         return MetricValue(sum(pairs.counts[c, c] for c in actual) / scope.rows)
@@ -116,7 +129,7 @@ def _retrieval(name: str, average: str | None, scope: Scope, pairs: ConfusionCou
 def _area(name: str, scope: Scope, curves: Curves) -> MetricValue:
     areas = [getattr(curve, name)() for curve in curves.by_code.values() if curve.has_both_sides]
     if not areas:
-        needed = "two classes" if scope.positive is None else f"{scope.positive!r} and of another class"
+        needed = "two classes" if scope.positive is None else f"{quoted(scope.positive)} and of another class"
         return MetricValue(None, f"it needs rows of {needed}, and the labels are all on one side")
     value, bound = (math.fsum(column) / len(areas) for column in zip(*areas, strict=True))
     absent = len(curves.by_code) - len(areas)
@@ -171,6 +184,8 @@ def by_name(metrics: Any) -> dict[str, Formula | Metric | RowLoss]:
 def default_names(task: Task, interpretation: str) -> list[str]:
     if interpretation == VALUES:
         return ["mae", "rmse", "r2"]
+    if task.multilabel:
+        return ["accuracy"]
     scored = task.score_output is not None
     if task.positive is not None:
         return ["accuracy", "precision", "recall", "f1", *(["roc_auc", "log_loss"] * scored)]

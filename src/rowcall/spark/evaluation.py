@@ -27,6 +27,7 @@ def evaluate(
     by: str | None = None,
     cache: object = None,
     on_error: str = "stop",
+    missing_as_nan: bool = False,
     report: str | os.PathLike[str] | None = None,
     partitions: int | None = None,
     **settings: Unpack[JudgingSettings],
@@ -37,7 +38,7 @@ def evaluate(
     """
     options, reading = split_settings(metrics, settings)
     check_source(df, partitions=partitions, **reading)
-    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report))
+    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     if isinstance(df, DataFrame):
         return job.finish(SparkRunner(job, model, {DATA: schema_of(df)}, cache).run_frame(df))
     datasets = open_datasets(df, reading)

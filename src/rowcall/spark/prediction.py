@@ -13,8 +13,8 @@ from pyspark.sql.types import StructField, StructType
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.output.results import ResultTable
-from rowcall.errors import InvalidInput, Option
-from rowcall.jobs.prediction import PredictJob, Written
+from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.jobs.prediction import PredictJob, Written, WrittenPart, count_nan_rows, report_nan_rows
 from rowcall.jobs.scorer import Scorer
 from rowcall.spark.frames import DATA, FrameColumns, numbered, schema_of, spark_type
 from rowcall.spark.parts_folder import PartsFolder
@@ -32,6 +32,8 @@ def predict(
     label: Selector | None = None,
     keep: Selector | None = None,
     on_error: str = "stop",
+    missing_as_nan: bool = False,
+    escape_formulas: bool = True,
     cache: object = None,
     top_k: int | None = None,
     output: str | None = None,
@@ -44,7 +46,9 @@ def predict(
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
     """
     check_source(df, to=to, partitions=partitions, **reading)
-    job = _SparkPredictJob(to or "", inputs, label, keep, on_error, top_k, output, classes)
+    job = _SparkPredictJob(
+        to or "", inputs, label, keep, on_error, top_k, output, classes, (), missing_as_nan, escape_formulas
+    )
     if isinstance(df, DataFrame):
         return _lazy_frame(job, SparkRunner(job, model, {DATA: schema_of(df)}, cache), df)
     dataset = DataSet(df, **reading)
@@ -80,7 +84,7 @@ def _with_known_rank(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
     return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim)
 
 
-def _lazy_frame(job: PredictJob, runner: SparkRunner[Written, Written], df: DataFrame) -> DataFrame:
+def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: DataFrame) -> DataFrame:
     columns = job.maps[DATA]
     fed = {name for names in columns.inputs.values() for name in names}
     selection, frame = FrameColumns.of(df, columns.columns, fed)
@@ -97,9 +101,16 @@ def _predict_partition(
     job: PredictJob, selection: FrameColumns, scorer: Scorer, partition: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     table = ResultTable(pa.schema([]), job.outputs, errors=job.on_error == "keep")
+    nan_rows = 0
     # Only the model gets dense vectors. A kept vector column goes back to Spark as it came.
     for scored in scorer.score(selection.batches(partition), lambda b: job.feed(selection.dense(b))):
-        added = table.rows(scored.batch, job.outputs_of(scored), scored.errors)
+        answers = job.outputs_of(scored)
+        added = table.rows(scored.batch, answers, scored.errors)
+        nan_rows += count_nan_rows(answers)
+        for field, kind in zip(table.schema, added.schema.types, strict=True):
+            if field.type != kind:
+                raise ModelError(f"output {field.name!r}: the model declares {field.type}, and gave {kind}")
         columns = [scored.batch.columns[name] for name in job.kept.names]
         columns += [column.cast(spark_type(column.type)) for column in added.columns]
         yield pa.record_batch(columns, numbered(len(columns)))
+    report_nan_rows(nan_rows)

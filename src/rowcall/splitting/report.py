@@ -7,6 +7,7 @@ from pathlib import Path
 from rowcall.backends.pipeline.plan import Plan
 from rowcall.splitting.checking import Trial
 from rowcall.tensors import Tensors, shape_text
+from rowcall.text import printable
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,5 @@ def size_text(size: int) -> str:
     return f"{size / 1000**power:,.1f} {' kMG'[power]}B" if power else f"{size} B"
 
 
-def legible(name: str) -> str:
-    """Names come from the model's file. A control character would steer a terminal, and XML has none."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+# Names come from the model's file. A control character would steer a terminal, and XML has none.
+legible = printable

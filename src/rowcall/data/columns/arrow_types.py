@@ -1,11 +1,12 @@
 """Arrow's types, and NumPy arrays and other objects in memory as Arrow columns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array
@@ -48,6 +49,20 @@ def element(kind: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
     return kind, ()
 
 
+def leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    """The innermost values of a nested column, each with the names of the fields that lead to it."""
+    kind = column.type
+    if pa.types.is_map(kind):
+        yield from leaves(path, column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    elif is_list(kind):
+        yield from leaves(path, pc.list_flatten(column))
+    elif pa.types.is_struct(kind):
+        for field, child in zip(kind, column.flatten(), strict=True):
+            yield from leaves((*path, field.name), child)
+    else:
+        yield path, column
+
+
 def without_views(kind: pa.DataType) -> pa.DataType:
     """Arrow cannot take rows from views, which is how Polars hands text over."""
     if kind in (pa.string_view(), pa.binary_view()):
@@ -68,6 +83,9 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     """A type that holds the values of both: text, if no other does."""
     if one == other:
         return one
+    inner = element(one)[0], element(other)[0]
+    if any(map(pa.types.is_decimal, inner)) and any(map(pa.types.is_floating, inner)):
+        return pa.string()  # Arrow would choose the float, and round the decimals
     try:
         schemas = [
             pa.schema([("column", element(k)[0] if pa.types.is_dictionary(k) else k)]) for k in (one, other)

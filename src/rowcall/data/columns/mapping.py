@@ -1,6 +1,6 @@
 """A batch's columns as a model's inputs, labels and groups."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import element, is_bytes, is_text
-from rowcall.data.columns.missing import fill_missing
+from rowcall.data.columns.missing import fill_missing, taking_nan
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
-from rowcall.data.columns.select_columns import Columns, choose_columns, is_numeric, row_shape
+from rowcall.data.columns.select_columns import Columns, check_order, choose_columns, is_numeric, row_shape
 from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype
 from rowcall.data.formats.parse_numbers import Mark, mark_of
 from rowcall.data.output.to_text import as_text
@@ -20,6 +20,8 @@ from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
 Pieces = list[tuple[Array, Array]]
+
+_NAN_HINT = ". If the model takes NaN for a missing value, give ", Option("missing_as_nan", True)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class ColumnMap:
 
     `inputs` maps an input's name to its columns. `keep` chooses the columns that pass through; by default,
     all but the numeric ones that feed the model. `label_type` is what labels are converted to; by default
-    the column's own type, and float64 for numbers in a text file.
+    the column's own type, and float64 for numbers in a text file. `missing_as_nan` gives every float input
+    NaN for a missing value.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class ColumnMap:
         by: str | None = None,
         keep: Selector | None = None,
         label_type: DTypeLike | None = None,
+        missing_as_nan: bool = False,
     ) -> None:
         names = ColumnNames(schema.names)
         self.label: Columns = () if label is None else names.select(label, Option("label"))
@@ -73,7 +77,8 @@ class ColumnMap:
         self.by = groups[0] if groups else None
         #: The columns of each input.
         self.inputs = choose_columns(schema, signature.inputs, inputs, self.label, self.by)
-        self._specs = signature.inputs
+        self._specs = [taking_nan(spec) if missing_as_nan else spec for spec in signature.inputs]
+        check_order(self.label, label, Option("label"))
         if keep is None:
             used = {name for spec in self._specs if not spec.is_string for name in self.inputs[spec.name]}
             kept = [name for name in schema.names if name not in used]
@@ -94,15 +99,21 @@ class ColumnMap:
             return f"columns taken by name: {_column_summary(tuple(self.inputs))}"
         return "; ".join(f"{name} <- {_column_summary(columns)}" for name, columns in self.inputs.items())
 
-    def feed(self, batch: Batch, *, labels: bool = False) -> Feed:
-        """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad."""
+    def feed(self, batch: Batch, *, labels: bool = False, advise: bool = False) -> Feed:
+        """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad.
+
+        With `advise`, for an error that ends the job, a missing value's error names the option that feeds it.
+        """
         errors = {row: BadData(f"{batch.where(row)}: {text}") for row, text in batch.problems.items()}
         if not len(batch):
             return Feed([], errors)
-        tensors = [_tensor(batch, self.inputs[spec.name], spec, errors) for spec in self._specs]
+        tensors = [_tensor(batch, self.inputs[spec.name], spec, errors, advise) for spec in self._specs]
         if labels and self._label_spec:
             tensors.append(_labels(batch, self.label, self._label_spec, errors))
-        by = _group_names(batch.columns.column(self.by)) if self.by else None
+        try:
+            by = _group_names(batch.columns.column(self.by)) if self.by else None
+        except pa.ArrowException as error:  # such as a time zone that does not exist
+            raise BadData(f"{batch.source}, column {self.by!r}: {error}") from None
         groups = []
         for rows, arrays in _align(tensors, len(batch), errors):
             inputs = dict(zip(self.inputs, arrays, strict=False))
@@ -119,9 +130,11 @@ def _column_summary(names: Columns) -> str:
     )
 
 
-def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
+def _tensor(
+    batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData], advise: bool = False
+) -> Pieces:
     pieces = []
-    for rows, values in _stack_columns(batch, names, spec, errors):
+    for rows, values in _stack_columns(batch, names, spec, errors, advise):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
             pieces.append((rows, np.ascontiguousarray(values).reshape(len(rows), *shape)))
             continue
@@ -131,7 +144,9 @@ def _tensor(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, Ba
     return pieces
 
 
-def _stack_columns(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
+def _stack_columns(
+    batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData], advise: bool
+) -> Pieces:
     schema = batch.columns.schema
     fields = [schema.field(name) for name in names]
     columns = [fill_missing(batch.columns.column(field.name), field, spec) for field in fields]
@@ -153,14 +168,23 @@ def _stack_columns(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[
     for field, column in zip(fields, columns, strict=True):
         pieces, problems = by_shape(column, spec.dtype, mark_of(field))
         converted.append(pieces)
+        blanks = _blanks(column, field, spec, problems) if problems and advise else ()
         for row, problem in problems.items():
-            errors.setdefault(row, BadData(f"{batch.where(row)}, column {field.name!r}: ", problem))
+            where = f"{batch.where(row)}, column {field.name!r}: "
+            errors.setdefault(row, BadData(where, problem, *(_NAN_HINT if row in blanks else ())))
     if len(names) == 1:
         return converted[0]
     return [
         (rows, np.concatenate([array.reshape(len(rows), -1) for array in arrays], axis=1))
         for rows, arrays in _align(converted, len(batch), errors)
     ]
+
+
+def _blanks(column: pa.Array, field: pa.Field, spec: TensorSpec, bad: Iterable[int]) -> set[int]:
+    """Those of the bad rows that would be good with NaN for their missing values."""
+    if (lenient := taking_nan(spec)) is spec:
+        return set()
+    return set(bad) - by_shape(fill_missing(column, field, lenient), spec.dtype, mark_of(field))[1].keys()
 
 
 def _align(

@@ -1,5 +1,7 @@
 """Missing values and categories, for a model that says what it was trained on."""
 
+from dataclasses import replace
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,6 +12,13 @@ from rowcall.tensors.signature import ColumnHints
 
 # The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
 _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
+
+
+def taking_nan(spec: TensorSpec) -> TensorSpec:
+    """A float input that takes NaN for a missing value. Any other input as it is."""
+    if spec.dtype.kind != "f" or spec._hints.takes_missing:
+        return spec
+    return spec._with_hints(replace(spec._hints, takes_missing=True))
 
 
 def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:

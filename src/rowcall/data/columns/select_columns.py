@@ -1,20 +1,25 @@
 """Which columns feed which input, decided from a schema alone."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from difflib import get_close_matches
 
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import element, is_bytes, is_number, is_text
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
+from rowcall.data.columns.suggestions import likely_features, likely_run, out_of_order
 from rowcall.data.columns.to_numpy import fitted
 from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
+
+log = logging.getLogger("rowcall")
 
 Columns = tuple[str, ...]
 
@@ -58,7 +63,7 @@ def choose_columns(
         raise InvalidInput(
             Option("inputs"), f": the model has no input {listed(unknown)}, only {listed(known)}"
         )
-    chosen = {}
+    chosen: dict[str, Columns] = {}
     for spec in specs:
         if spec.name in selectors:
             option = _InputOption("inputs", spec.name)
@@ -70,11 +75,43 @@ def choose_columns(
         elif (own := names.find(spec.name)) and own not in label and not _mismatch(schema, (own,), spec):
             columns = (own,)
         else:
-            columns = _infer_columns(
-                schema, spec, label, by, alone=len(specs) == 1 and not spec._hints.by_name
-            )
+            if spec.is_string and not label and by is None:
+                _check_header(schema, known)
+            taken = {*label, *filter(None, map(names.find, known)), *(n for c in chosen.values() for n in c)}
+            alone = len(specs) == 1 and not spec._hints.by_name
+            columns = _infer_columns(schema, spec, label, by, alone, taken)
+        check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
         chosen[spec.name] = columns
     return chosen
+
+
+def check_order(columns: Columns, selector: Selector | None, option: Option) -> None:
+    """Give a notice if numbered columns are out of order, unless the user listed them one by one."""
+    terms = [selector] if isinstance(selector, str | int) else [] if selector is None else selector
+    if sum(len(str(term).split(",")) for term in terms) < len(columns) and (pair := out_of_order(columns)):
+        log.warning(
+            "the columns are taken in the data's order, in which %r comes before %r. If the model's order "
+            "is another, list them in that one with %s",
+            *pair,
+            option,
+        )
+
+
+def _check_header(schema: pa.Schema, inputs: Sequence[str]) -> None:
+    """Refuse to take a corpus's first text for the name of its column."""
+    names = [field.name for field in schema if origin_of(field) == "corpus"]
+    if names and not any(map(ColumnNames(names).find, inputs)):
+        raise InvalidInput(
+            f"the first line of the .txt file, {name_list(names):.80}, names no input of the model "
+            f"({listed(inputs)}). If each line is one text, give ",
+            Option("header_row", 0),
+            ", ",
+            Option("delimiter", "tab"),
+            " and ",
+            Option("quotes", False),
+            ". If it is a header, give ",
+            Option("header_row", 1),
+        )
 
 
 def row_shape(spec: TensorSpec) -> tuple[int | None, ...] | None:
@@ -94,13 +131,17 @@ def _is_string(field: pa.Field) -> bool:
     return is_text(kind) or is_bytes(kind)
 
 
+def _converts(field: pa.Field, spec: TensorSpec) -> bool:
+    kind = element(field.type)[0]
+    convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
+    return bool(convertible or _is_string(field) or kind == pa.null())
+
+
 def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None:
     """Why the columns cannot feed the input. The length of a list is known only row by row."""
     fields = [schema.field(name) for name in columns]
     for field in fields:
-        kind = element(field.type)[0]
-        convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
-        if not (convertible or _is_string(field) or kind == pa.null()):
+        if not _converts(field, spec):
             return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
     shapes = [
         () if spec.is_string and content_of(field) == "lists" else _cell_shape(field) for field in fields
@@ -118,8 +159,18 @@ def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | No
 
 
 def _infer_columns(
-    schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool
+    schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool, taken: set[str]
 ) -> Columns:
+    """`taken` are the columns that have another role, and so are never suggested."""
+    own = ColumnNames(schema.names).find(spec.name)
+    own = None if own in label else own
+    # A single value with the input's name may be one of its features, as x is among x, y and z.
+    if own and (_cell_shape(schema.field(own)) or not _converts(schema.field(own), spec)):
+        raise InvalidInput(
+            f"cannot feed the column {own!r} to the input of its name: {_mismatch(schema, (own,), spec)}. "
+            "Change that column, or name others with ",
+            _InputOption("inputs", spec.name, "COLUMNS"),
+        )
     free = [
         f for f in schema if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) != "index"
     ]
@@ -149,14 +200,15 @@ def _infer_columns(
             f"expected rows below the header, got no values; the columns are {name_list(schema.names)}"
         )
     kind = "text" if spec.is_string else "numeric"
-    own = ColumnNames(schema.names).find(spec.name)
-    if own and own not in label:
+    if own:
         reason = _mismatch(schema, (own,), spec)
     elif not alone:
         reason = "no column has its name"
     elif fits:
         reason = "it could take " + " or ".join(f"[{name_list(option)}]" for option in fits)
         reason += f", but {ambiguity}" if ambiguity else ""
+    elif not scalars and options:
+        reason = _mismatch(schema, options[0], spec)
     else:
         reason = f"the data has {len(usable)} {kind} column{'s' * (len(usable) != 1)}"
         reason += f" besides the label: {name_list([f.name for f in usable])}" if label and usable else ""
@@ -164,7 +216,13 @@ def _infer_columns(
             field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()
         ]:
             reason += f", and no values in the first rows of {name_list(empty)}"
-    example = _InputOption("inputs", spec.name, _example(schema, (fits or options or [()])[-1], spec))
+    if alone:
+        guesses = list(reversed(fits or options))
+    else:
+        others = [field.name for field in usable if field.name not in taken]
+        guesses = [(name,) for name in get_close_matches(spec.name, others, cutoff=0.7)]
+        guesses += [] if spec._hints.by_name or _row_size(spec) == 1 else [tuple(others)]
+    example = _InputOption("inputs", spec.name, _example(schema, guesses, spec))
     hint = ", and the label, if there is one, with ", Option("label")
     raise InvalidInput(
         f"cannot tell which columns feed the input {spec}: {reason}. "
@@ -185,17 +243,25 @@ def _ambiguity(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | 
     return None
 
 
-def _example(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str:
-    """A selector to suggest: enough adjacent columns, else the last ones, since ids come first."""
-    size = math.prod(n or 1 for n in row_shape(spec) or ())
-    if spec.is_string and size == 1:
-        return columns[0] if columns else "COLUMNS"  # a label usually comes after its text
-    if len(columns) > size > 1:
-        offered = set(columns)
-        runs = [tuple(run) for taken, run in groupby(schema.names, offered.__contains__) if taken]
-        columns = next((run for run in reversed(runs) if len(run) == size), columns[-size:])
-    if len(columns) > 3:
-        span = f"{columns[0]}:{columns[-1]}"
-        if len(columns) > 12 or ColumnNames(schema.names).select(span, Option("inputs")) == columns:
-            return span
-    return ",".join(columns) or "COLUMNS"
+def _row_size(spec: TensorSpec) -> int:
+    return math.prod(n or 1 for n in row_shape(spec) or ())
+
+
+def _example(schema: pa.Schema, guesses: Sequence[Columns], spec: TensorSpec) -> str:
+    """A selector for the first guess that would work, or else a placeholder."""
+    size, names = _row_size(spec), ColumnNames(schema.names)
+    for columns in map(likely_features, guesses):
+        if spec.is_string and size == 1:
+            columns = columns[:1]  # a label usually comes after its text
+        elif len(columns) > size > 1:
+            columns = tuple(likely_run(columns, schema.names, size))
+        if not columns or _mismatch(schema, columns, spec):
+            continue
+        spans = (
+            [f"{columns[0]}:{columns[-1]}", columns[0].rstrip("0123456789") + "*"] if len(columns) > 3 else []
+        )
+        for selector in [*spans, *([",".join(columns)] if len(columns) <= 12 else [])]:
+            with suppress(InvalidInput):
+                if names.select(selector, Option("inputs")) == columns:
+                    return selector
+    return "COLUMNS"

@@ -14,8 +14,8 @@ from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File
-from rowcall.data.formats.csv_sniff import CsvLayout, find_layout, split_rows
-from rowcall.data.output.to_text import for_spreadsheet
+from rowcall.data.formats.csv_sniff import LONGEST_ROW, CsvLayout, find_layout, split_rows
+from rowcall.data.output.to_text import as_cells
 from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array
@@ -23,7 +23,6 @@ from rowcall.tensors import Array
 log = logging.getLogger("rowcall")
 
 _SAMPLE_BYTES = 1 << 16
-_LONGEST_ROW = 64 << 20
 
 
 class CsvReader:
@@ -61,8 +60,8 @@ class CsvReader:
                 batch, count = self._parse(memoryview(block)[:end], number, names, done)
                 number, blank = number + count, blank + count - len(batch)
                 yield batch
-            if len(rest := block[end:]) > _LONGEST_ROW:
-                break
+            if len(rest := block[end:]) > LONGEST_ROW:
+                raise _too_long(f"{self._file.name}, row {number}", self._quotes and b'"' in rest)
         if rest:
             raise InvalidInput(
                 f"{self._file.name}, row {number}: a cell starts with a quote and does not end with one. "
@@ -152,14 +151,13 @@ class CsvWriter:
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> None:
         tabs = {"tsv", "tab"} & set(posixpath.basename(file_name).lower().split(".")[1:])
         options = csv.WriteOptions(delimiter="\t" if tabs else ",")
-        self._names = for_spreadsheet(pa.array(schema.names)).to_pylist()
-        header = pa.table([for_spreadsheet(pa.nulls(0, kind)) for kind in schema.types], self._names)
+        header = pa.table([as_cells(pa.nulls(0, kind)) for kind in schema.types], schema.names)
         self._writer = csv.CSVWriter(stream, header.schema, write_options=options)
         self.close = self._writer.close
 
     def write_table(self, table: pa.Table) -> None:
-        columns = [for_spreadsheet(column.combine_chunks()) for column in table.columns]
-        self._writer.write_table(pa.table(columns, self._names))
+        columns = [as_cells(column.combine_chunks()) for column in table.columns]
+        self._writer.write_table(pa.table(columns, table.column_names))
 
 
 def _blank(columns: Sequence[pa.Array]) -> Array:
@@ -173,13 +171,23 @@ def _blank(columns: Sequence[pa.Array]) -> Array:
     return blank
 
 
+def _too_long(where: str, has_quote: bool) -> InvalidInput:
+    hint = ". If a stray quote joins many lines, give ", Option("quotes", False)
+    limit = f"expected a row of at most {LONGEST_ROW >> 20} MiB, got a longer one"
+    return InvalidInput(f"{where}: {limit}", *(hint if has_quote else ()))
+
+
 def _sample(file: File) -> str:
-    """The first whole lines of the file."""
-    head = b""
+    """The first whole lines of the file: at least 20, or 3 if they are very long."""
+    head, lines, end = bytearray(), 0, 0
     for chunk, _ in file.chunks(_SAMPLE_BYTES):
+        if ends := max(chunk.count(b"\n"), chunk.count(b"\r")):
+            lines, end = lines + ends, len(head) + max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         head += chunk
-        if len(chunk) == _SAMPLE_BYTES and max(head.count(b"\n"), head.count(b"\r")) >= 20:
-            head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+        if len(head) - end > LONGEST_ROW:
+            raise _too_long(f"{file.name}, row {lines + 1}", False)
+        if len(chunk) == _SAMPLE_BYTES and lines >= (20 if end < BATCH_BYTES else 3):
+            del head[end:]
             break
     if b"\0" in head[:4]:
         raise UnicodeError

@@ -6,14 +6,17 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import PurePath
 
 import pyarrow as pa
 
+from rowcall.data.formats.pandas_frames import with_origin
 from rowcall.data.formats.parse_numbers import Mark, is_missing, is_numeral, marks_in, text_field
 from rowcall.errors import InvalidInput, Option, RowcallError
 
 # In a tie the first wins. The comma is last because it often appears inside cells.
 _DELIMITERS = "\t;|,"
+LONGEST_ROW = 64 << 20
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20_000
 
@@ -55,10 +58,11 @@ class CsvLayout:
 def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     """The layout of the file `name`, which starts with `sample`."""
     tables = {d: split_rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
+    is_txt = ".txt" in PurePath(name.lower()).suffixes[-2:]
     start = max((dialect.header_row or 0) - 1, 0)
     delimiter = max(tables, key=lambda d: _regular_share(tables[d][start:]))
     if not dialect.delimiter and not _regular_share(tables[delimiter][start:]):
-        delimiter = "\t" if ".tsv" in name.lower() else ","
+        delimiter = "\t" if ".tsv" in name.lower() or is_txt else ","
     rows = tables[delimiter]
     if not any(map(_filled, rows)):
         return CsvLayout(delimiter, 0, 0, pa.schema([]))
@@ -86,7 +90,10 @@ def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     if dialect.header_row is None and all(name.isdigit() for name in names):
         taken = f"the numbers in row {header_row} are taken as names; if they are data, give "
         notice = RowcallError(taken, Option("header_row", 0))
-    return CsvLayout(delimiter, header_row, width, pa.schema(map(text_field, names, columns, marks)), notice)
+    fields = list(map(text_field, names, columns, marks))
+    if is_txt and dialect.header_row is None and not _has_word_above_numbers(rows, header_row - 1):
+        fields = [with_origin(field, "corpus") for field in fields]
+    return CsvLayout(delimiter, header_row, width, pa.schema(fields), notice)
 
 
 def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
@@ -123,7 +130,8 @@ def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
     rows: Rows = []
     lines = io.StringIO(sample, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
-    # A cell beyond the csv module's size limit only ends the sample.
+    # The module's limit on a cell, 128 KiB by default, would hide a long document's row from the sample.
+    csv.field_size_limit(max(csv.field_size_limit(), len(sample)))
     with suppress(csv.Error):
         rows.extend(islice(reader, _SAMPLE_ROWS))
     return rows

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.columns.arrow_types import common_type, is_list
+from rowcall.data.columns.arrow_types import common_type, is_list, leaves
 from rowcall.data.files import File
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.data.output.to_text import as_json
@@ -70,7 +70,7 @@ def _infer_schema(file: File) -> pa.Schema:
             types[name] = common_type(types.get(name, pa.null()), _dates_as_text(column.type))
             if not samples.get(name):
                 samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
-            for path, values in _leaves((name,), column):
+            for path, values in leaves((name,), column):
                 if values.type in (pa.int64(), pa.float64()) and path not in identifiers:
                     largest = max(abs(v or 0) for v in pc.min_max(values).as_py().values())
                     if largest >= 2**53 and _LONG_INTEGER.search(block):
@@ -82,7 +82,7 @@ def _infer_schema(file: File) -> pa.Schema:
     rounded = {
         name
         for name in {path[0] for path in identifiers}
-        for path, values in _leaves((name,), pa.nulls(0, types[name]))
+        for path, values in leaves((name,), pa.nulls(0, types[name]))
         if path in identifiers and values.type == pa.float64()
     }
     return pa.schema(
@@ -115,16 +115,6 @@ def _merge_key_orders(orders: Iterable[list[str]]) -> list[str]:
             else:
                 merged.insert(place, key)
     return merged
-
-
-def _leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
-    if is_list(column.type):
-        yield from _leaves(path, pc.list_flatten(column))
-    elif pa.types.is_struct(column.type):
-        for field, child in zip(column.type, column.flatten(), strict=True):
-            yield from _leaves((*path, field.name), child)
-    else:
-        yield path, column
 
 
 def _batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
@@ -196,10 +186,18 @@ def _record(line: bytes) -> dict[str, Any] | str:
 
 def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     # Among floats, Arrow would turn true into 1.0.
-    if not {bool, float} <= set(map(type, values)):
+    if not {bool, float} <= set(_types(values)):
         with suppress(pa.ArrowException, OverflowError):
             return pa.array(values, kind)
     return pa.array([None if value is None else _text(value) for value in values], pa.string())
+
+
+def _types(values: Iterable[Any]) -> Iterator[type]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _types(value)
+        else:
+            yield type(value)
 
 
 def _text(value: object) -> str:

@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, read a run of rows at a time. Pickles in them are never loaded."""
 
+import logging
 import math
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from tokenize import TokenError
 from typing import IO
 
 import numpy as np
@@ -20,16 +22,26 @@ from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array
 
+log = logging.getLogger("rowcall")
+
 
 class _StoredArray:
     """One array in a stream."""
 
-    def __init__(self, name: str, stream: IO[bytes]) -> None:
+    def __init__(self, name: str, stream: IO[bytes], size: int) -> None:
         self.name, self._stream = name, stream
         header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, self._by_column, self._dtype = header(stream)
+        try:
+            shape, self._by_column, self._dtype = header(stream)
+        except (SyntaxError, TokenError, TypeError) as error:
+            raise ValueError(f"the header of {name!r} is damaged: {error}") from None
+        declared, held = math.prod(shape) * self._dtype.itemsize, size - stream.tell()
         if self._dtype.hasobject:
             raise ValueError(f"{name!r} holds pickled objects: save it as numbers or as strings")
+        if min(shape, default=0) < 0 or declared > held:
+            raise ValueError(f"it ends before the {(*shape, 1)[0]} rows that its header declares")
+        #: Bytes after the array, as when `np.save` was called twice on one open file.
+        self.unread = held - declared
         self.rows, self._row_shape = shape[0] if shape else 1, shape[1:]
         self.row_bytes = math.prod(self._row_shape) * self._dtype.itemsize
         self.columns = array_columns(name, np.empty((0, *self._row_shape), self._dtype))
@@ -62,15 +74,17 @@ def _arrays(file: File) -> Iterator[list[_StoredArray]]:
     with ExitStack() as stack:
         raw = stack.enter_context(file.open())
         if file.format.name == "npy":
-            yield [_StoredArray(ARRAY_COLUMN, raw)]
+            yield [_StoredArray(ARRAY_COLUMN, raw, file.size)]
             return
         try:
             archive = stack.enter_context(zipfile.ZipFile(raw))
             yield [
-                _StoredArray(name.removesuffix(".npy"), stack.enter_context(archive.open(name)))
-                for name in archive.namelist()
+                _StoredArray(
+                    m.filename.removesuffix(".npy"), stack.enter_context(archive.open(m)), m.file_size
+                )
+                for m in archive.infolist()
             ]
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise ValueError(error) from None
 
 
@@ -97,6 +111,10 @@ def _batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
                 Option("label"),
                 " and ",
                 Option("keep"),
+            )
+        if unread := sum(array.unread for array in arrays):
+            log.warning(
+                "%s: left out %s bytes after the rows that its header declares", file.name, f"{unread:,}"
             )
         step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
         for runs in zip(*(array.runs(step) for array in arrays), strict=True):

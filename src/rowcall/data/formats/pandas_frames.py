@@ -42,7 +42,10 @@ def _has_one_type(column: Any) -> bool:
 
 def with_index_marked(schema: pa.Schema) -> pa.Schema:
     """The fields alone, with those that pandas saved from an index marked as such."""
-    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    try:
+        index = list(schema.pandas_metadata["index_columns"])
+    except (ValueError, TypeError, KeyError, RecursionError):  # none, or not as pandas writes it
+        index = []
     return pa.schema(with_origin(field, "index") if field.name in index else field for field in schema)
 
 
@@ -51,5 +54,7 @@ def with_origin(field: pa.Field, place: str) -> pa.Field:
 
 
 def origin_of(field: pa.Field) -> str:
-    """ "index" or "folder" for a column that comes from one, and "" for an ordinary column."""
-    return str((field.metadata or {}).get(b"rowcall.place", b"").decode())
+    """ "index" or "folder" for a column that comes from one, "corpus" for one whose name may be a line of
+    a text, and "" for an ordinary column.
+    """
+    return str((field.metadata or {}).get(b"rowcall.place", b"").decode(errors="replace"))

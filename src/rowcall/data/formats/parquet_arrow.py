@@ -7,8 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
+from rowcall.data.columns.names import name_list
 from rowcall.data.files import File
+from rowcall.data.formats.int96 import Int96, choose_unit
 from rowcall.data.part import Part
+from rowcall.errors import InvalidInput, Option
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
 # A footer does not say how long dictionary-encoded strings are once decoded, so they are taken to be long.
@@ -22,11 +25,29 @@ def _footer(file: File) -> pq.FileMetaData:
         return pq.read_metadata(raw)
 
 
+@lru_cache(maxsize=8)
+def _int96(file: File) -> Int96:
+    with file.open() as raw:
+        return choose_unit(raw, _footer(file))
+
+
+def _open_parquet(file: File, raw: pa.NativeFile) -> pq.ParquetFile:
+    # With any other buffering, pyarrow holds a whole row group however small the batches are.
+    return pq.ParquetFile(
+        raw,
+        metadata=_footer(file),
+        pre_buffer=False,
+        buffer_size=65536,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=_int96(file).unit,
+    )
+
+
 class ParquetReader:
     def __init__(self, part: Part) -> None:
         self._part = part
         with part.file.open() as raw:
-            self.schema = pq.ParquetFile(raw, metadata=_footer(part.file)).schema_arrow
+            self.schema = _open_parquet(part.file, raw).schema_arrow
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         return _parquet_batches(self._part.file, names, self._part.row_groups)
@@ -52,20 +73,36 @@ def row_groups(file: File) -> Iterator[range]:
 def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> Iterator[Batch]:
     footer = _footer(file)
     groups = range(footer.num_row_groups) if groups is None else groups
-    if not (rows := sum(footer.row_group(index).num_rows for index in groups)):
-        return
-    read = sum(footer.row_group(index).num_rows for index in range(groups.start))
-    with file.open() as raw:
-        # With any other buffering, pyarrow holds a whole row group however small the batches are.
-        parquet = pq.ParquetFile(
-            raw, metadata=footer, pre_buffer=False, buffer_size=65536, page_checksum_verification=True
+    if far := [name for name in names if name in _int96(file).overflowing]:
+        raise InvalidInput(
+            f"{file.name}: no timestamp type holds both its nanoseconds and the dates before 1677 or after "
+            f"2262 in {name_list(far)}. Leave that out with ",
+            Option("keep"),
         )
+    # The footer's own total is not used, since some writers leave it at 0.
+    counts = _row_counts(file)
+    rows, read, total = sum(counts[groups.start : groups.stop]), sum(counts[: groups.start]), sum(counts)
+    end = read + rows
+    with file.open() as raw:
+        parquet = _open_parquet(file, raw)
         wanted = set(names)
         leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-        size = sum(_decoded_size(footer.row_group(g).column(leaf)) for g in groups for leaf in leaves)
-        for columns in parquet.iter_batches(rows_per_batch(size / rows), groups, names, use_threads=False):
+        chunks = [footer.row_group(group).column(leaf) for group in groups for leaf in leaves]
+        step = rows_per_batch(sum(map(_decoded_size, chunks)) / max(rows, 1))
+        for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
             first, read = read + 1, read + columns.num_rows
-            yield Batch(_checked(columns.select(names)), file.name, first, done=read / footer.num_rows)
+            yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
+        # A column that is not a list has a value for each row.
+        flat = [leaf for leaf in leaves if not footer.schema.column(leaf).max_repetition_level]
+        lengths = {sum(footer.row_group(group).column(leaf).num_values for group in groups) for leaf in flat}
+        if read != end or lengths - {rows}:
+            raise ValueError(f"its footer declares {rows:,} rows where its columns hold another number")
+
+
+@lru_cache(maxsize=8)
+def _row_counts(file: File) -> list[int]:
+    footer = _footer(file)
+    return [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
 
 
 def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:

@@ -68,7 +68,7 @@ def widen_field(field: pa.Field, kind: pa.DataType) -> pa.Field:
 
 def content_of(field: pa.Field) -> str:
     """What a text column seems to hold: "numbers", "lists", "amounts" (5%), "text" or, so far, "nothing"."""
-    return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode())
+    return str((field.metadata or {}).get(b"rowcall.holds", b"text").decode(errors="replace"))
 
 
 def is_untyped(field: pa.Field) -> bool:
@@ -77,7 +77,8 @@ def is_untyped(field: pa.Field) -> bool:
 
 
 def mark_of(field: pa.Field) -> Mark:
-    return Mark((field.metadata or {}).get(b"rowcall.mark", Mark.PLAIN.value))
+    stated = (field.metadata or {}).get(b"rowcall.mark")
+    return next((mark for mark in Mark if mark.value == stated), Mark.PLAIN)
 
 
 def is_numeral(text: str) -> bool:

@@ -59,15 +59,37 @@ class ResultTable:
             arrays = [_checked(spec, outputs[spec.name], len(rows)) for rows, outputs in answers]
             if not arrays:
                 made = [pa.nulls(0, self.schema.field(len(columns)).type)] * (size or 1)
-            elif size:
-                values = np.concatenate(arrays).reshape(answered, size)
-                made = [from_numpy(strip).cast(_type(spec, 0)) for strip in values.T]
             else:
-                made = [pa.concat_arrays([from_numpy(a).cast(_type(spec, a.ndim - 1)) for a in arrays])]
+                made = _output_columns(spec, size, arrays)
             columns += made if order is None else [column.take(order) for column in made]
         if self._errors:
             columns.append(pa.array(map(errors.get, range(len(batch))), pa.string()))
         return pa.RecordBatch.from_arrays(columns, names=self.schema.names)
+
+
+def as_answered(spec: TensorSpec, answers: OutputGroups) -> TensorSpec:
+    """The output with the shape that these answers have, if the declared one is not true of them."""
+    arrays = [outputs[spec.name] for _, outputs in answers]
+    if all(spec.fits(array.shape) for array in arrays):
+        return spec
+    shapes = {array.shape[1:] for array in arrays}
+    return TensorSpec(spec.name, spec.dtype, (None, *shapes.pop()) if len(shapes) == 1 else None)
+
+
+def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> list[pa.Array]:
+    """One column, or `size` of them."""
+    if size and (odd := [array for array in arrays if array.size != len(array) * size]):
+        raise ModelError(
+            f"output {spec.name!r}: expected {size} values a row, one for each column, got shape "
+            f"{shape_text(odd[0].shape[1:])}. A Parquet or JSON Lines file takes rows of any length"
+        )
+    try:
+        if size:
+            values = np.concatenate([array.reshape(len(array), size) for array in arrays])
+            return [from_numpy(strip).cast(_type(spec, 0)) for strip in values.T]
+        return [pa.concat_arrays([from_numpy(a).cast(_type(spec, a.ndim - 1)) for a in arrays])]
+    except (pa.ArrowException, UnicodeError) as error:
+        raise ModelError(f"output {spec}: expected that type and one rank in every row: {error}") from None
 
 
 def _size(spec: TensorSpec) -> int | None:

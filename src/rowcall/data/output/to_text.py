@@ -26,7 +26,11 @@ def as_text(column: pa.Array) -> pa.Array:
         return pc.if_else(column.is_valid(), as_json(column), None)
     if is_bytes(column.type) or pa.types.is_fixed_size_binary(column.type):
         return pa.array([None if v is None else base64.b64encode(v) for v in column.to_pylist()], pa.string())
-    return column.cast(pa.string())
+    text = column.cast(pa.string())
+    # For a year past 32767, Arrow writes a remark in place of the date.
+    if pa.types.is_temporal(column.type) and pc.any(pc.starts_with(text, "<")).as_py():
+        raise pa.ArrowInvalid(f"a value of type {column.type} is too far off to be written as text")
+    return text
 
 
 def as_json(column: pa.Array) -> pa.Array:
@@ -60,12 +64,15 @@ def as_json(column: pa.Array) -> pa.Array:
     return pc.if_else(column.is_valid(), text, "null")
 
 
-def for_spreadsheet(column: pa.Array) -> pa.Array:
-    """A column for a CSV file, with an apostrophe before any text that would be run as a formula."""
-    if is_number(column.type):
-        return column
-    text = as_text(column)
-    if not is_text(column.type) and not is_bytes(column.type):
-        return text
+def as_cells(column: pa.Array) -> pa.Array:
+    """A column for a CSV file."""
+    return column if is_number(column.type) else as_text(column)
+
+
+def without_formulas(column: pa.Array) -> tuple[pa.Array, int]:
+    """`as_cells`, with an apostrophe before any text that a spreadsheet would run, and how many got one."""
+    text, kind = as_cells(column), getattr(column.type, "storage_type", column.type)
+    if not (is_text(kind) or is_bytes(kind) or pa.types.is_fixed_size_binary(kind)):
+        return text, 0
     risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _SIGNED))
-    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
+    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text), risky.true_count

@@ -5,21 +5,24 @@ import posixpath
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any, Self
 
 import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.files import File, locate
+from rowcall.data.files import File, check_utf8, locate
 from rowcall.data.formats import COMPRESSIONS, Format, format_of, or_list, output_suffixes
-from rowcall.data.output.results import OutputGroups, ResultTable
+from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
+from rowcall.data.output.to_text import without_formulas
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.tensors import TensorSpec
 
 # Rows are gathered to this size before they are written, which makes a row group of a useful size.
 _GATHER_BYTES = 4 * BATCH_BYTES
 _GATHER_BATCHES = 1024
+_MOST_WAITING = 16
 
 
 def output_format(path: str, name: str) -> tuple[Format, str | None]:
@@ -37,7 +40,8 @@ class OutputWriter:
     """A context manager: leaving it normally puts the file in place, and an exception leaves no trace.
 
     `kept` is the schema of the columns that pass through, and `inputs` the files that must not be replaced.
-    With `errors`, the file has a column for what was wrong with each bad row.
+    With `errors`, the file has a column for what was wrong with each bad row. `escaped` counts the cells
+    that `escape_formulas` changed.
     """
 
     def __init__(
@@ -48,17 +52,25 @@ class OutputWriter:
         *,
         inputs: Iterable[File],
         errors: bool = False,
+        escape_formulas: bool = True,
     ) -> None:
         self._name = os.fspath(to)
         self._filesystem, self._path = locate(self._name)
         self._format, self._codec = output_format(self._path, self._name)
         if isinstance(self._filesystem, fs.LocalFileSystem):
-            self._path = os.path.realpath(self._path).replace(os.sep, "/")
+            self._path = check_utf8(os.path.realpath(self._path).replace(os.sep, "/"))
         self._check_destination(inputs)
         folder, name = posixpath.split(self._path)
         # Hidden, so that what a killed job leaves behind is not taken for data.
         self._temporary = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
-        self._results = ResultTable(kept, outputs, errors=errors, flat=self._format.is_flat)
+        self._new_results = partial(ResultTable, kept, errors=errors, flat=self._format.is_flat)
+        self._outputs = outputs
+        self._results: ResultTable | None = None
+        #: The batches before the first answer, which shows whether the declared shapes are true.
+        self._waiting: list[tuple[Batch, Mapping[int, str]]] = []
+        self._escapes = escape_formulas and self._format.is_flat
+        self._header: list[str] = []
+        self.escaped = 0
         self._gathered: list[pa.Table] = []
         self._gathered_bytes = 0
         self._schema: pa.Schema | None = None
@@ -76,12 +88,25 @@ class OutputWriter:
 
     def write(self, batch: Batch, answers: OutputGroups, errors: Mapping[int, str] | None = None) -> None:
         """Add a batch's rows. `answers` holds each group's `rows` with its outputs, in any order."""
-        rows = self._results.rows(batch, answers, errors or {})
+        if self._results is None and not answers and len(self._waiting) < _MOST_WAITING:
+            self._waiting.append((batch, errors or {}))
+            return
+        self._gather(self._result_table(answers).rows(batch, answers, errors or {}))
+        if self._gathered_bytes >= _GATHER_BYTES or len(self._gathered) >= _GATHER_BATCHES:
+            self._flush()
+
+    def _result_table(self, answers: OutputGroups = ()) -> ResultTable:
+        if self._results is None:
+            self._results = self._new_results([as_answered(spec, answers) for spec in self._outputs])
+            for batch, errors in self._waiting:
+                self._gather(self._results.rows(batch, [], errors))
+            self._waiting = []
+        return self._results
+
+    def _gather(self, rows: pa.RecordBatch) -> None:
         self._gathered.append(pa.Table.from_batches([rows]))
         # A slice keeps all of its buffer alive, so that is what counts.
         self._gathered_bytes += rows.get_total_buffer_size()
-        if self._gathered_bytes >= _GATHER_BYTES or len(self._gathered) >= _GATHER_BATCHES:
-            self._flush()
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
@@ -115,7 +140,9 @@ class OutputWriter:
                 )
 
     def _flush(self) -> None:
-        empty = pa.Table.from_batches([], self._results.schema if self._schema is None else self._schema)
+        empty = pa.Table.from_batches(
+            [], self._result_table().schema if self._schema is None else self._schema
+        )
         try:
             table = pa.concat_tables([empty, *self._gathered], promote_options="default")
             if self._schema is not None and table.schema != self._schema:
@@ -135,9 +162,18 @@ class OutputWriter:
             ) from None
 
     def _encode(self, table: pa.Table) -> None:
+        if self._escapes:
+            columns = [self._escape(column.combine_chunks()) for column in table.columns]
+            table = pa.table(columns, self._header or self._escape(pa.array(table.column_names)).to_pylist())
+            self._header = table.column_names
         if self._encoder is None:
             assert self._format.writer
             encoder = self._format.load(self._format.writer)(self._stream, table.schema, self._name)
             self._encoder = self._open.enter_context(closing(encoder))
         if table.num_rows:
             self._encoder.write_table(table)
+
+    def _escape(self, column: pa.Array) -> pa.Array:
+        column, count = without_formulas(column)
+        self.escaped += count
+        return column

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowcall.metrics.task.labels import to_python
+from rowcall.text import printable
 
 
 class Table(NamedTuple):
@@ -30,7 +31,7 @@ def cell(value: object) -> str:
             return f"{value:.10g}"  # "1.0000" would pass for perfect.
         return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.4g}"
     text = f"{value:,}" if type(value) is int else str(for_json(value))
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return printable(text)
 
 
 def place(source: str, row: int) -> str:

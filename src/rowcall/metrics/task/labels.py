@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -88,21 +89,34 @@ def _number(value: Any) -> float:
 
 
 class Classes:
-    """The classes, in the order of the score columns."""
+    """The classes, in the order of the score columns.
+
+    Classes that share a name, as ImageNet's two cranes do, are called "crane (134)" and "crane (517)".
+    A label may then be a class's number.
+    """
 
     def __init__(self, names: Iterable[object]) -> None:
-        self.names: list[Label] = [to_python(name) for name in names]
+        names = [to_python(name) for name in names]
+        self.repeated = {name for name, count in Counter(names).items() if count > 1}
+        self.names: list[Label] = [
+            f"{name} ({code})" if name in self.repeated else to_python(name)
+            for code, name in enumerate(names)
+        ]
         self._exact = {name: code for code, name in enumerate(self.names)}
-        if len(self._exact) < len(self.names):
-            raise InvalidInput(Option("classes"), f": expected each class once, got {value_list(self.names)}")
         self._loose: dict[Label | None, int] = {}
         for code, key in enumerate(map(canonical, self.names)):
             # If both "1.1" and "1.10" are classes, the number 1.1 matches neither.
             self._loose[key] = NO_CLASS if key is None or key in self._loose else code
+        if self.repeated and all(isinstance(canonical(name), str) for name in names):
+            self._loose |= {code: code for code in range(len(names))}
         self._are_codes = self.names == list(range(len(self.names)))
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def alias(self, label: Label, code: int) -> None:
+        """Let one more label stand for a class."""
+        self._loose[label], self._are_codes = code, False
 
     def code(self, label: object) -> int:
         label = to_python(label)
@@ -142,9 +156,17 @@ class Classes:
         expected = f"expected one of the classes {value_list(self.names)}"
         if value is None:
             return InvalidInput(f"{expected}, got no label")
+        if value in self.repeated:
+            return InvalidInput(
+                f"several classes are called {value!r}: label the rows with class numbers, or give each "
+                "class its own name with ",
+                Option("classes"),
+            )
         fix: tuple[object, ...]
         if value == count:
             fix = "if the labels count from 1, pass ", Option("classes", f"1..{count}")
+        elif value == -1 and count == 2:
+            fix = "if the labels are -1 and 1, pass ", Option("classes", "-1,1")
         elif isinstance(value, int) and 0 <= value < count:
             fix = (
                 "if the labels number the classes in that order, pass ",
@@ -153,6 +175,12 @@ class Classes:
         else:
             fix = Option("classes", "A,B,..."), " says what the data calls each class, in that order"
         return InvalidInput(f"{expected}, got {to_python(label[0])!r:.80}; ", *fix)
+
+
+def joined(matrix: Array) -> Array:
+    """Each row's several labels as one, such as "(1, 0, 1)". It is missing if any of them is."""
+    rows = (tuple(map(canonical, row)) for row in matrix.tolist())
+    return np.array([[None if None in row else f"({', '.join(map(str, row))})"] for row in rows], object)
 
 
 def classes_in(*columns: Array) -> Classes:

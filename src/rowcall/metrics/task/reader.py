@@ -12,10 +12,27 @@ import numpy as np
 from rowcall.errors import BadData, InvalidInput, ModelError, Option
 from rowcall.metrics.accumulators.sums import for_row_work, row_sums
 from rowcall.metrics.options import Options
-from rowcall.metrics.task.labels import NO_CLASS, as_matrix, as_numbers, classes_in, to_python, value_list
+from rowcall.metrics.task.labels import (
+    NO_CLASS,
+    as_matrix,
+    as_numbers,
+    classes_in,
+    joined,
+    to_python,
+    value_list,
+)
 from rowcall.metrics.task.predictions import Classified, Regressed, row_text
 from rowcall.metrics.task.sanity_checks import SanityChecks
-from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task, candidates, width_of
+from rowcall.metrics.task.task import (
+    CLASSES,
+    LOGITS,
+    PROBABILITIES,
+    VALUES,
+    Task,
+    candidates,
+    may_be_multilabel,
+    width_of,
+)
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 # Tree ensembles overshoot 0 and 1 by a rounding; half precision and quantised softmaxes miss a sum of 1.
@@ -100,6 +117,8 @@ class CheckedBatch:
     def _read_classes(self, labels: Array | None) -> None:
         task = self.task
         answers = as_matrix(self.outputs[task.label_output]) if task.label_output else None
+        if task.multilabel and answers is not None and labels is not None:
+            answers, labels = joined(answers), joined(labels)
         classes = task.classes or classes_in(*(m[:, 0] for m in (labels, answers) if m is not None))
         truth = predicted = None
         if labels is not None:
@@ -122,12 +141,13 @@ class CheckedBatch:
             unknown = predicted == NO_CLASS
             if task.emitted and unknown.any():
                 # Not a bad row: the classes are mismatched, and skipping would leave wrong answers counted.
+                signed = len(classes) == 2 and row_text(answers[unknown][0]) == "-1"
                 raise InvalidInput(
                     f"output {task.label_output!r}: expected one of {value_list(task.emitted.names)}, "
                     f"got {row_text(answers[unknown][0])}; see ",
                     Option("output"),
                     " and ",
-                    Option("classes"),
+                    Option("classes", "-1,1" if signed else None),
                 )
             self._flag_output(unknown, task.label_output, "a class")
         scores = self._read_scores(task.score_output) if task.score_output else np.empty((self.rows, 0))
@@ -173,7 +193,7 @@ class OutputReader:
 
     def task_from_signature(self, label_width: int) -> Task | None:
         """The task, if the signature is enough to tell. A wrong option then fails before any work."""
-        known = all(map(width_of, self._specs))
+        known = all(map(width_of, self._specs)) and not any(map(may_be_multilabel, self._specs))
         return Task(self._specs, *self._settings, label_width) if known else None
 
     def read(self, outputs: Tensors, labels: Array | None) -> CheckedBatch:
@@ -225,7 +245,9 @@ class OutputReader:
             notes.append(f"Judged as a regressor, as not every label is {rule} (the task option overrides).")
         elif task.undecided:
             notes.append("Judged as a classifier, as every label is 0 or 1 (the task option overrides).")
-        if interpretation == CLASSES and task.classes is None and task.label_width:
+        if task.multilabel:
+            notes.append(f"A row is right only if all {task.width} of its labels are.")
+        elif interpretation == CLASSES and task.classes is None and task.label_width:
             notes.append(
                 "The model lists no classes, so the labels were not checked against any "
                 "(the classes option names them; set task to regression to judge amounts)."

@@ -11,6 +11,8 @@ from rowcall.tensors import TensorSpec, listed
 # How an output is interpreted. CLASSES also covers PROBABILITIES and LOGITS where both give the same result.
 PROBABILITIES, LOGITS, CLASSES, VALUES = "probabilities", "logits", "classes", "values"
 
+_TYPED_CLASSES = 20
+
 
 def width_of(spec: TensorSpec) -> int:
     """How many values a row of the output holds, or 0 if only a real batch can tell."""
@@ -19,6 +21,10 @@ def width_of(spec: TensorSpec) -> int:
 
 def _is_flat(spec: TensorSpec) -> bool:
     return sum(n != 1 for n in (spec.shape or ())[1:]) <= 1
+
+
+def may_be_multilabel(spec: TensorSpec) -> bool:
+    return spec.dtype.kind != "f" and width_of(spec) > 1
 
 
 def candidates(specs: Sequence[TensorSpec], output: str | None) -> list[TensorSpec]:
@@ -57,10 +63,14 @@ class Task:
         self.emitted: Classes | None = None  # The label output's own names for `classes`.
         self.positive: Label | None = None
         self.classifies = self.regresses = self.undecided = False
+        #: A row has several labels, which count as one class: it is right if all of them are.
+        self.multilabel = False
         if asked is not None and not asked:
             return
 
         specs = candidates(specs, options.output)
+        if model_classes is not None and all(spec.is_string for spec in specs):
+            model_classes = list(dict.fromkeys(model_classes))  # a name is all that such a model tells
         known = None if model_classes is None else Classes(model_classes)
         answers = [s for s in specs if s.dtype.kind != "f" and width_of(s) == 1]
         if known and not answers and any(isinstance(name, float) for name in known.names):
@@ -73,6 +83,11 @@ class Task:
         is_classifier = options.task != "regression" and (options.imply_classes or known is not None)
         if len(answers) > 1 or len(scores) > 1 or not (answers or scores):
             if not label_width and not is_classifier:
+                return
+            wide = [s for s in specs if may_be_multilabel(s) and width_of(s) == label_width]
+            if len(wide) == 1 and options.task != "regression" and VALUES not in (asked or ()):
+                self.label_output = self.value_output = wide[0].name
+                self.width, self.classifies, self.multilabel = label_width, True, True
                 return
             raise InvalidInput(
                 "expected one output of scores or values, one of labels, or one of each, but the model has "
@@ -117,6 +132,9 @@ class Task:
     ) -> None:
         given = self.options.class_names
         self.classes = known if given is None else Classes(given)
+        # A long, published list may repeat a name. In one that was typed by hand, that is a slip.
+        if given and len(set(given)) < len(given) <= _TYPED_CLASSES:
+            raise InvalidInput(Option("classes"), f": expected each class once, got {value_list(given)}")
         self.label_output = self.model_label_output = answer.name if answer else None
         if self.classes and known:
             self.classes.check_order(known)
@@ -139,6 +157,10 @@ class Task:
         if len(self.classes) < 2:
             raise InvalidInput(Option("classes"), f": expected two or more, got {listed(self.classes.names)}")
         self.emitted = known or (self.classes if gives_names else Classes(range(len(self.classes))))
+        if known is None and not gives_names and list(map(canonical, self.classes.names)) == [-1, 1]:
+            self.emitted.alias(-1, 0)  # an outlier detector answers -1 or 1
+        if gives_names and self.emitted.repeated and self.score_output:
+            self.label_output = None  # only the scores tell which class of that name is meant
         if answer and len(self.emitted) != len(self.classes):
             raise InvalidInput(
                 Option("classes"),
