@@ -18,6 +18,9 @@ from rowcall import host
             {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
             0.5,
         ),
+        ("4:cpuacct,cpu:/", {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "1"}, 3),
+        ("4:cpu,cpuacct:/", {"cpuacct,cpu/cpu.cfs_quota_us": "3", "cpuacct,cpu/cpu.cfs_period_us": "1"}, 3),
+        ("4:cpu,cpuacct:/x", {"cpu/x/cpu.cfs_quota_us": "3", "cpu/x/cpu.cfs_period_us": "1"}, 3),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
     ],
 )

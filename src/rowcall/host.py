@@ -4,9 +4,13 @@ import ctypes
 import math
 import os
 import sys
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _M_ARENA_MAX = -8  # from malloc.h
+_after_fork: weakref.WeakKeyDictionary[object, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
 def usable_cpus() -> int:
@@ -25,7 +29,10 @@ def cpu_quota(root: Path = Path("/")) -> float:
             continue
         # A container may see its own group at the mount's root, whatever path is listed.
         group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+        # A v1 mount is named for its controllers, in any order: "cpu,cpuacct" or "cpuacct,cpu".
+        top = root / "sys/fs/cgroup"
+        mounts = [m for m in top.glob("*cpu*") if "cpu" in m.name.split(",")] if controllers else [top]
+        for folder in (mount / part for mount in mounts for part in (group, *group.parents)):
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             fields = " ".join(_read(folder / name) for name in files).split()
             if len(fields) == 2 and fields[0].isdigit():
@@ -48,6 +55,23 @@ def bound_heaps() -> None:
         _call_glibc("mallopt", _M_ARENA_MAX, usable_cpus())
 
 
+def call_after_fork(method: Any) -> None:
+    """Call a bound method in each forked child, for as long as its object lives. An object has one such.
+
+    A lock that another thread held at the fork would never be released there, and must be made anew.
+    """
+    _after_fork[method.__self__] = method.__func__
+
+
+def _in_child() -> None:
+    for owner, function in list(_after_fork.items()):
+        function(owner)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
+
+
 def _call_glibc(name: str, *arguments: int) -> None:
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)
@@ -55,6 +79,6 @@ def _call_glibc(name: str, *arguments: int) -> None:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

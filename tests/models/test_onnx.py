@@ -234,8 +234,7 @@ def test_rows_run_one_by_one_never_get_a_neighbours_output(tmp_path):
         save(tmp_path, "g (float[1,3] x) => (float[K] y) " + body), workers=1, max_wait=20, max_batch=3
     ) as engine:
         futures = [engine.submit([row]) for row in ([1, 0, 0], [2, 2, 0], [np.nan] * 3)]
-        assert futures[0].result()["y"].tolist() == [1]
-        assert [type(future.exception()) for future in futures[1:]] == [ModelError] * 2
+        assert [future.result()["y"].tolist() for future in futures] == [[1], [2, 2], []]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_safetensors_follow_the_limit_in_their_own_files_and_count_what_is_cut(r
     texts = [*TEXTS, "many different words here " * 100, "x " * 300]
     with caplog.at_level(logging.WARNING, "rowcall"), rowcall.Engine(f"hf://{ORIGINAL}") as engine:
         np.testing.assert_allclose(engine.predict(texts)["embedding"], reference.encode(texts), atol=1e-5)
-        engine.predict(texts[-1:])
+        engine.predict([texts[-1], "y " * 300])
         engine.replicas[0].close()
     assert "3 texts were cut at the limit of 256 tokens" in caplog.messages[-1]
 
@@ -106,7 +106,9 @@ def test_a_saved_folder_says_how_to_pool_and_what_to_prompt(reference, tmp_path)
     np.testing.assert_allclose(embed(tmp_path), expected, atol=1e-4)
 
     steps = json.loads((tmp_path / "modules.json").read_text())
-    (tmp_path / "modules.json").write_text(json.dumps([*steps, {"type": "mine.Dense", "path": "2"}]))
+    (tmp_path / "modules.json").write_text(
+        json.dumps([*steps, {"type": "sentence_transformers.models.Dense", "path": "2"}])
+    )
     with pytest.raises(ModelError, match="cannot run the steps 'Dense'"):
         rowcall.load(tmp_path)
 

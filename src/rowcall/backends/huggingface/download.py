@@ -1,29 +1,49 @@
 """A repository on the hub as a folder whose files arrive when they are first read."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rowcall.backends.huggingface.folder import open_folder
+from rowcall.backends.huggingface.folder import GRAPHS, open_folder
 from rowcall.errors import InvalidInput, ModelError, needs_extra
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
+from rowcall.models.names import HUB
 from rowcall.models.wrappers import on_each_device
 
 with needs_extra("text", "A model from the hub"):
     import huggingface_hub as hub
     from huggingface_hub.utils import tqdm
 
-_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:/(?P<file>[^@]*))?(?:@(?P<revision>.+))?")
+_WEIGHTS = (*GRAPHS, ".safetensors", ".safetensors.index.json")
 
 
 def load(address: str, config: ModelConfig) -> Model:
     repo = Repository(address)
     make = partial(open_folder, repo.folder, title=address, weights=repo.file, fetch=repo.fetch)
     return on_each_device(make, config)
+
+
+def parse_address(address: str) -> tuple[str, str | None, str | None]:
+    """The repository, the file and the revision, in the hub's own forms or with the revision last."""
+    try:
+        uri = hub.parse_hf_uri(address)
+    except ValueError as error:
+        raise InvalidInput(f"expected hf://OWNER/REPO[@REVISION][/FILE], got {address}: {error}") from None
+    if uri.type != "model":
+        raise InvalidInput(f"expected a model's repository, got the {uri.type} {address}")
+    file, revision = uri.path_in_repo, uri.revision
+    if revision is None:
+        file, _, revision = file.partition("@")
+    elif address.startswith(HUB) and file and not PurePosixPath(file).suffix[1:].isalpha():
+        file, revision = "", f"{revision}/{file}"  # a branch with a slash in its name
+    if file and not file.endswith(_WEIGHTS):
+        raise InvalidInput(
+            f"expected an .onnx, .ort or .safetensors file, which holds no code, got {address}"
+        )
+    return uri.id, file or None, revision or None
 
 
 class Repository:
@@ -34,18 +54,11 @@ class Repository:
     """
 
     def __init__(self, address: str) -> None:
-        match = _ADDRESS.fullmatch(address)
-        if match is None:
-            raise InvalidInput(f"expected hf://OWNER/REPO[/FILE][@REVISION], got {address}")
-        self._address, self._repo, self.file = address, match["repo"], match["file"] or None
-        if self.file and not self.file.endswith((".onnx", ".safetensors", ".safetensors.index.json")):
-            raise InvalidInput(f"expected an .onnx or .safetensors file, which holds no code, got {address}")
+        self._address, (self._repo, self.file, revision) = address, parse_address(address)
         with self._explained():
             small = ["config.json", ".gitattributes"]
             self.folder = Path(
-                hub.snapshot_download(
-                    self._repo, revision=match["revision"], allow_patterns=small, tqdm_class=_Silent
-                )
+                hub.snapshot_download(self._repo, revision=revision, allow_patterns=small, tqdm_class=_Silent)
             )
             self._names = {
                 file.path for file in hub.get_cached_repo_tree(self._repo, revision=self.folder.name)

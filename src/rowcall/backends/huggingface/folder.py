@@ -5,12 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rowcall.backends.huggingface.sentence_config import is_cross_encoder, read_sentence_config
 from rowcall.errors import ModelError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.model_files import Fetch, ModelFiles
 from rowcall.models.wrappers import on_each_device
 
+GRAPHS = (".onnx", ".ort")
 _ONNX = ("onnx/model.onnx", "model.onnx")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
@@ -28,6 +30,7 @@ def open_folder(
     config = files.json("config.json") if files.has("config.json") else {}
     task = _task(files, config, options)
     options.allow(title, ["device", *["pooling", "normalize"] * (task == "embedding")])
+    sentence = read_sentence_config(files) if task else None  # it may refuse, so before any download
     # ONNX Runtime is the lighter on a CPU, and PyTorch the one that is usually installed for a GPU.
     choices = (*_ONNX, *_SAFETENSORS) if options.one_device.kind == "cpu" else (*_SAFETENSORS, *_ONNX)
     weights = weights or next(filter(files.has, choices), None)
@@ -36,7 +39,7 @@ def open_folder(
     source = ModelFiles(folder / weights, fetch=fetch)
     inner = ModelConfig(device=options.device, workers=options.workers)
     network: Model
-    if weights.endswith(".onnx"):
+    if weights.endswith(GRAPHS):
         from rowcall.backends.onnx.model import OnnxModel
 
         network = OnnxModel(source, inner)
@@ -45,23 +48,26 @@ def open_folder(
 
         inner = replace(inner, example=None if task else options.example)
         network = TransformerModel(source, config, inner, headless=task == "embedding")
-    if task is None:
+    if sentence is None:
         return network
     from rowcall.backends.huggingface.heads import Classifier, Embedder
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
-    head = Embedder.read(files, options) if task == "embedding" else Classifier.read(config)
-    tokenizer = read_tokenizer(files, config, by_transformers=not weights.endswith(".onnx"))
+    head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
+    tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
     return TextModel(title, tokenizer, network, head, files.paths())
 
 
 def _task(files: ModelFiles, config: dict[str, Any], options: ModelConfig) -> str | None:
     if not config or not any(map(files.has, _TOKENIZERS)) or files.has("preprocessor_config.json"):
         return None
+    if is_cross_encoder(files, config):  # a reranker's score of one text would mean nothing
+        return None
+    if files.has("modules.json"):
+        return "embedding"
     (architecture, *_) = config.get("architectures") or ["Model"]
     if architecture.endswith("ForSequenceClassification"):
-        reranks = "sbert_ce_default_activation_function" in config or "sentence_transformers" in config
-        return None if reranks else "classification"  # a reranker's score of one text would mean nothing
+        return "classification"
     encoder = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("HeadModel")
-    return "embedding" if encoder or options.pooling or files.has("modules.json") else None
+    return "embedding" if encoder or options.pooling else None

@@ -5,21 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rowcall.errors import ModelError
-from rowcall.models.config import POOLINGS, ModelConfig
-from rowcall.models.model_files import ModelFiles
-from rowcall.tensors import Array, Tensors, listed
-
-# The names in sentence-transformers' files: its flags in the order in which it joins them, then its words.
-_FLAGS = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len",
-    "pooling_mode_weightedmean_tokens": "weighted_mean",
-    "pooling_mode_lasttoken": "last",
-}
-_WORDS = {"mean_sqrt_len_tokens": "mean_sqrt_len", "weightedmean": "weighted_mean", "lasttoken": "last"}
+from rowcall.backends.huggingface.sentence_config import SentenceConfig
+from rowcall.errors import ModelError, Option
+from rowcall.models.config import ModelConfig
+from rowcall.tensors import Array, Tensors
 
 
 @dataclass(frozen=True)
@@ -31,19 +20,12 @@ class Embedder:
     classes: ClassVar = None
 
     @classmethod
-    def read(cls, files: ModelFiles, options: ModelConfig) -> "Embedder":
-        poolings, normalize = ["mean"], True
-        if steps := files.json("modules.json", optional=True, kind=list):
-            kinds = {step.get("type", "").rpartition(".")[2]: step.get("path", "") for step in steps}
-            if others := [kind for kind in kinds if kind not in ("Transformer", "Pooling", "Normalize")]:
-                raise ModelError(f"{files.path.parent}: rowcall cannot run the steps {listed(others)}")
-            normalize = "Normalize" in kinds
-            if "Pooling" in kinds:
-                poolings = _poolings(files, f"{kinds['Pooling']}/config.json")
+    def read(cls, sentence: SentenceConfig, options: ModelConfig) -> "Embedder":
+        poolings = (options.pooling,) if options.pooling else sentence.poolings
+        if not poolings:
+            raise ModelError("modules.json has no Pooling step: choose one with ", Option("pooling"))
         return cls(
-            (options.pooling,) if options.pooling else tuple(poolings),
-            normalize if options.normalize is None else options.normalize,
-            files.json("config_sentence_transformers.json", optional=True).get("truncate_dim"),
+            poolings, sentence.normalize if options.normalize is None else options.normalize, sentence.width
         )
 
     def __call__(self, states: Array, lengths: Array) -> Tensors:
@@ -88,18 +70,6 @@ class Classifier:
             scores = np.exp(scores - scores.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)
         return {"label": np.array(self.classes, object)[logits.argmax(axis=1)], "scores": scores}
-
-
-def _poolings(files: ModelFiles, name: str) -> list[str]:
-    settings = files.json(name)
-    words = settings.get("pooling_mode") or [word for flag, word in _FLAGS.items() if settings.get(flag)]
-    poolings = [_WORDS.get(word, word) for word in ([words] if isinstance(words, str) else words)]
-    if not poolings or not set(poolings) <= set(POOLINGS):
-        raise ModelError(f"{files.path.parent / name}: expected a pooling of {listed(POOLINGS)}, got {words}")
-    prompts = files.json("config_sentence_transformers.json", optional=True)
-    if not settings.get("include_prompt", True) and prompts.get("default_prompt_name"):
-        raise ModelError(f"{files.path.parent / name}: rowcall cannot leave the prompt out of the pooling")
-    return poolings
 
 
 def _pooled(pooling: str, tokens: Array) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rowcall import host
 from rowcall.backends.huggingface.heads import Classifier, Embedder
 from rowcall.backends.huggingface.tokenizer import Tokenizer
 from rowcall.errors import InvalidInput, ModelError
@@ -55,6 +56,8 @@ class TextModel(Model):
                 f"{title}: expected a network from {listed(_TOKEN_INPUTS)} to {head.reads[0]!r}, "
                 f"got one from {listed(self._inputs)} to {listed(outputs)}"
             )
+        if warning := network.traits.batch_axis_warning:
+            raise ModelError(f"{title}: {warning}")
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
         self.classes = head.classes
         self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
@@ -81,11 +84,14 @@ class TextModel(Model):
         self._check_independence(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
 
     def run(self, inputs: Tensors) -> Tensors:
-        encodings = self._tokenizer.encode(self.signature.check(inputs)["text"].tolist())
+        texts = self.signature.check(inputs)["text"].tolist()
+        encodings = self._tokenizer.encode(texts)
         order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
         groups = list(_groups([encodings[row] for row in order], *self._group))
         answers = join_rows([self._none, *map(self._answer, groups)])
-        self._truncated.add(sum(1 for encoding in encodings if encoding.overflowing))
+        self._truncated.add(
+            [hash(text) for text, each in zip(texts, encodings, strict=True) if each.overflowing]
+        )
         return take_rows(answers, np.argsort(order).astype(int))
 
     def close(self) -> None:
@@ -145,19 +151,32 @@ def _groups(encodings: Sequence[Any], most_tokens: int, most_padding: int) -> It
 
 
 class _TruncationCounter:
-    """Counts the texts that were too long, and says so at once, then now and again, and at the end."""
+    """Counts the texts that were too long, and says so at once, then now and again, and at the end.
+
+    The engine runs some rows again to check them, so a text that was cut lately is not counted again.
+    """
 
     _QUIET = 60.0  # seconds
+    _REMEMBERED = 1 << 14  # texts
 
     def __init__(self, title: str, limit: int) -> None:
         self._title, self._limit = title, limit
+        self._start()
+        host.call_after_fork(self._start)
+
+    def _start(self) -> None:
         self._lock = threading.Lock()
         self._count = self._reported = 0
         self._next = 0.0
+        self._seen: set[int] = set()
 
-    def add(self, count: int) -> None:
+    def add(self, hashes: list[int]) -> None:
         with self._lock:
-            self._count += count
+            new = set(hashes) - self._seen
+            self._count += len(new)
+            if len(self._seen) > self._REMEMBERED:
+                self._seen = set(hashes)
+            self._seen |= new
         if self._count > self._reported and monotonic() >= self._next:
             self.report()
 

@@ -2,15 +2,18 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rowcall.backends.huggingface.sentence_config import SentenceConfig
 from rowcall.errors import ModelError, needs_extra
 from rowcall.models.model_files import ModelFiles
-from rowcall.tensors import listed
 
 with needs_extra("text", "A text model"):
     import tokenizers
+
+    from rowcall.backends.huggingface.long_texts import Shortener
 
 _FILES = (
     *(
@@ -37,7 +40,7 @@ class Tokenizer:
     def encode(self, texts: list[str]) -> list[Any]:
         if self.prompt or self.lower:
             texts = [(self.prompt + text).lower() if self.lower else self.prompt + text for text in texts]
-        return list(self.backend.encode_batch_fast(texts))
+        return list(self.backend.encode_batch_fast(list(map(self._shortener.shorten, texts))))
 
     def count(self, texts: list[str]) -> int:
         return sum(map(len, self.encode(texts)))
@@ -46,16 +49,25 @@ class Tokenizer:
         """All that decides the ids."""
         return [self.backend.to_str(), self.padding, self.prompt, self.lower]
 
+    @cached_property
+    def _shortener(self) -> Shortener:
+        return Shortener(self.backend, self.limit)
 
-def read_tokenizer(files: ModelFiles, config: dict[str, Any], *, by_transformers: bool) -> Tokenizer:
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tokenizer, (self.backend, self.limit, self.padding, self.prompt, self.lower)
+
+
+def read_tokenizer(
+    files: ModelFiles, config: dict[str, Any], sentence: SentenceConfig, *, by_transformers: bool
+) -> Tokenizer:
     """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading."""
     settings = files.json("tokenizer_config.json", optional=True)
-    sentence = files.json("sentence_bert_config.json", optional=True)
-    prompts = files.json("config_sentence_transformers.json", optional=True)
     padding = config.get("pad_token_id") or 0
-    positions = config.get("max_position_embeddings") or config.get("n_positions") or _NO_LIMIT
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or -1
+    positions = positions if positions > 0 else _NO_LIMIT
     positions -= padding + 1 if config.get("model_type") in _COUNT_FROM_PADDING else 0
-    limit = int(min(_own_limit(files, sentence) or settings.get("model_max_length") or _NO_LIMIT, positions))
+    stated = sentence.limit or settings.get("model_max_length", settings.get("max_len"))  # its older name
+    limit = int(min(stated or _NO_LIMIT, positions))
     try:
         if files.has("tokenizer.json") and not by_transformers:
             backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
@@ -66,16 +78,7 @@ def read_tokenizer(files: ModelFiles, config: dict[str, Any], *, by_transformers
     # The file's own padding and limit are whatever its author's last call left there.
     backend.no_padding()
     backend.enable_truncation(limit, direction=settings.get("truncation_side", "right"))
-    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
-    return Tokenizer(backend, limit, padding, prompt, bool(sentence.get("do_lower_case")))
-
-
-def _own_limit(files: ModelFiles, sentence: dict[str, Any]) -> Any:
-    processing = sentence.get("processing_kwargs") or {}
-    text = processing.get("common", {}) | processing.get("text", {})
-    if others := text.keys() - {"max_length", "padding", "truncation"}:
-        raise ModelError(f"{files.path.parent}: rowcall cannot tokenize with {listed(sorted(others))}")
-    return text.get("max_length") or sentence.get("max_seq_length")
+    return Tokenizer(backend, limit, padding, sentence.prompt, sentence.lower)
 
 
 def _from_transformers(files: ModelFiles) -> Any:

@@ -12,9 +12,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from rowcall.backends.onnx.graph import all_nodes, subgraphs
+from rowcall.backends.onnx.session import ort_as_onnx
 from rowcall.errors import ModelError
 from rowcall.models.model_files import ModelFiles
 
+_ORT_FORMAT = b"ORTM"
 _INLINE_BELOW = 4096  # shape inference reads small constants before external ones are attached
 
 
@@ -30,7 +32,7 @@ def read(source: ModelFiles) -> OnnxFile:
     path = source.path
     data = source.read(path.name)
     try:
-        proto = onnx.load_model_from_string(data)
+        proto = onnx.load_model_from_string(ort_as_onnx(path, data) if data[4:8] == _ORT_FORMAT else data)
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.graph.output:

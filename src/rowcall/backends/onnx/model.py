@@ -15,6 +15,8 @@ from rowcall import host
 from rowcall.backends.onnx import edits as onnx_edits
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.backends.onnx import graph as onnx_graph
+from rowcall.backends.onnx.inputs import batch_axis_warnings, inputs_that_take_nan
+from rowcall.backends.onnx.output_shapes import true_outputs, unsqueezed_fingerprint
 from rowcall.backends.onnx.session import open_session, plain
 from rowcall.backends.row_by_row import run_each, run_none
 from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, RowcallError
@@ -33,6 +35,7 @@ from rowcall.tensors import (
     row_count,
     shape_text,
 )
+from rowcall.tensors.signature import ColumnHints
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
 _DTYPES: dict[str, Any] = {
@@ -73,10 +76,13 @@ class OnnxModel(Model):
         onnx_edits.unzip_maps(graph)
         if outputs is not None:
             onnx_edits.keep_outputs(graph, outputs)
+        self.batch_axis_warnings = batch_axis_warnings(graph)
+        self._takes_nan = inputs_that_take_nan(graph)
         self.traits = Traits(
             predictable_time=on_cpu and onnx_graph.has_predictable_time(file.proto),
             trusted_io=True,
             on_gpu=not on_cpu,
+            batch_axis_warning=next(iter(self.batch_axis_warnings.values()), None),
             platform="onnxruntime_onnx",
             size_bytes=file.size,
             files=source.paths(),
@@ -93,6 +99,8 @@ class OnnxModel(Model):
         if options.independence != "auto":
             found = declared(options.independence, self.signature, random=found.random)
         self.independence = found
+        if self._squeezed and found == "coupled":
+            self.fingerprint = unsqueezed_fingerprint(self.fingerprint)
 
     def run(self, inputs: Tensors) -> Tensors:
         if self.row_by_row and (rows := row_count(inputs)) > 1:
@@ -108,6 +116,8 @@ class OnnxModel(Model):
             raise self._classify_error(error, inputs) from error
         for name in self._passed_on:  # older runtimes give a view of the input, and do not keep that alive
             outputs[name] = outputs[name].copy()
+        if self._squeezed and len(inputs[self.signature.inputs[0].name]) == 1:
+            outputs |= {name: outputs[name][None] for name in self._squeezed}
         return outputs
 
     def close(self) -> None:
@@ -128,11 +138,13 @@ class OnnxModel(Model):
         ranked = {v.name for v in (*graph.input, *graph.output) if v.type.tensor_type.HasField("shape")}
         inputs = [_spec(value, value.name in ranked, "input") for value in session.get_inputs()]
         outputs = [_spec(value, value.name in ranked, "output") for value in session.get_outputs()]
+        inputs = [s._with_hints(ColumnHints(takes_missing=s.name in self._takes_nan)) for s in inputs]
         self.signature = Signature(inputs, outputs)
         self._session = session
         self._names = [spec.name for spec in outputs]
         self._passed_on = [spec.name for spec in inputs if spec.name in self._names]
         self._takes_strings = any(spec.is_string for spec in inputs)
+        self._squeezed: list[str] = []
         self._rows_known = False
 
     def _open_for_any_batch(self, file: onnx_file.OnnxFile, forced: Verdict | None) -> Verdict:
@@ -160,6 +172,9 @@ class OnnxModel(Model):
             return forced or rowless
         run, found = partial(call, self), None
         if rows := made_up_rows(run, self.signature, self.categories):
+            with suppress(RowcallError):
+                outputs, self._squeezed = true_outputs(run, self.signature, rows[0])
+                self.signature = Signature(self.signature.inputs, outputs)
             with suppress(RowcallError):
                 found = probe(run, *rows, kind="made-up") or UNDECIDED
         if rows:
@@ -216,4 +231,7 @@ def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
 
 
 def _with_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    return [TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None) for s in specs]
+    return [
+        TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None)._with_hints(s._hints)
+        for s in specs
+    ]

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import re
+import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,21 @@ def open_session(path: Path, proto: bytes, weights: dict[str, bytes], device: De
     if threads > 1:
         _with_threads.add(session)
     return session
+
+
+def ort_as_onnx(path: Path, data: bytes) -> bytes:
+    """The graph of an .ort file, which the runtime writes out with the same nodes and weights."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = os.path.join(folder, "model.onnx")
+        try:
+            onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime cannot load {path}: {plain(error)}") from error
+        return Path(options.optimized_model_filepath).read_bytes()
 
 
 def _keep_for_ever() -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rowcall import host
 from rowcall.backends.pipeline import plan as plans
 from rowcall.backends.pipeline.stages import LoadedStage, devices_of, open_stage
 from rowcall.backends.row_by_row import run_each, run_none
@@ -16,7 +17,8 @@ from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import PLAN
 from rowcall.models.probe.verdict import Verdict, declared
 from rowcall.models.traits import Traits
-from rowcall.tensors import Signature, Tensors, listed, row_count
+from rowcall.tensors import Signature, Tensors, TensorSpec, listed, row_count
+from rowcall.tensors.signature import ColumnHints
 
 
 class PipelineModel(Model):
@@ -41,7 +43,9 @@ class PipelineModel(Model):
                 self.stages.append(open_stage(folder, stage, devices[stage.name], options))
             specs = {spec.name: spec for stage in self.stages for spec in stage.model.signature.outputs}
             specs |= {spec.name: spec for spec in whole.outputs}
-            self.signature = Signature(whole.inputs, [specs[name] for name in self._names])
+            self.signature = Signature(
+                map(self._with_hints, whole.inputs), [specs[name] for name in self._names]
+            )
             self.independence = verdict = self._verdict(plan, options.independence)
             undo.pop_all()
         self._rows_known = verdict.row_for_row and verdict != "auto" and not verdict.declared
@@ -50,8 +54,14 @@ class PipelineModel(Model):
             b"", "pipeline", [s.fingerprint for s in self.stages], options.outputs
         )
         parts = [stage.model.traits for stage in self.stages]
+        warnings = (
+            getattr(stage.model, "batch_axis_warnings", {}).get(spec.name)
+            for stage in self.stages
+            for spec in whole.inputs
+        )
         self.traits = Traits(
             trusted_io=True,
+            batch_axis_warning=next(filter(None, warnings), None),
             platform="pipeline",
             size_bytes=sum(part.size_bytes or 0 for part in parts) or None,
             files=((folder / PLAN).absolute(), *(path for part in parts for path in part.files)),
@@ -85,14 +95,25 @@ class PipelineModel(Model):
     def __repr__(self) -> str:
         return f"<split model {self._folder}>"
 
+    def _with_hints(self, spec: TensorSpec) -> TensorSpec:
+        """An input takes missing values if every stage that reads it does."""
+        read = [s for stage in self.stages for s in stage.model.signature.inputs if s.name == spec.name]
+        return spec._with_hints(
+            ColumnHints(takes_missing=all(s._hints.takes_missing for s in read or [spec]))
+        )
+
+    def _make_turns(self) -> None:
+        # There are callers enough for all the devices, who would only slow each other on one of this host's.
+        self._turns = {
+            s.device: nullcontext() if s.device.host else threading.Semaphore(self._workers or s.calls)
+            for s in self.stages
+        }
+
     def _prepare(self) -> None:
         calls = {stage.device: stage.calls for stage in self.stages}
         self.concurrency = max(sum(calls.values()), len(self.stages))
-        # There are callers enough for all the devices, who would only slow each other on one of this host's.
-        self._turns = {
-            device: nullcontext() if device.host else threading.Semaphore(self._workers or count)
-            for device, count in calls.items()
-        }
+        self._make_turns()
+        host.call_after_fork(self._make_turns)
         self._kept = [
             {*self._names, *(name for later in self.stages[index + 1 :] for name in later.plan.inputs)}
             for index in range(len(self.stages))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rowcall.backends.onnx.output_shapes import unsqueezed_fingerprint
 from rowcall.backends.pipeline.plan import Plan, Stage
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
@@ -77,7 +78,8 @@ def open_stage(folder: Path, stage: Stage, device: Device, options: ModelConfig)
             _remote(stage, device.host, options) if device.host else _local(folder, stage, device, options)
         )
         try:
-            if found not in [stage.fingerprint(kind) for kind in _KINDS]:
+            known = [stage.fingerprint(kind) for kind in _KINDS]
+            if found not in (*known, *map(unsqueezed_fingerprint, known)):
                 where = device.host or folder / stage.file
                 raise ModelError(
                     f"{where} is not the plan's stage: expected the fingerprint {stage.fingerprint('cpu')}, "
