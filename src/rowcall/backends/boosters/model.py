@@ -94,7 +94,7 @@ class BoosterModel(Model):
     def matrix(self, inputs: Tensors) -> Array:
         """A column for each feature, with a category as its code. One that it never saw is missing: NaN."""
         if self._packed:  # LightGBM warns of a view
-            return np.require(inputs["X"], requirements="CO")
+            return np.require(inputs["X"], requirements=["C", "O"])
         matrix = np.empty((row_count(inputs), len(self.booster.features)), self._dtype)
         for place, feature in enumerate(self.booster.features):
             column, codes = inputs[feature.name], self._codes.get(feature.name)
