@@ -7,6 +7,7 @@ import os
 import random
 import re
 import subprocess
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pandas as pd
@@ -108,6 +109,26 @@ def test_wrong_metadata_changes_nothing(wrong, echo, tmp_path):
     table = pa.table([pa.array([2.0])], pa.schema([field], metadata={"pandas": wrong}))
     pq.write_table(table, tmp_path / "in.parquet")
     assert predicted(echo, tmp_path / "in.parquet", tmp_path)["y"].to_pylist() == [2]
+
+
+@pytest.mark.parametrize("wrong", [b"\x80\x00", b"\x8c\x01", b"\xc8\x01", b"\x99\x01"])  # 0, 70, 100, -77
+def test_a_wrong_row_count_in_a_footer_gives_every_row_or_an_error(wrong, echo, tmp_path):
+    path, table = tmp_path / "in.parquet", pa.table({"x": np.arange(77.0)})
+    pq.write_table(table, path)
+    good = path.read_bytes()
+    # 77 as a 64-bit field in Thrift: the counts of the file, the column and the row group.
+    places = [found.start() + 1 for found in re.finditer(b"\x16\x9a\x01", good)]
+    assert len(places) == 3
+    for place in places:
+        path.write_bytes(good[:place] + wrong + good[place + 2 :])
+        with nullcontext() if place == places[0] else suppress(BadData):
+            assert predicted(echo, path, tmp_path)["y"] == table["x"]
+
+
+def test_full_width_digits_are_numbers(echo, tmp_path):
+    cell = "".join(chr(ord(c) + 0xFEE0) for c in "-12.5")
+    (tmp_path / "in.csv").write_text(f"x,id\n{cell},a\n3,b\n", encoding="utf-8")
+    assert predicted(echo, tmp_path / "in.csv", tmp_path)["y"].to_pylist() == [-12.5, 3]
 
 
 @pytest.mark.parametrize("shape", ["(-3,)", "(10000000000000,)", "((3,)", "'3'", "(2,)"])
@@ -221,6 +242,24 @@ def test_an_output_is_written_whatever_shape_it_declares(declared, suffix, tmp_p
         writer.write(batch, [(np.arange(2), {"y": values})])
     text = pq.read_table(path).to_pylist() if suffix == "parquet" else path.read_text()
     assert re.findall(r"\d\.5", str(text)) == ["1.5", "2.5", "3.5", "4.5"]
+
+
+@pytest.mark.parametrize("gives", [(None,), (None, 1), (None, 2)])
+def test_a_model_that_squeezes_its_output_answers_a_lone_row_and_many(gives, tmp_path):
+    width = (*gives, 1)[1]
+
+    class Squeezing(rowcall.Model):
+        signature = Signature([TensorSpec("x", float, (None, 2))], [TensorSpec("y", float, gives)])
+        traits = rowcall.Traits(loose_shapes=True)
+        independence = "coupled"
+
+        def run(self, inputs):
+            return {"y": inputs["x"][:, :width].squeeze()}
+
+    for rows in (1, 3):
+        x = np.arange(2.0 * rows).reshape(rows, 2)
+        written = predicted(Squeezing(), {"x": x}, tmp_path)["y"].to_pylist()
+        assert written == x[:, :width].reshape(rows, *gives[1:]).tolist()
 
 
 def test_csv_refuses_an_output_that_changes_its_length(tmp_path):

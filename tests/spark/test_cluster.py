@@ -332,3 +332,20 @@ def test_every_kind_of_model_travels(spark, tmp_path):
         frame = spark.createDataFrame(case.table).coalesce(1)
         scored = rowcall.spark.predict(model, frame, inputs="column").toArrow().sort_by("id")
         case.check(scored[case.output].to_pylist())
+
+
+@pytest.mark.slow
+def test_blanks_old_timestamps_and_notices_are_as_in_a_local_job(spark, tmp_path, caplog):
+    source, dates = tmp_path / "in", pa.array([253_402_214_400 * 10**6] * 2, "timestamp[us]")
+    source.mkdir()
+    rows = pa.table({"a": [1.0, None], "b": [2.0, 2.0], "note": ["=1", "x"], "until": dates})
+    for name in ("1", "2"):
+        pq.write_table(rows, source / f"{name}.parquet", use_deprecated_int96_timestamps=True)
+    out = tmp_path / "out.csv"
+    assert rowcall.spark.predict(doubler(), source, to=out, missing_as_nan=True, partitions=2) == (4, 0)
+    assert "NaN in an output: 2." in caplog.text
+    assert "does not run them: 2." in caplog.text
+    assert (out / "part-00000001.csv").read_text().count("9999-12-31") == 2
+    (source / "_delta_log").mkdir()
+    with pytest.raises(InvalidInput, match="Delta table"):
+        rowcall.spark.evaluate(doubler(), source, label="b")

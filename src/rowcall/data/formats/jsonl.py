@@ -77,7 +77,8 @@ def _infer_schema(file: File) -> pa.Schema:
                         identifiers.add(path)
     if not types and any(block.strip() for block, _ in _blocks(file)):
         raise InvalidInput(
-            f"{file.name}: expected JSON Lines, one whole object on each line, got no such line"
+            f"{file.name}: expected JSON Lines, one whole object on each line, got no such line. "
+            "A line ends with LF or CRLF, not with CR alone"
         )
     rounded = {
         name

@@ -34,6 +34,8 @@ _COMMA = re.compile(_NUMBER.replace("G", "[.' \u00a0\u202f]").replace("D", ","),
 _WORDS = {"true": 1, "false": 0} | {
     s + w: float(s + w) for s in ("", "+", "-") for w in ("nan", "inf", "infinity")
 }
+# The typographic minus, and the full-width minus, point and digits that East Asian keyboards type.
+_TO_ASCII = {0x2212: "-"} | {ord(c) + 0xFEE0: c for c in "-.0123456789"}
 MISSING = {"", "na", "n/a", "#n/a", "null", "none", "?", "-"}
 _AMOUNT = re.compile(r"[-+]?[$€£¥<>] ?[-+]?[0-9][0-9.,]*|[-+]?[0-9][0-9.,]*\s?([%$€£¥]|°?[a-zA-Z]{1,3})")
 
@@ -82,7 +84,7 @@ def mark_of(field: pa.Field) -> Mark:
 
 
 def is_numeral(text: str) -> bool:
-    text = text.replace("\u2212", "-")
+    text = text.translate(_TO_ASCII)
     return bool(_POINT.fullmatch(text) or _COMMA.fullmatch(text)) or text.lower() in _WORDS
 
 
@@ -118,7 +120,7 @@ def parse_column(text: pa.Array, mark: Mark) -> pa.Array | None:
 
 def parse_cell(cell: str, mark: Mark) -> object:
     """A number, or a list of numbers written as in JSON."""
-    text = cell.strip().replace("\u2212", "-")
+    text = cell.strip().translate(_TO_ASCII)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if text.startswith("["):
