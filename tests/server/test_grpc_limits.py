@@ -1,4 +1,4 @@
-"""Where grpcio's defaults are not what the server promises."""
+"""The limits, as grpcio's client meets them."""
 
 import queue
 import select
@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import grpc
+import pytest
 
 from rowcall.wire.oip.grpc_codec import encode_request
 from rowcall.wire.oip.grpc_messages import SERVICE
@@ -54,6 +55,7 @@ def test_a_long_message_of_wide_characters_keeps_its_status(serve):
         assert {infer(channel, request).code() for _ in range(50)} == {grpc.StatusCode.NOT_FOUND}
 
 
+@pytest.mark.slow
 def test_the_call_of_a_host_that_went_silent_is_dropped(serve):
     server, sockets = serve(Scaler(held=True), grpc=True, limits={"idle_timeout": 1.5}), queue.Queue()
 

@@ -1,4 +1,4 @@
-"""inference.proto, its compiled descriptors, and Triton's own definition of the protocol all agree."""
+"""The .proto files, their compiled descriptors, and Triton's own definition of its protocol all agree."""
 
 from pathlib import Path
 
@@ -8,15 +8,16 @@ from grpc_tools import protoc
 from tritonclient.grpc import service_pb2
 
 from rowcall.wire.oip import grpc_codec, grpc_messages
-from rowcall.wire.oip.grpc_messages import FILE, SERVICE
+from rowcall.wire.oip.grpc_messages import FILES, SERVICE
 
 FOLDER = Path(grpc_messages.__file__).parent
-TRITON = service_pb2.DESCRIPTOR.pool
+FILE, TRITON = FILES[0], service_pb2.DESCRIPTOR.pool
 
 
-def test_the_compiled_descriptors_are_up_to_date(tmp_path):
-    fresh = tmp_path / "inference.binpb"
-    assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={fresh}", "inference.proto"]) == 0
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_the_compiled_descriptors_are_up_to_date(tmp_path, file):
+    fresh = (tmp_path / file.name).with_suffix(".binpb")
+    assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={fresh}", file.name]) == 0
     committed, compiled = (FileDescriptorSet.FromString(f.read_bytes()) for f in (FOLDER / fresh.name, fresh))
     assert committed == compiled, "run `make proto`"
 
@@ -65,7 +66,7 @@ def test_every_method_and_datatype_is_one_of_tritons():
 @pytest.mark.parametrize("size", [0, 90, 100, 16_350, 16_400, 1 << 21])
 def test_a_stream_reply_that_is_framed_by_hand_is_read_by_tritons_client(size):
     response = service_pb2.ModelInferResponse(id="a", raw_output_contents=[bytes(size)])
-    framed = grpc_codec.encode_stream_reply(response.SerializeToString())
+    framed = b"".join(grpc_codec.encode_stream_reply([response.SerializeToString()]))
     response.parameters["triton_final_response"].bool_param = True
     expected = service_pb2.ModelStreamInferResponse(infer_response=response)
     assert service_pb2.ModelStreamInferResponse.FromString(framed) == expected

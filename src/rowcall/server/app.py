@@ -70,36 +70,30 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
             f"cannot listen on {config.host} port {config.port}: {error.strerror}. Choose another with ",
             *(Option("host"), " and ", Option("port")),
         ) from None
-    addresses, grpc_server, grpc_port = [each.getsockname() for each in listener.sockets], None, None
+    addresses, listeners, grpc_port = [each.getsockname() for each in listener.sockets], [listener], None
     try:
         if config.grpc_port is not None:
             from rowcall.server.grpc.service import Service
 
-            service = Service(server)
-            grpc_server, grpc_port = await service.start(addresses[0][0], config.grpc_port)
+            listeners.append(await Service(server, connections).listen(addresses[0][0], config.grpc_port))
+            grpc_port = listeners[1].sockets[0].getsockname()[1]
         if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
             log.warning(
                 "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
             )
         ready(addresses[0][1], grpc_port)
         await stop.wait()
-        listener.close()
+        for listener in listeners:
+            listener.close()
         for connection in list(connections.open):
             connection.stop()
-        if grpc_server:
-            service.end_streams()
-        endings = [
-            connections.none_open.wait(),
-            *([grpc_server.stop(SHUTDOWN_TIMEOUT)] if grpc_server else []),
-        ]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*endings), SHUTDOWN_TIMEOUT)
+            await asyncio.wait_for(connections.none_open.wait(), SHUTDOWN_TIMEOUT)
     finally:
-        listener.close()
+        for listener in listeners:
+            listener.close()
         for connection in list(connections.open):
             connection.abort()
-        if grpc_server:
-            await grpc_server.stop(None)
 
 
 def new_loop() -> asyncio.AbstractEventLoop:

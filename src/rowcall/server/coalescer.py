@@ -53,7 +53,7 @@ class Coalescer:
         self._will_dispatch = self._will_deliver = False
         self._loop: asyncio.AbstractEventLoop
 
-    def add(self, call: Call, body: Any, linger: float) -> bool:
+    def add(self, call: Call, body: Any) -> bool:
         """Take the request onto the fast path, or return False."""
         handle = self._handle or self._engine.current()
         if not handle.cheap_rows:
@@ -67,18 +67,15 @@ class Coalescer:
         else:
             self._groups[template] = _Group(handle, template, monotonic(), [(call, body, values, request_id)])
             self._handle = handle
-            self.dispatch_soon(linger)
+            self.dispatch_soon()
         return True
 
-    def dispatch_soon(self, linger: float = 0.0) -> None:
-        """Start the engine after `linger` seconds, or else when every ready socket has been read."""
+    def dispatch_soon(self) -> None:
+        """Start the engine when every ready socket has been read."""
         if not self._will_dispatch:
             self._will_dispatch, self._loop = True, asyncio.get_running_loop()
-            if linger:
-                self._loop.call_later(linger, self._dispatch)
-            else:
-                self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
-                self._loop.call_soon(self._dispatch)
+            self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
+            self._loop.call_soon(self._dispatch)
 
     def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Any) -> None:
         """From any thread, have the event loop call `callback`. One wake-up serves a whole batch."""

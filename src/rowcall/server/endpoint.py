@@ -42,10 +42,10 @@ class Endpoint:
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
-    def infer(self, call: Call, body: Any, linger: float = 0.0) -> None:
-        """Answer the call, now or later. On the fast path it waits `linger` seconds for more requests."""
+    def infer(self, call: Call, body: Any) -> None:
+        """Answer the call, now or later."""
         try:
-            if not call.fingerprint and self._coalescer.add(call, body, linger):
+            if not call.fingerprint and self._coalescer.add(call, body):
                 return
             call.steps = steps = self._infer(call, body, monotonic())
             next(steps, None)

@@ -33,20 +33,3 @@ class Limits:
     def max_strings(self, compressed: int) -> int:
         """The strings that it may hold. Each becomes an object, which costs far more than its text."""
         return max(1 << 18, 16 * compressed)
-
-    def for_grpc(self) -> list[tuple[str, int]]:
-        idle, pending = 1000 * self.idle_timeout, max(3000, 2 * self.max_connections)
-        options = {
-            "so_reuseport": 0,
-            "max_receive_message_length": self.max_body,
-            "max_allowed_incoming_connections": self.max_connections,
-            "max_connection_idle_ms": idle,
-            # A connection with an open call is never idle. Only a ping shows that its client's host is gone.
-            "keepalive_time_ms": idle,
-            "keepalive_timeout_ms": idle,
-            "http2.ping_timeout_ms": idle,
-            # By default grpcio cancels calls at random once 1,000 wait for the event loop.
-            "server.max_pending_requests": pending,
-            "server.max_pending_requests_hard_limit": pending,
-        }
-        return [(f"grpc.{name}", int(min(value, 2**31 - 1))) for name, value in options.items()]

@@ -1,21 +1,34 @@
-"""The gRPC methods that run no model. Method X takes inference.proto's `XRequest`, and gives `XResponse`."""
+"""The unary gRPC methods that run no model. Method X takes the message `XRequest`, and gives `XResponse`."""
 
+import asyncio
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
+from rowcall.server.grpc.health import check_health
+from rowcall.server.grpc.rpc import Rpc, logged
 from rowcall.server.repository.control import change_model
+from rowcall.wire.codec import Body
+from rowcall.wire.oip.grpc_messages import serialize
 
 
-@dataclass(frozen=True)
-class Method:
-    name: str
-    handler: Callable[[ServerContext, Any], Any]  # returns the response's fields, or a future of them
-    public: bool = False  # it needs no API key
+class Unary(Rpc):
+    def on_message(self, message: Body, compressed: bool) -> None:
+        name = self.method.name
+        fields = HANDLERS[name](self.method.server, self.parse(f"{name}Request", message, compressed))
+        if asyncio.isfuture(fields):
+            fields.add_done_callback(self._on_done)
+        else:
+            self.send([serialize(f"{name}Response", fields)], True)
+
+    def _on_done(self, future: "asyncio.Future[None]") -> None:
+        if error := future.exception():
+            self.end(logged(error))
+        else:
+            self.send([b""], True)
 
 
 def _model_ready(server: ServerContext, request: Any) -> object:
@@ -35,17 +48,17 @@ def _model_config(server: ServerContext, request: Any) -> object:
     return {"config": metadata.triton_config(server.router.find(request.name, request.version))}
 
 
-METHODS = [
-    Method("ServerLive", lambda server, _: {"live": True}, public=True),
-    Method("ServerReady", lambda server, _: {"ready": server.repository.any_ready}, public=True),
-    Method("ServerMetadata", lambda server, _: metadata.SERVER),
-    Method("ModelReady", _model_ready),
-    Method("ModelMetadata", _model_metadata),
-    Method("ModelConfig", _model_config),
-    Method("ModelStatistics", lambda server, r: metadata.statistics(server, r.name, r.version)),
-    Method("RepositoryIndex", lambda server, r: {"models": metadata.index(server.repository, r.ready)}),
-    Method("RepositoryModelLoad", lambda server, r: change_model(server, "load", r.model_name, r.parameters)),
-    Method(
-        "RepositoryModelUnload", lambda server, r: change_model(server, "unload", r.model_name, r.parameters)
-    ),
-]
+# Each returns the response's fields, or a future if the response has none.
+HANDLERS: dict[str, Callable[[ServerContext, Any], Any]] = {
+    "HealthCheck": check_health,
+    "ServerLive": lambda server, _: {"live": True},
+    "ServerReady": lambda server, _: {"ready": server.repository.any_ready},
+    "ServerMetadata": lambda server, _: metadata.SERVER,
+    "ModelReady": _model_ready,
+    "ModelMetadata": _model_metadata,
+    "ModelConfig": _model_config,
+    "ModelStatistics": lambda server, r: metadata.statistics(server, r.name, r.version),
+    "RepositoryIndex": lambda server, r: {"models": metadata.index(server.repository, r.ready)},
+    "RepositoryModelLoad": lambda server, r: change_model(server, "load", r.model_name, r.parameters),
+    "RepositoryModelUnload": lambda server, r: change_model(server, "unload", r.model_name, r.parameters),
+}

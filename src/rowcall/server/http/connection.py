@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import deque
-from typing import cast
+from typing import Protocol, cast
 
 from rowcall.errors import DeadlineExceeded, Option
 from rowcall.server.errors import Cancelled, HttpError
@@ -13,26 +13,40 @@ from rowcall.server.http.routes import RouteTable
 from rowcall.server.limits import DISCARD_TIMEOUT, MAX_PIPELINED, SLOW_READER, Limits
 
 
+class OpenConnection(Protocol):
+    """HTTP's or gRPC's."""
+
+    def stop(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+    def unread(self) -> int: ...
+
+    def reads_slower_than(self, bytes_per_tick: float) -> bool: ...
+
+    def check_timeouts(self) -> None: ...
+
+
 class Connections(SharedReadState):
     """The open connections, and one timer that checks all their timeouts while any is open."""
 
     def __init__(self, routes: RouteTable, limits: Limits) -> None:
         super().__init__(limits)
         self.routes = routes
-        self.open: set[Connection] = set()
+        self.open: set[OpenConnection] = set()
         self.none_open = asyncio.Event()
         self.none_open.set()
         self._tick = min(1.0, limits.idle_timeout / 4, limits.timeout / 4)
         self._ticking = False
 
-    def add(self, connection: "Connection") -> None:
+    def add(self, connection: OpenConnection) -> None:
         self.open.add(connection)
         self.none_open.clear()
         if not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(self._tick, self._sweep)
 
-    def remove(self, connection: "Connection") -> None:
+    def remove(self, connection: OpenConnection) -> None:
         self.open.discard(connection)
         if not self.open:
             self.none_open.set()

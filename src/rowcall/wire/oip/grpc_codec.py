@@ -1,5 +1,6 @@
 """Inference as gRPC messages, for a server and for a client."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +8,18 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Tensors, cast, shape_text
-from rowcall.wire.codec import SLOW_BYTES, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.oip import binary_tensors
-from rowcall.wire.oip.classification import top_classes
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
-from rowcall.wire.oip.grpc_messages import MESSAGES
+from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
+from rowcall.wire.oip.grpc_request import LargeRequest, fill_contents
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
 
 _Request, _Response = MESSAGES["ModelInferRequest"], MESSAGES["ModelInferResponse"]
 _FINAL = _Response(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()
+_ID, _RAW_OUTPUT, _INFER_RESPONSE = 3, 6, 2  # the numbers of the fields that are written by hand
+_STEP = 1 << 16  # typed values that are converted at once, so that other threads get their turn
 _FIELDS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -32,21 +36,26 @@ class _Template(RequestTemplate):
         common = _Response(
             model_name=model.name, model_version=model.version, outputs=tensors
         ).SerializeToString()
-        raw = zip(*(split_evenly(array.tobytes(), len(ids)) for array in outputs.values()), strict=True)
-        return [
-            (b"", (common, _Response(id=request_id, raw_output_contents=contents).SerializeToString()))
-            for request_id, contents in zip(ids, raw, strict=True)
-        ]
+        replies = [common + _id_field(request_id) if request_id else common for request_id in ids]
+        for array in outputs.values():
+            head, values = (
+                field_head(_RAW_OUTPUT, array.nbytes // len(ids)),
+                split_evenly(array.tobytes(), len(ids)),
+            )
+            replies = [reply + head + own for reply, own in zip(replies, values, strict=True)]
+        return [(b"", (reply,)) for reply in replies]
 
 
 class GrpcCodec:
-    """Each `body` is a parsed `ModelInferRequest`."""
+    """Each `body` is a parsed `ModelInferRequest`, or a `LargeRequest`."""
 
     def match(
         self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:
+        if type(body) is LargeRequest:
+            return None
         raw = body.raw_input_contents[:]
-        if not raw or body.parameters:
+        if not raw or "timeout" in body.parameters:
             return None
         # Slicing protobuf's containers takes half as long as iterating over them.
         inputs = body.inputs[:]
@@ -66,15 +75,17 @@ class GrpcCodec:
         return (template, b"".join(raw), body.id) if list(map(len, raw)) == template.sizes else None
 
     def slow_size(self, body: Any, json_size: int | None) -> int:
-        if body.raw_input_contents and all(tensor.datatype != "BYTES" for tensor in body.inputs):
-            return 0
-        size: int = body.ByteSize()
-        return size if size > SLOW_BYTES else 0
+        return len(body.data) if type(body) is LargeRequest else 0
 
     def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        request = DecodedRequest(
-            _tensors(body.inputs, body.raw_input_contents, "input"), binary=True, id=body.id
-        )
+        if type(body) is LargeRequest:
+            max_strings, (body, raw, typed) = body.max_strings, body.split()
+            _check_inputs(body.inputs, model, max_strings)
+        else:
+            raw, typed = body.raw_input_contents, []
+            if body.ByteSize() > SMALL_BODY:
+                _check_inputs(body.inputs, model, math.inf)
+        request = DecodedRequest(_tensors(body.inputs, raw, "input", typed), binary=True, id=body.id)
         request.timeout = _count_parameter(body.parameters, "timeout") / 1e6 or None
         request.outputs = {output.name: True for output in body.outputs} or None
         request.top = {
@@ -85,32 +96,32 @@ class GrpcCodec:
         return request
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
-        if request.top:
-            outputs = top_classes(outputs, request.top, model.classes)
-        # Always raw: Triton's client cannot read typed contents.
-        response = _Response(model_name=model.name, model_version=model.version, id=request.id)
-        _fill(response.outputs, response.raw_output_contents, outputs)
-        return b"", [response.SerializeToString()]
+        # Always raw: Triton's client cannot read typed contents. The values are not copied into a message.
+        tensors = [_header(name, array) for name, array in outputs.items()]
+        response = _Response(
+            model_name=model.name, model_version=model.version, id=request.id, outputs=tensors
+        )
+        parts = [response.SerializeToString()]
+        for values in map(binary_tensors.encode, outputs.values()):
+            parts += [field_head(_RAW_OUTPUT, len(values)), values]
+        return b"", parts
 
 
-def encode_stream_reply(response: bytes) -> bytes:
-    """A `ModelStreamInferResponse` around a serialized `ModelInferResponse`, without parsing that again."""
-    head, size = bytearray(b"\x12"), len(response) + len(_FINAL)  # the tag of field 2, `infer_response`
-    while size > 0x7F:  # the field's length, as a varint
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    head.append(size)
-    return b"".join([head, response, _FINAL])
+def encode_stream_reply(response: Sequence[bytes]) -> list[bytes]:
+    """A `ModelStreamInferResponse` around the parts of a `ModelInferResponse`, without parsing that again."""
+    return [field_head(_INFER_RESPONSE, sum(map(len, response)) + len(_FINAL)), *response, _FINAL]
 
 
-def encode_stream_error(request_id: str, message: str) -> bytes:
+def encode_stream_error(request_id: str, message: str) -> list[bytes]:
     error: bytes = MESSAGES["ModelStreamInferResponse"](error_message=message).SerializeToString()
-    return error + encode_stream_reply(_Response(id=request_id).SerializeToString())
+    return [error, *encode_stream_reply([_id_field(request_id)])]
 
 
 def encode_request(model: str, version: str, inputs: Tensors, outputs: Sequence[str]) -> Any:
     request = _Request(model_name=model, model_version=version, outputs=[{"name": name} for name in outputs])
-    _fill(request.inputs, request.raw_input_contents, inputs)
+    for name, array in inputs.items():
+        request.inputs.add(**_header(name, array))
+        request.raw_input_contents.append(binary_tensors.encode(array))
     return request
 
 
@@ -122,10 +133,9 @@ def _header(name: str, array: Array) -> dict[str, Any]:
     return {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
 
 
-def _fill(tensors: Any, raw: Any, arrays: Tensors) -> None:
-    for name, array in arrays.items():
-        tensors.add(**_header(name, array))
-        raw.append(binary_tensors.encode(array))
+def _id_field(request_id: str) -> bytes:
+    text = request_id.encode()
+    return field_head(_ID, len(text)) + text
 
 
 def _count_parameter(parameters: Any, name: str) -> int:
@@ -137,7 +147,27 @@ def _count_parameter(parameters: Any, name: str) -> int:
     return value
 
 
-def _tensors(tensors: Sequence[Any], raw: Sequence[bytes], side: str) -> Tensors:
+def _check_inputs(inputs: Sequence[Any], model: ModelInfo, max_strings: float) -> None:
+    declared = []
+    for tensor in inputs:
+        try:
+            declared.append((tensor.name, *_declared(tensor)))
+        except InvalidInput as error:
+            raise InvalidInput(f"input {tensor.name!r}: {error}") from None
+    check_declared(model.signature, declared, max_strings)
+
+
+def _declared(tensor: Any) -> tuple[np.dtype[Any], list[int]]:
+    dtype, shape = dtype_named(tensor.datatype), tensor.shape[:33]
+    if len(shape) > 32 or min(shape, default=0) < 0:
+        raise InvalidInput(f"expected a shape of at most 32 lengths from 0 up, got {shape}")
+    return dtype, shape
+
+
+def _tensors(
+    tensors: Sequence[Any], raw: Sequence[Body], side: str, typed: Sequence[list[memoryview]] = ()
+) -> Tensors:
+    """`typed` has the contents that were left out of the tensors of a large request."""
     if raw and len(raw) != len(tensors):
         raise InvalidInput(f"expected raw contents for each of {len(tensors)} {side}s, got {len(raw)}")
     arrays = {}
@@ -145,27 +175,29 @@ def _tensors(tensors: Sequence[Any], raw: Sequence[bytes], side: str) -> Tensors
         try:
             if tensor.name in arrays:
                 raise InvalidInput("expected it once, got it twice")
-            arrays[tensor.name] = _array(tensor, raw[index] if raw else None)
+            arrays[tensor.name] = _array(tensor, raw[index] if raw else None, typed[index] if typed else [])
         except ValueError as error:  # ours, or NumPy's about a shape that no array can have
             raise InvalidInput(f"{side} {tensor.name!r}: {str(error).removeprefix('data: ')}") from None
     return arrays
 
 
-def _array(tensor: Any, raw: bytes | None) -> Array:
-    dtype, shape = dtype_named(tensor.datatype), tensor.shape[:33]
-    if len(shape) > 32 or min(shape, default=0) < 0:
-        raise InvalidInput(f"expected a shape of at most 32 lengths from 0 up, got {shape}")
-    filled = [field.name for field, _ in tensor.contents.ListFields()]
+def _array(tensor: Any, raw: Body | None, unparsed: list[memoryview]) -> Array:
+    dtype, shape = _declared(tensor)
     if raw is not None:
-        if filled:
+        if any(unparsed) or tensor.contents.ListFields():
             raise InvalidInput("expected either raw or typed contents, got both")
         return binary_tensors.decode(raw, 0, len(raw), dtype, shape)
-    field = _FIELDS.get(tensor.datatype, "raw contents")
-    values, count = getattr(tensor.contents, field, ()), binary_tensors.value_count(shape)
+    field, count = _FIELDS.get(tensor.datatype, "raw contents"), binary_tensors.value_count(shape)
+    if unparsed:
+        fill_contents(tensor.contents, unparsed, field, count)
+    filled, values = (
+        [each.name for each, _ in tensor.contents.ListFields()],
+        getattr(tensor.contents, field, ()),
+    )
     if set(filled) - {field} or len(values) != count:
         came = f"{len(values):,} there" if set(filled) <= {field} else " and ".join(filled)
         raise InvalidInput(f"expected {count:,} values in {field} for {shape_text(shape)}, got {came}")
-    if dtype.hasobject:
-        return np.fromiter(values, object, len(values)).reshape(shape)
-    wide = np.dtype(f"{dtype.kind}8") if dtype.kind in "iu" else dtype
-    return cast(np.fromiter(values, wide, len(values)), dtype, "data").reshape(shape)
+    array = np.empty(count, f"{dtype.kind}8" if dtype.kind in "iu" else dtype)
+    for start in range(0, count, _STEP):
+        array[start : start + _STEP] = values[start : start + _STEP]
+    return (array if dtype.hasobject else cast(array, dtype, "data")).reshape(shape)

@@ -1,0 +1,170 @@
+"""The gRPC methods that run a model: ModelInfer and ModelStreamInfer."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from rowcall.engine.serving_engine import Request
+from rowcall.errors import DeadlineExceeded, Option, RowcallError
+from rowcall.server.call import Call
+from rowcall.server.errors import Cancelled, TooLarge, message_of
+from rowcall.server.grpc.http2 import Http2Connection
+from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
+from rowcall.server.limits import MAX_PIPELINED, Limits
+from rowcall.wire import compression
+from rowcall.wire.codec import Body, InferenceCodec
+from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_stream_reply
+from rowcall.wire.oip.grpc_messages import parse
+from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest
+
+
+class _Inference:
+    """The fields of a `Call`. Most calls never set any."""
+
+    codec: InferenceCodec = GrpcCodec()
+    json_size: int | None = None
+    timeout: float | None = None
+    fingerprint: str | None = None
+    request: Request | None = None
+    steps: Any = None
+    data: bytes | None = None
+
+    def withdraw(self, error: BaseException) -> None:
+        """Take the request out of the engine's queue."""
+        request, self.request, self.data = self.request, None, b""
+        if request is not None:
+            request.fail(error)
+
+
+class Infer(Rpc, _Inference):
+    def on_message(self, message: Body, compressed: bool) -> None:
+        _start(self, self, _request(self, message, compressed), self.seconds)
+
+    def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:
+        self.data, self.request = b"", None
+        self.send(blobs, True)
+
+    def fail(self, error: BaseException) -> None:
+        self.request = None
+        self.end(error)
+
+    def on_lost(self) -> None:
+        super().on_lost()
+        self.withdraw(Cancelled())
+
+    def on_tick(self) -> None:
+        limits, age = self.method.server.limits, self.connection.shared.now - self.began
+        if age >= limits.timeout:
+            self.withdraw(error := _no_answer(limits))
+            self.end(error)
+        super().on_tick()
+
+
+class _StreamedInference(_Inference):
+    id = ""
+    outcome: Sequence[bytes] | BaseException = ()
+
+    def __init__(self, stream: "StreamInfer") -> None:
+        self._stream, self.began = stream, stream.connection.shared.now
+
+    def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:
+        self._end(blobs)
+
+    def fail(self, error: BaseException) -> None:
+        self._end(error)
+
+    def _end(self, outcome: Sequence[bytes] | BaseException) -> None:
+        if self.data is None:
+            self.data, self.request, self.outcome = b"", None, outcome
+            self._stream.send_answers()
+
+
+class StreamInfer(StreamingRpc):
+    """Requests run together and are answered in order. One that fails does not end the stream."""
+
+    def __init__(
+        self, connection: Http2Connection, stream_id: int, method: Method, headers: dict[bytes, bytes]
+    ) -> None:
+        super().__init__(connection, stream_id, method, headers)
+        self._strict = headers.get(b"triton_grpc_error") == b"true"  # then a failure does end it
+        self._waiting: deque[_StreamedInference] = deque()
+
+    def unanswered(self) -> int:
+        return len(self._waiting)
+
+    def has_room(self) -> bool:
+        return len(self._waiting) < MAX_PIPELINED and super().has_room()
+
+    def on_message(self, message: Body, compressed: bool) -> None:
+        self._waiting.append(call := _StreamedInference(self))
+        try:
+            request = _request(self, message, compressed)
+            call.id = request.id
+            # The clock is coarse, so it never shows a deadline as passed: the next tick does that.
+            _start(self, call, request, max(self.seconds - (call.began - self.began), self.seconds / 100))
+        except RowcallError as error:
+            call.fail(error)
+
+    def send_answers(self) -> None:
+        while self._waiting and self._waiting[0].data is not None:
+            call = self._waiting.popleft()
+            outcome, call.outcome = call.outcome, ()
+            if not isinstance(outcome, BaseException):
+                self.send(encode_stream_reply(outcome))
+            elif self._strict:
+                self.end(outcome)
+            else:
+                self.send(encode_stream_error(call.id, message_of(outcome)))
+        if not self._paused:  # otherwise its next requests start after the write, not within a delivery
+            self.on_writable()
+
+    def on_lost(self) -> None:
+        super().on_lost()
+        while self._waiting:
+            self._waiting.pop().withdraw(Cancelled())
+
+    def on_tick(self) -> None:
+        limits, now = self.method.server.limits, self.connection.shared.now
+        for call in list(self._waiting):
+            if call.data is None and now - call.began >= limits.timeout:
+                call.withdraw(error := _no_answer(limits))
+                call.outcome = error
+        self.send_answers()
+        super().on_tick()
+
+
+def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
+    """Only a small message is expanded and parsed here. A large one is left to its model's threads."""
+    if compressed:
+        limits, size = rpc.method.server.limits, len(message)
+        limit = min(SMALL_MESSAGE, limits.max_body)
+        if size > limit or (data := compression.decompress(message, rpc.coding, limit)) is None:
+            return LargeRequest(
+                message, partial(_expand, message, rpc.coding, limits), limits.max_strings(size)
+            )
+        message = data
+    return LargeRequest(message) if len(message) > SMALL_MESSAGE else parse("ModelInferRequest", message)
+
+
+def _expand(message: Body, coding: bytes, limits: Limits) -> bytes:
+    limit = limits.max_expanded(len(message))
+    if (data := compression.decompress(message, coding, limit)) is None:
+        hint = (" (", Option("max_body"), ")") if limit == limits.max_body else (": send it uncompressed",)
+        raise TooLarge(f"expected a message that expands to at most {limit:,} bytes, got more", *hint)
+    return data
+
+
+def _start(rpc: Rpc, call: Call, request: Any, seconds: float) -> None:
+    server = rpc.method.server
+    endpoint = server.router.find(request.model_name, request.model_version)
+    if not seconds:
+        raise DeadlineExceeded("the deadline had passed when the request came")
+    call.timeout = min(seconds, server.limits.timeout)
+    if rpc.pin is not None:
+        call.fingerprint = rpc.pin.decode("latin-1")
+    endpoint.infer(call, request)
+
+
+def _no_answer(limits: Limits) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no answer within {limits.timeout:g} s (", Option("timeout"), ")")
