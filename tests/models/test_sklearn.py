@@ -220,7 +220,7 @@ def test_several_targets_documents_and_float32():
 
 def test_a_pipeline_transforms_once_and_is_a_snapshot(monkeypatch):
     estimator = make_pipeline(StandardScaler(), forest()).fit(NUMBERS, KINDS)
-    model, expected, calls = rowcall.load(estimator), estimator.predict(NUMBERS), []
+    model, expected, calls = rowcall.load(estimator, optimize="off"), estimator.predict(NUMBERS), []
     estimator.fit(NUMBERS, KINDS[::-1])
     for owner, name in ((StandardScaler, "transform"), (RandomForestClassifier, "predict_proba")):
         method = getattr(owner, name)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rowcall.tensors import Signature
 
 INDEPENDENCE = ("auto", "independent", "coupled")
+OPTIMIZE = ("off", "auto")
 POOLINGS = ("mean", "cls", "max", "last", "mean_sqrt_len", "weighted_mean")
 
 
@@ -105,6 +106,12 @@ class LoadOptions:
         check=values.boolean,
         flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
         only_for="an embedding model",
+    )
+    optimize: str = option(
+        "auto",
+        fingerprint="effect",
+        check=values.one_of(OPTIMIZE),
+        flag=Flag(Literal[OPTIMIZE], "Whether to run a faster form of the model, with its answers checked."),
     )
     api_key: str | None = option(fingerprint="no", only_for="a URL")
     timeout: float | None = option(fingerprint="no", check=values.seconds, only_for="a URL")

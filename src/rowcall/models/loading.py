@@ -1,5 +1,6 @@
 """From whatever names a model to a `Model`."""
 
+import pkgutil
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,7 @@ def load(model: object, **options: Any) -> Model:
     `independence` overrides the check of whether rows may be batched. A callable needs a `signature`, or an
     `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
     split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
+    With `optimize="off"`, a tabular model runs in its own library and not as a checked, faster graph.
     """
     return open_model(model, ModelConfig(**vars(LoadOptions(**options))))
 
@@ -50,6 +52,9 @@ def open_model(model: object, config: ModelConfig) -> Model:
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))
     loaded = backend.open(source, config)
+    # A model that is already loaded keeps the form that it was given then.
+    if config.optimize != "off" and not (config.optimize == "auto" and isinstance(source, Model)):
+        loaded = pkgutil.resolve_name("rowcall.optimizers:optimized")(loaded, config)
 
     left = {name: value for name, value in config.given().items() if name not in backend.options}
     outputs, independence = left.get("outputs"), left.get("independence", "auto")

@@ -1,0 +1,30 @@
+"""Faster forms of a model, checked against it. None is imported until a model needs it."""
+
+import logging
+
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model
+from rowcall.models.registry import instance
+
+log = logging.getLogger("rowcall")
+
+_TABULAR = (
+    instance("rowcall.backends.sklearn.model", "SklearnModel"),
+    instance("rowcall.backends.boosters.model", "BoosterModel"),
+)
+
+
+def is_tabular(model: Model) -> bool:
+    return any(recognises(model) for recognises in _TABULAR)
+
+
+def optimized(model: Model, config: ModelConfig) -> Model:
+    """What `config.optimize` makes of a model that a backend has just loaded."""
+    if not is_tabular(model):
+        return model
+    from rowcall.optimizers.tabular import faster_model
+
+    if isinstance(faster := faster_model(model), str):
+        log.debug("%r runs in its own library: %s", model, faster)
+        return model
+    return faster

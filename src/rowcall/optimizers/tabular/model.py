@@ -1,0 +1,67 @@
+"""A tabular model in two forms, with the running audit of the faster one."""
+
+from dataclasses import replace
+from time import perf_counter
+
+from rowcall.models.model import Model
+from rowcall.models.wrappers import Adapter
+from rowcall.optimizers.tabular.checks import Mismatches, compare
+from rowcall.optimizers.tabular.conversion import Conversion
+from rowcall.optimizers.tabular.router import GRAPH, LIBRARY, Router
+from rowcall.optimizers.tabular.signals import Mismatch
+from rowcall.tensors import Tensors, row_count, take_rows
+
+_AUDIT_SHARE = 0.01  # of the time that the faster form runs
+_AUDITED_ROWS = 16
+_MAX_STALL = 0.05  # seconds that the library may take for a row of a batch that runs on the event loop
+
+
+class OptimizedModel(Adapter):
+    """In all but speed it is the model that it wraps."""
+
+    wrapped: Model
+
+    def __init__(self, original: Model, conversion: Conversion, router: Router) -> None:
+        for name in Model.__annotations__:
+            setattr(self, name, getattr(original, name))
+        self.wrapped, self.conversion, self.router = original, conversion, router
+        if conversion.whole and router.fixed[LIBRARY] < _MAX_STALL:
+            self.traits = replace(self.traits, predictable_time=True)
+        self._mismatches = Mismatches.of(self)
+        self._until_audit = router.fixed[LIBRARY] / _AUDIT_SHARE  # seconds
+
+    def run(self, inputs: Tensors) -> Tensors:
+        rows = row_count(inputs)
+        if self._mismatches.count or not 0 < rows <= self.conversion.max_rows:
+            return self.wrapped.run(inputs)
+        form, started = self.router.choose(rows), perf_counter()
+        if form == LIBRARY:
+            outputs = self.wrapped.run(inputs)
+            self.router.record(LIBRARY, rows, perf_counter() - started)
+            return outputs
+        try:
+            outputs = self.conversion.run(inputs)
+        except Exception:  # mostly `Deferred`. Any answer or error is then the library's
+            outputs = {}
+        self.router.record(GRAPH, rows, seconds := perf_counter() - started)
+        self._until_audit -= seconds
+        if not outputs or (self._until_audit < 0 and not self._passes_audit(inputs, outputs, rows)):
+            return self.wrapped.run(inputs)
+        self.conversion.count_unseen(inputs)
+        return outputs
+
+    def close(self) -> None:
+        self.wrapped.close()
+
+    def __repr__(self) -> str:
+        return repr(self.wrapped)
+
+    def _passes_audit(self, inputs: Tensors, outputs: Tensors, rows: int) -> bool:
+        self._until_audit, started = 1.0, perf_counter()  # other threads go on meanwhile
+        sample = slice(None, None, -(-rows // _AUDITED_ROWS))
+        try:
+            compare(take_rows(outputs, sample), self.conversion.library, take_rows(inputs, sample))
+        except Mismatch as mismatch:
+            self._mismatches.report(mismatch)
+        self._until_audit = (perf_counter() - started) / _AUDIT_SHARE
+        return not self._mismatches.count

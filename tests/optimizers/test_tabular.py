@@ -1,0 +1,462 @@
+"""`optimize="auto"` against each library, on rows that lie on and beside every threshold."""
+
+import logging
+import pickle
+from contextlib import suppress
+
+import joblib
+import lightgbm as lgb
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost as xgb
+from sklearn import ensemble, linear_model, neural_network, svm, tree
+from sklearn import preprocessing as pre
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+import rowcall
+from rowcall.optimizers.tabular import faster_model, trees
+from rowcall.optimizers.tabular.model import OptimizedModel
+from rowcall.optimizers.tabular.router import GRAPH, LIBRARY, Router
+from rowcall.optimizers.tabular.signals import Deferred
+from rowcall.tensors import join_rows, row_count, take_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FEW = {"n_estimators": 6, "random_state": 0}
+XGB = FEW | {"max_depth": 3, "n_jobs": 1}
+LGB = FEW | {"num_leaves": 6, "n_jobs": 1, "verbose": -1, "min_child_samples": 3}
+HIST = {"max_iter": 6, "max_leaf_nodes": 6, "min_samples_leaf": 3}
+NET = {"hidden_layer_sizes": (5, 4), "max_iter": 10, "random_state": 0}
+NUMBERS, WORDS = ["a", "b", "c"], ["colour", "shop"]
+
+
+def numbers(task, gaps=False, seed=0):
+    """`task` is a number of classes, 1 for regression, or 0 for two targets."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(200, 4)) * [1, 1000, 0.001, 2]
+    x[:, 3] = x[:, 3].round()
+    y = x[:, 0] + x[:, 1] / 1000 + x[:, 2] * 500 + (x[:, 3] == 0) + random.normal(size=200) / 3
+    if gaps:
+        x[:, :2][random.random((200, 2)) < 0.15] = np.nan
+    if task < 2:
+        return x, np.exp(y / 2) if task else np.stack([y, y * y], axis=1)
+    return x, y.argsort().argsort() * task // 200
+
+
+def table(task, seed=0):
+    x, y = numbers(task, gaps=True, seed=seed)
+    random, rank = np.random.default_rng(seed), y.argsort().argsort()
+    frame = pd.DataFrame(x[:, :3], columns=NUMBERS)
+    frame["colour"] = np.array(["red", "green", "blue", np.nan], object)[rank // 30 % 4]
+    frame["shop"] = [f"s{n}" for n in (rank // 4 * 7 + random.integers(0, 2, 200)) % 40]
+    frame["floor"] = rank // 20 % 5 * 10
+    return frame, y
+
+
+def thresholds_of(model):
+    """By feature, from what each library shows of its own trees."""
+    if isinstance(model, xgb.XGBModel):
+        nodes = model.get_booster().trees_to_dataframe().dropna(subset="Split")
+        return {(int(f[1:]), float(np.float32(t))) for f, t in zip(nodes.Feature, nodes.Split, strict=True)}
+    if isinstance(model, lgb.LGBMModel):
+        nodes = model.booster_.trees_to_dataframe().dropna(subset="threshold")
+        return {(int(f[-1]), t) for f, t in zip(nodes.split_feature, nodes.threshold, strict=True)}
+    if hasattr(model, "_predictors"):
+        nodes = np.concatenate([each.nodes for iteration in model._predictors for each in iteration])
+        return {(n["feature_idx"], n["num_threshold"]) for n in nodes if not n["is_leaf"]}
+    members = model.estimators_ if hasattr(model, "estimators_") else [model] * hasattr(model, "tree_")
+    members = np.ravel(members) if isinstance(members, np.ndarray) else members
+    return {p for m in members for p in zip(m.tree_.feature, m.tree_.threshold, strict=True) if p[0] >= 0}
+
+
+def beside_thresholds(model, x):
+    rows = [x]
+    for n, (feature, value) in enumerate(sorted(thresholds_of(model))):
+        if abs(value) < 1e30:
+            narrow = np.float32(value)
+            near = [value, narrow, *np.nextafter(value, [-np.inf, np.inf])]
+            near += [np.nextafter(narrow, np.float32(side)) for side in (-np.inf, np.inf)]
+            block = x[np.arange(n, n + 8) % len(x)].repeat(len(near), axis=0)
+            block[:, feature] = near * 8
+            rows.append(block)
+    return np.concatenate(rows)
+
+
+def converted(source, whole=True, **options):
+    model = faster_model(rowcall.load(source, optimize="off", **options))
+    assert isinstance(model, OptimizedModel), model
+    assert model.conversion.whole == whole
+    return model
+
+
+def answered(model, inputs, least=0.9):
+    """The outputs of the faster form alone, and which rows it did not leave to the library."""
+    with suppress(Deferred):
+        return model.conversion.run(inputs), np.arange(row_count(inputs))
+    found = {}
+    for n in range(row_count(inputs)):
+        with suppress(Deferred):
+            found[n] = model.conversion.run(take_rows(inputs, [n]))
+    assert len(found) >= least * row_count(inputs)
+    return join_rows(list(found.values())), np.array(list(found))
+
+
+def assert_as_library(outputs, estimator, x, exact):
+    methods = {"probabilities": "predict_proba", "scores": "decision_function"}
+    for name, got in outputs.items():
+        right = getattr(estimator, methods.get(name, "predict"))(x)
+        if name == "label" or exact:
+            np.testing.assert_array_equal(got, right)
+        else:
+            np.testing.assert_allclose(got, right, rtol=1e-9, atol=1e-9)
+
+
+def inputs_of(model, frame):
+    frame = frame.astype(dict.fromkeys(WORDS, object)).fillna(dict.fromkeys(WORDS, ""))
+    return model.signature.check({spec.name: frame[spec.name].to_numpy() for spec in model.signature.inputs})
+
+
+def cases(*rows):
+    return [pytest.param(*row, id=f"{n}-{type(row[0]).__name__}") for n, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "task", "gaps"),
+    cases(
+        (tree.DecisionTreeClassifier(max_depth=5), 3, True),
+        (tree.DecisionTreeRegressor(min_samples_split=999), 1, False),
+        (tree.ExtraTreeRegressor(max_depth=5, random_state=0), 0, False),
+        (ensemble.RandomForestClassifier(max_depth=4, **FEW), 2, True),
+        (ensemble.RandomForestClassifier(max_depth=3, class_weight="balanced", **FEW), 9, False),
+        (ensemble.RandomForestRegressor(max_depth=4, **FEW), 1, True),
+        (ensemble.ExtraTreesClassifier(max_depth=4, **FEW), 3, False),
+        (ensemble.ExtraTreesRegressor(max_depth=4, **FEW), 0, False),
+        (ensemble.GradientBoostingClassifier(**FEW), 2, False),
+        (ensemble.GradientBoostingClassifier(loss="exponential", init="zero", **FEW), 2, False),
+        (ensemble.GradientBoostingClassifier(n_iter_no_change=1, tol=0.1, **FEW), 3, False),
+        (ensemble.GradientBoostingRegressor(loss="huber", **FEW), 1, False),
+        (ensemble.HistGradientBoostingClassifier(**HIST), 2, True),
+        (ensemble.HistGradientBoostingClassifier(**HIST | {"max_iter": 2}), 5, True),
+        (ensemble.HistGradientBoostingRegressor(loss="poisson", **HIST), 1, False),
+        (xgb.XGBClassifier(**XGB), 2, True),
+        (xgb.XGBClassifier(**XGB), 3, True),
+        (xgb.XGBClassifier(objective="multi:softmax", **XGB), 3, False),
+        (xgb.XGBClassifier(gamma=8, tree_method="exact", **XGB), 2, True),
+        (xgb.XGBRFClassifier(**XGB), 3, False),
+        (xgb.XGBRegressor(**XGB), 0, True),
+        *((xgb.XGBRegressor(objective=o, **XGB), 1, True) for o in ("reg:absoluteerror", "count:poisson")),
+        (lgb.LGBMClassifier(sigmoid=0.7, **LGB), 2, True),
+        (lgb.LGBMClassifier(**LGB), 3, False),
+        (lgb.LGBMClassifier(objective="multiclassova", **LGB), 3, True),
+        (lgb.LGBMClassifier(boosting_type="rf", subsample=0.6, subsample_freq=1, **LGB), 2, True),
+        (lgb.LGBMRegressor(boosting_type="dart", use_missing=False, **LGB), 1, True),
+        (lgb.LGBMRegressor(objective="tweedie", **LGB), 1, True),
+        (lgb.LGBMRegressor(**LGB | {"min_child_samples": 999}), 1, False),
+    ),
+)
+def test_trees_give_the_librarys_bits(estimator, task, gaps):
+    x, y = numbers(task, gaps)
+    model, rows = converted(estimator.fit(x, y)), beside_thresholds(estimator, x)
+    tiny = np.tile(x[:6], (4, 1))
+    tiny[:, 3] = np.repeat([0.0, 1e-36, -float(np.float32(1e-35)), -1e-300], 6)
+    rows = np.concatenate([rows, tiny])
+    if model.conversion.predictor.takes_missing:  # also in columns that had no gap in training
+        rows = np.concatenate([rows, np.where(np.eye(4)[np.arange(200) % 4], np.nan, x)])
+    outputs, kept = answered(model, {"X": rows}, least=0.7)
+    assert_as_library(outputs, estimator, rows[kept], exact=True)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "task"),
+    cases(
+        *((linear_model.LogisticRegression(max_iter=20), task) for task in (2, 3)),
+        *((linear_model.RidgeClassifier(), task) for task in (2, 3)),
+        (linear_model.SGDClassifier(loss="log_loss", random_state=0), 2),
+        (linear_model.LinearRegression(fit_intercept=False), 0),
+        (linear_model.Lasso(0.01), 1),
+        (svm.LinearSVC(), 3),
+        (svm.LinearSVR(random_state=0), 1),
+        *((neural_network.MLPClassifier(**NET), task) for task in (2, 3)),
+        *((neural_network.MLPRegressor(activation=a, **NET), 1) for a in ("tanh", "logistic", "identity")),
+    ),
+)
+def test_linear_models_and_networks(estimator, task):
+    x, y = numbers(task)
+    pipeline = make_pipeline(pre.StandardScaler(), estimator).fit(x, y)
+    outputs, kept = answered(converted(pipeline), {"X": x})
+    assert_as_library(outputs, pipeline, x[kept], exact=False)
+
+
+def one_hot(**options):
+    return pre.OneHotEncoder(**{"handle_unknown": "ignore"} | options)
+
+
+def columns(for_numbers, for_words, **options):
+    return make_column_transformer((for_numbers, NUMBERS), (for_words, [*WORDS, "floor"]), **options)
+
+
+def imputed(*steps, **options):
+    return make_pipeline(SimpleImputer(**options), *steps)
+
+
+def ordinal():
+    return pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)
+
+
+@pytest.mark.parametrize(
+    ("last", "steps"),
+    cases(
+        (ensemble.RandomForestClassifier(**FEW), columns(imputed(pre.StandardScaler()), one_hot())),
+        (ensemble.RandomForestClassifier(**FEW), columns(pre.RobustScaler(), ordinal())),
+        (
+            tree.DecisionTreeClassifier(),
+            columns(imputed(pre.MinMaxScaler(clip=True)), one_hot(max_categories=4)),
+        ),
+        (
+            linear_model.LogisticRegression(max_iter=20),
+            columns(
+                imputed(pre.MaxAbsScaler(), add_indicator=True, strategy="median"),
+                imputed(one_hot(sparse_output=False), pre.StandardScaler(), strategy="most_frequent"),
+            ),
+        ),
+        (
+            ensemble.HistGradientBoostingClassifier(categorical_features=[4], **HIST),
+            columns("passthrough", ordinal()),
+        ),
+        (xgb.XGBClassifier(**XGB), columns("passthrough", one_hot())),  # sparse, where a zero is missing
+        (xgb.XGBClassifier(**XGB), columns("passthrough", one_hot(), sparse_threshold=0)),
+        (lgb.LGBMClassifier(**LGB), columns(pre.StandardScaler(), one_hot())),
+        (lgb.LGBMClassifier(**LGB), columns("drop", ordinal()).set_output(transform="pandas")),
+    ),
+)
+def test_pipelines_with_gaps_and_unseen_categories(last, steps):
+    pipeline = make_pipeline(steps, last).fit(*table(3))
+    model, rows = converted(pipeline), table(3, seed=1)[0]
+    rows.loc[::7, "shop"], rows.loc[::9, "floor"], rows.loc[::5, "a"] = "new", 15, 0.0
+    inputs = inputs_of(model, rows)
+    outputs, kept = answered(model, inputs)
+    assert_as_library(outputs, pipeline, rows.iloc[kept], exact=not hasattr(last, "coef_"))
+    if not isinstance(last, xgb.XGBModel | ensemble.HistGradientBoostingClassifier):
+        features = steps.transform(rows)
+        features = features.toarray() if hasattr(features, "toarray") else features
+        np.testing.assert_array_equal(model.conversion.features(inputs), features)
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(
+    ("estimator", "task"),
+    cases(
+        (xgb.XGBClassifier(enable_categorical=True, **XGB), 3),
+        (xgb.XGBRegressor(enable_categorical=True, max_cat_to_onehot=99, **XGB), 1),
+        (lgb.LGBMClassifier(min_data_per_group=2, cat_smooth=1, **LGB), 3),
+        (lgb.LGBMRegressor(min_data_per_group=2, cat_smooth=1, **LGB), 1),
+        (ensemble.HistGradientBoostingClassifier(**HIST), 3),
+    ),
+)
+def test_categorical_splits(estimator, task, native):
+    frame, y = table(task)
+    kinds = {name: frame[name].astype("category").dtype for name in [*WORDS, "floor"]}
+    source = estimator.fit(frame.astype(kinds), y)
+    if native and not hasattr(estimator, "_predictors"):
+        source = estimator.get_booster() if hasattr(estimator, "get_booster") else estimator.booster_
+    model, rows = converted(source), pd.concat([frame, frame.apply(np.random.default_rng(0).permutation)])
+    assert model.conversion.predictor.raw._tables
+    rows = rows.reset_index(drop=True).astype(frame.dtypes)
+    rows.loc[::7, "shop"], rows.loc[::9, "floor"] = "new", 15
+    outputs, kept = answered(model, inputs_of(model, rows))
+    known = rows.assign(**{n: rows[n].where(rows[n].isin(k.categories)) for n, k in kinds.items()})
+    assert_as_library(outputs, estimator, known.astype(kinds).iloc[kept], exact=True)
+
+
+def test_early_stopping_uses_the_best_iteration():
+    (x, y), held_out = numbers(2), [numbers(2, seed=1)]
+    fast = {"n_estimators": 60, "learning_rate": 1.0}
+    first = xgb.XGBClassifier(early_stopping_rounds=4, **XGB | fast).fit(
+        x, y, eval_set=held_out, verbose=False
+    )
+    stop = lgb.early_stopping(4, verbose=False)
+    second = lgb.LGBMClassifier(**LGB | fast).fit(x, y, eval_set=held_out, callbacks=[stop])
+    assert first.best_iteration + 1 < first.get_booster().num_boosted_rounds() and second.best_iteration_ < 60
+    for estimator, source in (first, first), (first, first.get_booster()), (second, second):
+        outputs, kept = answered(converted(source), {"X": x})
+        assert_as_library(outputs, estimator, x[kept], exact=True)
+
+
+def test_tied_votes_get_the_librarys_label():
+    x, y = numbers(3)
+    forest = ensemble.RandomForestClassifier(2, random_state=0).fit(x, np.array(["c", "a", "b"])[y])
+    rows = numbers(3, seed=1)[0]
+    outputs = converted(forest).conversion.run({"X": rows})
+    assert (outputs["probabilities"].max(axis=1) == 0.5).sum() > 20
+    assert_as_library(outputs, forest, rows, exact=True)
+
+    # At exactly 0, this library says the second class and its histogram boosting the first.
+    even = ensemble.GradientBoostingClassifier(n_estimators=1).fit([[0], [0], [1], [2]], [0, 1, 0, 1])
+    even.estimators_[0, 0].tree_.value[1] = 0
+    model = converted(even)
+    with pytest.raises(Deferred):
+        model.conversion.run({"X": np.zeros((1, 1))})
+    assert model.run({"X": np.zeros((1, 1))})["label"].tolist() == even.predict([[0]]).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("a", np.inf), ("a", 1e300), ("b", np.nan), ("shop", "new"), ("shop", ""), ("floor", 15)],
+)
+def test_a_row_that_the_library_refuses_gets_its_error(name, value):
+    frame, y = table(2)
+    steps = columns(pre.StandardScaler(), pre.OneHotEncoder())
+    model = converted(
+        make_pipeline(steps, ensemble.GradientBoostingClassifier(**FEW)).fit(
+            frame.fillna({"a": 0, "b": 0}), y
+        )
+    )
+    inputs = inputs_of(model, frame.dropna()[:2])
+    inputs[name] = inputs[name].copy()
+    inputs[name][1] = value
+    with pytest.raises(rowcall.InvalidInput) as right:
+        model.wrapped.run(inputs)
+    with pytest.raises(Deferred):
+        model.conversion.run(inputs)
+    with pytest.raises(rowcall.InvalidInput) as got:
+        model.run(inputs)
+    assert str(got.value) == str(right.value)
+
+
+def test_a_sum_that_cancels_is_left_to_the_library():
+    x = numbers(1)[0][:, :2]
+    model = converted(linear_model.LinearRegression().fit(x, x[:, 0] - x[:, 1]))
+    assert model.conversion.run({"X": np.array([[1e12, 0.0]])})["prediction"] == pytest.approx(1e12)
+    with pytest.raises(Deferred):
+        model.conversion.run({"X": np.array([[1e12, 1e12]])})
+
+
+@pytest.mark.parametrize(
+    ("last", "step", "dtype"),
+    cases(
+        (ensemble.RandomForestClassifier(**FEW), PCA(3), float),
+        (ensemble.HistGradientBoostingClassifier(**HIST), pre.StandardScaler(), np.float32),
+        (xgb.XGBClassifier(**XGB), pre.KBinsDiscretizer(4), float),
+    ),
+)
+def test_other_steps_run_in_their_library_before_converted_trees(last, step, dtype):
+    x, y = numbers(3)
+    pipeline = make_pipeline(step, last).fit(x := x.astype(dtype), y)
+    model = converted(pipeline, whole=False, example=x[:3])
+    outputs, kept = answered(model, {"X": x})
+    assert_as_library(outputs, pipeline, x[kept], exact=True)
+    assert not model.traits.predictable_time
+
+
+class RandomForestClassifier(ensemble.RandomForestClassifier):
+    def predict_proba(self, X):
+        return super().predict_proba(X)[:, ::-1]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "reason"),
+    cases(
+        (
+            RandomForestClassifier(**FEW),
+            "RandomForestClassifier is not converted|not known to be independent",
+        ),
+        (svm.SVC(), "SVC is not converted"),
+        (make_pipeline(PCA(2), linear_model.LogisticRegression()), "PCA is not converted"),
+        (linear_model.SGDClassifier(loss="modified_huber"), "not the sigmoid"),
+        (ensemble.GradientBoostingRegressor(init=linear_model.Ridge(), **FEW), "starts from"),
+        (xgb.XGBClassifier(missing=0, **XGB), "a number for a gap"),
+        (xgb.XGBClassifier(booster="dart", rate_drop=0.5, **XGB), "dart|weights"),
+        (xgb.XGBClassifier(objective="binary:hinge", **XGB), "objective"),
+        (lgb.LGBMClassifier(zero_as_missing=True, **LGB), "zero for a gap"),
+        (lgb.LGBMClassifier(pred_early_stop=True, **LGB), "prediction settings"),
+        (lgb.LGBMRegressor(linear_tree=True, **LGB), "linear models"),
+        (lgb.LGBMRegressor(reg_sqrt=True, **LGB), "sqrt"),
+    ),
+)
+def test_anything_else_runs_in_its_library(estimator, reason):
+    model = rowcall.load(estimator.fit(*numbers(2)))
+    assert not isinstance(model, OptimizedModel)
+    assert any(part in faster_model(model) for part in reason.split("|"))
+
+
+@pytest.fixture(scope="module")
+def forest_file(tmp_path_factory):
+    pipeline = make_pipeline(columns(imputed(), one_hot()), ensemble.RandomForestClassifier(**FEW))
+    search = GridSearchCV(pipeline, {"randomforestclassifier__max_depth": [4]}, cv=2).fit(*table(3))
+    joblib.dump(search, path := tmp_path_factory.mktemp("forest") / "forest.joblib")
+    return path
+
+
+@pytest.mark.slow
+def test_it_is_the_default_and_stands_for_the_original(forest_file, monkeypatch):
+    model, original = rowcall.load(forest_file), rowcall.load(forest_file, optimize="off")
+    assert isinstance(model, OptimizedModel) and not isinstance(original, OptimizedModel)
+    for name in ("signature", "classes", "fingerprint", "independence", "thread_safe"):
+        assert getattr(model, name) == getattr(original, name)
+    assert repr(model) == repr(original) and model.traits.files == original.traits.files
+    for source, kind in (forest_file, OptimizedModel), (original, type(original)):
+        with rowcall.Engine(source) as engine:
+            assert type(engine.replicas[0]) is kind
+    inputs = inputs_of(model, table(3)[0])
+    np.testing.assert_equal(pickle.loads(pickle.dumps(model)).conversion.run(inputs), original.run(inputs))
+    assert list(rowcall.load(forest_file, outputs="label").run(inputs)) == ["label"]
+    monkeypatch.setattr(trees, "MAX_NODES", 10)
+    assert "more than 10 nodes" in faster_model(original)
+
+
+def always_audited(model):
+    model.router.choose, model._until_audit = lambda rows: GRAPH, 0
+    return model
+
+
+def test_unseen_categories_are_counted_once(forest_file, caplog):
+    model = always_audited(rowcall.load(forest_file))
+    assert model.traits.counters() == {"unseen_categories": 0} and not caplog.records
+    model.run(inputs_of(model, table(3)[0][:2].assign(shop="new")))
+    assert model.traits.counters() == {"unseen_categories": 2} and "'new'" in caplog.text
+    assert model._until_audit > 0
+
+
+def test_a_mismatch_in_the_audit_falls_back_for_good(forest_file, caplog):
+    model = always_audited(rowcall.load(forest_file))
+    model.conversion.predictor.raw._leaves *= 1 + 1e-7
+    inputs = inputs_of(model, table(3)[0])
+    for _ in range(2):
+        np.testing.assert_equal(model.run(inputs), model.wrapped.run(inputs))
+    assert model.traits.counters()["optimizer_mismatches"] == 1
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "fault"),
+    cases(
+        (ensemble.RandomForestRegressor(**FEW), {"rounds": False}),
+        (ensemble.HistGradientBoostingRegressor(**HIST), {"rounds": True}),
+        (lgb.LGBMRegressor(**LGB), {"strict": True}),
+        (xgb.XGBRegressor(**XGB), {"strict": False}),
+    ),
+)
+def test_loading_finds_a_fault_that_shows_only_at_thresholds(estimator, fault, monkeypatch, caplog):
+    build = trees.TreeGraph.__init__
+    monkeypatch.setattr(
+        trees.TreeGraph, "__init__", lambda *given, **options: build(*given, **options | fault)
+    )
+    model = rowcall.load(estimator.fit(*numbers(1)))
+    assert not isinstance(model, OptimizedModel) and model.traits.counters()["optimizer_mismatches"] == 1
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+
+
+def test_each_size_goes_to_the_form_that_is_faster_there():
+    router = Router([1e-5, 1e-3], [1e-6, 1.5e-6])  # a wrong guess: in truth the library wins from 1,000 rows
+    for rows, faster in (1, GRAPH), (64, GRAPH), (10_000, LIBRARY):
+        forms = []
+        for n in range(1000):
+            forms.append(form := router.choose(rows))
+            seconds = [1e-5 + 2e-6 * rows, 1e-3 + 1e-6 * rows][form]
+            router.record(form, rows, seconds + (n == 500))  # and one run is interrupted
+        assert forms.count(faster) >= 980
