@@ -1,5 +1,6 @@
 """One model of each kind, with rows and its own library's answers, for the tests that all must pass."""
 
+import os
 import shutil
 from dataclasses import dataclass, field
 
@@ -121,6 +122,18 @@ def catboost(folder, seed):
     return Case(folder / "m.cbm", ROWS, "probabilities", fitted.predict_proba(ROWS))
 
 
+def mlflow(folder, seed):
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    from mlflow.models import infer_signature
+    from mlflow.sklearn import save_model
+    from sklearn.linear_model import Ridge
+
+    expected = (fitted := Ridge().fit(ROWS, ROWS[:, seed])).predict(ROWS)
+    settings = {"pip_requirements": [], "serialization_format": "cloudpickle"}
+    save_model(fitted, folder / "m", signature=infer_signature(ROWS, expected), **settings)
+    return Case(folder / "m", ROWS, "prediction", expected)
+
+
 def function(folder, seed):
     (folder / "m.py").write_text(f"def f(x):\n    return x * {seed + 2}\nf.example = [[1.0] * 4] * 2\n")
     return Case(f"{folder / 'm.py'}:f", ROWS, "output", ROWS * (seed + 2), {"processes": True})
@@ -137,4 +150,16 @@ def pipeline(folder, seed):
     return Case(folder / "split", ROWS, "y", graphs.reference(path, {"x": ROWS})["y"])
 
 
-KINDS = [module, program, classifier, embedder, estimator, xgboost, lightgbm, catboost, function, pipeline]
+KINDS = [
+    module,
+    program,
+    classifier,
+    embedder,
+    estimator,
+    xgboost,
+    lightgbm,
+    catboost,
+    mlflow,
+    function,
+    pipeline,
+]

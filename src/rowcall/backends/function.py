@@ -2,36 +2,93 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from rowcall.backends.frames import FrameColumn, as_output, frame_of
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, try_example
 from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.registry import instance
 from rowcall.models.traits import Traits
 from rowcall.models.wrappers import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
+from rowcall.tensors.casting import with_missing_filled
+from rowcall.tensors.closeness import OTHER_CONTAINER, difference
+from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.times import TimeType, with_times_as_text
+
+_is_frame = instance("pandas", "DataFrame")
 
 
 def load(function: Callable[..., Any], config: ModelConfig) -> Model:
     signature, example = config.signature, config.example
     if signature is None and example is None:
         signature, example = getattr(function, "signature", None), getattr(function, "example", None)
-    model = FunctionModel(function, signature, example)
-    return try_example(model, example) if signature else model  # without one, the example has been run
+    if signature is None:  # the example runs as the signature is learned
+        return (
+            _from_frame(function, example) if _is_frame(example) else FunctionModel(function, None, example)
+        )
+    columns = [FrameColumn(spec, spec.name) for spec in signature.inputs] if _wants_frame(function) else None
+    return try_example(FunctionModel(function, signature, example, columns), example)
+
+
+def _wants_frame(function: Callable[..., Any]) -> bool:
+    return any("DataFrame" in str(first.annotation) for first in list(_parameters(function).values())[:1])
+
+
+def _from_frame(function: Callable[..., Any], example: Any) -> Model:
+    """A frame of numbers is one matrix, if the function does not tell the two apart."""
+    as_matrix = None
+    if not _wants_frame(function) and all(kind.kind in "biuf" for kind in example.dtypes):
+        with suppress(RowcallError):
+            as_matrix = FunctionModel(function, None, example)
+    try:
+        if not example.columns.is_unique:
+            raise InvalidInput(
+                Option("example"), f": expected each column once, got {listed(example.columns)}"
+            )
+        columns = [FrameColumn.like(label, values) for label, values in example.items()]
+        specs = [column.spec for column in columns]
+        rows = {column.spec.name: column.spec.check(example[column.label]) for column in columns}
+        by_keyword = len(specs) > 1 and set(rows) <= set(_parameters(function))
+        model = FunctionModel(function, None, rows, None if by_keyword else columns, specs)
+    except RowcallError:
+        if as_matrix:
+            return as_matrix
+        raise
+    if as_matrix is None:
+        return model
+    one, other = (_side_by_side(each.answers) for each in (as_matrix, model))
+    same = one.shape == other.shape and one.dtype.hasobject == other.dtype.hasobject
+    return as_matrix if same and not difference(one, other, OTHER_CONTAINER) else model
+
+
+def _side_by_side(outputs: Tensors) -> Array:
+    """Column after column, so that a matrix equals a frame of its columns."""
+    return np.concatenate([array.T.ravel() for array in outputs.values()])
 
 
 class FunctionModel(Adapter):
     """Calls with keywords if the parameters are named like the inputs, and with one dict otherwise.
 
-    An example that is a bare array makes it call with a bare array. The result may be a dict, a tuple in
-    the order of the outputs, or one array.
+    An example that is a bare array makes it call with a bare array, and `columns` with a data frame. The
+    result may be a dict, a data frame, a tuple in the order of the outputs, or one array.
     """
 
-    def __init__(self, function: Callable[..., Any], signature: Signature | None, example: object) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature | None,
+        example: object,
+        columns: list[FrameColumn] | None = None,
+        inputs: Sequence[TensorSpec] = (),
+    ) -> None:
+        """`inputs` describe the example's, where only the outputs are to be learned."""
         self.wrapped = self._function = function
         self._name = getattr(function, "__qualname__", type(function).__name__)
         # An object or a bound method has state to trample; a plain function is taken to have none.
@@ -50,50 +107,57 @@ class FunctionModel(Adapter):
         if signature is None:
             named = example if isinstance(example, Mapping) else {next(iter(parameters), "x"): example}
             rows = {name: _as_array(value, f"example {name!r}") for name, value in named.items()}
-        names = [spec.name for spec in signature.inputs] if signature else list(rows)
+            inputs = inputs or [_input(name, rows[name], value) for name, value in named.items()]
+        inputs = signature.inputs if signature else inputs
+        names = [spec.name for spec in inputs]
+        self._columns = columns
+        self._times = {} if columns else {s.name: s._hints.time for s in inputs if s._hints.time}
         self.takes_config = "config" in parameters and "config" not in names
         others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
-        self._pass = _convention(function, others, names, bare)
-        self.signature = signature or self._learn(rows)
+        self._pass = partial(_with_frame, columns) if columns else _convention(function, others, names, bare)
+        self.signature = signature or Signature(inputs, self._learn(rows))
         self._outputs = [spec.name for spec in self.signature.outputs]
         self.independence = verdict_of(self)
 
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
         result = self._invoke(inputs, config)
+        if _is_frame(result) and set(self._outputs) <= set(map(str, result.columns)):
+            result = {str(name): values for name, values in result.items()}
         if isinstance(result, Mapping):
-            return dict(result)
+            return {name: as_output(values) for name, values in result.items()}
         values = result if isinstance(result, tuple) else (result,)
         if result is None or len(values) != len(self._outputs):
             came = "None" if result is None else f"{len(values)} values"
             raise ModelError(f"expected {self._name} to return {listed(self._outputs)}, got {came}")
-        return dict(zip(self._outputs, values, strict=True))
+        return dict(zip(self._outputs, map(as_output, values), strict=True))
 
     def __repr__(self) -> str:
         return f"<function model {self._name}>"
 
     def _invoke(self, inputs: Tensors, config: str = "") -> Any:
+        if self._times:
+            inputs = inputs | {n: time.as_numpy(inputs[n], f"input {n!r}") for n, time in self._times.items()}
         return self._pass(
             partial(self._function, config=config) if self.takes_config else self._function, inputs
         )
 
-    def _learn(self, example: Tensors) -> Signature:
+    def _learn(self, example: Tensors) -> list[TensorSpec]:
         """Run the example, and again with a row repeated, to see which output axes follow the rows."""
         counts = {len(array) for array in example.values() if array.ndim}
         if 0 in counts:
             raise InvalidInput(Option("example"), ": expected at least one row, got none")
-        first = second = self._sample(example)
+        self.answers = first = second = self._sample(example)
         if len(counts) == 1:
             with_rows = {name: array for name, array in example.items() if array.ndim}
             second = self._sample(example | take_rows(with_rows, [*range(counts.pop()), 0]))
         row = {name: array[:1] if array.ndim else array for name, array in example.items()}
         self.traits = Traits(example=row, loose_shapes=True)
-        inputs = [TensorSpec(n, _dtype(a), (None, *a.shape[1:])[: a.ndim]) for n, a in example.items()]
         outputs = []
         for name, array in first.items():
             other = second.get(name, array)
             axes = [a if a == b else None for a, b in zip(array.shape, other.shape, strict=False)]
             outputs.append(TensorSpec(name, _dtype(array), axes if array.ndim == other.ndim else None))
-        return Signature(inputs, outputs)
+        return outputs
 
     def _sample(self, inputs: Tensors) -> Tensors:
         try:
@@ -101,8 +165,12 @@ class FunctionModel(Adapter):
             if isinstance(result, tuple):
                 fields = getattr(result, "_fields", [f"output_{index}" for index in range(len(result))])
                 result = dict(zip(fields, result, strict=True))
+            if _is_frame(result) and (
+                self._columns or any(kind.kind not in "biuf" for kind in result.dtypes)
+            ):
+                result = {str(name): values for name, values in result.items()}
             named = result if isinstance(result, Mapping) else {"output": result}
-            return {name: _as_array(value, f"output {name!r}") for name, value in named.items()}
+            return {name: _as_array(as_output(value), f"output {name!r}") for name, value in named.items()}
         except Exception as error:
             cause = error if isinstance(error, RowcallError) else f"{type(error).__name__}: {error}"
             raise ModelError(f"{self._name} failed on its example: {cause}") from error
@@ -113,6 +181,16 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return inspect.signature(function).parameters
     except ValueError:  # a built-in that does not tell
         return {}
+
+
+def _with_frame(columns: list[FrameColumn], function: Callable[..., Any], inputs: Tensors) -> Any:
+    return function(frame_of(columns, inputs))
+
+
+def _input(name: str, rows: Array, given: object) -> TensorSpec:
+    spec = TensorSpec(name, _dtype(rows), (None, *rows.shape[1:])[: rows.ndim])
+    time = TimeType.of(np.asarray(given))
+    return spec._with_hints(ColumnHints(takes_missing=True, time=time)) if time else spec
 
 
 def _convention(
@@ -153,6 +231,8 @@ def _as_array(value: object, what: str) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise InvalidInput(f"{what}: expected an array: {error}") from None
+    if TimeType.of(array):
+        return cast(with_missing_filled(with_times_as_text(value), np.dtype(str)), np.dtype(str), what)
     if array.dtype.kind in "OUST":
         return cast(value, np.dtype(_dtype(array)), what)
     return array.copy()

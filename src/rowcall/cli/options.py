@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from rowcall.models.loading import Owned
 
 MODEL_HELP = (
-    "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split or Hugging "
-    "Face folder, hf://owner/repo, a server's URL, file.py:name or package.module:name."
+    "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split, MLflow "
+    "or Hugging Face folder, any of these under a URI such as s3://, hf://owner/repo, a server's URL, "
+    "file.py:name or package.module:name."
 )
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

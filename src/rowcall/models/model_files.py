@@ -4,7 +4,9 @@ import hashlib
 import json
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
@@ -13,6 +15,17 @@ from rowcall.errors import ModelError
 Fetch = Callable[[Path], None]  # brings a file to its place, if there is such a file
 
 _MOST_HELD = 32  # some exports have a file for each weight
+_fetch: ContextVar[Fetch | None] = ContextVar("fetch", default=None)
+
+
+@contextmanager
+def fetching(fetch: Fetch) -> Iterator[None]:
+    """Around the load of a model whose files are not all here yet."""
+    token = _fetch.set(fetch)
+    try:
+        yield
+    finally:
+        _fetch.reset(token)
 
 
 class ModelFiles:
@@ -29,7 +42,7 @@ class ModelFiles:
         fetch: Fetch | None = None,
         keep: bool = False,
     ) -> None:
-        self._fetch, self._keep = fetch, keep
+        self._fetch, self._keep = fetch or _fetch.get(), keep
         self.path, self._folder, self._carried = path, path.absolute().parent, carried
         self._digests: dict[str, bytes] = {}
         self._sought: set[str] = set()

@@ -7,7 +7,9 @@ from pathlib import Path
 HUB = "hf://"
 HUB_ADDRESS = re.compile(r"hf://|https://(huggingface\.co|hf\.co)/")  # the second is a page of the hub
 URL = re.compile(r"\w+://")
+STORAGE_URI = re.compile(r"(s3|gs|gcs|abfss?|hdfs|viewfs|file)://")  # the schemes that pyarrow opens
 PLAN = "plan.json"
+MLMODEL = "MLmodel"
 _PYTHON_NAME = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
 
 

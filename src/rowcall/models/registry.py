@@ -11,7 +11,7 @@ from typing import Any
 from rowcall.models.booster_files import library_of
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.names import HUB_ADDRESS, PLAN, URL, is_hub_folder, python_name
+from rowcall.models.names import HUB_ADDRESS, MLMODEL, PLAN, STORAGE_URI, URL, is_hub_folder, python_name
 
 Recognise = Callable[[Any], object]
 
@@ -77,6 +77,13 @@ BACKENDS = [
         options=("device", "pooling", "normalize"),
     ),
     Backend(
+        name="a model under a URI",
+        recognises=lambda address: isinstance(address, str) and STORAGE_URI.match(address),
+        load="stored:load",
+        runs_code=True,  # what lies there is not known before it is read
+        delegates=True,
+    ),
+    Backend(
         name="a remote model",
         recognises=lambda address: isinstance(address, str) and URL.match(address),
         load="remote.model:load",
@@ -96,6 +103,13 @@ BACKENDS = [
         load="pipeline.model:PipelineModel",
         runs_code=False,
         options=("device", "outputs", "independence", "place", "api_key", "timeout"),
+    ),
+    Backend(
+        name="an MLflow folder",
+        recognises=lambda path: isinstance(path, Path) and (path / MLMODEL).is_file(),
+        load="mlflow:load",
+        runs_code=True,
+        options=("example",),
     ),
     Backend(
         name="a Hugging Face folder",

@@ -48,7 +48,8 @@ class TensorSpec:
     """One tensor of a signature.
 
     `dtype` is a NumPy number or bool type, or `str` or `bytes` for an object array of those. In `shape`,
-    None (or -1) is a free axis; a `shape` of None leaves the rank free too.
+    None (or -1) is a free axis; a `shape` of None leaves the rank free too. A type such as
+    "datetime64[s]" makes it `str`, for ISO 8601 text.
     """
 
     name: str
@@ -58,6 +59,15 @@ class TensorSpec:
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = np.dtype(dtype)
+        if resolved.kind == "M" and (unit := np.datetime_data(resolved.str)[0]) in (
+            "D",
+            "s",
+            "ms",
+            "us",
+            "ns",
+        ):
+            object.__setattr__(self, "_hints", ColumnHints(time=TimeType(unit)))
+            resolved = np.dtype(str)
         if resolved.kind not in "biufUST":
             raise InvalidInput(f"tensor {name!r}: expected a number type, bool, str or bytes, got {resolved}")
         if resolved.kind in "UST":

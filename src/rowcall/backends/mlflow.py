@@ -1,0 +1,151 @@
+"""An MLflow model folder, run through its `python_function` flavour."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rowcall.backends import function
+from rowcall.backends.frames import FrameColumn
+from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, try_example
+from rowcall.models.model_files import ModelFiles
+from rowcall.models.names import MLMODEL
+from rowcall.tensors import Signature, TensorSpec
+from rowcall.tensors.signature import ColumnHints
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+with needs_extra("mlflow", "An MLflow model"):
+    import pandas
+    from mlflow import pyfunc
+
+_UNNAMED = "prediction"
+_TYPES = {
+    "boolean": "bool",
+    "integer": "int32",
+    "long": "int64",
+    "float": "float32",
+    "double": "float64",
+    "string": "str",
+    "binary": "bytes",
+    "datetime": "datetime64[ns]",
+}
+
+
+def load(folder: Path, config: ModelConfig) -> Model:
+    files = ModelFiles(folder / MLMODEL)
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    names = [path.as_posix() for path in paths if "__pycache__" not in path.parts]
+    size = sum(len(files.read(name)) for name in names)
+    predict = _Predict(files, names, folder)
+    inputs, outputs = predict.schemas()
+    example = config.example
+    if inputs is None:
+        example = predict.model.input_example if example is None else example
+        if example is None:
+            raise InvalidInput(
+                f"{folder} declares no signature: load it with ", Option("example"), ", a few real rows"
+            )
+        model = function.load(predict, ModelConfig(example=example))
+    else:
+        model = _by_signature(predict, inputs, outputs, example)
+    model.traits = replace(model.traits, platform="mlflow", size_bytes=size, files=files.paths())
+    return model
+
+
+def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) -> Model:
+    specs, columns = _specs(inputs, "X", predict), None
+    if not inputs.is_tensor_spec():
+        labels = inputs.input_names()  # positions, for columns without names
+        columns = [FrameColumn(spec, label) for spec, label in zip(specs, labels, strict=True)]
+    predict.takes_array = columns is None and not inputs.has_input_names()
+    if outputs is None:
+        if (example := predict.model.input_example if example is None else example) is None:
+            raise InvalidInput(
+                f"{predict.__qualname__} declares no outputs: load it with ",
+                Option("example"),
+                ", a few real rows",
+            )
+        return function.FunctionModel(predict, None, Signature(specs, specs).check(example), columns, specs)
+    results = [TensorSpec(s.name, s.dtype, s.shape) for s in _specs(outputs, _UNNAMED, predict)]
+    predict.outputs = results
+    return try_example(function.FunctionModel(predict, Signature(specs, results), None, columns), example)
+
+
+def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
+    specs = []
+    for place, column in enumerate(schema.inputs):
+        name = column.name
+        if name is None:
+            name = unnamed if len(schema.inputs) == 1 else f"{unnamed.lower()}{place}"
+        if schema.is_tensor_spec():
+            specs.append(TensorSpec(str(name), str if column.type.hasobject else column.type, column.shape))
+            continue
+        kind, shape = column.type, [None]
+        while type(kind).__name__ == "Array":
+            kind, shape = kind.dtype, [*shape, None]
+        if getattr(kind, "name", None) not in _TYPES:
+            raise ModelError(
+                f"{predict.__qualname__}: {name!r} is of the type {column.type}, which a tensor cannot hold. "
+                "Call the model from a function, and load that"
+            )
+        spec = TensorSpec(str(name), _TYPES[kind.name], shape)
+        missing = spec.dtype.kind == "f" or (spec.dtype.kind == "U" and not column.required)
+        specs.append(spec._with_hints(ColumnHints(column.name is not None, missing, time=spec._hints.time)))
+    return specs
+
+
+class _Predict:
+    """Its pickle carries the folder's files, which another process loads from a folder of its own."""
+
+    takes_array = False
+    outputs: list[TensorSpec] | None = None
+
+    def __init__(self, files: ModelFiles, names: list[str], folder: Path) -> None:
+        self._files, self._names, self.__qualname__ = files, names, str(folder)
+        self._load(folder)
+
+    def schemas(self) -> list[Any]:
+        """Those of the inputs and the outputs. MLflow writes "Any" where it could not infer one."""
+        both = self.model.metadata.get_input_schema(), self.model.metadata.get_output_schema()
+        return [None if s is None or type(s.inputs[0].type).__name__ == "AnyType" else s for s in both]
+
+    def __call__(self, rows: Any, /) -> Any:
+        result = self.model.predict(next(iter(rows.values())) if self.takes_array else rows)
+        if isinstance(result, list) and result and isinstance(result[0], Mapping):
+            result = pandas.DataFrame(result)
+        if not isinstance(result, Mapping | pandas.DataFrame):
+            if self.outputs is None:
+                return {_UNNAMED: result}
+            if len(self.outputs) > 1:
+                return tuple(np.asarray(result).T)
+        elif isinstance(result, pandas.DataFrame) and self.outputs and result.shape[1] == len(self.outputs):
+            names = [spec.name for spec in self.outputs]
+            if self.outputs[0].shape == (None,) and not set(names) & set(map(str, result.columns)):
+                return result.set_axis(names, axis=1)  # they are declared without names
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("model", "_copy")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._copy = tempfile.TemporaryDirectory(prefix="rowcall-")
+        for name in self._names:
+            (path := Path(self._copy.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self._files.read(name))
+        self._load(Path(self._copy.name))
+
+    def _load(self, folder: Path) -> None:
+        try:
+            self.model = pyfunc.load_model(str(folder.absolute()))
+        except Exception as error:
+            remedy = ". Install what its requirements.txt lists" * isinstance(error, ImportError)
+            raise ModelError(
+                f"cannot load {self.__qualname__}: {type(error).__name__}: {error}{remedy}"
+            ) from error

@@ -1,0 +1,78 @@
+"""A model's file or folder under a URI that pyarrow opens. It is copied here, and loaded as a local one."""
+
+import re
+import shutil
+import tempfile
+import weakref
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import pyarrow as pa
+from pyarrow import fs
+
+from rowcall.errors import ModelError, RowcallError
+from rowcall.models.config import ModelConfig
+from rowcall.models.loading import open_model
+from rowcall.models.model import Model
+from rowcall.models.model_files import fetching
+
+
+def load(uri: str, config: ModelConfig) -> Model:
+    shown = re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)  # without keys
+    folder = tempfile.TemporaryDirectory(prefix="rowcall-")
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+        if isinstance(filesystem, fs.LocalFileSystem):
+            folder.cleanup()
+            return open_model(Path(path), config)
+        store = _Store(filesystem, PurePosixPath(path), Path(folder.name))
+        if not store.copy():
+            raise ModelError(f"{shown}: no such file or folder")
+        with fetching(store.fetch):  # an ONNX file names its external weights only as it is read
+            model = open_model(store.local, config)
+    except (RowcallError, pa.ArrowException, OSError, ValueError, ImportError) as error:
+        folder.cleanup()
+        if not isinstance(error, RowcallError):
+            raise ModelError(f"cannot read {shown}: {str(error).replace(uri, shown)}") from None
+        parent = shown.rstrip("/").rpartition("/")[0]
+        parts = (part.replace(folder.name, parent) if isinstance(part, str) else part for part in error.parts)
+        raise type(error)(*parts) from error.__cause__
+    model.traits = replace(model.traits, files=())  # the copy is not worth watching
+    weakref.finalize(model, folder.cleanup)
+    return model
+
+
+class _Store:
+    """`folder` stands for the one that holds `path`."""
+
+    def __init__(self, filesystem: fs.FileSystem, path: PurePosixPath, folder: Path) -> None:
+        self._filesystem, self._path, self._folder = filesystem, path, folder
+        self.local = folder / path.name
+
+    def copy(self) -> bool:
+        found = [self._filesystem.get_file_info(str(self._path))]
+        if found[0].type == fs.FileType.Directory:
+            self.local.mkdir()
+            found = self._filesystem.get_file_info(fs.FileSelector(str(self._path), recursive=True))
+        for info in found:
+            self._copy(info)
+        return self.local.exists()
+
+    def fetch(self, local: Path) -> None:
+        if local.is_relative_to(self._folder) and not local.exists():
+            self._copy(
+                self._filesystem.get_file_info(str(self._path.parent / local.relative_to(self._folder)))
+            )
+
+    def _copy(self, info: fs.FileInfo) -> None:
+        if info.type != fs.FileType.File:
+            return
+        below = PurePosixPath(info.path).relative_to(self._path.parent)
+        if ".." in below.parts:  # an object's key may hold anything
+            raise ModelError(f"{info.path} lies outside the model's folder")
+        (local := self._folder / below).parent.mkdir(parents=True, exist_ok=True)
+        with (
+            self._filesystem.open_input_stream(info.path, compression=None) as source,
+            local.open("wb") as copy,
+        ):
+            shutil.copyfileobj(source, copy, 1 << 24)
