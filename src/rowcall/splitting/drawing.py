@@ -2,7 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from rowcall.splitting.report import SplitReport, legible
+from rowcall.splitting.report import SplitReport
+from rowcall.text import printable
 
 _MARGIN, _LINE, _BOX, _LANE = 16, 22, 50, 14  # pixels
 _LETTER = 7.9  # the width of one, in the 13-pixel monospace font
@@ -25,7 +26,7 @@ def draw(report: SplitReport) -> bytes:
         for name in report.inputs if stage is None else stage.outputs:
             role = "input " if stage is None else "output " if name in report.outputs else ""
             heights[name] = y + _LINE / 2
-            labels.append((heights[name], role + legible(name), report.tensors[name]))
+            labels.append((heights[name], role + printable(name), report.tensors[name]))
             y += _LINE
 
     # A line takes the first lane that is free from its start.
@@ -36,7 +37,7 @@ def draw(report: SplitReport) -> bytes:
         lanes[lane : lane + 1] = [ends[-1]]
         routes.append((lane, start, ends))
 
-    titles = [f"{stage.name} on {legible(stage.device)}" for stage in report.stages]
+    titles = [f"{stage.name} on {printable(stage.device)}" for stage in report.stages]
     texts = [*titles, *map(report.figures, report.stages), *(f"{a}  {b}" for _, a, b in labels)]
     left, width = _MARGIN + _LANE * (len(lanes) + 1), round(_LETTER * max(map(len, texts))) + 24
     size = {"width": left + width + _MARGIN, "height": y + _MARGIN}

@@ -56,12 +56,12 @@ class SplitReport:
         )
 
     def __str__(self) -> str:
-        lines = [f"input   {legible(name)}: {self.tensors[name]}" for name in self.inputs]
+        lines = [f"input   {printable(name)}: {self.tensors[name]}" for name in self.inputs]
         for stage in self.stages:
-            lines.append(f"{stage.name}  {self.figures(stage)}, on {legible(stage.device)}")
+            lines.append(f"{stage.name}  {self.figures(stage)}, on {printable(stage.device)}")
             for name in stage.outputs:
                 role = "crosses" if name in stage.crossing else "output "
-                lines.append(f"        {role} {legible(name)}: {self.tensors[name]}")
+                lines.append(f"        {role} {printable(name)}: {self.tensors[name]}")
         if self.difference is None:
             lines.append(
                 "The stages run. The model is random, so their values were not compared with its own."
@@ -79,4 +79,3 @@ def size_text(size: int) -> str:
 
 
 # Names come from the model's file. A control character would steer a terminal, and XML has none.
-legible = printable
