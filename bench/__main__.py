@@ -31,6 +31,7 @@ BENCHMARKS = {
     "gpu": gpu.run,
     "startup": startup.run,
     "protocols": protocols.run,
+    "grpc": protocols.run_grpc,
     "overload": protocols.run_overload,
     "remote": protocols.run_remote,
     "endurance": endurance.run,

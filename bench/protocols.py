@@ -1,20 +1,15 @@
-"""GraphPipe and gRPC against their ceilings, goodput under overload, and Triton as a remote model."""
+"""GraphPipe against HTTP, gRPC against Triton, goodput under overload, and Triton as a remote model."""
 
 import asyncio
-import json
 import re
-import shutil
-import subprocess
-import sys
 import time
 from dataclasses import replace
 from statistics import median
-from urllib.request import urlopen
 
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, WORK, load, servers, verdict
+from bench import ROUNDS, grpc_load, load, servers, verdict
 from bench.workloads import WORKLOADS, session
 from rowcall.wire.oip import grpc_codec
 
@@ -24,74 +19,50 @@ def run():
     model, row = workload.model(), workload.rows(random, 1)
     answer = session(model).run(None, row)[0]
     print(f"\nprotocols: tiny, {workload.connections} connections", flush=True)
-    message = grpc_codec.encode_request("model", "", row, []).SerializeToString()
-    (WORK / "grpc-body").write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
 
     def over_http(server):
         load.result(load.start(server, row, workload.connections, 1))
         np.testing.assert_allclose(server.ask(row), answer.ravel(), atol=1e-4)
         return load.result(load.start(server, row, workload.connections, 4))["rate"]
 
-    def over_grpc(server):
-        remote = rowcall.load(f"grpc://127.0.0.1:{server.grpc_port}/model")
-        np.testing.assert_allclose(remote.run(row)["y"], answer, atol=1e-4)
-        remote.close()
-        rate = h2load(server.grpc_port, workload.connections)
-        # A failed call is a 200 to h2load and to wrk, so the server's own count is asked.
-        with urlopen(f"http://127.0.0.1:{server.port}/v2/models/model/stats") as reply:
-            assert (
-                not json.load(reply)["model_stats"][0]["inference_stats"]["fail"]["count"]
-                > 2 * workload.connections
-            )
-        return rate
-
     rounds = []
     for _ in range(ROUNDS):
-        with servers.rowcall(model, workload, row, grpc=True) as server:
-            rates = {
-                "HTTP, binary": over_http(server),
-                "GraphPipe": over_http(replace(server, encoding="graphpipe")),
-            }
-            rates["gRPC"] = over_grpc(server)
-        rates["grpcio's ceiling"] = max(ceiling(kind, workload.connections) for kind in ("aio", "threads"))
-        with servers.triton(model, workload, row, grpc=True) as server:
-            rates["Triton's gRPC"] = over_grpc(server)
-        rounds.append(rates)
+        with servers.rowcall(model, workload, row) as server:
+            rounds.append(
+                {
+                    "HTTP, binary": over_http(server),
+                    "GraphPipe": over_http(replace(server, encoding="graphpipe")),
+                }
+            )
     for name in rounds[0]:
         print(f"  {name:<18}{median(r[name] for r in rounds):9,.0f} a second")
     verdict("GraphPipe over binary HTTP", median(r["GraphPipe"] / r["HTTP, binary"] for r in rounds), 0.7)
-    verdict("gRPC over grpcio's ceiling", median(r["gRPC"] / r["grpcio's ceiling"] for r in rounds), 0.8)
 
 
-def h2load(port, connections):
-    if not shutil.which("h2load"):
-        sys.exit("the gRPC benchmark needs h2load: apt-get install nghttp2-client")
-    command = [
-        "h2load",
-        "-t1",
-        f"-c{connections}",
-        "-m1",
-        "-D3",
-        "--warm-up-time=1",
-        "-d",
-        WORK / "grpc-body",
-    ]
-    command += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
-    url = f"http://127.0.0.1:{port}/inference.GRPCInferenceService/ModelInfer"
-    report = subprocess.run([*command, url], capture_output=True, text=True, timeout=60).stdout
-    assert " 0 failed, 0 errored" in report, report
-    return float(re.search(r"([\d.]+) req/s", report)[1])
-
-
-def ceiling(kind, connections):
-    port = servers.free_port()
-    command = [sys.executable, servers.PEERS / "grpc_ceiling.py", kind, str(port)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
-        try:
-            peer.stdout.readline()
-            return h2load(port, connections)
-        finally:
-            peer.kill()
+def run_grpc(seconds=3):
+    """Every reply is held against ONNX Runtime's answer for its row."""
+    workload = WORKLOADS["tiny"]
+    model, rows = workload.model(), workload.rows(np.random.default_rng(0), 4096)["x"]
+    expected = session(model).run(None, {"x": rows})[0]
+    messages = [grpc_codec.encode_request("model", "", {"x": x[None]}, []).SerializeToString() for x in rows]
+    shapes = {"64 connections": (64, 1), "64 streams on one": (1, 64)}
+    peers = [servers.rowcall, servers.triton]
+    rates = {(peer, shape): [] for peer in peers for shape in shapes}
+    print("\ngrpc: tiny, with a deadline", flush=True)
+    for number in range(ROUNDS):
+        for peer in peers[:: (-1) ** number]:
+            with peer(model, workload, {"x": rows[:1]}, grpc=True) as server:
+                for shape, (connections, streams) in shapes.items():
+                    rate, answers = grpc_load.run(server.grpc_port, messages, connections, streams, seconds)
+                    values = np.frombuffer(
+                        b"".join(reply[-expected[0].nbytes :] for _, reply in answers), "f4"
+                    )
+                    np.testing.assert_allclose(values, expected[[i for i, _ in answers]].ravel(), atol=1e-4)
+                    rates[peer, shape].append(rate)
+    for shape in shapes:
+        ours, theirs = rates[servers.rowcall, shape], rates[servers.triton, shape]
+        print(f"  {shape:<18} rowcall {median(ours):7,.0f}, Triton {median(theirs):7,.0f} a second")
+        verdict(f"over Triton, {shape}", median(a / b for a, b in zip(ours, theirs, strict=True)), 2.5)
 
 
 def run_overload():
