@@ -393,7 +393,7 @@ def forest_file(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_it_is_the_default_and_stands_for_the_original(forest_file, monkeypatch):
+def test_it_is_the_default_and_stands_for_the_original(forest_file):
     model, original = rowcall.load(forest_file), rowcall.load(forest_file, optimize="off")
     assert isinstance(model, OptimizedModel) and not isinstance(original, OptimizedModel)
     for name in ("signature", "classes", "fingerprint", "independence", "thread_safe"):
@@ -405,8 +405,17 @@ def test_it_is_the_default_and_stands_for_the_original(forest_file, monkeypatch)
     inputs = inputs_of(model, table(3)[0])
     np.testing.assert_equal(pickle.loads(pickle.dumps(model)).conversion.run(inputs), original.run(inputs))
     assert list(rowcall.load(forest_file, outputs="label").run(inputs)) == ["label"]
+
+
+def test_beyond_the_limit_on_nodes_only_a_forest_is_made_faster(monkeypatch):
     monkeypatch.setattr(trees, "MAX_NODES", 10)
-    assert "more than 10 nodes" in faster_model(original)
+    assert "more than 10 nodes" in faster_model(rowcall.load(xgb.XGBRegressor(**XGB).fit(*numbers(1))))
+    for kind, task in (ensemble.RandomForestClassifier, 3), (ensemble.ExtraTreesRegressor, 0):
+        x, y = numbers(task, gaps=True)
+        model = converted(forest := kind(max_depth=4, **FEW).fit(x, y))
+        assert not isinstance(model.conversion.predictor.raw, trees.TreeGraph)
+        rows = beside_thresholds(forest, x)
+        assert_as_library(model.conversion.run({"X": rows}), forest, rows, exact=True)
 
 
 def always_audited(model):

@@ -16,7 +16,8 @@ def faster_model(model: Model) -> Model | str:
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             conversion = convert(model)
             rows = conversion.check()
-            router = Router.timed(conversion.run, conversion.library, rows)
+            batch = min(512, conversion.max_rows) if conversion.whole else 32  # other steps may be slow
+            router = Router.timed(conversion.run, conversion.library, rows, batch)
     except Unsupported as reason:
         return str(reason)
     except Mismatch as mismatch:

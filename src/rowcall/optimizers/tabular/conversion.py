@@ -30,7 +30,7 @@ class Conversion:
         self.max_rows = MAX_CELLS // predictor.raw.row_cells
         require(self.max_rows >= CHECKED_ROWS, "it has too many features or classes")
         self._model, self._example = model, model.traits.example
-        self._outputs = [(spec.name, (-1, *spec.shape[1:])) for spec in model.signature.outputs]
+        self._outputs = [(spec.name, len(spec.shape) == 1) for spec in model.signature.outputs]
         for spec in model.signature.outputs:
             labels = spec.name == "label" and predictor.output != "prediction"
             require(labels or spec.name == predictor.output, f"it has the output {spec.name!r}")
@@ -38,6 +38,7 @@ class Conversion:
                 self._labels = np.array(model.classes, object if spec.is_string else spec.dtype)
             else:
                 require(spec.dtype == predictor.raw.dtype, f"it gives {spec.name!r} as {spec.dtype}")
+        self.counts_unseen = bool(model._unseen.counters())
         uncounted = copy.copy(model)
         uncounted._unseen = UnseenCategories("", {})
         #: The original, for rows that nobody sent or that have been counted.
@@ -48,10 +49,13 @@ class Conversion:
 
     def outputs(self, matrix: Array) -> Tensors:
         found = self.predictor(matrix)
-        return {
-            name: self._labels.take(found[name]) if name == "label" else found[name].reshape(shape)
-            for name, shape in self._outputs
-        }
+        outputs = {}
+        for name, flat in self._outputs:
+            values = found[name]
+            outputs[name] = (
+                self._labels.take(values) if name == "label" else values.ravel() if flat else values
+            )
+        return outputs
 
     def count_unseen(self, inputs: Tensors) -> None:
         model = self._model

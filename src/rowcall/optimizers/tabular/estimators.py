@@ -9,8 +9,8 @@ from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 
 from rowcall.optimizers.tabular import predictor as links
-from rowcall.optimizers.tabular.predictor import Layers, Link, Predictor
-from rowcall.optimizers.tabular.signals import name_of, require
+from rowcall.optimizers.tabular.predictor import Layers, Link, Predictor, Scorer
+from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.trees import MAX_CELLS, Tree, TreeGraph, codes_in, constant, require_size
 from rowcall.tensors import Array
 
@@ -24,13 +24,38 @@ _ACTIVATIONS: dict[str, Link] = {
 }
 
 
+class _LargeForest:
+    """Too large for a graph: the library's own trees, without the checks that it makes for each of them."""
+
+    dtype: type = np.float64
+
+    def __init__(self, trees: list[Any]) -> None:
+        self._trees, self.width = trees, trees[0].n_features
+        self.row_cells = self.width + trees[0].value[0].size
+
+    def __call__(self, matrix: Array) -> Array:
+        rows = np.ascontiguousarray(matrix, np.float32)
+        return np.reshape(sum(tree.predict(rows) for tree in self._trees), (len(rows), -1))
+
+    def hard_rows(self, count: int, random: np.random.Generator) -> Array:
+        matrix, tree = np.zeros((count, self.width)), self._trees[0]
+        for column in np.unique(tree.feature[tree.feature >= 0]):
+            matrix[:, column] = random.choice(tree.threshold[tree.feature == column], count).clip(-1e30, 1e30)
+        return matrix
+
+
 def _forest(forest: Any) -> Predictor:
     members, classifies = getattr(forest, "estimators_", [forest]), is_classifier(forest)
     require(not classifies or forest.n_outputs_ == 1, "it has several labels for a row")
-    trees = [_tree(tree, tree.value.reshape(tree.node_count, -1)) for tree in _fitted_trees(members)]
-    require(sum(tree.value.size for tree in trees) <= MAX_CELLS, "its trees hold too many values")
+    fitted = _fitted_trees(members)
+    trees = [_tree(tree, tree.value.reshape(tree.node_count, -1)) for tree in fitted]
+    try:
+        require(sum(tree.value.size for tree in trees) <= MAX_CELLS, "its trees hold too many values")
+        raw: Scorer = TreeGraph(trees, forest.n_features_in_, rounds=True)
+    except Unsupported:
+        raw = _LargeForest(fitted)
     return Predictor(
-        TreeGraph(trees, forest.n_features_in_, rounds=True),
+        raw,
         [partial(links.over, len(trees))],
         "probabilities" if classifies else "prediction",
         takes_missing=get_tags(members[0]).input_tags.allow_nan and members[0].monotonic_cst is None,
@@ -65,7 +90,6 @@ def _histogram_boosting(model: Any) -> Predictor:
 
 
 def _fitted_trees(members: Sequence[Any]) -> list[Any]:
-    require_size(sum(member.tree_.node_count for member in members))
     require(all(name_of(member, "sklearn") in _TREES for member in members), "it has trees of another class")
     return [member.tree_ for member in members]
 

@@ -47,7 +47,8 @@ class OptimizedModel(Adapter):
         self._until_audit -= seconds
         if not outputs or (self._until_audit < 0 and not self._passes_audit(inputs, outputs, rows)):
             return self.wrapped.run(inputs)
-        self.conversion.count_unseen(inputs)
+        if self.conversion.counts_unseen:
+            self.conversion.count_unseen(inputs)
         return outputs
 
     def close(self) -> None:

@@ -2,23 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from scipy.special import expit
 
 from rowcall.optimizers.tabular.signals import Deferred
-from rowcall.optimizers.tabular.trees import TreeGraph
 from rowcall.tensors import Array, Tensors
 
 Link = Callable[[Array], Array]
+
+sigmoid: Link = expit
 
 _CLEAR = 1e-5  # two scores that are closer leave the label to the library
 _MAX_TERMS = 1e5  # in a sum of larger terms, another order may move the result by 1e-9
 
 
+class Scorer(Protocol):
+    """From [rows, width] features to [rows, scores] of `dtype`."""
+
+    dtype: type
+    width: int
+    row_cells: int  # the values that it holds for each row while it runs
+
+    def __call__(self, matrix: Array) -> Array: ...
+
+    def hard_rows(self, count: int, random: np.random.Generator) -> Array:
+        """Features on which a fault of the conversion would show."""
+
+
 @dataclass(frozen=True)
 class Predictor:
-    raw: "TreeGraph | Layers"
+    raw: Scorer
     links: Sequence[Link] = ()  # applied to the raw scores in turn
     output: str = "prediction"  # or "probabilities" or "scores", which come with a "label"
     takes_missing: bool = False
@@ -35,17 +50,24 @@ class Predictor:
         if self.output == "prediction":
             return {"prediction": values}
         ranked = np.concatenate([-values, values], axis=1) if values.shape[1] == 1 else values
-        if not self.exact_ties:
-            near_best = ranked >= np.maximum.reduce(ranked, axis=1, keepdims=True) - _CLEAR
-            if np.count_nonzero(near_best) != len(ranked):
-                raise Deferred
-        return {"label": ranked.argmax(axis=1), self.output: values}
+        if not self.exact_ties and not _smallest_lead(ranked) > _CLEAR:
+            raise Deferred
+        return {"label": ranked.argmax(1), self.output: values}
+
+
+def _smallest_lead(scores: Array) -> float:
+    """Of a row's best score over its second."""
+    if len(scores) == 1:  # a list is several times as fast
+        *_, second, best = sorted(scores.tolist()[0])
+        return float(best - second)
+    ranked = np.sort(scores, axis=1)
+    return float((ranked[:, -1] - ranked[:, -2]).min())
 
 
 class Layers:
     """A linear model, or a network with `activation` between its layers."""
 
-    dtype = np.float64
+    dtype: type = np.float64
 
     def __init__(
         self, weights: Sequence[Array], biases: Sequence[Array], activation: Link, relative: bool = False
@@ -85,12 +107,8 @@ def relu(values: Array) -> Array:
     return np.maximum(values, 0)
 
 
-def sigmoid(values: Array) -> Array:
-    return np.asarray(expit(values))
-
-
 def both_classes(second: Array) -> Array:
-    return np.concatenate([1 - second, second], axis=1)
+    return np.concatenate((1 - second, second), 1)
 
 
 def exp(values: Array) -> Array:

@@ -12,7 +12,6 @@ from rowcall.tensors import Tensors, row_count, take_rows
 
 GRAPH, LIBRARY = 0, 1
 
-_TIMED_ROWS = 128
 _MAX_PATIENCE = 200
 _MAX_RISE = 1.25  # one run that was interrupted must not change the choice
 
@@ -35,11 +34,11 @@ class Router:
             self._sizes.append(_Size(costs, min((max(costs) / min(costs)) ** 2, _MAX_PATIENCE)))
 
     @classmethod
-    def timed(cls, graph: Run, library: Run, rows: Tensors) -> "Router":
-        one, many = take_rows(rows, [0]), take_rows(rows, np.arange(_TIMED_ROWS) % row_count(rows))
+    def timed(cls, graph: Run, library: Run, rows: Tensors, batch: int) -> "Router":
+        one, many = take_rows(rows, [0]), take_rows(rows, np.arange(batch) % row_count(rows))
         fixed = [_seconds(run, one) for run in (graph, library)]
         totals = [_seconds(run, many) for run in (graph, library)]
-        return cls(fixed, [max(t - a, 0) / _TIMED_ROWS for a, t in zip(fixed, totals, strict=True)])
+        return cls(fixed, [max(t - a, 0) / batch for a, t in zip(fixed, totals, strict=True)])
 
     def choose(self, rows: int) -> int:
         size = self._sizes[rows.bit_length()]

@@ -127,7 +127,7 @@ class TreeGraph:
         if self._tables:
             columns = [table.take(_codes(matrix[:, n], len(table)), 0) for n, table in self._tables.items()]
             matrix = np.concatenate([matrix, *columns], axis=1, dtype=self.dtype)
-        scores: Array = self._session.run(["y"], {"x": np.ascontiguousarray(matrix, self.dtype)})[0]
+        scores: Array = self._session.run(["y"], {"x": np.ascontiguousarray(matrix, self.dtype)}, None)[0]
         if self._leaves is None:
             return scores
         return np.asarray(np.add.reduce(self._leaves.take(scores.T.astype(np.intp), 0), 0))
@@ -157,7 +157,8 @@ class TreeGraph:
         self._open()
 
     def _open(self) -> None:
-        self._session = open_session(Path("trees"), self._proto, {}, Device(), threads=1)
+        # The checks of the session's Python wrapper take as long as a hundred trees.
+        self._session = open_session(Path("trees"), self._proto, {}, Device(), threads=1)._sess
 
 
 def _replace_memberships(
