@@ -25,7 +25,9 @@ from tests.doubles import WAIT
 def model_info(shape, dtype="float32"):
     """What a codec knows about a model "m", which takes and gives one tensor "x"."""
     specs = [rowcall.TensorSpec("x", dtype, shape)]
-    return SimpleNamespace(name="m", version="1", signature=rowcall.Signature(specs, specs), classes=None)
+    return SimpleNamespace(
+        name="m", version="1", signature=rowcall.Signature(specs, specs), classes=None, row_for_row=True
+    )
 
 
 class Running:

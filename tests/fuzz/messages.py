@@ -1,11 +1,14 @@
 """The codecs: a message is refused as invalid, or means the same to every path and to an outside reader."""
 
+import io
 import json
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from google.protobuf.message import DecodeError
+from pyarrow import parquet
 
 from rowcall import InvalidInput
 from rowcall.wire.codec import DecodedRequest
@@ -16,6 +19,9 @@ from rowcall.wire.oip.classification import top_classes
 from rowcall.wire.oip.datatypes import DTYPES
 from rowcall.wire.oip.grpc_messages import MESSAGES
 from rowcall.wire.oip.http_codec import OipCodec
+from rowcall.wire.records.codec import RecordsCodec
+from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec, ParquetCodec
+from rowcall.wire.records.tf_serving import TfServingCodec
 from rowcall.wire.template import TemplateCache
 from tests.serving import model_info
 
@@ -29,6 +35,8 @@ TENSORS = [
 # The cache is shared by all inputs and protocols, as in a server. No template may match the wrong request.
 TEMPLATES = TemplateCache()
 HTTP, GRAPHPIPE, GRPC = OipCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
+RECORD_CODECS = RecordsCodec(), RecordsCodec(1), TfServingCodec(), MlflowCodec(), CsvCodec(), ParquetCodec()
+RECORD_MODELS = MODEL, model_info((None,), str)
 
 
 def contents(tensors):
@@ -145,6 +153,37 @@ def grpc_requests():
         yield MESSAGES["ModelInferRequest"](
             inputs=[tensor], outputs=top, parameters=timeout
         ).SerializeToString()
+
+
+def records_request(data):
+    """The first byte picks the protocol and the model. Plain records mean what Python's own reader says."""
+    if not data:
+        return
+    codec, model = (
+        RECORD_CODECS[data[0] % len(RECORD_CODECS)],
+        RECORD_MODELS[data[0] // 8 % len(RECORD_MODELS)],
+    )
+    with suppress(InvalidInput):
+        request = codec.decode(data[1:], None, model)
+        text, _ = codec.encode(model, request, model.signature.check(request.inputs))
+        reply = json.loads(text)
+        if codec is RECORD_CODECS[0] and model is RECORD_MODELS[1]:
+            assert reply == json.loads(data[1:])
+
+
+def records_requests():
+    for place, value in enumerate([[1.5, float("nan")], "é"]):
+        record, file = {"x": value}, io.BytesIO()
+        parquet.write_table(pa.Table.from_pylist([record]), file)
+        forms = [record, [record], {"instances": [value, {"x": {"b64": "YQ=="}}]}, {"inputs": {"x": [value]}}]
+        forms += [{"dataframe_records": [record]}, {"dataframe_split": {"columns": ["x"], "data": [[value]]}}]
+        for body in (
+            *(json.dumps(form).encode() for form in forms),
+            b"x,y\n1,2\n",
+            b"x\na\n",
+            file.getvalue(),
+        ):
+            yield from (bytes([8 * place + codec]) + body for codec in range(len(RECORD_CODECS)))
 
 
 def reply(data):

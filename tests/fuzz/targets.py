@@ -9,6 +9,7 @@ TARGETS = {
         (messages.json_tensor, messages.json_tensors),
         (messages.graphpipe_request, messages.graphpipe_requests),
         (messages.grpc_request, messages.grpc_requests),
+        (messages.records_request, messages.records_requests),
         (messages.reply, messages.replies),
         (streams.compressed_body, streams.compressed_bodies),
         (streams.http_stream, streams.http_streams),

@@ -26,6 +26,8 @@ BODIES = {
     "infer": {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": ["a"]}]},
     "embeddings": {"input": "a"},
     "m": METADATA_REQUEST,
+    "predict": {"text": "a"},
+    **{end: {"instances": ["a"]} for end in ("m:predict", "invocations")},
 }
 
 
@@ -47,7 +49,9 @@ def test_every_reply_fits_its_routes_schema(serve):
         body = BODIES.get(path.rpartition("/")[2], b"")
         response = client.ask(get(path) if route.method == "GET" else post(body, path=path))
         assert response.status == 200, path
-        if route.schema.gives is None:
+        if route.schema.of_model:
+            assert b"[1.0,1.0]" in response.body
+        elif route.schema.gives is None:
             assert response.body == b""
         elif isinstance(route.schema.gives, str):
             assert response.getheader("Content-Type").startswith(route.schema.gives)

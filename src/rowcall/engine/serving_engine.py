@@ -39,6 +39,16 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self.model.classes
 
     @property
+    def row_for_row(self) -> bool:
+        """False if the model was seen not to give one output row for each input row."""
+        verdict = self._pool.version.independence.verdict
+        return verdict.row_for_row or verdict.declared
+
+    @property
+    def loose_shapes(self) -> bool:
+        return self.model.traits.loose_shapes
+
+    @property
     def count_tokens(self) -> Callable[[list[str]], int] | None:
         return self.model.traits.count_tokens
 

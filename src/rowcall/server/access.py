@@ -4,6 +4,7 @@ import base64
 import binascii
 import hmac
 import ipaddress
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,10 @@ class Access:
             raise InvalidInput(Option("api_key"), ": expected printable ASCII with no space at either end")
         if (self.certificate is None) != (self.private_key is None):
             raise InvalidInput(Option("tls_cert"), " and ", Option("tls_key"), " go together")
+        object.__setattr__(self, "cors_origins", tuple(map(_origin, self.cors_origins)))
+
+    def allows_origin(self, origin: bytes) -> bool:
+        return "*" in self.cors_origins or origin.decode("latin-1") in self.cors_origins
 
     def admits(self, authorization: bytes) -> bool:
         """`Bearer KEY`, or the key as the password of `Basic`, which is all that a browser can send."""
@@ -53,6 +58,16 @@ class Access:
                 f"{self.certificate} and {self.private_key}: {error}",
             ) from None
         return context
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it: in lower case, with no default port and no slash at the end."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[][a-z0-9_.:-]+", origin):
+        raise InvalidInput(
+            Option("cors"), f": expected * or an origin such as http://localhost:3000, got {text!r}"
+        )
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def is_loopback(address: str) -> bool:

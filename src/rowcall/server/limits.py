@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rowcall.wire import compression
+
 MAX_HEAD = 64 << 10
 MAX_PIPELINED = 64  # unanswered requests on one connection, after which reading from it pauses
 DISCARD_TIMEOUT = 10.0  # seconds to read and drop a refused upload, so that the client can read the error
@@ -28,8 +30,7 @@ class Limits:
 
     def max_expanded(self, compressed: int) -> int:
         """The bytes that a compressed body of this size may expand to."""
-        return min(self.max_body, max(16 << 20, 100 * compressed))
+        return min(self.max_body, compression.max_expanded(compressed))
 
     def max_strings(self, compressed: int) -> int:
-        """The strings that it may hold. Each becomes an object, which costs far more than its text."""
-        return max(1 << 18, 16 * compressed)
+        return compression.max_objects(compressed)

@@ -1,8 +1,8 @@
 """What every protocol decodes a request to, and what the server needs from each protocol's codec."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -30,6 +30,8 @@ class DecodedRequest(msgspec.Struct, gc=False):
     top: dict[str, int] | None = None  # the outputs to return as their best classes, and how many classes
     config: str = ""
     tokens: int | None = None  # in the input texts, for a protocol that reports usage
+    records: int = 0  # for a protocol of records, with what goes around the rows of its reply
+    envelope: Any = None
 
     def wants_binary(self, output: str) -> bool:
         return self.binary if self.outputs is None else self.outputs[output]
@@ -65,6 +67,12 @@ class ModelInfo(Protocol):
     def classes(self) -> Sequence[object] | None: ...
 
     @property
+    def row_for_row(self) -> bool: ...
+
+    @property
+    def loose_shapes(self) -> bool: ...
+
+    @property
     def count_tokens(self) -> Callable[[list[str]], int] | None: ...
 
 
@@ -88,6 +96,14 @@ class InferenceCodec(Protocol):
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply: ...
 
 
+class ModelSchema(NamedTuple):
+    """As JSON Schema: a route's body, reply and query parameters, where those depend on the model."""
+
+    takes: object
+    gives: object
+    query: Mapping[str, object] = {}
+
+
 class ErrorReply(msgspec.Struct):
     error: str
 
@@ -95,7 +111,8 @@ class ErrorReply(msgspec.Struct):
 class JsonCodec:
     """How an HTTP API reads a typed JSON body and writes an error. An API with other forms overrides it."""
 
-    max_strings: float = math.inf  # the server sets it on a copy, for a compressed body
+    error_type: Any = ErrorReply  # what `encode_error` writes
+    max_objects: float = math.inf  # the server sets it on a copy, for a compressed body
 
     def parse(self, body: Body, kind: Any) -> Any:
         """The body as a value of the msgspec type `kind`."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,35 +14,38 @@ SMALL_BODY = 1024  # bytes; up to here, decoding first costs next to nothing
 
 
 def check_declared(
-    signature: Signature, tensors: Sequence[TensorHeader], max_strings: float = math.inf
+    signature: Signature, tensors: Sequence[TensorHeader], max_objects: float = math.inf
 ) -> None:
     """Raises only for tensors that the signature would refuse whatever their values, or too many strings."""
-    specs = {spec.name: spec for spec in signature.inputs}
-    names = [name for name, _, _ in tensors]
-    if specs.keys() != set(names):
-        raise InvalidInput(f"expected the inputs {listed(specs)}, got {listed(names)}")
+    names = {name: None for name, _, _ in tensors}
+    specs = {spec._name_in(names): spec for spec in signature.inputs}
+    if specs.keys() != names.keys():
+        raise InvalidInput(
+            f"expected the inputs {listed(s.name for s in signature.inputs)}, got {listed(names)}"
+        )
     strings = 0
     for name, dtype, shape in tensors:
         spec, count = specs[name], math.prod(shape)
-        if count and dtype.hasobject and spec.dtype.kind in "biuf":
+        if count and dtype.hasobject and not spec.is_string:
             raise InvalidInput(f"input {name!r}: expected {spec.dtype.name}, got strings")
-        if count and not dtype.hasobject and spec.is_string and not (dtype.kind == "f" and _has_gaps(spec)):
+        if count and spec.is_string and not _may_be_strings(dtype, spec):
             raise InvalidInput(f"input {name!r}: expected {spec.dtype.name}, got {dtype.name}")
         if 0 < count < 2**62 and not spec.fits(tuple(shape)):
             # An array that takes no memory lets the signature's own rule decide, in its own words.
             TensorSpec(name, bool, spec.shape).check(np.broadcast_to(False, shape))
         strings += count * (dtype.hasobject or spec.is_string)
-    check_string_count(strings, max_strings)
+    check_object_count(strings, max_objects, "strings")
 
 
-def check_string_count(count: int, limit: float) -> None:
+def check_object_count(count: int, limit: float, what: str) -> None:
     if count > limit:
         raise InvalidInput(
-            f"expected at most {limit:,} strings in a compressed body of this size, got {count:,}: "
+            f"expected at most {limit:,} {what} in a compressed body of this size, got {count:,}: "
             "send it uncompressed"
         )
 
 
-def _has_gaps(spec: TensorSpec) -> bool:
-    """Then a column of NaN stands for missing strings."""
-    return spec._hints.takes_missing
+def _may_be_strings(dtype: np.dtype[Any], spec: TensorSpec) -> bool:
+    """In a table's column, NaN may stand for a missing string, and an integer for a category."""
+    hints = spec._hints
+    return dtype.hasobject or (hints.takes_missing if dtype.kind == "f" else hints.takes_integers)

@@ -1,8 +1,10 @@
 """Decodes untrusted JSON within limits, with the bare NaN and Infinity that clients write, and encodes it."""
 
+import codecs
 import json
+import math
 import re
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -49,6 +51,22 @@ def decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
         raise InvalidInput(f"expected UTF-8 JSON: {error}") from None
 
 
+def decode_any(text: bytes) -> Any:
+    """Any JSON value, as Python's own types. The caller limits how many there are."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+        _check_depth(punctuation(text).replace(b",", b""))
+    try:
+        try:
+            return msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            if b"NaN" not in text and b"Infinity" not in text:
+                raise
+            return json.loads(text.decode(), parse_float=_finite)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise InvalidInput(f"expected UTF-8 JSON: {error}") from None
+
+
 def encode(value: object) -> bytes:
     """Names may be NumPy's strings. Where a file's name is not UTF-8, the odd bytes become question marks."""
     try:
@@ -69,6 +87,12 @@ def punctuation(text: bytes) -> bytes:
     codes = np.frombuffer(marks, np.uint8)
     quotes = codes == ord('"')
     return bytes(codes[~(np.logical_xor.accumulate(quotes) | quotes)])
+
+
+def _finite(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{text:.40} is out of range")
+    return value
 
 
 def _builtin(value: object) -> object:
@@ -93,6 +117,10 @@ def _check_structure(text: bytes) -> None:
     brackets = punctuation(text).replace(b",", b"")
     if (objects := brackets.count(b"{")) > MAX_OBJECTS:
         raise InvalidInput(f"expected at most {MAX_OBJECTS:,} JSON objects in a request, got {objects:,}")
+    _check_depth(brackets)
+
+
+def _check_depth(brackets: bytes) -> None:
     brackets = brackets.translate(_ALL_SQUARE)
     if b"[" * (MAX_DEPTH + 1) not in brackets:
         for _ in range(MAX_DEPTH):

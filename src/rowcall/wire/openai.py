@@ -46,6 +46,15 @@ class EmbeddingsReply(msgspec.Struct, omit_defaults=True):
     usage: Usage | None = None
 
 
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+
+
+class OpenAiError(msgspec.Struct):
+    error: ErrorDetail
+
+
 def is_embedder(signature: Signature) -> bool:
     takes = [(spec.is_string, spec.shape) for spec in signature.inputs]
     gives = [spec for spec in signature.outputs if spec.name == "embedding" and spec.dtype.kind == "f"]
@@ -54,6 +63,8 @@ def is_embedder(signature: Signature) -> bool:
 
 class EmbeddingsCodec(JsonCodec):
     """The body names the model, so it is parsed first, and `decode` gets an `EmbeddingsRequest`."""
+
+    error_type = OpenAiError
 
     def parse(self, body: Body, kind: Any) -> Any:
         try:
@@ -95,5 +106,5 @@ class EmbeddingsCodec(JsonCodec):
         return json_text.encode(EmbeddingsReply("list", data, model.name, usage)), ()
 
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
-        error = {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}
-        return status, (msgspec.json.encode({"error": error}), ())
+        error = ErrorDetail(message, "invalid_request_error" if status < 500 else "server_error")
+        return status, (msgspec.json.encode(OpenAiError(error)), ())

@@ -1,6 +1,7 @@
 """One file for each HTTP API. A new route is a row in its API's `ROUTES`."""
 
-from rowcall.server.apis import graphpipe, health, monitoring, oip, openai, ui
+from rowcall.server.apis import graphpipe, health, monitoring, oip, openai, openapi, records, ui
 
 # The first route that matches a request is used.
-ROUTES = [*oip.ROUTES, *openai.ROUTES, *health.ROUTES, *monitoring.ROUTES, *ui.ROUTES, *graphpipe.ROUTES]
+_APIS = oip, records, openai, health, monitoring, ui, graphpipe
+ROUTES = openapi.with_description([route for api in _APIS for route in api.ROUTES])

@@ -7,7 +7,7 @@ from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer, infer_path
+from rowcall.server.http.routes import Route, Schema, infer, infer_path, quoted
 from rowcall.tensors import TensorSpec
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, JsonCodec
@@ -48,7 +48,9 @@ def _post(
     compressed = b"content-encoding" in exchange.headers
     if b"json" in exchange.headers.get(b"content-type", b"") if compressed else is_text(body):
         exchange.codec = _JSON
-        paths = ", ".join(map(infer_path, server.repository.latest))
+        paths = ", ".join(
+            f"/models/{quoted(name)}/predict or {infer_path(name)}" for name in server.repository.latest
+        )
         raise HttpError(400, f"expected a GraphPipe message, in FlatBuffers; JSON goes to {paths}")
     if len(body) >= 100 or compressed or not is_metadata_request(body):
         infer(server, exchange, body, name or server.router.only_name(_NAMED_PATH), version)

@@ -1,4 +1,4 @@
-"""Liveness and readiness, as the Open Inference Protocol and GraphPipe ask for them. They need no API key."""
+"""Liveness and readiness, as each protocol asks for them. They need no API key."""
 
 from typing import NotRequired, TypedDict
 
@@ -37,7 +37,17 @@ ROUTES = [
     Route(
         "GET", "/v2/health/live", _CODEC, Schema(_LIVE, gives=Health), lambda *_: {"live": True}, public=True
     ),
-    Route("GET", "/v2/health/ready", _CODEC, Schema(_READY, gives=Health), _ready, public=True),
+    *(
+        Route("GET", path, _CODEC, Schema(_READY, gives=Health, statuses=(200, 503)), _ready, public=True)
+        for path in ("/v2/health/ready", "/health", "/ping")
+    ),
     Route("GET", "/control/is_alive", _CODEC, Schema(_LIVE, gives="text/plain"), _live_text, public=True),
-    Route("GET", "/control/is_ready", _CODEC, Schema(_READY, gives="text/plain"), _ready_text, public=True),
+    Route(
+        "GET",
+        "/control/is_ready",
+        _CODEC,
+        Schema(_READY, gives="text/plain", statuses=(200, 503)),
+        _ready_text,
+        public=True,
+    ),
 ]

@@ -1,5 +1,6 @@
 """Metrics in Prometheus's text format."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
@@ -30,7 +31,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def _prometheus(repository: Repository) -> bytes:
-    lines = defaultdict(list)
+    lines, families = defaultdict(list), dict(_FAMILIES)
 
     def add(family: str, value: float, suffix: str = "", **more: object) -> None:
         text = ",".join(f'{name}="{str(v).translate(_ESCAPES)}"' for name, v in (labels | more).items())
@@ -55,6 +56,12 @@ def _prometheus(repository: Repository) -> bytes:
             add("errors_total", count, cause=cause)
         for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped", "verdicts_revoked"):
             add(f"{counter}_total", getattr(stats, counter))
+        counters = engine.current().model.traits.counters
+        for counter, value in counters().items() if counters else ():
+            family = re.sub(r"\W", "_", counter, flags=re.ASCII) + "_total"
+            if family not in _FAMILIES:
+                families[family] = "counter", "Counted by the model since it was loaded."
+                add(family, value)
         add("queue_rows", engine.waiting_rows)
         counts = [sizes.pop(size, (0, 0))[0] for size in _SIZES]
         histogram(
@@ -64,7 +71,7 @@ def _prometheus(repository: Repository) -> bytes:
     return "".join(
         f"# HELP rowcall_{family} {text}\n# TYPE rowcall_{family} {kind}\n"
         + "".join(f"{n}\n" for n in lines[family])
-        for family, (kind, text) in _FAMILIES.items()
+        for family, (kind, text) in families.items()
     ).encode(errors="replace")
 
 

@@ -1,6 +1,7 @@
 """A request that a served model takes, to paste into a shell or to edit on its page."""
 
 import json
+import math
 import shlex
 from typing import Any
 
@@ -10,6 +11,8 @@ from rowcall.models.model import Model
 from rowcall.tensors import Array, TensorSpec
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
+
+_MAX_FIELD_VALUES = 32
 
 
 def sample_request(model: Model) -> str:
@@ -21,13 +24,10 @@ def _request(model: Model, max_values: int) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
-        array = model.traits.example[spec.name] if model.traits.example else _blank(spec)
+        array = _example(model, spec)
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
         if array.size <= max_values and spec.dtype.kind != "S":
-            values = json.loads(json_tensors.encode(array))
-            tensor["data"] = [
-                int(v) if isinstance(v, float) and v.is_integer() and abs(v) < 1e9 else v for v in values
-            ]
+            tensor["data"] = list(map(_short, json.loads(json_tensors.encode(array))))
         else:
             # Four zero bytes are an empty string.
             size = array.size * (4 if spec.is_string else spec.dtype.itemsize)
@@ -38,7 +38,12 @@ def _request(model: Model, max_values: int) -> tuple[str, int]:
 
 
 def curl_line(url: str, model: Model, *, with_key: bool) -> str:
-    text, zeros = _request(model, 100)
+    """`url` is the model's tensor route. For a model of columns or texts, the records route is shown."""
+    if record := _record(model):
+        address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
+        url, text, zeros = f"{address}/models/{name}/predict", json.dumps(record), 0
+    else:
+        text, zeros = _request(model, 100)
     command = f"curl {shlex.quote(url)}" + ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
@@ -48,6 +53,35 @@ def curl_line(url: str, model: Model, *, with_key: bool) -> str:
     )
 
 
-def _blank(spec: TensorSpec) -> Array:
+def _record(model: Model) -> dict[str, Any] | None:
+    record = {}
+    for spec in model.signature.inputs:
+        rows = _example(model, spec)
+        if not (rows.ndim and spec.has_rows and spec.dtype.kind != "S"):
+            return None
+        rows = rows[:1]
+        if not (
+            rows.size
+            and (spec.is_string or (spec.shape or ())[1:] in ((), (1,)))
+            and rows.size <= _MAX_FIELD_VALUES
+        ):
+            return None
+        value = rows.astype(str).astype(float).tolist()[0] if spec.dtype.kind == "f" else rows.tolist()[0]
+        is_gap = isinstance(value, float) and math.isnan(value) and spec._hints.takes_missing
+        record[spec.name] = None if is_gap else _short(value)
+    return record
+
+
+def _short(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_short, value))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
+
+
+def _example(model: Model, spec: TensorSpec) -> Array:
+    if model.traits.example:
+        return model.traits.example[spec.name]
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]
-    return np.full(shape, "text", object) if spec.is_string else np.zeros(shape, spec.dtype)
+    hints = spec._hints
+    text = hints.time.sample if hints.time else min(hints.categories, default="text")
+    return np.full(shape, text, object) if spec.is_string else np.zeros(shape, spec.dtype)

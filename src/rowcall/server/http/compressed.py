@@ -32,9 +32,13 @@ class _Decompressing:
     """One request's codec. It expands the body as part of decoding, so no expanded body waits in a queue."""
 
     def __init__(self, codec: Any, coding: bytes, size: int, limits: Limits) -> None:
-        self._codec, self._coding, self._limit = copy.copy(codec), coding, limits.max_expanded(size)
+        self._codec, self._coding, self._limit = (
+            copy.copy(codec),
+            coding,
+            limits.max_expanded(size),
+        )
         self._is_max_body = self._limit == limits.max_body
-        self._codec.max_strings = limits.max_strings(size)
+        self._codec.max_objects = limits.max_strings(size)
         self.encode, self.encode_error = codec.encode, codec.encode_error
 
     def match(self, *_: object) -> None:

@@ -29,6 +29,7 @@ class Exchange(msgspec.Struct, eq=False):
     headers: dict[bytes, bytes] = {}
     json_size: int | None = None  # the length of the JSON that binary tensors follow
     connection_header: bytes = b""
+    cors_headers: bytes = b""
     codec: Any = _NO_ROUTE_YET  # the route's
     timeout: float | None = None
     fingerprint: str | None = None
@@ -48,7 +49,7 @@ class Exchange(msgspec.Struct, eq=False):
         """Only the first reply is sent. A timeout may have replied before the model's answer came."""
         if self.data is not None:
             return
-        size, headers = len(text), headers + self.connection_header
+        size, headers = len(text), headers + self.connection_header + self.cors_headers
         if blobs:
             content_type = b"application/octet-stream"
             if text:

@@ -16,10 +16,11 @@ import httptools
 from rowcall.errors import RowcallError
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError, origin_of
+from rowcall.server.http import cors
 from rowcall.server.http.compressed import undo_encoding
 from rowcall.server.http.exchange import Exchange
 from rowcall.wire import json_text
-from rowcall.wire.codec import SLOW_BYTES, Body, JsonCodec
+from rowcall.wire.codec import SLOW_BYTES, Body, JsonCodec, ModelInfo, ModelSchema
 
 log = logging.getLogger("rowcall")
 
@@ -30,11 +31,16 @@ _MAX_CACHED_TARGETS = 1024
 
 @dataclass(frozen=True)
 class Schema:
-    """`takes` and `gives` are each a msgspec type for JSON, a media type for other content, or None."""
+    """`takes` and `gives` are each a msgspec type for JSON, a media type for other content, or None.
+
+    Where they depend on the model, `of_model` describes them.
+    """
 
     summary: str
     takes: object = None
     gives: object = None
+    of_model: Callable[[ModelInfo], ModelSchema] | None = None
+    statuses: tuple[int, ...] = (200,)  # those that come with `gives`
 
 
 @dataclass(frozen=True)
@@ -59,13 +65,15 @@ class RouteTable:
         self._server = server
         self._routes = [(_pattern(route.path), route) for route in routes]
         self._recent_posts: dict[bytes, tuple[Route, _PathParts]] = {}  # by target, to skip the patterns
-        self._has_key = server.access.api_key is not None
+        self._has_key, self._has_cors = server.access.api_key is not None, bool(server.access.cors_origins)
         self._parsers = ThreadPoolExecutor(
             4, "rowcall-parse"
         )  # for large bodies whose model is not yet known
 
     def admit(self, exchange: Exchange) -> None:
         """Called at the headers of a large request. On any route, only a caller with the key may send one."""
+        if self._has_cors:
+            cors.add_headers(exchange, self._server.access)
         try:
             self._check_key(exchange)
         except HttpError:
@@ -75,6 +83,10 @@ class RouteTable:
 
     def handle(self, exchange: Exchange, body: Body) -> None:
         try:
+            if self._has_cors:
+                cors.add_headers(exchange, self._server.access)
+                if cors.answer_preflight(exchange):
+                    return
             recent = self._recent_posts.get(exchange.target) if exchange.method == b"POST" else None
             route, parts = recent or self._find(exchange)
             exchange.codec = route.codec
@@ -131,7 +143,7 @@ class RouteTable:
             allow = f"Allow: {other.method}\r\n".encode()
             raise HttpError(405, f"{path}: expected {other.method}, got {method}", headers=allow)
         paths = ", ".join(map(infer_path, self._server.repository.latest))
-        raise HttpError(404, f"no route {path}; inference is at {paths}")
+        raise HttpError(404, f"no route {path}; inference is at {paths}; /openapi.json lists all")
 
     def _check_key(self, exchange: Exchange) -> None:
         if not self._server.access.admits(exchange.headers.get(b"authorization", b"")):
@@ -152,7 +164,11 @@ def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, vers
 
 
 def infer_path(name: str) -> str:
-    return f"/v2/models/{quote(name, safe='', errors='surrogateescape')}/infer"
+    return f"/v2/models/{quoted(name)}/infer"
+
+
+def quoted(name: str) -> str:
+    return quote(name, safe="", errors="surrogateescape")
 
 
 def _pattern(path: str) -> re.Pattern[str]:

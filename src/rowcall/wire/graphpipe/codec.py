@@ -105,7 +105,7 @@ class GraphPipeCodec(JsonCodec):
         request, tensors = _request_without_values(reader, model.signature)
         if len(body) > SMALL_BODY:
             declared = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-            check_declared(model.signature, declared, self.max_strings)
+            check_declared(model.signature, declared, self.max_objects)
         for name, tensor in tensors.items():
             try:
                 request.inputs[name] = _values(reader, tensor)

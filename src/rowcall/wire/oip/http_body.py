@@ -87,7 +87,7 @@ _DECODER = msgspec.json.Decoder(InferRequest)
 
 
 def decode_request(
-    body: Body, json_size: int | None, model: ModelInfo, max_strings: float = math.inf
+    body: Body, json_size: int | None, model: ModelInfo, max_objects: float = math.inf
 ) -> DecodedRequest:
     """`json_size` is the Inference-Header-Content-Length."""
     if json_size == 0:
@@ -95,7 +95,7 @@ def decode_request(
     message = _json_part(_DECODER, body, json_size)
     if len(body) > SMALL_BODY and all(tensor.datatype in DTYPES for tensor in message.inputs):
         declared = [(tensor.name, DTYPES[tensor.datatype], tensor.shape) for tensor in message.inputs]
-        check_declared(model.signature, declared, max_strings)
+        check_declared(model.signature, declared, max_objects)
     request = DecodedRequest(_tensors(message.inputs, body, json_size, "input"), id=message.id)
     if parameters := message.parameters:
         request.binary = parameters.binary_data_output is True

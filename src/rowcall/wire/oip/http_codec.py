@@ -114,7 +114,7 @@ class OipCodec(JsonCodec):
     encode = staticmethod(encode_response)
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        return decode_request(body, json_size, model, self.max_strings)
+        return decode_request(body, json_size, model, self.max_objects)
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         if len(body) <= SLOW_BYTES:

@@ -1,0 +1,109 @@
+"""The OpenAPI description of the routes, made from their table and from the served models."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+import rowcall
+from rowcall.engine.serving_engine import VersionHandle
+from rowcall.server.context import ServerContext
+from rowcall.server.http.routes import Route, Schema, quoted
+from rowcall.wire.codec import JsonCodec
+
+_JSON = "application/json"
+
+
+def with_description(routes: Sequence[Route]) -> list[Route]:
+    """The routes, and one that describes them."""
+    schema = Schema("This description", gives=dict[str, Any])
+    routes = [*routes, Route("GET", "/openapi.json", JsonCodec(), schema, lambda s, *_: _document(s, routes))]
+    return routes
+
+
+def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
+    kinds = [kind for r in routes for kind in (r.schema.takes, r.schema.gives, r.codec.error_type)]
+    types = [kind for kind in kinds if not isinstance(kind, str | None)]
+    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    content: dict[object, object] = {kind: {kind: {}} for kind in kinds if isinstance(kind, str)}
+    content |= {kind: {_JSON: {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)}
+    handles = [endpoint.engine.current() for endpoint in server.repository.latest.values()]
+    paths: dict[str, dict[str, Any]] = {}
+    ids: set[str] = set()
+    for route in routes:
+        schema = route.schema
+        for path, handle in _paths(route, handles):
+            takes, gives = content.get(schema.takes), content.get(schema.gives)
+            query: Mapping[str, object] = {}
+            if handle and schema.of_model:
+                own = schema.of_model(handle)
+                takes, gives, query = (
+                    {_JSON: {"schema": own.takes}},
+                    {_JSON: {"schema": own.gives}},
+                    own.query,
+                )
+            operation = _operation(route, path, takes, gives, content[route.codec.error_type], handles)
+            operation["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in query.items()]
+            while operation["operationId"] in ids:  # two models' names may differ only in their punctuation
+                operation["operationId"] += "_"
+            ids.add(operation["operationId"])
+            if server.access.api_key and not route.public:
+                operation["security"] = [{"apiKey": []}]
+            paths.setdefault(path, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "rowcall", "version": rowcall.__version__},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _paths(route: Route, handles: Sequence[VersionHandle]) -> Iterator[tuple[str, VersionHandle | None]]:
+    """A route whose fields are a model's own is listed for each model, at its default version."""
+    paths = _expanded(route.path)
+    if not route.schema.of_model:
+        yield from ((path or "/", None) for path in paths)
+    elif "{name}" in route.path or len(handles) == 1:
+        yield from ((paths[0].replace("{name}", quoted(handle.name)), handle) for handle in handles)
+
+
+def _expanded(path: str) -> list[str]:
+    """Without and with each part in square brackets, shortest first."""
+    if not (part := re.search(r"\[([^][]*)\]", path)):
+        return [path]
+    both = (path[: part.start()] + text + path[part.end() :] for text in ("", part[1]))
+    return list(dict.fromkeys(each for path in both for each in _expanded(path)))
+
+
+def _operation(
+    route: Route, path: str, takes: object, gives: object, error: object, handles: Sequence[VersionHandle]
+) -> dict[str, Any]:
+    examples = {
+        "name": [handle.name for handle in handles],
+        "version": [handle.version for handle in handles],
+    }
+    parameters = [
+        {
+            "name": name,
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string", "examples": examples.get(name, [])[:1]},
+        }
+        for name in re.findall(r"\{(\w+)\}", path)
+    ]
+    responses = {
+        str(status): {"description": HTTPStatus(status).phrase} | ({"content": gives} if gives else {})
+        for status in route.schema.statuses
+    }
+    operation = {
+        "operationId": "_".join(re.findall(r"[A-Za-z0-9]+", f"{route.method.lower()} {path}")),
+        "summary": route.schema.summary,
+        "parameters": parameters,
+        "responses": responses | {"default": {"description": "An error", "content": error}},
+    }
+    return operation | ({"requestBody": {"required": True, "content": takes}} if takes else {})

@@ -1,0 +1,87 @@
+"""Plain JSON rows: rowcall's own route, TensorFlow Serving's and KServe's `:predict`, and MLflow's."""
+
+from urllib.parse import parse_qsl
+
+from rowcall.errors import InvalidInput
+from rowcall.server.context import ServerContext
+from rowcall.server.errors import HttpError
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema, infer
+from rowcall.tensors import listed
+from rowcall.wire.codec import Body
+from rowcall.wire.records import schema
+from rowcall.wire.records.codec import RecordsCodec
+from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec, ParquetCodec
+from rowcall.wire.records.tf_serving import TfServingCodec
+
+_MLFLOW = MlflowCodec()
+_MLFLOW_CODECS = {
+    # The last two are what clients send when they are told no type.
+    **dict.fromkeys(("application/json", "application/x-www-form-urlencoded", ""), _MLFLOW),
+    "text/csv": CsvCodec(),
+    "application/vnd.apache.parquet": ParquetCodec(),
+}
+
+
+def _predict(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
+    if (text := _query(exchange, "top_k").get("top_k")) is not None:
+        if not (text.isascii() and text.isdigit() and text.strip("0")):
+            raise InvalidInput(f"top_k: expected a whole number from 1 up, got {text!r:.40}")
+        exchange.codec = RecordsCodec(int(text.lstrip("0")[:10]))  # more than any model has classes
+    infer(server, exchange, body, name, version)
+
+
+def _instances(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
+    _query(exchange)
+    infer(server, exchange, body, name, version)
+
+
+def _invocations(server: ServerContext, exchange: Exchange, body: Body) -> None:
+    _query(exchange)
+    content_type = exchange.headers.get(b"content-type", b"").decode("latin-1").lower()
+    media_type, *parameters = content_type.replace(" ", "").replace('"', "").split(";")
+    if media_type not in _MLFLOW_CODECS or set(parameters) - {"charset=utf-8", ""}:
+        raise HttpError(415, f"expected JSON or CSV in UTF-8, or Parquet, got {content_type!r:.80}")
+    exchange.codec = _MLFLOW_CODECS[media_type]
+    infer(server, exchange, body, server.router.only_name("/models/NAME/predict"), None)
+
+
+def _query(exchange: Exchange, *known: str) -> dict[str, str]:
+    if not (text := exchange.target.partition(b"?")[2]):
+        return {}
+    values = {}
+    for name, value in parse_qsl(text.decode("latin-1"), keep_blank_values=True):
+        if name not in known:
+            raise InvalidInput(f"unknown parameter {name!r:.40}: this route takes {listed(known)}")
+        if name in values:
+            raise InvalidInput(f"{name}: expected it once, got it twice")
+        values[name] = value
+    return values
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/models/{name}[/versions/{version}]/predict",
+        RecordsCodec(),
+        Schema("Run the model on a record, or on a list of them", of_model=schema.records),
+        _predict,
+        raw_body=True,
+    ),
+    Route(
+        "POST",
+        "/v1/models/{name}[/versions/{version}]:predict",
+        TfServingCodec(),
+        Schema("Run the model, as TensorFlow Serving and KServe do", of_model=schema.tf_serving),
+        _instances,
+        raw_body=True,
+    ),
+    Route(
+        "POST",
+        "/invocations",
+        _MLFLOW,
+        Schema("Run the only model, as MLflow does", of_model=schema.mlflow),
+        _invocations,
+        raw_body=True,
+    ),
+]

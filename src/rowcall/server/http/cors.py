@@ -1,0 +1,34 @@
+"""Lets the pages of other origins call the server from a browser."""
+
+from rowcall.errors import Option
+from rowcall.server.access import Access
+from rowcall.server.errors import HttpError
+from rowcall.server.http.exchange import Exchange
+
+_VARY = b"Vary: Origin\r\n"
+_ALLOWED = _VARY + (
+    b"Access-Control-Allow-Origin: %b\r\n"
+    b"Access-Control-Expose-Headers: Inference-Header-Content-Length, Retry-After\r\n"
+)
+_PREFLIGHT = (
+    b"Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: %b\r\n"
+    b"Access-Control-Max-Age: 7200\r\n"
+)
+
+
+def add_headers(exchange: Exchange, access: Access) -> None:
+    """Errors get them too, or the page could not read their messages."""
+    origin = exchange.headers.get(b"origin", b"").strip()
+    exchange.cors_headers = _ALLOWED % origin if origin and access.allows_origin(origin) else _VARY
+
+
+def answer_preflight(exchange: Exchange) -> bool:
+    """Returns whether it was one. It needs no key, since a browser sends none, and is alike for all paths."""
+    headers = exchange.headers
+    if exchange.method != b"OPTIONS" or b"access-control-request-method" not in headers:
+        return False
+    if exchange.cors_headers == _VARY:
+        origin = headers.get(b"origin", b"").decode("latin-1")
+        raise HttpError(403, f"the origin {origin!r:.100} is not among those of ", Option("cors"))
+    exchange.reply(b"", headers=_PREFLIGHT % headers.get(b"access-control-request-headers", b"Content-Type"))
+    return True

@@ -1,0 +1,177 @@
+"""Records in, records out. The other protocols of this package differ only in what is around the records.
+
+A request takes four steps, and only the first and the last deal with one request: `read` gives its records,
+`to_tensors` makes columns of any list of records, `to_rows` turns any outputs into rows, and `wrap` puts a
+request's rows into its reply. So the records of many requests can share the two steps in between.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
+from rowcall.tensors.records import from_records
+from rowcall.wire import json_text
+from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.declared import SMALL_BODY, check_object_count
+from rowcall.wire.oip.json_tensors import check_reply_size
+from rowcall.wire.records.top_k import scores_of, with_top_k
+from rowcall.wire.template import TemplateCache
+
+MAX_VALUES = 1 << 22  # in a request; each becomes a Python object
+_SLICE_VALUES = 1 << 14  # a large reply is encoded in slices, so that other threads get the GIL in between
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """What is around the rows of a reply."""
+
+    before: bytes = b"["
+    after: bytes = b"]"
+    bare: bool = False  # a model's only output goes without its name
+    by_column: bool = False  # one list for each output, and not one record for each row
+
+
+ONE_RECORD, RECORDS = Envelope(b"", b""), Envelope()
+PREDICTIONS = Envelope(b'{"predictions":[', b"]}", bare=True)
+
+
+class RecordsCodec(JsonCodec):
+    # JSON has no word for these. Most parsers read a number that is too large as an infinity.
+    nan, infinity = b"null", b"1e999"
+
+    def __init__(self, top_k: int | None = None) -> None:
+        self.top_k = top_k
+
+    def match(self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache) -> None:
+        return None
+
+    def slow_size(self, body: Body, json_size: int | None) -> int:
+        return len(body) if len(body) > SLOW_BYTES >> 2 else 0
+
+    def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        signature = model.signature
+        if self.top_k:
+            scores_of(signature)
+        records, envelope = self.read(body, signature)
+        if len(body) > SMALL_BODY:
+            _refuse_strings_for_numbers(records, signature)
+        return DecodedRequest(to_tensors(records, signature), records=len(records), envelope=envelope)
+
+    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
+        document = self.parse_json(body)
+        return (document, RECORDS) if type(document) is list else ([document], ONE_RECORD)
+
+    def parse_json(self, body: Body) -> Any:
+        text = bytes(body)
+        if len(text) > SMALL_BODY:
+            marks = json_text.punctuation(text)
+            self.check_count(len(marks) - marks.count(b"]") - marks.count(b"}"))
+        return json_text.decode_any(text)
+
+    def check_count(self, values: int) -> None:
+        check_object_count(values, self.max_objects, "values")
+        if values > MAX_VALUES:
+            raise InvalidInput(f"expected at most {MAX_VALUES:,} values, got {values:,}: send fewer records")
+
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
+        count, envelope = request.records, request.envelope
+        if not envelope.by_column and (gives_whole(model) or misaligned(outputs, count)):
+            if count != 1:
+                raise InvalidInput(
+                    f"expected one record, got {count:,}: this model's outputs are not row for row"
+                )
+            outputs = {name: array[None] for name, array in outputs.items()}
+        if self.top_k:
+            outputs = with_top_k(outputs, model, self.top_k)
+        values = sum([array.size for array in outputs.values()])
+        check_reply_size(values)
+        if envelope.by_column:
+            columns = {name: self._values(name, array) for name, array in outputs.items()}
+            text = json_text.encode(columns.popitem()[1] if len(columns) == 1 else columns)
+            return envelope.before + text + envelope.after, ()
+        step = max(1, count * _SLICE_VALUES // max(1, values))
+        slices = (
+            [outputs]
+            if step >= count
+            else [take_rows(outputs, slice(i, i + step)) for i in range(0, count, step)]
+        )
+        return wrap([json_text.encode(self.to_rows(part, envelope))[1:-1] for part in slices], envelope), ()
+
+    def to_rows(self, outputs: Tensors, envelope: Envelope) -> list[Any]:
+        columns = [self._values(name, array) for name, array in outputs.items()]
+        if envelope.bare and len(columns) == 1:
+            return columns[0]
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def bytes_to_json(self, name: str, value: bytes) -> object:
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise InvalidInput(f"output {name!r} is not UTF-8, so ask for it as a binary tensor") from None
+
+    def _values(self, name: str, array: Array) -> list[Any]:
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            array = _each(self._number, array)
+        elif array.dtype.hasobject and array.size and isinstance(array.flat[0], bytes):
+            array = _each(partial(self.bytes_to_json, name), array)
+        values: list[Any] = array.tolist()
+        return values
+
+    def _number(self, value: float) -> object:
+        if math.isfinite(value):
+            return value
+        return msgspec.Raw(self.nan if math.isnan(value) else b"-" * (value < 0) + self.infinity)
+
+
+def takes_whole(signature: Signature) -> bool:
+    """Whether some input has no axis for the records. One record then holds each input whole."""
+    return not all(spec.has_rows or (spec.shape or ())[:1] == (1,) for spec in signature.inputs)
+
+
+def gives_whole(model: ModelInfo) -> bool:
+    """Whether its outputs have no row for each record. One record then gets each output whole."""
+    signature = model.signature
+    return takes_whole(signature) or (
+        not model.row_for_row and all(spec.has_rows for spec in signature.inputs)
+    )
+
+
+def to_tensors(records: Sequence[Any], signature: Signature) -> Tensors:
+    if not takes_whole(signature):
+        return from_records(signature.inputs, records)
+    if len(records) != 1 or type(records[0]) is not dict:
+        raise InvalidInput(f"expected one record that holds all of {listed(map(str, signature.inputs))}")
+    return signature.check(records[0])
+
+
+def wrap(rows: Sequence[bytes], envelope: Envelope) -> bytes:
+    return b"".join([envelope.before, b",".join(rows), envelope.after])
+
+
+def _each(convert: Callable[[Any], object], array: Array) -> Array:
+    return np.fromiter(map(convert, array.ravel().tolist()), object, array.size).reshape(array.shape)
+
+
+def _refuse_strings_for_numbers(records: list[Any], signature: Signature) -> None:
+    """Trying to cast them would cost the number of values times the longest string."""
+    numeric = {spec.name.replace(" ", "_"): spec for spec in signature.inputs if not spec.is_string}
+    texts = {spec.name for spec in signature.inputs if spec.is_string}
+    for number, record in enumerate(records):
+        for field, value in record.items() if type(record) is dict else ():
+            spec = type(value) in (str, list) and field not in texts and numeric.get(field.replace(" ", "_"))
+            if spec and _holds_a_string([value]):
+                raise InvalidInput(f"record {number}, field {field!r}: expected {spec.dtype}, got a string")
+
+
+def _holds_a_string(values: list[Any]) -> bool:
+    while str not in (kinds := set(map(type, values))) and list in kinds:
+        values = list(chain.from_iterable([value for value in values if type(value) is list]))
+    return str in kinds

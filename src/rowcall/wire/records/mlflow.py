@@ -1,0 +1,159 @@
+"""The requests, replies and errors of MLflow's scoring server."""
+
+import base64
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Signature, listed
+from rowcall.wire import json_text
+from rowcall.wire.codec import Body, Reply
+from rowcall.wire.compression import max_expanded, max_objects
+from rowcall.wire.declared import check_object_count
+from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
+from rowcall.wire.records.layouts import from_inputs, from_instances, from_table, only_key, with_bytes
+
+_CODES = {
+    401: "UNAUTHENTICATED",
+    404: "RESOURCE_DOES_NOT_EXIST",
+    500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}
+
+
+class MlflowError(msgspec.Struct):
+    error_code: str
+    message: str
+
+
+class _Split(msgspec.Struct, forbid_unknown_fields=True):
+    data: list[Any]
+    columns: list[str | int] | None = None
+    index: Any = None
+
+
+def _from_split(value: Any, signature: Signature) -> list[Any]:
+    try:
+        frame = msgspec.convert(value, _Split)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"dataframe_split: {error}") from None
+    if frame.columns is None or frame.columns == list(range(len(frame.columns))):  # pandas' default names
+        return from_instances(frame.data, signature)
+    return from_table(frame.columns, frame.data, signature)
+
+
+def _from_records(records: Any, signature: Signature) -> list[Any]:
+    if type(records) is not list or not records or type(records[0]) is not dict or len(signature.inputs) > 1:
+        return from_instances(records, signature)
+    for number, record in enumerate(records):
+        if type(record) is not dict or record.keys() != records[0].keys():
+            raise InvalidInput(f"record {number}: expected the fields of record 0, {listed(records[0])}")
+    return from_table(
+        list(records[0]), [[record[key] for key in records[0]] for record in records], signature
+    )
+
+
+_FORMS = {
+    "dataframe_split": _from_split,
+    "dataframe_records": _from_records,
+    "instances": from_instances,
+    "inputs": from_inputs,
+}
+
+
+class MlflowCodec(RecordsCodec):
+    nan, infinity = b"NaN", b"Infinity"
+    error_type = MlflowError
+
+    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
+        binary = [spec.name for spec in signature.inputs if spec.dtype.kind == "S"]
+        return with_bytes(self._records(body, signature), binary, lambda text: text), PREDICTIONS
+
+    def bytes_to_json(self, name: str, value: bytes) -> object:
+        return base64.b64encode(value).decode()
+
+    def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
+        return status, (json_text.encode(MlflowError(_CODES.get(status, "BAD_REQUEST"), message)), ())
+
+    def _records(self, body: Body, signature: Signature) -> list[Any]:
+        document = self.parse_json(body)
+        key = only_key(document, _FORMS, ["params"])
+        if document.get("params") not in (None, {}):
+            raise InvalidInput(
+                f"params: expected none, since the model takes none, got {document['params']!r:.80}"
+            )
+        return _FORMS[key](document[key], signature)
+
+
+class CsvCodec(MlflowCodec):
+    def _records(self, body: Body, signature: Signature) -> list[Any]:
+        import pyarrow as pa
+        from pyarrow import csv
+
+        text = bytes(body).rstrip(b"\r\n") + b"\n"
+        self.check_count(text.count(b",") + text.count(b"\n"))
+        strings = [spec.name for spec in signature.inputs if spec.is_string]
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(text),
+                csv.ReadOptions(use_threads=False, block_size=min(len(text) + 1, 2**31 - 1)),
+                csv.ParseOptions(newlines_in_values=True),
+                csv.ConvertOptions(column_types=dict.fromkeys(strings, pa.string())),
+            )
+            columns = [
+                column.to_pylist() if name in strings else list(map(_number, column.to_pylist()))
+                for name, column in zip(table.column_names, table.columns, strict=True)
+            ]
+        except (pa.ArrowException, UnicodeDecodeError) as error:
+            raise InvalidInput(f"expected UTF-8 CSV with a header: {error}") from None
+        return from_table(table.column_names, list(zip(*columns, strict=True)), signature)
+
+
+class ParquetCodec(MlflowCodec):
+    """Parquet is compressed, so the limits of a compressed body hold for it."""
+
+    def slow_size(self, body: Body, json_size: int | None) -> int:
+        return len(body)
+
+    def _records(self, body: Body, signature: Signature) -> list[Any]:
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        budget = max_expanded(len(body))
+        rows: list[Any] = []
+        too_large = InvalidInput(f"expected Parquet that expands to at most {budget:,} bytes, got more")
+        try:
+            file = parquet.ParquetFile(pa.BufferReader(body), coerce_int96_timestamp_unit="us")
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+            values = max(file.metadata.num_rows, sum(chunk.num_values for chunk in chunks))
+            check_object_count(values, max_objects(len(body)), "values")
+            self.check_count(values)
+            if sum(chunk.total_uncompressed_size for chunk in chunks) > budget:
+                raise too_large
+            if any(
+                column.max_repetition_level and "BYTE_ARRAY" in column.physical_type for column in file.schema
+            ):
+                raise InvalidInput("expected Parquet with no lists of strings: send those as JSON")
+            # Every row may repeat one long string that is stored once, so few rows are read at a time.
+            strings = sum(c.total_uncompressed_size for c in chunks if "BYTE_ARRAY" in c.physical_type)
+            index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            names = [name for name in file.schema_arrow.names if name not in index]
+            for batch in file.iter_batches(budget // max(strings, 256), columns=names, use_threads=False):
+                if (budget := budget - batch.nbytes) < 0:
+                    raise too_large
+                rows += zip(*[column.to_pylist() for column in batch.columns], strict=True)
+        except InvalidInput:
+            raise
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise InvalidInput(f"expected a Parquet file: {error}") from None
+        return from_table(names, rows, signature)
+
+
+def _number(value: object) -> object:
+    """One bad cell makes its whole column text. Turning the others back lets the error name that cell."""
+    with suppress(ValueError):
+        return (float(value) if value else None) if type(value) is str else value
+    return value

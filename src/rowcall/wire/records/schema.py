@@ -1,0 +1,113 @@
+"""A model's own requests and replies, as JSON Schema."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowcall.tensors import TensorSpec
+from rowcall.wire.codec import ModelInfo, ModelSchema
+from rowcall.wire.records.codec import gives_whole, takes_whole
+from rowcall.wire.records.top_k import score_outputs, top_names
+
+JsonSchema = dict[str, Any]
+
+_MAX_EXAMPLES = 20
+_TOP_K = {"type": "integer", "minimum": 1, "description": "Give the best classes in place of the scores."}
+
+
+def records(model: ModelInfo) -> ModelSchema:
+    record, answer, query = _input_record(model), _output_record(model), {}
+    if len(scores := score_outputs(model.signature)) == 1:
+        query["top_k"] = _TOP_K
+        top_class, top_score = top_names(model.signature)
+        ranked = {
+            top_class: _list({"type": ["string", "number", "boolean"]}),
+            top_score: _list({"type": "number"}),
+        }
+        answer["required"].remove(scores[0].name)
+        answer["properties"] |= {name: s | {"description": "Only with top_k."} for name, s in ranked.items()}
+    return ModelSchema({"anyOf": [record, _rows(model, record)]}, {"anyOf": [answer, _list(answer)]}, query)
+
+
+def tf_serving(model: ModelInfo) -> ModelSchema:
+    """Only the form with named instances."""
+    takes = _object({"instances": _rows(model, _input_record(model))})
+    return ModelSchema(takes, {"anyOf": [_predictions(model), _object({"outputs": {}})]})
+
+
+def mlflow(model: ModelInfo) -> ModelSchema:
+    """Only the form with records."""
+    return ModelSchema(
+        _object({"dataframe_records": _rows(model, _input_record(model))}), _predictions(model)
+    )
+
+
+def _predictions(model: ModelInfo) -> JsonSchema:
+    fields = _output_record(model)["properties"]
+    for spec in model.signature.outputs:
+        if spec.dtype.kind == "S":  # each protocol has its own way to write bytes
+            fields[spec.name] = {}
+    return _object({"predictions": _list(fields.popitem()[1] if len(fields) == 1 else _object(fields))})
+
+
+def _input_record(model: ModelInfo) -> JsonSchema:
+    whole = takes_whole(model.signature)
+    return _object({spec.name: _field(spec, _input_value(spec), whole) for spec in model.signature.inputs})
+
+
+def _output_record(model: ModelInfo) -> JsonSchema:
+    whole, loose = gives_whole(model), model.loose_shapes
+    return _object(
+        {
+            spec.name: {} if loose else _field(spec, {"type": _types(spec, spec.dtype.kind == "f")}, whole)
+            for spec in model.signature.outputs
+        }
+    )
+
+
+def _rows(model: ModelInfo, record: JsonSchema) -> JsonSchema:
+    many = model.row_for_row and all(spec.has_rows for spec in model.signature.inputs)
+    return _list(record, None if many else 1)
+
+
+def _input_value(spec: TensorSpec) -> JsonSchema:
+    hints = spec._hints
+    schema: JsonSchema = {"type": _types(spec, hints.takes_missing)}
+    if spec.dtype.kind in "iu":
+        schema |= {"minimum": int(np.iinfo(spec.dtype).min), "maximum": int(np.iinfo(spec.dtype).max)}
+    elif spec.dtype.kind == "f" and spec.dtype.itemsize < 8:
+        schema |= {"minimum": float(np.finfo(spec.dtype).min), "maximum": float(np.finfo(spec.dtype).max)}
+    if hints.takes_integers:
+        schema["type"] = ["string", "integer", *["null"] * hints.takes_missing]
+    if hints.time:
+        schema |= {"description": f"Expects {hints.time}.", "examples": [hints.time.sample]}
+        if hints.time.unit == "D" or hints.time.zone:  # JSON Schema has no format for a time without a zone
+            schema["format"] = "date-time" if hints.time.zone else "date"
+    elif hints.categories:  # not an `enum`, since a model may take a category that it has not seen
+        schema["examples"] = sorted(hints.categories)[:_MAX_EXAMPLES]
+    return schema
+
+
+def _types(spec: TensorSpec, nullable: bool) -> str | list[str]:
+    name = {"b": "boolean", "i": "integer", "u": "integer", "f": "number"}.get(spec.dtype.kind, "string")
+    return [name, "null"] if nullable else name
+
+
+def _field(spec: TensorSpec, value: JsonSchema, whole: bool) -> JsonSchema:
+    if spec.shape is None:
+        return {"description": f"Values of {spec.dtype.name}, in any shape."}
+    axes: Sequence[int | None] = spec.shape if whole else spec.shape[1:]
+    for length in reversed(axes):
+        value = _list(value, length)
+    return value
+
+
+def _list(item: JsonSchema, length: int | None = None) -> JsonSchema:
+    return {"type": "array", "items": item} | (
+        {} if length is None else {"minItems": length, "maxItems": length}
+    )
+
+
+def _object(fields: JsonSchema) -> JsonSchema:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}

@@ -1,0 +1,35 @@
+"""TensorFlow Serving's predict request, which is also KServe's first protocol."""
+
+import base64
+from typing import Any
+
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Signature
+from rowcall.wire.codec import Body
+from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
+from rowcall.wire.records.layouts import from_inputs, from_instances, only_key, with_bytes
+
+_FORMS = {
+    "instances": (from_instances, PREDICTIONS),
+    "inputs": (from_inputs, Envelope(b'{"outputs":', b"}", bare=True, by_column=True)),
+}
+
+
+class TfServingCodec(RecordsCodec):
+    nan, infinity = b"NaN", b"Infinity"
+
+    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
+        document = self.parse_json(body)
+        key = only_key(document, _FORMS, ["signature_name"])
+        if (name := document.get("signature_name", "")) not in ("", "serving_default"):
+            raise InvalidInput(f"signature_name: expected 'serving_default', got {name!r:.40}")
+        to_records, envelope = _FORMS[key]
+        strings = [spec.name for spec in signature.inputs if spec.is_string]
+        return with_bytes(to_records(document[key], signature), strings, _encoded_text), envelope
+
+    def bytes_to_json(self, name: str, value: bytes) -> object:
+        return {"b64": base64.b64encode(value).decode()}
+
+
+def _encoded_text(value: Any) -> Any:
+    return value.get("b64") if type(value) is dict and len(value) == 1 else None
