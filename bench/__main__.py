@@ -8,7 +8,6 @@ from bench import (
     cache,
     endurance,
     files,
-    forest,
     gpu,
     processes,
     protocols,
@@ -16,6 +15,7 @@ from bench import (
     spark,
     split,
     startup,
+    tabular,
     text,
 )
 from bench.workloads import WORKLOADS
@@ -27,7 +27,9 @@ BENCHMARKS = {
     "split": split.run,
     "text": text.run,
     "processes": processes.run,
-    "forest": forest.run,
+    "boosters": tabular.run_boosters,
+    "loading": tabular.run_loading,
+    "penguins": tabular.run_penguins,
     "gpu": gpu.run,
     "startup": startup.run,
     "protocols": protocols.run,
