@@ -19,28 +19,14 @@ import rowcall
 from rowcall.server import app
 from rowcall.server.repository import repository
 from tests.doubles import Scaler, rows
-from tests.graphs import parse, save, times
-from tests.serving import Client, command, first_value, get, post, row, until
+from tests.graphs import parse, times
+from tests.server.repositories import factor_of, index, put
+from tests.serving import Client, command, get, post, row, until
 
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(repository, "POLL_INTERVAL", 0.05)
-
-
-def put(path, factor):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return save(path.parent, times(factor), path.name)
-
-
-def factor_of(client, route):
-    response = client.ask(post(row(1), path=f"/v2/models/{route}/infer"))
-    return first_value(response) if response.status == 200 else response.status
-
-
-def index(server):
-    entries = server.connect().ask(post(b"", path="/v2/repository/index")).json
-    return {(entry["name"], entry["version"]): (entry["state"], entry["reason"]) for entry in entries}
 
 
 def test_a_folder_of_models_with_versions(serve, tmp_path):

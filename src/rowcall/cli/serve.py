@@ -1,7 +1,6 @@
 """`rowcall serve`"""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,6 +10,7 @@ from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import describe, printable
 from rowcall.cli.logs import log_as_json
 from rowcall.cli.options import MODEL_HELP
+from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
 from rowcall.models.option_values import size_in_bytes
 from rowcall.server.limits import Limits
@@ -21,8 +21,16 @@ _DEFAULT = Limits()
 def serve(
     *,
     models: Annotated[
-        list[str], typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP} Or a folder of models.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP} Or a folder of models."),
+    ] = None,
+    config_file: Annotated[
+        Path | None,
+        typer.Option("--config", metavar="FILE", help="A rowcall.toml: models, each with its options."),
+    ] = None,
+    triton_config: Annotated[
+        bool, typer.Option("--triton-config", help="Follow a folder's config.pbtxt files.")
+    ] = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Also serve gRPC there.")] = None,
@@ -30,6 +38,10 @@ def serve(
     allow_load: Annotated[bool, typer.Option("--allow-load", help="Obey load and unload calls.")] = False,
     api_key: Annotated[
         str | None, typer.Option(envvar="ROWCALL_API_KEY", metavar="KEY", help="Needed for all but health.")
+    ] = None,
+    cors: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let its pages call from a browser. Repeat it for several."),
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
@@ -59,16 +71,23 @@ def serve(
 
     if log_format == "json":
         log_as_json()
-    if config.processes:
-        config = replace(config, max_run=max(timeout, MAX_RUN))
+    if not models and config_file is None:
+        raise InvalidInput("expected a model to serve, or ", Option("config"), " FILE")
     limits = Limits(
         max_body=checked("max_body", size_in_bytes, max_body),
         max_connections=max_connections,
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
-    access = Access(api_key=api_key, certificate=tls_cert, private_key=tls_key, allow_load=allow_load)
-    repository = Repository(Catalog(models), config)
+    access = Access(
+        api_key=api_key,
+        certificate=tls_cert,
+        private_key=tls_key,
+        allow_load=allow_load,
+        cors_origins=tuple(cors or ()),
+    )
+    catalog = Catalog(models or [], config_file, follow_triton=triton_config)
+    repository = Repository(catalog, config, max_run=max(timeout, MAX_RUN))
 
     def announce(port: int, grpc_port: int | None) -> None:
         place, secure = f"[{host}]" if ":" in host else host, "s" * bool(tls_cert)

@@ -17,8 +17,16 @@ class Busy(Exception):
 
 @dataclass(frozen=True)
 class Description:
-    signature: Signature
+    signature: Signature | None  # some servers declare none
     facts: Mapping[str, Any] = field(default_factory=dict)  # what only a rowcall server reports
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What Triton's configuration of a model adds to its metadata."""
+
+    most_rows: int = 0  # the largest batch that the server takes, if it names one
+    optional: Sequence[str] = ()  # inputs
 
 
 class Link(Protocol):
@@ -26,8 +34,7 @@ class Link(Protocol):
 
     def describe(self) -> Description: ...
 
-    def most_rows(self) -> int:
-        """The largest batch that the server takes, or 0 if it names none."""
+    def settings(self) -> Settings: ...
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors: ...
 
@@ -44,8 +51,10 @@ def failure(status: int, message: str) -> Exception:
     return kinds.get(status, Unavailable)(message + hint)
 
 
-def specs_of(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[TensorSpec]:
-    """From the protocol's names, datatypes and shapes."""
-    return [
-        TensorSpec(n, bytes if kind == "BYTES" else dtype_named(kind), shape) for n, kind, shape in tensors
-    ]
+def signature_of(sides: Iterable[Iterable[tuple[str, str, Sequence[int]]]]) -> Signature | None:
+    """From the protocol's names, datatypes and shapes, of the inputs and of the outputs."""
+    inputs, outputs = (
+        [TensorSpec(n, bytes if kind == "BYTES" else dtype_named(kind), shape) for n, kind, shape in side]
+        for side in sides
+    )
+    return Signature(inputs, outputs) if outputs else None

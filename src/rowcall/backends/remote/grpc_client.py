@@ -7,10 +7,11 @@ from typing import Any
 from urllib.parse import SplitResult, unquote
 
 import grpc
+from google.protobuf.unknown_fields import UnknownFieldSet
 
-from rowcall.backends.remote.client import PIN, Description, failure, specs_of
+from rowcall.backends.remote.client import PIN, Description, Settings, failure, signature_of
 from rowcall.errors import InvalidInput, ModelError, RowcallError, Unavailable
-from rowcall.tensors import Signature, Tensors
+from rowcall.tensors import Tensors
 from rowcall.wire.oip import grpc_codec
 from rowcall.wire.oip.grpc_messages import MESSAGES, SERVICE
 
@@ -44,13 +45,14 @@ class GrpcLink:
     def describe(self) -> Description:
         reply = self._call("ModelMetadata", MESSAGES["ModelMetadataRequest"](**self._model))
         tensors = ([(t.name, t.datatype, t.shape) for t in side] for side in (reply.inputs, reply.outputs))
-        return Description(Signature(*map(specs_of, tensors)), json.loads(reply.rowcall or "{}"))
+        return Description(signature_of(tensors), json.loads(reply.rowcall or "{}"))
 
-    def most_rows(self) -> int:
+    def settings(self) -> Settings:
         request = MESSAGES["ModelConfigRequest"](**self._model)
         with suppress(RowcallError):  # the server may not have this extension
-            return int(self._call("ModelConfig", request).config.max_batch_size)
-        return 0
+            config = self._call("ModelConfig", request).config
+            return Settings(config.max_batch_size, [each.name for each in config.input if _is_optional(each)])
+        return Settings()
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors:
         request = grpc_codec.encode_request(self._model["name"], self._model["version"], inputs, outputs)
@@ -74,3 +76,8 @@ class GrpcLink:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise Unavailable(f"no answer within {self._timeout:g} s") from None
             raise failure(_STATUSES.get(error.code(), 0), error.details() or str(error.code())) from None
+
+
+def _is_optional(tensor: Any) -> bool:
+    """Field 8 of Triton's `ModelInput`, which rowcall's own server never sets."""
+    return any(field.field_number == 8 and field.data for field in UnknownFieldSet(tensor))

@@ -9,9 +9,9 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from ssl import SSLCertVerificationError
 from urllib.parse import SplitResult, quote
 
-from rowcall.backends.remote.client import PIN, Busy, Description, failure, specs_of
+from rowcall.backends.remote.client import PIN, Busy, Description, Settings, failure, signature_of
 from rowcall.errors import ModelError, RowcallError, Unavailable
-from rowcall.tensors import Signature, Tensors
+from rowcall.tensors import Tensors
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import http_body
 
@@ -85,16 +85,19 @@ class HttpLink(_ConnectionPool):
         with _parsing_reply():
             document = json.loads(data)
             tensors = (
-                [(t["name"], t["datatype"], t["shape"]) for t in document[s]] for s in ("inputs", "outputs")
+                [(t["name"], t["datatype"], t["shape"]) for t in document.get(s) or ()]
+                for s in ("inputs", "outputs")
             )
-            return Description(Signature(*map(specs_of, tensors)), document.get("rowcall", {}))
+            return Description(signature_of(tensors), document.get("rowcall", {}))
 
-    def most_rows(self) -> int:
+    def settings(self) -> Settings:
         with suppress(
-            RowcallError, ValueError, KeyError, TypeError
-        ):  # the server may not have this extension
-            return int(json.loads(self.exchange(f"{self.path}/config")[1])["max_batch_size"])
-        return 0
+            RowcallError, ValueError, AttributeError, KeyError, TypeError
+        ):  # it may have no such route
+            config = json.loads(self.exchange(f"{self.path}/config")[1])
+            optional = [each["name"] for each in config.get("input", ()) if each.get("optional")]
+            return Settings(int(config.get("max_batch_size", 0)), optional)
+        return Settings()
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors:
         if self._binary is None:
@@ -118,8 +121,8 @@ class GraphPipeLink(_ConnectionPool):
             ours = description.startswith('{"rowcall"')
             return Description(signature, json.loads(description)["rowcall"] if ours else {})
 
-    def most_rows(self) -> int:
-        return 0
+    def settings(self) -> Settings:
+        return Settings()
 
     def infer(self, inputs: Tensors, outputs: Sequence[str], pin: str | None) -> Tensors:
         data = self.exchange(self.path, graphpipe.encode_request(inputs, outputs), pin)[1]

@@ -9,10 +9,11 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import SplitResult, urlsplit
 
-from rowcall.backends.remote.client import Busy, Link
-from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
+from rowcall.backends.remote.client import Busy, Link, Settings
+from rowcall.backends.remote.optional_inputs import WithOptionalInputs
+from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model
+from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.models.traits import Traits
 from rowcall.models.wrappers import Replaceable
@@ -25,30 +26,40 @@ _PAUSES = (0.05, 0.2, 0.8, 2.0)  # seconds before each further try
 
 
 def load(url: str, config: ModelConfig) -> Model:
-    return RemoteModel(url, config.api_key, config.timeout)
+    return RemoteModel(url, config.api_key, config.timeout, config.signature)
 
 
 class RemoteModel(Replaceable):
     concurrency = 8  # its time is mostly the network's and another machine's
     traits = Traits(platform="remote", loose_shapes=True)  # servers declare the shapes of outputs loosely
 
-    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float | None, signature: Signature | None = None
+    ) -> None:
         api_key = api_key or os.environ.get("ROWCALL_REMOTE_API_KEY")
-        self._recipe, self._url = (url, api_key, timeout), url
+        self._recipe, self._url = (url, api_key, timeout, signature), url
         self._link = _link(url, api_key, timeout or _TIMEOUT)
         try:
             description = self._with_retries(self._link.describe)
             facts = description.facts
-            self._most_rows = 0 if facts else self._with_retries(self._link.most_rows)
+            settings = Settings() if facts else self._with_retries(self._link.settings)
         except RowcallError as error:
             self.close()
             raise ModelError(f"cannot load {error}") from None
         own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
         sides = ([TensorSpec(*spec) for spec in side] for side in own or ())
-        self.signature = Signature(*sides) if own else description.signature
+        declared = signature or (Signature(*sides) if own else description.signature)
+        if declared is None:
+            self.close()
+            raise ModelError(f"{url} declares no inputs and outputs: give them with ", Option("signature"))
+        self.signature = WithOptionalInputs(declared, settings.optional) if settings.optional else declared
+        self._most_rows = settings.most_rows
         self.classes, self.pin = facts.get("classes"), facts.get("fingerprint")
         if self.pin:
             self.fingerprint = hashlib.sha256(f"remote {self.pin}".encode()).hexdigest()
+            if signature:
+                specs = [list(map(str, side)) for side in (signature.inputs, signature.outputs)]
+                self.fingerprint = fingerprint_of(b"", self.fingerprint, specs)
         if facts.get("independence", "auto") != "auto":
             reason = f"its server says that {facts['reason']}"
             self.independence = Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"])
@@ -56,6 +67,8 @@ class RemoteModel(Replaceable):
         self._outputs = [spec.name for spec in self.signature.outputs]
 
     def run(self, inputs: Tensors) -> Tensors:
+        if isinstance(self.signature, WithOptionalInputs):
+            inputs = self.signature.without_absent(inputs)
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])

@@ -1,95 +1,176 @@
-"""Which models the operator named: files, URLs, Python names, and what is in folders."""
+"""Which models the operator named: files, URLs, Python names, what is in folders, and rowcall.toml's."""
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from rowcall.errors import InvalidInput
-from rowcall.models.names import HUB, PLAN, URL, python_name
+from rowcall.errors import InvalidInput, Option, with_flags
+from rowcall.models.names import HUB_ADDRESS, URL
 from rowcall.models.registry import backend_for
-
-Key = tuple[str, str]  # a model's name and version
+from rowcall.server.repository import triton_config
+from rowcall.server.repository.config_file import read_config_file, refuse_unknown
+from rowcall.server.repository.folders import FolderReader, Found
+from rowcall.server.repository.source import Key, Source, as_utf8, file_of
 
 
 class Catalog:
-    """Folders are read again on every call, so models that are added to them later are found too."""
+    """Folders are read again on every call of `sources`, so models that are added later are found too."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self.named: dict[Key, str] = {}
+    def __init__(
+        self, arguments: Sequence[str], config_file: Path | None = None, *, follow_triton: bool = False
+    ) -> None:
+        self._arguments, self.config_file, self._follow_triton = arguments, config_file, follow_triton
+        self.tables = read_config_file(config_file) if config_file else {}
+        self._named: dict[str, str] = {}
         self._folders: list[tuple[str | None, Path]] = []
-        for argument in arguments:
-            name, equals, source = argument.partition("=")
-            own = name if equals and name and "/" not in name and not os.path.exists(argument) else None
-            source = source if own else argument
-            if os.path.isdir(source) and not backend_for(Path(source)):
-                self._folders.append((own, Path(source)))
-            elif self.named.setdefault((own or _name_of(source), "1"), source) is not source:
-                raise InvalidInput(
-                    f"two models are named {own or _name_of(source)!r}: name one, as in a={source}"
-                )
-        found = [*self.named, *(key for key, _ in self._in_folders())]
-        if clashes := [key for key in set(found) if found.count(key) > 1]:
-            raise InvalidInput(f"two models are named {clashes[0][0]!r}: rename one")
+        self._served: dict[Key, Source] = {}
+        #: What the last reading did not serve, with the reason, and what else it has to say.
+        self.skipped: dict[Key, str] = {}
+        self.notices: list[str] = []
+        self._reserved = {name: table.source for name, table in self.tables.items() if table.source}
+        for own, location in (*map(_name_and_location, arguments), *self._reserved.items()):
+            self._add(own, location)
         #: Whether there is more than one name, or may be later.
-        self.several = len(self.named) > 1 or bool(self._folders)
+        self.several = len(self._named) > 1 or bool(self._folders) or config_file is not None
+        self._check_names()
 
-    def sources(self) -> dict[Key, str]:
-        return dict(self._in_folders()) | self.named
+    def edited(self) -> "Catalog":
+        """With rowcall.toml as it is now."""
+        catalog = Catalog(self._arguments, self.config_file, follow_triton=self._follow_triton)
+        catalog._served = self._served
+        return catalog
 
-    def _in_folders(self) -> Iterator[tuple[Key, str]]:
-        for name, folder in self._folders:
-            # A folder is one model if the operator gave it a name, or if it holds versions.
-            if name or any(version != "" for version, _ in _versions(folder)):
-                models = [(name or folder.resolve().name, folder)]
-            else:
-                models = [
-                    (child.stem if child.is_file() else child.name, child) for child in _children(folder)
-                ]
-            for its_name, path in models:
-                files = [("", path)] if _is_model(path) else _versions(path)
-                yield from (((its_name, version or "1"), str(file)) for version, file in files)
+    def sources(self) -> dict[Key, Source]:
+        """The versions to serve. In a clash, one that is served already keeps its place."""
+        reader = self._reader()
+        held = {source.location for source in self._served.values()}
+        found = sorted(
+            self._found(reader),
+            key=lambda each: (not each.source.named, each.source.secondary, each.source.location not in held),
+        )
+        served: dict[Key, Source] = {}
+        unserved = [each for each in found if each.reason]
+        for each in (each for each in found if not each.reason):
+            holder = served.setdefault((each.source.name, each.version), each.source)
+            if not _is_same(holder.location, each.source.location):
+                reason = f"{each.source.location} has the name and the version of {holder.location}"
+                unserved.append(replace(each, reason=reason))
+        skipped: dict[Key, str] = {}
+        for each in unserved:
+            skipped[_free_key(each, served.keys() | skipped.keys())] = as_utf8(each.reason)
+        self._served, self.skipped = served, skipped
+        self.notices = [*self._triton_notice(reader.triton_folders), *_default_notices(served)]
+        return served
+
+    def _add(self, own: str | None, location: str) -> None:
+        if os.path.isdir(location) and not backend_for(Path(location)):
+            self._folders.append((own, Path(location)))
+            return
+        name = own or _name_of(location)
+        if name != as_utf8(name):
+            raise InvalidInput(as_utf8(f"the name {name} is not UTF-8: give another, as in a={location}"))
+        if name in self._named:
+            raise InvalidInput(f"two models are named {name!r}: name one, as in a={location}")
+        self._named[name] = location
+
+    def _check_names(self) -> None:
+        found = list(self._found(self._reader()))
+        holders: dict[Key, str] = {}
+        for each in (each for each in found if not each.reason and not each.source.secondary):
+            name, location = each.source.name, each.source.location
+            if not _is_same(holders.setdefault((name, each.version), location), location):
+                raise InvalidInput(f"two models are named {name!r}: rename one")
+        names = {each.source.name for each in found} | self._reserved.keys()
+        refuse_unknown(
+            self.tables, names, f"{self.config_file}: a table has no source, and no model is named "
+        )
+
+    def _reader(self) -> FolderReader:
+        locations = {source.location for source in self._served.values()}
+        return FolderReader(locations, follow_triton=self._follow_triton)
+
+    def _found(self, reader: FolderReader) -> Iterator[Found]:
+        found = [Found("1", Source(name, location, named=True)) for name, location in self._named.items()]
+        for own, folder in self._folders:
+            for each in reader.read(folder, own):
+                # A name that rowcall.toml gives a source is that model's alone.
+                reserved = self._reserved.get(each.source.name)
+                if reserved is None:
+                    found.append(each)
+                elif own and str(folder) == reserved:
+                    found.append(replace(each, source=replace(each.source, secondary=False)))
+                elif not Path(each.source.location).resolve().is_relative_to(Path(reserved).resolve()):
+                    reason = f"{each.source.location} has the name of a model in {self.config_file}"
+                    found.append(replace(each, reason=reason))
+        for each in found:
+            source, reason = each.source, each.reason
+            if table := self.tables.get(source.name):
+                source = replace(source, options=table.options)
+            if source.name != as_utf8(source.name):
+                reason = f"the name of {source.location} is not UTF-8"
+            yield Found(each.version, source, reason)
+
+    def _triton_notice(self, folders: list[Path]) -> Iterator[str]:
+        keys = {key for folder in folders for key in triton_config.keys_of(folder)}
+        followed = [key for key in triton_config.FOLLOWED if key in keys]
+        names = ", ".join(sorted({folder.resolve().name for folder in folders}))
+        if folders and not self._follow_triton:
+            flag = with_flags(Option("triton_config", True))
+            yield (
+                f"config.pbtxt is ignored for {names}, with the keys: {', '.join(sorted(keys))}. "
+                f"Give {flag} to follow {', '.join(followed or triton_config.FOLLOWED)}"
+            )
+        elif ignored := sorted(keys - {"name", "input", "output", *followed}):
+            yield (
+                f"in config.pbtxt for {names}, these keys are ignored: {', '.join(ignored)}. "
+                "Types, and shapes without a reshape, come from the model"
+            )
 
 
-def file_of(source: str) -> Path | None:
-    python = python_name(source)
-    if URL.match(source) or (python and not python["module"].endswith(".py")):
-        return None
-    path = Path(python["module"] if python else source).expanduser()
-    if path.is_dir():
-        return path / (PLAN if (path / PLAN).exists() else "config.json")
-    return path
+def _free_key(found: Found, taken: set[Key]) -> Key:
+    """Where its name is taken, it is listed under its file's name, or else under its whole path."""
+    path = Path(found.source.location)
+    names = [found.source.name, *[path.name] * (path.stem == found.source.name), str(path)]
+    keys = [(as_utf8(name), found.version) for name in names]
+    return next((key for key in keys if key not in taken), keys[-1])
 
 
-def _name_of(source: str) -> str:
-    if source.startswith(HUB):
-        return "".join(source.removeprefix(HUB).partition("@")[0].split("/")[1:2]) or "model"
-    if os.path.isdir(source):
-        return Path(os.path.abspath(source)).name
-    if URL.match(source):
-        path = urlsplit(source).path.rstrip("/").removesuffix("/infer").partition("/versions/")[0]
-        return unquote(path.rpartition("/")[2]) or "model"
-    file = file_of(source)
-    return file.stem if file else source.partition(":")[0].rpartition(".")[2]
+def _default_notices(served: dict[Key, Source]) -> Iterator[str]:
+    for (name, version), source in served.items():
+        if source.secondary:
+            primary = [int(key[1]) for key, other in served.items() if key[0] == name and not other.secondary]
+            if primary and max(primary) < int(version):
+                yield (
+                    f"{name}: version {version} is in another layout than version {max(primary)}, which "
+                    "stays the default until it is removed, or rowcall.toml gives the model's source"
+                )
 
 
-def _children(folder: Path) -> list[Path]:
-    with suppress(OSError):
-        return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-    return []
+def _is_same(one: str, other: str) -> bool:
+    return one == other or os.path.realpath(one) == os.path.realpath(other)
 
 
-def _is_model(path: Path) -> bool:
-    """Never a pickle: anyone who can write to a served folder could otherwise run code."""
-    backend = backend_for(path)
-    return backend is not None and not backend.runs_code
+def _name_and_location(argument: str) -> tuple[str | None, str]:
+    name, equals, location = argument.partition("=")
+    has_name = equals and name and "/" not in name and not os.path.exists(argument)
+    return (name, location) if has_name else (None, argument)
 
 
-def _versions(folder: Path) -> list[tuple[str, Path]]:
-    """`N/model.onnx` for each number N, or else the folder's own `model.onnx` under no number."""
-    numbered = [child for child in _children(folder) if child.name.isascii() and child.name.isdigit()]
-    found = [
-        (str(int(child.name)), child / "model.onnx") for child in numbered if (child / "model.onnx").exists()
-    ]
-    return found or [("", path) for path in [folder / "model.onnx"] if path.exists()]
+def _name_of(location: str) -> str:
+    if HUB_ADDRESS.match(location):
+        from rowcall.backends.huggingface.download import parse_address
+
+        return parse_address(location)[0].partition("/")[2]
+    if os.path.isdir(location):
+        return Path(os.path.abspath(location)).name
+    if URL.match(location):
+        parts = urlsplit(location)
+        last = unquote(
+            parts.path.rstrip("/").removesuffix("/infer").partition("/versions/")[0].rpartition("/")[2]
+        )
+        is_server = parts.scheme.removesuffix("s") in ("http", "grpc", "graphpipe")
+        return (last if is_server else Path(last).stem) or "model"
+    file = file_of(location)
+    return file.stem if file else location.partition(":")[0].rpartition(".")[2]

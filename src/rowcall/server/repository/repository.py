@@ -2,18 +2,23 @@
 
 import logging
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, with_flags
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import open_model
 from rowcall.models.model import Model
 from rowcall.models.registry import runs_code
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
-from rowcall.server.repository.catalog import Catalog, Key, file_of
+from rowcall.server.repository.catalog import Catalog
+from rowcall.server.repository.folders import may_run_code
+from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
+from rowcall.server.repository.source import Key, Source, as_utf8, file_of
+from rowcall.server.repository.stamps import Stamp, stamp_around, stamp_of
+from rowcall.server.repository.triton_model import ConfiguredModel
 
 log = logging.getLogger("rowcall")
 
@@ -21,46 +26,66 @@ NO_WORKER = "its worker processes are hanging or being replaced"
 
 POLL_INTERVAL = 0.5  # seconds
 CLOSE_TIMEOUT = 5.0  # seconds for a model that is no longer served to finish, and for its cache to be written
-
-Stamp = dict[Path, tuple[int, ...] | None]
+_HANDOVER = 30.0  # seconds that a replaced engine stays open, for large requests that are still being decoded
 
 
 @dataclass(frozen=True)
 class Entry:
     """One version of a model. If a reload fails, it keeps its `endpoint` and gets a `reason`."""
 
-    source: str
+    source: Source | None = None
     endpoint: Endpoint | None = None
     reason: str = ""
     stamp: Stamp | None = None  # the state of its files just before the last load
+    skipped: bool = False  # it lies in a served folder, but is not to be loaded
 
     @property
     def ready(self) -> bool:
         return self.endpoint is not None and self.endpoint.engine.ready
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    """A model that does not answer yet. It has a new endpoint, or is to be swapped into the present one."""
+
+    source: Source
+    model: Model
+    endpoint: Endpoint | None
+    stamp: Stamp
+
+    def discard(self) -> None:
+        self.endpoint.engine.close(CLOSE_TIMEOUT) if self.endpoint else self.model.close()
+
+
 class Repository:
     """One thread at a time changes it. `entries` and `latest` are replaced whole: reading needs no lock."""
 
-    def __init__(self, catalog: Catalog, config: ModelConfig) -> None:
+    def __init__(self, catalog: Catalog, config: ModelConfig, max_run: float | None = None) -> None:
+        """`max_run` is for each model in worker processes that has none of its own."""
         self.entries: dict[Key, Entry] = {}
-        self.latest: dict[str, Endpoint] = {}  # each name's highest version that has loaded
-        self._catalog, self._config = catalog, config
+        self.latest: dict[str, Endpoint] = {}  # each name's default version, among those that have loaded
+        self._catalog, self._options = catalog, ModelOptions(config, max_run, several=catalog.several)
         self._unloaded: set[str] = set()
+        self._retiring: set[Endpoint] = set()
+        self._notices: list[str] = []
         self._changing = threading.Lock()
         self._closed = threading.Event()
 
     def start(self, *, watch: bool) -> None:
         """A model that the operator named must load. One found in a folder may fail, unless all do."""
-        for key, source in self._catalog.sources().items():
-            if (error := self._load(key, source)) and key in self._catalog.named:
+        sources = self._scan()
+        for source in sources.values():
+            self._options.config_of(source)  # a bad option stops the start, for a folder's versions too
+        for key, source in sources.items():
+            if (error := self._load(key, source)) and source.named:
                 raise error
             if error:
                 log.error("%s: %s", _describe(key), error)
+        self._options.refuse_unused()
         if watch:
             threading.Thread(target=self._watch, name="rowcall-watch", daemon=True).start()
         elif not self.latest:
-            raise ModelError("no model to serve: a folder needs NAME.onnx files or NAME/1/model.onnx")
+            raise ModelError("no model to serve: a folder needs files such as NAME.onnx or NAME/1/model.onnx")
 
     @property
     def any_ready(self) -> bool:
@@ -76,60 +101,68 @@ class Repository:
             self._refuse_code(name)
             self._unloaded.discard(name)
             if errors := [error for key, source in sources.items() if (error := self._reload(key, source))]:
-                raise ModelError(errors[0])
+                raise ModelError(as_utf8(with_flags(errors[0])))
             for key in [key for key in self.entries if key[0] == name and key not in sources]:
                 self._drop(key, None)
+            self._list_skipped()
 
     def unload(self, name: str) -> None:
         with self._changing:
             self._refuse_code(name)
-            keys = [key for key in self.entries if key[0] == name] or list(self._sources_of(name))
+            keys = [key for key, entry in self.entries.items() if key[0] == name and not entry.skipped]
+            for key in keys or list(self._sources_of(name)):
+                self._drop(key, Entry(reason="unloaded"))
             self._unloaded.add(name)
-            for key in keys:
-                self._drop(key, Entry("", reason="unloaded"))
 
     def close(self) -> None:
         self._closed.set()
-        for endpoint in self.endpoints():
+        for endpoint in (*self.endpoints(), *self._retiring):
             endpoint.engine.close(CLOSE_TIMEOUT)
 
     def _refuse_code(self, name: str) -> None:
-        for key, source in self._catalog.named.items():
-            if key[0] == name and runs_code(source):
+        for source in self._catalog.sources().values():
+            if source.name == name and runs_code(source.location):
                 raise InvalidInput(
                     f"model {name!r} is Python code or a pickle, which no request may load or unload: use ",
                     Option("watch", True),
                 )
 
-    def _sources_of(self, name: str) -> dict[Key, str]:
-        sources = {key: source for key, source in self._catalog.sources().items() if key[0] == name}
-        if not sources:
-            raise HttpError(404, f"unknown model {name!r}: it is not among those that the server was given")
+    def _sources_of(self, name: str) -> dict[Key, Source]:
+        if sources := {key: source for key, source in self._scan().items() if key[0] == name}:
+            return sources
+        for key, reason in self._catalog.skipped.items():
+            if key[0] == name:
+                raise InvalidInput(f"model {name!r} is not served: {reason}")
+        raise HttpError(404, f"unknown model {name!r}: it is not among those that the server was given")
+
+    def _scan(self) -> dict[Key, Source]:
+        """Read the folders again, and say once what is not served."""
+        sources = self._catalog.sources()
+        skipped = [f"{_describe(key)} is not served: {why}" for key, why in self._catalog.skipped.items()]
+        notices, said = [*self._catalog.notices, *skipped], self._notices
+        for notice in (notice for notice in notices if notice not in said):
+            log.warning("%s", notice)
+        self._notices = notices
+        self._list_skipped()
         return sources
 
-    def _load(self, key: Key, source: str) -> RowcallError | None:
-        entry = self.entries.get(key, Entry(source))
-        file = file_of(source)
-        # Until the model has loaded and lists its files, any file beside it may hold its weights.
-        stamp = _stamp([file, *_neighbours(file)] if file else [])
+    def _list_skipped(self) -> None:
+        """A version that still answers is listed as it is, until it is dropped."""
+        skipped = {key: Entry(reason=why, skipped=True) for key, why in self._catalog.skipped.items()}
+        changes: dict[Key, Entry | None] = {key: None for key, e in self.entries.items() if e.skipped}
+        self._publish(changes | {k: e for k, e in skipped.items() if not self.entries.get(k, e).endpoint})
+
+    def _load(self, key: Key, source: Source) -> RowcallError | None:
+        stamp = stamp_around(file_of(source.location))
         try:
-            model = self._open(source)
-            if entry.endpoint:
-                entry.endpoint.engine.swap(model)
-            endpoint = entry.endpoint or Endpoint(*key, model, self._config_for(key, model))
-        except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
-            error = (
-                cause if isinstance(cause, RowcallError) else ModelError(f"cannot load {source}: {cause!r}")
-            )
-            self._publish(key, Entry(source, entry.endpoint, with_flags(error), stamp))
+            self._put_in(key, self._loaded(key, source, stamp))
+        except RowcallError as error:
+            endpoint = self.entries.get(key, Entry()).endpoint
+            self._publish({key: Entry(source, endpoint, as_utf8(with_flags(error)), stamp)})
             return error
-        own = [path.absolute() for path in model.traits.files] or list(stamp)[:1]
-        self._publish(
-            key, Entry(source, endpoint, "", {path: stamp.get(path) or _stat(path) for path in own})
-        )
         return None
 
-    def _reload(self, key: Key, source: str) -> RowcallError | None:
+    def _reload(self, key: Key, source: Source) -> RowcallError | None:
         if error := self._load(key, source):
             kept = "; the old one goes on serving" if self.entries[key].endpoint else ""
             log.error("%s did not load%s: %s", _describe(key), kept, error)
@@ -137,73 +170,148 @@ class Repository:
             log.info("loaded %s", _describe(key))
         return error
 
-    def _open(self, source: str) -> Model:
-        return open_model(source, self._config)
+    def _loaded(self, key: Key, source: Source, stamp: Stamp, *, after_edit: bool = False) -> _Loaded:
+        entry, endpoint = self.entries.get(key, Entry()), None
+        with _as_rowcall_error(source):
+            model = self._open(source)
+            if entry.endpoint is None or entry.source is None or needs_new_engine(entry.source, source):
+                config = self._options.engine_config(source, model, after_edit=after_edit)
+                endpoint = Endpoint(*key, model, config)
+        own = stamp_of(model.traits.files or list(stamp)[:1])
+        return _Loaded(source, model, endpoint, {path: stamp.get(path) or now for path, now in own.items()})
 
-    def _config_for(self, key: Key, model: Model) -> ModelConfig:
-        """Models without a fingerprint must not share a namespace."""
-        namespace = self._config.cache_namespace
-        if namespace and self._catalog.several and model.fingerprint is None:
-            return replace(self._config, cache_namespace=f"{namespace}/{key[0]}")
-        return self._config
+    def _open(self, source: Source) -> Model:
+        if not source.named and may_run_code(Path(source.location)):  # it changed since the folder was read
+            raise ModelError(
+                f"{source.location} runs code when it is loaded, and the operator did not name it"
+            )
+        model = self._options.open(source)
+        return ConfiguredModel(model, source.tensors) if source.tensors else model
+
+    def _put_in(self, key: Key, loaded: _Loaded) -> None:
+        old = self.entries.get(key, Entry()).endpoint
+        if old and loaded.endpoint is None:
+            with _as_rowcall_error(loaded.source):
+                old.engine.swap(loaded.model)
+        self._publish({key: Entry(loaded.source, loaded.endpoint or old, "", loaded.stamp)})
+        if old and loaded.endpoint:
+            self._retire(old, _HANDOVER)
 
     def _drop(self, key: Key, replacement: Entry | None) -> None:
-        endpoint = self.entries.get(key, Entry("")).endpoint
-        self._publish(key, replacement)
+        endpoint = self.entries.get(key, Entry()).endpoint
+        self._publish({key: replacement})
         if endpoint:
             log.info("unloaded %s", _describe(key))
-            # Close it later: requests that were routed to it a moment ago have not reached its engine yet.
-            closer = threading.Timer(POLL_INTERVAL, endpoint.engine.close, [None])
-            closer.daemon = True
-            closer.start()
+            self._retire(endpoint, POLL_INTERVAL)
 
-    def _publish(self, key: Key, entry: Entry | None) -> None:
-        entries = {k: e for k, e in (self.entries | {key: entry}).items() if e is not None}
-        by_version = sorted(entries.items(), key=lambda item: int(item[0][1]))
-        self.entries, self.latest = entries, {k[0]: e.endpoint for k, e in by_version if e.endpoint}
+    def _retire(self, endpoint: Endpoint, delay: float) -> None:
+        """Close it later: requests that were routed to it a moment ago have not reached its engine yet."""
+
+        def close() -> None:
+            if not self._closed.wait(delay):
+                endpoint.engine.close(None)
+                self._retiring.discard(endpoint)
+
+        self._retiring.add(endpoint)
+        threading.Thread(target=close, name="rowcall-retire", daemon=True).start()
+
+    def _publish(self, changes: dict[Key, Entry | None]) -> None:
+        entries = {key: entry for key, entry in (self.entries | changes).items() if entry is not None}
+        ranked = sorted(entries.items(), key=lambda item: _rank(*item))
+        self.entries, self.latest = entries, {key[0]: e.endpoint for key, e in ranked if e.endpoint}
 
     def _watch(self) -> None:
-        seen: dict[Key, Stamp] = {}
+        seen: dict[Key, tuple[Source, Stamp]] = {}
+        config_files = [self._catalog.config_file] if self._catalog.config_file else []
+        applied: Stamp = {}  # the file may have changed while the models loaded
+        last: Stamp = {}
         while not self._closed.wait(POLL_INTERVAL):
             with self._changing, suppress(OSError):  # a folder that cannot be read now may be later
-                sources, before, seen = self._catalog.sources(), seen, {}
-                for key, source in sources.items():
-                    entry, file = self.entries.get(key), file_of(source)
-                    if file is None or key[0] in self._unloaded:
-                        continue
-                    settled = entry is not None and entry.stamp is not None and not entry.reason
-                    seen[key] = _stamp(
-                        list(entry.stamp or ()) if entry and settled else [file, *_neighbours(file)]
-                    )
-                    # A file that did not change between two polls is probably no longer being written.
-                    if seen[key] == before.get(key) and (entry is None or seen[key] != entry.stamp):
-                        self._reload(key, source)
-                # A version that is gone is dropped only once another can answer for its name.
-                for key in [key for key in self.entries if key not in sources]:
-                    others = (s for s in self.endpoints(key[0]) if (s.name, s.version) in sources)
-                    if any(others) or not self.entries[key].endpoint:
-                        self._drop(key, None)
+                # A file that did not change between two polls is probably no longer being written.
+                before, last = last, stamp_of(config_files)
+                if last == before != applied:
+                    applied = last
+                    self._apply_edit()
+                seen = self._follow_files(seen)
+
+    def _follow_files(self, before: dict[Key, tuple[Source, Stamp]]) -> dict[Key, tuple[Source, Stamp]]:
+        sources, seen = self._scan(), {}
+        for key, source in sources.items():
+            entry, file = self.entries.get(key, Entry()), file_of(source.location)
+            if file is None or key[0] in self._unloaded:
+                continue
+            settled = entry.source == source and not entry.reason
+            seen[key] = source, stamp_of(entry.stamp or ()) if settled else stamp_around(file)
+            if before.get(key) == seen[key] != (entry.source, entry.stamp):
+                self._reload(key, source)
+        # A version that is gone is dropped only once another can answer for its name.
+        for key in [key for key, entry in self.entries.items() if key not in sources and not entry.skipped]:
+            others = (s for s in self.endpoints(key[0]) if (s.name, s.version) in sources)
+            if any(others) or not self.entries[key].endpoint:
+                self._drop(key, None)
+        self._list_skipped()
+        return seen
+
+    def _apply_edit(self) -> None:
+        """Load all that the edit of rowcall.toml changes, and only then put any of it in."""
+        old = self._catalog
+        try:
+            new = old.edited()
+            names = {n for n in (*old.tables, *new.tables) if old.tables.get(n) != new.tables.get(n)}
+            sources = {key: source for key, source in new.sources().items() if key[0] in names}
+            loaded = self._load_all(
+                {k: s for k, s in sources.items() if k[0] not in self._unloaded}, names & new.tables.keys()
+            )
+        except RowcallError as error:
+            log.error("the edit of %s changes nothing: %s", old.config_file, error)
+            return
+        self._catalog = new
+        for key, each in loaded.items():
+            try:
+                self._put_in(key, each)
+                log.info("loaded %s", _describe(key))
+            except RowcallError as error:
+                log.error("%s did not load; the old one goes on serving: %s", _describe(key), error)
+                reason, stamp = as_utf8(with_flags(error)), stamp_around(file_of(each.source.location))
+                self._publish(
+                    {key: replace(self.entries[key], source=each.source, reason=reason, stamp=stamp)}
+                )
+        for key in [key for key in self.entries if key[0] in names and key not in sources]:
+            self._drop(key, None)
+
+    def _load_all(self, sources: dict[Key, Source], needed: set[str]) -> dict[Key, _Loaded]:
+        """It fails unless each name in `needed` gets a model, as does each version that has one now."""
+        loaded, errors = {}, {}
+        with ExitStack() as undo:
+            for key, source in sources.items():
+                try:
+                    stamp = stamp_around(file_of(source.location))
+                    loaded[key] = self._loaded(key, source, stamp, after_edit=True)
+                    undo.callback(loaded[key].discard)
+                except RowcallError as error:
+                    if self.entries.get(key, Entry()).endpoint:
+                        raise
+                    errors[key[0]] = error
+            for name in sorted(needed - self._unloaded - {name for name, _ in loaded}):
+                raise errors.get(name) or ModelError(f"the source of {name!r} holds no model to serve")
+            undo.pop_all()
+        return loaded
+
+
+def _rank(key: Key, entry: Entry) -> tuple[bool, int]:
+    """The version that ranks highest answers when a request names none."""
+    return not (entry.source and entry.source.secondary), int(key[1])
+
+
+@contextmanager
+def _as_rowcall_error(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except RowcallError:
+        raise
+    except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
+        raise ModelError(f"cannot load {source.location}: {cause!r}") from cause
 
 
 def _describe(key: Key) -> str:
     return f"{key[0]}, version {key[1]}"
-
-
-def _neighbours(file: Path) -> list[Path]:
-    """The files beside it that may hold weights. Logs and caches are left out: they change all the time."""
-    with suppress(OSError):
-        return [
-            path for path in file.parent.iterdir() if path.is_file() and path.suffix not in (".log", ".mdb")
-        ]
-    return []
-
-
-def _stamp(paths: list[Path]) -> Stamp:
-    return {path.absolute(): _stat(path) for path in paths}
-
-
-def _stat(path: Path) -> tuple[int, ...] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None

@@ -1,0 +1,179 @@
+"""What a served folder holds: its models and their versions, and why anything else is not served.
+
+Nothing here is ever a model that runs code: anyone who can write to the folder could otherwise run theirs.
+A *primary* layout keeps its name and its default version, whatever is put beside it: NAME.onnx, NAME.skops,
+a folder that is a model, NAME/model.onnx, and NAME/N/model.onnx.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rowcall.errors import ModelError
+from rowcall.models import registry
+from rowcall.server.repository import triton_config
+from rowcall.server.repository.source import Source
+
+_ONNX = "model.onnx"
+_PRIMARY_FILES = (".onnx", ".skops")
+# Files that someone may expect to be served. Notes, data and external weights are passed over.
+_OTHER_MODELS = (
+    ".py .pt .pth .ckpt .pickle .h5 .keras .pb .tflite .plan .engine .gguf .safetensors .ubj .xgb .cbm"
+)
+_CODE = "runs code when it is loaded, so it is served only if the command line or rowcall.toml names it"
+
+
+@dataclass(frozen=True)
+class Found:
+    """A version that is served from `source`, or else is not served for `reason`."""
+
+    version: str
+    source: Source
+    reason: str = ""
+
+
+class FolderReader:
+    """For one reading. A half-written file at one of the `served` locations still counts as a model."""
+
+    def __init__(self, served: Collection[str], *, follow_triton: bool) -> None:
+        self._served, self._follow_triton = served, follow_triton
+        self.triton_folders: list[Path] = []  # those with a config.pbtxt
+
+    def read(self, folder: Path, name: str | None) -> list[Found]:
+        """A folder is one model if the operator gave it a name, or if it holds versions or their settings."""
+        numbered = _numbered(folder)
+        configured = self._follow_triton and (folder / triton_config.FILE).is_file()
+        if not name and not configured and not any((child / _ONNX).exists() for child in numbered):
+            found = [each for child in _children(folder) for each in self._child(child)]
+            if any(not each.reason and not each.source.secondary for each in found):
+                return found
+            if not any(self._models_in(child) for child in numbered):
+                return found
+        versions = self._versions(folder, name or folder.resolve().name)
+        known = {each.source.location for each in versions}
+        others = [
+            c for c in _children(folder) if c.is_file() and self._looks_like_model(c) and str(c) not in known
+        ]
+        beside = f"is not in a numbered folder, and {folder} is served as one model"
+        return versions + [_skipped(child.name, "1", child, beside) for child in others]
+
+    def _child(self, path: Path) -> list[Found]:
+        name = path.stem if path.is_file() else path.name
+        if self._is_model(path):
+            primary = path.is_dir() or path.suffix.lower() in _PRIMARY_FILES
+            return [Found("1", Source(name, str(path), secondary=not primary))]
+        if path.is_dir():
+            return self._versions(path, name)
+        return [_skipped(name, "1", path, _why_not(path))] if self._looks_like_model(path) else []
+
+    def _versions(self, folder: Path, name: str) -> list[Found]:
+        if not (folder / triton_config.FILE).is_file():
+            return list(self._laid_out(folder, name, None))
+        self.triton_folders.append(folder)
+        if not self._follow_triton:
+            return list(self._laid_out(folder, name, None))
+        try:
+            config = triton_config.read(folder)
+        except ModelError as error:
+            return [replace(each, reason=str(error)) for each in self._laid_out(folder, name, None)]
+        found = list(self._laid_out(folder, name, config.filename))
+        chosen = config.chosen([int(each.version) for each in found if not each.reason])
+        policy = f"the version_policy of {folder / triton_config.FILE}"
+        absent = set(chosen) - {int(each.version) for each in found}
+        return [
+            Found(
+                each.version,
+                replace(each.source, secondary=False, tensors=config.tensors),
+                each.reason or ("" if int(each.version) in chosen else f"{policy} leaves it out"),
+            )
+            for each in found
+        ] + [_skipped(name, str(n), folder / str(n), f"is absent, though {policy} names it") for n in absent]
+
+    def _laid_out(self, folder: Path, name: str, filename: str | None) -> Iterator[Found]:
+        """One for each numbered folder, and one for a model that lies in no such folder."""
+        numbered = _numbered(folder)
+        for child in numbered:
+            yield self._version(child, name, str(int(child.name)), filename)
+        in_numbered = any((child / _ONNX).exists() for child in numbered)
+        if (folder / _ONNX).exists() and in_numbered:
+            yield _skipped(f"{name}/{_ONNX}", "1", folder / _ONNX, "lies beside numbered versions")
+        elif (folder / _ONNX).exists():
+            yield self._version(folder, name, "1", None)
+        elif not numbered:
+            models = [path for path in self._models_in(folder) if path.stem == "model"]
+            if len(models) == 1:
+                yield Found("1", Source(name, str(models[0]), secondary=True))
+            else:
+                yield _skipped(name, "1", folder, _why_not(folder))
+
+    def _version(self, folder: Path, name: str, version: str, filename: str | None) -> Found:
+        path = folder / (filename or _ONNX)
+        if not filename and not path.exists():
+            models = self._models_in(folder)
+            if len(models) > 1:
+                return _skipped(name, version, folder, f"holds several models: {_names(models)}")
+            path = models[0] if models else folder
+        primary = path.name == _ONNX
+        if path.name.endswith(".onnx") and (path / _ONNX).is_file() and not self._is_model(path):
+            path, primary = path / _ONNX, False  # Triton's layout for a graph with external weights
+        if not self._is_model(path):
+            return _skipped(name, version, path, _why_not(path))
+        return Found(version, Source(name, str(path), secondary=not primary))
+
+    def _models_in(self, folder: Path) -> list[Path]:
+        """The folder itself, or else its files named model.*, or if there are none, its other files."""
+        if registry.backend_for(folder):
+            return [folder] if self._is_model(folder) else []
+        if (folder / "model.py").exists():  # what lies beside it is only a part of that model
+            return []
+        children = _children(folder)
+        return list(
+            filter(self._is_model, [child for child in children if child.stem == "model"] or children)
+        )
+
+    def _is_model(self, path: Path) -> bool:
+        known = registry.backend_for(path) or str(path) in self._served
+        return bool(known) and os.path.exists(path) and not may_run_code(path)
+
+    def _looks_like_model(self, file: Path) -> bool:
+        return file.suffix.lower() in _OTHER_MODELS.split() or registry.backend_for(file) is not None
+
+
+def may_run_code(path: Path) -> bool:
+    """A file's content may change after it was looked at, so a pickle's suffix counts whatever it holds."""
+    if path.is_dir():
+        return registry.runs_code(path)
+    return any(backend.runs_code and backend.recognises(path) for backend in registry.BACKENDS)
+
+
+def _skipped(name: str, version: str, path: Path, predicate: str) -> Found:
+    return Found(version, Source(name, str(path)), f"{path} {predicate}")
+
+
+def _why_not(path: Path) -> str:
+    if not os.path.exists(path):
+        return "is absent"
+    if may_run_code(path) or path.suffix == ".py":
+        return _CODE
+    if not path.is_dir():
+        return "is in no format that rowcall runs"
+    children = _children(path)
+    if code := [child for child in children if may_run_code(child) or child.name == "model.py"]:
+        return f"holds {code[0].name}, which {_CODE}"
+    return f"holds no model that rowcall runs, in a numbered folder or as model.*: it has {_names(children)}"
+
+
+def _names(paths: list[Path]) -> str:
+    return ", ".join([*(path.name for path in paths[:5]), *["..."] * (len(paths) > 5)]) or "no files"
+
+
+def _children(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(child for child in folder.iterdir() if not child.name.startswith((".", "__pycache__")))
+    return []
+
+
+def _numbered(folder: Path) -> list[Path]:
+    return [c for c in _children(folder) if c.name.isascii() and c.name.isdigit() and c.is_dir()]
