@@ -1,6 +1,6 @@
 """Each target takes any bytes, and raises only if rowcall is at fault. Beside it is what makes its seeds."""
 
-from tests.fuzz import messages, stored, streams
+from tests.fuzz import grpc_front, messages, stored, streams
 
 TARGETS = {
     target.__name__: (target, seeds)
@@ -10,6 +10,8 @@ TARGETS = {
         (messages.graphpipe_request, messages.graphpipe_requests),
         (messages.grpc_request, messages.grpc_requests),
         (messages.records_request, messages.records_requests),
+        (grpc_front.large_grpc_request, messages.grpc_requests),
+        (grpc_front.grpc_connection, grpc_front.grpc_connections),
         (messages.reply, messages.replies),
         (streams.compressed_body, streams.compressed_bodies),
         (streams.http_stream, streams.http_streams),

@@ -156,6 +156,7 @@ def test_compressed_requests_and_the_cap_on_what_they_expand_to(serve):
     assert "gzip" in server.connect().ask(post(row(1), "Content-Encoding: gzip")).json["error"]
 
 
+@pytest.mark.slow
 def test_kserves_clients(serve, digits):
     python = Path(__file__).parents[2] / ".venv/kserve/bin/python"
     code = """

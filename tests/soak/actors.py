@@ -6,11 +6,13 @@ import signal
 import socket
 import struct
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import grpc
 import numpy as np
 
+from rowcall.wire.oip.grpc_codec import encode_request
+from tests import http2
 from tests.serving import get, post
 from tests.soak.protocols import FORMS, OVER_HTTP, PATIENCE, Refused, client_for, connect
 from tests.soak.server import MAX_BODY, MAX_QUEUE
@@ -128,6 +130,25 @@ def stall(server, random, over):
                 assert client.read().status == 408
                 server.count("stalled clients sent away")
                 return
+
+
+def rough_http2(server, random, _):
+    """Calls that are reset, cut short or never read, and then noise or a disconnection."""
+    port = int(server.grpc_address.rpartition(":")[2])
+    with closing(http2.Client(port, window=int(random.choice([0, 10, 1 << 20])))) as client:
+        client.socket.settimeout(PATIENCE)
+        for stream in range(1, 13, 2):
+            inputs = some_rows(random, random.choice([1, 1, 20, 100]))
+            body = http2.framed(encode_request("m", "", inputs, []).SerializeToString())
+            whole, path = random.random() < 0.6, [http2.INFER, http2.STREAM][random.integers(2)]
+            body = body if whole else body[: random.integers(len(body))]
+            client.send(http2.headers(stream, path) + http2.data(stream, body, last=whole))
+            if random.random() < 0.5:
+                client.send(http2.reset(stream))
+        client.send(http2.call(13, b"", "/no/method"))
+        assert client.status(13) == grpc.StatusCode.UNIMPLEMENTED.value[0]
+        client.send(random.bytes(random.choice([0, 200])))
+    server.count("rough HTTP/2 clients")
 
 
 def swap(server, random, over):

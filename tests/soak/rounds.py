@@ -17,6 +17,7 @@ CAST = {
     actors.bad_input: (1, 0.2),
     actors.malformed: (1, 0.2),
     actors.vanish: (1, 0.1),
+    actors.rough_http2: (1, 0.2),
     actors.trickle: (1, 0.1),
     actors.stall: (1, 0),
     actors.swap: (1, 0),
