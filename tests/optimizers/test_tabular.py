@@ -273,6 +273,27 @@ def test_categorical_splits(estimator, task, native):
     assert_as_library(outputs, estimator, known.astype(kinds).iloc[kept], exact=True)
 
 
+def test_categories_that_were_trained_as_codes():
+    x, y = numbers(2)
+    x[:, 3] = y * 40 + np.arange(200) % 7
+    kinds = {"enable_categorical": True, "feature_types": [*"qqqc"]}
+    first = xgb.XGBClassifier(**kinds, **XGB).fit(x, y)
+    second = lgb.LGBMClassifier(min_data_per_group=2, **LGB).fit(x, y, categorical_feature=[3])
+    x[:, 3] = [*range(194), np.nan, -0.0, -1, -0.5, 1.5, 1e12]
+    for estimator in first, second:
+        outputs, kept = answered(converted(estimator), {"X": x})
+        assert kept.max() == 195
+        assert_as_library(outputs, estimator, x[kept], exact=True)
+
+
+def test_an_encoder_refuses_a_column_that_a_later_step_drops():
+    x, y = numbers(2)
+    steps = pre.OrdinalEncoder(), make_column_transformer(("passthrough", [3]))
+    model = converted(make_pipeline(*steps, ensemble.RandomForestClassifier(**FEW)).fit(x, y), whole=False)
+    with pytest.raises(rowcall.InvalidInput, match="unknown categories"):
+        model.run({"X": x[:1] + np.array([1, 0, 0, 0])})
+
+
 def test_early_stopping_uses_the_best_iteration():
     (x, y), held_out = numbers(2), [numbers(2, seed=1)]
     fast = {"n_estimators": 60, "learning_rate": 1.0}

@@ -85,7 +85,8 @@ def _histogram_boosting(model: Any) -> Predictor:
     trees += [_histogram_tree(tree, n) for iteration in model._predictors for n, tree in enumerate(iteration)]
     graph = TreeGraph(trees, model.n_features_in_)
     if is_classifier(model):  # the order of the softmax's sum follows the array's layout
-        return Predictor(graph, [np.asfortranarray, model._loss.predict_proba], "probabilities", True)
+        after = [np.asfortranarray, model._loss.predict_proba, np.ascontiguousarray]
+        return Predictor(graph, after, "probabilities", takes_missing=True)
     return Predictor(graph, [model._loss.link.inverse], takes_missing=True)
 
 

@@ -35,17 +35,16 @@ class OptimizedModel(Adapter):
         if self._mismatches.count or not 0 < rows <= self.conversion.max_rows:
             return self.wrapped.run(inputs)
         form, started = self.router.choose(rows), perf_counter()
-        if form == LIBRARY:
-            outputs = self.wrapped.run(inputs)
-            self.router.record(LIBRARY, rows, perf_counter() - started)
-            return outputs
         try:
-            outputs = self.conversion.run(inputs)
+            converted = self.conversion.run(inputs) if form == GRAPH else None
         except Exception:  # mostly `Deferred`. Any answer or error is then the library's
-            outputs = {}
-        self.router.record(GRAPH, rows, seconds := perf_counter() - started)
+            converted = None
+        outputs = converted or self.wrapped.run(inputs)
+        self.router.record(form, rows, seconds := perf_counter() - started)
+        if not converted:
+            return outputs
         self._until_audit -= seconds
-        if not outputs or (self._until_audit < 0 and not self._passes_audit(inputs, outputs, rows)):
+        if self._until_audit < 0 and not self._passes_audit(inputs, outputs, rows):
             return self.wrapped.run(inputs)
         if self.conversion.counts_unseen:
             self.conversion.count_unseen(inputs)

@@ -27,10 +27,14 @@ def by_branch(transformer: Any, columns: Traces, unchanged: str | None = None) -
     """A `ColumnTransformer`. The branch that is named `unchanged` only checks its columns."""
     require(not transformer.transformer_weights, "its ColumnTransformer has weights")
     features: Traces = []
+    dropped = set(range(len(columns)))
     for name, branch, _ in transformer.transformers_:
         own = [columns[place] for place in transformer._transformer_to_input_indices[name]]
         if own and not (isinstance(branch, str) and branch == "drop"):
             features += own if name == unchanged else traced([branch], own)
+            dropped -= set(transformer._transformer_to_input_indices[name])
+    # Such a column would not be looked at, but its encoder may refuse it.
+    require(not any(columns[place].encoded for place in dropped), "it drops a column that it has encoded")
     return [replace(feature, sparse=transformer.sparse_output_) for feature in features]
 
 
@@ -93,8 +97,7 @@ def _encoded(encoder: Any, columns: Traces, lenient: bool) -> Traces:
 def _one_hot(encoder: Any, columns: Traces) -> Traces:
     silent = encoder.handle_unknown in ("ignore", "infrequent_if_exist") and encoder.drop is None
     features = [replace(c, sparse=encoder.sparse_output) for c in _encoded(encoder, columns, silent)]
-    # A column that gives no feature would not be looked at, but the encoder may refuse it.
-    require(all(encoder._n_features_outs), "its OneHotEncoder drops a whole column")
+    require(all(encoder._n_features_outs), "it drops a column that it has encoded")
     return [f for f, count in zip(features, encoder._n_features_outs, strict=True) for _ in range(count)]
 
 
