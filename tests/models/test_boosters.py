@@ -218,6 +218,9 @@ def test_xgboost_categories_that_the_file_lacks_come_from_an_example(tmp_path):
         with pytest.raises(InvalidInput, match=r"categories of 'island'.*example="):
             rowcall.load(source)
         check(answers(source, foreign.astype({"island": str}), example=foreign[:2]), fitted, foreign, VALUE)
+    few = foreign[:2].assign(island=foreign["island"][:2].cat.remove_unused_categories())
+    with pytest.raises(InvalidInput, match="categories of 'island':"):
+        rowcall.load(tmp_path / "old.json", example=few)
     with pytest.raises(InvalidInput, match="in their order"):
         rowcall.load(native(fitted), example=foreign.astype({"island": str}).astype({"island": "category"}))
 
@@ -270,6 +273,30 @@ def test_a_file_that_is_cut_short_is_an_error_and_no_crash(tmp_path):
     assert done.returncode == 0, done.stdout[-50:] + done.stderr[-500:]
 
 
+@pytest.mark.parametrize("library", ["lightgbm", "catboost"])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_file_job_with_renamed_columns_and_integer_categories(library, suffix, tmp_path):
+    heavy = PLAIN["body_mass_g"] > 4000
+    if library == "lightgbm":
+        fitted, trained, given = (
+            lightgbm.LGBMRegressor(**LGB),
+            X.assign(heavy=heavy.astype("category")),
+            PLAIN,
+        )
+    else:
+        fitted, trained, given = (
+            catboost.CatBoostRegressor(**CAT, **CATEGORIES),
+            TEXT.assign(heavy=heavy),
+            TEXT,
+        )
+    fitted.fit(trained, AMOUNT + 5 * heavy)
+    getattr(given.assign(heavy=heavy), f"to_{suffix}")(tmp_path / f"in.{suffix}")
+    for source in (saved(fitted, tmp_path / "model"), fitted):
+        rowcall.predict(source, tmp_path / f"in.{suffix}", to=tmp_path / "out.parquet")
+        check({"prediction": pd.read_parquet(tmp_path / "out.parquet")["prediction"]}, fitted, trained, VALUE)
+
+
+@pytest.mark.slow
 def test_predict_on_a_csv_file_equals_xgboost(tmp_path):
     fitted = xgboost.XGBClassifier(**XGB).fit(X, HIGH)
     PENGUINS.to_csv(tmp_path / "customers.csv", index=False)

@@ -18,6 +18,7 @@ class FrameColumn:
     label: Any
     dtype: Any = None  # its pandas type, if that is not the tensor's
     gap: Any = np.nan  # how a missing value is written among objects
+    boxed: Any = None  # bool or int, for numbers that were such Python objects
 
     @classmethod
     def like(cls, label: Any, example: Any) -> "FrameColumn":
@@ -44,7 +45,9 @@ class FrameColumn:
             time=time,
         )
         spec = TensorSpec(name, kind if plain else str if is_text else float, (None,))._with_hints(hints)
-        return cls(spec, label, None if plain else kind, next(filter(is_missing, values), np.nan))
+        types = set(map(type, present))
+        boxed = types.pop() if kind == np.dtype(object) and types in ({bool}, {int}) else None
+        return cls(spec, label, None if plain else kind, next(filter(is_missing, values), np.nan), boxed)
 
     def series(self, array: Array) -> Any:
         import pandas as pd
@@ -53,6 +56,11 @@ class FrameColumn:
         if hints.time:
             times = hints.time.as_pandas(array, what)
             return times if self.dtype is None else times.astype(self.dtype)
+        if self.boxed:
+            items = [self.gap if value != value else self.boxed(value) for value in array.tolist()]
+            if odd_ones := [old for old, new in zip(array, items, strict=True) if old == old and old != new]:
+                raise InvalidInput(f"{what}: expected {self.boxed.__name__}, got {odd_ones[0]}")
+            return pd.Series(items, dtype=object)
         if self.spec.is_string and hints.takes_missing:
             array = np.where(array == "", self.gap, array)
         values = pd.Series(

@@ -92,6 +92,11 @@ class TensorSpec:
         alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self._hints.underscores else []
         return alike[0] if len(alike) == 1 else None
 
+    def _check_times(self, text: Array) -> None:
+        time, what = self._hints.time, f"input {self.name!r}"
+        if time and time.parse(text, what).null_count and not self._hints.takes_missing:
+            raise InvalidInput(f"{what}: expected {time}, got none")
+
     @property
     def is_string(self) -> bool:
         return self.dtype.kind in "US"
@@ -130,8 +135,8 @@ class TensorSpec:
             value = with_missing_filled(value, self.dtype) if self._hints.takes_missing else value
             value = with_integers_as_text(value) if self._hints.takes_integers else value
             array = cast(value, self.dtype, f"input {self.name!r}")
-        if time and time.parse(array, f"input {self.name!r}").null_count and not self._hints.takes_missing:
-            raise InvalidInput(f"input {self.name!r}: expected {time}, got none")
+        if time:
+            self._check_times(array)
         expected, shape = self.shape, array.shape
         # The first test settles the usual case, in which only the row axis is free, without a loop.
         if expected is None or (expected[1:] == shape[1:] and shape and expected[:1] == (None,)):

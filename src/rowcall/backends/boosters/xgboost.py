@@ -50,6 +50,19 @@ class XGBoost(Booster):
             self._category(name, column, given) if kind == "c" else Feature(name)
             for name, kind, column in zip(names, kinds, columns, strict=True)
         ]
+        if given and stored and stored.empty():
+            self._doubt_short_lists()
+
+    def _doubt_short_lists(self) -> None:
+        """An example may have only the categories of its own rows. The trees' codes can show that."""
+        booster = json.loads(self.native.save_raw("json"))["learner"]["gradient_booster"]
+        for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
+            splits = (tree[f"categories_{key}"] for key in ("nodes", "segments", "sizes"))
+            for node, start, size in zip(*splits, strict=True):
+                feature = self.features[place := tree["split_indices"][node]]
+                highest = max(tree["categories"][start : start + size], default=-1)
+                if feature.kind == "category" and highest >= len(feature.categories):
+                    self.features[place] = Feature(feature.name, "unknown")
 
     def _category(self, name: str, stored: Any, given: Categories) -> Feature:
         if stored is None and not self.named:

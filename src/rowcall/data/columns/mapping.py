@@ -167,6 +167,7 @@ def _stack_columns(
     converted = []
     for field, column in zip(fields, columns, strict=True):
         pieces, problems = by_shape(column, spec.dtype, mark_of(field))
+        problems |= _bad_times(pieces, spec)
         converted.append(pieces)
         blanks = _blanks(column, field, spec, problems) if problems and advise else ()
         for row, problem in problems.items():
@@ -185,6 +186,21 @@ def _blanks(column: pa.Array, field: pa.Field, spec: TensorSpec, bad: Iterable[i
     if (lenient := taking_nan(spec)) is spec:
         return set()
     return set(bad) - by_shape(fill_missing(column, field, lenient), spec.dtype, mark_of(field))[1].keys()
+
+
+def _bad_times(pieces: Pieces, spec: TensorSpec) -> dict[int, InvalidInput]:
+    """The rows whose text is not a date or a timestamp as the input takes it."""
+    problems: dict[int, InvalidInput] = {}
+    for rows, values in pieces if spec._hints.time else ():
+        try:
+            spec._check_times(values)
+        except InvalidInput as error:
+            if len(rows) == 1:
+                problems[int(rows[0])] = error
+            else:
+                half = len(rows) // 2
+                problems |= _bad_times([(rows[:half], values[:half]), (rows[half:], values[half:])], spec)
+    return problems
 
 
 def _align(

@@ -9,6 +9,7 @@ from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_tex
 from rowcall.data.formats.parse_numbers import MISSING, is_untyped
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.times import arrow_times_as_text
 
 # The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
 _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
@@ -24,6 +25,8 @@ def taking_nan(spec: TensorSpec) -> TensorSpec:
 def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
     """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
     hints = spec._hints
+    if hints.time:
+        column = arrow_times_as_text(decoded(column))
     if not hints.takes_missing and not hints.categories:
         return column
     column = decoded(column)
@@ -58,6 +61,8 @@ def _strings(column: pa.Array, untyped: bool, hints: ColumnHints) -> pa.Array:
         column = column.cast(pa.large_string())
     else:
         return column
+    if untyped and hints.time:
+        column = pc.replace_substring_regex(pc.utf8_trim_whitespace(column), "^NaT$", "")
     if untyped:
         # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
         # " male", with a space after the delimiter, is trimmed to "male".

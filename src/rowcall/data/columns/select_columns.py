@@ -72,7 +72,11 @@ def choose_columns(
                 raise InvalidInput(option, f" includes the label {name_list(leaked)}: leave it out")
             if reason := _mismatch(schema, columns, spec):
                 raise InvalidInput(option, f": {reason}")
-        elif (own := names.find(spec.name)) and own not in label and not _mismatch(schema, (own,), spec):
+        elif (
+            (own := _column_of(schema, names, spec))
+            and own not in label
+            and not _mismatch(schema, (own,), spec)
+        ):
             columns = (own,)
         else:
             if spec.is_string and not label and by is None:
@@ -83,6 +87,11 @@ def choose_columns(
         check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
         chosen[spec.name] = columns
     return chosen
+
+
+def _column_of(schema: pa.Schema, names: ColumnNames, spec: TensorSpec) -> str | None:
+    """The column that has the input's name."""
+    return names.find(spec.name) or spec._name_in(schema.names)
 
 
 def check_order(columns: Columns, selector: Selector | None, option: Option) -> None:
@@ -133,6 +142,8 @@ def _is_string(field: pa.Field) -> bool:
 
 def _converts(field: pa.Field, spec: TensorSpec) -> bool:
     kind = element(field.type)[0]
+    if spec._hints.time and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
+        return True
     convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
     return bool(convertible or _is_string(field) or kind == pa.null())
 
@@ -162,7 +173,7 @@ def _infer_columns(
     schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool, taken: set[str]
 ) -> Columns:
     """`taken` are the columns that have another role, and so are never suggested."""
-    own = ColumnNames(schema.names).find(spec.name)
+    own = _column_of(schema, ColumnNames(schema.names), spec)
     own = None if own in label else own
     # A single value with the input's name may be one of its features, as x is among x, y and z.
     if own and (_cell_shape(schema.field(own)) or not _converts(schema.field(own), spec)):
