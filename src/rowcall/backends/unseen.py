@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rowcall.models.traits import counting
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
@@ -27,7 +28,7 @@ class UnseenCategories:
     def count(self, columns: Tensors) -> None:
         """For rows that have been answered: a batch that fails is run again in parts."""
         found = {}
-        for name, known in self._known.items():
+        for name, known in self._known.items() if counting.get() else ():
             values = columns[name].tolist()
             if not known.issuperset(values) and (new := [v for v in values if v not in known and v == v]):
                 found[name] = new

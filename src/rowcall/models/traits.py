@@ -1,10 +1,24 @@
 """What a model may say about how it runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowcall.tensors import Tensors
+
+counting = ContextVar("counting", default=True)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Around runs that only check a model, on this thread. Their rows stay out of its `counters`."""
+    token = counting.set(False)
+    try:
+        yield
+    finally:
+        counting.reset(token)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
