@@ -12,7 +12,7 @@ demo: .venv/.base
 
 # The installs mostly wait for the disk and the network, so they run side by side.
 test:
-	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done
+	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: lint
@@ -68,4 +68,9 @@ $(BIN)/python:
 .venv/kserve/.done: | $(BIN)/python
 	$(PYTHON) -m venv .venv/kserve
 	.venv/kserve/bin/pip $(INSTALL) kserve==0.21.0
+	touch $@
+
+# Its test is skipped where it cannot be installed, except in CI.
+.venv/perf/.done: tests/install_perf_analyzer.sh | $(BIN)/python
+	sh tests/install_perf_analyzer.sh $(BIN)/python .venv/perf || [ -z "$$CI" ]
 	touch $@

@@ -15,6 +15,7 @@ from tritonclient.grpc import model_config_pb2
 import rowcall
 from rowcall.server.repository import repository, triton_config
 from rowcall.server.repository.catalog import Catalog
+from rowcall.server.router import Router
 from tests.graphs import save, times
 from tests.server.repositories import factor_of, index, put, with_catalog
 from tests.serving import get, post, row, until
@@ -98,6 +99,21 @@ def test_what_is_not_served_is_listed_and_logged_once(serve, tmp_path, caplog):
     assert (refusal.status, "runs code" in refusal.json["error"]) == (400, True)
     shutil.rmtree(tmp_path / "engine")
     until(lambda: ("engine", "1") not in index(server))
+
+
+def test_what_is_not_served_does_not_count_as_a_model(serve, tmp_path):
+    put(tmp_path / "m.onnx", 2)
+    write(tmp_path, {"train.py": ""})
+    server = serve([tmp_path])
+    assert Router(server.repository).only_name("") == "m"
+    assert b"train" not in server.connect().ask(get("/metrics")).body
+
+
+def test_code_that_takes_a_found_models_place_is_not_loaded(serve, tmp_path):
+    folder = text_folder(tmp_path / "m")
+    served = serve([tmp_path]).repository
+    write(folder, {"MLmodel": ""})
+    assert "did not name it" in str(served._load(("m", "1"), served.entries["m", "1"].source))
 
 
 PRIMARY = ["a.onnx", "b/1/model.onnx", "b/3/model.onnx", "c/model.onnx", "7.skops"]

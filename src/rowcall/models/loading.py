@@ -42,10 +42,12 @@ def load(model: object, **options: Any) -> Model:
     return open_model(model, ModelConfig(**vars(LoadOptions(**options))))
 
 
-def open_model(model: object, config: ModelConfig) -> Model:
+def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True) -> Model:
     """`load`, with a whole config. Its `workers` tell a backend how many threads will share the CPUs."""
     source = as_source(model.model if isinstance(model, Owned) else model)
     backend, named = _backend_of(source), isinstance(source, str | Path)
+    if backend.runs_code and not may_run_code:
+        raise ModelError(f"{source} runs code when it is loaded, and the operator did not name it")
     if backend.delegates:
         return backend.open(source, config)
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)

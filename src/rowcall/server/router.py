@@ -50,7 +50,7 @@ class Router:
         entries = self._repository.entries
         if len(entries) == 1:
             return next(iter(entries))[0]
-        names = {name for name, _ in entries}
+        names = {name for (name, _), entry in entries.items() if not entry.skipped}
         if len(names) != 1:
             raise HttpError(
                 404, f"expected {path_with_name}, since this server has {len(names)} models; or see /ui"

@@ -44,6 +44,8 @@ def _prometheus(repository: Repository) -> bytes:
         add(family, sum(counts), "_count")
 
     for (name, version), entry in repository.entries.items():
+        if entry.skipped:
+            continue
         labels: dict[str, object] = {"model": name, "version": version}
         add("model_ready", int(entry.ready))
         add("model_load_failed", int(entry.reason not in ("", "unloaded")))

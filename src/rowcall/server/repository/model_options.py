@@ -39,7 +39,7 @@ class ModelOptions:
         refusals: dict[str, RowcallError] = {}
         while True:
             try:
-                model = open_model(location, config)
+                model = open_model(location, config, may_run_code=source.named)
                 break
             except InvalidInput as error:
                 if (name := _refused_option(error, optional - refusals.keys())) is None:

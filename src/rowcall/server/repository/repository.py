@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, with_flags
 from rowcall.models.config import ModelConfig
@@ -14,7 +13,6 @@ from rowcall.models.registry import runs_code
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
 from rowcall.server.repository.catalog import Catalog
-from rowcall.server.repository.folders import may_run_code
 from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
 from rowcall.server.repository.stamps import Stamp, stamp_around, stamp_of
@@ -181,10 +179,6 @@ class Repository:
         return _Loaded(source, model, endpoint, {path: stamp.get(path) or now for path, now in own.items()})
 
     def _open(self, source: Source) -> Model:
-        if not source.named and may_run_code(Path(source.location)):  # it changed since the folder was read
-            raise ModelError(
-                f"{source.location} runs code when it is loaded, and the operator did not name it"
-            )
         model = self._options.open(source)
         return ConfiguredModel(model, source.tensors) if source.tensors else model
 
