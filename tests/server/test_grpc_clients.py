@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -20,7 +19,9 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from rowcall.server.grpc.http2 import MAX_STREAMS
 from rowcall.wire.oip.grpc_messages import SERVICE
 from tests.doubles import WAIT, Scaler, rows
+from tests.server.test_perf_analyzer import PROGRAM as PERF_ANALYZER
 
+GRPCURL = Path(__file__).parents[2] / ".venv/grpcurl/bin/grpcurl"
 Health = health_pb2.HealthCheckResponse
 SERVICES = ["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", SERVICE]
 
@@ -37,11 +38,18 @@ def doubled(response):
     return np.frombuffer(response.raw_output_contents[0], "f4").reshape(response.outputs[0].shape)
 
 
-def program(name):
-    path = Path(sys.prefix, {"grpcurl": "grpcurl", "perf_analyzer": "perf"}[name], "bin", name)
+def program(path):
     if not path.exists() and not os.environ.get("CI"):
-        pytest.skip(f"there is no {path}")
+        pytest.skip(f"this needs {path.name}")
     return path
+
+
+@pytest.fixture
+def tls(tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    run(*openssl.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
+    return {"certificate": certificate, "private_key": key}
 
 
 def run(*command):
@@ -132,13 +140,31 @@ def test_pings_in_both_directions_keep_a_long_call_alive(serve):
         assert [doubled(call.result(WAIT))[0, 0] for call in calls] == [8, 8]
 
 
-def test_grpcurl_needs_no_proto_file_under_tls_and_a_key(serve, tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
-    run(*openssl.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
-    grpcurl = [program("grpcurl"), "-cacert", certificate, "-H", "authorization: Bearer k"]
-    access = {"api_key": "k", "certificate": certificate, "private_key": key}
-    address = serve(Scaler(), grpc=True, access=access).grpc_address
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_large_reply_outlasts_the_stop(serve, tls, secure):
+    server = serve(Scaler(held=True), grpc=True, access=tls if secure else None)
+    x, options = (
+        np.random.default_rng(0).random((1, 1 << 20), "f4"),
+        [("grpc.max_receive_message_length", -1)],
+    )
+    trusted = grpc.ssl_channel_credentials(tls["certificate"].read_bytes())
+    address = server.grpc_address
+    with (
+        grpc.secure_channel(address, trusted, options)
+        if secure
+        else grpc.insecure_channel(address, options) as channel
+    ):
+        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        call = infer.future(request(x))
+        server.accepted(1)
+        server.stop()
+        assert np.array_equal(doubled(call.result(WAIT)), 2 * x)
+        assert infer.future(request(rows(1))).code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_grpcurl_needs_no_proto_file_under_tls_and_a_key(serve, tls):
+    grpcurl = [program(GRPCURL), "-cacert", tls["certificate"], "-H", "authorization: Bearer k"]
+    address = serve(Scaler(), grpc=True, access={"api_key": "k", **tls}).grpc_address
     assert run(*grpcurl, address, "list").split() == SERVICES
     assert "returns ( .inference.ModelInferResponse )" in run(
         *grpcurl, address, "describe", f"{SERVICE}.ModelInfer"
@@ -151,10 +177,10 @@ def test_grpcurl_needs_no_proto_file_under_tls_and_a_key(serve, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["--sync", "--async", "--streaming"])
-def test_perf_analyzer(serve, digits, mode):
-    command = [program("perf_analyzer"), "-m", "m", "-i", "grpc", mode, "--concurrency-range", "8"]
-    command += ["--measurement-interval", "200", "--stability-percentage", "999"]
+@pytest.mark.parametrize("mode", ["--async", "--streaming"])
+def test_perf_analyzer_with_calls_that_overlap(serve, digits, mode):
+    command = [program(PERF_ANALYZER), "-m", "m", "-i", "grpc", mode, "--concurrency-range", "8"]
+    command += ["--measurement-mode", "count_windows", "--measurement-request-count", "20", "-s", "999"]
     server = serve(digits.path, grpc=True)
     assert float(re.search(r"Throughput: ([\d.]+)", run(*command, "-u", server.grpc_address))[1]) > 0
     assert not any(server.repository.latest["m"].stats.errors[cause] for cause in ("invalid_input", "model"))
