@@ -26,7 +26,7 @@ import rowcall
 from bench import ROUNDS, WORK, load, servers, verdict
 
 ROWS = 10_000
-SECONDS = 3
+SECONDS = 2
 CLIENTS = {1: 25, 64: 15}  # and the target for each
 MLSERVER_BATCHES = {1: [(0, 0)], 64: [(32, 0.005), (64, 0.01)]}  # rows, and seconds to wait for them
 
@@ -67,7 +67,7 @@ def _compare(what, estimator, requests, own_requests, target):
 
 def _seconds_each(call, requests):
     started, calls = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < SECONDS / 10:
+    while (seconds := time.perf_counter() - started) < SECONDS / 5:
         call(requests[calls % len(requests)])
         calls += 1
     return seconds / calls
@@ -76,10 +76,9 @@ def _seconds_each(call, requests):
 def run_loading():
     x, y = make_classification(ROWS, 30, n_informative=15, random_state=0)
     estimators = {
-        "penguins": _penguins()[0],
         "XGBoost, 500 trees": xgboost.XGBClassifier(n_estimators=500).fit(x, y),
         "LightGBM, 500 trees": lightgbm.LGBMClassifier(n_estimators=500, verbose=-1).fit(x, y),
-        "forest, near the limit on nodes": ExtraTreesClassifier(85, random_state=0).fit(x, y),
+        "forest, near the limit on nodes": ExtraTreesClassifier(42, random_state=0).fit(x, y),
     }
     print("\nloading: in a new process, with its imports", flush=True)
     for name, estimator in estimators.items():

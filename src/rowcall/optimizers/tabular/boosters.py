@@ -64,7 +64,7 @@ def predictor_of(booster: Booster, classifies: bool) -> Predictor:
 def _xgboost(booster: Booster) -> tuple[TreeGraph, list[Link]]:
     require(booster.objective in _XGBOOST, f"its objective is {booster.objective}")
     require(booster.objective != "multi:softmax" or booster.classes, "it predicts the number of a class")
-    require_size(len(booster.data) // _NODE_BYTES)  # before the work of reading them
+    require_size(len(booster.data) // _NODE_BYTES, booster.native.num_boosted_rounds())  # before reading them
     kind = msgspec.json.decode(booster.native.save_config())["learner"]["gradient_booster"]["name"]
     require(kind == "gbtree", f"its booster is {kind}")
     dump = msgspec.json.decode(booster.native[: booster.iterations or 0].save_raw("json"))
@@ -107,7 +107,7 @@ def _lightgbm(booster: Booster) -> tuple[TreeGraph, list[Link]]:
     )
     known = booster.objective in _LIGHTGBM and "sqrt" not in header["objective"]
     require(known, f"its objective is {header.get('objective', 'its own')}")
-    require_size(sum(2 * int(block["num_leaves"]) for block in blocks))
+    require_size(sum(2 * int(block["num_leaves"]) for block in blocks), len(blocks))
     scores = int(header["num_tree_per_iteration"])
     trees = [_lightgbm_tree(block, n % scores) for n, block in enumerate(blocks)]
     after: list[Link] = [partial(links.over, len(trees) // scores)] if "average_output" in header else []

@@ -1,6 +1,5 @@
 """A model as two functions: from its inputs to a matrix of features, and from that to its outputs."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.boosters.model import BoosterModel
-from rowcall.backends.unseen import UnseenCategories
 from rowcall.models.model import Model
+from rowcall.models.traits import uncounted
 from rowcall.optimizers.tabular import boosters
-from rowcall.optimizers.tabular.checks import Run, check_rows
+from rowcall.optimizers.tabular.checks import check_rows
 from rowcall.optimizers.tabular.features import Features, Trace, columns_in
 from rowcall.optimizers.tabular.predictor import Predictor
 from rowcall.optimizers.tabular.signals import require
@@ -29,20 +28,23 @@ class Conversion:
         self.whole = isinstance(features, Features)  # or else the library runs the steps
         self.max_rows = MAX_CELLS // predictor.raw.row_cells
         require(self.max_rows >= CHECKED_ROWS, "it has too many features or classes")
-        self._model, self._example = model, model.traits.example
+        self._model = model
         self._outputs = [(spec.name, len(spec.shape) == 1) for spec in model.signature.outputs]
         for spec in model.signature.outputs:
             labels = spec.name == "label" and predictor.output != "prediction"
             require(labels or spec.name == predictor.output, f"it has the output {spec.name!r}")
             if labels:
+                require(len(model.classes or ()) > 1, "it does not choose one of several classes")
                 self._labels = np.array(model.classes, object if spec.is_string else spec.dtype)
             else:
                 require(spec.dtype == predictor.raw.dtype, f"it gives {spec.name!r} as {spec.dtype}")
         self.counts_unseen = bool(model._unseen.counters())
-        uncounted = copy.copy(model)
-        uncounted._unseen = UnseenCategories("", {})
-        #: The original, for rows that nobody sent or that have been counted.
-        self.library: Run = uncounted.run
+
+    def library(self, inputs: Tensors) -> Tensors:
+        """The original, for rows that nobody sent or that are counted elsewhere."""
+        with uncounted():
+            outputs: Tensors = self._model.run(inputs)
+        return outputs
 
     def run(self, inputs: Tensors) -> Tensors:
         return self.outputs(self.features(inputs))

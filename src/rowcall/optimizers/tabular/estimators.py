@@ -65,6 +65,7 @@ def _forest(forest: Any) -> Predictor:
 
 def _gradient_boosting(model: Any) -> Predictor:
     require(model.init in (None, "zero"), "it starts from another estimator's predictions")
+    require_size(0, model.estimators_.size)
     start = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
     trees = [constant(value, target) for target, value in enumerate(start)]
     for n, tree in enumerate(_fitted_trees(model.estimators_.ravel())):
@@ -80,7 +81,8 @@ def _gradient_boosting(model: Any) -> Predictor:
 def _histogram_boosting(model: Any) -> Predictor:
     """Its own encoder of categories runs as one of the pipeline's steps."""
     require(isinstance(model.loss, str), "it has a loss of its own")
-    require_size(sum(len(tree.nodes) for iteration in model._predictors for tree in iteration))
+    sizes = [len(tree.nodes) for iteration in model._predictors for tree in iteration]
+    require_size(sum(sizes), len(sizes))
     trees = [constant(value, target) for target, value in enumerate(model._baseline_prediction.ravel())]
     trees += [_histogram_tree(tree, n) for iteration in model._predictors for n, tree in enumerate(iteration)]
     graph = TreeGraph(trees, model.n_features_in_)

@@ -14,7 +14,7 @@ from rowcall.device import Device
 from rowcall.optimizers.tabular.signals import Deferred, require
 from rowcall.tensors import Array
 
-MAX_NODES = 500_000  # a graph of more takes too long to build
+MAX_NODES, MAX_TREES = 250_000, 3_000  # a graph of more takes too long to build
 MAX_CELLS = 1 << 22  # in a lookup table, or in an array that a batch needs
 _MAX_CODE = 1 << 24  # float32 holds the whole numbers up to this
 
@@ -46,8 +46,9 @@ def codes_in(bitset: Array) -> frozenset[int]:
     return frozenset(np.flatnonzero(bits).tolist())
 
 
-def require_size(nodes: int) -> None:
+def require_size(nodes: int, trees: int = 0) -> None:
     require(nodes <= MAX_NODES, f"its trees have more than {MAX_NODES:,} nodes")
+    require(trees <= MAX_TREES, f"it has more than {MAX_TREES:,} trees")
 
 
 class TreeGraph:
@@ -66,7 +67,7 @@ class TreeGraph:
         rounds: bool = False,
         strict: bool = False,
     ) -> None:
-        require_size(sum(len(tree.left) for tree in trees))
+        require_size(sum(len(tree.left) for tree in trees), len(trees) - len({t.target for t in trees}))
         trees = [tree if tree.left[0] >= 0 else constant(tree.value[0], tree.target) for tree in trees]
         self.width, self.dtype, self._rounds = width, dtype, rounds
         sizes = [len(tree.left) for tree in trees]
