@@ -29,6 +29,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_optimize_store(tmp_path_factory):
+    os.environ["ROWCALL_OPTIMIZE_DIR"] = str(tmp_path_factory.mktemp("optimize"))
+
+
 @pytest.fixture(scope="session")
 def digits():
     """The example model, its rows and labels, and plain ONNX Runtime's answers."""

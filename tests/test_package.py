@@ -12,7 +12,7 @@ def test_the_public_names():
     assert set(rowcall.__all__) == {
         *("Engine", "Model", "Signature", "TensorSpec", "Traits", "load"),
         *("RowcallError", "InvalidInput", "ModelError", "Overloaded", "DeadlineExceeded", "EngineClosed"),
-        *("Cache", "Metric", "Report", "compare", "evaluate", "joint", "predict", "split"),
+        *("Cache", "Metric", "Report", "compare", "evaluate", "joint", "optimize", "predict", "split"),
     }
     assert all(getattr(rowcall, name).__name__ == name for name in rowcall.__all__)
     assert set(rowcall.graph.__all__) == {"Device", "cut", "mark_edges", "place", "placement", "unmark_edges"}

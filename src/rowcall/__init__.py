@@ -30,6 +30,7 @@ __all__ = [
     "evaluate",
     "joint",
     "load",
+    "optimize",
     "predict",
     "split",
 ]
@@ -48,6 +49,7 @@ _HOMES = {
     "evaluate": "rowcall.jobs.evaluation",
     "joint": "rowcall.data.joint",
     "load": "rowcall.models.loading",
+    "optimize": "rowcall.jobs.optimization",
     "predict": "rowcall.jobs.prediction",
     "split": "rowcall.splitting",
 }
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from rowcall.engine import Engine
     from rowcall.jobs.comparison import compare
     from rowcall.jobs.evaluation import evaluate
+    from rowcall.jobs.optimization import optimize
     from rowcall.jobs.prediction import predict
     from rowcall.metrics import Metric, Report
     from rowcall.models.loading import load

@@ -115,5 +115,9 @@ def needs_extra(extra: str, what: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        command = f"in rowcall's clone, run pip install '.[{extra}]'"
-        raise MissingExtra(f"{what} needs {error.name}, from the {extra} extra: {command}") from None
+        raise missing_extra(extra, what, error.name) from None
+
+
+def missing_extra(extra: str, what: str, package: str | None) -> MissingExtra:
+    command = f"in rowcall's clone, run pip install '.[{extra}]'"
+    return MissingExtra(f"{what} needs {package}, from the {extra} extra: {command}")

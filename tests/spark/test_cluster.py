@@ -349,3 +349,32 @@ def test_blanks_old_timestamps_and_notices_are_as_in_a_local_job(spark, tmp_path
     (source / "_delta_log").mkdir()
     with pytest.raises(InvalidInput, match="Delta table"):
         rowcall.spark.evaluate(doubler(), source, label="b")
+
+
+def test_executors_run_the_candidate_that_the_driver_picked_or_fail(spark, tmp_path, monkeypatch):
+    from pyspark import TaskContext
+
+    from rowcall.optimizers import search
+    from rowcall.optimizers.candidates.onnx_half import OnnxHalf
+    from tests.optimizers.harness import ROWS, WEIGHTS, linear
+
+    class Anywhere(OnnxHalf):
+        def unavailable(self, network):
+            return None
+
+    class OnlyOnTheDriver(OnnxHalf):
+        name = "rare"
+
+        def unavailable(self, network):
+            return "its CPU is too old" if TaskContext.get() else None
+
+    def predict(candidate):
+        monkeypatch.setattr(search, "CANDIDATES", [candidate])
+        model = rowcall.load(linear(tmp_path, "y"), example=ROWS, optimize="fast")
+        frame = spark.createDataFrame([(row,) for row in ROWS.tolist()], "x array<float>")
+        return np.array([row.y for row in rowcall.spark.predict(model, frame).collect()])
+
+    monkeypatch.setattr(search, "MARGIN", 0)
+    assert 1e-4 < np.abs(predict(Anywhere()) - ROWS @ WEIGHTS).max() < 2e-2
+    with pytest.raises(Exception, match=r"rare cannot run on .*, since its CPU is too old"):
+        predict(OnlyOnTheDriver())

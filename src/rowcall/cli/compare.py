@@ -7,7 +7,7 @@ import typer
 import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.groups import ConfigFlags
-from rowcall.cli.options import MODEL_HELP, AsJson, load_named
+from rowcall.cli.options import MODEL_HELP, AsJson, load_for_job
 from rowcall.cli.stdout import require_stdout
 from rowcall.cli.terminal import progress_bar, show
 from rowcall.errors import InvalidInput, RowcallError
@@ -34,14 +34,15 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="MODEL_B's name for --output, if it differs.")
     ] = None,
     reading: job.DataFlags,
-    config: Annotated[ModelConfig, ConfigFlags(LoadOptions, "processes")],
+    # Its own --min-agreement is between the two models, so that bound of `fast` keeps its default.
+    config: Annotated[ModelConfig, ConfigFlags(LoadOptions, "processes", min_agreement=None)],
 ) -> None:
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
     if not min_agreement:  # with it, the exit status is a result too
         require_stdout()
-    a, b = (load_named(model, config) for model in (model_a, model_b))
+    a, b = (load_for_job(model, config, data, reading, label) for model in (model_a, model_b))
     with progress_bar() as progress:
         result = rowcall.compare(
             a,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import AsJson, JobConfig, ModelName, load_named
+from rowcall.cli.options import AsJson, JobConfig, ModelName, load_for_job
 from rowcall.cli.stdout import require_stdout
 from rowcall.cli.terminal import job_function, show
 
@@ -38,7 +38,7 @@ def evaluate(
 
     if report is None:
         require_stdout()
-    loaded = load_named(model, config)
+    loaded = load_for_job(model, config, data, reading, label, by)
     uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
     with job_function("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:
         result = run(

@@ -16,14 +16,20 @@ _Group = tuple[
 
 
 class ConfigFlags:
-    """In `Annotated[ModelConfig, ConfigFlags(...)]`: the command's options, by class or by name."""
+    """In `Annotated[ModelConfig, ConfigFlags(...)]`: the command's options, by class or by name.
 
-    def __init__(self, *options: type | str) -> None:
+    A keyword sets an option's value, and leaves its flag out.
+    """
+
+    def __init__(self, *options: type | str, **fixed: object) -> None:
         names = [n for each in options for n in ([each] if isinstance(each, str) else declarations(each))]
+        names = [name for name in names if name not in fixed]
+        self._fixed = fixed
         self._flags = {name: flag for name in names if (flag := declarations(ModelConfig)[name].flag)}
 
     def group(self) -> _Group:
-        return [_parameter(name, flag) for name, flag in self._flags.items()], partial(_config, self._flags)
+        members = [_parameter(name, flag) for name, flag in self._flags.items()]
+        return members, partial(_config, self._flags, **self._fixed)
 
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:

@@ -41,6 +41,8 @@ def describe(model: "Model") -> str:
         lines.append(("classes", ", ".join(map(str, model.classes[:12])) + more))
     verdict = verdict_of(model)
     lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
+    if record := model.traits.optimization:
+        lines += [("optimized", record.summary), *(("candidate", str(trial)) for trial in record.trials)]
     return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
 
 
@@ -59,4 +61,5 @@ def _facts(model: "Model") -> dict[str, Any]:
         "size_bytes": model.traits.size_bytes,
         "independence": verdict.word,
         "reason": verdict.reason,
+        **({"optimization": record.to_dict()} if (record := model.traits.optimization) else {}),
     }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rowcall.cli.groups import ConfigFlags
-from rowcall.models.config import CacheOptions, LoadOptions, ModelConfig
+from rowcall.cli.job_options import DataFlags
+from rowcall.models.config import SEARCHED, CacheOptions, LoadOptions, ModelConfig
 
 if TYPE_CHECKING:
     from rowcall.models.loading import Owned
@@ -24,3 +25,22 @@ def load_named(name: str, config: ModelConfig) -> "Owned":
     from rowcall.models.loading import Owned, open_model
 
     return Owned(open_model(name, config))
+
+
+def load_for_job(
+    name: str,
+    config: ModelConfig,
+    data: list[str],
+    reading: DataFlags,
+    label: str | None,
+    by: str | None = None,
+) -> "Owned":
+    """The model's faster forms are checked on the job's own rows."""
+    if config.optimize not in SEARCHED:
+        return load_named(name, config)
+    from rowcall.jobs.optimization import open_for_job
+    from rowcall.models.loading import Owned
+
+    keywords = reading.keywords()
+    del keywords["on_error"]  # a bad row is left to the job
+    return Owned(open_for_job(name, config, data, label=label, by=by, **keywords))

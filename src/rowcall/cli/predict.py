@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rowcall.cli import job_options as job
-from rowcall.cli.options import JobConfig, ModelName, load_named
+from rowcall.cli.options import JobConfig, ModelName, load_for_job
 from rowcall.cli.terminal import job_function
 from rowcall.data.formats import output_suffixes
 
@@ -47,7 +47,7 @@ def predict(
     """Write a model's outputs for every row, in the order of the input."""
     from rowcall.cache.settings import cache_of
 
-    loaded = load_named(model, config)
+    loaded = load_for_job(model, config, data, reading, label)
     with job_function("predict", spark, processes=config.processes) as run:
         run(
             loaded,

@@ -14,6 +14,7 @@ import rowcall
 from rowcall.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from rowcall.jobs.optimization_report import OptimizationReport
     from rowcall.metrics import ComparisonReport, Report
 
 
@@ -68,7 +69,7 @@ def progress_bar() -> Iterator[Callable[[int, float], None] | None]:
         yield advance
 
 
-def show(report: "Report | ComparisonReport", as_json: bool) -> None:
+def show(report: "Report | ComparisonReport | OptimizationReport", as_json: bool) -> None:
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
         return

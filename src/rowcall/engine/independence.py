@@ -22,7 +22,7 @@ from rowcall.models.probe.real_rows import RealRowProbe
 from rowcall.models.probe.recheck import SHAPE_VARIES, Finding, parts_of, recheck_batch, recheck_cached
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.tensors import Tensors, misaligned, row_count, row_shapes, size_in_bytes, take_rows
-from rowcall.tensors.closeness import OTHER_BATCH, first_difference
+from rowcall.tensors.closeness import first_difference
 
 log = logging.getLogger("rowcall")
 
@@ -50,10 +50,11 @@ class IndependenceMonitor:
 
     def __init__(self, model: Model, config: ModelConfig, counters: Counters) -> None:
         self._model, self._config, self._counters = model, config, counters
-        self._real_rows = RealRowProbe()
+        self._real_rows = RealRowProbe(model.traits.tolerance)
         #: Why no cached answer of this model can be trusted, once an audit has found a wrong one.
         self.failed_audit: str | None = None
-        self._tolerance = OTHER_BATCH.no_finer_than(2) if model.traits.on_gpu else OTHER_BATCH  # for TF32
+        tolerance = model.traits.tolerance
+        self._tolerance = tolerance.no_finer_than(2) if model.traits.on_gpu else tolerance  # for TF32
         self._checked_kinds: set[Hashable] = set()
         self._checked_rows = _PROBED_ROWS
         self._checked_request_rows: float = _PROBED_ROWS  # infinite once the limit on a batch was reached

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from rowcall.tensors import Signature
 
 INDEPENDENCE = ("auto", "independent", "coupled")
-OPTIMIZE = ("off", "auto")
+SEARCHED = ("exact", "fast")  # the levels that try candidates and time them
+OPTIMIZE = ("off", "auto", *SEARCHED)
+_BOUNDS = ("min_cosine", "min_agreement", "max_difference")
 POOLINGS = ("mean", "cls", "max", "last", "mean_sqrt_len", "weighted_mean")
 
 
@@ -113,6 +115,23 @@ class LoadOptions:
         check=values.one_of(OPTIMIZE),
         flag=Flag(Literal[OPTIMIZE], "Whether to run a faster form of the model, with its answers checked."),
     )
+    min_cosine: float | None = option(
+        fingerprint="effect",
+        check=values.share,
+        flag=Flag(
+            float, "For fast: the least cosine to the original's embedding. [default: 0.999]", "COSINE"
+        ),
+    )
+    min_agreement: float | None = option(
+        fingerprint="effect",
+        check=values.share,
+        flag=Flag(float, "For fast: the least share of labels to keep. [default: 0.995]", "SHARE"),
+    )
+    max_difference: float | None = option(
+        fingerprint="effect",
+        check=values.amount,
+        flag=Flag(float, "For fast: the most that a value may move. [default: 1% of its range]", "AMOUNT"),
+    )
     api_key: str | None = option(fingerprint="no", only_for="a URL")
     timeout: float | None = option(fingerprint="no", check=values.seconds, only_for="a URL")
 
@@ -181,6 +200,9 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
         if self.max_run is not None and not self.processes:
             needed = Option("processes", True)
             raise InvalidInput(Option("max_run"), " needs ", needed, ", since a thread cannot be stopped")
+        for name in _BOUNDS:
+            if getattr(self, name) is not None and self.optimize != "fast":
+                raise InvalidInput(Option(name), f" is a bound of the level 'fast', got {self.optimize!r}")
         if self.cache is None and (self.cache_size is not None or self.cache_namespace is not None):
             both = Option("cache_size"), " and ", Option("cache_namespace")
             raise InvalidInput(*both, " need ", Option("cache"), " DIR")
@@ -215,6 +237,10 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
 
     def fingerprint_values(self) -> dict[str, Any]:
         return {n: v for n, v in self.given().items() if declarations(self)[n].fingerprint == "value"}
+
+    def without_search(self) -> "ModelConfig":
+        """For loading the original, whose candidates are tried later."""
+        return replace(self, optimize="auto", min_cosine=None, min_agreement=None, max_difference=None)
 
     def for_other_process(self) -> "ModelConfig":
         """What a backend needs to load the same model again, with one thread a run."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowcall import host
 from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
-from rowcall.models.config import LoadOptions, ModelConfig
+from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model, try_example
 from rowcall.models.names import PLAN
@@ -38,6 +38,8 @@ def load(model: object, **options: Any) -> Model:
     `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
     split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
     With `optimize="off"`, a tabular model runs in its own library and not as a checked, faster graph.
+    "exact" also tries faster forms of a network that give its answers, and "fast" those whose answers stay
+    within `min_cosine`, `min_agreement` and `max_difference` on 200 or more rows of the `example`.
     """
     return open_model(model, ModelConfig(**vars(LoadOptions(**options))))
 
@@ -64,7 +66,10 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
         loaded = WithOptions(loaded, outputs, independence, values)
     if named:
         host.release_memory()
-    return try_example(loaded, left.get("example"))
+    loaded = try_example(loaded, left.get("example"))
+    if config.optimize in SEARCHED:
+        loaded = pkgutil.resolve_name("rowcall.optimizers.search:fastest")(loaded, config)
+    return loaded
 
 
 def read_example(path: Path) -> object:

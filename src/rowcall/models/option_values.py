@@ -32,6 +32,15 @@ wait = expect(
 )
 
 
+def _number(accepts: Callable[[float], bool], expected: str) -> Check:
+    check = expect(lambda v: isinstance(v, Real) and not isinstance(v, bool) and accepts(float(v)), expected)
+    return lambda value: float(check(value))
+
+
+share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
+amount = _number(lambda value: value >= 0, "a number from 0 up")
+
+
 def names(value: Iterable[str] | str) -> list[str] | None:
     return list(dict.fromkeys([value] if isinstance(value, str) else value)) or None
 

@@ -5,8 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rowcall.tensors import Tensors
+from rowcall.tensors.closeness import LOW_PRECISION, OTHER_BATCH, Tolerance
+
+if TYPE_CHECKING:
+    from rowcall.optimizers.record import Record
 
 counting = ContextVar("counting", default=True)
 
@@ -51,6 +56,15 @@ class Traits:
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
     """Its own way to join requests into a batch, such as into pinned memory."""
+    low_precision: str | None = None
+    """The name of the 16-bit form that it runs in, in the place of its own."""
+    optimization: "Record | None" = None
+    """What was measured of its faster forms."""
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """How far rounding may move a row's answer in another batch."""
+        return LOW_PRECISION if self.low_precision else OTHER_BATCH
 
     def inherited(self) -> "Traits":
         """Those that still hold for a wrapper, whose own code may change inputs and outputs."""

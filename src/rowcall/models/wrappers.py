@@ -19,6 +19,18 @@ class Adapter(Model):
     wrapped: object
 
 
+class Composite(Model):
+    """A model around other models, which can be made again around faster ones."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence[Model]:
+        """Its network, or a copy of it for each device."""
+
+    @abstractmethod
+    def with_parts(self, parts: Sequence[Model]) -> Model: ...
+
+
 class Replaceable(Model):
     """A model on another host, where it may be replaced at any time."""
 
@@ -50,7 +62,7 @@ def reloaded(model: Model) -> Model:
     return model.reload()
 
 
-class WithOptions(Adapter):
+class WithOptions(Adapter, Composite):
     """A model with `load`'s options applied, so that the user's own object is not changed."""
 
     wrapped: Model
@@ -76,6 +88,13 @@ class WithOptions(Adapter):
         outputs = self.wrapped.run(inputs, **config)
         return {name: outputs[name] for name in self._names}
 
+    @property
+    def parts(self) -> Sequence[Model]:
+        return [self.wrapped]
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        return WithOptions(parts[0], *self.options)
+
     def replicate(self) -> Model:
         copy = self.wrapped.replicate()
         return self if copy is self.wrapped else WithOptions(copy, *self.options)
@@ -87,7 +106,7 @@ class WithOptions(Adapter):
         return repr(self.wrapped)
 
 
-class MultiDevice(Model):
+class MultiDevice(Composite):
     """One model on several devices. A batch goes to the device that has been free the longest."""
 
     def __init__(self, replicas: Sequence[Model]) -> None:
@@ -105,6 +124,13 @@ class MultiDevice(Model):
             return call(replica, inputs)
         finally:
             self._free.put(replica)
+
+    @property
+    def parts(self) -> Sequence[Model]:
+        return self._replicas
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        return MultiDevice(parts)
 
     def close(self) -> None:
         for replica in self._replicas:

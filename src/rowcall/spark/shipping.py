@@ -86,7 +86,8 @@ def _send(context: SparkContext, model: Model) -> tuple[str, Broadcast]:
     verdict, payload = verdict_of(model), None
     # A pipeline's fingerprint leaves out where its stages are.
     if model.traits.trusted_io and model.fingerprint and model.traits.platform != "pipeline":
-        key = f"{model.fingerprint} {verdict} {verdict.declared}"
+        record = model.traits.optimization  # an exact form has the original's fingerprint
+        key = f"{model.fingerprint} {verdict} {verdict.declared} {record and record.summary}"
     else:  # a user's fingerprint may be stale, and the pickle is what the executors will run
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()
     sent = _sent.setdefault(context, {})

@@ -18,6 +18,7 @@ class Tolerance:
     double: float
     by_row: bool = False  # judge each row and each column on its own scale, so that a huge one hides nothing
     verb: str = "differs"  # for messages
+    floats_only: bool = False  # rounding is so coarse that it decides many labels
 
     def of(self, itemsize: int) -> float:
         return {2: self.half, 4: self.single}.get(itemsize, self.double)
@@ -36,6 +37,10 @@ CANCELLATION = Tolerance(1e-1, 1e-2, 1e-3, by_row=True)
 IDENTICAL = Tolerance(0, 0, 0)
 # A cut changes which nodes the runtime fuses, and so how it rounds.
 OTHER_FUSION = Tolerance(1e-2, 1e-4, 1e-9)
+# The same network in another runtime.
+OTHER_RUNTIME = Tolerance(1e-2, 1e-4, 1e-9, by_row=True)
+# Another batch size, for a network that computes in 16 bits. Each layer rounds to two or three digits.
+LOW_PRECISION = Tolerance(1e-1, 1e-1, 1e-1, by_row=True, verb="moved", floats_only=True)
 # The same estimator, given the same values in another container.
 OTHER_CONTAINER = Tolerance(1e-2, 1e-4, 1e-6)
 
@@ -74,7 +79,7 @@ def _differing(expected: Array, got: Array, tolerance: Tolerance) -> Array:
     a, b = (array.reshape(rows, array.size // max(rows, 1)) for array in (expected, got))
     unequal = np.asarray(a != b)
     if a.dtype.kind != "f" or b.dtype.kind != "f" or not unequal.any():
-        return unequal
+        return np.zeros_like(unequal) if tolerance.floats_only else unequal
     finite = np.isfinite(a) & np.isfinite(b)
     beyond: Array = unequal & ~finite & ~(np.isnan(a) & np.isnan(b))
     limit = tolerance.of(min(a.itemsize, b.itemsize))

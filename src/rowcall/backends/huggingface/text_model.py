@@ -18,6 +18,7 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.model import Model, call, fingerprint_of
 from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.wrappers import Composite
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.signature import ColumnHints
 
@@ -37,7 +38,7 @@ _SUBJECTS = (
 _NEIGHBOURS = ("no", "Rows of very different lengths share a batch. " * 4, "?")
 
 
-class TextModel(Model):
+class TextModel(Composite):
     def __init__(
         self,
         title: str,
@@ -94,6 +95,14 @@ class TextModel(Model):
         )
         return take_rows(answers, np.argsort(order).astype(int))
 
+    @property
+    def parts(self) -> Sequence[Model]:
+        return [self._network]
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        title, tokenizer, _, head, files = self._recipe
+        return TextModel(title, tokenizer, parts[0], head, files)
+
     def close(self) -> None:
         self._last_notice()
         self._network.close()
@@ -110,7 +119,8 @@ class TextModel(Model):
         if verdict != "coupled" and "attention_mask" in self._inputs:
             rows = ({"text": np.array(texts, object)} for texts in (_SUBJECTS, _NEIGHBOURS))
             try:
-                verdict = probe(self._run_as_one_batch, *rows, kind="made-up") or verdict
+                tolerance = self.traits.tolerance
+                verdict = probe(self._run_as_one_batch, *rows, kind="made-up", tolerance=tolerance) or verdict
             except (InvalidInput, ModelError) as error:
                 verdict = Verdict("coupled", str(error))
         self._group, self.independence = group, verdict

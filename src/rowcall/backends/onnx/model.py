@@ -52,6 +52,16 @@ def load(path: Path, config: ModelConfig) -> Model:
     return on_each_device(lambda one: OnnxModel(ModelFiles(path), one), config)
 
 
+def cpu_budget(workers: int | None) -> tuple[int, int]:
+    """The runs to have in flight, and the size of the runtime's pool, which counts the calling thread.
+
+    A worker a CPU gave 15% more than sharing each run among threads. The pool gets the CPUs that are left.
+    """
+    cpus = host.usable_cpus()
+    concurrency = min(cpus, _MOST_WORKERS)
+    return concurrency, max(1, cpus - (workers or concurrency) + 1)
+
+
 class OnnxModel(Model):
     """One thread-safe session: every replica is this object, and there is one copy of the weights."""
 
@@ -67,11 +77,7 @@ class OnnxModel(Model):
         self.source, self.options = source, options.for_other_process()
         self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs)
         self.classes = onnx_graph.class_labels(graph)
-        # A worker a CPU gave 15% more than sharing each run among threads. The CPUs that no worker takes
-        # go to the runtime's pool, whose size counts the calling thread.
-        cpus = host.usable_cpus()
-        self.concurrency = min(cpus, _MOST_WORKERS) if on_cpu else GPU_CALLS
-        self._threads = max(1, cpus - (options.workers or self.concurrency) + 1) if on_cpu else 1
+        self.concurrency, self._threads = cpu_budget(options.workers) if on_cpu else (GPU_CALLS, 1)
         onnx_edits.ensure_default_opset(file.proto)
         onnx_edits.unzip_maps(graph)
         if outputs is not None:

@@ -54,6 +54,18 @@ class TorchModel(Model):
             failure = self._classify_error(error, inputs)
         raise failure  # with no context, whose frames would keep the batch's tensors on the device
 
+    def as_module(self) -> Any:
+        """A module from the signature's inputs to its outputs, both in order, for an exporter."""
+        names = [spec.name for spec in self.signature.inputs]
+
+        def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            outputs = named(self._apply(dict(zip(names, tensors, strict=True))))
+            return tuple(outputs[spec.name] for spec in self.signature.outputs)
+
+        module = torch.nn.Module()
+        module.inner, module.forward, module.training = self._module, forward, False
+        return module
+
     def close(self) -> None:
         self._module = None
         if self.traits.on_gpu:

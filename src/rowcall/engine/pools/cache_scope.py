@@ -77,6 +77,7 @@ class CacheScopes:
         namespace, name, on_disk = self.store.settings.namespace, model.fingerprint, True
         if name is None:
             name, on_disk = self._name_for(model, serving)
+            name = name or model.traits.low_precision  # its answers are not those of the namespace's model
         elif not isinstance(name, str):
             raise InvalidInput(f"{model!r}: expected its fingerprint to be a str or None, got {name!r}")
         label = ", ".join(filter(None, [title_of(model), name and name[:12], namespace]))

@@ -8,6 +8,7 @@ from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.probe.experiment import SUBJECTS, Run, probe, repeats
 from rowcall.models.probe.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
+from rowcall.tensors.closeness import OTHER_BATCH, Tolerance
 
 _ALIKE = 1.25
 
@@ -18,7 +19,8 @@ class RealRowProbe:
     _MOST_INCONCLUSIVE = 16  # probes whose rows all got one answer, before that is taken as agreement
     _SHAPES = 64
 
-    def __init__(self) -> None:
+    def __init__(self, tolerance: Tolerance = OTHER_BATCH) -> None:
+        self._tolerance = tolerance
         self.repeatable = False  # an input has run twice, with one answer
         self.only_magnitude = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
         self._busy = threading.Lock()
@@ -55,7 +57,7 @@ class RealRowProbe:
         if row_count(rows) > 1:
             if kept is not None and _identities(rows) == _identities(kept):
                 return None
-            verdict = probe(run, rows, take_rows(rows, [-1, 0, -1]), kind="real")
+            verdict = probe(run, rows, take_rows(rows, [-1, 0, -1]), kind="real", tolerance=self._tolerance)
             self._inconclusive += 1
             sizes = _magnitudes(rows)
             alike = verdict == "independent" and sizes.max() / _ALIKE < sizes.min()

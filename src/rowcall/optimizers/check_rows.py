@@ -1,0 +1,118 @@
+"""The rows on which candidates are checked."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from rowcall.errors import RowcallError
+from rowcall.models.loading import read_example
+from rowcall.models.model import Model, call
+from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.optimizers.sentences import texts
+from rowcall.tensors import Signature, Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
+
+ENOUGH = 200  # different real rows, for a candidate that may change answers
+MOST = 1000
+_MOST_BYTES = 32 << 20
+_LENGTH, _SIDE = 64, 224  # of made-up sequences, and of made-up images
+
+
+@dataclass(frozen=True)
+class CheckRows:
+    """Different real rows in groups of one shape, the largest first."""
+
+    groups: Sequence[Tensors]
+    source: str
+    given: Sequence[Tensors]
+    """Those that are the user's."""
+    digest: str
+    """Of the user's rows. It is empty if there are none."""
+
+    @property
+    def count(self) -> int:
+        return sum(map(row_count, self.groups))
+
+
+def check_rows(model: Model, given: Sequence[Tensors], source: str) -> CheckRows:
+    """Some of the user's rows, evenly spread. A text model that has too few gets the built-in sentences."""
+    size = sum(map(size_in_bytes, given)) / max(1, sum(map(row_count, given)))
+    groups, digest = _different(given, int(np.clip(_MOST_BYTES / max(size, 1), ENOUGH * 1.1, MOST)))
+    given, sources = groups, [source] if groups else []
+    specs = model.signature.inputs
+    takes_text = model.traits.count_tokens and len(specs) == 1 and specs[0].is_string
+    if takes_text and sum(map(row_count, groups)) < ENOUGH:
+        groups, _ = _different([*groups, {specs[0].name: np.array(texts(), object)}], MOST)
+        sources.append("built-in sentences")
+    return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest)
+
+
+def example_rows(signature: Signature, example: object) -> list[Tensors]:
+    if example is None:
+        return []
+    if isinstance(example, Path):
+        example = read_example(example)
+    if isinstance(example, tuple) and len(example) == len(signature.inputs):  # a module's arguments
+        with suppress(RowcallError):
+            return [signature.check({s.name: a for s, a in zip(signature.inputs, example, strict=True)})]
+    return [signature.check(example)]
+
+
+def thinned(groups: Sequence[Tensors], most: int) -> list[Tensors]:
+    """At most so many rows, evenly spread."""
+    counts = [row_count(group) for group in groups]
+    picks = np.linspace(0, sum(counts) - 1, min(most, sum(counts))).round().astype(int)
+    starts = np.cumsum([0, *counts])
+    places = [
+        picks[(start <= picks) & (picks < start + n)] - start
+        for start, n in zip(starts, counts, strict=False)
+    ]
+    return [take_rows(group, rows) for group, rows in zip(groups, places, strict=True) if len(rows)]
+
+
+def made_up(model: Model) -> list[Tensors]:
+    """Rows for a model that came without any, at a usual size if it runs that."""
+    run = partial(call, model)
+    if not (found := made_up_rows(run, model.signature, {})):
+        return []
+    rows = join_rows(found)
+    images = any((spec.shape or ())[1:].count(None) > 1 for spec in model.signature.inputs)
+    usual = resized(model.signature, rows, lambda _: _SIDE if images else _LENGTH)
+    try:
+        run(take_rows(usual, [0]))
+    except RowcallError:
+        return [rows]
+    return [usual]
+
+
+def other_lengths(signature: Signature, rows: Tensors) -> list[Tensors]:
+    """The same rows cut short and repeated along their free axes, if they have any."""
+    if not any(None in (spec.shape or ())[1:] for spec in signature.inputs):
+        return []
+    return [resized(signature, rows, length) for length in (lambda n: n // 2 + 1, lambda n: n * 3 // 2 + 1)]
+
+
+def resized(signature: Signature, rows: Tensors, length: Callable[[int], int]) -> Tensors:
+    rows = dict(rows)
+    for spec in signature.inputs:
+        for axis, fixed in enumerate(spec.shape or ()):
+            if axis and fixed is None and (now := rows[spec.name].shape[axis]):
+                rows[spec.name] = rows[spec.name].take(np.arange(length(now)) % now, axis)
+    return rows
+
+
+def _different(groups: Sequence[Tensors], most: int) -> tuple[list[Tensors], str]:
+    """The rows without repeats, grouped by shape, and their digest."""
+    by_shape: dict[object, dict[bytes, Tensors]] = {}
+    for group in thinned(groups, 20 * most):
+        for row in (take_rows(group, slice(n, n + 1)) for n in range(row_count(group))):
+            values = (repr(a.tolist()).encode() if a.dtype.hasobject else a.tobytes() for a in row.values())
+            identity = hashlib.sha256(b"".join(values)).digest()
+            by_shape.setdefault(row_shapes(row), {})[identity] = row
+    joined = thinned([join_rows(list(rows.values())) for rows in by_shape.values()], most)
+    digest = hashlib.sha256(b"".join(identity for rows in by_shape.values() for identity in rows))
+    return sorted(joined, key=row_count, reverse=True), digest.hexdigest() if joined else ""

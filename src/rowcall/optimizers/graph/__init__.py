@@ -1,0 +1,1 @@
+"""A network as an ONNX graph, with the limits within which the graph is that network."""

@@ -1,0 +1,179 @@
+"""The levels `exact` and `fast`: try each candidate, and keep the fastest that gives the right answers."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+from functools import partial
+from pathlib import Path
+
+from msgspec import structs
+
+from rowcall import host
+from rowcall.errors import ModelError, Option
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, title_of
+from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.wrappers import WithOptions
+from rowcall.optimizers import is_tabular, store
+from rowcall.optimizers.bounds import Bounds
+from rowcall.optimizers.candidates import CANDIDATES
+from rowcall.optimizers.candidates.candidate import Candidate
+from rowcall.optimizers.check_rows import ENOUGH, check_rows, example_rows
+from rowcall.optimizers.child import trial_in_child
+from rowcall.optimizers.graph.candidate import files_in
+from rowcall.optimizers.network import FasterNetwork, network_of, with_network
+from rowcall.optimizers.record import Record, Trial
+from rowcall.optimizers.tabular.model import OptimizedModel
+from rowcall.optimizers.tabular_trial import tabular_trial
+from rowcall.optimizers.trial import checked
+from rowcall.tensors import Tensors
+
+log = logging.getLogger("rowcall")
+
+MARGIN = 1.1  # how many times as fast a candidate must be as the best before it
+_TOO_FEW_ROWS = f"it must be checked on {ENOUGH} different real rows"
+
+
+def fastest(model: Model, config: ModelConfig, data: Sequence[Tensors] = ()) -> Model:
+    """The model at the config's level, from the store if it can be. `data` are rows of a job."""
+    if isinstance(network_of(model), OptimizedModel):
+        return model
+    with searching(model, config, data) as search:
+        found = search.stored() or search.winner(search.run())
+    if (record := found.traits.optimization) is None:  # a tabular model, whose answers are the same
+        return found
+    # Warnings, since Python shows nothing less: `fast` states its difference, and so does a search in vain.
+    say = log.info if record.kept and record.level == "exact" else log.warning
+    say("%s: %s", title_of(model), record.summary)
+    for trial in record.trials:
+        say("  %s", str(trial))
+    if any(trial.reason.startswith(_TOO_FEW_ROWS) for trial in record.trials):
+        log.warning("  Give such rows with %s, or optimize the model on its data first.", Option("example"))
+    host.release_memory()
+    return found
+
+
+def candidates_of(model: Model, level: str) -> dict[str, Candidate]:
+    return {c.name: c for c in CANDIDATES if c.level in ("exact", level) and c.applies(network_of(model))}
+
+
+@contextmanager
+def searching(model: Model, config: ModelConfig, data: Sequence[Tensors]) -> Iterator["Search"]:
+    with tempfile.TemporaryDirectory(prefix="rowcall-", ignore_cleanup_errors=True) as folder:
+        yield Search(model, config, data, Path(folder))
+
+
+class Search:
+    """The models that it opens outlive its `folder`."""
+
+    def __init__(self, model: Model, config: ModelConfig, data: Sequence[Tensors], folder: Path) -> None:
+        if isinstance(network_of(model), FasterNetwork | OptimizedModel):
+            model = with_network(model, lambda faster: faster.wrapped)  # type: ignore[attr-defined]
+        self.original, self._network, self._folder = model, network_of(model), folder
+        self._level, self._workers = config.optimize, config.workers
+        self._bounds = Bounds(config.min_cosine, config.min_agreement, config.max_difference)
+        self._candidates = candidates_of(model, self._level)
+        self._built_here: dict[str, Model] = {}
+        # A coupled model's tensors need not have rows.
+        self._coupled = verdict_of(self._network) == "coupled"
+        example = example_rows(model.signature, None if self._coupled else config.example)
+        source = " and ".join(["the example"] * bool(example) + ["the data"] * bool(data))
+        self.rows = check_rows(model, [] if self._coupled else [*example, *data], source)
+
+    def stored(self) -> Model | None:
+        """What an earlier search kept, if it also passes on the user's present rows."""
+        # Without enough rows, a result that was reached with them is the better one.
+        for enough in dict.fromkeys([True, self.rows.count >= ENOUGH]):
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            if not (key := self._key(enough)) or not (record := store.read(key, folder)):
+                continue
+            if not record.kept:
+                return self.winner(record)
+            try:
+                candidate = self._candidates[record.kept.candidate]
+                model = self._open(candidate, folder, record)
+                if self.rows.digest in ("", record.rows_digest):
+                    return model
+                trial = checked(self.original, model, candidate, self.rows.given, self._bounds)
+            except (KeyError, ModelError) as error:
+                log.warning("the stored result does not load, so the candidates are tried again: %s", error)
+                continue
+            if trial.status == "passed":
+                return model
+            log.warning("the stored result fails on %s, since %s", self.rows.source, trial.reason)
+        return None
+
+    def run(self) -> Record:
+        trials = _chosen([self._try(candidate) for candidate in self._candidates.values()])
+        if is_tabular(self._network):
+            trial, faster = tabular_trial(self.original, self.rows.groups)
+            trials, self._built_here = (trial,), {trial.candidate: faster} if faster else {}
+        record = Record(
+            level=self._level, checked_on=self.rows.source, rows_digest=self.rows.digest, trials=trials
+        )
+        # A crash may not happen again, and what was not tried costs nothing to find again.
+        statuses = {trial.status for trial in trials}
+        key = self._key(self.rows.count >= ENOUGH)
+        if key and "failed" not in statuses and statuses - {"unavailable"}:
+            store.write(key, record, self._folder / record.kept.candidate if record.kept else None)
+        return record
+
+    def winner(self, record: Record) -> Model:
+        if record.kept:
+            return self.open(record.kept.candidate, record)
+        original = WithOptions(self.original)  # the user's own model is not changed
+        original.traits = replace(original.traits, optimization=record)
+        return original
+
+    def open(self, name: str, record: Record | None = None) -> Model:
+        """A candidate that `run` has built."""
+        return self._built_here.get(name) or self._open(self._candidates[name], self._folder / name, record)
+
+    def _open(self, candidate: Candidate, folder: Path, record: Record | None) -> Model:
+        return with_network(
+            self.original,
+            lambda network: FasterNetwork(network, candidate, files_in(folder), record, self._workers),
+        )
+
+    def _try(self, candidate: Candidate) -> Trial:
+        unavailable = partial(Trial, candidate=candidate.name, level=candidate.level, status="unavailable")
+        if reason := candidate.unavailable(self._network) or candidate.cannot_build(self._network):
+            return unavailable(reason=reason)
+        if self._coupled:
+            return unavailable(reason=f"the original is coupled: {verdict_of(self._network).reason}")
+        if candidate.level == "fast" and self.rows.count < ENOUGH:
+            return unavailable(reason=f"{_TOO_FEW_ROWS}, and got {self.rows.count}")
+        log.info("%s: trying %s", title_of(self.original), candidate.name)
+        return trial_in_child(
+            self.original, candidate, self.rows, self._bounds, self._folder / candidate.name
+        )
+
+    def _key(self, enough_rows: bool) -> str | None:
+        if self.original.fingerprint is None or not self._candidates:
+            return None
+        settings = (
+            self._level,
+            astuple(self._bounds),
+            [*self._candidates],
+            enough_rows or self._level == "exact",
+        )
+        return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings)
+
+
+def _chosen(trials: Sequence[Trial]) -> tuple[Trial, ...]:
+    best = None
+    for trial in trials:
+        if trial.status == "passed" and trial.gain >= MARGIN * (best.gain if best else 1):
+            best = trial
+    reason = f"it is not clearly faster than {best.candidate if best else 'the original'}"
+    slower = partial(structs.replace, status="slower", reason=reason)
+    return tuple(
+        structs.replace(trial, status="kept")
+        if trial is best
+        else slower(trial)
+        if trial.status == "passed"
+        else trial
+        for trial in trials
+    )
