@@ -1,5 +1,6 @@
 """The limits, as grpcio's client meets them."""
 
+import asyncio
 import queue
 import select
 import socket
@@ -10,6 +11,8 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
+from rowcall import RowcallError
+from rowcall.server import app
 from rowcall.wire.oip.grpc_codec import encode_request
 from rowcall.wire.oip.grpc_messages import SERVICE
 from tests.doubles import WAIT, Scaler, rows
@@ -74,3 +77,11 @@ def test_the_call_of_a_host_that_went_silent_is_dropped(serve):
             with near, far:
                 until(lambda: server.repository.latest["m"].stats.errors["cancelled"])
             assert call.code() == grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.mark.parametrize("option", ["port", "grpc_port"])
+def test_a_port_that_is_taken_is_named(serve, option):
+    server = serve(Scaler())
+    config = app.ServerConfig(**{"port": 0, "grpc_port": 0, option: server.port})
+    with pytest.raises(RowcallError, match=f"cannot listen .* and {option}"):
+        asyncio.run(app.serve(server.repository, config, print, asyncio.Event()))

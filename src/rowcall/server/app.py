@@ -61,22 +61,16 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
     """Listen, and return once `stop` is set and accepted work is answered."""
     server = ServerContext(repository, Router(repository), config.access, config.limits)
     connections = Connections(RouteTable(server, ROUTES), config.limits)
+    listeners, grpc_port = [], None
     try:
-        listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(connections), config.host, config.port, backlog=4096, ssl=config.access.tls()
-        )
-    except OSError as error:
-        raise RowcallError(
-            f"cannot listen on {config.host} port {config.port}: {error.strerror}. Choose another with ",
-            *(Option("host"), " and ", Option("port")),
-        ) from None
-    addresses, listeners, grpc_port = [each.getsockname() for each in listener.sockets], [listener], None
-    try:
-        if config.grpc_port is not None:
+        if config.grpc_port is not None:  # first, so that both ports answer once HTTP's health check does
             from rowcall.server.grpc.service import Service
 
-            listeners.append(await Service(server, connections).listen(addresses[0][0], config.grpc_port))
-            grpc_port = listeners[1].sockets[0].getsockname()[1]
+            connect = Service(server, connections).connection
+            listeners.append(await _listen(connect, config, config.grpc_port, "grpc_port", "h2"))
+            grpc_port = listeners[0].sockets[0].getsockname()[1]
+        listeners.append(await _listen(lambda: Connection(connections), config, config.port, "port"))
+        addresses = [each.getsockname() for each in listeners[-1].sockets]
         if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
             log.warning(
                 "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
@@ -94,6 +88,22 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
             listener.close()
         for connection in list(connections.open):
             connection.abort()
+
+
+async def _listen(
+    connect: Callable[[], asyncio.BaseProtocol], config: ServerConfig, port: int, option: str, *alpn: str
+) -> asyncio.Server:
+    if (tls := config.access.tls()) and alpn:
+        tls.set_alpn_protocols(alpn)
+    try:
+        return await asyncio.get_running_loop().create_server(
+            connect, config.host, port, backlog=4096, ssl=tls
+        )
+    except OSError as error:
+        raise RowcallError(
+            f"cannot listen on {config.host} port {port}: {error.strerror}. Choose another with ",
+            *(Option("host"), " and ", Option(option)),
+        ) from None
 
 
 def new_loop() -> asyncio.AbstractEventLoop:

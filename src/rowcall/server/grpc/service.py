@@ -1,7 +1,5 @@
 """The gRPC port: its methods, and what is checked at a call's headers."""
 
-import asyncio
-
 from rowcall.errors import Option, RowcallError
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
@@ -40,19 +38,6 @@ class Service:
         self._access, self._connections, self._methods = server.access, connections, _methods(server)
         self._max_calls, self._max_unread = server.limits.max_connections, server.limits.max_unread
         self._unflushed: list[Http2Connection] = []
-
-    async def listen(self, host: str, port: int) -> asyncio.Server:
-        if tls := self._access.tls():
-            tls.set_alpn_protocols(["h2"])
-        try:
-            return await asyncio.get_running_loop().create_server(
-                self.connection, host, port, backlog=4096, ssl=tls
-            )
-        except OSError as error:
-            raise RowcallError(
-                f"cannot listen on {host} port {port}: {error.strerror}. Choose another with ",
-                Option("grpc_port"),
-            ) from None
 
     def connection(self) -> Http2Connection:
         return Http2Connection(self._connections, self._open, self._unflushed)

@@ -54,7 +54,11 @@ class GrpcCodec:
     ) -> Match | None:
         if type(body) is LargeRequest:
             return None
-        raw = body.raw_input_contents[:]
+        raw, frame = body.raw_input_contents[:], b""
+        if len(raw) == 1 and not body.id:  # fields are written in order, so the values come last
+            frame = body.SerializeToString().removesuffix(raw[0])
+            if (template := templates.get(("grpc frame", frame))) and len(raw[0]) == template.size:
+                return template, raw[0], ""
         if not raw or "timeout" in body.parameters:
             return None
         # Slicing protobuf's containers takes half as long as iterating over them.
@@ -72,7 +76,11 @@ class GrpcCodec:
             if request.top or template.size > 1 << 16 or sum(map(len, parts)) > MAX_TEMPLATE_BYTES:
                 return None
             templates.add(key, template)
-        return (template, b"".join(raw), body.id) if list(map(len, raw)) == template.sizes else None
+        if list(map(len, raw)) != template.sizes:
+            return None
+        if 0 < len(frame) <= MAX_TEMPLATE_BYTES:
+            templates.add(("grpc frame", frame), template)
+        return template, b"".join(raw), body.id
 
     def slow_size(self, body: Any, json_size: int | None) -> int:
         return len(body.data) if type(body) is LargeRequest else 0
