@@ -155,9 +155,10 @@ def test_a_stream_whose_replies_are_not_read_takes_no_more_requests(serve, conne
     server = serve(Scaler(), grpc=True)
     client = connect(server, window=0)
     client.send(headers(1, STREAM) + data(1, framed(request(1, width=1000)) * 200))
-    until(lambda: sum(server.repository.latest["m"].stats.latencies) >= MAX_PIPELINED)
     client.ping()
-    assert server.dispatcher.counters.snapshot().requests < 100
+    answered, counters = server.repository.latest["m"].stats.latencies, server.dispatcher.counters
+    until(lambda: client.ping() or sum(answered) == counters.snapshot().requests)
+    assert 16 < sum(answered) <= 17 + MAX_PIPELINED  # 17 replies are over 64 KiB
     client.send(frame(http2.WINDOW_UPDATE, 0, 1, (1 << 30).to_bytes(4)))
     assert (client.status(1), len(client.messages(1))) == (OK, 200)
 
