@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from rowcall.server.grpc import inference
 from rowcall.server.grpc.http2 import MAX_STREAMS, RESETS, WINDOW, Http2Connection
 from rowcall.server.limits import MAX_PIPELINED, Limits
 from rowcall.wire.oip.grpc_codec import decode_response, encode_request
@@ -258,6 +259,17 @@ def test_stopping_sends_goaway_and_answers_the_calls_that_have_begun(serve, conn
     client.read_to_the_end()
     client.close()
     assert (answer(client, 1), answer(client, 3), client.streams[5].fields) == (2, 4, {})
+
+
+def test_only_small_messages_are_parsed_on_the_event_loop(serve, connect, monkeypatch):
+    client, sizes = connect(serve(Scaler(), grpc=True)), []
+    monkeypatch.setattr(inference, "parse", lambda kind, data: sizes.append(len(data)) or parse(kind, data))
+    for stream, width in ((1, 2), (3, 10_000)):
+        client.send(
+            headers(stream, INFER, GZIP) + data(stream, framed(gzip.compress(request(1, width)), True))
+        )
+    client.send(call(5, request(1, 20_000)))
+    assert ([answer(client, stream) for stream in (1, 3, 5)], sizes) == ([2] * 3, [len(GOOD)])
 
 
 def test_a_message_that_expands_a_thousand_times_is_refused(serve, connect):

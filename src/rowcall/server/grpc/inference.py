@@ -18,6 +18,8 @@ from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_s
 from rowcall.wire.oip.grpc_messages import parse
 from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest
 
+_QUICK_EXPANSION = 16  # so that one read of many compressed calls is not seconds of the event loop's time
+
 
 class _Inference:
     """The fields of a `Call`. Most calls never set any."""
@@ -138,7 +140,7 @@ def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
     """Only a small message is expanded and parsed here. A large one is left to its model's threads."""
     if compressed:
         limits, size = rpc.method.server.limits, len(message)
-        limit = min(SMALL_MESSAGE, limits.max_body)
+        limit = min(SMALL_MESSAGE, limits.max_body, _QUICK_EXPANSION * size)
         if size > limit or (data := compression.decompress(message, rpc.coding, limit)) is None:
             return LargeRequest(
                 message, partial(_expand, message, rpc.coding, limits), limits.max_strings(size)

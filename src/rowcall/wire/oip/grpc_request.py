@@ -38,7 +38,7 @@ class LargeRequest:
         except zlib.error as error:
             raise InvalidInput(f"expected a compressed message: {error}") from None
         with suppress(*[InvalidInput] * (expand is not None)):  # then it is cut short
-            for number, _, whole, _ in islice(_fields(memoryview(start)), 256):
+            for number, _, whole, _ in islice(_fields(memoryview(start)), 64):
                 if number in _NAMES and len(whole) <= 4096:
                     names.append(whole)
         head = parse("ModelInferRequest", b"".join(names))
