@@ -308,6 +308,24 @@ def test_early_stopping_uses_the_best_iteration():
         assert_as_library(outputs, estimator, x[kept], exact=True)
 
 
+@pytest.mark.parametrize("estimator", [xgb.XGBClassifier(**XGB), lgb.LGBMClassifier(**LGB)])
+def test_a_large_batch_goes_through_a_wrappers_trees_once(estimator, monkeypatch):
+    x, y = numbers(2)
+    model, labels = rowcall.load(estimator.fit(x, y), optimize="off"), estimator.predict(x)
+    calls, booster = [], xgb.Booster if isinstance(estimator, xgb.XGBModel) else lgb.Booster
+    name = "inplace_predict" if booster is xgb.Booster else "predict"
+    method = getattr(booster, name)
+    monkeypatch.setattr(booster, name, lambda *a, **k: calls.append(name) or method(*a, **k))
+    np.testing.assert_array_equal(model.run({"X": x})["label"], labels)
+    assert calls == [name]
+
+
+def test_two_labels_a_row_are_not_taken_for_two_classes():
+    x, y = numbers(4)
+    estimator = xgb.XGBClassifier(**XGB).fit(x, np.stack([y % 2, y // 2], axis=1))
+    assert_as_library(rowcall.load(estimator).run({"X": x}), estimator, x, exact=True)
+
+
 def test_tied_votes_get_the_librarys_label():
     x, y = numbers(3)
     forest = ensemble.RandomForestClassifier(2, random_state=0).fit(x, np.array(["c", "a", "b"])[y])

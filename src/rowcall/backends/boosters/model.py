@@ -62,7 +62,7 @@ class BoosterModel(Model):
             if f.kind == "category"
         }
         self._dtype = object if any(feature.kind == "text" for feature in features) else float
-        self._unseen = UnseenCategories(booster.name, self._codes)
+        self.unseen = UnseenCategories(booster.name, self._codes)
 
         row = {"X": np.ones((1, len(features)))} if self._packed else dict(map(_sample, features, inputs))
         sample = self._predict(row, None, ModelError)
@@ -83,12 +83,12 @@ class BoosterModel(Model):
             example=row,
             platform=booster.library,
             size_bytes=len(booster.data),
-            counters=self._unseen.counters,
+            counters=self.unseen.counters,
         )
 
     def run(self, inputs: Tensors) -> Tensors:
         outputs = self._predict(inputs, self._wanted, InvalidInput) if row_count(inputs) else self._empty
-        self._unseen.count(inputs)
+        self.unseen.count(inputs)
         return {name: outputs[name] for name in self._wanted}
 
     def matrix(self, inputs: Tensors) -> Array:

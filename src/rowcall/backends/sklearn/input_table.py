@@ -18,13 +18,13 @@ _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
 class InputTable:
     def __init__(self, schema: InputSchema) -> None:
-        self._form, self._names, self._packed = schema.form, schema.names, schema.packed
+        self._form, self.names, self._packed = schema.form, schema.names, schema.packed
         self._columns = {name: typed.column for name, typed in schema.used.items()}
         self._restored = {name: t.restored for name, t in schema.used.items() if t.restored is not None}
         specs = [TensorSpec(name, typed.dtype, (None,)) for name, typed in schema.used.items()]
         numbers = all(c.kind == "number" and not c.boxed and c.coded is None for c in self._columns.values())
         # Numbers of one type make one block, which pandas takes many times as fast as its columns.
-        alike = len(specs) == len(self._names) and len({spec.dtype for spec in specs}) == 1
+        alike = len(specs) == len(self.names) and len({spec.dtype for spec in specs}) == 1
         self._is_block = numbers and alike and not self._restored and self._form != "flat"
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
@@ -37,28 +37,33 @@ class InputTable:
         restored = {name: list(getattr(kind, "categories", [kind])) for name, kind in self._restored.items()}
         ways = [(c.kind, c.boxed, *(c.gaps or [c.gap]), _empty_is_missing(c)) for c in self._columns.values()]
         times = [(name, column.time) for name, column in self._columns.items() if column.time]
-        return repr((self.specs, self._form, self._names, ways, restored, *times))
+        return repr((self.specs, self._form, self.names, ways, restored, *times))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is columns of numbers and categories, with no dates and no pandas type to restore."""
+        return self._form != "flat" and not self._restored and not any(c.time for c in self._columns.values())
 
     def columns(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._names, inputs[self._packed].T, strict=True)) if self._packed else inputs
+        return dict(zip(self.names, inputs[self._packed].T, strict=True)) if self._packed else inputs
 
     def build(self, inputs: Tensors) -> Any:
         """A new frame or array: some estimators work in place."""
         if self._is_block:
-            columns = () if self._packed else [inputs[name] for name in self._names]
+            columns = () if self._packed else [inputs[name] for name in self.names]
             matrix = inputs[self._packed].copy() if self._packed else np.stack(columns).T
-            return pd.DataFrame(matrix, columns=self._names, copy=False) if self._form == "frame" else matrix
+            return pd.DataFrame(matrix, columns=self.names, copy=False) if self._form == "frame" else matrix
         inputs = self.columns(inputs)
         unused = np.full(len(next(iter(inputs.values()))), np.nan)
         arrays = {
-            n: _as_trained(n, inputs[n], self._columns[n]) if n in inputs else unused for n in self._names
+            n: _as_trained(n, inputs[n], self._columns[n]) if n in inputs else unused for n in self.names
         }
         if self._form == "frame":
             return pd.DataFrame({name: self._series(name, array) for name, array in arrays.items()})
         for name, column in self._columns.items():
             if column.time:
                 arrays[name] = column.time.as_numpy(arrays[name], f"input {name!r}")
-        return arrays[self._names[0]] if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
+        return arrays[self.names[0]] if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
 
     def rows_of(self, example: Any) -> Tensors:
         """The example as checked inputs. It may hold other columns too."""
@@ -66,7 +71,7 @@ class InputTable:
         if isinstance(example, Mapping):
             example = {s.name: example[s.name] for s in self.specs if s.name in example} or example
         elif not is_table(example) and not self._packed and self._form != "flat":
-            example = dict(zip(self._names, np.asarray(example, object).T, strict=False))
+            example = dict(zip(self.names, np.asarray(example, object).T, strict=False))
         return Signature(self.specs, self.specs).check(example)
 
     def made_up_rows(self, style: int) -> Tensors:
@@ -84,7 +89,7 @@ class InputTable:
 
     def missing_row(self) -> Tensors:
         """A row of missing values, for the inputs that have a way to hold one."""
-        shape = (1, len(self._names)) if self._packed else (1,)
+        shape = (1, len(self.names)) if self._packed else (1,)
         gaps = {s.name: np.full(shape, np.nan, s.dtype) for s in self.specs if s.dtype.kind == "f"}
         texts = (spec for spec in self.specs if all(map(_empty_is_missing, self._within(spec))))
         return gaps | {spec.name: np.full(shape, "", object) for spec in texts}

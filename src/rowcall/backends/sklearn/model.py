@@ -69,23 +69,23 @@ class SklearnModel(Model):
             getattr(p, "booster", None) != "gblinear" for p in parts if kind_of(p)
         )
         self._version, self._boosters = sklearn.__version__, files.booster_versions(parts)
-        self.estimator, self._unseen = estimator, UnseenCategories(self._name, {})
+        self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
         self._outputs = EstimatorOutputs(estimator, parts)
-        self._table = InputTable(schema := schema_of(estimator, options.signature, options.example))
+        self.table = InputTable(schema := schema_of(estimator, options.signature, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
-            real = None if options.example is None else self._table.rows_of(options.example)
+            real = None if options.example is None else self.table.rows_of(options.example)
             rows, sample = self._first_run(real, options)
             self.classes = self._outputs.classes(sample)
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
             self._describe(sample, options)
             self.independence = verdict = self._examine(rows, parts, library_code)
             if real is not None and not verdict.random:
-                load_checks.check_example(self._outputs, schema, options.example, self._table.build(real))
-        self._unseen = UnseenCategories(self._name, self._table.known)  # only now that no rows are made up
-        self.traits = replace(self.traits, counters=self._unseen.counters)
+                load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
+        self.unseen = UnseenCategories(self._name, self.table.known)  # only now that no rows are made up
+        self.traits = replace(self.traits, counters=self.unseen.counters)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
-            facts = "sklearn", self._version, self._table, self.signature.outputs, *self._boosters.items()
+            facts = "sklearn", self._version, self.table, self.signature.outputs, *self._boosters.items()
             self.fingerprint = hashlib.sha256(digest + repr(facts).encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -99,7 +99,7 @@ class SklearnModel(Model):
                 raise ModelError(str(error)) from None
             # Some drop the row axis of a single row.
             outputs[spec.name] = array[None] if rows == 1 and array.ndim < len(spec.shape or ()) else array
-        self._unseen.count(self._table.columns(inputs))
+        self.unseen.count(self.table.columns(inputs))
         return outputs
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,7 +127,7 @@ class SklearnModel(Model):
         jobs = nullcontext() if row_count(inputs) >= _WORTH_JOBS else joblib.parallel_config("sequential")
         try:
             with jobs:
-                return self._outputs(self._table.build(inputs))
+                return self._outputs(self.table.build(inputs))
         except RowcallError:
             raise
         except ValueError as error:  # how scikit-learn refuses input. Lines of advice on training follow
@@ -138,7 +138,7 @@ class SklearnModel(Model):
 
     def _first_run(self, example: Tensors | None, options: ModelConfig) -> tuple[Tensors, Tensors]:
         """Rows that it runs, made up if it accepts those, and its outputs for them."""
-        table, real = self._table, None if example is None else (example, self._compute(example))
+        table, real = self.table, None if example is None else (example, self._compute(example))
         for _ in range(2):
             for style in range(3):
                 try:
@@ -157,12 +157,12 @@ class SklearnModel(Model):
         )
 
     def _describe(self, sample: Tensors, options: ModelConfig) -> None:
-        self._table.allow_missing(self._inputs_taking_missing())
+        self.table.allow_missing(self._inputs_taking_missing())
         specs = {
             name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
             for name, array in sample.items()
         }
-        signature = Signature(self._table.specs, specs.values())
+        signature = Signature(self.table.specs, specs.values())
         if options.signature is not None:
             names = signature.select(spec.name for spec in options.signature.outputs)
             for spec in options.signature.outputs:
@@ -177,7 +177,7 @@ class SklearnModel(Model):
 
     def _inputs_taking_missing(self) -> list[str]:
         """The inputs in which it may accept a missing value. An estimator's tags do not cover pipelines."""
-        gaps, row = self._table.missing_row(), self.traits.example or {}
+        gaps, row = self.table.missing_row(), self.traits.example or {}
 
         def accepts(changes: Tensors) -> bool:
             with suppress(RowcallError):
@@ -199,7 +199,7 @@ class SklearnModel(Model):
         applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
         plain = library_code and not applies_functions
         if not plain and (
-            filled := load_checks.fills_from_others(self._compute, rows, self._table.missing_row())
+            filled := load_checks.fills_from_others(self._compute, rows, self.table.missing_row())
         ):
             return filled
         found = None

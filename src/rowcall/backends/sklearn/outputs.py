@@ -15,7 +15,7 @@ from rowcall.tensors import Array, Tensors
 _BY_ARGMAX = "ForestClassifier.predict"
 _BY_CLEAR_ARGMAX = {
     f"{name}Classifier.predict"
-    for name in ("Bagging", "GradientBoosting", "HistGradientBoosting", "KNeighbors", "MLP")
+    for name in ("Bagging", "GradientBoosting", "HistGradientBoosting", "KNeighbors", "MLP", "XGB", "LGBM")
 }
 _CLEAR = 1e-5
 
@@ -25,6 +25,7 @@ class EstimatorOutputs:
 
     def __init__(self, estimator: Any, parts: list[Any]) -> None:
         self.wanted: Collection[str] | None = None
+        self._single = False  # whether `predict` has been seen to give one label a row
         *self._steps, self._last = steps_of(estimator)
         last = self._last
         kind = get_tags(last).estimator_type if hasattr(last, "__sklearn_tags__") else None
@@ -60,6 +61,7 @@ class EstimatorOutputs:
                 result = labels
             else:
                 result = getattr(self._last, method)(table)
+                self._single |= name == "label" and np.ndim(result) == 1
             if isinstance(result, list) and name != "label" and result and np.ndim(result[0]) == 2:
                 outputs = {f"{name}_{n}": _plain(target) for n, target in enumerate(result)} | outputs
             else:
@@ -69,15 +71,20 @@ class EstimatorOutputs:
     def _labels_from(self, probabilities: Array | None) -> Array | None:
         """The labels, where the probabilities leave no doubt of what `predict` would say."""
         last = self._last
-        if probabilities is None or self._classes is None or not type(last).__module__.startswith("sklearn."):
+        if probabilities is None or self._classes is None:
             return None
+        if not type(last).__module__.startswith("sklearn."):
+            # With several labels a row, or with an objective of the user's, a booster has no such rule.
+            plain = self._single and probabilities.shape[1:] == self._classes.shape
+            if not plain or not type(last).__module__.startswith(("xgboost.", "lightgbm.")):
+                return None
         rule = type(last).predict.__qualname__
         if rule != _BY_ARGMAX:
             multilabel = getattr(getattr(last, "_label_binarizer", None), "y_type_", "").startswith("multil")
             if rule not in _BY_CLEAR_ARGMAX or multilabel or len(self._classes) < 2:
                 return None
-            ranked = np.sort(probabilities, axis=1)
-            if not (ranked[:, -1] - ranked[:, -2] > _CLEAR).all():
+            ranked = np.sort(probabilities, axis=1) if len(self._classes) > 2 else probabilities
+            if not (np.abs(ranked[:, -1] - ranked[:, -2]) > _CLEAR).all():
                 return None
         return np.asarray(self._classes.take(probabilities.argmax(axis=1)))
 

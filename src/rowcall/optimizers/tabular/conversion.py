@@ -38,7 +38,7 @@ class Conversion:
                 self._labels = np.array(model.classes, object if spec.is_string else spec.dtype)
             else:
                 require(spec.dtype == predictor.raw.dtype, f"it gives {spec.name!r} as {spec.dtype}")
-        self.counts_unseen = bool(model._unseen.counters())
+        self.counts_unseen = bool(model.unseen.counters())
 
     def library(self, inputs: Tensors) -> Tensors:
         """The original, for rows that nobody sent or that are counted elsewhere."""
@@ -61,7 +61,7 @@ class Conversion:
 
     def count_unseen(self, inputs: Tensors) -> None:
         model = self._model
-        model._unseen.count(inputs if isinstance(model, BoosterModel) else model._table.columns(inputs))
+        model.unseen.count(inputs if isinstance(model, BoosterModel) else model.table.columns(inputs))
 
     def check(self) -> Tensors:
         """Compare it with the library, and return inputs that both answer."""

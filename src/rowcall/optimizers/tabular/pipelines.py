@@ -36,7 +36,7 @@ def convert_estimator(model: Any) -> Conversion:
         require((name := name_of(last, "sklearn")) in ESTIMATORS, f"{name} is not converted")
         predictor = ESTIMATORS[name](last)
     encoder = vars(last).get("_preprocessor")  # histogram boosting's own, for categories
-    library = LibrarySteps(model._table, [*steps, encoder] if encoder else steps, bool(categories))
+    library = LibrarySteps(model.table, [*steps, encoder] if encoder else steps, bool(categories))
     sample = library.transform(model.traits.example)
     if sparse.issparse(sample) and not kind:
         predictor = replace(predictor, takes_missing=False)
@@ -114,13 +114,12 @@ class _LastStep(Conversion):
 
 def _columns(model: Any) -> list[Trace]:
     """Those of the table that the estimator gets. One that it does not use has no input."""
-    table, specs = model._table, columns_in(model.signature.inputs)
-    plain = table._form != "flat" and not table._restored and not any(c.time for c in table._columns.values())
-    require(plain, "it takes text, dates or pandas types")
+    table, specs = model.table, columns_in(model.signature.inputs)
+    require(table.is_plain, "it takes text, dates or pandas types")
     if len(model.signature.inputs[0].shape) == 2:
         return [Trace(n, spec.is_string) for n, spec in enumerate(specs)]
     used = {spec.name: Trace(n, spec.is_string) for n, spec in enumerate(specs)}
-    return [used.get(name, Trace(-1, False)) for name in table._names]
+    return [used.get(name, Trace(-1, False)) for name in table.names]
 
 
 def _dtypes(table: Any) -> list[Any]:

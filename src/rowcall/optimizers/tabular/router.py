@@ -31,7 +31,7 @@ class Router:
         self.fixed, self._sizes = fixed, []
         for bits in range(64):
             costs = [a / max(1, 0.75 * 2**bits) + b for a, b in zip(fixed, each_row, strict=True)]
-            self._sizes.append(_Size(costs, min((max(costs) / min(costs)) ** 2, _MAX_PATIENCE)))
+            self._sizes.append(_Size(costs, min((max(costs) / min(costs)) ** 4, _MAX_PATIENCE)))
 
     @classmethod
     def timed(cls, graph: Run, library: Run, rows: Tensors, batch: int) -> "Router":
@@ -46,7 +46,7 @@ class Router:
         size.waited += size.costs[faster]
         if size.waited < size.patience * size.costs[1 - faster]:
             return faster
-        size.waited, size.patience = 0.0, min(2 * size.patience, _MAX_PATIENCE)
+        size.waited, size.patience = 0.0, min(4 * size.patience, _MAX_PATIENCE)
         return 1 - faster
 
     def record(self, form: int, rows: int, seconds: float) -> None:
