@@ -12,6 +12,7 @@ from rowcall.server import app
 from rowcall.server.apis import ROUTES
 from rowcall.server.http.reader import RequestReader
 from rowcall.server.http.routes import Route, Schema
+from rowcall.server.repository.source import Source
 from rowcall.server.router import Router
 from rowcall.wire.codec import JsonCodec
 from rowcall.wire.graphpipe.codec import METADATA_REQUEST, decode_response
@@ -119,7 +120,7 @@ def test_text_posted_to_graphpipes_route_is_an_http_error(serve, body):
     ("owner", "step", "status"),
     [
         (Router, "find", 500),
-        (OipCodec, "match", 500),
+        (OipCodec, "match", 200),
         (RequestTemplate, "join", 200),
         (http_codec._Template, "replies", 200),
         (OipCodec, "decode", 500),
@@ -144,7 +145,7 @@ def test_odd_names_break_no_route(serve):
     specs = rowcall.TensorSpec(text, str, (None,)), rowcall.TensorSpec(embedding, "float32", (None, 2))
     model.signature = rowcall.Signature(specs[:1], specs[1:])
     server = serve(model)
-    server.repository._load(("\udce8", "1"), "m")
+    server.repository._load(("\udce8", "1"), Source("\udce8", "m"))
     for name in ("m", "%E8"):
         for route in ROUTES:
             path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).replace("{name}", name)

@@ -163,6 +163,7 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
             both := template.replies(MODEL, [None, own_id], joined)
         ):
             assert template.replies(MODEL, [None, own_id], joined) == both
+            assert template.replies(MODEL, [None] * 5, template.join([values] * 5)) == both[:1] * 5
             assert (both[1][0], list(both[1][1])) == encode_response(MODEL, query, query.inputs)
 
 

@@ -84,19 +84,17 @@ class ServingEngine:
         self.dispatch = self._dispatcher.dispatch
         #: Counts the rows and the requests of a joined request that was answered.
         self.count_joined = self._dispatcher.counters.accepted
+        self._new_handle()
 
     def current(self) -> VersionHandle:
-        dispatcher = self._dispatcher
-        pool = dispatcher.pool
-        v = pool.version
-        if type(pool) is RemoteSwapPool:
-            pool = pool.this_version_only
-        return VersionHandle(
-            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, dispatcher, pool
-        )
+        pool, (known, handle) = self._dispatcher.pool, self._current
+        if pool is known and handle.cheap_rows is pool.version.cheap_rows:
+            return handle
+        return self._new_handle()
 
     def swap(self, model: Model) -> None:
         self._dispatcher.swap(Owned(model))
+        self._new_handle()  # the old one would keep its model in memory
 
     def follow_upstream(self, handle: VersionHandle) -> None:
         """Swap in the model that replaced a proxy's remote model, unless that is done. This may be slow."""
@@ -126,3 +124,13 @@ class ServingEngine:
     def batches_by_size(self) -> dict[int, tuple[int, float]]:
         """The number of batches and their total seconds, by size rounded up to a power of two."""
         return self._dispatcher.counters.batches_by_size()
+
+    def _new_handle(self) -> VersionHandle:
+        dispatcher = self._dispatcher
+        pool = dispatcher.pool
+        v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
+        handle = VersionHandle(
+            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, dispatcher, own
+        )
+        self._current = pool, handle
+        return handle

@@ -25,7 +25,10 @@ class _Group(msgspec.Struct):
     handle: VersionHandle
     template: RequestTemplate
     began: float
-    callers: list[tuple[Call, Any, bytes, str | None]]  # call, body, values and id
+    calls: list[Call]
+    bodies: list[Any]  # kept in case the requests must start over
+    values: list[bytes]
+    ids: list[str | None]
 
 
 class Coalescer:
@@ -51,38 +54,46 @@ class Coalescer:
         self._handle: VersionHandle | None = None  # the version that they were matched for
         self._finished: deque[tuple[Callable[[Any, Request], None], Any, Request]] = deque()
         self._will_dispatch = self._will_deliver = False
-        self._loop: asyncio.AbstractEventLoop
+        self.loop: asyncio.AbstractEventLoop  # set before anything is submitted
 
-    def add(self, call: Call, body: Any) -> bool:
-        """Take the request onto the fast path, or return False."""
-        handle = self._handle or self._engine.current()
-        if not handle.cheap_rows:
-            return False
-        match = call.codec.match(body, call.json_size, handle, self._templates)
+    def infer(self, call: Call, body: Any) -> None:
+        """Take the request onto the fast path, or else hand it to the endpoint's main path."""
+        handle, match = self._handle or self._engine.current(), None
+        if handle.cheap_rows and not call.fingerprint:
+            try:
+                match = call.codec.match(body, call.json_size, handle, self._templates)
+            except Exception:
+                match = None
         if match is None:
-            return False
+            self._infer_alone(call, body, monotonic())
+            return
         template, values, request_id = match
         if template in self._groups:
-            self._groups[template].callers.append((call, body, values, request_id))
+            group = self._groups[template]
+            group.calls.append(call)
+            group.bodies.append(body)
+            group.values.append(values)
+            group.ids.append(request_id)
         else:
-            self._groups[template] = _Group(handle, template, monotonic(), [(call, body, values, request_id)])
+            self._groups[template] = _Group(
+                handle, template, monotonic(), [call], [body], [values], [request_id]
+            )
             self._handle = handle
             self.dispatch_soon()
-        return True
 
     def dispatch_soon(self) -> None:
         """Start the engine when every ready socket has been read."""
         if not self._will_dispatch:
-            self._will_dispatch, self._loop = True, asyncio.get_running_loop()
+            self._will_dispatch, self.loop = True, asyncio.get_running_loop()
             self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
-            self._loop.call_soon(self._dispatch)
+            self.loop.call_soon(self._dispatch)
 
     def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Any) -> None:
         """From any thread, have the event loop call `callback`. One wake-up serves a whole batch."""
         self._finished.append((callback, waiter, request))
-        if not self._will_deliver and not self._loop.is_closed():
+        if not self._will_deliver and not self.loop.is_closed():
             self._will_deliver = True
-            self._loop.call_soon_threadsafe(self._deliver)
+            self.loop.call_soon_threadsafe(self._deliver)
 
     def _dispatch(self) -> None:
         groups, self._groups, self._handle = self._groups, {}, None
@@ -90,7 +101,7 @@ class Coalescer:
         try:
             for template, group in groups.items():
                 try:
-                    inputs = template.join([caller[2] for caller in group.callers])
+                    inputs = template.join(group.values)
                     done = partial(self.deliver_soon, self._reply, group)
                     submitted = group.handle.submit_joined(inputs, template.request.outputs, done)
                 except Exception:
@@ -113,23 +124,23 @@ class Coalescer:
         if request.error is not None:
             self._start_over(group)
             return
-        template, callers, outputs = group.template, group.callers, request.result
+        template, calls, outputs = group.template, group.calls, request.result
         try:
             slow = template.request.is_slow_to_encode(outputs)
-            replies = None if slow else template.replies(group.handle, [c[3] for c in callers], outputs)
+            replies = None if slow else template.replies(group.handle, group.ids, outputs)
         except Exception:  # each request is then encoded alone, which reports the error
             replies = None
         if replies:
             for index, (text, blobs) in enumerate(replies):
-                callers[index][0].reply(text, blobs)
-            self._stats.answered(len(callers), monotonic() - group.began)
+                calls[index].reply(text, blobs)
+            self._stats.answered(len(calls), monotonic() - group.began)
         else:
-            for index, (call, _, _, request_id) in enumerate(callers):
-                decoded = msgspec.structs.replace(template.request, id=request_id)
+            for index, call in enumerate(calls):
+                decoded = msgspec.structs.replace(template.request, id=group.ids[index])
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
-        self._engine.count_joined(request.rows, len(callers))
+        self._engine.count_joined(request.rows, len(calls))
 
     def _start_over(self, group: _Group) -> None:
-        for call, body, _, _ in group.callers:
+        for call, body in zip(group.calls, group.bodies, strict=True):
             self._infer_alone(call, body, group.began)

@@ -1,13 +1,21 @@
 """One served model, and the path of a request through it. Every transport and API comes through here."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar, cast
 
-from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, MAX_SUCCESSORS, ServingEngine, VersionHandle
+from rowcall.engine.serving_engine import (
+    MAX_QUEUED_BYTES,
+    MAX_SUCCESSORS,
+    Request,
+    ServingEngine,
+    VersionHandle,
+)
 from rowcall.errors import InvalidInput, ModelChanged, Overloaded
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
@@ -17,7 +25,6 @@ from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, Reply
-from rowcall.wire.declared import check_declared
 from rowcall.wire.oip.classification import top_classes
 
 log = logging.getLogger("rowcall")
@@ -37,24 +44,17 @@ class Endpoint:
         self.engine = ServingEngine(name, version, model, config)
         self.stats = RequestStats()
         self._coalescer = Coalescer(self.engine, self.stats, self._infer_alone, self._reply_alone)
+        #: Takes a call and its body, and answers the call, now or later.
+        self.infer = self._coalescer.infer
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
         self._threads = ThreadPoolExecutor(2, "rowcall-codec")
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
-    def infer(self, call: Call, body: Any) -> None:
-        """Answer the call, now or later."""
-        try:
-            if not call.fingerprint and self._coalescer.add(call, body):
-                return
-            call.steps = steps = self._infer(call, body, monotonic())
-            next(steps, None)
-        except Exception as error:
-            self._fail(call, error)
-
     def _infer(self, call: Call, body: Any, began: float) -> Steps:
         """The main path: decode, check, submit, encode. After a swap it starts over, with the new version."""
-        done, successors = partial(self._coalescer.deliver_soon, self._resume, call), 0
+        self._coalescer.loop = asyncio.get_running_loop()
+        done, successors = partial(self._on_done, call, get_ident()), 0
         while call.data is None:  # otherwise it timed out, or the client left
             handle = self.engine.current()
             if call.fingerprint is not None and call.fingerprint != handle.fingerprint:
@@ -64,20 +64,20 @@ class Endpoint:
                 decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
-                _refuse_strings_for_numbers(decoded.inputs, handle)
 
             # `submit` checks the inputs against the signature, and queues them.
             timeout = decoded.timeout or call.timeout
             if timeout is not None:
                 timeout = min(timeout, call.timeout or timeout)
                 timeout = max(0.0, timeout - (monotonic() - began)) if successors else timeout
-            self._coalescer.dispatch_soon()
             request = handle.submit(decoded.inputs, decoded.outputs, done, timeout, decoded.config)
             if request is None:  # a swap has retired the version
                 continue
-            call.request, is_proxy = request, handle.fingerprint is None
-            body = body if is_proxy else None  # it may be large
-            yield  # until the engine calls `done`
+            is_proxy = handle.fingerprint is None
+            if call.request is not request:  # otherwise it was short, and has run already
+                call.request, body = request, body if is_proxy else None  # the body may be large
+                self._coalescer.dispatch_soon()
+                yield  # until the engine calls `done`
 
             if request.error is None:
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
@@ -86,6 +86,13 @@ class Endpoint:
                 yield from self._run_in_thread(call, 0, self.engine.follow_upstream, handle)
             else:
                 self._fail(call, request.error)
+
+    def _on_done(self, call: Call, loop_thread: int, request: Request) -> None:
+        """From any thread. One that ran inside `submit` goes straight on. A cache always needs a dispatch."""
+        if call.steps.gi_running and get_ident() == loop_thread and self.config.cache is None:
+            call.request = request
+        else:
+            self._coalescer.deliver_soon(self._resume, call, request)
 
     def _encode_and_reply(
         self, call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors, began: float
@@ -123,7 +130,6 @@ class Endpoint:
             raise Overloaded("too many large requests wait to be decoded")
         self._undecoded_bytes += size
         future = self._threads.submit(lambda: work(*arguments) if call.data is None else None)
-        self._coalescer.dispatch_soon()
         future.add_done_callback(partial(self._coalescer.deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size
@@ -143,17 +149,8 @@ class Endpoint:
 def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRequest:
     """Checking may convert large arrays. When `submit` checks again, nothing is left to convert."""
     decoded = call.codec.decode(body, call.json_size, handle)
-    _refuse_strings_for_numbers(decoded.inputs, handle)
     decoded.inputs = handle.signature.check(decoded.inputs)
     return decoded
-
-
-def _refuse_strings_for_numbers(inputs: Tensors, handle: VersionHandle) -> None:
-    """Trying to cast them would cost their count times the longest one."""
-    for array in inputs.values():
-        if array.dtype.hasobject and array.size > 1:
-            check_declared(handle.signature, [(name, a.dtype, a.shape) for name, a in inputs.items()])
-            return
 
 
 def _encode(call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors) -> Reply:

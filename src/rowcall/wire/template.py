@@ -39,7 +39,7 @@ class RequestTemplate:
         self._record = np.dtype(
             [(str(n), dtype, tuple(shape)) for n, (_, dtype, shape) in enumerate(tensors)]
         )
-        self._dtype, self._shape = tensors[0][1], (-1, *tensors[0][2][1:])
+        self._dtype, self._row_shape = tensors[0][1], tuple(tensors[0][2][1:])
         self.sizes = [dtype.itemsize * math.prod(shape) for _, dtype, shape in tensors]  # in bytes
         self.size = sum(self.sizes)
         self.request = request  # with no inputs and no id
@@ -48,7 +48,9 @@ class RequestTemplate:
         """The inputs of several requests as one batch, in order."""
         data = b"".join(values)
         if len(self._names) == 1:
-            return {self._names[0]: np.frombuffer(data, self._dtype).reshape(self._shape)}
+            return {
+                self._names[0]: np.ndarray((len(values) * self.rows, *self._row_shape), self._dtype, data)
+            }
         records = np.frombuffer(data, self._record)
         fields = (records[str(index)].copy() for index in range(len(self._names)))
         return {name: f.reshape(-1, *f.shape[2:]) for name, f in zip(self._names, fields, strict=True)}
@@ -63,13 +65,14 @@ Match = tuple[RequestTemplate, bytes, str | None]  # a request's template, the b
 T = TypeVar("T", bound=RequestTemplate)
 
 
-class TemplateCache(dict[tuple[str, Hashable], Any]):
+class TemplateCache(dict[Hashable, Any]):
     """The templates of recent requests, in every protocol.
 
     A key starts with a word for its kind, so that one kind of key never finds the template of another.
+    Plain bytes, which are the quickest to look up, are kept for the Open Inference Protocol over HTTP.
     """
 
-    def add(self, key: tuple[str, Hashable], template: T) -> T:
+    def add(self, key: Hashable, template: T) -> T:
         if len(self) >= _MAX_ENTRIES:
             self.clear()
         self[key] = template
@@ -77,5 +80,7 @@ class TemplateCache(dict[tuple[str, Hashable], Any]):
 
 
 def split_evenly(data: bytes, count: int) -> list[bytes]:
+    if count == 1:
+        return [data]
     size = len(data) // count
     return [data[start : start + size] for start in range(0, len(data), size)]

@@ -14,9 +14,12 @@ CLOSE = b"Connection: close\r\n"
 
 _NO_ROUTE_YET = JsonCodec()
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
-_HEAD = b"%b%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n"
 _JSON = b"application/json"  # with a charset, KServe's client hides error messages
-_PLAIN_HEAD = _HEAD.replace(b"%b%b", _STATUS_LINES[200]).replace(b"%b", _JSON)
+# Formatting is slow, so the usual heads have as few fields to fill as they can. Any other is made from one.
+_OK = _STATUS_LINES[200]
+_JSON_HEAD = _OK + b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+_BINARY_HEAD = _JSON_HEAD.replace(_JSON, b"application/octet-stream")
+_MIXED_HEAD = _BINARY_HEAD[:-2] + b"Inference-Header-Content-Length: %d\r\n\r\n"
 
 
 class Exchange(msgspec.Struct, eq=False):
@@ -49,23 +52,29 @@ class Exchange(msgspec.Struct, eq=False):
         """Only the first reply is sent. A timeout may have replied before the model's answer came."""
         if self.data is not None:
             return
-        size, headers = len(text), headers + self.connection_header + self.cors_headers
+        size = len(text)
         if blobs:
-            content_type = b"application/octet-stream"
-            if text:
-                headers += b"Inference-Header-Content-Length: %d\r\n" % size
-            for blob in blobs:
-                size += len(blob)
-        if status == 200 and not headers and content_type is _JSON:  # formatting is slow, so this saves some
-            head = _PLAIN_HEAD % size
+            size += len(blobs[0]) if len(blobs) == 1 else sum(map(len, blobs))
+            head = _MIXED_HEAD % (size, len(text)) if text else _BINARY_HEAD % size
         else:
-            head = _HEAD % (_STATUS_LINES[status], headers, content_type, size)
+            head = _JSON_HEAD % size
+        if (
+            status != 200
+            or headers
+            or self.connection_header
+            or self.cors_headers
+            or content_type is not _JSON
+        ):
+            start = _STATUS_LINES[status] + headers + self.connection_header + self.cors_headers
+            head = start + head.removeprefix(_OK).replace(_JSON, content_type)
         if self.method == b"HEAD":
             self.data = head
         elif size > SLOW_COPY:
             self.data, self.rest = head, (text, *blobs)
+        elif blobs:
+            self.data = head + text + (blobs[0] if len(blobs) == 1 else b"".join(blobs))
         else:
-            self.data = head + text + b"".join(blobs) if blobs else head + text
+            self.data = head + text
         self.request = None
         self.on_reply()
 

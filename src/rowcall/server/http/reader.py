@@ -145,8 +145,8 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         # Trailers are ignored. The values of a repeated header are joined, so that none is silently lost.
-        if self._exchange is None and self._headers.setdefault(name.lower(), value) != value:
-            self._headers[name.lower()] += b", " + value
+        if self._exchange is None and (first := self._headers.setdefault(name.lower(), value)) is not value:
+            self._headers[name.lower()] = first if first == value else first + b", " + value
 
     def on_headers_complete(self) -> None:
         headers, parser = self._headers, self._parser
@@ -157,9 +157,8 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
             return
         exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
         self._exchange, self._target, self._headers = exchange, b"", {}
-        if b"inference-header-content-length" in headers:
-            text = headers[b"inference-header-content-length"]
-            if len(text) > 20 or not text.rstrip().isdigit():
+        if (text := headers.get(b"inference-header-content-length")) is not None:
+            if len(text) > 20 or not (text.isdigit() or text.rstrip().isdigit()):
                 raise HttpError(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")
             exchange.json_size = int(text)
         if not parser.should_keep_alive():

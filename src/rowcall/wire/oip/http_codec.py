@@ -69,45 +69,59 @@ class _Template(RequestTemplate):
         if sizes not in ([], self.sizes):
             raise ValueError
         self.binary = bool(sizes)
-        # The last reply's form and JSON, if that JSON had no values and no id.
-        self._last: tuple[object, bytes] | None = None
+        self._reply: tuple[object, list[bytes]] = None, []  # the last reply's form, and its frames
         codes = (
             (math.prod(shape), dtype.char.replace("l", "q").replace("L", "Q")) for _, dtype, shape in headers
         )
         self.packers = [struct.Struct(f"={count}{code}").pack for count, code in codes]
 
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
-        request, count, rows = self.request, len(ids), self.rows
-        if self._last and ids.count(None) == count and self._last[0] == _reply_form(model, outputs):
-            columns = [split_evenly(array.tobytes(), count) for array in outputs.values()]
-            return list(zip(repeat(self._last[1]), zip(*columns, strict=True)))
-        tensors, numbers, blobs = [], [], []
+        """Replies of one form differ only in their values and ids, so the JSON around those is made once."""
+        count, request = len(ids), self.request
+        form: tuple[object, ...] = model.name, model.version
+        numbers, blobs = [], []
         for name, array in outputs.items():
-            tensor = OutputTensor(name, DATATYPES[array.dtype], (rows, *array.shape[1:]))
-            tensors.append(tensor)
-            binary = request.wants_binary(name)
-            if array.dtype.hasobject or not array.size:
+            dtype = array.dtype
+            if dtype.hasobject or not array.size:
                 return None
-            if binary:
+            form += name, dtype, array.shape[1:]
+            if request.wants_binary(name):
                 blobs.append(split_evenly(array.tobytes(), count))
-                tensor.parameters = {"binary_data_size": array.nbytes // count}
             else:
-                numbers.append((tensor, array.reshape(count, -1).tolist()))
-        response = InferResponse(model.name, model.version, tensors)
-        text = b""
-        responses: list[Reply] = []
-        for index, own_blobs in enumerate(zip(*blobs, strict=True) if blobs else [()] * count):
-            if numbers or not text or response.id != ids[index]:
-                for tensor, values in numbers:
-                    tensor.data = values[index]
-                response.id = ids[index]
-                text = json_text.encode_utf8(response)
-            responses.append((text, own_blobs))
-        if numbers and b"null" in b"".join([text for text, _ in responses]):  # msgspec's word for NaN
-            return None
-        if not numbers and response.id is None:
-            self._last = _reply_form(model, outputs), text
-        return responses
+                table = array if array.ndim == 2 and self.rows == 1 else array.reshape(count, -1)
+                text = _encode(table.tolist())
+                if text.find(b"null") >= 0:  # msgspec's word for NaN and the infinities
+                    return None
+                numbers.append(text[2:-2].split(b"],["))
+        if self._reply[0] != form:
+            self._reply = form, self._frames(model, outputs)
+        frames = self._reply[1]
+        if count > 4 and not numbers and ids.count(None) == count:  # they all have the same JSON
+            return list(zip(repeat(frames[0]), zip(*blobs, strict=True)))
+        replies: list[Reply] = []
+        for request_id in ids:  # `zip` and `enumerate` would cost a lone request more than this whole loop
+            index, text, place = len(replies), frames[0], 0
+            own: tuple[bytes, ...] = ()
+            for values in numbers:
+                place += 1  # noqa: SIM113
+                text += values[index] + frames[place]
+            for values in blobs:
+                own += (values[index],)
+            if request_id is not None:
+                text = b'%b,"id":%b}' % (text[:-1], _encode(request_id))
+            replies.append((text, own))
+        return replies
+
+    def _frames(self, model: ModelInfo, outputs: Tensors) -> list[bytes]:
+        """One reply's JSON, cut where the values go. JSON holds no zero byte of its own."""
+        tensors = []
+        for name, array in outputs.items():
+            tensors.append(OutputTensor(name, DATATYPES[array.dtype], (self.rows, *array.shape[1:])))
+            if self.request.wants_binary(name):
+                tensors[-1].parameters = {"binary_data_size": array[: self.rows].nbytes}
+            else:
+                tensors[-1].data = msgspec.Raw(b"[\0]")
+        return json_text.encode_utf8(InferResponse(model.name, model.version, tensors)).split(b"\0")
 
 
 class OipCodec(JsonCodec):
@@ -135,27 +149,21 @@ class OipCodec(JsonCodec):
         frame = values = b""
         try:
             if json_size is not None:  # binary tensors, after a JSON header
-                template = templates.get(("oip header", body[:json_size]))
-                if template and len(body) - json_size == template.size:
+                template = templates.get(body[:json_size])
+                if template and template.binary and len(body) - json_size == template.size:
                     return template, body[json_size:], None
             else:  # the frame is the JSON with its first "data" array emptied
                 start = body.find(b'"data":') + 7
                 stop = body.find(b"]", start) + 1
                 if start >= 7 and stop and len(body) - (stop - start) <= MAX_TEMPLATE_BYTES:
                     frame, values = body[:start] + b"[]" + body[stop:], body[start:stop]
-                    if template := templates.get(("oip frame", frame)):
+                    if (template := templates.get(frame)) and not template.binary:
                         return template, template.packers[0](*_decode_values(values)), None
+            if values.count(b"[") > 1 or body.find(b'"timeout"', 0, json_size) >= 0:
+                return None  # nested values and timeouts get no template, so parsing would be wasted
             return _match_by_parsing(body, json_size, frame, values, templates)
         except (ValueError, msgspec.DecodeError, struct.error, OverflowError):
             return None
-
-
-def _reply_form(model: ModelInfo, outputs: Tensors) -> object:
-    return (
-        model.name,
-        model.version,
-        [(name, array.dtype, array.shape[1:]) for name, array in outputs.items()],
-    )
 
 
 def _match_by_parsing(
@@ -178,14 +186,14 @@ def _match_by_parsing(
         if data or json_size is None or len(body) - json_size != template.size:
             return None
         if request_id is None and len(text) <= MAX_TEMPLATE_BYTES:
-            templates.add(("oip header", text), template)
+            templates.add(text, template)
         return template, body[json_size:], request_id
     if len(data) != len(template.packers) or json_size not in (None, len(body)):
         return None
     # Packing refuses a wrong count, a fraction for an integer, and a value out of range.
     if len(data) == 1:
         if frame and request_id is None and _is_split_cleanly(frame, values, data[0]):
-            templates.add(("oip frame", frame), template)
+            templates.add(frame, template)
         return template, template.packers[0](*data[0]), request_id
     return template, b"".join([pack(*v) for pack, v in zip(template.packers, data, strict=True)]), request_id
 
