@@ -25,7 +25,7 @@ class Difference(Struct, frozen=True):
 
     def __str__(self) -> str:
         measures = [
-            None if self.cosine is None else f"cosine {_rounded_down(self.cosine, 6)} or more",
+            None if self.cosine is None else f"lowest cosine {_rounded_down(self.cosine, 6)}",
             None if self.agreement is None else f"{_rounded_down(100 * self.agreement, 2)}% of labels kept",
             None if self.largest is None else f"differs by up to {self.largest:.2g}",
         ]

@@ -76,6 +76,7 @@ class _Compiled(GraphRunner):
             "NUM_STREAMS": streams,
             "INFERENCE_NUM_THREADS": streams * max(1, host.usable_cpus() // (workers or streams)),
             "ENABLE_CPU_PINNING": False,
+            "ENABLE_HYPER_THREADING": True,  # the usable CPUs count each thread of a core
             "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS),
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
         }
