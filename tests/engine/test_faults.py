@@ -61,6 +61,11 @@ def test_a_graph_that_cannot_run_never_replaces_one_that_works(tmp_path, history
             assert engine.predict(2 * x)["y"][0, 0] == -2
 
 
+def test_a_broken_graph_whose_input_was_renamed_is_refused_too(tmp_path):
+    with Engine(save(tmp_path, NEGATE)) as engine, pytest.raises(ModelError, match="fails on rows"):
+        engine.swap(save(tmp_path, BROKEN.replace(" x)", " z)").replace("(x,", "(z,")))
+
+
 def test_a_replaced_worker_runs_the_code_that_its_siblings_run(tmp_path, monkeypatch):
     (tmp_path / "scaling_of_rows.py").write_text("FACTOR = 2\n")
     (tmp_path / "late_import.py").write_text("FACTOR = 5\n")

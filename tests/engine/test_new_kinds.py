@@ -2,12 +2,13 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowcall
@@ -90,6 +91,85 @@ def test_a_graph_that_fills_from_its_batch_is_found_on_the_servers_fast_path(tmp
         server.stop()
 
 
+def fill_forward(x):
+    last = np.maximum.accumulate(np.where(np.isnan(x), 0, np.arange(len(x))[:, None]))
+    return np.nan_to_num(np.take_along_axis(x, last, 0))
+
+
+@pytest.mark.parametrize(
+    ("function", "harmless", "gap"),
+    [
+        (fill_with_mean, [np.nan, 0, 0], np.nan),
+        (fill_with_mean, [np.nan, -7, 7], np.nan),
+        (fill_forward, [np.nan, 5, 6], np.nan),
+        (lambda x: fill_with_mean(np.where(x == -999, np.nan, x)), [1, 2], -999),
+    ],
+)
+def test_a_gap_that_is_filled_right_by_chance_proves_nothing(function, harmless, gap):
+    engine, _ = warmed(function, cache=Cache())
+    with engine:
+        for column in [*[harmless] * 4, [777, gap], [5, gap]]:
+            rows = np.stack([column, np.ones(len(column))], axis=1)
+            np.testing.assert_array_equal(engine.predict(rows)["output"], function(rows))
+
+
+@pytest.mark.parametrize("seconds", [0.002, 0.11])
+def test_no_large_request_is_answered_from_the_cache_while_its_check_runs(seconds):
+    def slow(x):
+        time.sleep(seconds * (len(x) >= 8))
+        return top(10)(x)
+
+    engine, _ = warmed(slow, cache=Cache(), workers=2)
+    rows = np.random.default_rng(0).random((24, 2)) + 1
+    with engine:
+        for part in np.split(rows, 6):
+            engine.predict(part)
+        for future in [engine.submit(rows) for _ in range(6)]:
+            np.testing.assert_array_equal(future.result()["output"], top(10)(rows))
+
+
+@given(st.integers(9, 60), st.booleans())
+@settings(max_examples=12)
+def test_callers_get_their_own_answers_while_the_verdict_changes(kept, cached):
+    engine, _ = warmed(top(kept), cache=Cache() if cached else None, workers=2, max_wait=0.001)
+
+    def call(seed):
+        random = np.random.default_rng(seed)
+        for count in range(1, 9):
+            rows = random.random((count, 2)) + 1
+            np.testing.assert_array_equal(engine.predict(rows)["output"], rows)
+
+    with engine, ThreadPoolExecutor(8) as callers:
+        list(callers.map(call, range(8)))
+
+
+def test_the_folder_remembers_what_a_check_found(tmp_path):
+    cache = Cache(tmp_path, namespace="fill")
+    engine, _ = warmed(fill_with_mean, cache=cache)
+    with engine:
+        engine.predict([[np.nan, 1], [5, 1]])
+    with Engine(model := rowcall.load(fill_with_mean, example=[[1.0, 1.0]]), cache=cache) as engine:
+        assert model.independence == "coupled"
+        for _ in range(2):
+            engine.predict([[3, 1], [5, 1]])
+        assert engine.stats().cache_hits == 2  # by whole request
+
+
+@pytest.mark.parametrize(("rows", "offset"), [(1, 0.0), (1, 1.8e9), (40, 0.0), (40, 1.8e9)])
+def test_an_audit_finds_a_small_change(rows, offset):
+    """Also before a verdict, beside float32's rounding, and in a number as large as a clock's."""
+    random, rates = np.random.default_rng(0), [1.0]
+    weights, x = random.random((64, 8), np.float32), 100 * random.random((rows, 64), np.float32)
+
+    def priced(x):
+        return x.astype(float) * rates[0] * 1e3 + offset if offset else x @ weights * np.float32(rates[0])
+
+    with Engine(rowcall.load(priced, example=x[:1]), cache=Cache()) as engine:
+        before = engine.predict(x)["output"]
+        rates[0] = 1.005
+        until(lambda: not np.array_equal(engine.predict(x)["output"], before))
+
+
 def test_texts_of_other_lengths_are_checked():
     def share(text):  # it pads to 16, or to the longest
         lengths = np.array([len(each) for each in text])
@@ -145,12 +225,12 @@ def test_an_audit_finds_a_stale_cache_and_the_folder_remembers(tmp_path, caplog)
 def test_an_audit_finds_a_dependence_that_no_kind_shows():
     def clip_after_a_marker(x):
         time.sleep(0.002)  # audits get a share of the model's time
-        return x * (x != -999).all()
+        return x * (x != 7).all()
 
     engine, model = warmed(clip_after_a_marker, max_batch=4)
     with engine:
-        engine.predict(np.arange(1.0, 17).reshape(8, 2))
-        rows = np.array([[1.0, 2.0], [-999, 1], [3, 4], [5, 6]] * 2)
+        engine.predict(np.array([[1.0, 2.0], [6, 1], [3, 4], [5, 6]] * 2))
+        rows = np.array([[1.0, 2.0], [7, 1], [3, 4], [5, 6]] * 2)
         until(lambda: engine.predict(rows) and model.independence == "coupled")
 
 

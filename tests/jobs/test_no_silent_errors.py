@@ -328,8 +328,9 @@ def test_an_outlier_detector_is_judged_on_minus_one_and_one():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(50, 2)), rng.choice([-1, 1], 50)
     estimator = IsolationForest(n_estimators=3, random_state=0).fit(x)
-    report = rowcall.evaluate(estimator, {"x": x, "t": y}, label="t", classes="-1,1")
+    report = rowcall.evaluate(estimator, {"x": x, "t": y}, label="t")
     assert report["accuracy"] == accuracy_score(y, estimator.predict(x))
+    assert rowcall.evaluate(estimator, {"x": x, "t": y}, label="t", classes="-1,1")["f1"] == report["f1"]
 
 
 @pytest.mark.slow
@@ -349,3 +350,13 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path):
     environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
     done = subprocess.run([*COMMAND, *arguments], capture_output=True, env=environment, check=True)
     assert rb"\u6771\u4eac" in done.stdout
+
+
+@pytest.mark.parametrize("values", [(1, 2), (-1, 1)])
+def test_a_regressor_is_judged_on_its_own_two_label_values(values):
+    from sklearn.linear_model import Ridge
+
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    y = np.where(x[:, 0] > 0, *values)
+    ridge = Ridge().fit(x, y)
+    assert rowcall.evaluate(ridge, {"X": x, "y": y}, label="y")["r2"] == pytest.approx(ridge.score(x, y))

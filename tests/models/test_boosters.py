@@ -140,6 +140,13 @@ def test_an_unseen_category_is_missing_and_is_counted(regressor, caplog):
         assert "'year' has 2010" in notice
 
 
+def test_the_engines_checks_are_not_counted(regressor):
+    model = rowcall.load(native(regressor))
+    with rowcall.Engine(model) as engine:
+        engine.predict(PLAIN.replace("Dream", "dream"))
+    assert model.traits.counters() == {"unseen_categories": (PLAIN["island"] == "Dream").sum()}
+
+
 def test_early_stopping(tmp_path):
     noise = np.random.default_rng(0).normal(size=len(X)) + AMOUNT
     train, held = (X[::2], noise[::2]), (X[1::2], noise[1::2])

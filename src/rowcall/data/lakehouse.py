@@ -21,7 +21,7 @@ def table_holding(filesystem: fs.FileSystem, paths: Iterable[str]) -> str | None
     # A look is a request to an object store, so there the many partition folders are passed over.
     local, seen = isinstance(filesystem, fs.LocalFileSystem), {""}
     for path in paths:
-        folder = posixpath.normpath(path)
+        folder = posixpath.realpath(path) if local else posixpath.normpath(path)
         while (folder := posixpath.dirname(folder)) not in seen:
             seen.add(folder)
             if (local or "=" not in posixpath.basename(folder)) and (kind := _kind(filesystem, folder)):

@@ -1,5 +1,6 @@
 """The engine's core: a request comes with a callback, and goes to the current version's pool."""
 
+import logging
 import os
 import threading
 import weakref
@@ -36,6 +37,7 @@ from rowcall.tensors import Tensors
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
 INLINE_BUDGET = 0.0005
+log = logging.getLogger("rowcall")
 _LONGEST_CONFIG = 4096  # it is hashed into the key of every row
 
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
@@ -257,9 +259,15 @@ def _check_config(model: Model, text: str) -> None:
 def _warm_up(version: Version, serving: Version) -> None:
     """Try a model that ran no made-up row on inputs that the current one runs. If it fails, it is broken."""
     sample = serving.sample or serving.earlier_sample or serving.model.traits.example
+    names = [spec.name for spec in version.signature.inputs]
+    if sample and len(sample) == len(names) and sample.keys() != set(names):  # the inputs were renamed
+        sample = dict(zip(names, sample.values(), strict=True))
     try:
         checked = version.signature.check(sample or {})
     except InvalidInput:
+        log.warning(
+            "%r has run no row yet. To try it before a swap, give %s.", version.model, Option("example")
+        )
         return
     try:
         version.replicas[0].run(checked)

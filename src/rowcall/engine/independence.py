@@ -3,7 +3,8 @@
 import logging
 import math
 import random
-from collections import deque
+import threading
+from collections import Counter, deque
 from collections.abc import Hashable
 from contextlib import suppress
 from time import monotonic
@@ -17,17 +18,26 @@ from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.probe.experiment import Run
-from rowcall.models.probe.kinds import Kinds, input_kinds, output_kinds
+from rowcall.models.probe.kinds import Kind, Kinds, checks_needed, input_kinds, output_kinds
 from rowcall.models.probe.real_rows import RealRowProbe
-from rowcall.models.probe.recheck import SHAPE_VARIES, Finding, parts_of, recheck_batch, recheck_cached
+from rowcall.models.probe.recheck import (
+    SHAPE_VARIES,
+    Finding,
+    parts_of,
+    recheck_batch,
+    recheck_request,
+    recheck_row,
+)
 from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.traits import uncounted
 from rowcall.tensors import Tensors, misaligned, row_count, row_shapes, size_in_bytes, take_rows
-from rowcall.tensors.closeness import first_difference
 
 log = logging.getLogger("rowcall")
 
 _PROBED_ROWS = 8  # the largest batch of the first probe
-_LARGER = 1.25  # times the largest batch that was checked
+_EACH_SIZE = 128  # up to here each new batch size is checked, and above it those a quarter larger
+_FIRST_SAMPLE = 32  # rows of a large request, however slow the model is
+_SLOW = 1.0  # seconds for those rows, from which no larger sample is tried
 _DOUBTS, _AMONG = 3, 100  # so many doubtful audits of the cache, among the last so many, are a mismatch
 _REMEMBERED_SHAPES = 1024
 
@@ -40,8 +50,8 @@ class IndependenceMonitor:
     """`independent` and `coupled` are both False while the verdict is undecided.
 
     An independent verdict covers only the kinds of batch on which it was checked. Each new kind is checked
-    before its answers are used, and a sample is audited afterwards. Workers share the monitor with no lock:
-    two of them may check the same kind, and a verdict only ever moves toward coupled.
+    before its answers are used, and a sample is audited afterwards. Two workers may check the same kind at
+    once. Only a change of the verdict takes a lock, and a coupled verdict is final.
     """
 
     verdict: Verdict
@@ -50,18 +60,20 @@ class IndependenceMonitor:
 
     def __init__(self, model: Model, config: ModelConfig, counters: Counters) -> None:
         self._model, self._config, self._counters = model, config, counters
-        self._real_rows = RealRowProbe(model.traits.tolerance)
-        #: Why no cached answer of this model can be trusted, once an audit has found a wrong one.
-        self.failed_audit: str | None = None
+        self._real_rows, self._changing = RealRowProbe(model.traits.tolerance), threading.Lock()
+        #: Why an earlier verdict or answer no longer holds. After a failed audit, nothing is cached.
+        self.revoked: str | None = None
+        self.failed_audit = False
         tolerance = model.traits.tolerance
         self._tolerance = tolerance.no_finer_than(2) if model.traits.on_gpu else tolerance  # for TF32
-        self._checked_kinds: set[Hashable] = set()
+        self._checked_kinds: set[Kind] = set()
+        self._checks: Counter[Kind] = Counter()
         self._checked_rows = _PROBED_ROWS
         self._checked_request_rows: float = _PROBED_ROWS  # infinite once the limit on a batch was reached
         self._output_shapes: dict[Hashable, Hashable] = {}  # by input shapes
         shapes = [spec.shape for spec in model.signature.outputs]
         self._shapes_may_vary = model.traits.loose_shapes or any(s is None or None in s[1:] for s in shapes)
-        self._rounds = model.traits.trusted_io
+        self._rounding = 1e-7 if model.traits.trusted_io else 0.0  # a label hides its scores' rounding
         self._budget, self._doubts = AuditBudget(monotonic()), deque[bool](maxlen=_AMONG)
         self._adopt(verdict_of(model))
 
@@ -81,43 +93,54 @@ class IndependenceMonitor:
             self.cacheable or self.verdict.random or self.failed_audit
         )
 
+    @uncounted()
     def probe(self, run: Run, inputs: Tensors, config: str = "") -> None:
         if self.coupled:  # all that is left to learn is whether it is random
             with suppress(InvalidInput, ModelError):  # the request meets the same failure when it runs
                 self.verdict = self._real_rows.repeat(run, inputs) or self.verdict
-        elif (verdict := self._real_rows.examine(run, inputs, config)) != "auto":
+        elif (verdict := self._real_rows.examine(run, inputs, config)) == "auto":
+            return
+        elif self.independent and verdict == "coupled" and not verdict.random:
+            # Answers have been given by now, so rounding and ties must be ruled out first.
+            rows = self._real_rows.last_rows(inputs, config)
+            with suppress(InvalidInput, ModelError):
+                alone = np.arange(row_count(rows))[:, None]
+                self._note(recheck_batch(run, rows, run(rows), list(alone), self._tolerance))
+        else:
             self._change_to(verdict)
 
     def is_new_request(self, inputs: Tensors, rows: int) -> bool:
         """Whether a request must be checked before it is answered in parts, or from the cache."""
         if not self._checking or rows < 2:
             return False
-        return rows > _LARGER * self._checked_request_rows or bool(self._new(input_kinds(inputs)))
+        return _is_larger(rows, self._checked_request_rows) or bool(self._new(input_kinds(inputs)))
 
+    @uncounted()
     def check_request(self, run: Run, inputs: Tensors, rows: int) -> None:
         """Run as much of a new kind of request as the limits on a batch allow, whole and in parts."""
-        witnesses = [row for rows in self._new(input_kinds(inputs)).values() for row in rows]
+        witnesses = [row for pair in self._new(input_kinds(inputs)).values() for row in pair]
         most = most_rows(size_in_bytes(inputs) // rows, on_gpu=self._model.traits.on_gpu)
         most = max(_PROBED_ROWS, min(most, self._config.max_batch or most))
-        count = min(rows, _PROBED_ROWS)
-        wanted = min(rows, most) if rows > _LARGER * self._checked_request_rows else count
-        sample = outputs = None
-        with suppress(InvalidInput, ModelError):  # a bad row fails its request later, and proves nothing here
+        wanted = min(rows, most if _is_larger(rows, self._checked_request_rows) else _PROBED_ROWS)
+        count, before = min(wanted, _FIRST_SAMPLE), 0.0
+        # A bad row fails its request later, and proves nothing here.
+        with suppress(InvalidInput, ModelError):
             while True:
                 spread = np.linspace(0, rows - 1, count).astype(int).tolist()
-                batch = take_rows(
-                    inputs, sorted([*dict.fromkeys(witnesses + spread)][: max(count, min(most, 64))])
-                )
-                began = monotonic()
-                sample, outputs = batch, run(batch)
-                growth = min(16, 2 * TARGET_SECONDS / max(monotonic() - began, 1e-6))
+                chosen = [*dict.fromkeys(witnesses + spread)][: max(count, min(most, 64))]
+                sample = take_rows(inputs, sorted(chosen))
+                outputs, seconds = _timed(run, sample)
+                if count < wanted and TARGET_SECONDS < seconds - before < _SLOW:  # it may have been a pause
+                    seconds = min(seconds, _timed(run, sample)[1])
+                # A fixed delay is no cost of the rows, so the second sample is larger in any case.
+                growth = min(16, 2 * TARGET_SECONDS / max(seconds - before, 1e-6))
+                growth = max(growth, 4) if not before and seconds < _SLOW else growth
                 if count >= wanted or growth < 2:
                     break
-                count = min(wanted, int(count * growth))
-            checked = math.inf if count < min(rows, wanted) or count == most else count
-            self._checked_request_rows = max(self._checked_request_rows, checked)
-        if sample is not None and outputs is not None and self._checking:
-            self._check(run, sample, outputs, self._kinds(sample, outputs))
+                count, before = min(wanted, int(count * growth)), seconds
+            if self._checking and self._check(run, sample, outputs, self._kinds(sample, outputs)):
+                checked = math.inf if count < wanted or count == most else count
+                self._checked_request_rows = max(self._checked_request_rows, checked)
 
     def after_run(self, run: Run, inputs: Tensors, outputs: Tensors, rows: int, seconds: float) -> None:
         """For a batch that is not one caller's whole request: check it if it is new, or audit it if due."""
@@ -125,32 +148,27 @@ class IndependenceMonitor:
             return
         kinds = self._kinds(inputs, outputs)
         self._budget.earn(seconds)
-        if rows > _LARGER * self._checked_rows or not self._checked_kinds.issuperset(kinds):
+        if _is_larger(rows, self._checked_rows) or not self._checked_kinds.issuperset(kinds):
             self._check(run, inputs, outputs, kinds)
         elif self._budget.allows_batch(seconds / rows):
-            began, special = monotonic(), [row for rows in kinds.values() for row in rows]
-            sample = {random.randrange(rows), random.choice(special) if special else random.randrange(rows)}
-            finding = recheck_batch(
-                run, inputs, outputs, [np.array([row]) for row in sample], self._tolerance
-            )
-            self._note(finding, audit=True)
-            self._budget.spent_on_batch(monotonic() - began)
+            self._audit_batch(run, inputs, outputs, [row for row, _ in kinds.values()])
 
     def wants_audit(self, hits: int) -> bool:
         """Count hits of the cache, and say whether one of them should run again."""
-        watched = self._checking or (self.coupled and not self._model.traits.trusted_io)
+        watched = self._checking or not (self.independent or self._model.traits.trusted_io)
         return watched and self._budget.allows_hit(hits, monotonic())
 
+    @uncounted()
     def audit_hit(self, run: Run, inputs: Tensors, cached: Tensors) -> None:
-        """`inputs` are one row, or a coupled model's whole request."""
+        """`inputs` are one row of an independent model, or any other model's whole request."""
         began = monotonic()
         with suppress(InvalidInput, ModelError):
             if self.independent:
-                finding = recheck_cached(run, inputs, cached, self._tolerance, rounds=self._rounds)
-                self._doubts.append(finding.doubt is not None)
-                self._note(Finding(finding.doubt) if sum(self._doubts) >= _DOUBTS else finding, audit=True)
-            elif change := first_difference(cached, run(inputs), self._tolerance):
-                self._note(Finding(f"{change} when a request from the cache ran again"), audit=True)
+                finding = recheck_row(run, inputs, cached, self._tolerance, self._rounding)
+            else:
+                finding = recheck_request(run, inputs, cached, self._tolerance)
+            self._doubts.append(finding.doubt is not None)
+            self._note(Finding(finding.doubt) if sum(self._doubts) >= _DOUBTS else finding, audit=True)
         self._budget.spent_on_hit(monotonic() - began, monotonic())
 
     def check_outputs(self, inputs: Tensors, outputs: Tensors, config: str) -> None:
@@ -179,15 +197,16 @@ class IndependenceMonitor:
             if self._output_shapes.setdefault((row_shapes(inputs), config), shapes) != shapes:
                 self._note(Finding(SHAPE_VARIES))
 
-    def distrust(self, reason: str) -> None:
-        """An audit has found a wrong answer, in this process or in an earlier one with the same cache."""
-        if not self.failed_audit:
-            self.failed_audit = reason
-            if self.coupled:
+    def revoke(self, reason: str, *, failed_audit: bool) -> None:
+        """A check or an audit has found a mismatch, here or in an earlier process with the same cache."""
+        if failed_audit and not self.failed_audit:
+            self.failed_audit, self.revoked = True, reason
+            if not self.independent:
                 self._counters.revoked()
-            self._change_to(Verdict("coupled", reason, row_for_row=self.verdict.row_for_row))
             if self._config.cache is not None:
                 log.warning("%r is no longer cached: %s.", self._model, reason)
+        self._real_rows.repeatable = False  # it may be random, which the next request will show
+        self._change_to(Verdict("coupled", reason, row_for_row=self.verdict.row_for_row))
 
     def error(self) -> RowsCoupled:
         return RowsCoupled(
@@ -202,28 +221,40 @@ class IndependenceMonitor:
     def _new(self, kinds: Kinds) -> Kinds:
         return {kind: rows for kind, rows in kinds.items() if kind not in self._checked_kinds}
 
-    def _check(self, run: Run, inputs: Tensors, outputs: Tensors, kinds: Kinds) -> None:
-        count, witnesses = row_count(inputs), [row for rows in self._new(kinds).values() for row in rows]
-        finding = recheck_batch(run, inputs, outputs, parts_of(count, witnesses), self._tolerance)
+    @uncounted()
+    def _check(self, run: Run, inputs: Tensors, outputs: Tensors, kinds: Kinds) -> bool:
+        """Whether the batch passed. After a doubt it has not, so the next such batch is checked too."""
+        count, new = row_count(inputs), self._new(kinds)
+        parts = parts_of(count, new.values(), halves=count > self._checked_rows or not new)
+        finding = recheck_batch(run, inputs, outputs, parts, self._tolerance)
         self._note(finding)
-        if not finding.mismatch and not finding.doubt:  # after a doubt, the next such batch is checked too
-            self._checked_kinds.update(kinds)
-            self._checked_rows = max(self._checked_rows, count)
+        if finding.mismatch or finding.doubt:
+            return False
+        self._checks.update(new.keys())
+        self._checked_kinds.update(kind for kind in new if self._checks[kind] >= checks_needed(kind))
+        self._checked_rows = max(self._checked_rows, count)
+        return True
+
+    @uncounted()
+    def _audit_batch(self, run: Run, inputs: Tensors, outputs: Tensors, witnesses: list[int]) -> None:
+        began, rows = monotonic(), row_count(inputs)
+        parts = [np.array([row]) for row in {random.randrange(rows), random.choice(witnesses or [0])}]
+        self._note(recheck_batch(run, inputs, outputs, parts, self._tolerance), audit=True)
+        self._budget.spent_on_batch(monotonic() - began)
 
     def _note(self, finding: Finding, *, audit: bool = False) -> None:
-        self._rounds = self._rounds or finding.rounds
-        if finding.mismatch and audit:
-            self.distrust(finding.mismatch)
-        elif finding.mismatch:
-            self._real_rows.repeatable = False  # it may be random, which the next request will show
-            self._change_to(Verdict("coupled", finding.mismatch, row_for_row=True))
+        self._rounding = max(self._rounding, finding.rounding)
+        if finding.mismatch:
+            self.revoke(finding.mismatch, failed_audit=audit)
 
     def _change_to(self, verdict: Verdict) -> None:
-        if self.coupled:
-            return
-        if self.independent and verdict == "coupled":
-            self._counters.revoked()
-        self._adopt(verdict)
+        with self._changing:
+            if self.coupled:
+                return
+            if self.independent and verdict == "coupled":
+                self.revoked = self.revoked or verdict.reason
+                self._counters.revoked()
+            self._adopt(verdict)
         with suppress(AttributeError):  # the user's class may have a read-only property
             self._model.independence = self.verdict
 
@@ -239,3 +270,12 @@ class IndependenceMonitor:
                 )
             else:
                 log.warning(notice, self._model, verdict.reason)
+
+
+def _timed(run: Run, inputs: Tensors) -> tuple[Tensors, float]:
+    began = monotonic()
+    return run(inputs), monotonic() - began
+
+
+def _is_larger(rows: int, checked: float) -> bool:
+    return rows > (checked if checked < _EACH_SIZE else 1.25 * checked)

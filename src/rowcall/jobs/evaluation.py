@@ -78,6 +78,7 @@ class EvaluateJob(Job[Evaluation, Report]):
         self.maps = _column_maps(
             schemas, scorer, self.inputs, self.label, self.by, self.options, self.missing_as_nan
         )
+        self._is_regressor = scorer.is_regressor
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)
 
     def collect(self, results: Iterable[ScoredByModel], part: int) -> Evaluation:
@@ -103,6 +104,7 @@ class EvaluateJob(Job[Evaluation, Report]):
         return a.merge(b)
 
     def finish(self, total: Evaluation) -> Report:
+        total.reader.sanity_checks.is_regressor = self._is_regressor
         report = total.report()
         if self.page is not None:
             try:

@@ -68,7 +68,7 @@ class Scorer:
         if on_error not in ("stop", "keep"):
             raise InvalidInput(Option("on_error"), f": expected 'stop' or 'keep', got {on_error!r}")
         self._keeps = on_error == "keep"
-        self.classes = engine.model.classes
+        self.classes, self.is_regressor = engine.model.classes, engine.model.traits.is_regressor
         self.model_title = title_of(engine.model)
         self._engine = engine
         self._rows = RowSignature(engine.model)

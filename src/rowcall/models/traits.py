@@ -43,6 +43,8 @@ class Traits:
     """It is safe to try, but has not run any row yet. A swap tries it on a real request first."""
     batch_axis_warning: str | None = None
     """A sentence that says why axis 0 of an input may not count rows. A file job then refuses the model."""
+    is_regressor: bool = False
+    """Its outputs are amounts, so `evaluate` does not suspect that two label values are classes."""
     example: Tensors | None = None
     """Inputs that it can run."""
     platform: str = "python"
@@ -69,5 +71,11 @@ class Traits:
     def inherited(self) -> "Traits":
         """Those that still hold for a wrapper, whose own code may change inputs and outputs."""
         return replace(
-            self, trusted_io=False, loose_shapes=False, not_warmed=False, example=None, join_rows=None
+            self,
+            trusted_io=False,
+            is_regressor=False,
+            loose_shapes=False,
+            not_warmed=False,
+            example=None,
+            join_rows=None,
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
 
+from rowcall import host
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call, fingerprint_of
@@ -114,8 +115,12 @@ class MultiDevice(Composite):
         _copy_attributes(replicas[0], self)
         self.concurrency, self.thread_safe = sum(replica.concurrency for replica in replicas), True
         self.traits = replace(self.traits, trusted_io=True)  # `run` goes through `call`
+        self._free_all()
+        host.call_after_fork(self._free_all)
+
+    def _free_all(self) -> None:
         self._free: SimpleQueue[Model] = SimpleQueue()
-        for replica in [*replicas] * replicas[0].concurrency:
+        for replica in [*self._replicas] * self._replicas[0].concurrency:
             self._free.put(replica)
 
     def run(self, inputs: Tensors) -> Tensors:

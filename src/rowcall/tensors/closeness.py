@@ -34,6 +34,8 @@ class Tolerance:
 OTHER_BATCH = Tolerance(1e-2, 1e-4, 1e-5, by_row=True, verb="moved")
 # The most that another batch size can do where large terms cancel.
 CANCELLATION = Tolerance(1e-1, 1e-2, 1e-3, by_row=True)
+# The same request again, perhaps on another machine.
+SAME_BATCH = Tolerance(1e-2, 1e-4, 1e-10)
 IDENTICAL = Tolerance(0, 0, 0)
 # A cut changes which nodes the runtime fuses, and so how it rounds.
 OTHER_FUSION = Tolerance(1e-2, 1e-4, 1e-9)
@@ -57,6 +59,22 @@ def difference(expected: Array, got: Array, tolerance: Tolerance) -> str | None:
     if not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
         return "differs where it is not finite"
     return f"{tolerance.verb} by {np.abs(expected[finite].astype(np.float64) - got[finite]).max():.3g}"
+
+
+def largest_share(expected: Tensors, got: Tensors) -> float:
+    """The largest gap between two floats, as a share of their output's largest value."""
+    shares = [0.0]
+    for name, array in expected.items():
+        if (
+            array.dtype.kind == "f"
+            and array.shape == got[name].shape
+            and not np.array_equal(array, got[name])
+        ):
+            a, b = (
+                np.nan_to_num(each.astype(float), nan=0, posinf=0, neginf=0) for each in (array, got[name])
+            )
+            shares.append(np.abs(a - b).max() / max(np.abs(a).max(), np.finfo(float).eps))
+    return max(shares)
 
 
 def differing_rows(expected: Tensors, got: Tensors, tolerance: Tolerance) -> Array:

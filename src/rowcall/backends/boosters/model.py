@@ -78,6 +78,7 @@ class BoosterModel(Model):
         self.independence = Verdict("independent", f"{booster.title} predicts each row alone")
         self.concurrency = min(host.usable_cpus(), _MOST_WORKERS) if self.thread_safe else 1
         self.traits = Traits(
+            is_regressor=any(spec.name == "prediction" for spec in self.signature.outputs),
             predictable_time=self._dtype is float,  # text may be long
             trusted_io=True,
             example=row,

@@ -82,7 +82,7 @@ class SklearnModel(Model):
             if real is not None and not verdict.random:
                 load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
         self.unseen = UnseenCategories(self._name, self.table.known)  # only now that no rows are made up
-        self.traits = replace(self.traits, counters=self.unseen.counters)
+        self.traits = replace(self.traits, counters=self.unseen.counters, is_regressor="prediction" in sample)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
             facts = "sklearn", self._version, self.table, self.signature.outputs, *self._boosters.items()

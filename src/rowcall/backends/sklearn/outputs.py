@@ -31,6 +31,8 @@ class EstimatorOutputs:
         kind = get_tags(last).estimator_type if hasattr(last, "__sklearn_tags__") else None
         classes = getattr(last, "classes_", None) if kind != "regressor" else None
         self._classes = classes if isinstance(classes, np.ndarray) and classes.ndim == 1 else None
+        if kind == "outlier_detector":
+            self._classes = np.array([-1, 1])
         if hasattr(last, "predict"):
             gives_labels = classes is not None or kind not in (None, "regressor")
             self._methods = {"label" if gives_labels else "prediction": "predict"}

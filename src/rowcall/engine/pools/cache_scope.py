@@ -47,16 +47,17 @@ class CacheScope:
     def put(self, entries: dict[bytes, Entry], payload: int) -> None:
         self.store.put(entries, payload, on_disk=self.on_disk)
 
-    def audit_failure(self) -> str | None:
-        """What an audit found wrong with this model's rows, in an earlier process."""
-        (entry,) = self.get([self._audit_key()])
-        return None if entry is None else str(entry[1])
+    def revocation(self) -> tuple[str, bool] | None:
+        """Why an earlier process found this model to be coupled, and whether an audit found that."""
+        (entry,) = self.get([self._revocation_key()])
+        return None if entry is None else (str(entry[1]), entry[2] == "audit")
 
-    def record_audit_failure(self, reason: str) -> None:
-        (entry,) = entries_of({"reason": np.array([reason], object)}, 1)
-        self.put({self._audit_key(): entry}, len(reason))
+    def record_revocation(self, reason: str, failed_audit: bool) -> None:
+        texts = {"reason": reason, "found by": "audit" if failed_audit else "check"}
+        (entry,) = entries_of({name: np.array([text], object) for name, text in texts.items()}, 1)
+        self.put({self._revocation_key(): entry}, len(reason))
 
-    def _audit_key(self) -> bytes:
+    def _revocation_key(self) -> bytes:
         """It is stored as a row with no inputs, which no request has."""
         return keys_of(model_id(self.signature, *self.identity, "probed"), {}, None)[0]
 

@@ -66,9 +66,9 @@ class CachedPool(PoolWrapper):
         self._seconds = 0.0
         self._rows = self._requests = 0
         self._monitor = inner.version.independence
-        self._audit_failure = None if self._monitor.verdict.declared else scope.audit_failure()
-        if self._audit_failure:
-            self._monitor.distrust(f"{self._audit_failure}, as the cache remembers")
+        if not self._monitor.verdict.declared and (found := scope.revocation()):
+            self._monitor.revoke(f"{found[0]}, as the cache remembers", failed_audit=found[1])
+        self._recorded = self._monitor.revoked, self._monitor.failed_audit
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         lookup = _Lookup(request, timeout)
@@ -239,9 +239,9 @@ class CachedPool(PoolWrapper):
 
     def _on_computed(self, flight: _Flight, inner: Request) -> None:
         owner, error, entries = flight.owner, inner.error, {}
-        if self._monitor.failed_audit and not self._audit_failure:
-            self._audit_failure = self._monitor.failed_audit
-            self._scope.record_audit_failure(self._audit_failure)
+        if (reason := self._monitor.revoked) and (reason, self._monitor.failed_audit) != self._recorded:
+            self._recorded = reason, self._monitor.failed_audit
+            self._scope.record_revocation(*self._recorded)
         if error is None and flight.keys:
             try:
                 units = entries_of(inner.result, inner.rows if owner.by_row else None)

@@ -24,6 +24,7 @@ class SanityChecks:
         self._facts: dict[str, bool] = {}
         self._labels: set[Label] = set()
         self._answers: set[Label] = set()
+        self.is_regressor = False  # the model says so
 
     def add(self, task: Task, outputs: Tensors, labels: Array | None) -> None:
         if task.model_label_output and task.score_output and task.emitted and task.width > 1:
@@ -58,7 +59,7 @@ class SanityChecks:
         """Refuse a guessed task whose metrics would be meaningless."""
         output, fact = f"the output {task.value_output!r}", self._facts.get
         like_classes = fact("1 or 2") or fact("-1 or 1") or (fact("probabilities") and fact("whole labels"))
-        if interpretation == VALUES and like_classes:
+        if interpretation == VALUES and like_classes and not self.is_regressor:
             raise InvalidInput(
                 f"{output} may score classes, but not every label is "
                 f"{'0 or 1' if task.width == 1 else 'one-hot'}. Give ",

@@ -38,6 +38,10 @@ class RealRowProbe:
         finally:
             self._busy.release()
 
+    def last_rows(self, inputs: Tensors, config: str) -> Tensors:
+        """Those that were last examined for such inputs."""
+        return self._kept.get((row_shapes(inputs), config), inputs)
+
     def has_other_magnitude(self, inputs: Tensors) -> bool:
         """Rows of one magnitude cannot show a division by the batch's largest value. These might."""
         sizes = _magnitudes(inputs)
