@@ -66,6 +66,17 @@ def test_shapes_that_take_another_path_than_the_export_did_get_their_own_answers
     assert model.fingerprint is None and not store.exists()
 
 
+def test_an_image_model_with_no_example_runs_any_size(search):
+    search(OnnxRuntime())
+    module = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = rowcall.load(module, optimize="exact")
+    assert model.traits.optimization.summary == "it runs as onnxruntime, checked on made-up rows"
+    for shape in ((1, 3, 40, 57), (5, 3, 300, 12)):
+        images = np.random.default_rng(0).random(shape, np.float32)
+        np.testing.assert_allclose(answer(model, images), eager(module, images), atol=1e-5)
+    assert model.passed_on == 0
+
+
 def test_a_module_that_fixes_its_batch_size_runs_row_by_row(search):
     search(OnnxRuntime())
     model = rowcall.load(module_of(lambda x: x.view(len(x), 2, 4).sum(1)), example=ROWS, optimize="exact")
