@@ -11,6 +11,7 @@ import msgspec
 
 from rowcall.engine.serving_engine import Request, ServingEngine, VersionHandle
 from rowcall.server.call import Call
+from rowcall.server.observers import Answered, Observer, notify
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors import Tensors, take_rows
 from rowcall.wire.codec import DecodedRequest
@@ -44,10 +45,11 @@ class Coalescer:
         self,
         engine: ServingEngine,
         stats: RequestStats,
+        observers: list[Observer],
         infer_alone: Callable[[Call, Any, float], None],
         reply_alone: Callable[[Call, VersionHandle, DecodedRequest, Tensors, float], None],
     ) -> None:
-        self._engine, self._stats = engine, stats
+        self._engine, self._stats, self._observers = engine, stats, observers
         self._infer_alone, self._reply_alone = infer_alone, reply_alone
         self._templates = TemplateCache()
         self._groups: dict[RequestTemplate, _Group] = {}  # those that wait for the next dispatch
@@ -140,6 +142,9 @@ class Coalescer:
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
         self._engine.count_joined(request.rows, len(calls))
+        if self._observers:
+            counts, seconds = [template.rows] * len(calls), monotonic() - group.began
+            notify(self._observers, Answered(group.handle, request.inputs, outputs, calls, counts, seconds))
 
     def _start_over(self, group: _Group) -> None:
         for call, body in zip(group.calls, group.bodies, strict=True):

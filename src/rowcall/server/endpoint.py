@@ -22,6 +22,7 @@ from rowcall.models.model import Model
 from rowcall.server.call import Call, Steps
 from rowcall.server.coalescer import Coalescer
 from rowcall.server.errors import Cancelled, origin_of
+from rowcall.server.observers import Answered, Observer, notify
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, Reply
@@ -43,7 +44,11 @@ class Endpoint:
         self.name, self.version, self.config = name, version, config
         self.engine = ServingEngine(name, version, model, config)
         self.stats = RequestStats()
-        self._coalescer = Coalescer(self.engine, self.stats, self._infer_alone, self._reply_alone)
+        #: Each is told of every answered request. Change this list in place: the coalescer has it too.
+        self.observers: list[Observer] = []
+        self._coalescer = Coalescer(
+            self.engine, self.stats, self.observers, self._infer_alone, self._reply_alone
+        )
         #: Takes a call and its body, and answers the call, now or later.
         self.infer = self._coalescer.infer
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
@@ -81,6 +86,9 @@ class Endpoint:
 
             if request.error is None:
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
+                if self.observers:
+                    rows = request.inputs, request.result, [call], [request.rows]
+                    notify(self.observers, Answered(handle, *rows, monotonic() - began, request.config))
             elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
                 successors += 1
                 yield from self._run_in_thread(call, 0, self.engine.follow_upstream, handle)
