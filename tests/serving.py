@@ -33,7 +33,7 @@ def model_info(shape, dtype="float32"):
 class Running:
     """Serves `model` as "m"."""
 
-    def __init__(self, model, limits=None, access=None, grpc=False, watch=False, **options):
+    def __init__(self, model, limits=None, access=None, grpc=False, watch=False, server=None, **options):
         """`model` may also be a list of the command's arguments."""
         self.model = model
         arguments = model if isinstance(model, list) else ["m=m"]
@@ -45,7 +45,10 @@ class Running:
         self.faults = []
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context))
         config = app.ServerConfig(
-            grpc_port=0 if grpc else None, limits=Limits(**limits or {}), access=Access(**access or {})
+            grpc_port=0 if grpc else None,
+            limits=Limits(**limits or {}),
+            access=Access(**access or {}),
+            **server or {},
         )
         main = app.serve(self.repository, config, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])

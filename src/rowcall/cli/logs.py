@@ -2,7 +2,10 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from typing import Any
 
 from rowcall.errors import Option, RowcallError, with_flags
 
@@ -28,6 +31,19 @@ def log_as_text() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@contextmanager
+def log_through(stream: Any) -> Iterator[None]:
+    """Write the notices to another stream for a while, and then close it."""
+    handlers = [each for each in log.handlers if isinstance(each, logging.StreamHandler)]
+    before = [handler.setStream(stream) for handler in handlers]
+    try:
+        yield
+    finally:
+        stream.close()
+        for handler, own in zip(handlers, before, strict=True):
+            handler.setStream(own)
 
 
 def log_as_json() -> None:

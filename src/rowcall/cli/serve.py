@@ -1,6 +1,7 @@
 """`rowcall serve`"""
 
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import typer
 
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import describe, printable
-from rowcall.cli.logs import log_as_json
+from rowcall.cli.logs import log_as_json, log_through
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
@@ -46,6 +47,7 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
+    access_log: Annotated[bool, typer.Option("--access-log", help="Log a line for each request.")] = False,
     config: Annotated[ModelConfig, ConfigFlags(LoadOptions, EngineOptions, CacheOptions)],
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = (
         f"{_DEFAULT.max_body >> 20}MiB"
@@ -64,6 +66,7 @@ def serve(
     from rowcall.engine.options import MAX_RUN
     from rowcall.server import app
     from rowcall.server.access import Access
+    from rowcall.server.access_log import AccessLog, LogWriter
     from rowcall.server.apis.sample_request import curl_line
     from rowcall.server.http.routes import infer_path
     from rowcall.server.repository.catalog import Catalog
@@ -100,9 +103,14 @@ def serve(
             lines.append(curl_line(address + infer_path(name), model, with_key=api_key is not None))
         print("\n".join(lines), flush=True)
 
-    with closing(repository):
+    with closing(repository), ExitStack() as stack:
         repository.start(watch=watch)
+        requests_log = None
+        if access_log:
+            # Its lines may fill a pipe that nobody reads. A notice must not wait behind them either.
+            requests_log = AccessLog(LogWriter(sys.stderr.fileno()), as_json=log_format == "json")
+            stack.enter_context(log_through(requests_log.writer))
         server_config = app.ServerConfig(
-            host=host, port=port, grpc_port=grpc_port, access=access, limits=limits
+            host=host, port=port, grpc_port=grpc_port, access=access, limits=limits, access_log=requests_log
         )
         app.run(repository, server_config, announce)

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from rowcall.errors import Option, RowcallError
 from rowcall.server.access import Access, is_loopback
+from rowcall.server.access_log import AccessLog
 from rowcall.server.apis import ROUTES
 from rowcall.server.context import ServerContext
 from rowcall.server.http.connection import Connection, Connections
+from rowcall.server.http.logged import LoggedConnection
 from rowcall.server.http.routes import RouteTable
 from rowcall.server.limits import SHUTDOWN_TIMEOUT, Limits
 from rowcall.server.repository.repository import Repository
@@ -33,6 +35,7 @@ class ServerConfig:
     grpc_port: int | None = None
     access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)
+    access_log: AccessLog | None = None
 
 
 def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
@@ -60,7 +63,8 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
 async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
     server = ServerContext(repository, Router(repository), config.access, config.limits)
-    connections = Connections(RouteTable(server, ROUTES), config.limits)
+    connections = Connections(RouteTable(server, ROUTES), config.limits, config.access_log)
+    http = LoggedConnection if config.access_log else Connection
     listeners, grpc_port = [], None
     try:
         if config.grpc_port is not None:  # first, so that both ports answer once HTTP's health check does
@@ -69,7 +73,7 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
             connect = Service(server, connections).connection
             listeners.append(await _listen(connect, config, config.grpc_port, "grpc_port", "h2"))
             grpc_port = listeners[0].sockets[0].getsockname()[1]
-        listeners.append(await _listen(lambda: Connection(connections), config, config.port, "port"))
+        listeners.append(await _listen(lambda: http(connections), config, config.port, "port"))
         addresses = [each.getsockname() for each in listeners[-1].sockets]
         if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
             log.warning(

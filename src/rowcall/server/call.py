@@ -16,6 +16,7 @@ class Call(Protocol):
     json_size: int | None
     timeout: float | None
     fingerprint: str | None  # if set, only the model with this fingerprint may answer
+    request_id: str  # its X-Request-Id, or empty
     data: bytes | None  # None until the call has ended
 
     # The endpoint sets these, unless the call is on the fast path.

@@ -40,6 +40,11 @@ def status_of(error: BaseException) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
+def logged_status(error: BaseException | None) -> int:
+    """For the access log, over any protocol. As in nginx, 499 is a request that its client gave up."""
+    return 200 if error is None else 499 if isinstance(error, Cancelled) else status_of(error)
+
+
 def message_of(error: BaseException) -> str:
     """Options are spelled as flags, because the server was started from a shell."""
     text = with_flags(error) if isinstance(error, RowcallError) else f"{type(error).__name__}: {error}"

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
+from rowcall.server.access_log import Entry
 from rowcall.server.http.connection import Connections
 from rowcall.server.limits import DISCARD_TIMEOUT
 
@@ -164,6 +165,10 @@ class Http2Connection(asyncio.BufferedProtocol):
         """Once the stream's trailers have left, tell the client to send no more on it."""
         self._paused.discard(stream_id)
         self._ended_early.add(stream_id)
+
+    def log_entry(self, path: bytes, request_id: str) -> Entry | None:
+        log = self.shared.access_log
+        return log and log.begin(self._transport.get_extra_info("peername"), "gRPC", path, request_id)
 
     def pause(self, stream_id: int, paused: bool) -> None:
         """The client of a paused stream can send only what is left of its window."""

@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from rowcall.engine.serving_engine import Request
 from rowcall.errors import DeadlineExceeded, Option, RowcallError
-from rowcall.server.call import Call
-from rowcall.server.errors import Cancelled, TooLarge, message_of
+from rowcall.server.access_log import Entry, safe_text
+from rowcall.server.errors import Cancelled, TooLarge, logged_status, message_of
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
 from rowcall.server.limits import MAX_PIPELINED, Limits
@@ -28,6 +30,8 @@ class _Inference:
     json_size: int | None = None
     timeout: float | None = None
     fingerprint: str | None = None
+    request_id = ""
+    entry: Entry | None = None
     request: Request | None = None
     steps: Any = None
     data: bytes | None = None
@@ -69,6 +73,15 @@ class _StreamedInference(_Inference):
 
     def __init__(self, stream: "StreamInfer") -> None:
         self._stream, self.began = stream, stream.connection.shared.now
+        if stream.request_id:
+            self.request_id = stream.request_id
+        if stream.line:
+            self.entry = replace(stream.line, began=monotonic())
+
+    def log(self, error: BaseException | None) -> None:
+        if self.entry:
+            self.entry.id = safe_text(self.id.encode()) or self.request_id
+            self.entry.end(logged_status(error))
 
     def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:
         self._end(blobs)
@@ -91,6 +104,7 @@ class StreamInfer(StreamingRpc):
         super().__init__(connection, stream_id, method, headers)
         self._strict = headers.get(b"triton_grpc_error") == b"true"  # then a failure does end it
         self._waiting: deque[_StreamedInference] = deque()
+        self.line, self.entry = self.entry, None  # each request is logged, in place of the stream
 
     def unanswered(self) -> int:
         return len(self._waiting)
@@ -112,6 +126,8 @@ class StreamInfer(StreamingRpc):
         while self._waiting and self._waiting[0].data is not None:
             call = self._waiting.popleft()
             outcome, call.outcome = call.outcome, ()
+            if call.entry:
+                call.log(outcome if isinstance(outcome, BaseException) else None)
             if not isinstance(outcome, BaseException):
                 self.send(encode_stream_reply(outcome))
             elif self._strict:
@@ -124,7 +140,8 @@ class StreamInfer(StreamingRpc):
     def on_lost(self) -> None:
         super().on_lost()
         while self._waiting:
-            self._waiting.pop().withdraw(Cancelled())
+            (call := self._waiting.pop()).withdraw(error := Cancelled())
+            call.log(error)
 
     def on_tick(self) -> None:
         limits, now = self.method.server.limits, self.connection.shared.now
@@ -157,9 +174,11 @@ def _expand(message: Body, coding: bytes, limits: Limits) -> bytes:
     return data
 
 
-def _start(rpc: Rpc, call: Call, request: Any, seconds: float) -> None:
+def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: float) -> None:
     server = rpc.method.server
     endpoint = server.router.find(request.model_name, request.model_version)
+    if call.entry:
+        call.entry.model, call.entry.version = endpoint.name, endpoint.version
     if not seconds:
         raise DeadlineExceeded("the deadline had passed when the request came")
     call.timeout = min(seconds, server.limits.timeout)

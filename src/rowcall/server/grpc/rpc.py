@@ -8,8 +8,17 @@ from typing import Any
 from urllib.parse import quote
 
 from rowcall.errors import DeadlineExceeded, InvalidInput, Option, RowcallError
+from rowcall.server.access_log import Entry, safe_text
 from rowcall.server.context import ServerContext
-from rowcall.server.errors import HttpError, TooLarge, message_of, origin_of, status_of
+from rowcall.server.errors import (
+    Cancelled,
+    HttpError,
+    TooLarge,
+    logged_status,
+    message_of,
+    origin_of,
+    status_of,
+)
 from rowcall.server.grpc.http2 import Headers, Http2Connection
 from rowcall.wire import compression
 from rowcall.wire.codec import Body
@@ -54,6 +63,9 @@ class Rpc:
 
     _buffer = bytearray()  # bytes of unfinished messages. Only an empty one is shared between calls
     _client_done = _replying = _ended = False
+    request_id = ""
+    reply_headers: Headers = _HEADERS
+    entry: Entry | None = None  # in the access log
 
     def __init__(
         self, connection: Http2Connection, stream_id: int, method: Method, headers: dict[bytes, bytes]
@@ -69,6 +81,10 @@ class Rpc:
                 raise InvalidInput(f"grpc-timeout: expected a number and a unit, got {text[:40]!r}")
             self.seconds = int(text[:-1]) * _UNITS[text[-1:]]
         self.pin = headers.get(b"rowcall-fingerprint")  # the only model that may answer
+        if b"x-request-id" in headers:
+            self.request_id, self.reply_headers = id_and_headers(headers)
+        if connection.shared.access_log:
+            self.entry = connection.log_entry(headers[b":path"], self.request_id)
 
     def on_message(self, message: Body, compressed: bool) -> None:
         raise NotImplementedError
@@ -151,7 +167,7 @@ class Rpc:
         parts = size.to_bytes(_PREFIX), *parts
         self.connection.send(
             self._id,
-            None if self._replying else _HEADERS,
+            None if self._replying else self.reply_headers,
             parts if size > SMALL_MESSAGE else (b"".join(parts),),
             _OK if last else None,
         )
@@ -159,6 +175,8 @@ class Rpc:
         if last:
             self._ended = True
             self.method.calls -= 1
+            if self.entry:
+                self.entry.end(200)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._ended:
@@ -167,7 +185,8 @@ class Rpc:
             self.connection.send(self._id, None, (), _status(error))
             self.connection.stop_reading(self._id)
         else:
-            self.connection.refuse(self._id, refusal(error))
+            self.connection.refuse(self._id, refusal(error, self.reply_headers))
+        self._log(error)
         self.on_lost()
 
     def on_lost(self) -> None:
@@ -176,6 +195,12 @@ class Rpc:
             self.method.calls -= 1
             self.connection.shared.upload_budget += len(self._buffer)
             self._buffer = Rpc._buffer
+            self._log(Cancelled())
+
+    def _log(self, error: BaseException | None) -> None:
+        entry, self.entry = self.entry, None
+        if entry:
+            entry.end(logged_status(error))
 
     def on_tick(self) -> None:
         now, limits = self.connection.shared.now, self.method.server.limits
@@ -261,9 +286,15 @@ def logged(error: BaseException) -> BaseException:
     return error
 
 
-def refusal(error: BaseException | None) -> Headers:
+def id_and_headers(headers: dict[bytes, bytes]) -> tuple[str, Headers]:
+    """A call's X-Request-Id, and the headers of a reply that echoes it."""
+    text = safe_text(headers.get(b"x-request-id", b""))
+    return text, (*_HEADERS, (b"x-request-id", text.encode())) if text else _HEADERS
+
+
+def refusal(error: BaseException | None, headers: Headers) -> Headers:
     """The whole reply of a call that sends no message."""
-    return (*_HEADERS, _ENCODINGS, *_status(error))
+    return (*headers, _ENCODINGS, *_status(error))
 
 
 def _status(error: BaseException | None) -> Headers:

@@ -2,13 +2,13 @@
 
 from rowcall.errors import Option, RowcallError
 from rowcall.server.context import ServerContext
-from rowcall.server.errors import HttpError
+from rowcall.server.errors import HttpError, status_of
 from rowcall.server.grpc.health import WatchHealth
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.inference import Infer, StreamInfer
 from rowcall.server.grpc.methods import HANDLERS, Unary
 from rowcall.server.grpc.reflection import Reflect
-from rowcall.server.grpc.rpc import Method, Rpc, refusal
+from rowcall.server.grpc.rpc import Method, Rpc, id_and_headers, refusal
 from rowcall.server.http.connection import Connections
 from rowcall.wire.oip.grpc_messages import SERVICE
 
@@ -44,7 +44,7 @@ class Service:
 
     def _open(self, connection: Http2Connection, stream_id: int, headers: dict[bytes, bytes]) -> Rpc | None:
         if headers[b":method"] != b"POST" or headers.get(b"content-type", b"")[:16] != b"application/grpc":
-            connection.refuse(stream_id, [(b":status", b"415")])  # with a 200 it would pass for a success
+            _refuse(connection, stream_id, headers, HttpError(415))
             return None
         method = self._methods.get(headers[b":path"])
         try:
@@ -63,7 +63,19 @@ class Service:
                 raise HttpError(503, "too many replies on this connection have not been read")
             rpc = method.rpc(connection, stream_id, method, headers)
         except RowcallError as error:
-            connection.refuse(stream_id, refusal(error))
+            _refuse(connection, stream_id, headers, error)
             return None
         method.calls += 1
         return rpc
+
+
+def _refuse(
+    connection: Http2Connection, stream_id: int, headers: dict[bytes, bytes], error: RowcallError
+) -> None:
+    (request_id, reply), status = id_and_headers(headers), status_of(error)
+    # What is not gRPC would take a 200 for a success.
+    connection.refuse(
+        stream_id, [(b":status", b"415"), *reply[2:]] if status == 415 else refusal(error, reply)
+    )
+    if entry := connection.log_entry(headers.get(b":path", b""), request_id):
+        entry.end(status)

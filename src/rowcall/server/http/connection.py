@@ -6,6 +6,7 @@ from collections import deque
 from typing import Protocol, cast
 
 from rowcall.errors import DeadlineExceeded, Option
+from rowcall.server.access_log import AccessLog
 from rowcall.server.errors import Cancelled, HttpError
 from rowcall.server.http.exchange import CLOSE, Exchange
 from rowcall.server.http.reader import RequestReader, SharedReadState
@@ -30,9 +31,9 @@ class OpenConnection(Protocol):
 class Connections(SharedReadState):
     """The open connections, and one timer that checks all their timeouts while any is open."""
 
-    def __init__(self, routes: RouteTable, limits: Limits) -> None:
+    def __init__(self, routes: RouteTable, limits: Limits, access_log: AccessLog | None = None) -> None:
         super().__init__(limits)
-        self.routes = routes
+        self.routes, self.access_log = routes, access_log
         self.open: set[OpenConnection] = set()
         self.none_open = asyncio.Event()
         self.none_open.set()

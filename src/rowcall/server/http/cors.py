@@ -8,7 +8,7 @@ from rowcall.server.http.exchange import Exchange
 _VARY = b"Vary: Origin\r\n"
 _ALLOWED = _VARY + (
     b"Access-Control-Allow-Origin: %b\r\n"
-    b"Access-Control-Expose-Headers: Inference-Header-Content-Length, Retry-After\r\n"
+    b"Access-Control-Expose-Headers: Inference-Header-Content-Length, Retry-After, X-Request-Id\r\n"
 )
 _PREFLIGHT = (
     b"Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: %b\r\n"
@@ -19,7 +19,9 @@ _PREFLIGHT = (
 def add_headers(exchange: Exchange, access: Access) -> None:
     """Errors get them too, or the page could not read their messages."""
     origin = exchange.headers.get(b"origin", b"").strip()
-    exchange.cors_headers = _ALLOWED % origin if origin and access.allows_origin(origin) else _VARY
+    if not exchange.reply_headers.startswith(_VARY):  # a large request has had them since its head came
+        allowed = origin and access.allows_origin(origin)
+        exchange.reply_headers = (_ALLOWED % origin if allowed else _VARY) + exchange.reply_headers
 
 
 def answer_preflight(exchange: Exchange) -> bool:
@@ -27,7 +29,7 @@ def answer_preflight(exchange: Exchange) -> bool:
     headers = exchange.headers
     if exchange.method != b"OPTIONS" or b"access-control-request-method" not in headers:
         return False
-    if exchange.cors_headers == _VARY:
+    if b"\nAccess-Control-Allow-Origin" not in exchange.reply_headers:
         origin = headers.get(b"origin", b"").decode("latin-1")
         raise HttpError(403, f"the origin {origin!r:.100} is not among those of ", Option("cors"))
     exchange.reply(b"", headers=_PREFLIGHT % headers.get(b"access-control-request-headers", b"Content-Type"))

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from rowcall.engine.serving_engine import Request
-from rowcall.server.errors import HttpError, message_of, status_of
+from rowcall.server.access_log import Entry
+from rowcall.server.errors import HttpError, logged_status, message_of, status_of
 from rowcall.wire.codec import SLOW_COPY, JsonCodec
 
 CLOSE = b"Connection: close\r\n"
@@ -32,7 +33,10 @@ class Exchange(msgspec.Struct, eq=False):
     headers: dict[bytes, bytes] = {}
     json_size: int | None = None  # the length of the JSON that binary tensors follow
     connection_header: bytes = b""
-    cors_headers: bytes = b""
+    reply_headers: bytes = b""  # whole lines, for an answer or an error
+    request_id: str = ""
+    entry: Entry | None = None  # in the access log
+    failure: int = 0  # the status of its error, which GraphPipe's reply does not show
     codec: Any = _NO_ROUTE_YET  # the route's
     timeout: float | None = None
     fingerprint: str | None = None
@@ -62,10 +66,10 @@ class Exchange(msgspec.Struct, eq=False):
             status != 200
             or headers
             or self.connection_header
-            or self.cors_headers
+            or self.reply_headers
             or content_type is not _JSON
         ):
-            start = _STATUS_LINES[status] + headers + self.connection_header + self.cors_headers
+            start = _STATUS_LINES[status] + headers + self.connection_header + self.reply_headers
             head = start + head.removeprefix(_OK).replace(_JSON, content_type)
         if self.method == b"HEAD":
             self.data = head
@@ -79,6 +83,7 @@ class Exchange(msgspec.Struct, eq=False):
         self.on_reply()
 
     def fail(self, error: BaseException) -> None:
+        self.failure = logged_status(error)
         status, (text, blobs) = self.codec.encode_error(status_of(error), message_of(error))
         headers = error.headers if isinstance(error, HttpError) else b""
         self.reply(text, blobs, status, headers + (b"Retry-After: 1\r\n" if status == 503 else b""))

@@ -12,6 +12,7 @@ import httptools
 import numpy as np
 
 from rowcall.errors import Option
+from rowcall.server.access_log import safe_text
 from rowcall.server.errors import HttpError, message_of, origin_of
 from rowcall.server.http.exchange import CLOSE, Exchange
 from rowcall.server.limits import MAX_HEAD, Limits
@@ -157,6 +158,11 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
             return
         exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
         self._exchange, self._target, self._headers = exchange, b"", {}
+        if b"x-request-id" in headers and (request_id := safe_text(headers[b"x-request-id"])):
+            exchange.request_id, exchange.reply_headers = (
+                request_id,
+                b"X-Request-Id: %b\r\n" % request_id.encode(),
+            )
         if (text := headers.get(b"inference-header-content-length")) is not None:
             if len(text) > 20 or not (text.isdigit() or text.rstrip().isdigit()):
                 raise HttpError(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")

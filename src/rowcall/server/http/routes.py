@@ -160,6 +160,8 @@ def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, vers
         exchange.fingerprint = headers[b"rowcall-fingerprint"].decode("latin-1").strip()
     if b"content-encoding" in headers:
         body = undo_encoding(exchange, body, server.limits)
+    if exchange.entry:
+        exchange.entry.model, exchange.entry.version = endpoint.name, endpoint.version
     endpoint.infer(exchange, body)
 
 
