@@ -73,6 +73,10 @@ class InvalidInput(RowcallError, ValueError):
     """The caller's fault: the same call will fail again."""
 
 
+class WrongInputs(InvalidInput):
+    """A request is not meant for this signature: it names other inputs."""
+
+
 class BadData(InvalidInput):
     """The data's fault: the call was right, but a row is bad or a file cannot be read."""
 

@@ -36,6 +36,9 @@ def describe(model: "Model") -> str:
 
     lines = [("input", str(spec)) for spec in model.signature.inputs]
     lines += [("output", str(spec)) for spec in model.signature.outputs]
+    if raw := model.signatures.get("raw"):
+        lines += [("raw input", str(spec)) for spec in raw.inputs]
+        lines += [("raw output", str(spec)) for spec in raw.outputs]
     if model.classes is not None:
         more = f" and {len(model.classes) - 12:,} more" if len(model.classes) > 12 else ""
         lines.append(("classes", ", ".join(map(str, model.classes[:12])) + more))

@@ -5,12 +5,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from time import monotonic
 
 from rowcall.cache.settings import cache_of
 from rowcall.engine.deadlines import Deadlines
 from rowcall.engine.options import Policy
-from rowcall.engine.pools.cache_scope import CacheScopes
+from rowcall.engine.pools.cache_scope import CacheScope, CacheScopes
 from rowcall.engine.pools.cached_pool import CachedPool
 from rowcall.engine.pools.inplace_pool import InplacePool
 from rowcall.engine.pools.pool import Pool
@@ -29,10 +30,11 @@ from rowcall.errors import (
     RowcallError,
 )
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import Owned, open_model
+from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
 from rowcall.models.wrappers import reloaded
 from rowcall.tensors import Tensors
+from rowcall.tensors.select_signature import first_that_fits
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
@@ -60,7 +62,7 @@ class Dispatcher:
         except BaseException:
             self._close_cache(None)
             raise
-        self._pools = [self.pool]  # the current one, and those that still drain
+        self._pools = _both(self.pool)  # the current one, and those that still drain
         _dispatchers.add(self)
 
     def offer(
@@ -109,12 +111,15 @@ class Dispatcher:
         """
         if self.closed is not None:
             raise EngineClosed(self.closed)
-        version = pool.version
         try:
-            checked = version.signature.check(inputs)
+            if pool.raw:
+                pool, checked = first_that_fits(partial(_check, inputs), pool, pool.raw)
+            else:
+                checked = pool.version.signature.check(inputs)
         except InvalidInput:
             pool.on_invalid_input()
             raise
+        version = pool.version
         if copy:
             checked = {name: array.copy() for name, array in checked.items()}
         names = version.all_outputs if outputs is None else version.signature.select(outputs)
@@ -150,7 +155,10 @@ class Dispatcher:
             return False
 
     def dispatch(self) -> None:
-        self.pool.dispatch()
+        pool = self.pool
+        pool.dispatch()
+        if pool.raw:
+            pool.raw.dispatch()
 
     def swap(self, model: object) -> None:
         with self._swapping:
@@ -161,9 +169,10 @@ class Dispatcher:
                 old = new
                 if self.closed is None:
                     old, self.pool = self.pool, new
-                    self._pools = [*(pool for pool in self._pools if not pool.drained.is_set()), new]
+                    self._pools = [*(pool for pool in self._pools if not pool.drained.is_set()), *_both(new)]
                     old.version.hand_over(new.version)
-            old.retire()
+            for pool in _both(old):
+                pool.retire()
             if old is new:
                 raise EngineClosed("the engine was closed during the swap")
 
@@ -225,18 +234,21 @@ class Dispatcher:
 
     def _start(self, source: object, serving: Version | None) -> Pool:
         model = open_model(source, ModelConfig(workers=self.config.workers))
-        owned = isinstance(source, str | os.PathLike | Owned)
-        version = Version(model, self.config, self.counters, owned=owned)
+        version = Version(model, self.config, self.counters, owned=is_owned(source))
         try:
-            if serving and model.traits.not_warmed:
-                _warm_up(version, serving)
-            elif serving and model.signature.inputs == serving.signature.inputs:
-                version.earlier_sample = serving.sample or serving.earlier_sample
+            if serving:
+                _take_over(version, serving)
             scope = self._scopes and self._scopes.scope_for(model, serving.model if serving else None)
         except BaseException:
             for replica in version.replicas:
                 replica.abandon()
             raise
+        pool = self._pool_of(version, scope)
+        if raw := version.raw:
+            pool.raw = self._pool_of(raw, scope and scope.for_raw_form(raw.model))
+        return pool
+
+    def _pool_of(self, version: Version, scope: CacheScope | None) -> Pool:
         pool: Pool
         if self.config.mode == "inplace":
             pool = InplacePool(version, self.config)
@@ -249,11 +261,29 @@ class Dispatcher:
         return pool
 
 
+def _both(pool: Pool) -> list[Pool]:
+    return [pool, pool.raw] if pool.raw else [pool]
+
+
+def _check(inputs: object, pool: Pool) -> Tensors:
+    return pool.version.signature.check(inputs)
+
+
 def _check_config(model: Model, text: str) -> None:
     if not model.takes_config:
         raise InvalidInput(f"expected no config, since this model takes none, got {text[:40]!r}")
     if len(text) > _LONGEST_CONFIG:
         raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
+
+
+def _take_over(version: Version, serving: Version) -> None:
+    """Each signature is tried on the rows that it answered last, or keeps them for the next swap."""
+    if version.model.traits.not_warmed:
+        _warm_up(version, serving)
+    elif version.signature.inputs == serving.signature.inputs:
+        version.earlier_sample = serving.sample or serving.earlier_sample
+    if version.raw and serving.raw:
+        _take_over(version.raw, serving.raw)
 
 
 def _warm_up(version: Version, serving: Version) -> None:

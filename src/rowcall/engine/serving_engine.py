@@ -33,6 +33,8 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
     cheap_rows: bool
     _dispatcher: Dispatcher
     _pool: Pool
+    #: The same version's second signature, if it has one.
+    raw: "VersionHandle | None" = None
 
     @property
     def classes(self) -> Sequence[object] | None:
@@ -116,7 +118,8 @@ class ServingEngine:
 
     @property
     def waiting_rows(self) -> int:
-        return self._dispatcher.pool.waiting_rows
+        pool = self._dispatcher.pool
+        return pool.waiting_rows + (pool.raw.waiting_rows if pool.raw else 0)
 
     def stats(self) -> Stats:
         return self._dispatcher.stats()
@@ -126,11 +129,13 @@ class ServingEngine:
         return self._dispatcher.counters.batches_by_size()
 
     def _new_handle(self) -> VersionHandle:
-        dispatcher = self._dispatcher
-        pool = dispatcher.pool
-        v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
-        handle = VersionHandle(
-            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, dispatcher, own
-        )
-        self._current = pool, handle
+        pool = self._dispatcher.pool
+        self._current = pool, (handle := self._handle_of(pool))
         return handle
+
+    def _handle_of(self, pool: Pool) -> VersionHandle:
+        v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
+        raw = pool.raw and self._handle_of(pool.raw)
+        return VersionHandle(
+            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, own, raw
+        )

@@ -1,5 +1,6 @@
 """One loaded model: it checks requests, and answers batches of them on its replicas."""
 
+import itertools
 import logging
 import math
 import secrets
@@ -24,7 +25,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.probe.experiment import Run
 from rowcall.models.probe.verdict import Verdict
-from rowcall.models.wrappers import upstream_of
+from rowcall.models.wrappers import raw_form_of, upstream_of
 from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count, row_shapes, take_rows
 
 log = logging.getLogger("rowcall")
@@ -34,9 +35,20 @@ _LARGEST_SAMPLE = 64 << 20  # bytes
 
 
 class Version:
-    """A request is bound to one version from its check to its answer, which makes a swap all or nothing."""
+    """A request is bound to one version from its check to its answer, which makes a swap all or nothing.
 
-    def __init__(self, model: Model, config: ModelConfig, counters: Counters, *, owned: bool) -> None:
+    A model's second signature is a version of its own, `raw`, which borrows the replicas of its `owner`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        config: ModelConfig,
+        counters: Counters,
+        *,
+        owned: bool,
+        owner: "Version | None" = None,
+    ) -> None:
         self.model = model
         self.signature = model.signature
         self.independence = IndependenceMonitor(model, config, counters)
@@ -56,12 +68,18 @@ class Version:
         self._costs_by_text = not config.max_batch and any(spec.is_string for spec in self.signature.inputs)
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
         self._clock = time.thread_time if self.predictable_time else time.perf_counter
-        if config.processes:
+        self._owner, self._drained = owner, itertools.count(1)
+        self.replicas: list[Replica]
+        if owner and (config.processes or not model.thread_safe):
+            self.replicas = [replica.for_raw_form() for replica in owner.replicas]
+        elif config.processes:
             from rowcall.engine.replicas.process_replica import in_processes  # it imports only on Linux
 
             self.replicas = in_processes(model, config, owned=owned)
         else:
             self.replicas = replicate(model, config.workers)
+        raw = raw_form_of(model)
+        self.raw: Version | None = raw and Version(raw, config, counters, owned=False, owner=self)
 
     def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done, config: str = "") -> Request:
         """A request for inputs that passed the signature's check."""
@@ -153,6 +171,12 @@ class Version:
 
     def free(self) -> None:
         """Close the copies made here, and the model unless the caller handed it over loaded."""
+        if self._owner:
+            owner, self._owner = self._owner, None
+            owner.free()
+            return
+        if self.raw and next(self._drained) < 2:  # the other signature still has requests
+            return
         for replica in self.replicas:
             replica.begin_close()
         for replica in self.replicas:

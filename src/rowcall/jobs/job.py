@@ -28,6 +28,8 @@ class Job(ABC, Generic[Partial, Result]):
     """
 
     on_error: str
+    inputs: Inputs
+    label: Selector | None
     #: Whether rows need a label.
     reads_labels = False
     #: The role of each column, by data set. Set by `plan`.

@@ -8,6 +8,7 @@ from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.interleave import interleave
 from rowcall.jobs.job import Job, Partial, Progress, Result
 from rowcall.jobs.scorer import Scorer
+from rowcall.jobs.select_signature import open_form
 
 
 def run_locally(
@@ -21,7 +22,8 @@ def run_locally(
     uneven: str = "relocate",
 ) -> Result:
     with ExitStack() as stack:
-        engines = [stack.enter_context(JobEngine(m, processes=processes, cache=cache)) for m in models]
+        forms = (open_form(model, job, (dataset.schema for dataset in datasets)) for model in models)
+        engines = [stack.enter_context(JobEngine(m, processes=processes, cache=cache)) for m in forms]
         scorers = [Scorer(engine, job.on_error) for engine in engines]
         job.plan(scorers, {dataset.name: dataset.schema for dataset in datasets})
         batches = stack.enter_context(closing(interleave(datasets, job.columns, uneven)))

@@ -1,5 +1,6 @@
 """From whatever names a model to a `Model`."""
 
+import os
 import pkgutil
 import zipfile
 from dataclasses import dataclass, replace
@@ -26,6 +27,10 @@ class Owned:
     """
 
     model: Model
+
+
+def is_owned(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | Owned)
 
 
 @takes_keywords(LoadOptions)

@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from rowcall.errors import InvalidInput, ModelError, RowcallError
@@ -33,6 +34,11 @@ class Model(ABC):
     """Whether `run` has a keyword `config`, for the text that a GraphPipe request may carry."""
     traits: Traits = Traits()
     """What else it says about how it runs."""
+
+    @cached_property
+    def signatures(self) -> Mapping[str, Signature]:
+        """By name. The first is `signature`; a model that also takes files or texts has a "raw" one."""
+        return {"default": self.signature}
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from queue import SimpleQueue
 
 from rowcall import host
@@ -22,6 +23,13 @@ class Adapter(Model):
 
 class Composite(Model):
     """A model around other models, which can be made again around faster ones."""
+
+    raw: Model | None = None
+    """The model that answers its second signature."""
+
+    @cached_property
+    def signatures(self) -> Mapping[str, Signature]:
+        return {"default": self.signature} | ({"raw": self.raw.signature} if self.raw else {})
 
     @property
     @abstractmethod
@@ -49,6 +57,10 @@ def users_object(model: object) -> object:
     return users_object(model.wrapped) if isinstance(model, Adapter) else model
 
 
+def raw_form_of(model: Model) -> Model | None:
+    return model.raw if isinstance(model, Composite) else None
+
+
 def upstream_of(model: Model) -> Replaceable | None:
     """The remote model under the adapters, if its fingerprint shows when it is replaced."""
     inner = users_object(model)
@@ -61,6 +73,46 @@ def reloaded(model: Model) -> Model:
         return WithOptions(reloaded(model.wrapped), *model.options)
     assert isinstance(model, Replaceable)
     return model.reload()
+
+
+class WithRawForm(Adapter, Composite):
+    """A model of tensors with a second signature, which `make(network)` answers with the same weights.
+
+    `make` is pickled, and is called again around each copy or faster form of the network.
+    """
+
+    wrapped: Model
+    raw: Model
+
+    def __init__(self, network: Model, make: Callable[[Model], Model]) -> None:
+        self.wrapped, self.make, self.raw = network, make, make(network)
+        _copy_attributes(network, self)
+        files = dict.fromkeys((*self.traits.files, *self.raw.traits.files))
+        self.traits = replace(self.traits, files=tuple(files))
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return self.wrapped.run(inputs)
+
+    @property
+    def parts(self) -> Sequence[Model]:
+        return [self.wrapped]
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        return WithRawForm(parts[0], self.make)
+
+    def replicate(self) -> Model:
+        copy = self.wrapped.replicate()
+        return self if copy is self.wrapped else WithRawForm(copy, self.make)
+
+    def close(self) -> None:
+        self.raw.close()
+        self.wrapped.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WithRawForm, (self.wrapped, self.make), {"independence": self.independence}
+
+    def __repr__(self) -> str:
+        return repr(self.wrapped)
 
 
 class WithOptions(Adapter, Composite):
@@ -77,6 +129,10 @@ class WithOptions(Adapter, Composite):
     ) -> None:
         self.wrapped, self.options = model, (outputs, independence, fingerprint_values)
         _copy_attributes(model, self)
+        if raw := raw_form_of(model):  # `outputs` is for the first signature that has them
+            own = outputs if _has_outputs(raw, outputs) and not _has_outputs(model, outputs) else None
+            self.raw = WithOptions(raw, own, independence, fingerprint_values)
+            outputs = None if own else outputs
         specs = {spec.name: spec for spec in model.signature.outputs}
         self._names = model.signature.select(outputs)
         self.signature = Signature(model.signature.inputs, [specs[name] for name in self._names])
@@ -113,6 +169,8 @@ class MultiDevice(Composite):
     def __init__(self, replicas: Sequence[Model]) -> None:
         self._replicas = replicas
         _copy_attributes(replicas[0], self)
+        if raw_forms := list(filter(None, map(raw_form_of, replicas))):
+            self.raw = MultiDevice(raw_forms)
         self.concurrency, self.thread_safe = sum(replica.concurrency for replica in replicas), True
         self.traits = replace(self.traits, trusted_io=True)  # `run` goes through `call`
         self._free_all()
@@ -155,6 +213,10 @@ def on_each_device(make: Callable[[ModelConfig], Model], config: ModelConfig) ->
         came = ", ".join(map(str, config.devices))
         raise InvalidInput(Option("device"), f": expected devices of one kind, got {came}")
     return MultiDevice([make(replace(config, device=device)) for device in config.devices])
+
+
+def _has_outputs(model: Model, names: Sequence[str] | None) -> bool:
+    return set(names or ()) <= {spec.name for spec in model.signature.outputs}
 
 
 def _copy_attributes(source: Model, target: Model) -> None:

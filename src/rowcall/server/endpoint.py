@@ -25,6 +25,7 @@ from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered, Observer, notify
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors import Tensors
+from rowcall.tensors.select_signature import first_that_fits
 from rowcall.wire.codec import DecodedRequest, Reply
 from rowcall.wire.oip.classification import top_classes
 
@@ -66,7 +67,9 @@ class Endpoint:
                 raise ModelChanged("the model has been replaced since its metadata was read")
 
             if size := call.codec.slow_size(body, call.json_size):
-                decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
+                handle, decoded = yield from self._run_in_thread(call, size, _pick, call, body, handle)
+            elif handle.raw:
+                handle, decoded = _pick(call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
 
@@ -152,6 +155,12 @@ class Endpoint:
             self._last_failure = failure  # a repeated failure is logged once
             log.error("%s failed with %s", self.name, failure)
         call.fail(error)
+
+
+def _pick(call: Call, body: Any, handle: VersionHandle) -> tuple[VersionHandle, DecodedRequest]:
+    """The handle of the signature that the request is for, and the checked request."""
+    decode = partial(_decode_and_check, call, body)
+    return first_that_fits(decode, handle, handle.raw) if handle.raw else (handle, decode(handle))
 
 
 def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRequest:

@@ -40,7 +40,9 @@ class Router:
         name = name if name in latest else name.rpartition("/")[2]
         if not name:
             suitable = [
-                each for each, endpoint in latest.items() if suits(endpoint.engine.current().signature)
+                each
+                for each, endpoint in latest.items()
+                if any(map(suits, endpoint.engine.current().model.signatures.values()))
             ]
             name = suitable[0] if len(suitable) == 1 else ""
         return self.find(name)

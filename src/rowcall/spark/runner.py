@@ -18,6 +18,7 @@ from rowcall.data.dataset import DataSet
 from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.job import Job, Partial, Result
 from rowcall.jobs.scorer import Scorer
+from rowcall.jobs.select_signature import form_for_job
 from rowcall.models.loading import load
 from rowcall.spark import executor, session
 from rowcall.spark.frames import FrameColumns
@@ -36,7 +37,7 @@ class SparkRunner(Generic[Partial, Result]):
     def __init__(
         self, job: Job[Partial, Result], model: object, schemas: Mapping[str, pa.Schema], cache: object
     ) -> None:
-        self._job, self._model, self._cache = job, load(model), cache
+        self._job, self._model, self._cache = job, form_for_job(load(model), job, schemas.values()), cache
         with JobEngine(self._model, workers=1) as engine:
             job.plan([Scorer(engine, job.on_error)], schemas)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, WrongInputs
 
 if TYPE_CHECKING:
     from rowcall.tensors.signature import TensorSpec
@@ -38,7 +38,7 @@ def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[
     for field in record:
         if field not in fields:
             known = ", ".join(repr(spec.name) for spec in specs[:20]) + ", ..." * (len(specs) > 20)
-            raise InvalidInput(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
+            raise WrongInputs(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
     for spec, field in zip(specs, fields, strict=True):
         if field is None:
             remedy = "; give null (None) if it is missing" * spec._hints.takes_missing

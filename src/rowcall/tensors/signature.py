@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors.casting import cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.records import from_records
 from rowcall.tensors.times import TimeType, with_times_as_text
@@ -179,13 +179,13 @@ class Signature:
             if (columns := column_names(inputs)) is not None and self._takes_columns(columns):
                 return self._from_frame(inputs, columns)
             if len(specs) != 1:
-                raise InvalidInput(f"expected a dict of the inputs {listed(s.name for s in specs)}")
+                raise WrongInputs(f"expected a dict of the inputs {listed(s.name for s in specs)}")
             return {specs[0].name: specs[0].check(inputs)}
         checked = {}
         for spec in specs:
             name = spec.name if spec.name in inputs else spec._name_in(inputs)
             if name is None or len(inputs) != len(specs):
-                raise InvalidInput(
+                raise WrongInputs(
                     f"expected the inputs {listed(s.name for s in specs)}, got {listed(inputs)}"
                 )
             checked[spec.name] = spec.check(inputs[name])
@@ -204,7 +204,7 @@ class Signature:
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
         present = set(columns)
         if absent := [spec.name for spec in self.inputs if spec._name_in(present) is None]:
-            raise InvalidInput(f"the data frame lacks {listed(absent)}; its columns are {listed(columns)}")
+            raise WrongInputs(f"the data frame lacks {listed(absent)}; its columns are {listed(columns)}")
         return {spec.name: spec.check(frame[spec._name_in(present)]) for spec in self.inputs}
 
     def select(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput
+from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, TensorSpec, listed
 from rowcall.wire.template import TensorHeader
 
@@ -20,7 +20,7 @@ def check_declared(
     names = {name: None for name, _, _ in tensors}
     specs = {spec._name_in(names): spec for spec in signature.inputs}
     if specs.keys() != names.keys():
-        raise InvalidInput(
+        raise WrongInputs(
             f"expected the inputs {listed(s.name for s in signature.inputs)}, got {listed(names)}"
         )
     strings = 0

@@ -61,6 +61,14 @@ class CacheScope:
         """It is stored as a row with no inputs, which no request has."""
         return keys_of(model_id(self.signature, *self.identity, "probed"), {}, None)[0]
 
+    def for_raw_form(self, raw: Model) -> "CacheScope":
+        """Without a fingerprint, what stands for the model also stands for its second signature."""
+        name, namespace = self.identity
+        label = f"{self.label}, raw"
+        return CacheScope(
+            self.store, raw.signature, (raw.fingerprint or name, namespace), label, self.on_disk
+        )
+
     def first_warning(self) -> bool:
         first, self._warned = not self._warned, True
         return first

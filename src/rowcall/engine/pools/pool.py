@@ -14,6 +14,9 @@ class Pool(ABC):
     `_lock` guards all state. No request is ended, and no model is called, while it is held.
     """
 
+    raw: "Pool | None" = None
+    """That of the model's second signature. The dispatcher starts and retires the two together."""
+
     def __init__(self, version: Version) -> None:
         self.version = version
         self.drained = threading.Event()

@@ -19,6 +19,7 @@ from rowcall.errors import EngineClosed, ModelError, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.pickling import pickled
+from rowcall.models.wrappers import raw_form_of
 from rowcall.tensors import Tensors, loose_row_count
 
 log = logging.getLogger("rowcall")
@@ -33,7 +34,8 @@ def in_processes(model: Model, config: ModelConfig, *, owned: bool) -> list[Repl
     """Start them all at once, and return when each has loaded the model."""
     payload = CodeSnapshot.take(), pickled(model, repr(model), "a worker process", loaded_by_name=owned)
     # Each process would hold its own copy of the weights on every GPU.
-    count, hangs = config.workers or (1 if model.traits.on_gpu else host.usable_cpus()), HangDetector()
+    count = config.workers or (1 if model.traits.on_gpu else host.usable_cpus())
+    hangs = HangDetector(), HangDetector()  # one for each signature, whose rows may cost more or less
     threads, max_run = max(1, host.usable_cpus() // count), config.max_run or MAX_RUN
     replicas: list[ProcessReplica] = []
     try:
@@ -54,7 +56,7 @@ class ProcessReplica(Replica):
     """
 
     def __init__(
-        self, model: Model, payload: object, threads: int, hangs: HangDetector, max_run: float
+        self, model: Model, payload: object, threads: int, hangs: Sequence[HangDetector], max_run: float
     ) -> None:
         self.model, self.up = model, False
         self._payload, self._threads, self._hangs, self._max_run = payload, threads, hangs, max_run
@@ -63,7 +65,8 @@ class ProcessReplica(Replica):
         self._closed = False
         self._failures = 0
         self._error: RowcallError | None = None  # of the last start that failed
-        self._running: tuple[int, float] | None = None  # the rows, and since when
+        self._turn = threading.Lock()  # each signature's pool has a thread for this process
+        self._running: tuple[int, float, HangDetector] | None = None  # the rows, and since when
         self._hung: ChildProcess | None = None
         self._leave_by = 0.0
         self._retried_start = False  # the last process was killed as it loaded, and got a second try
@@ -72,9 +75,10 @@ class ProcessReplica(Replica):
 
     @property
     def ready(self) -> bool:
-        if (running := self._running) is None or not self._hangs.runs:
+        if (running := self._running) is None:
             return self.up
-        return self.up and not self._hangs.overdue(running[0], monotonic() - running[1])
+        rows, started, hangs = running
+        return self.up and not (hangs.runs and hangs.overdue(rows, monotonic() - started))
 
     def await_start(self) -> None:
         with self._changed:
@@ -94,16 +98,21 @@ class ProcessReplica(Replica):
         config: str = "",
         callers: Sequence[Request] = (),
         hang_factor: float = math.inf,
+        is_raw: bool = False,
     ) -> Tensors:
         for last in (False, True):
-            child = self._await_child(callers)
-            with suppress(WorkerDied):
-                return self._run_on(child, inputs, config, callers, hang_factor)
+            with self._turn:
+                child = self._await_child(callers)
+                with suppress(WorkerDied):
+                    return self._run_on(child, inputs, config, callers, hang_factor, is_raw)
             child.ended.wait()
             # An operator or the kernel may have killed it, so these rows get a second try.
             if last or not child.was_signalled_to_end:
                 break
         raise WorkerDied(f"the model's worker process {child.exit_reason}")
+
+    def for_raw_form(self) -> Replica:
+        return _RawFormReplica(self)
 
     def begin_close(self) -> None:
         with self._changed:
@@ -144,25 +153,26 @@ class ProcessReplica(Replica):
         config: str,
         callers: Sequence[Request],
         hang_factor: float,
+        is_raw: bool,
     ) -> Tensors:
-        rows, started = self._running = loose_row_count(inputs), monotonic()
+        rows, started, hangs = self._running = loose_row_count(inputs), monotonic(), self._hangs[is_raw]
 
         def check() -> None:
             seconds = monotonic() - started
             allowance = hang_factor if all(request.wanted for request in callers) else 1
-            if seconds > self._max_run or self._hangs.overdue(rows, seconds / allowance):
+            if seconds > self._max_run or hangs.overdue(rows, seconds / allowance):
                 self._hung = child
                 log.warning("%r: replacing process %d, silent for %.1f s", self.model, child.pid, seconds)
                 raise WorkerHung(f"the model hung: no answer within {self._max_run:g} s (max_run)")
 
         try:
-            outputs: Tensors = child.ask((inputs, config), check)
+            outputs: Tensors = child.ask((inputs, config, is_raw), check)
         finally:
             self._running = None
             with self._changed:
                 if child.killed and child is self._child:  # before its supervisor has noticed
                     self.up = False
-        self._hangs.runs.append((rows, monotonic() - started))
+        hangs.runs.append((rows, monotonic() - started))
         return outputs
 
     def _supervise(self) -> None:
@@ -217,3 +227,29 @@ class ProcessReplica(Replica):
             self._changed.notify_all()
         if self._failures == _TRIES:
             log.error("%r: %s. It will be tried again", self.model, self._error)
+
+
+class _RawFormReplica(Replica):
+    """The same process, asked for the model's second signature."""
+
+    def __init__(self, process: ProcessReplica) -> None:
+        self.model, self._process = raw_form_of(process.model) or process.model, process
+
+    @property
+    def up(self) -> bool:  # type: ignore[override]
+        return self._process.up
+
+    def wait_until_free(self, timeout: float | None) -> bool:
+        return self._process.wait_until_free(timeout)
+
+    def run(
+        self,
+        inputs: Tensors,
+        config: str = "",
+        callers: Sequence[Request] = (),
+        hang_factor: float = math.inf,
+    ) -> Tensors:
+        return self._process.run(inputs, config, callers, hang_factor, is_raw=True)
+
+    def abandon(self) -> None:
+        self._process.abandon()

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from rowcall.engine.request import Request
 from rowcall.models.model import Model, call
-from rowcall.models.wrappers import users_object
+from rowcall.models.wrappers import raw_form_of, users_object
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
@@ -58,6 +58,14 @@ class Replica:
             return call(self.model, inputs, config)
         with self._lock:
             return call(self.model, inputs, config)
+
+    def for_raw_form(self) -> "Replica":
+        """The same weights behind the model's second signature. Only this replica is closed."""
+        raw = raw_form_of(self.model)
+        assert raw is not None
+        replica = Replica(raw)
+        replica._lock = self._lock or replica._lock
+        return replica
 
     def begin_close(self) -> None:
         """Begin to end what runs outside this process."""

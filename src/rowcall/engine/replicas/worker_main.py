@@ -8,6 +8,7 @@ from rowcall import host
 from rowcall.engine.replicas.shared_memory import SharedMemory
 from rowcall.engine.replicas.worker_error import WorkerError
 from rowcall.models.model import Model, call
+from rowcall.models.wrappers import raw_form_of
 
 
 def main(channel_descriptor: int, memory_descriptor: int) -> None:
@@ -36,6 +37,7 @@ def main(channel_descriptor: int, memory_descriptor: int) -> None:
 
 def _answer(model: Model, memory: SharedMemory) -> None:
     try:
-        memory.put(call(model, *memory.take()))
+        inputs, config, is_raw = memory.take()
+        memory.put(call((is_raw and raw_form_of(model)) or model, inputs, config))
     except BaseException as error:
         memory.put(WorkerError.of(error, "the model raised"))

@@ -11,7 +11,7 @@ import rowcall
 from rowcall.engine.serving_engine import VersionHandle
 from rowcall.server.context import ServerContext
 from rowcall.server.http.routes import Route, Schema, quoted
-from rowcall.wire.codec import JsonCodec
+from rowcall.wire.codec import JsonCodec, ModelSchema
 
 _JSON = "application/json"
 
@@ -39,6 +39,8 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
             query: Mapping[str, object] = {}
             if handle and schema.of_model:
                 own = schema.of_model(handle)
+                if handle.raw:
+                    own = _either(own, schema.of_model(handle.raw))
                 takes, gives, query = (
                     {_JSON: {"schema": own.takes}},
                     {_JSON: {"schema": own.gives}},
@@ -61,6 +63,10 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _either(a: ModelSchema, b: ModelSchema) -> ModelSchema:
+    return ModelSchema({"anyOf": [a.takes, b.takes]}, {"anyOf": [a.gives, b.gives]}, {**a.query, **b.query})
 
 
 def _paths(route: Route, handles: Sequence[VersionHandle]) -> Iterator[tuple[str, VersionHandle | None]]:
