@@ -19,10 +19,13 @@ from rowcall.models.wrappers import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
 from rowcall.tensors.casting import with_missing_filled
 from rowcall.tensors.closeness import OTHER_CONTAINER, difference
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.json_values import copied, is_nested, json_rows
+from rowcall.tensors.signature import ColumnHints, json_spec
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 _is_frame = instance("pandas", "DataFrame")
+_AWAIT = "It runs on a worker thread, so wrap it in a plain `def` that returns `asyncio.run(...)` of the call"
+_SAMPLE_ROWS = 16
 
 
 def load(function: Callable[..., Any], config: ModelConfig) -> Model:
@@ -77,7 +80,8 @@ class FunctionModel(Adapter):
     """Calls with keywords if the parameters are named like the inputs, and with one dict otherwise.
 
     An example that is a bare array makes it call with a bare array, and `columns` with a data frame. The
-    result may be a dict, a data frame, a tuple in the order of the outputs, or one array.
+    result may be a dict, a data frame, a tuple in the order of the outputs, or one array. Lists or dicts
+    that make no array are JSON values, one for each row.
     """
 
     def __init__(
@@ -94,19 +98,22 @@ class FunctionModel(Adapter):
         # An object or a bound method has state to trample; a plain function is taken to have none.
         plain = inspect.isfunction(function) or isinstance(function, np.ufunc)
         self.thread_safe = getattr(function, "thread_safe", plain)
+        if any(map(_is_async, (function, type(function).__call__))):
+            raise InvalidInput(
+                f"expected a plain function, got the coroutine function {self._name}. {_AWAIT}"
+            )
         if signature is None and example is None:
             raise InvalidInput(
                 f"{self._name} cannot describe its tensors: load it with ",
                 Option("example"),
                 ", a few real rows, or with a signature",
             )
-        if inspect.iscoroutinefunction(function):
-            raise InvalidInput(f"expected a plain function, got the coroutine function {self._name}")
         parameters = _parameters(function)
         bare = example is not None and not isinstance(example, Mapping)
         if signature is None:
             named = example if isinstance(example, Mapping) else {next(iter(parameters), "x"): example}
-            rows = {name: _as_array(value, f"example {name!r}") for name, value in named.items()}
+            convert = _as_array if bare else _as_rows  # a bare list of dicts would be read as records
+            rows = {name: convert(value, f"example {name!r}") for name, value in named.items()}
             inputs = inputs or [_input(name, rows[name], value) for name, value in named.items()]
         inputs = signature.inputs if signature else inputs
         names = [spec.name for spec in inputs]
@@ -117,6 +124,7 @@ class FunctionModel(Adapter):
         self._pass = partial(_with_frame, columns) if columns else _convention(function, others, names, bare)
         self.signature = signature or Signature(inputs, self._learn(rows))
         self._outputs = [spec.name for spec in self.signature.outputs]
+        self._json = {spec.name for spec in self.signature.outputs if spec.is_json}
         self.independence = verdict_of(self)
 
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
@@ -124,12 +132,24 @@ class FunctionModel(Adapter):
         if _is_frame(result) and set(self._outputs) <= set(map(str, result.columns)):
             result = {str(name): values for name, values in result.items()}
         if isinstance(result, Mapping):
-            return {name: as_output(values) for name, values in result.items()}
+            return {name: self._output(name, values) for name, values in result.items()}
         values = result if isinstance(result, tuple) else (result,)
         if result is None or len(values) != len(self._outputs):
             came = "None" if result is None else f"{len(values)} values"
             raise ModelError(f"expected {self._name} to return {listed(self._outputs)}, got {came}")
-        return dict(zip(self._outputs, map(as_output, values), strict=True))
+        return {name: self._output(name, value) for name, value in zip(self._outputs, values, strict=True)}
+
+    def _output(self, name: str, values: Any) -> Any:
+        if name in self._json:
+            return values
+        if type(values) is list and name in self._outputs and _is_structured(values):
+            raise ModelError(
+                f"output {name!r}: expected an array, got dicts or lists of different lengths. For a JSON "
+                "value in each row, load the function with an ",
+                Option("example"),
+                " whose answers show that, or with a signature in which the output's type is 'json'",
+            )
+        return as_output(values)
 
     def __repr__(self) -> str:
         return f"<function model {self._name}>"
@@ -137,9 +157,11 @@ class FunctionModel(Adapter):
     def _invoke(self, inputs: Tensors, config: str = "") -> Any:
         if self._times:
             inputs = inputs | {n: time.as_numpy(inputs[n], f"input {n!r}") for n, time in self._times.items()}
-        return self._pass(
-            partial(self._function, config=config) if self.takes_config else self._function, inputs
-        )
+        function = partial(self._function, config=config) if self.takes_config else self._function
+        if inspect.iscoroutine(result := self._pass(function, inputs)):
+            result.close()
+            raise ModelError(f"expected {self._name} to return its outputs, got a coroutine. {_AWAIT}")
+        return result
 
     def _learn(self, example: Tensors) -> list[TensorSpec]:
         """Run the example, and again with a row repeated, to see which output axes follow the rows."""
@@ -149,19 +171,27 @@ class FunctionModel(Adapter):
         self.answers = first = second = self._sample(example)
         if len(counts) == 1:
             with_rows = {name: array for name, array in example.items() if array.ndim}
-            second = self._sample(example | take_rows(with_rows, [*range(counts.pop()), 0]))
+            second = self._sample(example | take_rows(with_rows, [*range(min(counts)), 0]))
         row = {name: array[:1] if array.ndim else array for name, array in example.items()}
         self.traits = Traits(example=row, loose_shapes=True)
         outputs = []
         for name, array in first.items():
             other = second.get(name, array)
+            if is_nested(array) or is_nested(other):
+                if len(array) not in counts:
+                    raise ModelError(
+                        f"output {name!r}: expected a list or a dict for each row of the example, "
+                        f"got {len(array)} of them"
+                    )
+                outputs.append(json_spec(name, json_rows(array[:_SAMPLE_ROWS], name).tolist()))
+                continue
             axes = [a if a == b else None for a, b in zip(array.shape, other.shape, strict=False)]
             outputs.append(TensorSpec(name, _dtype(array), axes if array.ndim == other.ndim else None))
         return outputs
 
     def _sample(self, inputs: Tensors) -> Tensors:
         try:
-            result = self._invoke({name: array.copy() for name, array in inputs.items()})
+            result = self._invoke({name: copied(array) for name, array in inputs.items()})
             if isinstance(result, tuple):
                 fields = getattr(result, "_fields", [f"output_{index}" for index in range(len(result))])
                 result = dict(zip(fields, result, strict=True))
@@ -170,7 +200,7 @@ class FunctionModel(Adapter):
             ):
                 result = {str(name): values for name, values in result.items()}
             named = result if isinstance(result, Mapping) else {"output": result}
-            return {name: _as_array(as_output(value), f"output {name!r}") for name, value in named.items()}
+            return {name: _as_rows(as_output(value), f"output {name!r}") for name, value in named.items()}
         except Exception as error:
             cause = error if isinstance(error, RowcallError) else f"{type(error).__name__}: {error}"
             raise ModelError(f"{self._name} failed on its example: {cause}") from error
@@ -188,6 +218,8 @@ def _with_frame(columns: list[FrameColumn], function: Callable[..., Any], inputs
 
 
 def _input(name: str, rows: Array, given: object) -> TensorSpec:
+    if is_nested(rows):
+        return json_spec(name, rows[:1].tolist())
     spec = TensorSpec(name, _dtype(rows), (None, *rows.shape[1:])[: rows.ndim])
     time = TimeType.of(np.asarray(given))
     return spec._with_hints(ColumnHints(takes_missing=True, time=time)) if time else spec
@@ -224,6 +256,30 @@ def _convention(
     raise InvalidInput(
         f"expected parameters named like the inputs, {listed(names)}, got {listed(parameters)}"
     )
+
+
+def _is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _is_structured(rows: list[Any]) -> bool:
+    """A quick look, for a better message: whether the rows hold dicts, or lists of different lengths."""
+    while (kinds := set(map(type, rows))) == {list}:
+        if len(set(map(len, rows))) > 1:
+            return True
+        rows = rows[0]
+    return dict in kinds
+
+
+def _as_rows(value: Any, what: str) -> Array:
+    """An array if the values make one. Otherwise, lists and dicts are JSON values."""
+    try:
+        return _as_array(value, what)
+    except InvalidInput:
+        rows = value if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1 else ()
+        if not any(isinstance(row, list | tuple | Mapping) or getattr(row, "ndim", 0) for row in rows):
+            raise
+        return json_rows(value, what)
 
 
 def _as_array(value: object, what: str) -> Array:

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, loose_row_count
+from rowcall.tensors.json_values import from_json_text, to_json_text
 
 Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each output's values
 
@@ -25,7 +26,7 @@ unpack = msgspec.msgpack.Decoder().decode
 
 def model_id(signature: Signature, *identity: str | None) -> bytes:
     tensors = [
-        [(spec.name, spec.dtype.name) for spec in side] for side in (signature.inputs, signature.outputs)
+        [(spec.name, spec.type_name) for spec in side] for side in (signature.inputs, signature.outputs)
     ]
     return hashlib.sha256(pack([identity, tensors])).digest()[:16]
 
@@ -42,8 +43,9 @@ def keys_of(model: bytes, inputs: Tensors, rows: int | None, config: str = "") -
     return [key if len(key) <= _LONGEST_KEY else digested + sha256(key).digest() for key in keys]
 
 
-def entries_of(outputs: Tensors, rows: int | None) -> list[Entry]:
-    return list(_units(list(outputs.values()), rows))
+def entries_of(outputs: Tensors, rows: int | None, specs: Sequence[TensorSpec] = ()) -> list[Entry]:
+    """An output that `specs` gives the type `json` is stored as its text."""
+    return list(_units(list(to_json_text(outputs, specs).values()), rows))
 
 
 def assemble(entries: Sequence[Entry], specs: Sequence[TensorSpec], names: Sequence[str]) -> Tensors | None:
@@ -56,13 +58,13 @@ def assemble(entries: Sequence[Entry], specs: Sequence[TensorSpec], names: Seque
     for spec, shape, column in zip(specs, unpack(shapes[0]), columns, strict=True):
         if spec.name not in names:
             continue
-        if spec.is_string:
+        if spec.is_string or spec.is_json:
             size = math.prod(shape)
             flat = np.fromiter(column if size == 1 else chain.from_iterable(column), object, count * size)
         else:
             flat = np.frombuffer(bytearray().join(column), spec.dtype)
         outputs[spec.name] = flat.reshape(shape if count == 1 else (count, *shape[1:]))
-    return {name: outputs[name] for name in names}
+    return from_json_text({name: outputs[name] for name in names}, specs)
 
 
 def _units(arrays: list[Array], rows: int | None, *before: bytes) -> Iterator[Entry]:

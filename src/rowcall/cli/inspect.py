@@ -56,7 +56,7 @@ def _facts(model: "Model") -> dict[str, Any]:
     verdict = verdict_of(model)
     return {
         **{
-            side: [{"name": s.name, "dtype": s.dtype.name, "shape": s.shape} for s in sides[side]]
+            side: [{"name": s.name, "dtype": s.type_name, "shape": s.shape} for s in sides[side]]
             for side in sides
         },
         "classes": None if model.classes is None else list(model.classes),

@@ -27,6 +27,7 @@ from rowcall.models.probe.experiment import Run
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.wrappers import raw_form_of, upstream_of
 from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count, row_shapes, take_rows
+from rowcall.tensors.json_values import copied
 
 log = logging.getLogger("rowcall")
 
@@ -230,7 +231,7 @@ class Version:
         start = 0
         for request in batch:
             stop = start + request.rows
-            request.finish({name: outputs[name][start:stop].copy() for name in request.outputs})
+            request.finish({name: copied(outputs[name][start:stop]) for name in request.outputs})
             start = stop
 
     def _answer_each_whole(self, batch: list[Request], replica: Replica) -> None:

@@ -12,6 +12,7 @@ from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
+from rowcall.tensors.json_values import copied
 
 GPU_CALLS = 2  # in flight on one GPU: while it computes a batch, the next is joined and copied
 
@@ -73,7 +74,7 @@ def call(model: Model, inputs: Tensors, config: str = "") -> Tensors:
     """Run the model. The inputs are left unchanged, the outputs are new arrays, and errors are rowcall's."""
     trusted = model.traits.trusted_io
     try:
-        own = inputs if trusted else {name: array.copy() for name, array in inputs.items()}
+        own = inputs if trusted else {name: copied(array) for name, array in inputs.items()}
         outputs = model.run(own, config=config) if config else model.run(own)  # type: ignore[call-arg]
     except (RowcallError, KeyboardInterrupt):
         raise
@@ -94,8 +95,8 @@ def _has_declared_types(model: Model, outputs: Tensors) -> bool:
     """Checked even for trusted outputs, since the cache reads their bytes as the declared type."""
     try:
         for spec, (name, array) in zip(model.signature.outputs, outputs.items(), strict=True):
-            if name != spec.name or (
-                array.dtype != spec.dtype and not (array.dtype.hasobject and spec.is_string)
+            if name != spec.name or not (
+                spec.is_string if array.dtype.hasobject else array.dtype == spec.dtype
             ):
                 return False
     except (ValueError, AttributeError):

@@ -128,7 +128,7 @@ def facts(handle: VersionHandle) -> Facts:
     return {
         "fingerprint": handle.fingerprint,
         "classes": None if classes is None else list(map(_json_label, classes)),
-        "signature": [[(spec.name, spec.dtype.name, spec.shape) for spec in side] for side in sides],
+        "signature": [[(spec.name, spec.type_name, spec.shape) for spec in side] for side in sides],
         "independence": verdict.word,
         "reason": verdict.reason,
         "random": verdict.random,

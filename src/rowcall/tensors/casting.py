@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput
+from rowcall.tensors.json_values import json_rows
 
 _EXACT_IN_A_DOUBLE = 2**53
 
 
 def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
-    """`value` as an array of `dtype`, or an object array for `str` and `bytes`. `what` names it in errors."""
+    """`value` as an array of `dtype`, or of objects for `str`, `bytes` and `json`. `what` names it."""
+    if dtype.hasobject:
+        return json_rows(value, what)
     if type(value) is np.ndarray and value.dtype is dtype and dtype.itemsize:
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

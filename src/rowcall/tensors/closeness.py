@@ -1,9 +1,11 @@
 """Whether two answers are the same apart from float rounding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rowcall.tensors.json_values import split_floats
 from rowcall.tensors.signature import Array, Tensors
 
 _COLUMN_SLACK = 10  # a tiny probability is rounded more coarsely, for its size, than the largest one
@@ -65,16 +67,37 @@ def largest_share(expected: Tensors, got: Tensors) -> float:
     """The largest gap between two floats, as a share of their output's largest value."""
     shares = [0.0]
     for name, array in expected.items():
-        if (
-            array.dtype.kind == "f"
-            and array.shape == got[name].shape
-            and not np.array_equal(array, got[name])
-        ):
-            a, b = (
-                np.nan_to_num(each.astype(float), nan=0, posinf=0, neginf=0) for each in (array, got[name])
-            )
-            shares.append(np.abs(a - b).max() / max(np.abs(a).max(), np.finfo(float).eps))
+        if array.shape == got[name].shape and not np.array_equal(array, got[name]):
+            for pair in floats_of([array, got[name]]):
+                a, b = (np.nan_to_num(each.astype(float), nan=0, posinf=0, neginf=0) for each in pair)
+                shares.append(np.abs(a - b).max() / max(np.abs(a).max(), np.finfo(float).eps))
     return max(shares)
+
+
+def floats_of(arrays: Sequence[Array]) -> list[Sequence[Array]]:
+    """For answers of one shape: the floats to compare. JSON values have a set for each of their fields."""
+    if arrays[0].dtype.hasobject:
+        return _by_field(arrays)[1]
+    return [arrays] if arrays[0].dtype.kind == "f" else []
+
+
+def _by_field(arrays: Sequence[Array]) -> tuple[Array, list[Sequence[Array]]]:
+    """Which values differ in more than their floats. For the others, each field's floats, a row a value."""
+    values = list(zip(*(map(split_floats, array.flat) for array in arrays), strict=True))
+    unlike = np.array([any(outline != value[0][0] for outline, _ in value) for value in values], bool)
+    widths: dict[object, int] = {}
+    for row in np.flatnonzero(~unlike):
+        for path, floats in values[row][0][1].items():
+            widths[path] = max(widths.get(path, 0), len(floats))
+    fields = {path: np.zeros((len(arrays), len(values), width)) for path, width in widths.items()}
+    for row in np.flatnonzero(~unlike):
+        for side, (_, by_path) in enumerate(values[row]):
+            for path, floats in by_path.items():
+                fields[path][side, row, : len(floats)] = floats
+    # Python holds every float in 64 bits. Those that fit in 32 were computed in 32, and round as such.
+    with np.errstate(over="ignore"):
+        pairs = [(field, field.astype(np.float32)) for field in fields.values()]
+    return unlike, [list(narrow if np.array_equal(wide, narrow) else wide) for wide, narrow in pairs]
 
 
 def differing_rows(expected: Tensors, got: Tensors, tolerance: Tolerance) -> Array:
@@ -96,6 +119,11 @@ def _differing(expected: Array, got: Array, tolerance: Tolerance) -> Array:
     rows = len(expected) if tolerance.by_row and expected.ndim else 1
     a, b = (array.reshape(rows, array.size // max(rows, 1)) for array in (expected, got))
     unequal = np.asarray(a != b)
+    if a.dtype.hasobject and b.dtype.hasobject and unequal.any():
+        unlike, fields = _by_field([a, b])
+        moved = [_differing(x, y, tolerance).reshape(a.size, -1).any(axis=1) for x, y in fields]
+        unequal &= np.any([unlike & (not tolerance.floats_only), *moved], axis=0).reshape(a.shape)
+        return unequal
     if a.dtype.kind != "f" or b.dtype.kind != "f" or not unequal.any():
         return np.zeros_like(unequal) if tolerance.floats_only else unequal
     finite = np.isfinite(a) & np.isfinite(b)

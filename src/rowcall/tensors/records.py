@@ -69,7 +69,7 @@ def _row_by_row(spec: "TensorSpec", values: list[Any], error: InvalidInput) -> N
     rows: list[NDArray[Any]] = []
     for number, value in enumerate(values):
         where = f"record {number}, field {spec.name!r}"
-        if value is None and not spec._hints.takes_missing:
+        if value is None and not (spec._hints.takes_missing or spec.is_json):
             raise InvalidInput(f"{where}: expected a value, since the model takes no missing one here")
         try:
             rows.append(spec.check([value]))

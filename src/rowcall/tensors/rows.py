@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowcall.errors import InvalidInput
+from rowcall.tensors.json_values import text_lengths
 from rowcall.tensors.signature import Array, Tensors, shape_text
 
 
@@ -40,7 +41,7 @@ def size_in_bytes(tensors: Tensors) -> int:
     for array in tensors.values():
         size += array.nbytes
         if array.dtype.hasobject:
-            size += sum(map(len, array.ravel().tolist()))
+            size += sum(text_lengths(array))
     return size
 
 

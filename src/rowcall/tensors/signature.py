@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors.casting import cast, with_integers_as_text, with_missing_filled
+from rowcall.tensors.json_values import JSON
 from rowcall.tensors.records import from_records
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -33,7 +35,7 @@ def column_names(data: object) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class ColumnHints:
-    """What a model that was trained on a table says of an input, beyond its type."""
+    """What a model says of a tensor beyond its type, most of all one that was trained on a table."""
 
     by_name: bool = False  # no column of another name can stand in
     takes_missing: bool = False  # as NaN among floats, and as "" among strings
@@ -41,6 +43,7 @@ class ColumnHints:
     takes_integers: bool = False  # among strings, 7 is the same as "7"
     underscores: bool = False  # an underscore in its name may have been a space in training
     time: TimeType | None = None  # its strings are dates or timestamps
+    json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
 
 
 @dataclass(frozen=True, init=False)
@@ -49,7 +52,8 @@ class TensorSpec:
 
     `dtype` is a NumPy number or bool type, or `str` or `bytes` for an object array of those. In `shape`,
     None (or -1) is a free axis; a `shape` of None leaves the rank free too. A type such as
-    "datetime64[s]" makes it `str`, for ISO 8601 text.
+    "datetime64[s]" makes it `str`, for ISO 8601 text. "json" holds a list, a dict or any other JSON value
+    for each row, in an object array of shape (None,).
     """
 
     name: str
@@ -58,7 +62,7 @@ class TensorSpec:
     _hints = ColumnHints()  # not a field: it goes wherever the spec goes, but is no part of its identity
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
-        resolved = np.dtype(dtype)
+        resolved = JSON if isinstance(dtype, str) and dtype == "json" else np.dtype(dtype)
         if resolved.kind == "M" and (unit := np.datetime_data(resolved.str)[0]) in (
             "D",
             "s",
@@ -68,17 +72,22 @@ class TensorSpec:
         ):
             object.__setattr__(self, "_hints", ColumnHints(time=TimeType(unit)))
             resolved = np.dtype(str)
-        if resolved.kind not in "biufUST":
-            raise InvalidInput(f"tensor {name!r}: expected a number type, bool, str or bytes, got {resolved}")
+        is_json = resolved.metadata == JSON.metadata
+        if resolved.kind not in "biufUST" and not is_json:
+            raise InvalidInput(
+                f"tensor {name!r}: expected a number type, bool, str, bytes or 'json', got {resolved}"
+            )
         if resolved.kind in "UST":
             resolved = np.dtype(bytes if resolved.kind == "S" else str)
         axes = None if shape is None else tuple(None if n is None or n < 0 else int(n) for n in shape)
+        if is_json and axes != (None,):
+            raise InvalidInput(f"tensor {name!r}: expected the shape (None,) for 'json', got {shape}")
         object.__setattr__(self, "name", name)
-        object.__setattr__(self, "dtype", resolved.newbyteorder("="))
+        object.__setattr__(self, "dtype", JSON if is_json else resolved.newbyteorder("="))
         object.__setattr__(self, "shape", axes)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name} {shape_text(self.shape)}"
+        return f"{self.name}: {self.type_name} {shape_text(self.shape)}"
 
     def _with_hints(self, hints: ColumnHints) -> Self:
         spec = copy.copy(self)
@@ -100,6 +109,14 @@ class TensorSpec:
     @property
     def is_string(self) -> bool:
         return self.dtype.kind in "US"
+
+    @property
+    def is_json(self) -> bool:
+        return self.dtype.hasobject
+
+    @property
+    def type_name(self) -> str:
+        return "json" if self.is_json else self.dtype.name
 
     @property
     def has_rows(self) -> bool:
@@ -147,6 +164,12 @@ class TensorSpec:
         raise InvalidInput(
             f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
         )
+
+
+def json_spec(name: str, sample: Sequence[object]) -> TensorSpec:
+    """`sample` holds some rows' values. Their fields give a column its type before any row has run."""
+    hints = ColumnHints(json_sample=msgspec.json.encode(list(sample)))
+    return TensorSpec(name, JSON, (None,))._with_hints(hints)
 
 
 @dataclass(frozen=True, init=False)

@@ -26,10 +26,10 @@ def check_declared(
     strings = 0
     for name, dtype, shape in tensors:
         spec, count = specs[name], math.prod(shape)
-        if count and dtype.hasobject and not spec.is_string:
+        if count and dtype.hasobject and not (spec.is_string or spec.is_json):
             raise InvalidInput(f"input {name!r}: expected {spec.dtype.name}, got strings")
-        if count and spec.is_string and not _may_be_strings(dtype, spec):
-            raise InvalidInput(f"input {name!r}: expected {spec.dtype.name}, got {dtype.name}")
+        if count and (spec.is_string or spec.is_json) and not _may_be_strings(dtype, spec):
+            raise InvalidInput(f"input {name!r}: expected {spec.type_name}, got {dtype.name}")
         if 0 < count < 2**62 and not spec.fits(tuple(shape)):
             # An array that takes no memory lets the signature's own rule decide, in its own words.
             TensorSpec(name, bool, spec.shape).check(np.broadcast_to(False, shape))

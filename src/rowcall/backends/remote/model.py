@@ -18,6 +18,7 @@ from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.models.traits import Traits
 from rowcall.models.wrappers import Replaceable
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
+from rowcall.tensors.json_values import from_json_text, to_json_text
 
 T = TypeVar("T")
 
@@ -72,7 +73,12 @@ class RemoteModel(Replaceable):
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
-        return self._with_retries(partial(self._link.infer, inputs, self._outputs, self.pin))
+        inputs = to_json_text(inputs, self.signature.inputs)
+        outputs = self._with_retries(partial(self._link.infer, inputs, self._outputs, self.pin))
+        try:
+            return from_json_text(outputs, self.signature.outputs)
+        except InvalidInput as error:
+            raise ModelError(f"{self._url}: ", error) from None
 
     def close(self) -> None:
         self._link.close()

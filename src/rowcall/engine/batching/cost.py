@@ -3,6 +3,7 @@
 import numpy as np
 
 from rowcall.tensors import Array, Tensors
+from rowcall.tensors.json_values import text_lengths
 
 _UNIT = 16  # characters, or about four tokens
 _LONGEST = 4096  # characters of a row that count, since a text model cuts longer texts
@@ -13,12 +14,12 @@ def running_costs(inputs: Tensors, rows: int) -> Array:
     lengths = np.zeros(rows, int)
     for array in inputs.values():
         if array.dtype.hasobject and array.size:
-            lengths += np.fromiter(map(len, array.flat), int, array.size).reshape(rows, -1).sum(axis=1)
+            lengths += np.array(text_lengths(array)).reshape(rows, -1).sum(axis=1)
     return np.concatenate([[0], np.cumsum(1 + np.minimum(lengths, _LONGEST) // _UNIT)])
 
 
 def cost_of(inputs: Tensors, rows: int) -> int:
     if rows > 1:
         return int(running_costs(inputs, rows)[-1])
-    length = sum(sum(map(len, array.flat)) for array in inputs.values() if array.dtype.hasobject)
+    length = sum(sum(text_lengths(array)) for array in inputs.values() if array.dtype.hasobject)
     return rows + min(length, _LONGEST) // _UNIT

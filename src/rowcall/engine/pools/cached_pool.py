@@ -244,7 +244,8 @@ class CachedPool(PoolWrapper):
             self._scope.record_revocation(*self._recorded)
         if error is None and flight.keys:
             try:
-                units = entries_of(inner.result, inner.rows if owner.by_row else None)
+                rows = inner.rows if owner.by_row else None
+                units = entries_of(inner.result, rows, self.version.signature.outputs)
                 entries = dict(zip(flight.keys, units, strict=True))
                 self._scope.put(entries, size_in_bytes(inner.result))  # before anyone has the answer
             except MemoryError as exhausted:

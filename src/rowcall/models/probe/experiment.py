@@ -7,7 +7,14 @@ import numpy as np
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.probe.verdict import Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, take_rows
-from rowcall.tensors.closeness import IDENTICAL, OTHER_BATCH, Tolerance, difference, first_difference
+from rowcall.tensors.closeness import (
+    IDENTICAL,
+    OTHER_BATCH,
+    Tolerance,
+    difference,
+    first_difference,
+    floats_of,
+)
 
 Run = Callable[[Tensors], Tensors]
 
@@ -61,8 +68,8 @@ def repeats(run: Run, inputs: Tensors, first: Tensors) -> Verdict | None:
     if first_difference(first, answers[1], IDENTICAL):
         # Threads that sum in any order move an answer up and down. A clock or a counter moves it one way.
         answers += [run(inputs) for _ in range(_DRIFT_RUNS - 2)]
-        for name, array in first.items():
-            if array.dtype.kind == "f" and _drifts([answer[name] for answer in answers]):
+        for name in first:
+            if _drifts([answer[name] for answer in answers]):
                 return Verdict("coupled", f"its output {name!r} changes over time", True, row_for_row=True)
     return None
 
@@ -70,5 +77,5 @@ def repeats(run: Run, inputs: Tensors, first: Tensors) -> Verdict | None:
 def _drifts(arrays: list[Array]) -> bool:
     if len({array.shape for array in arrays}) > 1:
         return True
-    steps = np.sign(np.diff(np.nan_to_num(np.stack(arrays)), axis=0))
-    return bool(steps.any() and (steps == steps[0]).all())
+    signs = (np.sign(np.diff(np.nan_to_num(np.stack(floats)), axis=0)) for floats in floats_of(arrays))
+    return any(steps.any() and (steps == steps[0]).all() for steps in signs)

@@ -26,7 +26,7 @@ def made_up_rows(
 
     `categories` holds, for some inputs, the values that each of their columns may take.
     """
-    if any(spec.shape is None for spec in signature.inputs):
+    if any(spec.shape is None or spec.is_json for spec in signature.inputs):
         return None
 
     def runs(row: Tensors, *, finite: bool = False) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rowcall.models.model import Model
 from rowcall.tensors import Array, TensorSpec
+from rowcall.tensors.json_values import object_array, to_json_text
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
 
@@ -24,7 +25,7 @@ def _request(model: Model, max_values: int) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
-        array = _example(model, spec)
+        array = to_json_text({spec.name: _example(model, spec)}, [spec])[spec.name]
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
         if array.size <= max_values and spec.dtype.kind != "S":
             tensor["data"] = list(map(_short, json.loads(json_tensors.encode(array))))
@@ -81,6 +82,8 @@ def _short(value: object) -> object:
 def _example(model: Model, spec: TensorSpec) -> Array:
     if model.traits.example:
         return model.traits.example[spec.name]
+    if spec.is_json:
+        return object_array(json.loads(spec._hints.json_sample)[:1] or [{}])
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]
     hints = spec._hints
     text = hints.time.sample if hints.time else min(hints.categories, default="text")

@@ -9,6 +9,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
+from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build
@@ -111,10 +112,11 @@ class GraphPipeCodec(JsonCodec):
                 request.inputs[name] = _values(reader, tensor)
             except ValueError as error:
                 raise InvalidInput(f"input {name!r}: {error}") from None
+        request.inputs = from_json_text(request.inputs, model.signature.inputs)
         return request
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
-        return b"", [_response(outputs.values())[0]]
+        return b"", [_response(to_json_text(outputs, model.signature.outputs).values())[0]]
 
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         """GraphPipe's client reads an error's message only from a reply with status 200."""

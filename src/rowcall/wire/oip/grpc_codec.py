@@ -8,6 +8,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Tensors, cast, shape_text
+from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.oip import binary_tensors
@@ -93,7 +94,8 @@ class GrpcCodec:
             raw, typed = body.raw_input_contents, []
             if body.ByteSize() > SMALL_BODY:
                 _check_inputs(body.inputs, model, math.inf)
-        request = DecodedRequest(_tensors(body.inputs, raw, "input", typed), binary=True, id=body.id)
+        inputs = from_json_text(_tensors(body.inputs, raw, "input", typed), model.signature.inputs)
+        request = DecodedRequest(inputs, binary=True, id=body.id)
         request.timeout = _count_parameter(body.parameters, "timeout") / 1e6 or None
         request.outputs = {output.name: True for output in body.outputs} or None
         request.top = {
@@ -104,6 +106,7 @@ class GrpcCodec:
         return request
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
+        outputs = to_json_text(outputs, model.signature.outputs)
         # Always raw: Triton's client cannot read typed contents. The values are not copied into a message.
         tensors = [_header(name, array) for name, array in outputs.items()]
         response = _Response(

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
+from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared
@@ -90,13 +91,15 @@ def decode_request(
     body: Body, json_size: int | None, model: ModelInfo, max_objects: float = math.inf
 ) -> DecodedRequest:
     """`json_size` is the Inference-Header-Content-Length."""
+    specs = model.signature.inputs
     if json_size == 0:
-        return DecodedRequest(_raw_input(body, model.signature), binary=True)
+        return DecodedRequest(from_json_text(_raw_input(body, model.signature), specs), binary=True)
     message = _json_part(_DECODER, body, json_size)
     if len(body) > SMALL_BODY and all(tensor.datatype in DTYPES for tensor in message.inputs):
         declared = [(tensor.name, DTYPES[tensor.datatype], tensor.shape) for tensor in message.inputs]
         check_declared(model.signature, declared, max_objects)
-    request = DecodedRequest(_tensors(message.inputs, body, json_size, "input"), id=message.id)
+    inputs = from_json_text(_tensors(message.inputs, body, json_size, "input"), specs)
+    request = DecodedRequest(inputs, id=message.id)
     if parameters := message.parameters:
         request.binary = parameters.binary_data_output is True
         request.timeout = parameters.timeout / 1e6 if parameters.timeout else None
@@ -164,7 +167,7 @@ def _tensors(tensors: list[InputTensor], body: Body, json_size: int | None, side
 
 
 def encode_response(model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
-    tensors, blobs = _encode_tensors(outputs, request.wants_binary)
+    tensors, blobs = _encode_tensors(to_json_text(outputs, model.signature.outputs), request.wants_binary)
     return json_text.encode(InferResponse(model.name, model.version, tensors, request.id)), blobs
 
 
@@ -209,7 +212,7 @@ def _raw_input(body: Body, signature: Signature) -> Tensors:
             "a body with no JSON needs a model of one input with at most one free axis besides the rows, "
             f"got {listed(map(str, signature.inputs))}"
         )
-    if spec.is_string:
+    if spec.is_string or spec.is_json:
         return {spec.name: np.array(bytes(body), dtype=object, ndmin=len(spec.shape))}
     axes = [spec.shape[0] or 1, *spec.shape[1:]]
     free = len(body) // max(1, spec.dtype.itemsize * math.prod(n for n in axes if n is not None))

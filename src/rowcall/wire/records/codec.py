@@ -162,7 +162,7 @@ def _each(convert: Callable[[Any], object], array: Array) -> Array:
 
 def _refuse_strings_for_numbers(records: list[Any], signature: Signature) -> None:
     """Trying to cast them would cost the number of values times the longest string."""
-    numeric = {spec.name.replace(" ", "_"): spec for spec in signature.inputs if not spec.is_string}
+    numeric = {spec.name.replace(" ", "_"): spec for spec in signature.inputs if spec.dtype.kind in "biuf"}
     texts = {spec.name for spec in signature.inputs if spec.is_string}
     for number, record in enumerate(records):
         for field, value in record.items() if type(record) is dict else ():
