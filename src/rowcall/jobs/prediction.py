@@ -142,6 +142,7 @@ class PredictJob(Job[WrittenPart, Written]):
             inputs=self.input_files,
             errors=self.on_error == "keep",
             escape_formulas=self.escape_formulas,
+            is_part=self.output_path(part) != self.to,
         ) as writer:
             for (scored,) in results:
                 answers = self.outputs_of(scored)

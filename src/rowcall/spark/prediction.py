@@ -88,7 +88,9 @@ def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: 
     columns = job.maps[DATA]
     fed = {name for names in columns.inputs.values() for name in names}
     selection, frame = FrameColumns.of(df, columns.columns, fed)
-    added = list(ResultTable(job.kept, job.outputs, errors=job.on_error == "keep").schema)[len(job.kept) :]
+    added = list(ResultTable(job.kept, job.outputs, errors=job.on_error == "keep", nested=True).schema)[
+        len(job.kept) :
+    ]
     fields = [df.schema[name] for name in job.kept.names]
     fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in added]
     names = zip(numbered(len(fields)), fields, strict=True)
@@ -100,7 +102,7 @@ def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: 
 def _predict_partition(
     job: PredictJob, selection: FrameColumns, scorer: Scorer, partition: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    table = ResultTable(pa.schema([]), job.outputs, errors=job.on_error == "keep")
+    table = ResultTable(pa.schema([]), job.outputs, errors=job.on_error == "keep", nested=True)
     nan_rows = 0
     # Only the model gets dense vectors. A kept vector column goes back to Spark as it came.
     for scored in scorer.score(selection.batches(partition), lambda b: job.feed(selection.dense(b))):

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
-from rowcall.data.columns.arrow_types import element, is_bytes, is_text
+from rowcall.data.columns.arrow_types import decoded, element, is_bytes, is_text
 from rowcall.data.columns.missing import fill_missing, taking_nan
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, check_order, choose_columns, is_numeric, row_shape
@@ -17,6 +17,7 @@ from rowcall.data.formats.parse_numbers import Mark, mark_of
 from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
+from rowcall.tensors.json_values import json_rows, object_array, parsed
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
 Pieces = list[tuple[Array, Array]]
@@ -80,7 +81,9 @@ class ColumnMap:
         self._specs = [taking_nan(spec) if missing_as_nan else spec for spec in signature.inputs]
         check_order(self.label, label, Option("label"))
         if keep is None:
-            used = {name for spec in self._specs if not spec.is_string for name in self.inputs[spec.name]}
+            used = {
+                name for spec in self._specs if spec.dtype.kind in "biuf" for name in self.inputs[spec.name]
+            }
             kept = [name for name in schema.names if name not in used]
         else:
             kept = list(dict.fromkeys(names.select([] if keep == "" else keep, Option("keep"))))
@@ -133,6 +136,8 @@ def _column_summary(names: Columns) -> str:
 def _tensor(
     batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData], advise: bool = False
 ) -> Pieces:
+    if spec.is_json:
+        return _json_values(batch, names[0], errors)
     pieces = []
     for rows, values in _stack_columns(batch, names, spec, errors, advise):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
@@ -142,6 +147,19 @@ def _tensor(
         for row in rows.tolist():
             errors.setdefault(row, BadData(f"{batch.where(row)}, column {name_list(names)}: {problem}"))
     return pieces
+
+
+def _json_values(batch: Batch, name: str, errors: dict[int, BadData]) -> Pieces:
+    """A nested column's own values. Text is read as JSON."""
+    column = decoded(batch.columns.column(name))
+    values = object_array(column.to_pylist())
+    for row, value in enumerate(values):
+        try:
+            cell = values[row : row + 1]
+            cell[:] = json_rows(parsed(cell, "text") if value and is_text(column.type) else cell, "value")
+        except InvalidInput as error:
+            errors.setdefault(row, BadData(f"{batch.where(row)}, column {name!r}: {error}"))
+    return [(np.arange(len(batch)), values)]
 
 
 def _stack_columns(

@@ -151,6 +151,8 @@ def _converts(field: pa.Field, spec: TensorSpec) -> bool:
 def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | None:
     """Why the columns cannot feed the input. The length of a list is known only row by row."""
     fields = [schema.field(name) for name in columns]
+    if spec.is_json:
+        return None if len(fields) == 1 else f"the model takes {spec}, which is one column"
     for field in fields:
         if not _converts(field, spec):
             return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
@@ -188,6 +190,8 @@ def _infer_columns(
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):
         usable = free
+    elif spec.is_json:
+        usable = [field for field in free if pa.types.is_nested(field.type)]
     elif spec.is_string:
         usable = [field for field in free if _is_string(field) and not is_numeric(field)]
     else:
@@ -210,7 +214,7 @@ def _infer_columns(
         raise BadData(
             f"expected rows below the header, got no values; the columns are {name_list(schema.names)}"
         )
-    kind = "text" if spec.is_string else "numeric"
+    kind = "text" if spec.is_string else "nested" if spec.is_json else "numeric"
     if own:
         reason = _mismatch(schema, (own,), spec)
     elif not alone:

@@ -9,9 +9,11 @@ import pyarrow as pa
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import decoded, from_numpy, is_text
 from rowcall.data.columns.names import normalized
-from rowcall.data.output.to_text import as_text
+from rowcall.data.output.nested import as_declared, declared_type
+from rowcall.data.output.to_text import JsonText, as_text
 from rowcall.errors import BadData, ModelError, Option
 from rowcall.tensors import Array, Tensors, TensorSpec, shape_text
+from rowcall.tensors.json_values import json_texts
 
 #: For each group of a batch: the positions of its rows, and their outputs.
 OutputGroups = Sequence[tuple[Array, Tensors]]
@@ -20,11 +22,18 @@ OutputGroups = Sequence[tuple[Array, Tensors]]
 class ResultTable:
     """Joins outputs to their input rows. With `flat`, an output of fixed size gets a column for each value.
 
-    In `schema`, an output of unknown rank has the null type: only a batch with answers can tell.
+    In `schema`, an output of unknown rank has the null type: only a batch with answers can tell. One of the
+    type `json` is `JsonText`, unless `nested` gives it the type that its spec declares.
     """
 
     def __init__(
-        self, kept: pa.Schema, outputs: Sequence[TensorSpec], *, errors: bool = False, flat: bool = False
+        self,
+        kept: pa.Schema,
+        outputs: Sequence[TensorSpec],
+        *,
+        errors: bool = False,
+        flat: bool = False,
+        nested: bool = False,
     ) -> None:
         self._kept = kept
         self._outputs = [(spec, _size(spec) if flat else None) for spec in outputs]
@@ -37,7 +46,10 @@ class ResultTable:
             while any(normalized(name + suffix) in taken for suffix in suffixes):
                 name = f"predicted_{name}"
             taken.update(normalized(name + suffix) for suffix in suffixes)
-            kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
+            if spec.is_json:
+                kind = (declared_type(spec) or pa.string()) if nested else JsonText(spec._hints.json_sample)
+            else:
+                kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
             fields += [pa.field(name + suffix, kind) for suffix in suffixes]
         if errors:
             name = "error"
@@ -57,8 +69,11 @@ class ResultTable:
         order = None if in_order else pa.array(origin, mask=origin < 0)
         for spec, size in self._outputs:
             arrays = [_checked(spec, outputs[spec.name], len(rows)) for rows, outputs in answers]
+            kind = self.schema.field(len(columns)).type
             if not arrays:
-                made = [pa.nulls(0, self.schema.field(len(columns)).type)] * (size or 1)
+                made = [pa.nulls(0, kind)] * (size or 1)
+            elif spec.is_json:
+                made = [_json_column(spec, kind, np.concatenate(arrays))]
             else:
                 made = _output_columns(spec, size, arrays)
             columns += made if order is None else [column.take(order) for column in made]
@@ -90,6 +105,13 @@ def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> 
         return [pa.concat_arrays([from_numpy(a).cast(_type(spec, a.ndim - 1)) for a in arrays])]
     except (pa.ArrowException, UnicodeError) as error:
         raise ModelError(f"output {spec}: expected that type and one rank in every row: {error}") from None
+
+
+def _json_column(spec: TensorSpec, kind: pa.DataType, values: Array) -> pa.Array:
+    if not isinstance(kind, JsonText) and declared_type(spec):
+        return as_declared(spec, values.tolist())
+    text = pa.array(json_texts(values), pa.string())
+    return kind.wrap_array(text) if isinstance(kind, JsonText) else text
 
 
 def _size(spec: TensorSpec) -> int | None:

@@ -14,6 +14,21 @@ _FORMULA = r"^(\s*[-=+@]|[\t\r])"
 _SIGNED = r"^\s*[-+]([0-9.,]*([eE][-+]?[0-9]+)?|[iI]nf(inity)?)\s*$"
 
 
+class JsonText(pa.ExtensionType):  # type: ignore[misc]
+    """An output of the type `json`, as text. `sample` is the spec's."""
+
+    def __init__(self, sample: bytes) -> None:
+        self.sample = sample
+        super().__init__(pa.string(), "rowcall.json")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return self.sample
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "JsonText":
+        return cls(serialized)
+
+
 def as_text(column: pa.Array) -> pa.Array:
     """Lists and structs as JSON, bytes as base64, and everything else as Arrow prints it."""
     if column.type == pa.uuid():
@@ -36,6 +51,8 @@ def as_text(column: pa.Array) -> pa.Array:
 def as_json(column: pa.Array) -> pa.Array:
     """Each value as JSON text. A float keeps its shortest spelling, which it would lose as a Python float."""
     kind = column.type
+    if isinstance(kind, JsonText):
+        return column.storage.fill_null("null")
     if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
         return as_json(column.storage)
     if pa.types.is_dictionary(kind):

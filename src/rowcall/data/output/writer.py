@@ -14,6 +14,7 @@ from pyarrow import fs
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File, check_utf8, locate
 from rowcall.data.formats import COMPRESSIONS, Format, format_of, or_list, output_suffixes
+from rowcall.data.output.nested import NestingWriter
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.to_text import without_formulas
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
@@ -41,7 +42,7 @@ class OutputWriter:
 
     `kept` is the schema of the columns that pass through, and `inputs` the files that must not be replaced.
     With `errors`, the file has a column for what was wrong with each bad row. `escaped` counts the cells
-    that `escape_formulas` changed.
+    that `escape_formulas` changed. With `is_part`, other files must get the same schema.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class OutputWriter:
         inputs: Iterable[File],
         errors: bool = False,
         escape_formulas: bool = True,
+        is_part: bool = False,
     ) -> None:
         self._name = os.fspath(to)
         self._filesystem, self._path = locate(self._name)
@@ -63,7 +65,11 @@ class OutputWriter:
         folder, name = posixpath.split(self._path)
         # Hidden, so that what a killed job leaves behind is not taken for data.
         self._temporary = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
-        self._new_results = partial(ResultTable, kept, errors=errors, flat=self._format.is_flat)
+        nests = not self._format.is_text and any(spec.is_json for spec in outputs)
+        self._nests_at_end = nests and not is_part
+        self._new_results = partial(
+            ResultTable, kept, errors=errors, flat=self._format.is_flat, nested=nests and is_part
+        )
         self._outputs = outputs
         self._results: ResultTable | None = None
         #: The batches before the first answer, which shows whether the declared shapes are true.
@@ -112,9 +118,11 @@ class OutputWriter:
         try:
             if failure is None:
                 self._flush()
+                if self._nests_at_end:
+                    self._encoder.finish()
                 self._open.close()
                 self._filesystem.move(self._temporary, self._path)
-        except OSError as error:
+        except (OSError, pa.ArrowException) as error:
             raise RowcallError(f"cannot write {self._name}: {error}") from None
         finally:
             with suppress(OSError, pa.ArrowException):
@@ -168,7 +176,8 @@ class OutputWriter:
             self._header = table.column_names
         if self._encoder is None:
             assert self._format.writer
-            encoder = self._format.load(self._format.writer)(self._stream, table.schema, self._name)
+            make = partial(self._format.load(self._format.writer), self._stream, file_name=self._name)
+            encoder = NestingWriter(make, table.schema) if self._nests_at_end else make(table.schema)
             self._encoder = self._open.enter_context(closing(encoder))
         if table.num_rows:
             self._encoder.write_table(table)
