@@ -188,6 +188,6 @@ def test_the_openai_client(reference, digits):
         assert (len(reply.data), reply.usage.prompt_tokens) == (1, 6)
         with pytest.raises(openai.NotFoundError, match="all-MiniLM-L6-v2"):
             client.embeddings.create(model="text-embedding-3-small", input="a")
-        for wrong in ({"input": []}, {"input": [[1, 2]]}, {"dimensions": 8}, {"model": "digits"}):
+        for wrong in ({"input": []}, {"input": [[1, 2]]}, {"dimensions": 385}, {"model": "digits"}):
             with pytest.raises(openai.BadRequestError, match="expected"):
                 client.embeddings.create(**{"model": "all-MiniLM-L6-v2", "input": "a", **wrong})

@@ -1,6 +1,6 @@
 """The engine as the server sees it. The server uses nothing else of this package but `Request`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -13,6 +13,7 @@ from rowcall.engine.stats import Stats
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned
 from rowcall.models.model import Model
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors
 
 __all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle"]
@@ -51,8 +52,8 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self.model.traits.loose_shapes
 
     @property
-    def count_tokens(self) -> Callable[[list[str]], int] | None:
-        return self.model.traits.count_tokens
+    def traits(self) -> Traits:
+        return self.model.traits
 
     def has_batch_axis(self, output: str, rank: int) -> bool:
         """Whether axis 0 of an output counts rows. The only axis of a coupled model's output does not."""

@@ -52,8 +52,10 @@ class Traits:
     size_bytes: int | None = None
     files: tuple[Path, ...] = ()
     """The files that it was loaded from. The server watches them."""
-    count_tokens: Callable[[list[str]], int] | None = None
-    """For a text model: the tokens that it reads of these texts."""
+    count_tokens: Callable[..., int] | None = None
+    """For a text model: the tokens that it reads of a list of texts. A `config` may follow."""
+    prompts: Mapping[str, str] | None = None
+    """For an embedder: its prompts by name. `run` takes the config `wire.codec.PROMPT`."""
     counters: Callable[[], Mapping[str, int]] | None = None
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
@@ -78,4 +80,5 @@ class Traits:
             not_warmed=False,
             example=None,
             join_rows=None,
+            prompts=None,
         )

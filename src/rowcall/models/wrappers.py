@@ -181,10 +181,10 @@ class MultiDevice(Composite):
         for replica in [*self._replicas] * self._replicas[0].concurrency:
             self._free.put(replica)
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, config: str = "") -> Tensors:
         replica = self._free.get()
         try:
-            return call(replica, inputs)
+            return call(replica, inputs, config)
         finally:
             self._free.put(replica)
 

@@ -1,7 +1,7 @@
 """What every protocol decodes a request to, and what the server needs from each protocol's codec."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
@@ -11,10 +11,14 @@ from rowcall.tensors import Signature, Tensors, size_in_bytes
 from rowcall.wire import json_text
 
 if TYPE_CHECKING:
+    from rowcall.models.traits import Traits
     from rowcall.wire.template import Match, TemplateCache
 
 Body = bytes | memoryview
 Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the binary parts after it
+
+# What a codec asks of a hub model, as the start of a `config`. The cache is keyed by the config too.
+PROMPT = "prompt:"  # then the text that replaces the default prompt
 
 SLOW_BYTES = 1 << 18  # from this size up, converting values one by one takes milliseconds
 SLOW_COPY = 4 << 20  # the same, for copying or casting whole arrays
@@ -29,7 +33,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     timeout: float | None = None
     top: dict[str, int] | None = None  # the outputs to return as their best classes, and how many classes
     config: str = ""
-    tokens: int | None = None  # in the input texts, for a protocol that reports usage
+    tokens: int = 0  # in the input texts, for a protocol that reports usage
     records: int = 0  # for a protocol of records, with what goes around the rows of its reply
     envelope: Any = None
 
@@ -73,7 +77,7 @@ class ModelInfo(Protocol):
     def loose_shapes(self) -> bool: ...
 
     @property
-    def count_tokens(self) -> Callable[[list[str]], int] | None: ...
+    def traits(self) -> "Traits": ...
 
 
 class InferenceCodec(Protocol):

@@ -76,6 +76,8 @@ class SentenceConfig:
     poolings: tuple[str, ...]  # none if the model ends at the tokens' states
     normalize: bool
     width: int | None  # the leading values that are kept
+    prompts: Mapping[str, str]
+    pools_prompt: bool
 
 
 def is_cross_encoder(files: ModelFiles, config: dict[str, Any]) -> bool:
@@ -92,14 +94,19 @@ def read_sentence_config(files: ModelFiles) -> SentenceConfig:
     model = _read(files, _MODEL_FILE, _MODEL)
     networks = (_read(files, f"sentence_{family}_config.json", _NETWORK) for family in _FAMILIES)
     network: dict[str, Any] = next(filter(None, networks), {})
-    prompt = model.get("prompts", {}).get(model.get("default_prompt_name")) or ""
-    poolings, normalize = ["mean"], True
+    prompts = {name: str(text or "") for name, text in model.get("prompts", {}).items()}
+    prompt = prompts.get(model.get("default_prompt_name"), "")
+    poolings, normalize, pools_prompt = ["mean"], True, True
     if steps := _steps(files):
-        poolings = _poolings(files, steps["Pooling"], prompt) if "Pooling" in steps else []
+        poolings, pools_prompt = (
+            _pooling(files, steps["Pooling"], prompt) if "Pooling" in steps else ([], True)
+        )
         if normalize := "Normalize" in steps:
             _read(files, steps["Normalize"], _NORMALIZE)
     lower, width = network.get("do_lower_case", False), model.get("truncate_dim")
-    return SentenceConfig(_limit(network), lower, prompt, tuple(poolings), normalize, width)
+    return SentenceConfig(
+        _limit(network), lower, prompt, tuple(poolings), normalize, width, prompts, pools_prompt
+    )
 
 
 def _limit(network: dict[str, Any]) -> int | None:
@@ -129,16 +136,18 @@ def _steps(files: ModelFiles) -> dict[str, str]:
     return {kind: str(folder / "config.json") for kind, folder in zip(kinds, folders, strict=True)}
 
 
-def _poolings(files: ModelFiles, name: str, prompt: str) -> list[str]:
+def _pooling(files: ModelFiles, name: str, prompt: str) -> tuple[list[str], bool]:
+    """The kinds of pooling, and whether they include a prompt's tokens."""
     settings, where = _read(files, name, _POOLING, optional=False), files.path.parent / name
-    if prompt and not settings.get("include_prompt", True):
+    pools_prompt = settings.get("include_prompt", True)
+    if prompt and not pools_prompt:
         raise ModelError(f"{where}: rowcall cannot leave the prompt out of the pooling")
     if not (mode := settings.get("pooling_mode")):
-        return [pooling for flag, pooling in _FLAGS.items() if settings.get(flag)] or ["mean"]
+        return [pooling for flag, pooling in _FLAGS.items() if settings.get(flag)] or ["mean"], pools_prompt
     words = [mode] if isinstance(mode, str) else list(map(str, mode))
     if not set(words) <= _WORDS.keys():
         raise ModelError(f"{where}: expected a pooling of {listed(_WORDS)}, got {mode}")
-    return [_WORDS[word] for word in words]
+    return [_WORDS[word] for word in words], pools_prompt
 
 
 def _read(

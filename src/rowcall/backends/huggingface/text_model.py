@@ -60,7 +60,7 @@ class TextModel(Composite):
         if warning := network.traits.batch_axis_warning:
             raise ModelError(f"{title}: {warning}")
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
-        self.classes = head.classes
+        self.classes, self.takes_config = head.classes, isinstance(head, Embedder) and bool(tokenizer.prompts)
         self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
         self._truncated = _TruncationCounter(title, tokenizer.limit)
         self._last_notice = weakref.finalize(self, self._truncated.report)
@@ -72,6 +72,7 @@ class TextModel(Composite):
             example=example,
             files=(*files, *network.traits.files),
             count_tokens=tokenizer.count,
+            prompts=tokenizer.prompts if self.takes_config else None,
         )
         sample = self._run_as_one_batch(example)
         self.signature = Signature(
@@ -84,9 +85,9 @@ class TextModel(Composite):
         self._none = take_rows(sample, slice(0))
         self._check_independence(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, config: str = "") -> Tensors:
         texts = self.signature.check(inputs)["text"].tolist()
-        encodings = self._tokenizer.encode(texts)
+        encodings = self._tokenizer.encode(texts, config)
         order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
         groups = list(_groups([encodings[row] for row in order], *self._group))
         answers = join_rows([self._none, *map(self._answer, groups)])

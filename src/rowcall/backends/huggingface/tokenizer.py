@@ -1,14 +1,16 @@
 """Text to token ids, as the model's files say."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rowcall.backends.huggingface.sentence_config import SentenceConfig
-from rowcall.errors import ModelError, needs_extra
+from rowcall.errors import InvalidInput, ModelError, needs_extra
 from rowcall.models.model_files import ModelFiles
+from rowcall.wire.codec import PROMPT
 
 with needs_extra("text", "A text model"):
     import tokenizers
@@ -36,25 +38,37 @@ class Tokenizer:
     padding: int
     prompt: str
     lower: bool
+    prompts: Mapping[str, str]
+    pools_prompt: bool
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        if self.prompt or self.lower:
-            texts = [(self.prompt + text).lower() if self.lower else self.prompt + text for text in texts]
+    def encode(self, texts: list[str], config: str = "") -> list[Any]:
+        prompt = self._prompt_of(config) if config else self.prompt
+        if prompt or self.lower:
+            texts = [(prompt + text).lower() if self.lower else prompt + text for text in texts]
         return list(self.backend.encode_batch_fast(list(map(self._shortener.shorten, texts))))
 
-    def count(self, texts: list[str]) -> int:
-        return sum(map(len, self.encode(texts)))
+    def count(self, texts: list[str], config: str = "") -> int:
+        return sum(map(len, self.encode(texts, config)))
 
     def facts(self) -> list[object]:
         """All that decides the ids."""
         return [self.backend.to_str(), self.padding, self.prompt, self.lower]
+
+    def _prompt_of(self, config: str) -> str:
+        if not config.startswith(PROMPT):
+            raise InvalidInput(f"expected no config, or {PROMPT!r} and a text, got {config[:40]!r}")
+        if config != PROMPT and not self.pools_prompt:
+            raise InvalidInput(
+                "expected no prompt, since rowcall cannot leave it out of this model's pooling"
+            )
+        return config.removeprefix(PROMPT)
 
     @cached_property
     def _shortener(self) -> Shortener:
         return Shortener(self.backend, self.limit)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Tokenizer, (self.backend, self.limit, self.padding, self.prompt, self.lower)
+        return Tokenizer, tuple(getattr(self, field.name) for field in fields(self))
 
 
 def read_tokenizer(
@@ -78,7 +92,9 @@ def read_tokenizer(
     # The file's own padding and limit are whatever its author's last call left there.
     backend.no_padding()
     backend.enable_truncation(limit, direction=settings.get("truncation_side", "right"))
-    return Tokenizer(backend, limit, padding, sentence.prompt, sentence.lower)
+    return Tokenizer(
+        backend, limit, padding, sentence.prompt, sentence.lower, sentence.prompts, sentence.pools_prompt
+    )
 
 
 def _from_transformers(files: ModelFiles) -> Any:

@@ -3,7 +3,16 @@
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import Route, Schema
-from rowcall.wire.openai import EmbeddingsCodec, EmbeddingsReply, EmbeddingsRequest, is_embedder
+from rowcall.wire.openai import (
+    EmbeddingsCodec,
+    EmbeddingsReply,
+    EmbeddingsRequest,
+    ModelEntry,
+    ModelList,
+    is_embedder,
+)
+
+_CODEC = EmbeddingsCodec()
 
 
 def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest) -> None:
@@ -11,11 +20,16 @@ def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest
     server.router.find_by_hub_name(request.model, is_embedder).infer(exchange, request)
 
 
+def _models(server: ServerContext, *_: object) -> ModelList:
+    return ModelList([ModelEntry(name) for name in server.repository.latest])
+
+
 ROUTES = [
+    Route("GET", "/v1/models", _CODEC, Schema("The served models", gives=ModelList), _models),
     Route(
         "POST",
         "/v1/embeddings",
-        EmbeddingsCodec(),
+        _CODEC,
         Schema("Embed texts", EmbeddingsRequest, EmbeddingsReply),
         _embed,
     ),
