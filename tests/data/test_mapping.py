@@ -77,7 +77,6 @@ def test_only_the_columns_that_have_a_role_are_read():
         (schema("a b c"), THREE, {"inputs": {"z": "a"}}, "no input 'z', only 'x'"),
         (schema("a b c"), THREE, {"inputs": "*", "label": "c"}, "includes the label 'c'"),
         (schema("a b c"), THREE, {"label": "y"}, "label=: no column matches 'y'"),
-        (schema("a b c"), THREE, {"by": "*"}, "by=: expected one column"),
         (schema("Ab aB c"), THREE, {"label": "ab"}, "'Ab', 'aB'"),
         (schema("a b", t=pa.date32()), THREE, {"inputs": "*"}, "'t' holds date32"),
         (schema("a c"), model(a=("f4", [None]), b=("f4", [None])), {}, "input b: .*no column has its name"),

@@ -25,6 +25,13 @@ Spark = Annotated[
 Classes = Annotated[
     str | None, typer.Option(metavar="NAMES", help="The classes in the model's order: no,yes or 1..10.")
 ]
+Scores = Annotated[Literal["auto", "probabilities", "logits"], typer.Option(help="What the scores are.")]
+Positive = Annotated[
+    str | None, typer.Option(metavar="CLASS", help="The positive class. [default: the second]")
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="P", help="Predict the positive class from this probability up.")
+]
 
 
 @dataclass(kw_only=True)
@@ -79,24 +86,18 @@ class MetricFlags:
         typer.Option(
             "--metric",
             metavar="NAME",
-            help="accuracy, top5, log_loss, precision, recall, f1, confusion, roc_auc, average_precision, "
-            "mae, mse, rmse, r2, hit_ratio@5 or ndcg@5. Repeat it for several. [default: from the task]",
+            help="accuracy, f1, roc_auc, mae, ndcg@10 or another name from docs/metrics.md, or your own as "
+            "file.py:name. Repeat it for several. [default: from the task]",
         ),
     ] = None
     output: Annotated[
         str | None, typer.Option(metavar="NAME", help="The output to judge, if there are several.")
     ] = None
     task: Annotated[
-        Literal["auto", "classification", "regression"], typer.Option(help="What the model does.")
+        Literal["auto", "classification", "multilabel", "regression"],
+        typer.Option(help="What the model does."),
     ] = "auto"
     classes: Classes = None
-    scores: Annotated[
-        Literal["auto", "probabilities", "logits"], typer.Option(help="What the scores are.")
-    ] = "auto"
-    positive: Annotated[
-        str | None,
-        typer.Option(metavar="CLASS", help="The class of the binary metrics. [default: the second]"),
-    ] = None
-    threshold: Annotated[
-        float | None, typer.Option(metavar="P", help="Predict the positive class from this probability up.")
-    ] = None
+    scores: Scores = "auto"
+    positive: Positive = None
+    threshold: Threshold = None

@@ -35,8 +35,13 @@ def predict(
     top_k: Annotated[
         int | None, typer.Option(metavar="K", help="Write the K best classes in place of all the scores.")
     ] = None,
-    output: Annotated[str | None, typer.Option(metavar="NAME", help="The output that --top-k ranks.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The scores, if there are several.")
+    ] = None,
     classes: job.Classes = None,
+    threshold: job.Threshold = None,
+    positive: job.Positive = None,
+    scores: job.Scores = "auto",
     escape_formulas: Annotated[
         bool, typer.Option(help="In CSV, put an apostrophe before text that a spreadsheet would run.")
     ] = True,
@@ -58,6 +63,9 @@ def predict(
             top_k=top_k,
             output=output,
             classes=classes,
+            threshold=threshold,
+            positive=positive,
+            scores=scores,
             escape_formulas=escape_formulas,
             cache=cache_of(config),
             **reading.keywords(),

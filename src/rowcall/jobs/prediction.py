@@ -15,11 +15,11 @@ from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.files import File
 from rowcall.data.output.results import OutputGroups
 from rowcall.data.output.writer import OutputWriter
-from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.errors import BadData, Option
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
-from rowcall.jobs.top_k import TopK
+from rowcall.jobs.top_k import class_picker
 from rowcall.metrics import Options
 from rowcall.tensors import TensorSpec, take_rows
 
@@ -58,6 +58,9 @@ def predict(
     top_k: int | None = None,
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
+    threshold: float | None = None,
+    positive: object = None,
+    scores: str = "auto",
     progress: Callable[[int, float], object] | None = None,
     **reading: Unpack[ReadOptions],
 ) -> Written:
@@ -65,6 +68,7 @@ def predict(
 
     `inputs` maps an input to its columns, `label` is a column that must not feed the model, and `keep`
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
+    `threshold` picks the class `positive` from that probability up; `scores` may be "logits".
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
     `processes` runs the model in worker processes. `missing_as_nan` feeds a missing value as NaN to a float
     input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
@@ -82,6 +86,9 @@ def predict(
         dataset.files,
         missing_as_nan,
         escape_formulas,
+        threshold=threshold,
+        positive=positive,
+        scores=scores,
     )
     return run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
 
@@ -100,19 +107,12 @@ class PredictJob(Job[WrittenPart, Written]):
     input_files: Sequence[File] = ()
     missing_as_nan: bool = False
     escape_formulas: bool = True
+    threshold: float | None = None
+    positive: object = None
+    scores: str = "auto"
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (scorer,), ((dataset, schema),) = scorers, schemas.items()
-        if self.top_k is None and (self.output is not None or self.classes is not None):
-            raise InvalidInput(
-                Option("output"),
-                " and ",
-                Option("classes"),
-                " go with ",
-                Option("top_k"),
-                "; to choose outputs, give ",
-                Option("outputs"),
-            )
         columns = ColumnMap(
             schema,
             scorer.signature,
@@ -122,12 +122,15 @@ class PredictJob(Job[WrittenPart, Written]):
             missing_as_nan=self.missing_as_nan,
         )
         self.maps, self.kept = {dataset: columns}, columns.kept
-        self.outputs: Sequence[TensorSpec] = scorer.signature.outputs
-        self._top = None
-        if self.top_k is not None:
-            names = Options(classes=self.classes).class_names
-            self._top = TopK(self.top_k, self.outputs, scorer.classes, names, self.output)
-            self.outputs = self._top.outputs
+        options = Options(
+            output=self.output,
+            classes=self.classes,
+            threshold=self.threshold,
+            positive=self.positive,
+            scores=self.scores,
+        )
+        self._top = class_picker(self.top_k, scorer.signature.outputs, scorer.classes, options)
+        self.outputs: Sequence[TensorSpec] = (self._top or scorer.signature).outputs
         log.info("%s", columns)
 
     def output_path(self, part: int) -> str | os.PathLike[str]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.jobs.threshold import Threshold
+from rowcall.metrics import Options
 from rowcall.metrics.task.labels import Classes, to_python, value_list
 from rowcall.metrics.task.sanity_checks import count_contradictions
 from rowcall.metrics.task.task import width_of
@@ -103,6 +105,25 @@ class TopK:
                 self._rows,
             )
             self._label_output = None  # Once is enough.
+
+
+def class_picker(
+    top_k: int | None, specs: Sequence[TensorSpec], own: Sequence[object] | None, options: Options
+) -> TopK | Threshold | None:
+    """What turns a job's scores into classes, if an option asks for that."""
+    top, cut = Option("top_k"), Option("threshold")
+    if options.threshold is not None:
+        if top_k is not None:
+            raise InvalidInput("expected ", top, " or ", cut, ", got both")
+        return Threshold(specs, own, options)
+    if options.positive is not None or options.scores != "auto":
+        raise InvalidInput(Option("positive"), " and ", Option("scores"), " go with ", cut)
+    if top_k is not None:
+        return TopK(top_k, specs, own, options.class_names, options.output)
+    if options.output is not None or options.classes is not None:
+        hint = "; to choose outputs, give ", Option("outputs")
+        raise InvalidInput(Option("output"), " and ", Option("classes"), " go with ", top, " or ", cut, *hint)
+    return None
 
 
 def _may_score(spec: TensorSpec) -> bool:

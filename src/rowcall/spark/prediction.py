@@ -38,6 +38,9 @@ def predict(
     top_k: int | None = None,
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
+    threshold: float | None = None,
+    positive: object = None,
+    scores: str = "auto",
     partitions: int | None = None,
     **reading: Unpack[ReadOptions],
 ) -> DataFrame | Written:
@@ -49,6 +52,7 @@ def predict(
     job = _SparkPredictJob(
         to or "", inputs, label, keep, on_error, top_k, output, classes, (), missing_as_nan, escape_formulas
     )
+    job.threshold, job.positive, job.scores = threshold, positive, scores
     if isinstance(df, DataFrame):
         return _lazy_frame(job, SparkRunner(job, model, {DATA: schema_of(df)}, cache), df)
     dataset = DataSet(df, **reading)

@@ -33,7 +33,7 @@ class InputGroup:
     rows: Array
     inputs: Tensors
     labels: Array | None = None
-    #: Their values in the `by` column, as text; "" where there is none.
+    #: Their values in the `by` column, or a row of them for several, as text; "" where there is none.
     by: Array | None = None
 
 
@@ -52,7 +52,7 @@ class ColumnMap:
     `inputs` maps an input's name to its columns. `keep` chooses the columns that pass through; by default,
     all but the numeric ones that feed the model. `label_type` is what labels are converted to; by default
     the column's own type, and float64 for numbers in a text file. `missing_as_nan` gives every float input
-    NaN for a missing value.
+    NaN for a missing value. `aside` are columns that the job reads for itself, such as weights.
     """
 
     def __init__(
@@ -62,7 +62,8 @@ class ColumnMap:
         *,
         inputs: Mapping[str, Selector] | Selector | None = None,
         label: Selector | None = None,
-        by: str | None = None,
+        by: Selector | None = None,
+        aside: Columns = (),
         keep: Selector | None = None,
         label_type: DTypeLike | None = None,
         missing_as_nan: bool = False,
@@ -71,13 +72,11 @@ class ColumnMap:
         self.label: Columns = () if label is None else names.select(label, Option("label"))
         groups = () if by is None else names.select(by, Option("by"))
         kinds = [schema.field(name).type for name in groups]
-        if len(groups) > 1 or any(pa.types.is_nested(kind) or pa.types.is_interval(kind) for kind in kinds):
-            raise InvalidInput(
-                Option("by"), f": expected one column of single values, got {name_list(groups)}"
-            )
-        self.by = groups[0] if groups else None
+        if any(pa.types.is_nested(kind) or pa.types.is_interval(kind) for kind in kinds):
+            raise InvalidInput(Option("by"), f": expected columns of single values, got {name_list(groups)}")
+        self.by = tuple(dict.fromkeys(groups))
         #: The columns of each input.
-        self.inputs = choose_columns(schema, signature.inputs, inputs, self.label, self.by)
+        self.inputs = choose_columns(schema, signature.inputs, inputs, self.label, (*self.by, *aside))
         self._specs = [taking_nan(spec) if missing_as_nan else spec for spec in signature.inputs]
         check_order(self.label, label, Option("label"))
         if keep is None:
@@ -89,7 +88,7 @@ class ColumnMap:
             kept = list(dict.fromkeys(names.select([] if keep == "" else keep, Option("keep"))))
         #: The columns that pass through.
         self.kept = pa.schema((name, schema.field(name).type) for name in kept)
-        needed = {*self.label, *groups, *kept}.union(*self.inputs.values())
+        needed = {*self.label, *groups, *aside, *kept}.union(*self.inputs.values())
         #: The columns to read.
         self.columns = [name for name in schema.names if name in needed]
         self._label_spec = None
@@ -113,10 +112,8 @@ class ColumnMap:
         tensors = [_tensor(batch, self.inputs[spec.name], spec, errors, advise) for spec in self._specs]
         if labels and self._label_spec:
             tensors.append(_labels(batch, self.label, self._label_spec, errors))
-        try:
-            by = _group_names(batch.columns.column(self.by)) if self.by else None
-        except pa.ArrowException as error:  # such as a time zone that does not exist
-            raise BadData(f"{batch.source}, column {self.by!r}: {error}") from None
+        names = [group_names(batch, name) for name in self.by]
+        by = np.stack(names, axis=1) if len(names) > 1 else next(iter(names), None)
         groups = []
         for rows, arrays in _align(tensors, len(batch), errors):
             inputs = dict(zip(self.inputs, arrays, strict=False))
@@ -270,8 +267,13 @@ def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, Ba
     return pieces
 
 
-def _group_names(column: pa.Array) -> Array:
+def group_names(batch: Batch, name: str) -> Array:
+    """A column's values as text; "" where there is none."""
+    column = batch.columns.column(name)
     if is_bytes(element(column.type)[0]) and not isinstance(column.type, pa.BaseExtensionType):
         column = pa.array([(v or b"").decode(errors="backslashreplace") for v in column.to_pylist()])
-    text = dense(as_text(column).fill_null(""), np.dtype(str), Mark.PLAIN)
+    try:
+        text = dense(as_text(column).fill_null(""), np.dtype(str), Mark.PLAIN)
+    except pa.ArrowException as error:  # such as a time zone that does not exist
+        raise BadData(f"{batch.source}, column {name!r}: {error}") from None
     return np.fromiter(map(str.strip, text), object, len(text))

@@ -48,7 +48,7 @@ def choose_columns(
     specs: Sequence[TensorSpec],
     given: Mapping[str, Selector] | Selector | None,
     label: Columns,
-    by: str | None,
+    by: Columns,
 ) -> dict[str, Columns]:
     """The columns of each input: those `given`, else the one of its name, else the only ones that fit."""
     names, known = ColumnNames(schema.names), [spec.name for spec in specs]
@@ -79,7 +79,7 @@ def choose_columns(
         ):
             columns = (own,)
         else:
-            if spec.is_string and not label and by is None:
+            if spec.is_string and not label and not by:
                 _check_header(schema, known)
             taken = {*label, *filter(None, map(names.find, known)), *(n for c in chosen.values() for n in c)}
             alone = len(specs) == 1 and not spec._hints.by_name
@@ -172,7 +172,7 @@ def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | No
 
 
 def _infer_columns(
-    schema: pa.Schema, spec: TensorSpec, label: Columns, by: str | None, alone: bool, taken: set[str]
+    schema: pa.Schema, spec: TensorSpec, label: Columns, by: Columns, alone: bool, taken: set[str]
 ) -> Columns:
     """`taken` are the columns that have another role, and so are never suggested."""
     own = _column_of(schema, ColumnNames(schema.names), spec)
@@ -197,8 +197,9 @@ def _infer_columns(
     else:
         usable = [field for field in free if is_numeric(field)]
     scalars = tuple(field.name for field in usable if not _cell_shape(field))
-    # The column that groups the report may be a feature too, or may not.
-    options = [scalars, tuple(name for name in scalars if name != by)]
+    # A column that groups or weighs the report may be a feature too, or may not.
+    left_out = [set(), set(by), *({name} for name in by), *(set(by) - {name} for name in by)]
+    options = [tuple(name for name in scalars if name not in names) for names in left_out]
     options += [(field.name,) for field in usable if _cell_shape(field)]
     options = [option for option in dict.fromkeys(options) if option]
     fits = [option for option in options if not _mismatch(schema, option, spec)]

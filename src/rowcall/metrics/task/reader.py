@@ -185,7 +185,7 @@ class OutputReader:
         asked: Collection[str] | None,
     ) -> None:
         self._specs = candidates(specs, options.output)
-        self._settings = (classes, options, asked)
+        self.options, self._settings = options, (classes, options, asked)
         self.task: Task | None = None
         self.rows = self._improbable_rows = 0
         self._has_other_labels = False
