@@ -14,10 +14,11 @@ from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File, find_files
 from rowcall.data.formats import FORMATS
 from rowcall.data.formats.csv_sniff import CsvDialect
-from rowcall.data.formats.pandas_frames import table_of, with_index_marked, with_origin
+from rowcall.data.formats.pandas_frames import with_index_marked, with_origin
 from rowcall.data.formats.parse_numbers import content_of, text_field, widen_field
-from rowcall.data.part import Part, check_distinct
+from rowcall.data.part import Part
 from rowcall.data.readahead import read_in_order
+from rowcall.data.streams import NAME, Stream, are_paths, stream_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.host import usable_cpus
 from rowcall.tensors import listed
@@ -38,14 +39,14 @@ class ReadOptions(TypedDict, total=False):
 
 
 class DataSet:
-    """A path, folder, glob or URI, a list of them, or a table, data frame, array or dict of arrays.
+    """A path, folder, glob or URI, a list of them, or any data in Python that `streams` knows.
 
     `schema` has the first file's columns, with types that hold the values of every file.
     """
 
     def __init__(
         self,
-        data: object,
+        data: Any,
         *,
         format: str | None = None,
         delimiter: str | None = None,
@@ -58,18 +59,16 @@ class DataSet:
         dialect = CsvDialect("\t" if delimiter in ("tab", r"\t") else delimiter, decimal, header_row, quotes)
         self.files: list[File] = []
         self._file_parts: list[Part] = []
-        self._table: pa.Table | None = None
-        paths: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
-        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
-            locations = [os.fspath(path) for path in paths]
+        self._stream: Stream | None = None
+        if are_paths(data):
+            locations = [os.fspath(path) for path in (data if isinstance(data, list | tuple) else [data])]
             self.name = ", ".join(locations)
             forced = None if format is None else FORMATS[format]
             self.files = [file for location in locations for file in find_files(location, forced)]
             self.schema = self._infer_schema(dialect)
         else:
-            self.name, self._table = "the data", table_of(data)
-            self.schema = with_index_marked(self._table.schema)
-            check_distinct(self.schema.names, self.name)
+            self.name, self._stream = NAME, stream_of(data)
+            self.schema = self._stream.schema
         if not self.schema.names:
             raise BadData(f"{self.name} is empty: it has no columns")
 
@@ -85,13 +84,18 @@ class DataSet:
             yield from (replace(part, row_groups=run) for run in runs)
 
     def batches(self, columns: Sequence[str] | None = None) -> "Batches":
-        """The rows of these columns, or of all, as an iterable that reads them afresh each time."""
+        """The rows of these columns, or of all, as an iterable that reads them afresh each time.
+
+        Data that may be an iterator needs `streams.rereadable` first, for more than one pass.
+        """
         names = self.schema.names if columns is None else list(dict.fromkeys(columns))
         if not names or not set(names) <= set(self.schema.names):
             raise InvalidInput(
                 f"expected some of the columns {name_list(self.schema.names)}, got {name_list(names)}"
             )
-        return Batches(partial(self._read_files if self._table is None else self._read_table, names))
+        if self._stream is None:
+            return Batches(partial(self._read_files, names))
+        return Batches(partial(self._stream.batches, names, self.name))
 
     def _infer_schema(self, dialect: CsvDialect) -> pa.Schema:
         """List the files that have columns in `_file_parts`, and find the schema."""
@@ -127,14 +131,6 @@ class DataSet:
 
     def _folder_field(self, key: str) -> pa.Field:
         return with_origin(text_field(key, [file.partition.get(key) or "" for file in self.files]), "folder")
-
-    def _read_table(self, names: list[str]) -> Generator[Batch, None, None]:
-        assert self._table is not None
-        read, total = 0, self._table.num_rows
-        for rows in self._table.select(names).to_batches():
-            if rows.num_rows:
-                before, read = read, read + rows.num_rows
-                yield from Batch(rows, self.name, before + 1, done=read / total).split(before / total)
 
     def _read_files(self, names: list[str]) -> Generator[Batch, None, None]:
         starts, total = {}, 0

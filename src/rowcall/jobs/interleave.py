@@ -1,7 +1,6 @@
 """A job's data sets as one stream of batches."""
 
 import logging
-import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import get_args
 from rowcall.data.batch import Batch
 from rowcall.data.dataset import Batches, DataSet, ReadOptions
 from rowcall.data.joint import Uneven, joint
+from rowcall.data.streams import are_paths, are_records, rereadable
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
 
@@ -22,12 +22,13 @@ _MAX_OPEN = 4
 
 def open_datasets(data: object, reading: ReadOptions) -> list[DataSet]:
     """One data set, or one for each item of a list."""
-    if not isinstance(data, list | tuple) or not data:
+    if not isinstance(data, list | tuple) or not data or are_records(data):
         return [DataSet(data, **reading)]
-    datasets = [DataSet(item, **reading) for item in data]
+    # Several are read on other threads, perhaps twice, which neither a cursor nor an iterator allows.
+    datasets = [DataSet(rereadable(item) if len(data) > 1 else item, **reading) for item in data]
     names: set[str] = set()
     for number, (item, dataset) in enumerate(zip(data, datasets, strict=True), 1):
-        if not isinstance(item, str | os.PathLike | list | tuple):
+        if not are_paths(item):
             dataset.name = f"data set {number}"
         if dataset.name in names:
             raise InvalidInput(f"expected each data set once, got {dataset.name} twice")

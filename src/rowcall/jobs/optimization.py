@@ -9,6 +9,7 @@ from typing import Unpack
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
+from rowcall.data.streams import rereadable
 from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.evaluation import evaluate
 from rowcall.jobs.job import Inputs
@@ -61,6 +62,7 @@ def optimize(
     if label is not None and data is None:
         raise InvalidInput(Option("label"), " needs data")
     _, reading = split_settings(metrics, settings)
+    data = data if label is None else rereadable(data)  # each candidate is judged on all of it
     original = open_model(model, replace(config.without_search(), optimize="off"))
     rows = [] if data is None else rows_of(original, data, inputs, label, None, missing_as_nan, reading)
     judge = partial(

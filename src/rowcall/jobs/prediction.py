@@ -3,8 +3,8 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Unpack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,10 @@ from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.files import File
-from rowcall.data.output.results import OutputGroups
+from rowcall.data.output.frames import result_for, without_nameless_index
+from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.writer import OutputWriter
-from rowcall.errors import BadData, Option
+from rowcall.errors import BadData, ModelError, Option
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
@@ -46,7 +47,7 @@ def predict(
     model: object,
     data: object,
     *,
-    to: str | os.PathLike[str],
+    to: str | os.PathLike[str] | None = None,
     inputs: Mapping[str, Selector] | Selector | None = None,
     label: Selector | None = None,
     keep: Selector | None = None,
@@ -63,8 +64,10 @@ def predict(
     scores: str = "auto",
     progress: Callable[[int, float], object] | None = None,
     **reading: Unpack[ReadOptions],
-) -> Written:
-    """Write the model's outputs for each row of `data` to the file `to`, which appears only when complete.
+) -> Any:
+    """The model's outputs for each row of `data`: a pandas or Polars frame for one, else an Arrow table.
+
+    With `to`, they are written to that file, which appears only when complete, and the result counts them.
 
     `inputs` maps an input to its columns, `label` is a column that must not feed the model, and `keep`
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
@@ -73,9 +76,9 @@ def predict(
     `processes` runs the model in worker processes. `missing_as_nan` feeds a missing value as NaN to a float
     input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
     """
-    dataset = DataSet(data, **reading)
-    job = PredictJob(
-        to,
+    dataset = DataSet(without_nameless_index(data) if to is None else data, **reading)
+    job = (_TableJob if to is None else PredictJob)(
+        to or "",
         inputs,
         label,
         keep,
@@ -90,7 +93,10 @@ def predict(
         positive=positive,
         scores=scores,
     )
-    return run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
+    written = run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
+    if isinstance(job, _TableJob):
+        return result_for(data, dataset.schema.names, job.table, len(job.kept))
+    return written
 
 
 @dataclass
@@ -185,6 +191,34 @@ class PredictJob(Job[WrittenPart, Written]):
                 f"{total.escaped_cells:,}",
                 Option("escape_formulas", False),
             )
+        return Written(total.rows, total.bad_rows)
+
+
+class _TableJob(PredictJob):
+    """Gathers the rows in `table`, in place of a file."""
+
+    def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
+        pieces = []
+        for (scored,) in results:
+            # Only the columns that pass through stay in memory.
+            batch = replace(scored.batch, columns=scored.batch.columns.select(self.kept.names))
+            pieces.append((batch, self.outputs_of(scored), scored.errors))
+        answers = [group for _, groups, _ in pieces for group in groups]
+        outputs = [as_answered(spec, answers) for spec in self.outputs]
+        result = ResultTable(self.kept, outputs, errors=self.on_error == "keep")
+        tables = [pa.Table.from_batches([result.rows(*piece)]) for piece in pieces]
+        try:
+            self.table = pa.concat_tables([result.schema.empty_table(), *tables], promote_options="default")
+        except pa.ArrowException as error:
+            raise ModelError(f"an output changed its type or rank: {error}") from None
+        return WrittenPart(
+            len(self.table), sum(len(errors) for *_, errors in pieces), count_nan_rows(answers), 0
+        )
+
+    def finish(self, total: WrittenPart) -> Written:
+        if total.bad_rows:
+            log.warning("bad rows, returned with their error and no outputs: %s", f"{total.bad_rows:,}")
+        report_nan_rows(total.nan_rows)
         return Written(total.rows, total.bad_rows)
 
 

@@ -1,7 +1,9 @@
 """Arrow's types, and NumPy arrays and other objects in memory as Arrow columns."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -95,6 +97,14 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         return pa.string()
 
 
+def check_fits(kind: pa.DataType, target: pa.DataType) -> None:
+    """Refuse the casts that Arrow makes without a word, such as "007" to 7 or a struct to fewer fields."""
+    # From floats to integers it checks each value. pandas makes floats of a chunk that has a missing one.
+    checked = pa.types.is_integer(target) and pa.types.is_floating(kind)
+    if not (checked or is_text(target) or common_type(target, kind) == target):
+        raise pa.ArrowInvalid("the first rows did not show that type")
+
+
 def from_numpy(array: Array) -> pa.Array:
     """Rows along axis 0 as a column, of nested lists if they have more axes. Numbers are not copied."""
     flat = array.reshape(-1)
@@ -118,11 +128,6 @@ def array_columns(name: str, array: Array) -> dict[str, pa.Array]:
 
 def as_table(data: object) -> pa.Table:
     """An Arrow table, a data frame, an array or a dict of arrays as a table."""
-    if not isinstance(data, np.ndarray | Mapping) and not hasattr(data, "__arrow_c_stream__"):
-        raise InvalidInput(
-            "data: expected a path, a list of paths, a table, a data frame, an array or a dict of arrays, "
-            f"got {type(data).__name__}"
-        )
     try:
         if isinstance(data, np.ndarray):
             return pa.table(array_columns(ARRAY_COLUMN, np.atleast_1d(data)))
@@ -147,3 +152,28 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, str | bytes):
         raise ValueError(f"expected an array or a list for each column, got {values[:20]!r}")
     return pa.array(values)
+
+
+def column_of_values(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    """Python's values as a column. If they have no one type, or not `kind`, it is their JSON text."""
+    # Among floats, Arrow would turn true into 1.0.
+    if not {bool, float} <= set(_types(values)):
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            return pa.array(values, kind)
+    return pa.array([None if value is None else value_as_text(value) for value in values], pa.string())
+
+
+def _types(values: Iterable[Any]) -> Iterator[type]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _types(value)
+        else:
+            yield type(value)
+
+
+def value_as_text(value: object) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, bool | int | float | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)

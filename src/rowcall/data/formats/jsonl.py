@@ -4,7 +4,6 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.columns.arrow_types import common_type, is_list, leaves
+from rowcall.data.columns.arrow_types import column_of_values, common_type, is_list, leaves, value_as_text
 from rowcall.data.files import File
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.data.output.to_text import as_json
@@ -63,13 +62,13 @@ def _infer_schema(file: File) -> pa.Schema:
         except pa.ArrowException:
             records = [r if isinstance(r, dict) else {} for r in map(_record, _lines(block).values())]
             names = dict.fromkeys(name for record in records for name in record)
-            columns = {name: _column([r.get(name) for r in records], None) for name in names}
+            columns = {name: column_of_values([r.get(name) for r in records], None) for name in names}
         for keys in _key_orders(block, columns.values()):
             orders |= {key: keys for key in keys if len(keys) > len(orders.get(key, ()))}
         for name, column in columns.items():
             types[name] = common_type(types.get(name, pa.null()), _dates_as_text(column.type))
             if not samples.get(name):
-                samples[name] = [_text(value) for value in column.drop_null()[:20].to_pylist()]
+                samples[name] = [value_as_text(value) for value in column.drop_null()[:20].to_pylist()]
             for path, values in leaves((name,), column):
                 if values.type in (pa.int64(), pa.float64()) and path not in identifiers:
                     largest = max(abs(v or 0) for v in pc.min_max(values).as_py().values())
@@ -128,7 +127,7 @@ def _batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
             records = list(map(_record, _lines(block).values()))
             problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
             objects = [record if isinstance(record, dict) else {} for record in records]
-            columns = [_column([o.get(field.name) for o in objects], field.type) for field in schema]
+            columns = [column_of_values([o.get(field.name) for o in objects], field.type) for field in schema]
         rows = pa.RecordBatch.from_arrays(columns, schema=schema)
         count = block.count(b"\n")
         numbers = first if rows.num_rows == count else first + np.fromiter(_lines(block), int)
@@ -183,26 +182,6 @@ def _record(line: bytes) -> dict[str, Any] | str:
     except (ValueError, RecursionError):
         record = None
     return record if isinstance(record, dict) else f"expected one JSON object, got {text.strip()[:60]!r}"
-
-
-def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
-    # Among floats, Arrow would turn true into 1.0.
-    if not {bool, float} <= set(_types(values)):
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.array(values, kind)
-    return pa.array([None if value is None else _text(value) for value in values], pa.string())
-
-
-def _types(values: Iterable[Any]) -> Iterator[type]:
-    for value in values:
-        if isinstance(value, list):
-            yield from _types(value)
-        else:
-            yield type(value)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _dates_as_text(kind: pa.DataType) -> pa.DataType:

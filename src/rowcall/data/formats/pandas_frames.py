@@ -5,15 +5,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowcall.data.columns.arrow_types import as_table, is_number
+from rowcall.data.columns.arrow_types import ARRAY_COLUMN, as_table, is_number
 from rowcall.data.formats.parse_numbers import text_field
+from rowcall.models.registry import instance
 
 log = logging.getLogger("rowcall")
 
 
+def as_frame(data: Any) -> Any:
+    """A pandas or Polars series as a frame of one column. Anything else as it is."""
+    if instance("pandas", "Series")(data) or instance("polars", "Series")(data):
+        return data.to_frame(ARRAY_COLUMN if data.name in (None, "") else data.name)
+    return data
+
+
 def table_of(data: Any) -> pa.Table:
     """As `as_table`. A pandas column whose values have no one type is text, as it is in JSON Lines."""
-    mixed = []
+    mixed, data = [], as_frame(data)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         data = data.copy(deep=False)
         for place, (name, column) in enumerate(list(data.items())):

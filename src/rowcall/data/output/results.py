@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
-from rowcall.data.columns.arrow_types import decoded, from_numpy, is_text
+from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text
 from rowcall.data.columns.names import normalized
 from rowcall.data.output.nested import as_declared, declared_type
 from rowcall.data.output.to_text import JsonText, as_text
@@ -143,10 +143,11 @@ def _kept_column(batch: Batch, field: pa.Field) -> pa.Array:
     if column.type == field.type:
         return column
     try:
+        check_fits(column.type, field.type)
         return (as_text(column) if is_text(field.type) else column).cast(field.type)
     except pa.ArrowException as error:
         raise BadData(
-            f"{batch.source}, column {field.name!r}: the other files need it to be {field.type}, and as "
+            f"{batch.source}, column {field.name!r}: the other rows need it to be {field.type}, and as "
             f"{column.type} it does not fit ({error}). Leave it out with ",
             Option("keep"),
         ) from None
