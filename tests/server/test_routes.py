@@ -47,6 +47,8 @@ def test_every_reply_fits_its_routes_schema(serve):
     client = serve(Embedder(), access={"allow_load": True}).connect()
     for route in sorted(ROUTES, key=lambda route: route.path.endswith("unload")):
         path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).replace("{name}", "m")
+        if path.endswith("/rerank"):  # these need another kind of model: see test_rerank.py
+            continue
         body = BODIES.get(path.rpartition("/")[2], b"")
         response = client.ask(get(path) if route.method == "GET" else post(body, path=path))
         assert response.status == 200, path

@@ -56,6 +56,8 @@ class Traits:
     """For a text model: the tokens that it reads of a list of texts. A `config` may follow."""
     prompts: Mapping[str, str] | None = None
     """For an embedder: its prompts by name. `run` takes the config `wire.codec.PROMPT`."""
+    gives_logits: bool = False
+    """For a reranker: `run` takes the config `wire.codec.LOGITS`."""
     counters: Callable[[], Mapping[str, int]] | None = None
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
@@ -81,4 +83,5 @@ class Traits:
             example=None,
             join_rows=None,
             prompts=None,
+            gives_logits=False,
         )

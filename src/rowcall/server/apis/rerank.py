@@ -1,0 +1,30 @@
+"""The rerank APIs of Cohere and of Text Embeddings Inference."""
+
+from rowcall.server.context import ServerContext
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema
+from rowcall.wire.rerank import (
+    EitherRerankRequest,
+    Rank,
+    RerankCodec,
+    RerankReply,
+    RerankRequest,
+    is_reranker,
+)
+
+_CODEC, _SUMMARY = RerankCodec(), "Sort documents by their relevance to a query"
+
+
+def _rerank(server: ServerContext, exchange: Exchange, request: RerankRequest) -> None:
+    server.router.find_by_hub_name(request.model or "", is_reranker).infer(exchange, request)
+
+
+ROUTES = [
+    Route(
+        "POST", "/rerank", _CODEC, Schema(_SUMMARY, EitherRerankRequest, list[Rank] | RerankReply), _rerank
+    ),
+    *(
+        Route("POST", path, _CODEC, Schema(_SUMMARY, RerankRequest, RerankReply), _rerank)
+        for path in ("/v1/rerank", "/v2/rerank")
+    ),
+]
