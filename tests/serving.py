@@ -50,6 +50,7 @@ class Running:
             access=Access(**access or {}),
             **server or {},
         )
+        self.capture = config.capture
         main = app.serve(self.repository, config, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])
         self._thread.start()
@@ -81,6 +82,8 @@ class Running:
             client.close()
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
+        if self.capture:
+            self.capture.close()
         self.repository.close()
         self._loop.close()
         assert not self.faults

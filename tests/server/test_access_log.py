@@ -78,14 +78,16 @@ def test_grpc_echoes_and_logs_answers_and_errors(logged):
         assert metadata[0] in infer.with_call(message(), metadata=metadata)[1].initial_metadata()
         for request, sent in [(message("other"), metadata), (message(), metadata[:1])]:
             assert metadata[0] in infer.future(request, metadata=sent).exception().trailing_metadata()
-        stream = channel.stream_stream(STREAM)(iter([message(id="own"), message("other")]), metadata=metadata)
+        stream = channel.stream_stream(STREAM)(iter([message(), message("other")]), metadata=metadata)
         assert len(list(stream)) == 2 and metadata[0] in stream.initial_metadata()
+        list(channel.stream_stream(STREAM)(iter([message(id="own")]), metadata=metadata[1:]))
     assert logged.fields("path", "status", "model", "id") == [
         (INFER, 200, "m", "abc-1"),
         (INFER, 404, "", "abc-1"),
         (INFER, 401, "", "abc-1"),
-        (STREAM, 200, "m", "own"),
+        (STREAM, 200, "m", "abc-1"),
         (STREAM, 404, "", "abc-1"),
+        (STREAM, 200, "m", "own"),
     ]
 
 

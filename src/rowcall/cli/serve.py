@@ -17,6 +17,7 @@ from rowcall.models.option_values import size_in_bytes
 from rowcall.server.limits import Limits
 
 _DEFAULT = Limits()
+_CAPTURE_SIZE = "1GiB"
 
 
 def serve(
@@ -48,6 +49,13 @@ def serve(
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
     access_log: Annotated[bool, typer.Option("--access-log", help="Log a line for each request.")] = False,
+    capture: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write requests and answers there, as Parquet.")
+    ] = None,
+    capture_share: Annotated[float, typer.Option(metavar="SHARE", help="Of the requests, up to 1.")] = 1.0,
+    capture_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that it holds.")
+    ] = _CAPTURE_SIZE,
     config: Annotated[ModelConfig, ConfigFlags(LoadOptions, EngineOptions, CacheOptions)],
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = (
         f"{_DEFAULT.max_body >> 20}MiB"
@@ -76,6 +84,10 @@ def serve(
         log_as_json()
     if not models and config_file is None:
         raise InvalidInput("expected a model to serve, or ", Option("config"), " FILE")
+    if capture is None and (capture_share, capture_size) != (1.0, _CAPTURE_SIZE):
+        raise InvalidInput(
+            Option("capture_share"), " and ", Option("capture_size"), " need ", Option("capture")
+        )
     limits = Limits(
         max_body=checked("max_body", size_in_bytes, max_body),
         max_connections=max_connections,
@@ -104,13 +116,25 @@ def serve(
         print("\n".join(lines), flush=True)
 
     with closing(repository), ExitStack() as stack:
-        repository.start(watch=watch)
-        requests_log = None
+        requests_log = captured = None
         if access_log:
             # Its lines may fill a pipe that nobody reads. A notice must not wait behind them either.
             requests_log = AccessLog(LogWriter(sys.stderr.fileno()), as_json=log_format == "json")
             stack.enter_context(log_through(requests_log.writer))
+        if capture is not None:
+            from rowcall.server.capture.capture import Capture
+
+            max_bytes = checked("capture_size", size_in_bytes, capture_size)
+            captured = Capture(capture.expanduser(), share=capture_share, max_bytes=max_bytes)
+            stack.callback(captured.close)
+        repository.start(watch=watch)
         server_config = app.ServerConfig(
-            host=host, port=port, grpc_port=grpc_port, access=access, limits=limits, access_log=requests_log
+            host=host,
+            port=port,
+            grpc_port=grpc_port,
+            access=access,
+            limits=limits,
+            access_log=requests_log,
+            capture=captured,
         )
         app.run(repository, server_config, announce)

@@ -14,7 +14,7 @@ from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File, find_files
 from rowcall.data.formats import FORMATS
 from rowcall.data.formats.csv_sniff import CsvDialect
-from rowcall.data.formats.pandas_frames import with_index_marked, with_origin
+from rowcall.data.formats.pandas_frames import origin_of, with_index_marked, with_origin
 from rowcall.data.formats.parse_numbers import content_of, text_field, widen_field
 from rowcall.data.part import Part
 from rowcall.data.readahead import read_in_order
@@ -100,7 +100,7 @@ class DataSet:
     def _infer_schema(self, dialect: CsvDialect) -> pa.Schema:
         """List the files that have columns in `_file_parts`, and find the schema."""
         fields: dict[str, pa.Field] = {}
-        known, settled = ColumnNames([]), False
+        known, settled, optional = ColumnNames([]), False, set[str]()
         for file in self.files:
             if not file.size and file.format.is_text:
                 continue
@@ -123,10 +123,14 @@ class DataSet:
                     any(content_of(field) != "nothing" for field in schema),
                 )
             for field in schema:
+                if origin_of(field) == "capture":
+                    optional.add(fields.setdefault(field.name, field).name)
                 if (name := field.name if field.name in fields else known.find(field.name)) is not None:
                     fields[name] = widen_field(fields[name], field.type)
         columns = tuple(fields)
-        self._file_parts = [replace(part, columns=columns) for part in self._file_parts]
+        self._file_parts = [
+            replace(part, columns=columns, optional=frozenset(optional)) for part in self._file_parts
+        ]
         return pa.schema(fields.values())
 
     def _folder_field(self, key: str) -> pa.Field:

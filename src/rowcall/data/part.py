@@ -25,6 +25,8 @@ class Part:
     dialect: CsvDialect
     #: The data set's columns, whose names the batches take.
     columns: tuple[str, ...] = ()
+    #: Those that a file may lack, as a capture's files do when a new version has other outputs.
+    optional: frozenset[str] = frozenset()
     row_groups: range | None = None
     #: A schemaless file's schema, kept because finding it takes a pass over the file.
     schema: pa.Schema | None = None
@@ -63,6 +65,7 @@ class Part:
         found = {name: name if name in exact else others.find(name) for name in columns}
         own = {name: its for name, its in found.items() if its is not None}  # "" is a name too
         missing = [name for name in columns if name not in own and name not in self.file.partition]
+        missing = [name for name in missing if name not in self.optional]
         # JSON leaves out a key that has no value, and may do so on every line of a file.
         if missing and not self.file.format.is_schemaless:
             raise InvalidInput(

@@ -36,6 +36,7 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
     _pool: Pool
     #: The same version's second signature, if it has one.
     raw: "VersionHandle | None" = None
+    is_raw: bool = False
 
     @property
     def classes(self) -> Sequence[object] | None:
@@ -136,7 +137,7 @@ class ServingEngine:
 
     def _handle_of(self, pool: Pool) -> VersionHandle:
         v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
-        raw = pool.raw and self._handle_of(pool.raw)
+        raw = pool.raw and msgspec.structs.replace(self._handle_of(pool.raw), is_raw=True)
         return VersionHandle(
             self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, own, raw
         )

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from rowcall.errors import Option, RowcallError
 from rowcall.server.access import Access, is_loopback
@@ -20,6 +21,9 @@ from rowcall.server.http.routes import RouteTable
 from rowcall.server.limits import SHUTDOWN_TIMEOUT, Limits
 from rowcall.server.repository.repository import Repository
 from rowcall.server.router import Router
+
+if TYPE_CHECKING:  # it imports pyarrow
+    from rowcall.server.capture.capture import Capture
 
 log = logging.getLogger("rowcall")
 
@@ -36,6 +40,7 @@ class ServerConfig:
     access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)
     access_log: AccessLog | None = None
+    capture: "Capture | None" = None
 
 
 def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
@@ -62,7 +67,9 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
 
 async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
-    server = ServerContext(repository, Router(repository), config.access, config.limits)
+    server = ServerContext(repository, Router(repository), config.access, config.limits, config.capture)
+    if config.capture:
+        repository.observe(config.capture.observe)
     connections = Connections(RouteTable(server, ROUTES), config.limits, config.access_log)
     http = LoggedConnection if config.access_log else Connection
     listeners, grpc_port = [], None

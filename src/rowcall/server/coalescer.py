@@ -144,7 +144,10 @@ class Coalescer:
         self._engine.count_joined(request.rows, len(calls))
         if self._observers:
             counts, seconds = [template.rows] * len(calls), monotonic() - group.began
-            notify(self._observers, Answered(group.handle, request.inputs, outputs, calls, counts, seconds))
+            notify(
+                self._observers,
+                Answered(group.handle, request.inputs, outputs, calls, counts, seconds, "", group.ids),
+            )
 
     def _start_over(self, group: _Group) -> None:
         for call, body in zip(group.calls, group.bodies, strict=True):

@@ -1,11 +1,15 @@
 """What the handlers of every transport and API share."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rowcall.server.access import Access
 from rowcall.server.limits import Limits
 from rowcall.server.repository.repository import Repository
 from rowcall.server.router import Router
+
+if TYPE_CHECKING:  # it imports pyarrow
+    from rowcall.server.capture.capture import Capture
 
 
 @dataclass(frozen=True)
@@ -14,3 +18,4 @@ class ServerContext:
     router: Router
     access: Access
     limits: Limits
+    capture: "Capture | None" = None

@@ -91,7 +91,10 @@ class Endpoint:
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
                 if self.observers:
                     rows = request.inputs, request.result, [call], [request.rows]
-                    notify(self.observers, Answered(handle, *rows, monotonic() - began, request.config))
+                    notify(
+                        self.observers,
+                        Answered(handle, *rows, monotonic() - began, request.config, [decoded.id]),
+                    )
             elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
                 successors += 1
                 yield from self._run_in_thread(call, 0, self.engine.follow_upstream, handle)

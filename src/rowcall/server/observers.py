@@ -23,6 +23,7 @@ class Answered(msgspec.Struct, frozen=True):
     rows: Sequence[int]  # of each call, in the order of the arrays' rows
     seconds: float  # since the first of the requests came
     config: str = ""  # the text that a GraphPipe request may carry for the model
+    ids: Sequence[str | None] = ()  # of each call, where its protocol has one in the message
 
 
 #: It is called on the event loop's thread, after the reply, so it must not wait or do much.

@@ -185,7 +185,9 @@ def _infer_columns(
             _InputOption("inputs", spec.name, "COLUMNS"),
         )
     free = [
-        f for f in schema if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) != "index"
+        f
+        for f in schema
+        if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) not in ("index", "capture")
     ]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):

@@ -91,6 +91,13 @@ def as_answered(spec: TensorSpec, answers: OutputGroups) -> TensorSpec:
     return TensorSpec(spec.name, spec.dtype, (None, *shapes.pop()) if len(shapes) == 1 else None)
 
 
+def column_of(spec: TensorSpec, array: Array) -> pa.Array:
+    """A tensor's rows as one column. JSON values stay text, whose type is the same for any rows."""
+    if spec.is_json:
+        return pa.array(json_texts(array), pa.string())
+    return _output_columns(spec, None, [array])[0]
+
+
 def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> list[pa.Array]:
     """One column, or `size` of them."""
     if size and (odd := [array for array in arrays if array.size != len(array) * size]):

@@ -8,7 +8,6 @@ from itertools import accumulate
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import Route, Schema
-from rowcall.server.repository.repository import Repository
 from rowcall.server.request_stats import LATENCY_BOUNDS
 from rowcall.wire.codec import Body, JsonCodec
 
@@ -23,6 +22,8 @@ _FAMILIES = {
     "cache_hits_total": ("counter", "Rows answered without the model."),
     "cache_writes_dropped_total": ("counter", "Rows that the cache could not put on disk."),
     "verdicts_revoked_total": ("counter", "Times that a check or an audit showed the model to be coupled."),
+    "captured_rows_total": ("counter", "Rows that the capture has written."),
+    "capture_dropped_rows_total": ("counter", "Rows that the capture chose, but could not write."),
     "queue_rows": ("gauge", "Rows that wait for a worker."),
     "batch_rows": ("histogram", "Rows in a call of the model."),
     "request_seconds": ("histogram", "From a whole request's arrival to its reply."),
@@ -30,7 +31,7 @@ _FAMILIES = {
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-def _prometheus(repository: Repository) -> bytes:
+def _prometheus(server: ServerContext) -> bytes:
     lines, families = defaultdict(list), dict(_FAMILIES)
 
     def add(family: str, value: float, suffix: str = "", **more: object) -> None:
@@ -43,7 +44,7 @@ def _prometheus(repository: Repository) -> bytes:
         add(family, total, "_sum")
         add(family, sum(counts), "_count")
 
-    for (name, version), entry in repository.entries.items():
+    for (name, version), entry in server.repository.entries.items():
         if entry.skipped:
             continue
         labels: dict[str, object] = {"model": name, "version": version}
@@ -64,6 +65,9 @@ def _prometheus(repository: Repository) -> bytes:
             if family not in _FAMILIES:
                 families[family] = "counter", "Counted by the model since it was loaded."
                 add(family, value)
+        if server.capture:
+            add("captured_rows_total", server.capture.written[name, version])
+            add("capture_dropped_rows_total", server.capture.dropped[name, version])
         add("queue_rows", engine.waiting_rows)
         counts = [sizes.pop(size, (0, 0))[0] for size in _SIZES]
         histogram(
@@ -78,7 +82,7 @@ def _prometheus(repository: Repository) -> bytes:
 
 
 def _metrics(server: ServerContext, exchange: Exchange, _: Body) -> None:
-    exchange.reply(_prometheus(server.repository), content_type=b"text/plain; version=0.0.4; charset=utf-8")
+    exchange.reply(_prometheus(server), content_type=b"text/plain; version=0.0.4; charset=utf-8")
 
 
 ROUTES = [Route("GET", "/metrics", JsonCodec(), Schema("Prometheus metrics", gives="text/plain"), _metrics)]

@@ -80,7 +80,7 @@ class _StreamedInference(_Inference):
 
     def log(self, error: BaseException | None) -> None:
         if self.entry:
-            self.entry.id = safe_text(self.id.encode()) or self.request_id
+            self.entry.id = self.request_id or safe_text(self.id.encode())
             self.entry.end(logged_status(error))
 
     def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:

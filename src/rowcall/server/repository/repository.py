@@ -12,6 +12,7 @@ from rowcall.models.model import Model
 from rowcall.models.registry import runs_code
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
+from rowcall.server.observers import Observer
 from rowcall.server.repository.catalog import Catalog
 from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
@@ -63,6 +64,7 @@ class Repository:
         self.entries: dict[Key, Entry] = {}
         self.latest: dict[str, Endpoint] = {}  # each name's default version, among those that have loaded
         self._catalog, self._options = catalog, ModelOptions(config, max_run, several=catalog.several)
+        self._observers: list[Observer] = []
         self._unloaded: set[str] = set()
         self._retiring: set[Endpoint] = set()
         self._notices: list[str] = []
@@ -91,6 +93,13 @@ class Repository:
 
     def endpoints(self, name: str | None = None) -> list[Endpoint]:
         return [e.endpoint for key, e in self.entries.items() if e.endpoint and name in (None, key[0])]
+
+    def observe(self, observer: Observer) -> None:
+        """Add an observer to every endpoint, and to those to come."""
+        with self._changing:
+            self._observers.append(observer)
+            for endpoint in self.endpoints():
+                endpoint.observers.append(observer)
 
     def load(self, name: str) -> None:
         """Load each of its versions again, and drop those that are gone. This may be slow."""
@@ -175,6 +184,7 @@ class Repository:
             if entry.endpoint is None or entry.source is None or needs_new_engine(entry.source, source):
                 config = self._options.engine_config(source, model, after_edit=after_edit)
                 endpoint = Endpoint(*key, model, config)
+                endpoint.observers += self._observers
         own = stamp_of(model.traits.files or list(stamp)[:1])
         return _Loaded(source, model, endpoint, {path: stamp.get(path) or now for path, now in own.items()})
 

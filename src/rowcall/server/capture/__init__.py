@@ -1,0 +1,1 @@
+"""Writes a share of the answered requests to Parquet files."""

@@ -1,0 +1,63 @@
+"""The captured rows as a table. This is the stored format."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rowcall.data.columns.names import normalized
+from rowcall.data.formats.pandas_frames import with_origin
+from rowcall.data.output.results import column_of
+from rowcall.tensors import Signature, Tensors, join_rows
+
+FORMAT = {b"rowcall.capture": b"1"}
+
+
+class Origin(NamedTuple):
+    """What answered."""
+
+    name: str
+    version: str
+    fingerprint: str | None
+    signature: Signature
+    is_raw: bool
+
+
+class Captured(NamedTuple):
+    """Requests that ran together. `ids` and `rows` have an item for each."""
+
+    origin: Origin
+    time: float
+    ids: list[str]
+    rows: list[int]
+    inputs: Tensors
+    outputs: Tensors
+
+
+def to_table(parts: Sequence[Captured]) -> pa.Table:
+    """The parts have one origin, the same outputs, and rows of the same shapes. The time comes first."""
+    origin, rows = parts[0].origin, [count for part in parts for count in part.rows]
+    times = np.repeat([round(1e6 * part.time) for part in parts for _ in part.rows], rows)
+    ids = pa.array([each for part in parts for each in part.ids], pa.string())
+    inputs, outputs = join_rows([p.inputs for p in parts]), join_rows([p.outputs for p in parts])
+    facts = {
+        "request_time": pa.array(times, pa.timestamp("us", "UTC")),
+        "request_id": ids.take(np.repeat(np.arange(len(rows)), rows)),
+        "model_version": pa.repeat(int(origin.version), len(times)),
+        "model_fingerprint": pa.repeat(pa.scalar(origin.fingerprint, pa.string()), len(times)),
+    }
+    answers = {
+        f"served_{spec.name}": column_of(spec, outputs[spec.name])
+        for spec in origin.signature.outputs
+        if spec.name in outputs
+    }
+    own = {spec.name: column_of(spec, inputs[spec.name]) for spec in origin.signature.inputs}
+    taken, fields = set(map(normalized, own)), []
+    for name, column in (facts | answers).items():
+        while normalized(name) in taken:  # the inputs keep their names
+            name += "_2"
+        taken.add(normalized(name))
+        fields.append(with_origin(pa.field(name, column.type), "capture"))
+    fields[len(facts) : len(facts)] = [pa.field(name, column.type) for name, column in own.items()]
+    return pa.table([*facts.values(), *own.values(), *answers.values()], schema=pa.schema(fields, FORMAT))
