@@ -9,7 +9,15 @@ from bench import WORK
 
 SCRIPT = """
 wrk.method = "POST"
-wrk.body = io.open(%s, "rb"):read("*a")
+local requests, sent = {}, 0
+function init()
+  local file = io.open(%s, "rb")
+  for size in file:lines() do table.insert(requests, wrk.format(nil, nil, nil, file:read(tonumber(size)))) end
+end
+function request()
+  sent = sent + 1
+  return requests[sent %% #requests + 1]
+end
 function done(summary, latency)
   local e = summary.errors
   local errors = e.connect + e.read + e.write + e.status + e.timeout
@@ -17,34 +25,24 @@ function done(summary, latency)
     summary.requests, summary.duration / 1e6, latency:percentile(99) / 1e3, errors))
 end
 """
-# It sends the lines of the body in turn.
-VARIED = """
-local requests, sent = {}, 0
-function init()
-  for line in wrk.body:gmatch("[^\\n]+") do table.insert(requests, wrk.format(nil, nil, nil, line)) end
-end
-function request()
-  sent = sent + 1
-  return requests[sent % #requests + 1]
-end
-"""
 
 
-def start(server, row, connections, seconds):
-    return _start(server, *server.request(row), connections, seconds)
+def start(server, rows, connections, seconds):
+    """It sends the rows in turn. They have one shape, and so the same headers."""
+    headers, bodies = zip(*map(server.request, [rows] if isinstance(rows, dict) else rows), strict=True)
+    return _start(server, headers[0], bodies, connections, seconds)
 
 
 def start_varied(server, bodies, connections, seconds):
-    """The bodies are JSON, each on one line."""
-    headers = {"Content-Type": "application/json"}
-    return _start(server, headers, "\n".join(bodies).encode(), connections, seconds, VARIED)
+    """The bodies are JSON."""
+    return _start(server, {"Content-Type": "application/json"}, map(str.encode, bodies), connections, seconds)
 
 
-def _start(server, headers, body, connections, seconds, more=""):
+def _start(server, headers, bodies, connections, seconds):
     if not shutil.which("wrk"):
         sys.exit("the serving benchmarks need wrk: apt-get install wrk")
-    (WORK / "body").write_bytes(body)
-    (WORK / "load.lua").write_text(SCRIPT % json.dumps(str(WORK / "body"), ensure_ascii=False) + more)
+    (WORK / "body").write_bytes(b"".join(b"%d\n%b" % (len(body), body) for body in bodies))
+    (WORK / "load.lua").write_text(SCRIPT % json.dumps(str(WORK / "body"), ensure_ascii=False))
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "-s", WORK / "load.lua"]
     command += [f"-H{name}: {value}" for name, value in headers.items()]
     return subprocess.Popen(

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -28,7 +29,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Server:
     port: int
     pid: int
-    encoding: str  # "binary", "json", "graphpipe" or "bare"
+    encoding: str  # "binary", "json", "json with a timeout", "graphpipe" or "bare"
     grpc_port: int | None = None
 
     @property
@@ -46,12 +47,14 @@ class Server:
             )
         inputs = [{"name": n, "shape": a.shape, "datatype": DATATYPES[a.dtype.name]} for n, a in row.items()]
         for tensor, array in zip(inputs, row.values(), strict=True):
-            if self.encoding == "json":
+            if self.encoding.startswith("json"):
                 tensor["data"] = array.ravel().tolist()
             else:
                 tensor["parameters"] = {"binary_data_size": array.nbytes}
-        if self.encoding == "json":
-            return {}, json.dumps({"inputs": inputs}, separators=(",", ":")).encode()
+        if self.encoding.startswith("json"):
+            more = {"id": uuid.uuid4().hex, "parameters": {"timeout": 1_000_000}}
+            document = {"inputs": inputs} | (more if "timeout" in self.encoding else {})
+            return {}, json.dumps(document, separators=(",", ":")).encode()
         text = json.dumps(
             {"inputs": inputs, "parameters": {"binary_data_output": True}}, separators=(",", ":")
         )
@@ -70,7 +73,7 @@ class Server:
             raise ConnectionError(f"{response.status}: {data[:200]}")
         if self.encoding == "graphpipe":
             return convert.deserialize_infer_response(data)[0][0].ravel()
-        if self.encoding == "json":
+        if self.encoding.startswith("json"):
             return np.array(json.loads(data)["outputs"][0]["data"], np.float32)
         return np.frombuffer(
             data[int(response.getheader("Inference-Header-Content-Length", 0)) :], np.float32

@@ -62,7 +62,7 @@ def _compare(what, estimator, requests, own_requests, target):
     estimator.set_params(n_jobs=None)
     ours, theirs = (1e3 * median(times) for times in zip(*rounds, strict=True))
     print(f"  {what:<22} rowcall {ours:8.3f} ms   predict_proba {theirs:8.3f} ms")
-    verdict("speed over the library", median(theirs / ours for ours, theirs in rounds), target)
+    verdict("speed over the library", (theirs / ours for ours, theirs in rounds), target)
 
 
 def _seconds_each(call, requests):
@@ -86,9 +86,7 @@ def run_loading():
         rounds = [[_seconds_to_load(path, level) for level in ("off", "auto")] for _ in range(ROUNDS)]
         off, auto = map(median, zip(*rounds, strict=True))
         print(f"  {name:<32} off {off:5.2f} s   auto {auto:5.2f} s")
-        verdict(
-            "share of twice off plus a second", median(b / (2 * a + 1) for a, b in rounds), 1, at_most=True
-        )
+        verdict("share of twice off plus a second", (b / (2 * a + 1) for a, b in rounds), 1, at_most=True)
 
 
 def _seconds_to_load(path, level):
@@ -164,7 +162,8 @@ def run_penguins():
             for name, results in zip(("rowcall", "MLServer"), zip(*rounds, strict=True), strict=True):
                 rate, p99 = (median(figures[key] for figures in results) for key in ("rate", "p99"))
                 print(f"  {name:<9} {clients:2} clients {rate:9,.0f} a second   p99 {p99:7.2f} ms")
-            verdict("rate over MLServer", median(a["rate"] / b["rate"] for a, b in rounds), target)
+            verdict("rate over MLServer", (a["rate"] / b["rate"] for a, b in rounds), target)
+            verdict("p99 over MLServer's", (a["p99"] / b["p99"] for a, b in rounds), 0.2, at_most=True)
 
 
 def _penguins():

@@ -21,6 +21,12 @@ class Workload:
     mosec: tuple[int, int]  # batch size and wait in ms; a batch of 1 is no batching
     triton: tuple[int, int]
 
+    @property
+    def sweep(self):
+        """The settings to try on the machine at hand: those above, and larger batches."""
+        larger = (min(self.connections, 2 * max(self.mosec[0], self.triton[0])), 2)
+        return list(dict.fromkeys([self.mosec, self.triton, *[larger] * (self.connections > 1)]))
+
 
 def session(path, threads=1):
     options = onnxruntime.SessionOptions()

@@ -12,7 +12,6 @@ from pyarrow import parquet
 
 from rowcall import InvalidInput
 from rowcall.wire.codec import DecodedRequest
-from rowcall.wire.declared import SMALL_BODY
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import grpc_codec, http_body
 from rowcall.wire.oip.classification import top_classes
@@ -52,20 +51,20 @@ def decoded(codec, body, json_size=None):
     try:
         query = codec.decode(body, json_size, MODEL)
     except InvalidInput:
-        if match is not None:  # then only the signature may be what refuses it, as it will on the fast path
-            with pytest.raises(InvalidInput):
-                MODEL.signature.check(match[0].join([match[1]]))
-            assert len(body) > SMALL_BODY
+        if match is not None:  # then the fast path refuses it a step later
+            with pytest.raises(ValueError):
+                MODEL.signature.check(match[0].join([match[1]], MODEL.signature))
         return None
     if match is not None:
         template, values, own_id = match
-        assert contents(template.join([values])) == contents(query.inputs)
+        assert contents(template.join([values], MODEL.signature)) == contents(query.inputs)
         assert (template.request.outputs, template.request.binary, own_id) == (
             query.outputs,
             query.binary,
             query.id,
         )
-        assert not (query.timeout or query.top or query.config)
+        assert (query.timeout or 0) / 2 <= (template.request.timeout or 0) <= (query.timeout or 0)
+        assert not (query.top or query.config)
     with suppress(InvalidInput):
         MODEL.signature.check(query.inputs)
     if all(name in query.inputs for name in query.outputs or ()):

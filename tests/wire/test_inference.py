@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from rowcall import InvalidInput
+from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, DTYPES
 from rowcall.wire.oip.http_body import decode_request, encode_response
 from rowcall.wire.oip.http_codec import OipCodec
@@ -123,13 +124,15 @@ def bodies(draw):
     binary, tensors, blobs = draw(st.booleans()), [], b""
     for name in "xy"[: draw(st.integers(1, 2))]:
         array = draw(arrays(max_side=2))
-        values = (
-            {"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()}
-        )
+        if draw(st.integers(0, 4)) == 0:
+            array = draw(npst.arrays(object, array.shape, elements=st.text('a]"é', max_size=2)))
+        blob, data = binary_tensors.encode(array), array if draw(st.booleans()) else array.ravel()
+        values = {"parameters": {"binary_data_size": len(blob)}} if binary else {"data": data.tolist()}
         tensors.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape} | values)
-        blobs += array.tobytes() * binary
+        blobs += blob * binary
     outputs = [{"name": "x", "parameters": {"binary_data": draw(st.booleans())}}]
-    extras = {"id": "7", "parameters": {"binary_data_output": True}, "outputs": outputs}
+    parameters = {"binary_data_output": True, "timeout": 1234}
+    extras = {"id": draw(st.text('7]"é', max_size=2)), "parameters": parameters, "outputs": outputs}
     text = bytearray(
         json.dumps({"inputs": tensors} | {k: v for k, v in extras.items() if draw(st.booleans())}).encode()
     )
@@ -147,11 +150,13 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
     try:
         query = decode(*body)
     except InvalidInput:
-        assert match is None
+        if match is not None:
+            with pytest.raises(ValueError):
+                match[0].join([match[1]], MODEL.signature)
         return
     if match is not None:
         template, values, own_id = match
-        joined = template.join([values, values])
+        joined = template.join([values, values], MODEL.signature)
         assert (own_id, template.request.outputs, template.request.binary) == (
             query.id,
             query.outputs,
@@ -163,7 +168,10 @@ def test_the_joined_path_agrees_with_the_general_one_and_neither_crashes(body):
             both := template.replies(MODEL, [None, own_id], joined)
         ):
             assert template.replies(MODEL, [None, own_id], joined) == both
-            assert template.replies(MODEL, [None] * 5, template.join([values] * 5)) == both[:1] * 5
+            assert (
+                template.replies(MODEL, [None] * 5, template.join([values] * 5, MODEL.signature))
+                == both[:1] * 5
+            )
             assert (both[1][0], list(both[1][1])) == encode_response(MODEL, query, query.inputs)
 
 
@@ -188,5 +196,5 @@ def test_what_one_request_teaches_the_joined_path_does_not_mislead_the_next(firs
         )
         assert (taught is None) == (fresh is None)
         if taught is not None:
-            joined = taught[0].join([taught[1]])
+            joined = taught[0].join([taught[1]], MODEL.signature)
             np.testing.assert_array_equal(joined["x"], decode(form % fields).inputs["x"], strict=True)

@@ -88,12 +88,14 @@ def test_a_damaged_body_is_refused_or_read_alike_by_both_paths(tensors, over, da
         return
     if match:
         template, values, own_id = match
-        assert (list(template.join([values])), template.request.outputs) == (
+        assert (list(template.join([values], MODEL.signature)), template.request.outputs) == (
             list(query.inputs),
             query.outputs,
         )
-        assert same(template.join([values]).values(), query.inputs.values())
-        quick = b"".join(template.replies(MODEL, [own_id] * 2, template.join([values] * 2))[1][1])
+        assert same(template.join([values], MODEL.signature).values(), query.inputs.values())
+        quick = b"".join(
+            template.replies(MODEL, [own_id] * 2, template.join([values] * 2, MODEL.signature))[1][1]
+        )
         read = (
             bytes
             if over is over_graphpipe

@@ -10,6 +10,10 @@ from rowcall.engine.request import Request
 from rowcall.errors import DeadlineExceeded
 
 
+def timed_out(timeout: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no answer within the timeout of {timeout:g} s")
+
+
 class Deadlines:
     """One thread, which lives only while some request has a deadline."""
 
@@ -55,7 +59,7 @@ class Deadlines:
                 if entry := self._watched.pop(heapq.heappop(self._heap)[1], None):
                     expired.append(entry)
         for request, timeout in expired:
-            request.fail(DeadlineExceeded(f"no answer within the timeout of {timeout:g} s"))
+            request.fail(timed_out(timeout))
 
     def close(self) -> None:
         with self._changed:

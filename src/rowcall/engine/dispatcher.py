@@ -138,21 +138,24 @@ class Dispatcher:
             return request
         return None
 
-    def offer_joined(self, pool: Pool, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
+    def offer_joined(
+        self, pool: Pool, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
+    ) -> Request | None:
         """Queue the rows of several callers as one request, if the model allows it and all is well.
 
-        It is not counted. If this returns False or the request fails, offer each caller's rows alone.
+        It is not counted. If this returns None or the request fails, offer each caller's rows alone.
         """
         try:
             version = pool.version
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
             request = version.request(version.signature.check(inputs), names, done)
             if request.group is None or request.rows > (self.config.max_queue or request.rows):
-                return False
+                return None
             request.regrouped = True
-            return pool.run_inline(request, INLINE_BUDGET) or pool.offer(request, None)
+            taken = pool.run_inline(request, INLINE_BUDGET) or self._queue(pool, request, timeout)
+            return request if taken else None
         except RowcallError:
-            return False
+            return None
 
     def dispatch(self) -> None:
         pool = self.pool

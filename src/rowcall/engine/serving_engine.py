@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from rowcall.engine.deadlines import timed_out
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
@@ -16,7 +17,7 @@ from rowcall.models.model import Model
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors
 
-__all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle"]
+__all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle", "timed_out"]
 
 _INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
 
@@ -73,9 +74,11 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
             self._pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
         )
 
-    def submit_joined(self, inputs: Tensors, outputs: Iterable[str] | None, done: Done) -> bool:
-        """Queue several callers' rows as one request. If that is refused or fails, submit each alone."""
-        return self._dispatcher.offer_joined(self._pool, inputs, outputs, done)
+    def submit_joined(
+        self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
+    ) -> Request | None:
+        """Queue several callers' rows as one request. If that gives None or fails, submit each alone."""
+        return self._dispatcher.offer_joined(self._pool, inputs, outputs, done, timeout)
 
 
 class ServingEngine:

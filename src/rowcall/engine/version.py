@@ -65,6 +65,7 @@ class Version:
         self._owned = owned
         self._seconds, self._rows = 0.0, 0  # rough totals, which take no lock
         self._batched = config.mode == "batched"
+        self._may_join = not config.processes  # a hung worker process is traced to one request of its batch
         self._oom_limits = OomLimits()
         self._costs_by_text = not config.max_batch and any(spec.is_string for spec in self.signature.inputs)
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
@@ -257,7 +258,7 @@ class Version:
         self._seconds, self._rows = self._seconds + seconds, self._rows + rows
         if sizer is not None:
             sizer.record(round(rows * row_cost), seconds)
-            self.cheap_rows = self.predictable_time and seconds < _CHEAP_ROW * rows
+            self.cheap_rows = self._may_join and seconds < _CHEAP_ROW * rows
         self.counters.computed(rows, seconds)
         if mixed:
             self.independence.after_run(run, inputs, outputs, rows, seconds)

@@ -3,10 +3,16 @@
 from collections.abc import Generator, Sequence
 from typing import Any, Protocol
 
-from rowcall.engine.serving_engine import Request
 from rowcall.wire.codec import InferenceCodec
 
 Steps = Generator[None, None, None]
+
+
+class Pending(Protocol):
+    """What the engine holds for a call."""
+
+    def fail(self, error: BaseException) -> None:
+        """The transport calls this if the client leaves, or its time is up."""
 
 
 class Call(Protocol):
@@ -19,8 +25,8 @@ class Call(Protocol):
     request_id: str  # its X-Request-Id, or empty
     data: bytes | None  # None until the call has ended
 
-    # The endpoint sets these, unless the call is on the fast path.
-    request: Request | None  # the engine's request, which the transport fails if the client leaves
+    # The endpoint sets these.
+    request: Pending | None
     steps: Any  # the `Steps` that are left, while the call waits
 
     def reply(self, text: bytes, blobs: Sequence[bytes]) -> None: ...

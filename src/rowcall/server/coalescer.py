@@ -1,6 +1,7 @@
 """Does work once for all the requests that arrive together. This is the server's fast path."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,20 @@ from rowcall.wire.template import RequestTemplate, TemplateCache
 T = TypeVar("T")
 
 
+class _Waiting(msgspec.Struct):
+    """A joined request in the engine. It is withdrawn when the last of its callers has left."""
+
+    request: Request
+    callers: int
+    stats: RequestStats
+
+    def fail(self, error: BaseException) -> None:
+        self.stats.failed(error)
+        self.callers -= 1
+        if not self.callers:
+            self.request.fail(error)
+
+
 class _Group(msgspec.Struct):
     """Requests with the same template, which go to the engine as one."""
 
@@ -28,15 +43,16 @@ class _Group(msgspec.Struct):
     began: float
     calls: list[Call]
     bodies: list[Any]  # kept in case the requests must start over
-    values: list[bytes]
+    values: list[Any]
     ids: list[str | None]
+    waiting: _Waiting | None = None
 
 
 class Coalescer:
     """Runs on the event loop's thread, except for `deliver_soon`.
 
     The engine is started only after every ready socket has been read, so those requests form one batch.
-    Small numeric requests to a cheap model are also joined before the engine sees them, and their replies
+    Small requests to a cheap model are also joined before the engine sees them, and their replies
     are encoded together. If a joined request fails for any reason, each of its requests starts over on the
     endpoint's main path, which reports errors.
     """
@@ -46,7 +62,7 @@ class Coalescer:
         engine: ServingEngine,
         stats: RequestStats,
         observers: list[Observer],
-        infer_alone: Callable[[Call, Any, float], None],
+        infer_alone: Callable[[Call, Any, float, bool], None],
         reply_alone: Callable[[Call, VersionHandle, DecodedRequest, Tensors, float], None],
     ) -> None:
         self._engine, self._stats, self._observers = engine, stats, observers
@@ -67,7 +83,7 @@ class Coalescer:
             except Exception:
                 match = None
         if match is None:
-            self._infer_alone(call, body, monotonic())
+            self._infer_alone(call, body, monotonic(), False)
             return
         template, values, request_id = match
         if template in self._groups:
@@ -101,11 +117,9 @@ class Coalescer:
         groups, self._groups, self._handle = self._groups, {}, None
         self._will_deliver = True
         try:
-            for template, group in groups.items():
+            for group in groups.values():
                 try:
-                    inputs = template.join(group.values)
-                    done = partial(self.deliver_soon, self._reply, group)
-                    submitted = group.handle.submit_joined(inputs, template.request.outputs, done)
+                    submitted = self._submit(group)
                 except Exception:
                     submitted = False
                 if not submitted:
@@ -115,6 +129,23 @@ class Coalescer:
             self._will_dispatch = self._will_deliver = False
             if self._finished:
                 self._deliver()
+
+    def _submit(self, group: _Group) -> bool:
+        """The engine watches one deadline for the whole group, which is its earliest."""
+        template, calls = group.template, group.calls
+        timeout = template.request.timeout
+        if calls[0].timeout:  # the transport has deadlines of its own
+            timeout = min([call.timeout or math.inf for call in calls] + [timeout or math.inf])
+        done = partial(self.deliver_soon, self._reply, group)
+        request = group.handle.submit_joined(
+            template.join(group.values, group.handle.signature), template.request.outputs, done, timeout
+        )
+        if request is not None and request.open:
+            waiting = _Waiting(request, len(calls), self._stats)
+            for call in calls:
+                call.request = waiting
+            group.waiting = waiting
+        return request is not None
 
     def _deliver(self) -> None:
         self._will_deliver = False
@@ -135,7 +166,9 @@ class Coalescer:
         if replies:
             for index, (text, blobs) in enumerate(replies):
                 calls[index].reply(text, blobs)
-            self._stats.answered(len(calls), monotonic() - group.began)
+            self._stats.answered(
+                group.waiting.callers if group.waiting else len(calls), monotonic() - group.began
+            )
         else:
             for index, call in enumerate(calls):
                 decoded = msgspec.structs.replace(template.request, id=group.ids[index])
@@ -151,4 +184,5 @@ class Coalescer:
 
     def _start_over(self, group: _Group) -> None:
         for call, body in zip(group.calls, group.bodies, strict=True):
-            self._infer_alone(call, body, group.began)
+            call.request = None
+            self._infer_alone(call, body, group.began, True)

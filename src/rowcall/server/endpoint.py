@@ -15,6 +15,7 @@ from rowcall.engine.serving_engine import (
     Request,
     ServingEngine,
     VersionHandle,
+    timed_out,
 )
 from rowcall.errors import InvalidInput, ModelChanged, Overloaded
 from rowcall.models.config import ModelConfig
@@ -57,7 +58,7 @@ class Endpoint:
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
-    def _infer(self, call: Call, body: Any, began: float) -> Steps:
+    def _infer(self, call: Call, body: Any, began: float, is_retry: bool) -> Steps:
         """The main path: decode, check, submit, encode. After a swap it starts over, with the new version."""
         self._coalescer.loop = asyncio.get_running_loop()
         done, successors = partial(self._on_done, call, get_ident()), 0
@@ -77,7 +78,8 @@ class Endpoint:
             timeout = decoded.timeout or call.timeout
             if timeout is not None:
                 timeout = min(timeout, call.timeout or timeout)
-                timeout = max(0.0, timeout - (monotonic() - began)) if successors else timeout
+                if is_retry or successors:
+                    timeout = _time_left(timeout, began)
             request = handle.submit(decoded.inputs, decoded.outputs, done, timeout, decoded.config)
             if request is None:  # a swap has retired the version
                 continue
@@ -119,8 +121,8 @@ class Endpoint:
             call.reply(text, blobs)
             self.stats.answered(1, monotonic() - began)
 
-    def _infer_alone(self, call: Call, body: Any, began: float) -> None:
-        call.steps = self._infer(call, body, began)
+    def _infer_alone(self, call: Call, body: Any, began: float, is_retry: bool) -> None:
+        call.steps = self._infer(call, body, began, is_retry)
         self._resume(call)
 
     def _reply_alone(
@@ -164,6 +166,12 @@ def _pick(call: Call, body: Any, handle: VersionHandle) -> tuple[VersionHandle, 
     """The handle of the signature that the request is for, and the checked request."""
     decode = partial(_decode_and_check, call, body)
     return first_that_fits(decode, handle, handle.raw) if handle.raw else (handle, decode(handle))
+
+
+def _time_left(timeout: float, began: float) -> float:
+    if (left := timeout - (monotonic() - began)) <= 0:
+        raise timed_out(timeout)
+    return left
 
 
 def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRequest:

@@ -1,7 +1,9 @@
 """Conversion between element types that loses nothing but float rounding, or refuses."""
 
 import reprlib
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +13,7 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors.json_values import json_rows
 
 _EXACT_IN_A_DOUBLE = 2**53
+_MAX_AXES = 64  # NumPy's limit
 
 
 def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
@@ -25,6 +28,8 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
         if dtype.kind in "US":
             # Straight to objects: NumPy's own string types drop trailing zero bytes.
             return _strings(np.asarray(value, dtype=object), str if dtype.kind == "U" else bytes, what)
+        if isinstance(value, list | tuple) and (text := _first_string(value)) is not None:
+            _refuse(what, dtype.name, text)  # NumPy would make every value as long as the longest string
         array = np.asarray(value)
         # NumPy's guess for Python numbers may pass through floats, as it does for [2**63, 1].
         guessed = array.dtype.kind == "f" and isinstance(value, list | tuple)
@@ -73,6 +78,17 @@ def with_integers_as_text(value: object) -> object:
         str(v) if isinstance(v, int | np.integer) and type(v) is not bool else v for v in boxed.flat
     ]
     return boxed
+
+
+def _first_string(values: Sequence[Any]) -> str | bytes | None:
+    for _ in range(_MAX_AXES):
+        kinds = set(map(type, values))
+        if str in kinds or bytes in kinds:
+            return next(value for value in values if isinstance(value, str | bytes))
+        if list not in kinds and tuple not in kinds:
+            break
+        values = list(chain.from_iterable([value for value in values if type(value) in (list, tuple)]))
+    return None
 
 
 def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[Any]:

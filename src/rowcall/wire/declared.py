@@ -8,7 +8,8 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, TensorSpec, listed
-from rowcall.wire.template import TensorHeader
+
+TensorHeader = tuple[str, np.dtype[Any], Sequence[int]]  # a tensor's name, type and shape
 
 SMALL_BODY = 1024  # bytes; up to here, decoding first costs next to nothing
 

@@ -7,9 +7,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from rowcall.engine.serving_engine import Request
 from rowcall.errors import DeadlineExceeded, Option, RowcallError
 from rowcall.server.access_log import Entry, safe_text
+from rowcall.server.call import Pending
 from rowcall.server.errors import Cancelled, TooLarge, logged_status, message_of
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
@@ -32,7 +32,7 @@ class _Inference:
     fingerprint: str | None = None
     request_id = ""
     entry: Entry | None = None
-    request: Request | None = None
+    request: Pending | None = None
     steps: Any = None
     data: bytes | None = None
 

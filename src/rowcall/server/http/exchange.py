@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from rowcall.engine.serving_engine import Request
 from rowcall.server.access_log import Entry
+from rowcall.server.call import Pending
 from rowcall.server.errors import HttpError, logged_status, message_of, status_of
 from rowcall.wire.codec import SLOW_COPY, JsonCodec
 
@@ -40,7 +40,7 @@ class Exchange(msgspec.Struct, eq=False):
     codec: Any = _NO_ROUTE_YET  # the route's
     timeout: float | None = None
     fingerprint: str | None = None
-    request: Request | None = None
+    request: Pending | None = None
     steps: Any = None
     data: bytes | None = None  # the reply, once there is one
     rest: Sequence[bytes] = ()  # the body of a reply that is too large to copy; `data` is then its head

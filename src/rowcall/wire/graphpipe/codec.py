@@ -14,7 +14,8 @@ from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, Mode
 from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build
 from rowcall.wire.oip import binary_tensors
-from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
+from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
+from rowcall.wire.tensor_template import TensorTemplate, split_evenly
 
 _TYPES: list[np.dtype[Any] | None] = [None, *map(np.dtype, "u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 O".split())]  # noqa: SIM905
 _INFER, _METADATA = 1, 2
@@ -46,7 +47,7 @@ def is_metadata_request(body: Body) -> bool:
     return reader.byte(reader.root(), 0) == _METADATA
 
 
-class _Template(RequestTemplate):
+class _Template(TensorTemplate):
     """`frames` are the bytes around a request's values. A body with the same frames has the same template."""
 
     def __init__(self, body: bytes, signature: Signature) -> None:
@@ -58,7 +59,7 @@ class _Template(RequestTemplate):
         overlap = any(a < stop and start < b for a, b in reader.reads for start, stop in self.spans)
         if overlap or request.config or self.sizes != [t.size for t in tensors.values()]:
             raise ValueError
-        if len(body) - self.size > MAX_TEMPLATE_BYTES:
+        if len(body) - sum(t.size for t in tensors.values()) > MAX_TEMPLATE_BYTES:
             raise ValueError
         self.frames = [(start, body[start:stop]) for start, stop in _gaps(self.spans, len(body))]
         self._reply: tuple[object, list[bytes]] = None, []
@@ -73,7 +74,7 @@ class _Template(RequestTemplate):
         frames = self._reply[1]
         columns: list[Iterable[bytes]] = [repeat(frames[0])]
         for array, frame in zip(outputs.values(), frames[1:], strict=True):
-            columns += [split_evenly(array.tobytes(), len(ids)), repeat(frame)]
+            columns += [split_evenly(array, len(ids)), repeat(frame)]
         return list(zip(repeat(b""), zip(*columns, strict=False)))
 
 
@@ -91,7 +92,7 @@ class GraphPipeCodec(JsonCodec):
                 if not body.startswith(frame, start):
                     break
             else:
-                return template, b"".join([body[start:stop] for start, stop in template.spans]), None
+                return template, [body[start:stop] for start, stop in template.spans], None
         try:
             templates.add(key, _Template(body, model.signature))
         except ValueError:

@@ -36,7 +36,9 @@ def decode(
     """The tensor in `size` bytes of `body`. Numbers share its memory if they are aligned."""
     count = value_count(shape)
     if dtype.hasobject:
-        return _strings(bytes(body[start : start + size]), count).reshape(shape)
+        return np.fromiter(split_strings(bytes(body[start : start + size]), count), object, count).reshape(
+            shape
+        )
     if count * dtype.itemsize != size:
         raise InvalidInput(
             f"expected {count * dtype.itemsize:,} bytes for {dtype} shape {shape_text(shape)}, got {size:,}"
@@ -48,25 +50,26 @@ def decode(
 
 
 def encode(array: Array) -> bytes:
-    if not array.dtype.hasobject:
-        return array.tobytes()
-    items = (item.encode() if isinstance(item, str) else item for item in array.ravel().tolist())
+    return join_strings(array.ravel().tolist()) if array.dtype.hasobject else array.tobytes()
+
+
+def join_strings(strings: list[str | bytes]) -> bytes:
+    items = [item.encode() if isinstance(item, str) else item for item in strings]
     return b"".join([_LENGTH.pack(len(item)) + item for item in items])
 
 
-def _strings(data: bytes, count: int) -> Array:
+def split_strings(data: bytes, count: int) -> list[bytes]:
     if count * _LENGTH.size > len(data):
         raise InvalidInput(
             f"expected {count:,} strings, each after its 4-byte length, got {len(data):,} bytes"
         )
-    strings = np.empty(count, dtype=object)
-    stop = 0
+    strings, stop = [], 0
     for index in range(count):
         start = stop + _LENGTH.size
         stop = start + int.from_bytes(data[stop:start], "little")
         if stop > len(data):
             raise InvalidInput(f"expected string {index} to end within {len(data):,} bytes, got {stop:,}")
-        strings[index] = data[start:stop]
+        strings.append(data[start:stop])
     if stop < len(data):
         raise InvalidInput(f"expected {stop:,} bytes for {count:,} strings, got {len(data):,}")
     return strings

@@ -1,6 +1,7 @@
 """Inference as gRPC messages, for a server and for a client."""
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
 from rowcall.wire.oip.grpc_request import LargeRequest, fill_contents
-from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, RequestTemplate, TemplateCache, split_evenly
+from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
+from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
 
 _Request, _Response = MESSAGES["ModelInferRequest"], MESSAGES["ModelInferResponse"]
 _FINAL = _Response(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()
@@ -28,10 +30,11 @@ _FIELDS = {
 }
 
 
-class _Template(RequestTemplate):
+class _Template(TensorTemplate):
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
-        if any(array.dtype.hasobject or not array.size for array in outputs.values()):
+        if 0 in [array.size for array in outputs.values()]:
             return None
+        outputs = to_json_text(outputs, model.signature.outputs)
         tensors = [_header(name, array[: self.rows]) for name, array in outputs.items()]
         # Two serialized messages, joined, parse as one message with the fields of both.
         common = _Response(
@@ -39,11 +42,9 @@ class _Template(RequestTemplate):
         ).SerializeToString()
         replies = [common + _id_field(request_id) if request_id else common for request_id in ids]
         for array in outputs.values():
-            head, values = (
-                field_head(_RAW_OUTPUT, array.nbytes // len(ids)),
-                split_evenly(array.tobytes(), len(ids)),
-            )
-            replies = [reply + head + own for reply, own in zip(replies, values, strict=True)]
+            values = split_evenly(array, len(ids))
+            heads = {size: field_head(_RAW_OUTPUT, size) for size in set(map(len, values))}
+            replies = [reply + heads[len(own)] + own for reply, own in zip(replies, values, strict=True)]
         return [(b"", (reply,)) for reply in replies]
 
 
@@ -55,33 +56,42 @@ class GrpcCodec:
     ) -> Match | None:
         if type(body) is LargeRequest:
             return None
-        raw, frame = body.raw_input_contents[:], b""
-        if len(raw) == 1 and not body.id:  # fields are written in order, so the values come last
+        raw, frame, request_id = body.raw_input_contents[:], b"", body.id
+        if len(raw) == 1:  # fields are written in order, so the values come last
+            if request_id:
+                body.id = ""
             frame = body.SerializeToString().removesuffix(raw[0])
-            if (template := templates.get(("grpc frame", frame))) and len(raw[0]) == template.size:
-                return template, raw[0], ""
-        if not raw or "timeout" in body.parameters:
+            if request_id:
+                body.id = request_id
+            if (template := templates.get(("grpc frame", frame))) and len(raw[0]) == template.sizes[0]:
+                return template, raw, request_id
+        try:
+            template = self._template(body, model, templates)
+            pieces = template.from_raw(raw) if raw else _from_typed(body.inputs, template)
+        except (ValueError, struct.error):
             return None
-        # Slicing protobuf's containers takes half as long as iterating over them.
-        inputs = body.inputs[:]
-        parts = tuple([part.SerializeToString() for part in inputs + body.outputs[:]])
-        key = "grpc", (len(inputs), parts)  # an input and an output can have the same bytes
-        template = templates.get(key)
-        if template is None:
-            try:
-                request = self.decode(body, None, model)
-                headers = [(name, array.dtype, array.shape) for name, array in request.inputs.items()]
-                template = _Template(headers, DecodedRequest({}, request.outputs, True))
-            except ValueError:
-                return None
-            if request.top or template.size > 1 << 16 or sum(map(len, parts)) > MAX_TEMPLATE_BYTES:
-                return None
-            templates.add(key, template)
-        if list(map(len, raw)) != template.sizes:
-            return None
-        if 0 < len(frame) <= MAX_TEMPLATE_BYTES:
+        if 0 < len(frame) <= MAX_TEMPLATE_BYTES and template.sizes[0]:
             templates.add(("grpc frame", frame), template)
-        return template, b"".join(raw), body.id
+        return template, pieces, request_id
+
+    def _template(self, body: Any, model: ModelInfo, templates: TemplateCache) -> _Template:
+        # Slicing protobuf's containers takes half as long as iterating over them.
+        inputs, outputs = body.inputs[:], [output.SerializeToString() for output in body.outputs[:]]
+        if body.raw_input_contents:
+            parts = [tensor.SerializeToString() for tensor in inputs]
+        else:
+            parts = [(t.name, t.datatype, "shared_memory_region" in t.parameters, *t.shape) for t in inputs]
+        timeout = rounded_timeout(_count_parameter(body.parameters, "timeout"))
+        key = "grpc", timeout, len(inputs), *parts, *outputs  # an input and an output can have the same bytes
+        template: _Template | None = templates.get(key)
+        if template is None:
+            request = self.decode(body, None, model)
+            if request.top or len(str(key)) > 4 * MAX_TEMPLATE_BYTES:
+                raise ValueError
+            headers = [(name, array.dtype, array.shape) for name, array in request.inputs.items()]
+            empty = DecodedRequest({}, request.outputs, True, timeout=timeout / 1e6 if timeout else None)
+            template = templates.add(key, _Template(headers, empty))
+        return template
 
     def slow_size(self, body: Any, json_size: int | None) -> int:
         return len(body.data) if type(body) is LargeRequest else 0
@@ -138,6 +148,16 @@ def encode_request(model: str, version: str, inputs: Tensors, outputs: Sequence[
 
 def decode_response(response: Any) -> Tensors:
     return _tensors(response.outputs, response.raw_output_contents, "output")
+
+
+def _from_typed(tensors: Sequence[Any], template: _Template) -> list[Any]:
+    pieces = []
+    for tensor, pack in zip(tensors, template.packers, strict=True):
+        ((field, values),) = tensor.contents.ListFields()
+        if field.name != _FIELDS.get(tensor.datatype):
+            raise ValueError
+        pieces.append(pack(*values[:]))
+    return pieces
 
 
 def _header(name: str, array: Array) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Records in, records out. The other protocols of this package differ only in what is around the records.
 
-A request takes four steps, and only the first and the last deal with one request: `read` gives its records,
-`to_tensors` makes columns of any list of records, `to_rows` turns any outputs into rows, and `wrap` puts a
-request's rows into its reply. So the records of many requests can share the two steps in between.
+Only `read` and the envelope deal with one request, so the records of many small ones become columns at once.
 """
 
 import math
@@ -23,13 +21,14 @@ from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, Mode
 from rowcall.wire.declared import SMALL_BODY, check_object_count
 from rowcall.wire.oip.json_tensors import check_reply_size
 from rowcall.wire.records.top_k import scores_of, with_top_k
-from rowcall.wire.template import TemplateCache
+from rowcall.wire.template import Match, RequestTemplate, TemplateCache
 
 MAX_VALUES = 1 << 22  # in a request; each becomes a Python object
+_MAX_JOINED_BYTES, _MAX_JOINED_RECORDS = 1 << 14, 64  # in a request that takes the fast path
 _SLICE_VALUES = 1 << 14  # a large reply is encoded in slices, so that other threads get the GIL in between
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Envelope:
     """What is around the rows of a reply."""
 
@@ -50,8 +49,18 @@ class RecordsCodec(JsonCodec):
     def __init__(self, top_k: int | None = None) -> None:
         self.top_k = top_k
 
-    def match(self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache) -> None:
-        return None
+    def match(
+        self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache
+    ) -> Match | None:
+        if len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
+            return None
+        records, envelope = self.read(body, model.signature)
+        key = "records", type(self), self.top_k, envelope, len(records)
+        if (template := templates.get(key)) is None:
+            if envelope.by_column or not 0 < len(records) <= _MAX_JOINED_RECORDS:
+                return None
+            template = templates.add(key, _Template(self, len(records), envelope))
+        return template, records, None
 
     def slow_size(self, body: Body, json_size: int | None) -> int:
         return len(body) if len(body) > SLOW_BYTES >> 2 else 0
@@ -61,8 +70,6 @@ class RecordsCodec(JsonCodec):
         if self.top_k:
             scores_of(signature)
         records, envelope = self.read(body, signature)
-        if len(body) > SMALL_BODY:
-            _refuse_strings_for_numbers(records, signature)
         return DecodedRequest(to_tensors(records, signature), records=len(records), envelope=envelope)
 
     def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
@@ -131,6 +138,27 @@ class RecordsCodec(JsonCodec):
         return msgspec.Raw(self.nan if math.isnan(value) else b"-" * (value < 0) + self.infinity)
 
 
+class _Template(RequestTemplate):
+    """A request's values are its records."""
+
+    def __init__(self, codec: RecordsCodec, rows: int, envelope: Envelope) -> None:
+        self._codec, self.rows = codec, rows
+        self.request = DecodedRequest({}, records=rows, envelope=envelope)
+
+    def join(self, values: Sequence[list[Any]], signature: Signature) -> Tensors:
+        if self._codec.top_k:
+            scores_of(signature)
+        return to_tensors(list(chain.from_iterable(values)), signature)
+
+    def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
+        if gives_whole(model):
+            return None
+        codec, envelope, step = self._codec, self.request.envelope, self.rows
+        rows = codec.to_rows(with_top_k(outputs, model, codec.top_k) if codec.top_k else outputs, envelope)
+        before, after, encode = envelope.before, envelope.after, json_text.encode_utf8
+        return [(before + encode(rows[i : i + step])[1:-1] + after, ()) for i in range(0, len(rows), step)]
+
+
 def takes_whole(signature: Signature) -> bool:
     """Whether some input has no axis for the records. One record then holds each input whole."""
     return not all(spec.has_rows or (spec.shape or ())[:1] == (1,) for spec in signature.inputs)
@@ -158,20 +186,3 @@ def wrap(rows: Sequence[bytes], envelope: Envelope) -> bytes:
 
 def _each(convert: Callable[[Any], object], array: Array) -> Array:
     return np.fromiter(map(convert, array.ravel().tolist()), object, array.size).reshape(array.shape)
-
-
-def _refuse_strings_for_numbers(records: list[Any], signature: Signature) -> None:
-    """Trying to cast them would cost the number of values times the longest string."""
-    numeric = {spec.name.replace(" ", "_"): spec for spec in signature.inputs if spec.dtype.kind in "biuf"}
-    texts = {spec.name for spec in signature.inputs if spec.is_string}
-    for number, record in enumerate(records):
-        for field, value in record.items() if type(record) is dict else ():
-            spec = type(value) in (str, list) and field not in texts and numeric.get(field.replace(" ", "_"))
-            if spec and _holds_a_string([value]):
-                raise InvalidInput(f"record {number}, field {field!r}: expected {spec.dtype}, got a string")
-
-
-def _holds_a_string(values: list[Any]) -> bool:
-    while str not in (kinds := set(map(type, values))) and list in kinds:
-        values = list(chain.from_iterable([value for value in values if type(value) is list]))
-    return str in kinds

@@ -1,0 +1,162 @@
+"""The fast path gives the main path's replies, for every kind of small request."""
+
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import rowcall
+from rowcall.wire.oip import http_body
+from tests.serving import WAIT, post, until
+
+RECORDS, INSTANCES = "/models/m/predict", "/v1/models/m:predict"
+SPECS = {"plan": (str, ()), "paid": (bool, ()), "visits": ("int32", ()), "spend": ("float32", (2,))}
+ODD_VALUES = [None, "7", 1.5, True, -(2**40), [], [1], [[1, 2]], {"a": 1}, 1e39]
+
+
+class Shop(rowcall.Model):
+    """Python code, with one input and one output of each kind. It fails for a plan that it does not know."""
+
+    independence = "independent"
+    signature = rowcall.Signature(
+        [rowcall.TensorSpec(name, dtype, (None, *shape)) for name, (dtype, shape) in SPECS.items()],
+        [
+            rowcall.TensorSpec("offer", str, (None,)),
+            rowcall.TensorSpec("worth", "float32", (None, 2)),
+            rowcall.TensorSpec("why", "json", (None,)),
+        ],
+    )
+
+    def __init__(self):
+        self.gate, self.seen = threading.Event(), []
+        self.gate.set()
+
+    def run(self, inputs):
+        self.seen += inputs["visits"].tolist()
+        assert self.gate.wait(WAIT)
+        if "gold" in inputs["plan"]:
+            raise ValueError("no such plan")
+        return {
+            "offer": inputs["plan"] + np.where(inputs["paid"], ' "+"', "").astype(object),
+            "why": [{"paid": [1]} if paid else "no" for paid in inputs["paid"]],
+            "worth": inputs["spend"] * inputs["visits"][:, None],
+        }
+
+
+def record(chooser):
+    plan = chooser.choice(["free", "pro]", "é,", ""])
+    return {
+        "plan": plan,
+        "paid": chooser.random() < 0.5,
+        "visits": chooser.randrange(99),
+        "spend": [chooser.random(), 2],
+    }
+
+
+def as_tensors(records, **more):
+    kinds = {"plan": "BYTES", "paid": "BOOL", "visits": "INT32", "spend": "FP32"}
+    inputs = [
+        {
+            "name": name,
+            "datatype": kind,
+            "shape": [len(records), *SPECS[name][1]],
+            "data": [r[name] for r in records],
+        }
+        for name, kind in kinds.items()
+    ]
+    return {"inputs": inputs, **more}
+
+
+def as_binary(records, *headers):
+    arrays = {
+        name: np.array([r[name] for r in records], object if t is str else t)
+        for name, (t, _) in SPECS.items()
+    }
+    text, blobs = http_body.encode_request(arrays, ["worth", "why", "offer"], binary=True)
+    return post(b"".join([text, *blobs]), f"Inference-Header-Content-Length: {len(text)}", *headers)
+
+
+FORMS = {
+    "a record": lambda records, *headers: post(records[0], *headers, path=RECORDS),
+    "records": lambda records, *headers: post(records, *headers, path=RECORDS),
+    "top_k": lambda records, *headers: post(records, *headers, path=RECORDS + "?top_k=1"),
+    "instances": lambda records, *headers: post({"instances": records}, *headers, path=INSTANCES),
+    "tensors": lambda records, *headers: post(as_tensors(records), *headers),
+    "an id and a timeout": lambda records, *headers: post(
+        as_tensors(records, id=str(records[0]["visits"]), parameters={"timeout": 98_765_432}), *headers
+    ),
+    "binary": as_binary,
+}
+
+
+def start(serve, monkeypatch, **options):
+    """A server whose model counts as cheap however busy the machine is, and the sizes of its groups."""
+    monkeypatch.setattr("rowcall.engine.version._CHEAP_ROW", 1e9)
+    server, joined = serve(Shop(), **options), []
+    engine = server.repository.latest["m"].engine
+    engine.count_joined = lambda _, requests: joined.append(requests)
+    assert server.connect().ask(FORMS["records"]([record(random.Random(-1))])).status == 200
+    assert engine.current().cheap_rows
+    return server, joined
+
+
+def burst(client, requests):
+    client.send(b"".join(requests))
+    return [(reply.status, reply.body) for reply in (client.read() for _ in requests)]
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_both_paths_give_the_same_answers_and_errors(serve, monkeypatch, tmp_path, cached):
+    server, joined = start(
+        serve, monkeypatch, **{"cache": tmp_path, "cache_namespace": "shop"} if cached else {}
+    )
+    client, chooser, statuses = server.connect(), random.Random(0), set()
+    # A request that names a fingerprint always takes the main path.
+    pin = f"Rowcall-Fingerprint: {server.repository.latest['m'].engine.current().fingerprint}"
+    for name, form in FORMS.items():
+        for trial in range(12):
+            rows = chooser.choice([1, 1, 3])
+            requests = [[record(chooser) for _ in range(rows)] for _ in range(6)]
+            if trial:
+                field = "plan" if name == "binary" or trial == 1 else chooser.choice(list(SPECS))
+                chooser.choice(requests)[0][field] = (
+                    "gold"
+                    if field == "plan" and (name == "binary" or trial == 1)
+                    else chooser.choice(ODD_VALUES)
+                )
+            joined.clear()
+            fast = burst(client, [form(records) for records in requests])
+            assert fast == burst(client, [form(records, pin) for records in requests]), (name, requests)
+            assert trial or (sum(joined) == 6 and {status for status, _ in fast} == {200}), name
+            statuses |= {status for status, _ in fast}
+    assert statuses == {200, 400, 500}
+
+
+def test_a_joined_request_ends_at_its_own_timeout_and_no_other(serve, monkeypatch):
+    server, _ = start(serve, monkeypatch)
+    server.model.gate.clear()
+    hasty, patient, one = server.connect(), server.connect(), [record(random.Random(0))]
+    patient.send(post(as_tensors(one)))
+    until(lambda: len(server.model.seen) == 2)
+    for status, body in burst(hasty, [post(as_tensors(one, parameters={"timeout": 50_000}))] * 3):
+        assert (status, json.loads(body)) == (504, {"error": "no answer within the timeout of 0.05 s"})
+    server.model.gate.set()
+    assert patient.read().status == 200
+
+
+def test_joined_requests_are_dropped_when_their_clients_have_left(serve, monkeypatch):
+    server, _ = start(serve, monkeypatch)
+    model, endpoint, one = server.model, server.repository.latest["m"], record(random.Random(0))
+    model.gate.clear()
+    staying, leaving = server.connect(), server.connect()
+    staying.send(FORMS["a record"]([one | {"visits": 100}]))
+    until(lambda: 100 in model.seen)
+    leaving.send(FORMS["a record"]([one | {"visits": 200}]) * 4)
+    until(lambda: endpoint.engine.waiting_rows == 4)
+    leaving.close()
+    until(lambda: endpoint.engine.waiting_rows == 0)
+    model.gate.set()
+    assert staying.read().status == 200
+    assert 200 not in model.seen and endpoint.stats.errors["cancelled"] == 4
