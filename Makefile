@@ -12,7 +12,7 @@ demo: .venv/.base
 
 # The installs mostly wait for the disk and the network, so they run side by side.
 test:
-	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done
+	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done .venv/grpcurl/.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: lint
@@ -47,10 +47,10 @@ bench: .venv/.dev
 constraints: .venv/.dev
 	$(BIN)/pip freeze --exclude-editable --exclude atheris --exclude py-spy | sed 's/+cpu$$//' > constraints.txt
 
-# Run this after an edit of inference.proto, and commit both files.
+# Run this after an edit of a .proto file, and commit both files.
 proto: .venv/.dev
-	$(BIN)/python -m grpc_tools.protoc --proto_path=src/rowcall/wire/oip \
-		--descriptor_set_out=src/rowcall/wire/oip/inference.binpb inference.proto
+	for name in inference health reflection; do $(BIN)/python -m grpc_tools.protoc \
+		--proto_path=src/rowcall/wire/oip --descriptor_set_out=src/rowcall/wire/oip/$$name.binpb $$name.proto; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -74,3 +74,8 @@ $(BIN)/python:
 .venv/perf/.done: tests/install_perf_analyzer.sh | $(BIN)/python
 	sh tests/install_perf_analyzer.sh $(BIN)/python .venv/perf || [ -z "$$CI" ]
 	touch $@
+
+# The same holds for this one.
+.venv/grpcurl/.done: | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/grpcurl --channel conda-forge grpcurl || [ -z "$$CI" ]
+	mkdir -p $(@D) && touch $@

@@ -135,13 +135,13 @@ def test_compression_within_and_beyond_its_limit(serve):
 
 def test_replies_are_bounded(serve, monkeypatch):
     monkeypatch.setattr(classification, "MAX_RANKED", 10)
-    monkeypatch.setattr(json_tensors, "MAX_REPLY_VALUES", 20_000)
+    monkeypatch.setattr(json_tensors, "MAX_REPLY_VALUES", 40_000)
     client = serve(Scaler()).connect()
     for count, status in [(10, 200), (11, 400)]:
         outputs = [{"name": "y", "parameters": {"classification": count}}]
         assert client.ask(post(row(1, 50, outputs=outputs))).status == status
-    assert "at most 20,000 values" in client.ask(post(row(1, 20_001))).json["error"]
-    assert client.ask(post(row(1, 20_001, parameters={"binary_data_output": True}))).status == 200
+    assert "at most 40,000 values" in client.ask(post(row(1, 40_001))).json["error"]
+    assert client.ask(post(row(1, 40_001, parameters={"binary_data_output": True}))).status == 200
 
 
 @pytest.mark.slow

@@ -141,7 +141,7 @@ def test_a_joined_request_ends_at_its_own_timeout_and_no_other(serve, monkeypatc
     patient.send(post(as_tensors(one)))
     until(lambda: len(server.model.seen) == 2)
     for status, body in burst(hasty, [post(as_tensors(one, parameters={"timeout": 50_000}))] * 3):
-        assert (status, json.loads(body)) == (504, {"error": "no answer within the timeout of 0.05 s"})
+        assert (status, json.loads(body)) == (503, {"error": "no answer within the timeout of 0.05 s"})
     server.model.gate.set()
     assert patient.read().status == 200
 

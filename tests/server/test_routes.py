@@ -135,7 +135,7 @@ def test_an_unexpected_error_never_drops_the_connection(serve, monkeypatch, tmp_
     server = serve(save(tmp_path, times(2)))
     until(lambda: server.connect().ask(post(row(1))) and server.dispatcher.pool.version.cheap_rows)
     monkeypatch.setattr(owner, step, lambda *_: {}["oops"])
-    more = {"parameters": {"timeout": 10**8}} if step.endswith("code") else {}
+    more = {"parameters": {"priority": 0}} if step.endswith("code") else {}
     response = server.connect().ask(post(row(1, **more), path="/v2/models/m/versions/1/infer"))
     assert response.status == status
     assert response.json["error"] == "KeyError: 'oops'" if status == 500 else first_value(response) == 2

@@ -55,7 +55,7 @@ class RecordsCodec(JsonCodec):
         if len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
             return None
         records, envelope = self.read(body, model.signature)
-        key = "records", type(self), self.top_k, envelope, len(records)
+        key: Any = "records", type(self), self.top_k, envelope, len(records)
         if (template := templates.get(key)) is None:
             if envelope.by_column or not 0 < len(records) <= _MAX_JOINED_RECORDS:
                 return None
