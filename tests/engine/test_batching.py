@@ -166,3 +166,21 @@ def test_coroutines_leave_the_loop_free(mode):
 def test_a_wrong_option_is_named(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         rowcall.Engine(Scaler(), **options)
+
+
+def test_a_lone_short_row_skips_the_queue_and_is_still_checked_and_counted(digits, monkeypatch):
+    monkeypatch.setattr("rowcall.engine.engine.INLINE_BUDGET", 1e9)  # however busy the machine is
+    with rowcall.Engine(digits.path) as engine:
+        for _ in range(3):
+            engine.predict(digits.rows[:1])
+        with monkeypatch.context() as patch:
+            patch.setattr("rowcall.engine.version.Request", None)
+            labels = [next(iter(engine.predict(digits.rows[n : n + 1]).values()))[0] for n in range(20)]
+            with pytest.raises(InvalidInput, match="expected shape"):
+                engine.predict(digits.rows[:1, :5])
+        assert labels == digits.predicted[:20].tolist()
+        assert (engine.stats().requests, engine.stats().rows_computed) == (23, 23)
+        engine.swap(rowcall.load(lambda x: {"y": x[:, 0] + 1}, example=digits.rows[:2]))
+        assert engine.predict(digits.rows[:1])["y"] == 1
+    with pytest.raises(rowcall.EngineClosed):
+        engine.predict(digits.rows[:1])

@@ -70,7 +70,11 @@ def test_errors_name_the_record_and_the_field(serve, churn):
     server = serve(churn.model)
     for path, body, message, *headers in [
         (PREDICT, [GOOD, GOOD | {"tenure": "3"}], "record 1, field 'tenure'"),
-        (PREDICT, [GOOD] * 99 + [GOOD | {"tenure": ["a" * 999, ""]}], "record 99, field 'tenure'.* the str value"),
+        (
+            PREDICT,
+            [GOOD] * 99 + [GOOD | {"tenure": ["a" * 999, ""]}],
+            "record 99, field 'tenure'.* the str value",
+        ),
         (PREDICT, [GOOD, GOOD | {"Plan": "pro"}], "record 1, field 'Plan': unknown"),
         (PREDICT, {"tenure": 3}, "record 0, field 'plan'"),
         (PREDICT, [GOOD, 7], "record 1: expected fields"),

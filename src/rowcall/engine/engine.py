@@ -44,6 +44,9 @@ class Engine:
         self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
     ) -> Tensors:
         """The outputs for a dict of arrays, or for a bare array if the model has one input."""
+        plain = outputs is None and timeout is None and self._dispatcher.closed is None
+        if plain and (result := self._dispatcher.pool.run_row(inputs)) is not None:
+            return result
         ended = threading.Lock()
         ended.acquire()
         request = self._dispatcher.offer(

@@ -196,6 +196,8 @@ class Signature:
         A list of dicts holds a row in each.
         """
         specs = self.inputs
+        if type(inputs) is np.ndarray and len(specs) == 1:
+            return {specs[0].name: specs[0].check(inputs)}
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             if isinstance(inputs, list | tuple) and self._are_records(inputs):
                 return from_records(specs, inputs)

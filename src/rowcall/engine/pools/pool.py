@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
 from rowcall.errors import EngineClosed
+from rowcall.tensors import Tensors
 
 
 class Pool(ABC):
@@ -37,6 +38,10 @@ class Pool(ABC):
     def run_inline(self, request: Request, inline_budget: float) -> bool:
         """Answer on this thread, if nothing waits and that will take at most `inline_budget` seconds."""
         return False
+
+    def run_row(self, inputs: object) -> Tensors | None:
+        """`run_inline` for one row whose caller waits, with no `Request`. None if it must be offered."""
+        return None
 
     def on_invalid_input(self) -> None:  # noqa: B027
         """Note that a request did not fit the signature."""

@@ -11,6 +11,7 @@ from rowcall.engine.request import Request
 from rowcall.engine.version import Version
 from rowcall.errors import Overloaded
 from rowcall.models.config import ModelConfig
+from rowcall.tensors import Tensors
 
 _TIMEOUT_SHARE = (
     0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
@@ -30,6 +31,11 @@ class WorkerPool(Pool):
         self._alive = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
         self._running_inline = self._stopped_waiting = False
+        # Then every row takes as long as the last, and the model needs no copy of it.
+        self._rows_are_alike = version.model.traits.trusted_io and all(
+            spec.shape and None not in spec.shape[1:] for spec in version.signature.inputs
+        )
+        self._row_is_short = False
         self._threads = [
             threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True)
             for replica in version.replicas
@@ -72,12 +78,42 @@ class WorkerPool(Pool):
         try:
             self.version.run(batch, self.version.replicas[0], sizer)
         finally:
-            with self._lock:
-                self._running_inline = False
-                del self._running[id(batch)]
-                if self._retired:
-                    self._wake.notify_all()
+            self._end_inline(batch)
+        if request.rows == 1:
+            self._row_is_short = self._rows_are_alike and not self.raw and request.error is None
         return True
+
+    def run_row(self, inputs: object) -> Tensors | None:
+        if not self._row_is_short:
+            return None
+        version = self.version
+        checked = version.signature.check(inputs)
+        for array in checked.values():
+            if len(array) != 1:
+                self._row_is_short = False  # so that a run of larger requests is not checked twice
+                return None
+        batch: list[Request] = []
+        with self._lock:
+            if self._running_inline or self._backlog.groups or self._retired:
+                return None
+            self._running_inline = True
+            self._running[id(batch)] = batch
+        try:
+            version.counters.accepted(1)
+            began = monotonic()
+            outputs = version.replicas[0].run(checked)
+            version.independence.check_outputs(checked, outputs, "")
+            version.counters.computed(1, monotonic() - began)
+            return outputs
+        finally:
+            self._end_inline(batch)
+
+    def _end_inline(self, batch: list[Request]) -> None:
+        with self._lock:
+            self._running_inline = False
+            del self._running[id(batch)]
+            if self._retired:
+                self._wake.notify_all()
 
     def dispatch(self) -> None:
         if self._backlog.groups:
