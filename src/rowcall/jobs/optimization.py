@@ -16,6 +16,7 @@ from rowcall.jobs.job import Inputs
 from rowcall.jobs.judging import JudgingSettings, split_settings
 from rowcall.jobs.optimization_report import OptimizationReport
 from rowcall.jobs.row_signature import RowSignature
+from rowcall.jobs.select_signature import form_for
 from rowcall.metrics import Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.models.config import SEARCHED, ModelConfig, checked
@@ -110,7 +111,7 @@ def rows_of(
 ) -> list[Tensors]:
     """The good rows at the start of the data, as the model's inputs."""
     dataset = DataSet(data, **reading)
-    signature = RowSignature(model).signature
+    signature = RowSignature(form_for(model, dataset.schema, inputs, label, by)).signature
     columns = ColumnMap(
         dataset.schema, signature, inputs=inputs, label=label, by=by, keep=[], missing_as_nan=missing_as_nan
     )

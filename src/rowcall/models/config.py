@@ -18,6 +18,7 @@ INDEPENDENCE = ("auto", "independent", "coupled")
 SEARCHED = ("exact", "fast")  # the levels that try candidates and time them
 OPTIMIZE = ("off", "auto", *SEARCHED)
 _BOUNDS = ("min_cosine", "min_agreement", "max_difference")
+LAYOUTS = ("nchw", "nhwc", "nchw-bgr", "nhwc-bgr")
 POOLINGS = ("mean", "cls", "max", "last", "mean_sqrt_len", "weighted_mean")
 
 
@@ -109,6 +110,31 @@ class LoadOptions:
         flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
         only_for="an embedding model",
     )
+    image_size: int | Sequence[int] | str | None = option(
+        fingerprint="effect",
+        check=values.image_size,
+        flag=Flag(str, "Take image files, resized to N or HxW. With a crop, N is the short side.", "N"),
+    )
+    image_crop: int | Sequence[int] | str | None = option(
+        fingerprint="effect",
+        check=values.image_size,
+        flag=Flag(str, "Then cut out the centre: N or HxW pixels.", "N"),
+    )
+    image_mean: float | Sequence[float] | str | None = option(
+        fingerprint="effect",
+        check=values.by_channel,
+        flag=Flag(str, "Subtract this from pixels that go from 0 to 1. [default: 0]", "R,G,B"),
+    )
+    image_std: float | Sequence[float] | str | None = option(
+        fingerprint="effect",
+        check=partial(values.by_channel, above=0),
+        flag=Flag(str, "Then divide by this. [default: 1]", "R,G,B"),
+    )
+    image_layout: str | None = option(
+        fingerprint="effect",
+        check=values.one_of(LAYOUTS),
+        flag=Flag(str, f"One of {', '.join(LAYOUTS)}. [default: from the input's shape]", "AXES"),
+    )
     optimize: str = option(
         "auto",
         fingerprint="effect",
@@ -190,6 +216,10 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
 
     if TYPE_CHECKING:  # as their checks leave them
         outputs: list[str] | None = None
+        image_size: int | tuple[int, int] | None = None
+        image_crop: int | tuple[int, int] | None = None
+        image_mean: tuple[float, ...] | None = None
+        image_std: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -211,6 +241,11 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
         """The options that are not at their defaults."""
         pairs = ((each, getattr(self, each.name)) for each in fields(self))
         return {f.name: v for f, v in pairs if not (type(v) is type(f.default) and v == f.default)}
+
+    @property
+    def image_options(self) -> list[str]:
+        """Any of these gives a model of tensors a raw signature."""
+        return [name for name in self.given() if name.startswith("image_")]
 
     @property
     def devices(self) -> tuple[Device, ...]:

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model, try_example
 from rowcall.models.names import PLAN
 from rowcall.models.registry import ONNX, Backend, as_source, backend_for
-from rowcall.models.wrappers import WithOptions
+from rowcall.models.wrappers import WithOptions, form_taking
+from rowcall.tensors.signature import column_names
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def load(model: object, **options: Any) -> Model:
     `independence` overrides the check of whether rows may be batched. A callable needs a `signature`, or an
     `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
     split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
+    The options that start with `image_` say how a network of pixels is to take image files.
     With `optimize="off"`, a tabular model runs in its own library and not as a checked, faster graph.
     "exact" also tries faster forms of a network that give its answers, and "fast" those whose answers stay
     within `min_cosine`, `min_agreement` and `max_difference` on 200 or more rows of the `example`.
@@ -60,7 +63,11 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))
-    loaded = backend.open(source, config)
+    # Files or texts are an example for the raw signature. They show nothing of a network's tensors.
+    for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
+    loaded = backend.open(source, replace(config, example=None) if for_raw else config)
+    if config.image_options:
+        loaded = pkgutil.resolve_name("rowcall.backends.images.plain:with_images")(loaded, config)
     # A model that is already loaded keeps the form that it was given then.
     if config.optimize != "off" and not (config.optimize == "auto" and isinstance(source, Model)):
         loaded = pkgutil.resolve_name("rowcall.optimizers:optimized")(loaded, config)
@@ -71,10 +78,22 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
         loaded = WithOptions(loaded, outputs, independence, values)
     if named:
         host.release_memory()
-    loaded = try_example(loaded, left.get("example"))
+    if (example := config.example if for_raw else left.get("example")) is not None:
+        try_example(form_taking(loaded, example), example)
     if config.optimize in SEARCHED:
         loaded = pkgutil.resolve_name("rowcall.optimizers.search:fastest")(loaded, config)
     return loaded
+
+
+def holds_strings(value: object) -> bool:
+    """Judged by the first value of a dict, a list, an array or a data frame."""
+    if isinstance(value, Mapping):
+        return holds_strings(next(iter(value.values()), None))
+    if names := column_names(value):
+        return holds_strings(np.asarray(value[names[0]]))  # type: ignore[index]
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return bool(len(value)) and holds_strings(value[0])
+    return isinstance(value, str | bytes)
 
 
 def read_example(path: Path) -> object:

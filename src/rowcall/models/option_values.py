@@ -1,5 +1,6 @@
 """Checks of an option's value, and readers of its text. Each raises `ValueError` with what it expected."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
@@ -39,6 +40,30 @@ def _number(accepts: Callable[[float], bool], expected: str) -> Check:
 
 share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
 amount = _number(lambda value: value >= 0, "a number from 0 up")
+
+
+def _numbers(value: object, separator: str, kind: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """From one number, several, or text. Empty if any is not a number of that kind."""
+    several = value.lower().split(separator) if isinstance(value, str) else value
+    try:
+        return tuple(kind(str(n)) for n in (several if isinstance(several, Iterable) else [several]))
+    except ValueError:
+        return ()
+
+
+def image_size(value: object) -> int | tuple[int, ...]:
+    sides = _numbers(value, "x", int)
+    if len(sides) not in (1, 2) or not all(0 < side <= 4096 for side in sides):
+        raise ValueError(f"expected pixels up to 4096, as in 224 or 480x640 (height first), got {value!r}")
+    return int(sides[0]) if len(sides) == 1 else sides
+
+
+def by_channel(value: object, *, above: float = -math.inf) -> tuple[float, ...]:
+    numbers = _numbers(value, ",", float)
+    if len(numbers) not in (1, 3) or not all(above < number < math.inf for number in numbers):
+        limit = f" above {above:g}" * (above > -math.inf)
+        raise ValueError(f"expected one number{limit} or three, as in 0.485,0.456,0.406, got {value!r}")
+    return numbers
 
 
 def names(value: Iterable[str] | str) -> list[str] | None:

@@ -64,6 +64,8 @@ class Traits:
     """Its own way to join requests into a batch, such as into pinned memory."""
     low_precision: str | None = None
     """The name of the 16-bit form that it runs in, in the place of its own."""
+    draft_images: bool = False
+    """It is a `fast` form, for which a JPEG may be decoded at a smaller size."""
     optimization: "Record | None" = None
     """What was measured of its faster forms."""
 

@@ -13,6 +13,7 @@ from rowcall.models.model import Model, call, fingerprint_of
 from rowcall.models.probe.verdict import declared, verdict_of
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors
+from rowcall.tensors.select_signature import first_that_fits
 
 
 class Adapter(Model):
@@ -59,6 +60,12 @@ def users_object(model: object) -> object:
 
 def raw_form_of(model: Model) -> Model | None:
     return model.raw if isinstance(model, Composite) else None
+
+
+def form_taking(model: Model, inputs: object) -> Model:
+    """The model, or its raw form if the inputs fit only that."""
+    raw = raw_form_of(model)
+    return first_that_fits(lambda form: form.signature.check(inputs), model, raw)[0] if raw else model
 
 
 def upstream_of(model: Model) -> Replaceable | None:

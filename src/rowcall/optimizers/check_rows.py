@@ -13,6 +13,8 @@ from rowcall.errors import RowcallError
 from rowcall.models.loading import read_example
 from rowcall.models.model import Model, call
 from rowcall.models.probe.made_up_rows import made_up_rows
+from rowcall.models.wrappers import form_taking, raw_form_of
+from rowcall.optimizers.network import network_of
 from rowcall.optimizers.sentences import texts
 from rowcall.tensors import Signature, Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
 
@@ -32,6 +34,11 @@ class CheckRows:
     """Those that are the user's."""
     digest: str
     """Of the user's rows. It is empty if there are none."""
+    raw: bool = False
+    """Whether they are for the model's raw signature."""
+
+    def form_of(self, model: Model) -> Model:
+        return (self.raw and raw_form_of(model)) or model
 
     @property
     def count(self) -> int:
@@ -39,27 +46,43 @@ class CheckRows:
 
 
 def check_rows(model: Model, given: Sequence[Tensors], source: str) -> CheckRows:
-    """Some of the user's rows, evenly spread. A text model that has too few gets the built-in sentences."""
+    """Some of the user's rows, evenly spread. A text model that has too few gets the built-in sentences.
+
+    Unless the user's rows are tensors, a model with a raw signature is checked through that.
+    """
+    tensors = [rows for rows in given if form_taking(model, rows) is model]
+    raw = None if tensors else comparable_raw_form(model)
+    model, given = (raw, given) if raw else (model, tensors)
     size = sum(map(size_in_bytes, given)) / max(1, sum(map(row_count, given)))
     groups, digest = _different(given, int(np.clip(_MOST_BYTES / max(size, 1), ENOUGH * 1.1, MOST)))
     given, sources = groups, [source] if groups else []
     specs = model.signature.inputs
-    takes_text = model.traits.count_tokens and len(specs) == 1 and specs[0].is_string
+    takes_text = model.traits.count_tokens and all(spec.dtype.kind == "U" for spec in specs)
     if takes_text and sum(map(row_count, groups)) < ENOUGH:
-        groups, _ = _different([*groups, {specs[0].name: np.array(texts(), object)}], MOST)
+        built_in = {spec.name: np.roll(np.array(texts(), object), n) for n, spec in enumerate(specs)}
+        groups, _ = _different([*groups, built_in], MOST)
         sources.append("built-in sentences")
-    return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest)
+    return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest, raw is not None)
 
 
-def example_rows(signature: Signature, example: object) -> list[Tensors]:
+def comparable_raw_form(model: Model) -> Model | None:
+    """One that runs the network as its part, and whose answers the bounds can judge."""
+    raw = raw_form_of(model)
+    if raw is None or network_of(raw) is not network_of(model):
+        return None
+    return raw if all(spec.dtype.kind in "biufU" for spec in raw.signature.outputs) else None
+
+
+def example_rows(model: Model, example: object) -> list[Tensors]:
     if example is None:
         return []
     if isinstance(example, Path):
         example = read_example(example)
+    signature = model.signature
     if isinstance(example, tuple) and len(example) == len(signature.inputs):  # a module's arguments
         with suppress(RowcallError):
             return [signature.check({s.name: a for s, a in zip(signature.inputs, example, strict=True)})]
-    return [signature.check(example)]
+    return [form_taking(model, example).signature.check(example)]
 
 
 def thinned(groups: Sequence[Tensors], most: int) -> list[Tensors]:
@@ -76,6 +99,8 @@ def thinned(groups: Sequence[Tensors], most: int) -> list[Tensors]:
 
 def made_up(model: Model) -> list[Tensors]:
     """Rows for a model that came without any, at a usual size if it runs that."""
+    if model.traits.example and any(spec.dtype.kind == "S" for spec in model.signature.inputs):
+        return [model.traits.example]  # random bytes are no file
     run = partial(call, model)
     if not (found := made_up_rows(run, model.signature, {})):
         return []

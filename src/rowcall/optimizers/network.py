@@ -62,7 +62,9 @@ class FasterNetwork(Adapter):
         self.independence, self.fingerprint = original.independence, original.fingerprint
         self.traits = replace(original.traits, optimization=record)
         if candidate.level == "fast":
-            self.traits = replace(self.traits, low_precision=candidate.name)
+            self.traits = replace(
+                self.traits, low_precision=candidate.name, draft_images=candidate.draft_images
+            )
             if original.fingerprint:
                 facts = original.fingerprint, candidate.name, candidate.runtime_version()
                 self.fingerprint = fingerprint_of(b"", "fast", *facts)

@@ -20,7 +20,8 @@ from rowcall.optimizers import is_tabular, store
 from rowcall.optimizers.bounds import Bounds
 from rowcall.optimizers.candidates import CANDIDATES
 from rowcall.optimizers.candidates.candidate import Candidate
-from rowcall.optimizers.check_rows import ENOUGH, check_rows, example_rows
+from rowcall.optimizers.candidates.draft import Draft, decodes_large_images
+from rowcall.optimizers.check_rows import ENOUGH, check_rows, comparable_raw_form, example_rows
 from rowcall.optimizers.child import trial_in_child
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
@@ -56,7 +57,10 @@ def fastest(model: Model, config: ModelConfig, data: Sequence[Tensors] = ()) -> 
 
 
 def candidates_of(model: Model, level: str) -> dict[str, Candidate]:
-    return {c.name: c for c in CANDIDATES if c.level in ("exact", level) and c.applies(network_of(model))}
+    candidates, raw = [*CANDIDATES], comparable_raw_form(model)
+    if raw and decodes_large_images(raw):
+        candidates += map(Draft, [None, *CANDIDATES])
+    return {c.name: c for c in candidates if c.level in ("exact", level) and c.applies(network_of(model))}
 
 
 @contextmanager
@@ -78,7 +82,7 @@ class Search:
         self._built_here: dict[str, Model] = {}
         # A coupled model's tensors need not have rows.
         self._coupled = verdict_of(self._network) == "coupled"
-        example = example_rows(model.signature, None if self._coupled else config.example)
+        example = example_rows(model, None if self._coupled else config.example)
         source = " and ".join(["the example"] * bool(example) + ["the data"] * bool(data))
         self.rows = check_rows(model, [] if self._coupled else [*example, *data], source)
 
@@ -96,7 +100,8 @@ class Search:
                 model = self._open(candidate, folder, record)
                 if self.rows.digest in ("", record.rows_digest):
                     return model
-                trial = checked(self.original, model, candidate, self.rows.given, self._bounds)
+                forms = self.rows.form_of(self.original), self.rows.form_of(model)
+                trial = checked(*forms, candidate, self.rows.given, self._bounds)
             except (KeyError, ModelError) as error:
                 log.warning("the stored result does not load, so the candidates are tried again: %s", error)
                 continue
@@ -143,6 +148,8 @@ class Search:
             return unavailable(reason=reason)
         if self._coupled:
             return unavailable(reason=f"the original is coupled: {verdict_of(self._network).reason}")
+        if candidate.draft_images and not self.rows.raw:
+            return unavailable(reason="it must be checked on image files, and got tensors")
         if candidate.level == "fast" and self.rows.count < ENOUGH:
             return unavailable(reason=f"{_TOO_FEW_ROWS}, and got {self.rows.count}")
         log.info("%s: trying %s", title_of(self.original), candidate.name)
@@ -159,7 +166,8 @@ class Search:
             [*self._candidates],
             enough_rows or self._level == "exact",
         )
-        return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings)
+        raw = [form.fingerprint for form in [comparable_raw_form(self.original)] if form]
+        return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings, *raw)
 
 
 def _chosen(trials: Sequence[Trial]) -> tuple[Trial, ...]:

@@ -31,7 +31,7 @@ MOST_BYTES = 8 << 30
 _RECORD = "record.json"
 _LIBRARIES = (
     *("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "onnxscript"),
-    *("openvino", "tokenizers", "torch", "transformers"),
+    *("openvino", "pillow", "tokenizers", "torch", "transformers"),
 )
 
 

@@ -18,7 +18,7 @@ from rowcall.optimizers.candidates.candidate import Candidate
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
 from rowcall.optimizers.record import Speed, Trial
-from rowcall.tensors import Tensors, join_rows, row_count, size_in_bytes, take_rows
+from rowcall.tensors import Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
 from rowcall.tensors.closeness import OTHER_BATCH, first_difference
 
 _SIZES = (1, 2, 3, 16)  # of the batches that are checked
@@ -30,7 +30,7 @@ def run_trial(
     model: Model, candidate: Candidate, rows: check_rows.CheckRows, bounds: Bounds, folder: Path
 ) -> Trial:
     try:
-        return _trial(model, candidate, rows, bounds, folder)
+        return _trial(rows.form_of(model), candidate, rows, bounds, folder)
     except Exception as error:
         status = "failed" if isinstance(error, OSError | MemoryError | OutOfMemory) else "rejected"
         return Trial(candidate=candidate.name, level=candidate.level, status=status, reason=_cause(error))
@@ -54,6 +54,8 @@ def _trial(
             )
         else:
             problem = _coupling(network_of(faster), batch)
+        if not problem and rows.raw and candidate.exact_network:
+            problem = _difference_in_tensors(network_of(model), network_of(faster), batch)
         trial = replace(trial, status="rejected", reason=problem) if problem else trial
     return timed(trial, model, faster, sample)
 
@@ -149,6 +151,14 @@ def _coupling(network: Model, batch: Tensors) -> str | None:
     return None
 
 
+def _difference_in_tensors(network: Model, faster: Model, batch: Tensors) -> str | None:
+    """The first signature gives callers the network itself, in batches and shapes that raw rows never had."""
+    agreement = Agreement(network, None)
+    others = check_rows.other_lengths(network.signature, _repeated(batch, 3))
+    compare(network, faster, [_repeated(batch, 6), *others], agreement)
+    return agreement.problem()
+
+
 def _answers(model: Model, batch: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
     """Inputs and outputs, without the rows that the model refuses."""
     try:
@@ -172,12 +182,15 @@ def _network_batch(model: Model, sample: Tensors) -> Tensors:
             return super().run(inputs)
 
     call(with_network(model, Recorder), sample)
+    if max(map(row_count, seen)) == 1:  # each row ran alone
+        return join_rows([batch for batch in seen if row_shapes(batch) == row_shapes(seen[0])])
     return max(seen, key=lambda batch: (min(row_count(batch), 4), size_in_bytes(batch)))
 
 
 def _batch_size(rows: Tensors) -> int:
     """Of the batch that is timed. Rows as large as images get a small one."""
-    return 8 if size_in_bytes(take_rows(rows, [0])) > 1 << 16 else 32
+    files = any(isinstance(value, bytes) for array in rows.values() for value in array.flat[:1])
+    return 8 if files or size_in_bytes(take_rows(rows, [0])) > 1 << 16 else 32
 
 
 def _repeated(rows: Tensors, count: int) -> Tensors:

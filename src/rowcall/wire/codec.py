@@ -107,6 +107,7 @@ class ModelSchema(NamedTuple):
     takes: object
     gives: object
     query: Mapping[str, object] = {}
+    files: Mapping[str, object] = {}  # other bodies that it takes, by media type
 
 
 class ErrorReply(msgspec.Struct):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rowcall.backends.huggingface.sentence_config import is_cross_encoder, read_sentence_config
+from rowcall.backends.images.hub import with_images
 from rowcall.errors import ModelError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
@@ -49,7 +50,7 @@ def open_folder(
         inner = replace(inner, example=None if task else options.example)
         network = TransformerModel(source, config, inner, headless=task == "embedding")
     if sentence is None:
-        return network
+        return with_images(network, files, config, title)
     from rowcall.backends.huggingface.heads import Classifier, Embedder
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer

@@ -37,6 +37,12 @@ class Candidate(ABC):
     name: str
     level: str
     """The lowest level that tries it: "exact", or "fast" if it may change answers."""
+    draft_images = False
+
+    @property
+    def exact_network(self) -> bool:
+        """Whether the network's own outputs stay the same."""
+        return self.level == "exact"
 
     @abstractmethod
     def applies(self, network: Model) -> bool:

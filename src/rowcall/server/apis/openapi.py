@@ -42,7 +42,7 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
                 if handle.raw:
                     own = _either(own, schema.of_model(handle.raw))
                 takes, gives, query = (
-                    {_JSON: {"schema": own.takes}},
+                    {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()},
                     {_JSON: {"schema": own.gives}},
                     own.query,
                 )
@@ -66,7 +66,8 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
 
 
 def _either(a: ModelSchema, b: ModelSchema) -> ModelSchema:
-    return ModelSchema({"anyOf": [a.takes, b.takes]}, {"anyOf": [a.gives, b.gives]}, {**a.query, **b.query})
+    takes, gives = {"anyOf": [a.takes, b.takes]}, {"anyOf": [a.gives, b.gives]}
+    return ModelSchema(takes, gives, {**a.query, **b.query}, {**a.files, **b.files})
 
 
 def _paths(route: Route, handles: Sequence[VersionHandle]) -> Iterator[tuple[str, VersionHandle | None]]:

@@ -11,6 +11,7 @@ from rowcall.tensors import listed
 from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
 from rowcall.wire.records.codec import RecordsCodec
+from rowcall.wire.records.files import FileCodec, is_json
 from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec, ParquetCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 
@@ -24,10 +25,13 @@ _MLFLOW_CODECS = {
 
 
 def _predict(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
+    top_k = None
     if (text := _query(exchange, "top_k").get("top_k")) is not None:
         if not (text.isascii() and text.isdigit() and text.strip("0")):
             raise InvalidInput(f"top_k: expected a whole number from 1 up, got {text!r:.40}")
-        exchange.codec = RecordsCodec(int(text.lstrip("0")[:10]))  # more than any model has classes
+        exchange.codec = RecordsCodec(top_k := int(text.lstrip("0")[:10]))  # more than any model has classes
+    if not is_json(body):
+        exchange.codec = FileCodec(top_k, exchange.headers.get(b"content-type", b"").decode("latin-1"))
     infer(server, exchange, body, name, version)
 
 
@@ -64,7 +68,7 @@ ROUTES = [
         "POST",
         "/models/{name}[/versions/{version}]/predict",
         RecordsCodec(),
-        Schema("Run the model on a record, or on a list of them", of_model=schema.records),
+        Schema("Run the model on a record, a list of them, or a file", of_model=schema.records),
         _predict,
         raw_body=True,
     ),

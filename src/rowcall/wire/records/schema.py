@@ -9,11 +9,13 @@ import numpy as np
 from rowcall.tensors import TensorSpec
 from rowcall.wire.codec import ModelInfo, ModelSchema
 from rowcall.wire.records.codec import gives_whole, takes_whole
+from rowcall.wire.records.files import takes_a_file
 from rowcall.wire.records.top_k import score_outputs, top_names
 
 JsonSchema = dict[str, Any]
 
 _MAX_EXAMPLES = 20
+_FILE = {"type": "string", "format": "binary"}
 _TOP_K = {"type": "integer", "minimum": 1, "description": "Give the best classes in place of the scores."}
 
 
@@ -28,7 +30,11 @@ def records(model: ModelInfo) -> ModelSchema:
         }
         answer["required"].remove(scores[0].name)
         answer["properties"] |= {name: s | {"description": "Only with top_k."} for name, s in ranked.items()}
-    return ModelSchema({"anyOf": [record, _rows(model, record)]}, {"anyOf": [answer, _list(answer)]}, query)
+    takes, gives = {"anyOf": [record, _rows(model, record)]}, {"anyOf": [answer, _list(answer)]}
+    if not takes_a_file(model.signature):
+        return ModelSchema(takes, gives, query)
+    form = _object({model.signature.inputs[0].name: _FILE})
+    return ModelSchema(takes, gives, query, {"application/octet-stream": _FILE, "multipart/form-data": form})
 
 
 def tf_serving(model: ModelInfo) -> ModelSchema:

@@ -1,0 +1,126 @@
+"""A decoder, a preparation and a network as one model of image files."""
+
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rowcall import host
+from rowcall.backends.images.preparation import Preparation
+from rowcall.errors import InvalidInput
+from rowcall.models.model import Model, call, fingerprint_of
+from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.wrappers import Composite
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
+
+if TYPE_CHECKING:
+    from rowcall.backends.images.hub import Head
+
+_MOST_DECODERS = 16
+_GPU_BATCH = 64
+
+
+@dataclass(frozen=True)
+class ImageForm:
+    """All of an image model but its network. Without a `head`, the outputs are the network's."""
+
+    title: str
+    preparation: Preparation
+    head: "Head | None" = None
+    files: tuple[Path, ...] = ()
+
+    def __call__(self, network: Model) -> "ImageModel":
+        return ImageModel(self, network)
+
+
+class ImageModel(Composite):
+    """On a CPU each image goes through the network alone, while other workers decode theirs."""
+
+    def __init__(self, form: ImageForm, network: Model) -> None:
+        self._form, self._network, head = form, network, form.head
+        (self._pixels,) = network.signature.inputs
+        self._draft = form.preparation.side if network.traits.draft_images else None
+        outputs = head.outputs(network.signature) if head else network.signature.outputs
+        self.signature = Signature([TensorSpec("image", bytes, [None])], outputs)
+        self.classes = head.classes if head else network.classes
+        facts = form.preparation.facts(), head and astuple(head), self._draft
+        self.fingerprint = network.fingerprint and fingerprint_of(b"", "image", network.fingerprint, *facts)
+        self.thread_safe = network.thread_safe or network.concurrency > 1
+        if self.thread_safe:
+            self.concurrency = max(network.concurrency, min(host.usable_cpus(), _MOST_DECODERS))
+        self._free_network()
+        host.call_after_fork(self._free_network)
+        self.traits = replace(
+            network.traits.inherited(),
+            predictable_time=False,
+            trusted_io=True,
+            loose_shapes=network.traits.loose_shapes and not head,
+            example={"image": np.array([_made_up_image(seed) for seed in range(3)], object)},
+            files=(*form.files, *network.traits.files),
+        )
+        verdict, self._batch = verdict_of(network), 1
+        if verdict == "independent" and network.traits.on_gpu:
+            self.independence, self._batch = verdict, _GPU_BATCH
+        elif verdict.random or (verdict == "coupled" and not verdict.row_for_row):
+            self.independence = verdict
+        else:
+            self.independence = Verdict("independent", "each image runs alone", declared=True)
+
+    @property
+    def can_draft(self) -> bool:
+        return self._form.preparation.side is not None
+
+    def run(self, inputs: Tensors) -> Tensors:
+        files = inputs["image"]
+        if not len(files):
+            made_up = self.run({"image": np.array([_made_up_image(0)], object)})
+            return {name: array[:0] for name, array in made_up.items()}
+        answers = []
+        for start in range(0, len(files), self._batch):
+            prepared = map(self._prepare, files[start : start + self._batch])
+            answers += [self._answer(np.stack([*alike])) for _, alike in groupby(prepared, np.shape)]
+        return answers[0] if len(answers) == 1 else join_rows(answers)
+
+    @property
+    def parts(self) -> Sequence[Model]:
+        return [self._network]
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        return ImageModel(self._form, parts[0])
+
+    def close(self) -> None:
+        self._network.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ImageModel, (self._form, self._network)
+
+    def __repr__(self) -> str:
+        return f"<image model {self._form.title}>"
+
+    def _free_network(self) -> None:
+        # A second run fills the cores that the first leaves idle between its layers.
+        self._in_network = threading.Semaphore(max(2, self._network.concurrency))
+
+    def _prepare(self, file: bytes) -> Array:
+        from rowcall.backends.image_file import decode_image
+
+        try:
+            return self._form.preparation(decode_image(file, draft=self._draft))
+        except InvalidInput as error:
+            raise InvalidInput("input 'image': ", error) from None
+
+    def _answer(self, pixels: Array) -> Tensors:
+        with self._in_network:
+            outputs = call(self._network, {self._pixels.name: pixels.astype(self._pixels.dtype, copy=False)})
+        return self._form.head(outputs) if self._form.head else outputs
+
+
+def _made_up_image(seed: int, side: int = 16) -> bytes:
+    """Coloured noise as a BMP file, which takes no library to write."""
+    pixels = np.random.default_rng(seed).bytes(3 * side * side)
+    return b"BM" + struct.pack("<I4xIIHHHH", 26 + len(pixels), 26, 12, side, side, 1, 24) + pixels
