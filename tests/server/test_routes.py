@@ -51,6 +51,8 @@ def test_every_reply_fits_its_routes_schema(serve):
             continue
         body = BODIES.get(path.rpartition("/")[2], b"")
         response = client.ask(get(path) if route.method == "GET" else post(body, path=path))
+        if (route.method, path) == ("POST", "/models/m/rollout"):
+            continue  # it needs a rowcall.toml, and replies as GET does
         assert response.status == 200, path
         if route.schema.of_model:
             assert b"[1.0,1.0]" in response.body
@@ -121,7 +123,7 @@ def test_text_posted_to_graphpipes_route_is_an_http_error(serve, body):
 @pytest.mark.parametrize(
     ("owner", "step", "status"),
     [
-        (Router, "find", 500),
+        (Router, "route", 500),
         (OipCodec, "match", 200),
         (RequestTemplate, "join", 200),
         (http_codec._Template, "replies", 200),
@@ -136,7 +138,8 @@ def test_an_unexpected_error_never_drops_the_connection(serve, monkeypatch, tmp_
     until(lambda: server.connect().ask(post(row(1))) and server.dispatcher.pool.version.cheap_rows)
     monkeypatch.setattr(owner, step, lambda *_: {}["oops"])
     more = {"parameters": {"priority": 0}} if step.endswith("code") else {}
-    response = server.connect().ask(post(row(1, **more), path="/v2/models/m/versions/1/infer"))
+    version = 2 if owner is Router else 1  # a version that is served is found without the router
+    response = server.connect().ask(post(row(1, **more), path=f"/v2/models/m/versions/{version}/infer"))
     assert response.status == status
     assert response.json["error"] == "KeyError: 'oops'" if status == 500 else first_value(response) == 2
 

@@ -75,19 +75,25 @@ class Comparison:
         source: str = "",
         positions: Array | int | None = None,
         skip_bad: bool = False,
-    ) -> None:
-        """As `Evaluation.update`. A row that is bad for either model counts for neither."""
+    ) -> Array:
+        """As `Evaluation.update`. Returns which rows agree. One that is bad for either model is left out."""
         if (labels is not None) != bool(self._evaluations):
             raise InvalidInput("expected labels with every batch of a labelled comparison, and with no other")
         batches, kept = good_batches(self._readers, [outputs_a, outputs_b], labels, skip_bad)
+        agree = np.zeros(len(next(iter(outputs_a.values()))), bool)
         if batches:
             places = row_numbers(
                 self._readers[0].rows + self.skipped if positions is None else positions, kept
             )
-            self._count(batches[0], batches[1], source, places)
-        self.skipped += len(next(iter(outputs_a.values()))) - len(kept)
+            agree[kept] = self._count(batches[0], batches[1], source, places)
+        self.skipped += len(agree) - len(kept)
+        return agree
 
-    def _count(self, a: CheckedBatch, b: CheckedBatch, source: str, places: Array) -> None:
+    @property
+    def rows(self) -> int:
+        return self._readers[0].rows
+
+    def _count(self, a: CheckedBatch, b: CheckedBatch, source: str, places: Array) -> Array:
         differences = Differences(a, b, self._tolerance)
         for side, batch in enumerate((a, b)):
             if self._evaluations:
@@ -97,6 +103,7 @@ class Comparison:
         if differences.largest is not None:
             self._largest = max(self._largest or 0.0, float(differences.largest.max()))
 
+        agreements = []
         for pair in self._pairs():
             counts = self._counts[pair]
             if pair == _AS_VALUES:
@@ -107,6 +114,7 @@ class Comparison:
                 if self._evaluations:
                     counts["only_a"] += int((answers.a.correct & ~answers.b.correct).sum())
                     counts["only_b"] += int((answers.b.correct & ~answers.a.correct).sum())
+            agreements.append(agree)
             counts["agree"] += int(agree.sum())
             sizes = (~agree).astype(np.float64) if differences.largest is None else differences.largest
             self._furthest[pair].add(sizes, source, places, describe)
@@ -114,6 +122,7 @@ class Comparison:
             gains = row_sums(a.view(VALUES).measure("squared", 0) - b.view(VALUES).measure("squared", 0))
             self._gains.add(gains)
             self._squared_gains.add(square_terms(gains))
+        return agreements[0]
 
     def _pairs(self) -> list[tuple[str, str]]:
         """The pairs of interpretations that are still possible, the preferred one first."""

@@ -70,6 +70,7 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
     server = ServerContext(repository, Router(repository), config.access, config.limits, config.capture)
     if config.capture:
         repository.observe(config.capture.observe)
+        repository.rollouts.keeps_rows = True
     connections = Connections(RouteTable(server, ROUTES), config.limits, config.access_log)
     http = LoggedConnection if config.access_log else Connection
     listeners, grpc_port = [], None

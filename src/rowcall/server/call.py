@@ -1,6 +1,6 @@
 """What an endpoint needs from a transport."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
 from rowcall.wire.codec import InferenceCodec
@@ -23,6 +23,7 @@ class Call(Protocol):
     timeout: float | None
     fingerprint: str | None  # if set, only the model with this fingerprint may answer
     request_id: str  # its X-Request-Id, or empty
+    on_failure: Callable[[], None] | None  # a canary sets it, to count the failures of each version
     data: bytes | None  # None until the call has ended
 
     # The endpoint sets these.

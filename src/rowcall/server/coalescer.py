@@ -185,4 +185,6 @@ class Coalescer:
     def _start_over(self, group: _Group) -> None:
         for call, body in zip(group.calls, group.bodies, strict=True):
             call.request = None
+            if call.data is not None and call.on_failure:  # it timed out, or its client left
+                call.on_failure()
             self._infer_alone(call, body, group.began, True)

@@ -159,6 +159,8 @@ class Endpoint:
         if self.stats.failed(error) == "model" and (failure := origin_of(error)) != self._last_failure:
             self._last_failure = failure  # a repeated failure is logged once
             log.error("%s failed with %s", self.name, failure)
+        if call.on_failure:
+            call.on_failure()
         call.fail(error)
 
 

@@ -1,10 +1,11 @@
 """Picks the model and the version for a request, for every transport and API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from rowcall.server.call import Call
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
-from rowcall.server.repository.repository import NO_WORKER, Repository
+from rowcall.server.repository.repository import NO_WORKER, Entry, Repository
 from rowcall.tensors import Signature, listed
 
 
@@ -12,20 +13,32 @@ class Router:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
 
+    def route(self, name: str, version: str | None, call: Call, headers: Mapping[bytes, bytes]) -> Endpoint:
+        """For an inference request. One that names no version may go to the model's canary."""
+        if endpoint := self._repository.direct.get((name, version) if version else name):
+            return endpoint
+        rollout = self._repository.rollouts.by_name.get(name)
+        if rollout and rollout.canary and not version:
+            return rollout.canary.pick(call, headers)
+        return self.find(name, version)
+
     def find(self, name: str, version: str | None = None) -> Endpoint:
-        """With no version, the highest one that has loaded."""
+        """With no version, the default one."""
         if not version and (endpoint := self._repository.latest.get(name)):
             return endpoint
-        entries = self._repository.entries
-        if version and (entry := entries.get((name, version))) and entry.endpoint:
+        if version and (entry := self._repository.entries.get((name, version))) and entry.endpoint:
             return entry.endpoint
-        versions = {key[1]: entry for key, entry in entries.items() if key[0] == name}
-        if not versions:
-            raise HttpError(404, f"unknown model {name!r}: this server has {listed(self._repository.latest)}")
+        versions = self.versions_of(name)
         if version and version not in versions:
             raise HttpError(404, f"unknown version {version!r} of model {name!r}: it has {listed(versions)}")
-        reason = versions[version or max(versions, key=int)].reason
+        reason = versions[version or max(versions, key=int)].reason or "its default version has not loaded"
         raise HttpError(503, f"model {name!r} is not ready: {reason}")
+
+    def versions_of(self, name: str) -> dict[str, Entry]:
+        """Whether they have loaded or not."""
+        if versions := {key[1]: entry for key, entry in self._repository.entries.items() if key[0] == name}:
+            return versions
+        raise HttpError(404, f"unknown model {name!r}: this server has {listed(self._repository.latest)}")
 
     def find_ready(self, name: str, version: str | None = None) -> Endpoint:
         """For a readiness check. An inference request uses `find`, and waits for a worker."""

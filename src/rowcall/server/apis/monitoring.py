@@ -9,6 +9,7 @@ from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import Route, Schema
 from rowcall.server.request_stats import LATENCY_BOUNDS
+from rowcall.server.rollout.status import status_of
 from rowcall.wire.codec import Body, JsonCodec
 
 _SIZES = [1 << step for step in range(13)]
@@ -27,7 +28,17 @@ _FAMILIES = {
     "queue_rows": ("gauge", "Rows that wait for a worker."),
     "batch_rows": ("histogram", "Rows in a call of the model."),
     "request_seconds": ("histogram", "From a whole request's arrival to its reply."),
+    "rollout_state": ("gauge", "1 for the version's state in its model's rollout."),
+    "rollout_share": ("gauge", "Its share of the requests that name no version."),
+    "shadow_rows_total": ("counter", "Distinct rows on which it was compared with the default."),
+    "shadow_disagreements_total": ("counter", "Those on which it differs."),
+    "shadow_errors_total": ("counter", "Mirrored rows that it failed on."),
+    "shadow_skipped_total": ("counter", "Rows that were not mirrored, for lack of capacity."),
+    "shadow_max_difference": ("gauge", "The largest difference from one of the default's values."),
+    "shadow_seconds": ("gauge", "Its mean time for a mirrored request."),
+    "shadow_default_seconds": ("gauge", "The default's mean time for the same requests."),
 }
+_SHADOW_FIELDS = {f: re.sub("^shadow_|_total$", "", f) for f in _FAMILIES if f.startswith("shadow_")}
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -74,6 +85,14 @@ def _prometheus(server: ServerContext) -> bytes:
             "batch_rows", _SIZES, [*counts, sum(count for count, _ in sizes.values())], stats.rows_computed
         )
         histogram("request_seconds", LATENCY_BOUNDS, requests.latencies, requests.seconds)
+    for name in [name for name, rollout in server.repository.rollouts.by_name.items() if rollout.is_active]:
+        for each in status_of(server.repository, name).versions:
+            labels = {"model": name, "version": each.version}
+            add("rollout_state", 1, state=each.state)
+            add("rollout_share", each.share)
+            for family, field in _SHADOW_FIELDS.items() if each.shadow else ():
+                if (figure := getattr(each.shadow, field)) is not None:
+                    add(family, figure)
     return "".join(
         f"# HELP rowcall_{family} {text}\n# TYPE rowcall_{family} {kind}\n"
         + "".join(f"{n}\n" for n in lines[family])

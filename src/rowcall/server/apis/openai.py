@@ -2,7 +2,7 @@
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import Route, Schema, infer_by_hub_name
 from rowcall.wire.openai import (
     EmbeddingsCodec,
     EmbeddingsReply,
@@ -17,7 +17,7 @@ _CODEC = EmbeddingsCodec()
 
 def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest) -> None:
     """An unknown model name is an error, because the vectors of any other model would be wrong."""
-    server.router.find_by_hub_name(request.model, is_embedder).infer(exchange, request)
+    infer_by_hub_name(server, exchange, request, request.model, is_embedder)
 
 
 def _models(server: ServerContext, *_: object) -> ModelList:

@@ -2,7 +2,7 @@
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import Route, Schema, infer_by_hub_name
 from rowcall.wire.rerank import (
     EitherRerankRequest,
     Rank,
@@ -16,7 +16,7 @@ _CODEC, _SUMMARY = RerankCodec(), "Sort documents by their relevance to a query"
 
 
 def _rerank(server: ServerContext, exchange: Exchange, request: RerankRequest) -> None:
-    server.router.find_by_hub_name(request.model or "", is_reranker).infer(exchange, request)
+    infer_by_hub_name(server, exchange, request, request.model or "", is_reranker)
 
 
 ROUTES = [

@@ -1,7 +1,7 @@
 """The gRPC methods that run a model: ModelInfer and ModelStreamInfer."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -30,6 +30,7 @@ class _Inference:
     json_size: int | None = None
     timeout: float | None = None
     fingerprint: str | None = None
+    on_failure: Callable[[], None] | None = None
     request_id = ""
     entry: Entry | None = None
     request: Pending | None = None
@@ -176,14 +177,14 @@ def _expand(message: Body, coding: bytes, limits: Limits) -> bytes:
 
 def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: float) -> None:
     server = rpc.method.server
-    endpoint = server.router.find(request.model_name, request.model_version)
+    endpoint = server.router.route(request.model_name, request.model_version, call, rpc.headers)
     if call.entry:
         call.entry.model, call.entry.version = endpoint.name, endpoint.version
     if not seconds:
         raise DeadlineExceeded("the deadline had passed when the request came")
     call.timeout = min(seconds, server.limits.timeout)
-    if rpc.pin is not None:
-        call.fingerprint = rpc.pin.decode("latin-1")
+    if b"rowcall-fingerprint" in rpc.headers:
+        call.fingerprint = rpc.headers[b"rowcall-fingerprint"].decode("latin-1")
     endpoint.infer(call, request)
 
 

@@ -80,7 +80,7 @@ class Rpc:
             if len(text) > 20 or not text[:-1].isdigit() or text[-1:] not in _UNITS:
                 raise InvalidInput(f"grpc-timeout: expected a number and a unit, got {text[:40]!r}")
             self.seconds = int(text[:-1]) * _UNITS[text[-1:]]
-        self.pin = headers.get(b"rowcall-fingerprint")  # the only model that may answer
+        self.headers = headers
         if b"x-request-id" in headers:
             self.request_id, self.reply_headers = id_and_headers(headers)
         if connection.shared.access_log:

@@ -8,7 +8,8 @@ from rowcall.server.http.exchange import Exchange
 _VARY = b"Vary: Origin\r\n"
 _ALLOWED = _VARY + (
     b"Access-Control-Allow-Origin: %b\r\n"
-    b"Access-Control-Expose-Headers: Inference-Header-Content-Length, Retry-After, X-Request-Id\r\n"
+    b"Access-Control-Expose-Headers: Inference-Header-Content-Length, Retry-After, X-Request-Id, "
+    b"Rowcall-Version\r\n"
 )
 _PREFLIGHT = (
     b"Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: %b\r\n"

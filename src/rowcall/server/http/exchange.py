@@ -40,6 +40,7 @@ class Exchange(msgspec.Struct, eq=False):
     codec: Any = _NO_ROUTE_YET  # the route's
     timeout: float | None = None
     fingerprint: str | None = None
+    on_failure: Callable[[], None] | None = None
     request: Pending | None = None
     steps: Any = None
     data: bytes | None = None  # the reply, once there is one

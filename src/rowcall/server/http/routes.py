@@ -15,10 +15,12 @@ import httptools
 
 from rowcall.errors import RowcallError
 from rowcall.server.context import ServerContext
+from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError, origin_of
 from rowcall.server.http import cors
 from rowcall.server.http.compressed import undo_encoding
 from rowcall.server.http.exchange import Exchange
+from rowcall.tensors import Signature
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, JsonCodec, ModelInfo, ModelSchema
 
@@ -153,8 +155,8 @@ class RouteTable:
 
 def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
     """The handler of a route that runs the model in its path. The route's codec is an `InferenceCodec`."""
-    # The first lookup only saves a call.
-    endpoint = (not version and server.repository.latest.get(name)) or server.router.find(name, version)
+    key = (name, version) if version else name  # this lookup only saves a call
+    endpoint = server.repository.direct.get(key) or _routed(server, exchange, name, version)
     headers = exchange.headers
     if b"rowcall-fingerprint" in headers:
         exchange.fingerprint = headers[b"rowcall-fingerprint"].decode("latin-1").strip()
@@ -163,6 +165,24 @@ def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, vers
     if exchange.entry:
         exchange.entry.model, exchange.entry.version = endpoint.name, endpoint.version
     endpoint.infer(exchange, body)
+
+
+def infer_by_hub_name(
+    server: ServerContext, exchange: Exchange, request: object, name: str, suits: Callable[[Signature], bool]
+) -> None:
+    """The same for a route whose parsed `request` names the model."""
+    endpoint = _routed(server, exchange, server.router.find_by_hub_name(name, suits).name, None)
+    if exchange.entry:
+        exchange.entry.model, exchange.entry.version = endpoint.name, endpoint.version
+    endpoint.infer(exchange, request)
+
+
+def _routed(server: ServerContext, exchange: Exchange, name: str, version: str | None) -> Endpoint:
+    """Not every API has a field for the version, so a model with a rollout names it in a header."""
+    endpoint = server.router.route(name, version, exchange, exchange.headers)
+    if name not in server.repository.direct:
+        exchange.reply_headers += b"Rowcall-Version: %b\r\n" % endpoint.version.encode()
+    return endpoint
 
 
 def infer_path(name: str) -> str:

@@ -23,6 +23,7 @@ class Catalog:
     ) -> None:
         self._arguments, self.config_file, self._follow_triton = arguments, config_file, follow_triton
         self.tables = read_config_file(config_file) if config_file else {}
+        self.rollouts = {name: table.rollout for name, table in self.tables.items()}
         self._named: dict[str, str] = {}
         self._folders: list[tuple[str | None, Path]] = []
         self._served: dict[Key, Source] = {}

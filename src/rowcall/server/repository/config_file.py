@@ -3,7 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import msgspec
 from rowcall.errors import InvalidInput
 from rowcall.models.config import ModelConfig, declarations
 from rowcall.models.names import URL, python_name
+from rowcall.server.rollout.settings import KEYS, RolloutSettings
 from rowcall.tensors import Signature, TensorSpec
 
 
@@ -19,6 +20,7 @@ from rowcall.tensors import Signature, TensorSpec
 class ModelTable:
     source: str | None  # without one, the options are for a model that the command line gives
     options: dict[str, Any]
+    rollout: RolloutSettings = field(compare=False)  # an edit of these loads no model again
 
 
 class _Tensor(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,13 +57,18 @@ def _model(path: Path, name: str, table: dict[str, Any]) -> ModelTable:
     place, folder, values = f"{path}, [models.{name}]: ", path.absolute().parent, {}
     if not name or "/" in name:
         raise InvalidInput(f"{place}expected a name that is not empty and has no slash")
-    refuse_unknown(table, ["source", *declarations(ModelConfig)], f"{place}unknown key ")
+    refuse_unknown(table, ["source", *KEYS, *declarations(ModelConfig)], f"{place}unknown key ")
+    try:
+        rollout = msgspec.convert({key: table.pop(key) for key in KEYS if key in table}, RolloutSettings)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise InvalidInput(f"{place}{key.rstrip('`') + ': ' if key else ''}{problem}") from None
     for key, value in table.items():
         try:
             values[key] = _source(value, folder) if key == "source" else _option(key, value, folder)
         except (ValueError, TypeError) as error:
             raise InvalidInput(f"{place}{key}: {error}") from None
-    return ModelTable(values.pop("source", None), values)
+    return ModelTable(values.pop("source", None), values, rollout)
 
 
 def _source(value: object, folder: Path) -> str:

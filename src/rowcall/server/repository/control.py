@@ -9,12 +9,16 @@ from rowcall.server.errors import HttpError
 from rowcall.tensors import listed
 
 
+def check_allowed(server: ServerContext, action: str) -> None:
+    if not server.access.allow_load:
+        raise HttpError(403, f"{action} is turned off: start the server with ", Option("allow_load", True))
+
+
 def change_model(
     server: ServerContext, action: str, name: str, parameters: Iterable[str]
 ) -> "asyncio.Future[None]":
     """Load or unload on another thread. A request can only name a model. It can never supply one."""
-    if not server.access.allow_load:
-        raise HttpError(403, f"{action} is turned off: start the server with ", Option("allow_load", True))
+    check_allowed(server, action)
     if given := [key for key in parameters if key != "unload_dependents"]:
         raise InvalidInput(
             f"expected no parameters, since a model comes only from its files, got {listed(given)}"

@@ -18,6 +18,9 @@ from rowcall.server.repository.model_options import ModelOptions, needs_new_engi
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
 from rowcall.server.repository.stamps import Stamp, stamp_around, stamp_of
 from rowcall.server.repository.triton_model import ConfiguredModel
+from rowcall.server.rollout.rollouts import Rollouts
+from rowcall.server.rollout.settings import NO_SETTINGS
+from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
 
@@ -57,12 +60,15 @@ class _Loaded:
 
 
 class Repository:
-    """One thread at a time changes it. `entries` and `latest` are replaced whole: reading needs no lock."""
+    """One thread at a time changes it. Its public dicts are replaced whole: reading needs no lock."""
 
     def __init__(self, catalog: Catalog, config: ModelConfig, max_run: float | None = None) -> None:
         """`max_run` is for each model in worker processes that has none of its own."""
         self.entries: dict[Key, Entry] = {}
         self.latest: dict[str, Endpoint] = {}  # each name's default version, among those that have loaded
+        #: By name, and by name and version: the models with no rollout, whose requests need no more routing.
+        self.direct: dict[str | Key, Endpoint] = {}
+        self.rollouts = Rollouts(catalog.config_file, self._follow_rollouts)
         self._catalog, self._options = catalog, ModelOptions(config, max_run, several=catalog.several)
         self._observers: list[Observer] = []
         self._unloaded: set[str] = set()
@@ -76,12 +82,14 @@ class Repository:
         sources = self._scan()
         for source in sources.values():
             self._options.config_of(source)  # a bad option stops the start, for a folder's versions too
+        self.rollouts.configure(self._catalog.rollouts)
         for key, source in sources.items():
             if (error := self._load(key, source)) and source.named:
                 raise error
             if error:
                 log.error("%s: %s", _describe(key), error)
         self._options.refuse_unused()
+        self._check_rollouts(self._catalog, {(each.name, each.version) for each in self.endpoints()})
         if watch:
             threading.Thread(target=self._watch, name="rowcall-watch", daemon=True).start()
         elif not self.latest:
@@ -110,7 +118,8 @@ class Repository:
             if errors := [error for key, source in sources.items() if (error := self._reload(key, source))]:
                 raise ModelError(as_utf8(with_flags(errors[0])))
             for key in [key for key in self.entries if key[0] == name and key not in sources]:
-                self._drop(key, None)
+                if not self._is_pinned(key):
+                    self._drop(key, None)
             self._list_skipped()
 
     def unload(self, name: str) -> None:
@@ -123,6 +132,7 @@ class Repository:
 
     def close(self) -> None:
         self._closed.set()
+        self.rollouts.close()
         for endpoint in (*self.endpoints(), *self._retiring):
             endpoint.engine.close(CLOSE_TIMEOUT)
 
@@ -221,21 +231,61 @@ class Repository:
 
     def _publish(self, changes: dict[Key, Entry | None]) -> None:
         entries = {key: entry for key, entry in (self.entries | changes).items() if entry is not None}
-        ranked = sorted(entries.items(), key=lambda item: _rank(*item))
-        self.entries, self.latest = entries, {key[0]: e.endpoint for key, e in ranked if e.endpoint}
+        versions: dict[str, dict[str, Endpoint]] = {}
+        for (name, version), entry in sorted(entries.items(), key=lambda item: _rank(*item)):
+            if entry.endpoint:
+                versions.setdefault(name, {})[version] = entry.endpoint
+        self.entries = entries
+        self.rollouts.follow(versions)
+
+    def _follow_rollouts(self) -> None:
+        """From any thread, one at a time."""
+        latest, direct = {}, dict[str | Key, Endpoint]()
+        for name, rollout in self.rollouts.by_name.items():
+            if rollout.default:
+                latest[name] = rollout.default
+            if rollout.default and not rollout.is_active:
+                direct |= {name: rollout.default, **{(name, v): e for v, e in rollout.versions.items()}}
+        self.latest, self.direct = latest, direct
+
+    def _is_pinned(self, key: Key) -> bool:
+        """Such a version goes on serving when its files are gone, since no other may take its place."""
+        rollout = self.rollouts.by_name.get(key[0])
+        return rollout is not None and rollout.is_active and rollout.plan.default == key[1]
+
+    def _check_rollouts(self, catalog: Catalog, keys: set[Key]) -> None:
+        """With the versions `keys`, each rollout needs a default. Its shadow or its canary may come later."""
+        for name, settings in catalog.rollouts.items():
+            if settings == NO_SETTINGS or name in self._unloaded:
+                continue
+            place = f"{catalog.config_file}, [models.{name}]"
+            versions = sorted((version for own, version in keys if own == name), key=int)
+            if not self.rollouts.has_default(name, catalog.rollouts, versions):
+                wanted = "a version besides the shadow and the canary"
+                if settings.default_version is not None:
+                    wanted = f"the default_version, {settings.default_version},"
+                raise InvalidInput(
+                    f"{place}: expected {wanted} to have loaded and not to be held; "
+                    f"the versions that have loaded are {listed(versions)}"
+                )
+            for version in {settings.shadow, settings.canary and settings.canary.version} - {None}:
+                if str(version) not in versions:
+                    log.warning("%s: version %s is not tried until it has loaded", place, version)
 
     def _watch(self) -> None:
         seen: dict[Key, tuple[Source, Stamp]] = {}
         config_files = [self._catalog.config_file] if self._catalog.config_file else []
         applied: Stamp = {}  # the file may have changed while the models loaded
         last: Stamp = {}
+        refused_with: int | None = None  # how many versions had loaded when the last edit was refused
         while not self._closed.wait(POLL_INTERVAL):
             with self._changing, suppress(OSError):  # a folder that cannot be read now may be later
                 # A file that did not change between two polls is probably no longer being written.
                 before, last = last, stamp_of(config_files)
-                if last == before != applied:
+                count = len(self.endpoints())  # an edit may name a version that comes after it
+                if last == before and (last != applied or refused_with not in (None, count)):
                     applied = last
-                    self._apply_edit()
+                    refused_with = None if self._apply_edit() else count
                 seen = self._follow_files(seen)
 
     def _follow_files(self, before: dict[Key, tuple[Source, Stamp]]) -> dict[Key, tuple[Source, Stamp]]:
@@ -251,25 +301,26 @@ class Repository:
         # A version that is gone is dropped only once another can answer for its name.
         for key in [key for key, entry in self.entries.items() if key not in sources and not entry.skipped]:
             others = (s for s in self.endpoints(key[0]) if (s.name, s.version) in sources)
-            if any(others) or not self.entries[key].endpoint:
+            if (any(others) and not self._is_pinned(key)) or not self.entries[key].endpoint:
                 self._drop(key, None)
         self._list_skipped()
         return seen
 
-    def _apply_edit(self) -> None:
-        """Load all that the edit of rowcall.toml changes, and only then put any of it in."""
+    def _apply_edit(self) -> bool:
+        """Load all that the edit of rowcall.toml changes, and only then put it in. False if it is refused."""
         old = self._catalog
         try:
             new = old.edited()
             names = {n for n in (*old.tables, *new.tables) if old.tables.get(n) != new.tables.get(n)}
             sources = {key: source for key, source in new.sources().items() if key[0] in names}
             loaded = self._load_all(
-                {k: s for k, s in sources.items() if k[0] not in self._unloaded}, names & new.tables.keys()
+                new, {k: s for k, s in sources.items() if k[0] not in self._unloaded}, names
             )
         except RowcallError as error:
             log.error("the edit of %s changes nothing: %s", old.config_file, error)
-            return
+            return False
         self._catalog = new
+        self.rollouts.configure(new.rollouts)
         for key, each in loaded.items():
             try:
                 self._put_in(key, each)
@@ -282,9 +333,10 @@ class Repository:
                 )
         for key in [key for key in self.entries if key[0] in names and key not in sources]:
             self._drop(key, None)
+        return True
 
-    def _load_all(self, sources: dict[Key, Source], needed: set[str]) -> dict[Key, _Loaded]:
-        """It fails unless each name in `needed` gets a model, as does each version that has one now."""
+    def _load_all(self, catalog: Catalog, sources: dict[Key, Source], names: set[str]) -> dict[Key, _Loaded]:
+        """It fails unless each edited table gets a model, as does each version that has one now."""
         loaded, errors = {}, {}
         with ExitStack() as undo:
             for key, source in sources.items():
@@ -296,14 +348,18 @@ class Repository:
                     if self.entries.get(key, Entry()).endpoint:
                         raise
                     errors[key[0]] = error
-            for name in sorted(needed - self._unloaded - {name for name, _ in loaded}):
+            for name in sorted(
+                (names & catalog.tables.keys()) - self._unloaded - {name for name, _ in loaded}
+            ):
                 raise errors.get(name) or ModelError(f"the source of {name!r} holds no model to serve")
+            kept = {(each.name, each.version) for each in self.endpoints() if each.name not in names}
+            self._check_rollouts(catalog, kept | loaded.keys())
             undo.pop_all()
         return loaded
 
 
 def _rank(key: Key, entry: Entry) -> tuple[bool, int]:
-    """The version that ranks highest answers when a request names none."""
+    """The version that ranks highest is the newest, and the default unless rowcall.toml says otherwise."""
     return not (entry.source and entry.source.secondary), int(key[1])
 
 

@@ -1,0 +1,45 @@
+"""A model's rollout: its state, and promoting or rolling back by hand."""
+
+import asyncio
+
+import msgspec
+
+from rowcall.server.context import ServerContext
+from rowcall.server.http.exchange import Exchange
+from rowcall.server.http.routes import Route, Schema
+from rowcall.server.repository.control import check_allowed
+from rowcall.server.rollout.rollouts import Action
+from rowcall.server.rollout.status import RolloutStatus, status_of
+from rowcall.wire import json_text
+from rowcall.wire.codec import Body, JsonCodec
+
+_CODEC = JsonCodec()
+_PATH = "/models/{name}/rollout"
+
+
+class RolloutRequest(msgspec.Struct, forbid_unknown_fields=True):
+    action: Action
+
+
+def _status(server: ServerContext, _: Exchange, __: Body, name: str) -> RolloutStatus:
+    server.router.versions_of(name)  # it raises for an unknown model
+    return status_of(server.repository, name)
+
+
+def _act(server: ServerContext, exchange: Exchange, request: RolloutRequest, name: str) -> None:
+    def reply(change: asyncio.Future[None]) -> None:
+        if error := change.exception():
+            exchange.fail(error)
+        else:
+            exchange.reply(json_text.encode(status_of(server.repository, name)))
+
+    check_allowed(server, request.action)
+    server.router.versions_of(name)
+    act = server.repository.rollouts.act
+    asyncio.get_running_loop().run_in_executor(None, act, name, request.action).add_done_callback(reply)
+
+
+ROUTES = [
+    Route("GET", _PATH, _CODEC, Schema("Each version's role and figures", gives=RolloutStatus), _status),
+    Route("POST", _PATH, _CODEC, Schema("Promote or roll back", RolloutRequest, RolloutStatus), _act),
+]

@@ -1,0 +1,153 @@
+"""Compares a shadow's answers with the default's, by the code of `compare`. Each distinct row counts once."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rowcall.cache.entries import keys_of
+from rowcall.engine.serving_engine import VersionHandle
+from rowcall.errors import RowcallError
+from rowcall.metrics.comparison import Comparison
+from rowcall.metrics.options import Options
+from rowcall.server.rollout.policy import Figures
+from rowcall.server.rollout.settings import PromotionRule
+from rowcall.tensors import Array, Tensors, TensorSpec, loose_row_count, misaligned, shape_text, take_rows
+
+_REMEMBERED_ROWS = 100_000  # or as many as promotion needs. A row after those counts each time that it comes
+_MAX_COMPARISONS = 32
+_DIFFERING_ROWS = 10
+_LARGEST_SHOWN = 1000  # characters of one value
+
+
+class Evidence:
+    """One thread uses it. If `keeps_rows()`, it keeps the last few rows on which the versions differ."""
+
+    def __init__(self, rule: PromotionRule, keeps_rows: Callable[[], bool]) -> None:
+        self._rule, self._keeps_rows, self._seen = rule, keeps_rows, set[int]()
+        # Requests differ in their signature and in the outputs that they ask for. Each kind has its own.
+        self._comparisons: dict[Hashable, Comparison] = {}
+        self._differing = deque[dict[str, dict[str, Any]]](maxlen=_DIFFERING_ROWS)
+        self._bad_in_both = self._repeated = self._errors = self._skipped = 0
+        self._timed, self._seconds = 0, np.zeros(2)
+        #: About the last error. It is logged, so it quotes no value.
+        self.failure = ""
+
+    def failed(self, rows: int, failure: str) -> None:
+        self._errors, self.failure = self._errors + rows, failure
+
+    def skipped(self, rows: int) -> None:
+        self._skipped += rows
+
+    def timed(self, default_seconds: float, seconds: float) -> None:
+        self._timed += 1
+        self._seconds += default_seconds, seconds
+
+    def add(
+        self,
+        default: VersionHandle,
+        shadow: VersionHandle,
+        inputs: Tensors,
+        config: str,
+        a: Tensors,
+        b: Tensors,
+    ) -> None:
+        """`a` is the default's answer to `inputs`, and `b` is the shadow's."""
+        rows = loose_row_count(inputs)
+        if whole := not default.row_for_row or bool(misaligned(inputs, rows) or misaligned(a, rows)):
+            inputs, a, b, rows = _as_one_row(inputs), _as_one_row(a), _as_one_row(b), 1
+        if (comparison := self._comparison(default, shadow, a, whole, rows)) is None:
+            return
+        new = self._new_rows(keys_of(b"", inputs, rows, config))
+        self._repeated += rows - len(new)
+        if not new:
+            return
+        try:
+            if misaligned(b, rows):
+                raise RowcallError
+            a, b, bad = take_rows(a, new), take_rows(b, new), comparison.skipped
+            differing = np.flatnonzero(~comparison.update(a, b, skip_bad=True))
+        except RowcallError:
+            self.failed(len(new), "its outputs have other shapes or classes")
+            return
+        if comparison.skipped > bad:  # a row with a NaN score agrees only if both answers are the same
+            ours, theirs = (keys_of(b"", take_rows(side, differing), len(differing)) for side in (a, b))
+            other = np.array([x != y for x, y in zip(ours, theirs, strict=True)])
+            self._bad_in_both += len(differing) - int(other.sum())
+            differing = differing[other]
+        for row in differing[-_DIFFERING_ROWS:] if self._keeps_rows() else ():
+            shown = {"inputs": _shown(inputs, new[row]), "default": _shown(a, row), "shadow": _shown(b, row)}
+            self._differing.appendleft(shown)
+
+    def figures(self) -> Figures:
+        reports = [each.report() for each in self._comparisons.values() if each.rows]
+        bad = sum(each.skipped for each in self._comparisons.values())
+        rows = sum(report.rows for report in reports) + bad
+        disagreements = sum(report.disagreements for report in reports) + bad - self._bad_in_both
+        default_seconds, seconds = (self._seconds / self._timed).tolist() if self._timed else (None, None)
+        return Figures(
+            rows=rows,
+            disagreements=disagreements,
+            agreement=(rows - disagreements) / rows if rows else None,
+            agreement_on=max(reports, key=lambda report: report.rows).agreement_on if reports else None,
+            max_difference=max(
+                (r.max_difference for r in reports if r.max_difference is not None), default=None
+            ),
+            errors=self._errors,
+            skipped=self._skipped,
+            repeated=self._repeated,
+            seconds=seconds,
+            default_seconds=default_seconds,
+            differing_rows=list(self._differing),
+        )
+
+    def _comparison(
+        self, default: VersionHandle, shadow: VersionHandle, outputs: Tensors, whole: bool, rows: int
+    ) -> Comparison | None:
+        """None if these rows cannot be compared. They are then counted as skipped, or as errors."""
+        rule, kind = self._rule, (default.signature.inputs, frozenset(outputs), whole)
+        if kind in self._comparisons:
+            return self._comparisons[kind]
+        unasked = {spec.name for spec in default.signature.outputs} - outputs.keys()
+        if rule.output in unasked or len(self._comparisons) >= _MAX_COMPARISONS:
+            self.skipped(rows)
+            return None
+        a, b = ([s for s in side.signature.outputs if s.name in outputs] for side in (default, shadow))
+        try:
+            if whole:
+                a, b = ([TensorSpec(spec.name, spec.dtype, None) for spec in side] for side in (a, b))
+                options, classes = Options(output=rule.output), (None, None)
+            else:
+                options, classes = (
+                    Options(task=rule.task, output=rule.output),
+                    (default.classes, shadow.classes),
+                )
+            self._comparisons[kind] = Comparison(a, b, *classes, options, tolerance=rule.tolerance)
+        except RowcallError as error:
+            self.failed(rows, f"the outputs cannot be compared: {error}")
+        return self._comparisons.get(kind)
+
+    def _new_rows(self, keys: list[bytes]) -> list[int]:
+        new = {key: row for row, key in enumerate(map(hash, keys)) if key not in self._seen}
+        if len(self._seen) < max(_REMEMBERED_ROWS, self._rule.rows):
+            self._seen.update(new)
+        return list(new.values())
+
+
+def _as_one_row(tensors: Tensors) -> Tensors:
+    """For a model whose outputs do not follow its input rows, a request is one row."""
+    return {name: array[np.newaxis] for name, array in tensors.items()}
+
+
+def _shown(tensors: Tensors, row: int) -> dict[str, object]:
+    return {name: _plain(array[row : row + 1]) for name, array in tensors.items()}
+
+
+def _plain(row: Array) -> object:
+    """The value of an array's only row as JSON holds it, or a description if it is large or binary."""
+    if row.size == 1 and isinstance(value := row.item(), bytes):
+        return f"<{len(value):,} bytes>"
+    if row.size > _LARGEST_SHOWN or (row.dtype.hasobject and len(str(row.tolist())) > _LARGEST_SHOWN):
+        return f"<a large value of shape {shape_text(row.shape[1:])}>"
+    return row.tolist()[0]

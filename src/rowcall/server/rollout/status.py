@@ -1,0 +1,78 @@
+"""What a model's rollout looks like from outside."""
+
+from typing import Literal
+
+import msgspec
+
+from rowcall.server.repository.repository import Repository
+from rowcall.server.rollout import policy
+from rowcall.server.rollout.policy import Figures
+from rowcall.server.rollout.rollouts import Rollout
+from rowcall.server.rollout.settings import NO_SETTINGS, PromotionRule
+
+State = Literal["default", "canary", "shadow", "held", "withdrawn", "standby", "unavailable"]
+
+
+class VersionStatus(msgspec.Struct):
+    version: str
+    state: State
+    reason: str
+    share: float = 0.0
+    requests: int = 0
+    errors: int = 0
+    shadow: Figures | None = None
+
+
+class RolloutStatus(msgspec.Struct):
+    name: str
+    default_version: str | None
+    pinned: bool
+    promote: PromotionRule | None
+    versions: list[VersionStatus]
+
+
+def status_of(repository: Repository, name: str) -> RolloutStatus:
+    rollout, settings = (
+        repository.rollouts.by_name.get(name),
+        repository.rollouts.settings.get(name, NO_SETTINGS),
+    )
+    entries = {version: entry for (own, version), entry in repository.entries.items() if own == name}
+    named = settings.default_version, settings.shadow, settings.canary and settings.canary.version
+    versions = {
+        str(version): VersionStatus(str(version), "unavailable", "rowcall.toml names it, but it is not there")
+        for version in named
+        if version is not None
+    }
+    for version, entry in entries.items():
+        if entry.endpoint is None or rollout is None:
+            versions[version] = VersionStatus(version, "unavailable", entry.reason)
+        else:
+            stats = entry.endpoint.stats
+            errors = stats.errors.total()
+            counts = sum(stats.latencies) + errors, errors
+            versions[version] = VersionStatus(
+                version, *_role(rollout, version), *counts, rollout.figures(version)
+            )
+    ordered = [versions[version] for version in sorted(versions, key=int)]
+    default = rollout.plan.default if rollout else None
+    return RolloutStatus(name, default, settings.default_version is not None, settings.promote, ordered)
+
+
+def _role(rollout: Rollout, version: str) -> tuple[State, str, float]:
+    """Its state, the reason, and its share."""
+    plan, rule, share = (
+        rollout.plan,
+        rollout.settings.promote,
+        rollout.canary.share if rollout.canary else 0.0,
+    )
+    if version == plan.default:
+        return "default", rollout.decisions.chosen.get(version, ""), 1 - share
+    if hold := plan.held.get(version):
+        return hold.state, hold.reason, 0.0
+    reason = ""
+    if shadow := rollout.shadows.get(version):
+        judged = rule and version == plan.candidate
+        reason = policy.judge(rule, shadow.figures, shadow.failure)[1] if rule and judged else shadow.failure
+    if version == plan.canary:
+        return "canary", reason, share
+    return "shadow" if shadow else "standby", reason, 0.0

@@ -1,0 +1,140 @@
+"""`default_version`, decisions by hand, and the file that keeps them."""
+
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from rowcall import InvalidInput
+from tests.server.repositories import factor_of, index, with_catalog
+from tests.serving import get, post, row, until
+
+VERSIONS = {2: 2, 7: 7, 10: 10}
+
+
+def test_with_no_keys_the_highest_answers_and_nothing_is_added(site):
+    site.start("", VERSIONS)
+    response = site.client.ask(post(row(1)))
+    assert (response.json["model_version"], response.getheader("Rowcall-Version")) == ("10", None)
+    assert list(site.states().items()) == [(2, "standby"), (7, "standby"), (10, "default")]
+    assert not any(endpoint.observers for endpoint in site.server.repository.endpoints())
+    assert (site.act("rollback").status, site.decisions.exists()) == (409, False)
+    assert site.client.ask(get("/models/other/rollout")).status == 404
+
+
+def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site, caplog):
+    site.start("default_version = 7", VERSIONS, watch=True)
+    models, stop = [e.engine.current().model for e in site.server.repository.endpoints()], threading.Event()
+
+    def ask(client):
+        return [factor_of(client, "m") for _ in iter(stop.is_set, True)]
+
+    with ThreadPoolExecutor(1) as pool:
+        caller = pool.submit(ask, site.server.connect())
+        try:
+            assert site.client.ask(get("/v2/models/m/config")).status == 200
+            for version in (10, 2):
+                site.write(f"default_version = {version}")
+                until(lambda version=version: site.answering() == version)
+            assert models == [e.engine.current().model for e in site.server.repository.endpoints()]
+            site.write("default_version = 11")  # it applies once that version has come
+            until(lambda: "changes nothing" in caplog.text)
+            assert site.answering() == 2
+            site.put(11, 11)
+            until(lambda: site.answering() == 11)
+        finally:
+            stop.set()
+    assert [factor for factor, _ in groupby(caller.result())][:3] == [7, 10, 2]
+    assert set(caller.result()) <= {7, 10, 2, 11}
+
+
+def test_a_new_version_or_lost_files_do_not_move_a_pinned_default(site):
+    site.start("default_version = 7", VERSIONS, watch=True)
+    for version in (7, 2):
+        shutil.rmtree(site.folder / f"m/{version}")
+    site.put(11, 11)
+    until(lambda: site.states() == {7: "default", 10: "standby", 11: "standby"})
+    assert site.client.ask(post(b"", path="/v2/repository/models/m/load")).status == 200
+    assert factor_of(site.client, "m") == 7
+    with pytest.raises(InvalidInput, match=r"expected the default_version, 7, to have loaded.*'10', '11'"):
+        site.restart()
+
+
+def test_a_shadow_or_a_canary_is_not_the_default_for_being_the_highest(site):
+    site.start("shadow = 10\ncanary = { version = 7, share = 0 }", VERSIONS)
+    assert (site.answering(), site.states()) == (2, {2: "default", 7: "canary", 10: "shadow"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("promote = { rows = 5 }", "[models.m]: promote needs default_version"),
+        ('default_version = "7"', "default_version: Expected `int | null`, got `str`"),
+        ("canary = { version = 7, share = 10 }", "canary.share: Expected `float` <= 1.0"),
+        ("canary = { version = 7, share = nan }", "canary.share: Expected `float`"),
+        ("canary = { version = 7 }", "canary: Object missing required field `share`"),
+        ('canary = { version = 7, share = 1, header = "a b" }', "canary.header: Expected `str` matching"),
+        ("default_version = 7\npromote = { row = 5 }", "promote: Object contains unknown field `row`"),
+        ("shadwo = 7", "the nearest is 'shadow'"),
+        ("shadow = 7", "expected a version besides the shadow and the canary"),
+    ],
+)
+def test_a_mistake_is_named(site, text, message):
+    with pytest.raises(InvalidInput, match=re.escape(message)):
+        site.start(text, {7: 7})
+
+
+def test_decisions_by_hand_last_until_default_version_is_edited(site):
+    site.start("default_version = 7", VERSIONS, allow_load=False)
+    assert (site.act("promote").status, site.answering()) == (403, 7)
+    site.restart()
+    assert site.act("undo").status == 400
+    assert (site.act("promote").json["default_version"], site.answering()) == ("10", 10)
+    assert "no version above 10" in site.act("promote").json["error"]
+    assert site.restart().answering() == 10
+    assert [site.act("rollback").json["default_version"] for _ in range(2)] == ["7", "2"]
+    assert "no version below 2" in site.act("rollback").json["error"]
+    assert site.restart().states() == {2: "default", 7: "held", 10: "held"}
+    assert (site.status(10)["reason"], factor_of(site.client, "m/versions/10")) == ("rolled back by hand", 10)
+    assert site.restart("default_version = 10").states() == {2: "standby", 7: "standby", 10: "default"}
+    assert (site.decisions.exists(), site.restart("default_version = 7").answering()) == (False, 7)
+
+
+def test_where_nothing_can_be_written_a_restart_still_brings_no_held_version_back(site, caplog):
+    site.start("default_version = 7", VERSIONS)
+    site.decisions.mkdir()  # root may write anywhere, but no file replaces a folder
+    assert (site.act("promote").status, site.answering()) == (200, 10)
+    assert f"cannot write {site.decisions}" in caplog.text
+    assert (site.act("rollback").status, site.answering()) == (200, 7)
+    assert "edit default_version instead" in site.act("rollback").json["error"]
+    assert site.answering() == 7
+    assert sorted(path.name for path in site.folder.iterdir()) == ["m", site.decisions.name, "rowcall.toml"]
+
+
+def test_format_1_is_read_and_written_as_it_was(site):
+    stored = Path(__file__).with_name("format_1.rollout.json").read_bytes()
+    site.decisions.write_bytes(stored)
+    site.start("default_version = 2", VERSIONS)
+    assert site.states() == {2: "standby", 7: "default", 10: "held"}
+    assert [site.act(action).status for action in ("promote", "rollback")] == [200, 200]
+    assert site.decisions.read_bytes() == stored
+    site.decisions.write_bytes(b"\xef\xbb\xbf" + stored.replace(b"\n", b"\r\n"))
+    assert site.restart().answering() == 7
+    shutil.rmtree(site.folder / "m/7")
+    assert site.restart().answering() == 2
+
+
+@pytest.mark.parametrize("text", ["", "{", '{"format": 2}', '{"format": 1, "models": {"m": 1}}'])
+def test_decisions_that_cannot_be_read_stop_the_start(site, text):
+    site.decisions.write_text(text)
+    with pytest.raises(InvalidInput, match="cannot read the rollout's decisions"):
+        site.start("default_version = 7", {7: 7})
+
+
+def test_the_decisions_file_in_a_served_folder_is_not_taken_for_a_model(site, serve):
+    assert site.start("default_version = 7", VERSIONS).act("promote").status == 200
+    assert {name for name, _ in index(with_catalog(serve, [site.folder], site.config))} == {"m"}

@@ -1,0 +1,236 @@
+"""Mirrored requests, their comparison, and promotion on that evidence."""
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import rowcall
+from rowcall import Signature, TensorSpec
+from rowcall.server.rollout import shadow
+from tests.doubles import Scaler
+from tests.engine.test_signatures import both
+from tests.graphs import save
+from tests.serving import first_value, get, post, row, until
+
+SHADOW = "default_version = 1\nshadow = 2"
+PROMOTE = "default_version = 1\npromote = { min_agreement = 0.9, rows = 20 }"
+
+
+class Double(rowcall.Model):
+    independence, thread_safe = "independent", True
+
+    def __init__(self, function, shape=(None, 2), dtype="float32", classes=None, name="x"):
+        self.signature = Signature([TensorSpec(name, "float32", (None, 2))], [TensorSpec("y", dtype, shape)])
+        self.function, self.classes = function, classes
+
+    def run(self, inputs):
+        return {"y": self.function(*inputs.values())}
+
+
+def records(site, rows):
+    response = site.client.ask(post(rows, path="/models/m/predict"))
+    assert response.status == 200, response.body
+    return response.json
+
+
+def test_the_figures_are_those_of_compare(site, digits):
+    from sklearn.naive_bayes import GaussianNB
+
+    models = [GaussianNB(var_smoothing=s).fit(digits.rows, digits.labels) for s in (0.01, 0.5)]
+    site.start(
+        SHADOW, dict(enumerate(map(rowcall.load, models), 1))
+    ).server.repository.rollouts.keeps_rows = True
+    rows, name = np.unique(digits.rows, axis=0)[:300], rowcall.load(models[0]).signature.inputs[0].name
+    for part in [*np.array_split(rows, 40), rows[:50]]:
+        answers = records(site, [{name: each} for each in part.tolist()])
+        assert [each["label"] for each in answers] == models[0].predict(part).tolist()
+    figures, report = (
+        site.figures(2, rows=300, repeated=50),
+        rowcall.compare(*models, {name: rows.astype(float)}),
+    )
+    differing = rows[models[0].predict(rows) != models[1].predict(rows)]
+    assert figures["disagreements"] == report.disagreements == len(differing) > 10
+    assert (figures["agreement"], figures["agreement_on"]) == (report.agreement, "class")
+    assert figures["max_difference"] == pytest.approx(report.max_difference)
+    assert figures["seconds"] > 0 < figures["default_seconds"]
+    assert [each["inputs"][name] for each in figures["differing_rows"]] == differing[:-11:-1].tolist()
+    assert all(each["default"]["label"] != each["shadow"]["label"] for each in figures["differing_rows"])
+    families = text_string_to_metric_families(site.client.ask(get("/metrics")).body.decode())
+    series = {s.name: s for family in families for s in family.samples if s.labels["version"] == "2"}
+    assert series["rowcall_shadow_disagreements_total"].value == len(differing)
+    assert series["rowcall_rollout_state"].labels["state"] == "shadow"
+    assert series["rowcall_requests_total"].value == 0
+
+
+def test_joined_requests_are_mirrored_and_no_row_is_kept_without_capture(site):
+    site.start(SHADOW, {1: 2, 2: 3})
+    for start in range(0, 200, 8):
+        site.client.send(b"".join(post(row(value)) for value in range(start, start + 8)))
+        assert [first_value(site.client.read()) for _ in range(8)] == [2 * n for n in range(start, start + 8)]
+    figures = site.figures(2, rows=200)
+    assert (figures["disagreements"], figures["max_difference"], figures["differing_rows"]) == (199, 199, [])
+
+
+def test_a_hanging_shadow_delays_nobody_and_what_is_skipped_is_counted(site, monkeypatch):
+    monkeypatch.setattr(shadow, "MAX_WAITING", 5)
+    monkeypatch.setattr(shadow, "PATIENCE", 0.05)
+    site.start(SHADOW + "\npromote = {}\nworkers = 2", {1: Scaler(), 2: (hanging := Scaler(held=True))})
+    try:
+        site.answering()
+        hanging.wait_until_entered()
+        assert {site.answering() for _ in range(30)} == {1}
+        assert site.figures(2, skipped=25, errors=1)["skipped"] == 25
+        until(lambda: site.states()[2] == "held")
+        assert ("no answer within" in site.status(2)["reason"], len(hanging.batches)) == (True, 1)
+    finally:
+        hanging.gate.set()
+
+
+def test_nothing_is_mirrored_while_callers_wait_or_the_server_is_busy(site, monkeypatch):
+    looks, loop_time = [], shadow.Shadow._loop_time
+    monkeypatch.setattr(shadow.Shadow, "_loop_time", lambda own: looks.append(1) or loop_time(own))
+
+    def is_idle_for_a_while():
+        looks.clear()
+        until(lambda: len(looks) > 6)
+        return mirror.batches == []
+
+    monkeypatch.setattr(shadow, "MAX_LOAD", 0)
+    site.start(SHADOW + "\nworkers = 1", {1: (default := Scaler()), 2: (mirror := Scaler())})
+    site.answering()
+    assert is_idle_for_a_while()
+    default.wait_until_entered()
+    default.gate.clear()
+    site.client.send(post(row(2)))
+    default.wait_until_entered()
+    site.server.connect().send(post(row(3)))
+    until(lambda: site.server.repository.latest["m"].engine.waiting_rows)
+    monkeypatch.setattr(shadow, "MAX_LOAD", np.inf)
+    assert is_idle_for_a_while()
+    default.gate.set()
+    assert site.client.read().status == 200
+    assert site.figures(2, rows=3)["agreement"] == 1
+
+
+def test_a_coupled_model_gets_each_request_alone_and_whole(site):
+    graph = "g (float[N,2] x) => (float[{}] y) {{ top = ReduceMax<keepdims=0>(x) y = {} }}".format
+    for shape, last, rows in [("N,2", "Sub(x, top)", 60), ("", "Neg(top)", 30)]:
+        for version in (1, 2):
+            (site.folder / f"m/{version}").mkdir(parents=True, exist_ok=True)
+            save(site.folder / f"m/{version}", graph(shape, last).replace("float[]", "float"))
+        site.start(SHADOW)
+        for value in range(30):
+            tensor = {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [value, 0, value, -1]}
+            assert site.client.ask(post({"inputs": [tensor]})).status == 200
+        figures = site.figures(2, rows=rows)
+        assert (figures["rows"], figures["agreement"], figures["errors"]) == (rows, 1, 0)
+
+
+def test_requests_for_some_of_the_outputs_are_compared_on_those(site):
+    site.start(SHADOW, {1: Scaler(2), 2: Scaler(3, "yzw")})
+    for value, names in enumerate(["z", "y", "zy", "", "z"], 1):
+        assert site.client.ask(post(row(value, outputs=[{"name": name} for name in names]))).status == 200
+    figures = site.figures(2, rows=5)
+    assert (figures["disagreements"], figures["errors"]) == (3, 0)
+
+
+def test_each_signature_is_mirrored_to_the_one_with_its_inputs(site):
+    site.start(SHADOW, {1: both(1), 2: both(2)})
+    assert records(site, [{"x": [0, 0]}, {"x": [1, 1]}]) == [{"y": 0}, {"y": 2}]
+    assert [each["size"] for each in records(site, [{"text": ""}, {"text": "abc"}])] == [0, 6]
+    figures = site.figures(2, rows=4)
+    assert (figures["disagreements"], figures["max_difference"], figures["errors"]) == (2, 6, 0)
+
+
+def test_a_score_that_is_nan_agrees_only_with_the_same_answer(site):
+    def nan_from(least):
+        return Double(lambda x: np.where(x >= least, np.nan, x * np.float32([1, 2])), classes="ab")
+
+    site.start(SHADOW, {1: nan_from(8), 2: nan_from(5)})
+    records(site, [{"x": [value, value]} for value in range(10)])
+    assert site.figures(2, rows=10)["disagreements"] == 3
+
+
+def test_structured_answers_are_compared(site):
+    def entities(least):
+        def find(x):
+            return np.fromiter(
+                ([{"word": "a", "score": float(v)}] * (v >= least) for v in x[:, 0].tolist()), object
+            )
+
+        return Double(find, (None,), "json")
+
+    site.start(SHADOW, {1: entities(8), 2: entities(5)}).server.repository.rollouts.keeps_rows = True
+    records(site, [{"x": [value, value]} for value in range(10)])
+    until(lambda: site.status(2)["shadow"]["rows"] + site.status(2)["shadow"]["errors"])
+    figures = site.status(2)["shadow"]
+    assert (figures["rows"], figures["disagreements"]) == (10, 3), site.status(2)
+    assert figures["differing_rows"][0]["shadow"] == {"y": [{"word": "a", "score": 7}]}
+
+
+def test_a_version_that_agrees_on_enough_distinct_rows_takes_over(site):
+    site.start(PROMOTE, {1: 2}, watch=True).put(2, 2)
+    until(lambda: site.states().get(2) == "shadow")
+    assert {site.answering(value=value % 19) for value in range(60)} == {1}
+    assert site.figures(2, repeated=41)["rows"] == 19
+    assert site.status(2)["reason"] == "19 of 20 distinct rows are compared"
+    site.answering(value=19)
+    until(lambda: site.states() == {1: "standby", 2: "default"})
+    assert site.status(2)["reason"].startswith("promoted: 20 of 20 distinct rows agree")
+    assert not any(endpoint.observers for endpoint in site.server.repository.endpoints())
+    assert site.restart(watch=True).answering() == 2
+    site.put(0, 2)
+    site.write(PROMOTE.replace("= 1", "= 0"))  # going back by an edit must last too
+    until(lambda: site.states() == {0: "default", 1: "standby", 2: "held"})
+
+
+def test_one_that_differs_is_held_through_a_restart_until_its_files_are_replaced(site, caplog):
+    site.start(PROMOTE, {1: 2, 2: 2, 3: 3})
+    assert {site.answering() for _ in range(20)} == {1}
+    until(lambda: site.states() == {1: "default", 2: "standby", 3: "held"})
+    reason = "0 of 20 distinct rows agree, and min_agreement is 0.9"
+    assert (site.status(3)["reason"], site.status(3)["shadow"]["rows"], reason in caplog.text) == (
+        reason,
+        20,
+        True,
+    )
+    assert (site.restart(watch=True).answering(), site.status(3)["reason"]) == (1, reason)
+    site.put(3, 2)
+    until(lambda: site.answering() == 3)
+
+
+def test_evidence_for_one_model_does_not_count_for_its_replacement(site):
+    site.start(PROMOTE, {1: 2, 2: 2}, watch=True)
+    assert {site.answering() for _ in range(19)} == {1}
+    site.figures(2, rows=19)
+    site.put(2, 3)
+    until(lambda: site.status(2)["shadow"]["rows"] == 0)
+    site.answering()
+    assert (site.figures(2, rows=1)["agreement"], site.states()[2]) == (0, "shadow")
+
+
+@pytest.mark.parametrize(
+    ("rule", "state"),
+    [("", "held"), ("tolerance = 0.1,", "default"), ('task = "classification",', "default")],
+)
+def test_the_rule_says_what_agreement_means(site, rule, state):
+    site.start(PROMOTE.replace("{", "{" + rule), {1: 2, 2: 2.1})
+    assert {site.answering() for _ in range(20)} == {1}
+    until(lambda: site.states()[2] == state)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (Double(lambda x: int("secret")), "the model failed with ValueError"),
+        (Double(lambda x: x, name="other"), "it refuses the inputs"),
+        (Scaler(outputs="z"), "lacks one of the outputs"),
+        (Double(lambda x: x[:, :1], (None, 1)), "other shapes"),
+    ],
+)
+def test_one_that_fails_costs_callers_nothing_and_is_held(site, model, reason, caplog):
+    site.start(PROMOTE, {1: 2, 2: model})
+    assert {site.answering() for _ in range(5)} == {1}
+    until(lambda: site.states()[2] == "held")
+    assert reason in site.status(2)["reason"] and site.status(2)["shadow"]["errors"] > 0
+    assert "secret" not in caplog.text + site.decisions.read_text()
