@@ -106,8 +106,8 @@ def test_a_folder_is_read_in_natural_order_without_its_clutter(tmp_path, caplog)
     save(tmp_path / "_old.parquet", pa.table({"i": [0]}))
     assert len(rows(DataSet(tmp_path))) == 3
     assert "_old.parquet" in caplog.text
-    (tmp_path / "more.xlsx").write_text("data")
-    with pytest.raises(InvalidInput, match=r"more\.xlsx.*format="):
+    (tmp_path / "more.docx").write_text("data")
+    with pytest.raises(InvalidInput, match=r"more\.docx.*format="):
         DataSet(tmp_path)
 
 

@@ -183,7 +183,7 @@ def test_integers_that_turn_into_decimals_late_stay_on_the_fast_path(
     for module in (csv_format, jsonl):
         monkeypatch.setattr(module, "BATCH_BYTES", 1 << 15)
     monkeypatch.setattr(to_numpy, "parse_cell", None)
-    monkeypatch.setattr(jsonl, "_column", None)
+    monkeypatch.setattr(jsonl, "column_of_values", None)
     assert read(head + line * 30_000 + last, name)["x"] == [[1, 2]] * 30_000 + [[1.5, 2]]
 
 
@@ -244,12 +244,6 @@ def test_json_lines_keep_dates_ids_and_late_keys(read, monkeypatch, block):
 def test_true_among_decimals_passes_through_as_true(read):
     found = read('{"x":[1,2],"t":1.5}\n{"x":[1,2],"t":true}\n', "rows.jsonl")
     assert found["kept"] == [{"t": "1.5"}, {"t": "true"}]
-
-
-@pytest.mark.parametrize("text", ['[{"a": 1, "b": 2}]', '{\n "a": 1,\n "b": 2\n}\n'])
-def test_json_that_is_not_one_object_a_line(read, text):
-    with pytest.raises(InvalidInput, match="expected JSON Lines"):
-        read(text, "rows.json")
 
 
 @pytest.mark.parametrize("inputs", [None, "a,b"])

@@ -53,7 +53,6 @@ def predicted(model, data, folder, **options):
 @pytest.mark.parametrize(
     ("kind", "log"),
     [
-        ("Delta", "_delta_log/00000000000000000000.json"),
         ("Hudi", ".hoodie/hoodie.properties"),
         ("Iceberg", "metadata/v1.metadata.json"),
         ("Iceberg", "metadata/00001-5f2c-4b.gz.metadata.json"),

@@ -63,6 +63,14 @@ class DataFlags:
         int | None, typer.Option(metavar="N", help="The row of column names, or 0. [default: from the file]")
     ] = None
     no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Quotes are ordinary text.")] = False
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Of text files: cp1252, utf-16 and so on. [default: UTF-8]"),
+    ] = None
+    sheet: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A workbook's sheet. [default: the only one with values]"),
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         keywords = vars(self) | {"inputs": self._columns()}

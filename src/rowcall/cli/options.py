@@ -7,6 +7,7 @@ import typer
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.job_options import DataFlags
 from rowcall.models.config import SEARCHED, CacheOptions, LoadOptions, ModelConfig
+from rowcall.models.names import COLUMN
 
 if TYPE_CHECKING:
     from rowcall.models.loading import Owned
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 MODEL_HELP = (
     "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split, MLflow "
     "or Hugging Face folder, any of these under a URI such as s3://, hf://owner/repo, a server's URL, "
-    "file.py:name or package.module:name."
+    "file.py:name or package.module:name. To judge stored predictions, column://NAME."
 )
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -34,8 +35,10 @@ def load_for_job(
     reading: DataFlags,
     label: str | None,
     by: str | None = None,
-) -> "Owned":
+) -> "Owned | str":
     """The model's faster forms are checked on the job's own rows."""
+    if name.startswith(COLUMN):
+        return name
     if config.optimize not in SEARCHED:
         return load_named(name, config)
     from rowcall.jobs.optimization import open_for_job

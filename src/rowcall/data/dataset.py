@@ -18,7 +18,7 @@ from rowcall.data.formats.pandas_frames import origin_of, with_index_marked, wit
 from rowcall.data.formats.parse_numbers import content_of, text_field, widen_field
 from rowcall.data.part import Part
 from rowcall.data.readahead import read_in_order
-from rowcall.data.streams import NAME, Stream, are_paths, stream_of
+from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of, with_head
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.host import usable_cpus
 from rowcall.tensors import listed
@@ -36,6 +36,8 @@ class ReadOptions(TypedDict, total=False):
     decimal: str | None
     header_row: int | None
     quotes: bool
+    encoding: str | None
+    sheet: str | None
 
 
 class DataSet:
@@ -53,7 +55,15 @@ class DataSet:
         decimal: str | None = None,
         header_row: int | None = None,
         quotes: bool = True,
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise InvalidInput(
+                Option("encoding"), f": expected a name such as 'cp1252' or 'utf-16', got {encoding!r}"
+            ) from None
         if format is not None and format not in FORMATS:
             raise InvalidInput(Option("format"), f": expected one of {listed(FORMATS)}, got {format!r}")
         dialect = CsvDialect("\t" if delimiter in ("tab", r"\t") else delimiter, decimal, header_row, quotes)
@@ -64,7 +74,11 @@ class DataSet:
             locations = [os.fspath(path) for path in (data if isinstance(data, list | tuple) else [data])]
             self.name = ", ".join(locations)
             forced = None if format is None else FORMATS[format]
-            self.files = [file for location in locations for file in find_files(location, forced)]
+            found = (file for location in locations for file in find_files(location, forced))
+            self.files = [
+                replace(file, encoding=encoding, sheet=None if sheet is None else str(sheet))
+                for file in found
+            ]
             self.schema = self._infer_schema(dialect)
         else:
             self.name, self._stream = NAME, stream_of(data)
@@ -96,6 +110,14 @@ class DataSet:
         if self._stream is None:
             return Batches(partial(self._read_files, names))
         return Batches(partial(self._stream.batches, names, self.name))
+
+    def head(self, columns: Sequence[str]) -> list[Batch]:
+        """The first rows, at no loss to data that can be read only once."""
+        if self._stream is not None and self._stream.once:
+            first, self._stream = with_head(self._stream)
+            return first
+        with closing(iter(self.batches(columns))) as batches:
+            return first_rows(batches)
 
     def _infer_schema(self, dialect: CsvDialect) -> pa.Schema:
         """List the files that have columns in `_file_parts`, and find the schema."""

@@ -35,14 +35,20 @@ class File:
     format: Format
     #: The `key=value` folders above it, which hold columns that the file itself leaves out.
     partition: dict[str, str | None]
+    #: When it was last written, in nanoseconds.
+    modified: int | None = None
+    #: What the user says about a text file, and about a workbook.
+    encoding: str | None = None
+    sheet: str | None = None
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
-        """The decompressed bytes, `size` at a time, each with the fraction of the file read so far."""
+        """The text as UTF-8, `size` bytes at a time, each with the fraction of the file read so far."""
         with self.open() as raw, pa.input_stream(raw, compression=format_of(self.path)[1]) as stream:
-            while chunk := stream.read(size):
+            text = pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
+            while chunk := text.read(size):
                 yield chunk, min(raw.tell() / self.size, 1.0)
 
     @contextmanager
@@ -54,7 +60,13 @@ class File:
             raise BadData(error) from None
         except (pa.ArrowException, OSError, ValueError) as error:
             if isinstance(error, UnicodeError) or (self.format.is_text and "invalid UTF8" in str(error)):
-                raise BadData(f"{self.name} is not UTF-8 text: save it again as UTF-8") from None
+                raise BadData(
+                    f"{self.name} is not {self.encoding or 'UTF-8'} text: name its encoding, as in ",
+                    Option("encoding", "cp1252"),
+                    " or ",
+                    Option("encoding", "utf-16"),
+                    ", or save it again as UTF-8",
+                ) from None
             raise BadData(f"{self.name} cannot be read as {self.format.name}: {error}") from None
 
 
@@ -85,6 +97,9 @@ def find_files(location: str, format: Format | None) -> list[File]:
     filesystem, path = locate(location)
     try:
         info = filesystem.get_file_info(path)
+        for kind in FORMATS.values() if format is None else [format]:
+            if kind.files and (format or _has_log(filesystem, info, kind)):
+                return list(kind.load(kind.files)(filesystem, path, location))
         if info.type == fs.FileType.File:
             # Whoever names the files may have asked the table which are current.
             if table := _table_of(filesystem, [path], format):
@@ -105,8 +120,8 @@ def find_files(location: str, format: Format | None) -> list[File]:
     if table := _table_of(filesystem, found, format):
         raise InvalidInput(
             f"{location}: expected plain files, got those of {table}, which also hold its deleted and "
-            "replaced rows. Export the table to Parquet, or read it with its own library and pass the result "
-            "in Python"
+            "replaced rows. Name a Delta table's own folder. Export any other to Parquet, or read it with "
+            "its own library and pass the result in Python"
         )
     shown = location.rstrip("/").split("/")[: -len(pattern) or None]
     files = []
@@ -116,6 +131,12 @@ def find_files(location: str, format: Format | None) -> list[File]:
     if not files:
         raise InvalidInput(f"{location}: no data files {'match' if pattern else 'in this folder'}")
     return files
+
+
+def _has_log(filesystem: fs.FileSystem, folder: fs.FileInfo, format: Format) -> bool:
+    if folder.type != fs.FileType.Directory:
+        return False
+    return bool(filesystem.get_file_info(f"{folder.path}/{format.log_folder}").type == fs.FileType.Directory)
 
 
 def _table_of(filesystem: fs.FileSystem, paths: Iterable[str], format: Format | None) -> str | None:
@@ -158,7 +179,9 @@ def _file(
     if info.type != fs.FileType.File:
         raise InvalidInput(f"{name}: expected a file, got a broken link, a pipe or a device")
     if not (format := format or format_of(info.path)[0]):
-        suffixes = listed(known.suffixes[0] for known in FORMATS.values())
+        suffixes = listed(
+            s for known in FORMATS.values() for s in (known.suffixes + known.other_suffixes)[:1]
+        )
         raise InvalidInput(
             f"{name}: expected a name that ends in one of {suffixes}. Say what it holds with ",
             Option("format"),

@@ -62,8 +62,8 @@ class Part:
         # A column that matches one name exactly is never a loose match for another name.
         exact, known = set(present), set(self.columns)
         others = ColumnNames([name for name in present if name not in known])
-        found = {name: name if name in exact else others.find(name) for name in columns}
-        own = {name: its for name, its in found.items() if its is not None}  # "" is a name too
+        loose = others.match([name for name in self.columns if name not in exact])
+        own = {name: loose.get(name, name) for name in columns if name in exact or name in loose}
         missing = [name for name in columns if name not in own and name not in self.file.partition]
         missing = [name for name in missing if name not in self.optional]
         # JSON leaves out a key that has no value, and may do so on every line of a file.

@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -106,6 +106,21 @@ def rereadable(data: object) -> object:
             writer.write_batch(batch.columns)
         rows += len(batch)
     return Stream(stream.schema, read, rows)
+
+
+def first_rows(batches: Iterator[Batch]) -> list[Batch]:
+    head, rows, size = [], 0, 0
+    while rows < _SAMPLE_ROWS and size < _SAMPLE_BYTES and (batch := next(batches, None)) is not None:
+        head.append(batch)
+        rows, size = rows + len(batch), size + batch.columns.nbytes
+    return head
+
+
+def with_head(stream: Stream) -> tuple[list[Batch], Stream]:
+    """The first rows, and a stream that still starts with them."""
+    batches = stream.batches(stream.schema.names)
+    head = first_rows(batches)
+    return head, replace(stream, read=lambda names: (batch.columns for batch in chain(head, batches)))
 
 
 def _record_batches(chunk: Chunk) -> Iterator[pa.RecordBatch]:

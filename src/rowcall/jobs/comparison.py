@@ -20,6 +20,7 @@ from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import Scored, Scorer, within_limits
+from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Comparison, ComparisonReport, Metric, Options
 from rowcall.metrics.options import RowLoss
 from rowcall.tensors import Array, Signature, listed, take_rows
@@ -50,6 +51,7 @@ def compare(
     options, reading = split_settings(metrics, settings)
     job = CompareJob(label, inputs, options, on_error, output_b, tolerance, missing_as_nan)
     datasets = [DataSet(data, **reading)]
+    model_a, model_b = (with_data(model, datasets[0], label, options) for model in (model_a, model_b))
     return run_locally(job, [model_a, model_b], datasets, processes=processes, progress=progress)
 
 

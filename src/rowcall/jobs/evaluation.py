@@ -19,6 +19,7 @@ from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import Scorer
+from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
 
@@ -53,6 +54,7 @@ def evaluate(
     options, reading = split_settings(metrics, settings)
     job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     datasets = open_datasets(data, reading)
+    model = with_data(model, datasets[0], label, options)
     return run_locally(
         job, [model], datasets, processes=processes, cache=cache, uneven=uneven, progress=progress
     )

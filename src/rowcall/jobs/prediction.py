@@ -14,6 +14,7 @@ from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.files import File
 from rowcall.data.output.frames import result_for, without_nameless_index
+from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import BadData, ModelError, Option
@@ -208,9 +209,10 @@ class _TableJob(PredictJob):
         result = ResultTable(self.kept, outputs, errors=self.on_error == "keep")
         tables = [pa.Table.from_batches([result.rows(*piece)]) for piece in pieces]
         try:
-            self.table = pa.concat_tables([result.schema.empty_table(), *tables], promote_options="default")
+            table = pa.concat_tables([result.schema.empty_table(), *tables], promote_options="default")
         except pa.ArrowException as error:
             raise ModelError(f"an output changed its type or rank: {error}") from None
+        self.table = with_nested_columns(table)
         return WrittenPart(
             len(self.table), sum(len(errors) for *_, errors in pieces), count_nan_rows(answers), 0
         )

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 HUB = "hf://"
+COLUMN = "column://"
 HUB_ADDRESS = re.compile(r"hf://|https://(huggingface\.co|hf\.co)/")  # the second is a page of the hub
 URL = re.compile(r"\w+://")
 STORAGE_URI = re.compile(r"(s3|gs|gcs|abfss?|hdfs|viewfs|file)://")  # the schemes that pyarrow opens

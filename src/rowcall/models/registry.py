@@ -8,10 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rowcall.errors import InvalidInput
 from rowcall.models.booster_files import library_of
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.names import HUB_ADDRESS, MLMODEL, PLAN, STORAGE_URI, URL, is_hub_folder, python_name
+from rowcall.models.names import (
+    COLUMN,
+    HUB_ADDRESS,
+    MLMODEL,
+    PLAN,
+    STORAGE_URI,
+    URL,
+    is_hub_folder,
+    python_name,
+)
 
 Recognise = Callable[[Any], object]
 
@@ -59,6 +69,11 @@ def _is_own_model(model: object) -> bool:
     return isinstance(model, Model) or (isinstance(model, type) and issubclass(model, Model))
 
 
+def _needs_data(name: str, config: ModelConfig) -> Model:
+    """`jobs/stored_predictions.py` makes the model, once it has seen the columns."""
+    raise InvalidInput(f"{name} names stored predictions, which only evaluate and compare can read")
+
+
 ONNX = Backend(
     name="an ONNX file",
     recognises=suffix(".onnx", ".ort"),
@@ -82,6 +97,12 @@ BACKENDS = [
         load="stored:load",
         runs_code=True,  # what lies there is not known before it is read
         delegates=True,
+    ),
+    Backend(
+        name="stored predictions",
+        recognises=lambda name: isinstance(name, str) and name.startswith(COLUMN),
+        load=_needs_data,
+        runs_code=False,
     ),
     Backend(
         name="a remote model",

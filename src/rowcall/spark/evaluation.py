@@ -10,6 +10,7 @@ from rowcall.data.columns.names import Selector
 from rowcall.jobs.evaluation import EvaluateJob, page_path
 from rowcall.jobs.interleave import open_datasets
 from rowcall.jobs.judging import JudgingSettings, split_settings
+from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Metric, Report
 from rowcall.metrics.options import RowLoss
 from rowcall.spark.frames import DATA, schema_of
@@ -40,7 +41,9 @@ def evaluate(
     check_source(df, partitions=partitions, **reading)
     job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     if isinstance(df, DataFrame):
+        model = with_data(model, schema_of(df), label, options)
         return job.finish(SparkRunner(job, model, {DATA: schema_of(df)}, cache).run_frame(df))
     datasets = open_datasets(df, reading)
+    model = with_data(model, datasets[0], label, options)
     runner = SparkRunner(job, model, {dataset.name: dataset.schema for dataset in datasets}, cache)
     return job.finish(runner.run_files(datasets, partitions))

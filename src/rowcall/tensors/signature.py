@@ -43,6 +43,7 @@ class ColumnHints:
     takes_integers: bool = False  # among strings, 7 is the same as "7"
     underscores: bool = False  # an underscore in its name may have been a space in training
     time: TimeType | None = None  # its strings are dates or timestamps
+    columns: tuple[str, ...] = ()  # in a job, it is these columns and no others
     json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
 
 

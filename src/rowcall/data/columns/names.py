@@ -15,6 +15,11 @@ def normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def _squashed(name: str) -> str:
+    """Without spaces and underscores, except between digits, where they tell x_1_11 from x_11_1."""
+    return re.sub(r"(?<![0-9]) | (?![0-9])", "", normalized(name.replace("_", " "))) or name
+
+
 def name_list(names: Sequence[str]) -> str:
     """Names for a message. A long list is shortened."""
     return listed(names) if len(names) <= 20 else f"{listed(names[:12])}, ..., {listed(names[-4:])}"
@@ -27,16 +32,36 @@ class ColumnNames:
         self._names = list(names)
         self._alike: dict[str, list[str]] = {}
         for name in names:
-            self._alike.setdefault(normalized(name), []).append(name)
+            self._alike.setdefault(_squashed(name), []).append(name)
 
     def find(self, name: str) -> str | None:
-        """The column called `name`: exactly, or else apart from letter case and spaces."""
-        alike = self._alike.get(normalized(name), [])
-        if len(alike := [other for other in alike if other == name] or alike) > 1:
+        """The column called `name`: exactly, else apart from case, else from spaces and underscores too."""
+        alike = self._alike.get(_squashed(name), [])
+        if len(alike) > 1:
+            alike = (
+                [other for other in alike if other == name]
+                or [other for other in alike if normalized(other) == normalized(name)]
+                or alike
+            )
+        if len(alike) > 1:
             raise InvalidInput(f"expected one column called {name!r}, got {listed(alike)}")
         return alike[0] if alike else None
 
-    def select(self, selector: Selector, option: Option) -> tuple[str, ...]:
+    def match(self, names: Sequence[str]) -> dict[str, str]:
+        """The column of each name that has one. No column stands for two, so the closest name gets it."""
+        found = {name: column for name in names if (column := self.find(name)) is not None}
+        claims: dict[str, list[str]] = {}
+        for name, column in found.items():
+            claims.setdefault(column, []).append(name)
+        for column, rivals in claims.items():
+            if len(rivals) > 1:
+                closest = [name for name in rivals if name == column] or [
+                    name for name in rivals if normalized(name) == normalized(column)
+                ]
+                found = {n: c for n, c in found.items() if c != column or [n] == closest}
+        return found
+
+    def select(self, selector: Selector, option: Option | str) -> tuple[str, ...]:
         """The columns that names, globs and FIRST:LAST ranges choose, in the order given."""
         chosen: list[str] = []
         for term in [selector] if isinstance(selector, str | int) else selector:

@@ -25,6 +25,7 @@ Columns = tuple[str, ...]
 
 # What a data frame's index is called once it has been saved. Row numbers are never features.
 _INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__")
+_NO_FEATURES = ("index", "capture", "prediction")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def choose_columns(
 ) -> dict[str, Columns]:
     """The columns of each input: those `given`, else the one of its name, else the only ones that fit."""
     names, known = ColumnNames(schema.names), [spec.name for spec in specs]
+    if all(spec._hints.columns for spec in specs):
+        given = None  # it is meant for the model with which stored predictions are compared
     if given is not None and not isinstance(given, Mapping):
         if len(specs) != 1:
             raise InvalidInput(
@@ -64,7 +67,15 @@ def choose_columns(
             Option("inputs"), f": the model has no input {listed(unknown)}, only {listed(known)}"
         )
     chosen: dict[str, Columns] = {}
+    by_name = names.match([name for name in known if name not in selectors])
     for spec in specs:
+        own = by_name.get(spec.name) or spec._name_in(schema.names)
+        if spec._hints.columns:
+            columns = names.select(spec._hints.columns, Option("inputs"))
+            if reason := _mismatch(schema, columns, spec):
+                raise InvalidInput(reason)
+            chosen[spec.name] = columns
+            continue
         if spec.name in selectors:
             option = _InputOption("inputs", spec.name)
             columns = names.select(selectors[spec.name], option)
@@ -72,29 +83,20 @@ def choose_columns(
                 raise InvalidInput(option, f" includes the label {name_list(leaked)}: leave it out")
             if reason := _mismatch(schema, columns, spec):
                 raise InvalidInput(option, f": {reason}")
-        elif (
-            (own := _column_of(schema, names, spec))
-            and own not in label
-            and not _mismatch(schema, (own,), spec)
-        ):
+        elif own and own not in label and not _mismatch(schema, (own,), spec):
             columns = (own,)
         else:
             if spec.is_string and not label and not by:
                 _check_header(schema, known)
             taken = {*label, *filter(None, map(names.find, known)), *(n for c in chosen.values() for n in c)}
             alone = len(specs) == 1 and not spec._hints.by_name
-            columns = _infer_columns(schema, spec, label, by, alone, taken)
+            columns = _infer_columns(schema, spec, own, label, by, alone, taken)
         check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
         chosen[spec.name] = columns
     return chosen
 
 
-def _column_of(schema: pa.Schema, names: ColumnNames, spec: TensorSpec) -> str | None:
-    """The column that has the input's name."""
-    return names.find(spec.name) or spec._name_in(schema.names)
-
-
-def check_order(columns: Columns, selector: Selector | None, option: Option) -> None:
+def check_order(columns: Columns, selector: Selector | None, option: Option | str) -> None:
     """Give a notice if numbered columns are out of order, unless the user listed them one by one."""
     terms = [selector] if isinstance(selector, str | int) else [] if selector is None else selector
     if sum(len(str(term).split(",")) for term in terms) < len(columns) and (pair := out_of_order(columns)):
@@ -113,11 +115,7 @@ def _check_header(schema: pa.Schema, inputs: Sequence[str]) -> None:
         raise InvalidInput(
             f"the first line of the .txt file, {name_list(names):.80}, names no input of the model "
             f"({listed(inputs)}). If each line is one text, give ",
-            Option("header_row", 0),
-            ", ",
-            Option("delimiter", "tab"),
-            " and ",
-            Option("quotes", False),
+            Option("format", "lines"),
             ". If it is a header, give ",
             Option("header_row", 1),
         )
@@ -131,7 +129,7 @@ def is_numeric(field: pa.Field) -> bool:
     return is_number(element(field.type)[0]) or content_of(field) in ("numbers", "lists")
 
 
-def _cell_shape(field: pa.Field) -> tuple[int | None, ...]:
+def cell_shape(field: pa.Field) -> tuple[int | None, ...]:
     return (None,) if content_of(field) == "lists" else element(field.type)[1]
 
 
@@ -157,7 +155,7 @@ def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | No
         if not _converts(field, spec):
             return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
     shapes = [
-        () if spec.is_string and content_of(field) == "lists" else _cell_shape(field) for field in fields
+        () if spec.is_string and content_of(field) == "lists" else cell_shape(field) for field in fields
     ]
     sizes = [tuple(n for n in shape if n is not None) for shape in shapes]
     if sizes != shapes:
@@ -172,13 +170,18 @@ def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | No
 
 
 def _infer_columns(
-    schema: pa.Schema, spec: TensorSpec, label: Columns, by: Columns, alone: bool, taken: set[str]
+    schema: pa.Schema,
+    spec: TensorSpec,
+    own: str | None,
+    label: Columns,
+    by: Columns,
+    alone: bool,
+    taken: set[str],
 ) -> Columns:
-    """`taken` are the columns that have another role, and so are never suggested."""
-    own = _column_of(schema, ColumnNames(schema.names), spec)
+    """`own` is the column with the input's name. `taken` have another role, and so are never suggested."""
     own = None if own in label else own
     # A single value with the input's name may be one of its features, as x is among x, y and z.
-    if own and (_cell_shape(schema.field(own)) or not _converts(schema.field(own), spec)):
+    if own and (cell_shape(schema.field(own)) or not _converts(schema.field(own), spec)):
         raise InvalidInput(
             f"cannot feed the column {own!r} to the input of its name: {_mismatch(schema, (own,), spec)}. "
             "Change that column, or name others with ",
@@ -187,7 +190,7 @@ def _infer_columns(
     free = [
         f
         for f in schema
-        if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) not in ("index", "capture")
+        if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) not in _NO_FEATURES
     ]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):
@@ -198,11 +201,11 @@ def _infer_columns(
         usable = [field for field in free if _is_string(field) and not is_numeric(field)]
     else:
         usable = [field for field in free if is_numeric(field)]
-    scalars = tuple(field.name for field in usable if not _cell_shape(field))
+    scalars = tuple(field.name for field in usable if not cell_shape(field))
     # A column that groups or weighs the report may be a feature too, or may not.
     left_out = [set(), set(by), *({name} for name in by), *(set(by) - {name} for name in by)]
     options = [tuple(name for name in scalars if name not in names) for names in left_out]
-    options += [(field.name,) for field in usable if _cell_shape(field)]
+    options += [(field.name,) for field in usable if cell_shape(field)]
     options = [option for option in dict.fromkeys(options) if option]
     fits = [option for option in options if not _mismatch(schema, option, spec)]
     if spec.is_string and None in (row_shape(spec) or (None,) * (spec.shape is None)):

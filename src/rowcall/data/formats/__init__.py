@@ -35,9 +35,12 @@ class Format:
     reader: str
     #: `(file)` -> ranges of row groups that can be read independently. By default a file is one part.
     parts: str | None = None
+    #: For a table that is a folder: the name of its log there, and `(filesystem, path, location)` -> files.
+    log_folder: str | None = None
+    files: str | None = None
     #: `(stream, schema, file_name)` -> an object with `write_table(table)` and `close()`.
     writer: str | None = None
-    #: UTF-8 text, which may be compressed or empty.
+    #: Text, which may be compressed or empty.
     is_text: bool = False
     #: Every cell is text. An output of fixed size is written as one column for each value.
     is_flat: bool = False
@@ -75,11 +78,41 @@ FORMATS = {
             name="jsonl",
             title="JSON Lines",
             suffixes=(".jsonl",),
-            other_suffixes=(".ndjson", ".json"),
-            reader="jsonl:JsonLinesReader",
+            other_suffixes=(".ndjson",),
+            reader="jsonl:JsonReader",
             writer="jsonl:JsonLinesWriter",
             is_text=True,
             is_schemaless=True,
+        ),
+        # Either name may hold either layout, so they share a reader. It is written as JSON Lines.
+        Format(
+            name="json",
+            title="JSON",
+            suffixes=(),
+            other_suffixes=(".json",),
+            reader="jsonl:JsonReader",
+            writer="jsonl:JsonLinesWriter",
+            is_text=True,
+            is_schemaless=True,
+        ),
+        Format(
+            name="lines", title="text", suffixes=(), reader="lines:LinesReader", is_text=True, is_flat=True
+        ),
+        Format(
+            name="excel",
+            title="Excel",
+            suffixes=(".xlsx",),
+            other_suffixes=(".xlsm", ".xlsb", ".xls", ".ods"),
+            reader="workbook:WorkbookReader",
+        ),
+        Format(
+            name="delta",
+            title="Delta",
+            suffixes=(),
+            log_folder="_delta_log",
+            files="delta:table_files",
+            reader="delta:DeltaReader",
+            parts="parquet_arrow:row_groups",
         ),
         Format(
             name="arrow",

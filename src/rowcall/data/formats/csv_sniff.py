@@ -17,7 +17,7 @@ from rowcall.errors import InvalidInput, Option, RowcallError
 # In a tie the first wins. The comma is last because it often appears inside cells.
 _DELIMITERS = "\t;|,"
 LONGEST_ROW = 64 << 20
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20_000
 
 Rows = list[list[str]]
@@ -67,11 +67,7 @@ def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     if not any(map(_filled, rows)):
         return CsvLayout(delimiter, 0, 0, pa.schema([]))
     _check_delimiter([row for row in rows[start:] if _filled(row)], dialect, name)
-    header_row = _header_row(rows, name) if dialect.header_row is None else dialect.header_row
-    if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
-        raise InvalidInput(
-            f"{name}: expected column names in row {header_row} (", Option("header_row"), "), got none"
-        )
+    header_row = find_header(rows, dialect, name)
     body = [row for row in rows[header_row:] if _filled(row)]
     header = rows[header_row - 1] if header_row else [str(i) for i in range(_usual_width(body))]
     names = [cell.strip() for cell in header]
@@ -82,18 +78,33 @@ def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
         width = len(header)
     body = [row for row in body if len(row) == width][: max(_SAMPLE_CELLS // width, 10)]
     columns = [[row[i] for row in body] for i in range(len(names))]
-    marks = _decimal_marks(columns, delimiter, dialect.decimal)
+    marks = decimal_marks(columns, delimiter, dialect.decimal)
     # pandas gives a nameless column this name, and users know it.
     names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
-    title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
-    notice: str | RowcallError = f"the header is row {header_row}, below {title!r}" if title else ""
-    if dialect.header_row is None and all(name.isdigit() for name in names):
-        taken = f"the numbers in row {header_row} are taken as names; if they are data, give "
-        notice = RowcallError(taken, Option("header_row", 0))
     fields = list(map(text_field, names, columns, marks))
     if is_txt and dialect.header_row is None and not _has_word_above_numbers(rows, header_row - 1):
         fields = [with_origin(field, "corpus") for field in fields]
-    return CsvLayout(delimiter, header_row, width, pa.schema(fields), notice)
+    return CsvLayout(
+        delimiter, header_row, width, pa.schema(fields), header_notice(rows, header_row, names, dialect)
+    )
+
+
+def find_header(rows: Rows, dialect: CsvDialect, name: str, *, delimited: bool = True) -> int:
+    """The number of the header's row, from 1, or 0 for none."""
+    header_row = _header_row(rows, name, delimited) if dialect.header_row is None else dialect.header_row
+    if header_row and not any(map(_filled, rows[header_row - 1 : header_row])):
+        raise InvalidInput(
+            f"{name}: expected column names in row {header_row} (", Option("header_row"), "), got none"
+        )
+    return header_row
+
+
+def header_notice(rows: Rows, header_row: int, names: list[str], dialect: CsvDialect) -> str | RowcallError:
+    if dialect.header_row is None and all(name.isdigit() for name in names):
+        taken = f"the numbers in row {header_row} are taken as names; if they are data, give "
+        return RowcallError(taken, Option("header_row", 0))
+    title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
+    return f"the header is row {header_row}, below {title!r}" if title else ""
 
 
 def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
@@ -133,7 +144,7 @@ def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
     # The module's limit on a cell, 128 KiB by default, would hide a long document's row from the sample.
     csv.field_size_limit(max(csv.field_size_limit(), len(sample)))
     with suppress(csv.Error):
-        rows.extend(islice(reader, _SAMPLE_ROWS))
+        rows.extend(islice(reader, SAMPLE_ROWS))
     return rows
 
 
@@ -152,7 +163,7 @@ def _regular_share(rows: Rows) -> float:
     return sum(len(row) == width for row in filled) / len(filled) if width > 1 else 0
 
 
-def _header_row(rows: Rows, name: str) -> int:
+def _header_row(rows: Rows, name: str, delimited: bool) -> int:
     filled = {i: [cell.strip() != "" for cell in row] for i, row in enumerate(rows) if _filled(row)}
     width = _usual_width(rows)
     used = max(sum(cells) for cells in filled.values() if len(cells) == width)
@@ -165,14 +176,13 @@ def _header_row(rows: Rows, name: str) -> int:
         header = first
     if header != first and _filled(rows[header - 1]) and not _has_word_above_numbers(rows, header):
         if not any(filled[first][1:]):
+            other = " with a ", Option("delimiter"), " that the cells do not hold"
             raise InvalidInput(
                 f"{name}: row {first + 1} may be a title or the header. Give ",
                 Option("header_row", header + 1),
                 " if it is a title, or ",
                 Option("header_row", first + 1),
-                " with a ",
-                Option("delimiter"),
-                " that the cells do not hold",
+                *(other if delimited else [" if it is the header"]),
             )
         header = first
     if _is_data(rows, header):
@@ -232,7 +242,7 @@ def _above_numbers(rows: Rows, index: int) -> list[str]:
     ]
 
 
-def _decimal_marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
+def decimal_marks(columns: Rows, delimiter: str, decimal: str | None) -> list[Mark]:
     """Each column's decimal mark: the one that its values show, else the usual one for the delimiter.
 
     Another column may only confirm the usual mark, since 3,7 may be a list of tags and 01.2024 a month.

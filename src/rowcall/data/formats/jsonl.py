@@ -1,9 +1,10 @@
-"""JSON Lines files: one object a line."""
+"""JSON files: one object a line, or one array of objects."""
 
 import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.json
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.arrow_types import column_of_values, common_type, is_list, leaves, value_as_text
 from rowcall.data.files import File
+from rowcall.data.formats.json_array import items_as_lines
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.data.output.to_text import as_json
 from rowcall.data.part import Part
@@ -24,7 +26,7 @@ _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
 _LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
 
-class JsonLinesReader:
+class JsonReader:
     def __init__(self, part: Part) -> None:
         self._file = part.file
         self.schema = _infer_schema(part.file) if part.schema is None else part.schema
@@ -76,7 +78,7 @@ def _infer_schema(file: File) -> pa.Schema:
                         identifiers.add(path)
     if not types and any(block.strip() for block, _ in _blocks(file)):
         raise InvalidInput(
-            f"{file.name}: expected JSON Lines, one whole object on each line, got no such line. "
+            f"{file.name}: expected one whole object on each line, or one array of objects, got neither. "
             "A line ends with LF or CRLF, not with CR alone"
         )
     rounded = {
@@ -137,14 +139,14 @@ def _batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
 
 def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
     """Runs of whole lines, with the fraction of the file read."""
-    rest = None
-    for chunk, done in file.chunks(BATCH_BYTES):
-        if rest is None and (chunk := chunk.removeprefix(codecs.BOM_UTF8)).lstrip().startswith(b"["):
-            raise InvalidInput(
-                f"{file.name}: expected JSON Lines, one object on each line, got an array. "
-                "Convert it, for example with: jq -c '.[]'"
-            )
-        block = (rest or b"") + chunk
+    chunks = file.chunks(BATCH_BYTES)
+    first, done = next(chunks, (b"", 1.0))
+    first, rest = first.removeprefix(codecs.BOM_UTF8), b""
+    chunks = chain([(first, done)], chunks)
+    if first.lstrip().startswith(b"["):
+        chunks = items_as_lines(chunks, file.name, _LONGEST_LINE)
+    for chunk, done in chunks:
+        block = rest + chunk
         end = block.rfind(b"\n") + 1
         if len(rest := block[end:]) > _LONGEST_LINE:
             raise InvalidInput(f"{file.name}: expected lines of at most {_LONGEST_LINE >> 20} MiB")

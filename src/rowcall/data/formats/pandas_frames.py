@@ -63,6 +63,7 @@ def with_origin(field: pa.Field, place: str) -> pa.Field:
 
 def origin_of(field: pa.Field) -> str:
     """ "index" or "folder" for a column that comes from one, "corpus" for one whose name may be a line of
-    a text, "capture" for one that a server wrote beside a request's inputs, and "" for an ordinary column.
+    a text, "capture" for one that a server wrote beside a request's inputs, "prediction" for one
+    that a `column://` model reads, and "" for an ordinary column.
     """
     return str((field.metadata or {}).get(b"rowcall.place", b"").decode(errors="replace"))

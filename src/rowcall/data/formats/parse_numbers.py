@@ -97,6 +97,13 @@ def marks_in(cells: Iterable[str]) -> set[Mark]:
     return marks
 
 
+def as_marked(number: str, mark: Mark) -> str:
+    """A number as Python writes it, in the form that a column with this mark reads as the same number."""
+    if mark is Mark.COMMA:
+        return number.replace(".", ",")
+    return f"{number}0" if mark is Mark.EITHER and re.match(_AMBIGUOUS, number) else number
+
+
 def parse_column(text: pa.Array, mark: Mark) -> pa.Array | None:
     """The column as numbers, at Arrow's speed, or None where `parse_cell` must look at each cell."""
     if mark is Mark.COMMA and pc.any(pc.match_substring(text, ".")).as_py():

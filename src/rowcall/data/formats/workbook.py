@@ -1,0 +1,115 @@
+"""One sheet of a workbook as a table, under the rules that CSV has for titles and blank rows."""
+
+import datetime
+import logging
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rowcall.data.batch import Batch
+from rowcall.data.columns.names import name_list
+from rowcall.data.files import File
+from rowcall.data.formats.csv_sniff import SAMPLE_ROWS, CsvDialect, decimal_marks, find_header, header_notice
+from rowcall.data.formats.parse_numbers import Mark, as_marked, text_field
+from rowcall.data.formats.workbook_cells import read_sheet
+from rowcall.data.part import Part
+from rowcall.tensors import Array
+
+log = logging.getLogger("rowcall")
+
+_LONG = 1e15  # a spreadsheet keeps 15 digits of a number
+_NUMBERS = {int, float}
+
+
+class _Sheet(NamedTuple):
+    columns: pa.RecordBatch
+    #: Each row's number in the sheet.
+    numbers: Array
+    notices: list[object]
+
+
+class WorkbookReader:
+    def __init__(self, part: Part) -> None:
+        self._file, self._sheet = part.file, _table(part.file, part.dialect)
+        self.schema = self._sheet.columns.schema
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        _table.cache_clear()
+        for notice in self._sheet.notices:
+            log.warning("%s: %s", self._file.name, notice)
+        yield Batch(self._sheet.columns.select(names), self._file.name, self._sheet.numbers)
+
+
+@lru_cache(maxsize=1)
+def _table(file: File, dialect: CsvDialect) -> _Sheet:
+    """Kept from the plan, which needs the schema, until the rows are read."""
+    rows, notices = read_sheet(file)
+    filled = [place for place, row in enumerate(rows) if any(map(_is_filled, row))]
+    if not filled:
+        return _Sheet(pa.record_batch([]), np.zeros(0, int), [])
+    sample = [list(map(_text, row)) for row in rows[: max(filled[0], dialect.header_row or 0) + SAMPLE_ROWS]]
+    header_row = find_header(sample, dialect, file.name, delimited=False)
+    body = [place for place in filled if place >= header_row]
+    if blank := (body[-1] + 1 - header_row - len(body) if body else 0):
+        notices.append(f"rows without any value, skipped: {blank:,}")
+    columns: list[tuple[str, list[Any]]] = []
+    for place in range(len(rows[0])):
+        name, cells = (
+            sample[header_row - 1][place].strip() if header_row else "",
+            [rows[r][place] for r in body],
+        )
+        # A table often stands away from the sheet's edge.
+        if name or any(map(_is_filled, cells)):
+            columns.append((name or (f"Unnamed: {place}" if header_row else str(len(columns))), cells))
+    names = [name for name, _ in columns]
+    if notice := header_notice(sample, header_row, names, dialect):
+        notices.append(notice)
+    if long := [name for name, cells in columns if any(type(c) is float and abs(c) >= _LONG for c in cells)]:
+        notices.append(
+            f"a workbook keeps 15 digits of a number, and {name_list(long)} holds longer ones. If they are "
+            "identifiers, their last digits may be lost: store them as text"
+        )
+    texts = [[cell for cell in cells if type(cell) is str and cell][:SAMPLE_ROWS] for _, cells in columns]
+    marks = decimal_marks(texts, "\t", dialect.decimal)
+    typed = [_column(name, cells, mark) for (name, cells), mark in zip(columns, marks, strict=True)]
+    table = pa.record_batch([column for _, column in typed], schema=pa.schema(field for field, _ in typed))
+    return _Sheet(table, np.array(body, int) + 1, notices)
+
+
+def _column(name: str, cells: list[Any], mark: Mark) -> tuple[pa.Field, pa.Array]:
+    """In the type that all the cells have. Otherwise it is text, as in CSV, to be read with `mark`."""
+    values = [None if cell == "" else cell for cell in cells]
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds and kinds <= _NUMBERS:
+        if all(value is None or (value % 1 == 0 and abs(value) < 2**63) for value in values):
+            values = [None if value is None else _whole(value) for value in values]
+            return pa.field(name, pa.int64()), pa.array(values, pa.int64())
+        return pa.field(name, pa.float64()), pa.array(values, pa.float64())
+    if kinds == {datetime.date, datetime.datetime}:  # midnight comes as a date
+        values = [value and datetime.datetime.fromisoformat(value.isoformat()) for value in values]
+    elif len(kinds) != 1 or str in kinds:
+        text = [as_marked(_text(v), mark) if type(v) in _NUMBERS else _text(v) or None for v in cells]
+        return text_field(name, [cell or "" for cell in text[:SAMPLE_ROWS]], mark), pa.array(
+            text, pa.string()
+        )
+    column = pa.array(values)
+    return pa.field(name, column.type), column
+
+
+def _whole(number: float) -> int:
+    """The digits that were stored, which for a long number are not those of the nearest double."""
+    return int(number) if abs(number) < _LONG else int(Decimal(repr(number)))
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e21:
+        return str(_whole(cell))
+    return str(cell).lower() if isinstance(cell, bool) else str(cell)
+
+
+def _is_filled(cell: object) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())

@@ -1,0 +1,116 @@
+"""`column://`, held against scikit-learn's metrics of the same columns."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import rowcall
+from rowcall.errors import BadData, InvalidInput
+from tests.jobs.harness import command
+
+RANDOM = np.random.default_rng(0)
+PETS = np.array(["cat", "cow", "dog"])
+SCORES = RANDOM.dirichlet([1, 1, 1], 200)
+FRAME = pd.DataFrame({"pet": RANDOM.choice(PETS, 200), "guess": PETS[SCORES.argmax(1)]})
+FRAME = FRAME.assign(
+    kind=PETS.searchsorted(FRAME["pet"]),
+    code=SCORES.argmax(1),
+    code_as_float=SCORES.argmax(1) * 1.0,
+    sick=RANDOM.integers(0, 2, 200),
+    risk=RANDOM.random(200),
+    flagged=RANDOM.random(200) > 0.5,
+    price=RANDOM.normal(5000, 900, 200),
+    estimate=RANDOM.normal(5000, 900, 200),
+    rounded=RANDOM.integers(1000, 9000, 200),
+    vector=SCORES.tolist(),
+    **{f"p_{pet}": SCORES[:, n] for n, pet in enumerate(PETS)},
+    **{f"score{n}": SCORES[:, n] for n in range(3)},
+)
+LOSS = metrics.log_loss(FRAME["pet"], SCORES)
+RIGHT = metrics.accuracy_score(FRAME["pet"], FRAME["guess"])
+
+
+@pytest.fixture(params=["frame", "csv", "iterator"])
+def data(request, tmp_path):
+    FRAME.to_csv(tmp_path / "scored.csv", index=False)
+    forms = {"frame": FRAME, "csv": tmp_path / "scored.csv", "iterator": iter([FRAME[:70], FRAME[70:]])}
+    return forms[request.param]
+
+
+@pytest.mark.parametrize(
+    ("columns", "label", "metric", "expected"),
+    [
+        ("guess", "pet", "accuracy", RIGHT),
+        ("code", "kind", "accuracy", RIGHT),
+        ("code_as_float", "kind", "accuracy", RIGHT),
+        ("flagged", "sick", "accuracy", metrics.accuracy_score(FRAME["sick"], FRAME["flagged"])),
+        ("risk", "sick", "roc_auc", metrics.roc_auc_score(FRAME["sick"], FRAME["risk"])),
+        ("flagged,risk", "sick", "log_loss", metrics.log_loss(FRAME["sick"], FRAME["risk"])),
+        ("p_dog,p_cat,p_cow", "pet", "log_loss", LOSS),
+        ("guess,p_*", "pet", "log_loss", LOSS),
+        ("score*", "kind", "log_loss", LOSS),
+        ("score2,score0,score1", "kind", "log_loss", LOSS),
+        ("vector", "kind", "log_loss", LOSS),
+        ("estimate", "price", "mae", metrics.mean_absolute_error(FRAME["price"], FRAME["estimate"])),
+        ("rounded", "price", "mae", metrics.mean_absolute_error(FRAME["price"], FRAME["rounded"])),
+        (
+            "estimate,code",
+            "price,kind",
+            "mae",
+            np.abs(FRAME[["estimate", "code"]].values - FRAME[["price", "kind"]].values).mean(),
+        ),
+    ],
+)
+def test_the_columns_say_what_they_hold(columns, label, metric, expected, data):
+    report = rowcall.evaluate(f"column://{columns}", data, label=label)
+    assert (report.rows, report[metric]) == (
+        200,
+        pytest.approx(expected, abs=1e-4 * (metric == "roc_auc") + 1e-9),
+    )
+
+
+def test_options_override_what_the_columns_suggest():
+    report = rowcall.evaluate("column://code", FRAME, label="kind", task="regression")
+    assert report["mae"] == pytest.approx(metrics.mean_absolute_error(FRAME["kind"], FRAME["code"]))
+    assert rowcall.evaluate("column://score*", FRAME, label="pet", classes=PETS)["log_loss"] == pytest.approx(
+        LOSS
+    )
+    stored = {"p": np.float32([0.7, 0.6]), "y": [1, 0]}
+    assert rowcall.evaluate("column://p", stored, label="y", threshold=0.7)["accuracy"] == 1
+
+
+def test_what_predict_wrote_agrees_with_its_model(digits, tmp_path):
+    path = tmp_path / "scored.csv"
+    rowcall.predict(digits.path, digits.csv, to=path, label="label", keep="*")
+    label, score = pd.read_csv(path).columns[65:67]
+    both = f"column://{label},{score[:-1]}*"
+    # The stored columns are numbers too, and must not be taken for the model's features.
+    for stored, options in ((both, {}), (f"column://{label}", {"inputs": "pixel*"})):
+        report = rowcall.compare(stored, digits.path, path, label="label", **options)
+        assert (report.agreement, report.a["accuracy"]) == (1, (digits.predicted == digits.labels).mean())
+    report = json.loads(command("compare", digits.path, both, path, "--input", "X=pixel*", "--json").stdout)
+    assert (report["agreement"], report["max_difference"] < 1e-5) == (1, True)
+
+
+def test_two_stored_columns_are_compared(data):
+    report = rowcall.compare("column://flagged", "column://risk", data, label="sick")
+    assert report.agreement == pytest.approx((FRAME["flagged"] == (FRAME["risk"] > 0.5)).mean())
+
+
+def test_mistakes_are_named():
+    cases = {
+        "absent": "no column matches 'absent'",
+        "sick": "not the label",
+        "vector,risk": "one list",
+        "": "no column",
+    }
+    for columns, message in cases.items():
+        with pytest.raises(InvalidInput, match=message):
+            rowcall.evaluate(f"column://{columns}", FRAME, label="sick")
+    with pytest.raises(BadData, match="row 2, column 'p': expected a value"):
+        rowcall.evaluate("column://p", {"p": [0.5, None], "y": [0, 1]}, label="y")
+    with pytest.raises(InvalidInput, match="only evaluate and compare"):
+        rowcall.predict("column://risk", FRAME)
