@@ -60,7 +60,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[dev,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,xgboost]'
+	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[dev,audio,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,xgboost]'
 	$(BIN)/pip $(INSTALL) --constraint constraints.txt --no-deps graphpipe  # its own pins no longer import
 	touch $@ .venv/.base
 

@@ -45,9 +45,12 @@ def open_folder(
 
         network = OnnxModel(source, inner)
     else:
+        from rowcall.backends.huggingface.task_pipeline import open_pipeline
         from rowcall.backends.torch.transformer import TransformerModel
 
         inner = replace(inner, example=None if task else options.example)
+        if pipeline := open_pipeline(files, source, config, inner, title):
+            return pipeline
         network = TransformerModel(source, config, inner, headless=task == "embedding")
     if sentence is None:
         return with_images(network, files, config, title)

@@ -1,5 +1,7 @@
 """A Hugging Face model with safetensors weights, built only from classes that transformers itself has."""
 
+import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import torch
 
 from rowcall.backends.torch.module import ModuleModel
+from rowcall.backends.torch.timm_backbone import without_timm
 from rowcall.errors import ModelError, needs_extra
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import fingerprint_of
@@ -15,6 +18,13 @@ from rowcall.models.model_files import ModelFiles
 with needs_extra("torch", "A model with safetensors weights"):
     import safetensors.torch
     import transformers
+
+_TRAINING_ONLY = ("masked_spec_embed", "mask_token")  # what stands for the parts that training hides
+
+# `_built` judges the missing weights itself. The report would advise the user to train the model.
+logging.getLogger("transformers.modeling_utils").addFilter(
+    lambda record: not re.search(r"LOAD REPORT\S* from: None", record.getMessage())
+)
 
 
 class TransformerModel(ModuleModel):
@@ -26,23 +36,28 @@ class TransformerModel(ModuleModel):
         self, source: ModelFiles, config: dict[str, Any], options: ModelConfig, headless: bool
     ) -> None:
         self._recipe = source, config, options, headless
-        name = source.path.name
-        shards = sorted(set(source.json(name)["weight_map"].values())) if name.endswith(".json") else [name]
-        weights: dict[str, Any] = {}
-        for shard in shards:
-            try:
-                weights |= safetensors.torch.load(source.read(shard))
-            except safetensors.SafetensorError as error:
-                raise ModelError(f"{source.path.parent / shard} is not a safetensors file: {error}") from None
-        source.release()
-        module = _built(config, weights, headless, source.path)
+        module, size = read_module(source, config, headless)
         super().__init__(module, options, own=True)
-        size = sum(weight.nbytes for weight in weights.values())
         self.traits = replace(self.traits, size_bytes=size, files=source.paths())
         self.fingerprint = fingerprint_of(source.whole_digest(), "hf", config, headless, self._device.kind)
 
     def __reduce__(self) -> tuple[object, ...]:
         return TransformerModel, self._recipe
+
+
+def read_module(source: ModelFiles, config: dict[str, Any], headless: bool = False) -> tuple[Any, int]:
+    """The module, on the CPU, and the size of its weights in bytes."""
+    name = source.path.name
+    shards = sorted(set(source.json(name)["weight_map"].values())) if name.endswith(".json") else [name]
+    weights: dict[str, Any] = {}
+    for shard in shards:
+        try:
+            weights |= safetensors.torch.load(source.read(shard))
+        except safetensors.SafetensorError as error:
+            raise ModelError(f"{source.path.parent / shard} is not a safetensors file: {error}") from None
+    source.release()
+    size = sum(weight.nbytes for weight in weights.values())
+    return _built(*without_timm(config, weights), headless, source.path), size
 
 
 def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path: Path) -> Any:
@@ -53,7 +68,7 @@ def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path
             f"{path.parent}: transformers {transformers.__version__} has no {architecture or kind}, and "
             "rowcall runs no code that comes with a model"
         )
-    settings = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(config))
+    settings = transformers.CONFIG_MAPPING[kind].from_dict(without_kernels(config))
     settings.use_cache = False
     if headless or not architecture:
         encoder = architecture.endswith("EncoderModel")
@@ -68,17 +83,18 @@ def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path
     except Exception as error:
         raise ModelError(f"transformers cannot load {path}: {error}") from error
     # It would fill them with random numbers. An embedding does not read the pooler.
-    if missing := sorted(key for key in report["missing_keys"] if not (headless and "pooler" in key)):
+    unread = (*_TRAINING_ONLY, *["pooler"] * headless)
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(f"{path} lacks {len(missing)} of {made.__name__}'s weights, such as {missing[0]!r}")
     return module
 
 
-def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
     """Some keys can name kernels, which transformers would download and run."""
     if "quantization_config" in config:
         raise ModelError("a model with a quantization_config needs kernels from elsewhere: load it yourself")
     return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
+        key: without_kernels(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not key.startswith("_") and "implementation" not in key
     }
