@@ -84,3 +84,9 @@ def test_an_input_takes_a_nested_column_or_json_text(tmp_path):
     ):
         rowcall.predict(model, data, to=tmp_path / "out.parquet", on_error="keep")
         assert pq.read_table(tmp_path / "out.parquet")["output"].to_pylist() == expected
+
+
+def test_a_frame_gets_a_nested_column():
+    values = [[], [{"a": 1}]]
+    assert rowcall.predict(giving(values), pa.table({"n": [0, 1]}))["y"].to_pylist() == values
+    assert list(map(list, rowcall.predict(giving(values), pd.DataFrame({"n": [0, 1]}))["y"])) == values

@@ -378,3 +378,23 @@ def test_executors_run_the_candidate_that_the_driver_picked_or_fail(spark, tmp_p
     assert 1e-4 < np.abs(predict(Anywhere()) - ROWS @ WEIGHTS).max() < 2e-2
     with pytest.raises(Exception, match=r"rare cannot run on .*, since its CPU is too old"):
         predict(OnlyOnTheDriver())
+
+
+def test_a_folder_of_files_and_json_values(spark, tmp_path):
+    def letters(audio):
+        return {"letters": [[{"code": code} for code in file] for file in audio]}
+
+    model, expected = rowcall.load(letters, example={"audio": [b"a"]}), {}
+    (tmp_path / "in").mkdir()
+    for number in range(70):  # the first task sees only empty lists
+        (tmp_path / f"in/{number}.wav").write_bytes(file := bytes([number] * (number > 40)))
+        expected[f"{number}.wav"] = [{"code": code} for code in file]
+    rowcall.spark.predict(model, tmp_path / "in", to=tmp_path / "out.parquet", partitions=3)
+    frame = spark.read.format("binaryFile").load(str(tmp_path / "in"))
+    written, lazy = pq.read_table(tmp_path / "out.parquet"), rowcall.spark.predict(model, frame).toArrow()
+    assert written.column_names == ["path", "folder", "letters"]
+    found = [
+        {os.path.basename(r["path"]): r["letters"] for r in each.to_pylist()} for each in (written, lazy)
+    ]
+    assert found[0] == expected
+    assert found[1] == {name: value for name, value in expected.items() if value}  # Spark skips empty files

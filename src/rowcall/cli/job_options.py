@@ -53,6 +53,9 @@ class DataFlags:
         FormatName | None,
         typer.Option(help="What the data files hold. [default: from their names]"),
     ] = None
+    path_column: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Feed the files whose paths this column holds.")
+    ] = None
     delimiter: Annotated[
         str | None, typer.Option(metavar="CHAR", help="Between cells, or 'tab'. [default: from the file]")
     ] = None

@@ -28,6 +28,8 @@ class Batch:
     done: float = 1.0
     #: The name of its data set, where several are mixed.
     dataset: str | None = None
+    #: Where each row is a whole file: their names, by row number.
+    files: Mapping[int, str] | None = None
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -40,7 +42,7 @@ class Batch:
         return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]
 
     def where(self, row: int) -> str:
-        return f"{self.source}, row {self.number(row)}"
+        return self.files[self.number(row)] if self.files else f"{self.source}, row {self.number(row)}"
 
     def slice(self, start: int, stop: int) -> "Batch":
         return replace(

@@ -10,12 +10,14 @@ from typing import Any, TypedDict
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
+from rowcall.data.columns.file_columns import contents_field
 from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File, find_files
 from rowcall.data.formats import FORMATS
 from rowcall.data.formats.csv_sniff import CsvDialect
 from rowcall.data.formats.pandas_frames import origin_of, with_index_marked, with_origin
 from rowcall.data.formats.parse_numbers import content_of, text_field, widen_field
+from rowcall.data.formats.whole_files import PathColumn, in_runs
 from rowcall.data.part import Part
 from rowcall.data.readahead import read_in_order
 from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of, with_head
@@ -38,6 +40,7 @@ class ReadOptions(TypedDict, total=False):
     quotes: bool
     encoding: str | None
     sheet: str | None
+    path_column: str | None
 
 
 class DataSet:
@@ -57,6 +60,7 @@ class DataSet:
         quotes: bool = True,
         encoding: str | None = None,
         sheet: str | None = None,
+        path_column: str | None = None,
     ) -> None:
         try:
             "a".encode(encoding or "utf-8")
@@ -85,6 +89,10 @@ class DataSet:
             self.schema = self._stream.schema
         if not self.schema.names:
             raise BadData(f"{self.name} is empty: it has no columns")
+        self._paths = None if path_column is None else PathColumn.of(self.schema, path_column)
+        if self._paths:
+            self.schema = self.schema.append(contents_field(self._paths.contents, self._paths.name))
+            self._file_parts = [replace(part, paths=self._paths) for part in self._file_parts]
 
     def parts(self) -> Iterator[Part]:
         """The pieces of the files that can be read independently, in order."""
@@ -109,6 +117,9 @@ class DataSet:
             )
         if self._stream is None:
             return Batches(partial(self._read_files, names))
+        if (paths := self._paths) and paths.contents in names:
+            stored = Batches(partial(self._stream.batches, paths.stored(names), self.name))
+            return Batches(partial(paths.read, stored, names))
         return Batches(partial(self._stream.batches, names, self.name))
 
     def head(self, columns: Sequence[str]) -> list[Batch]:
@@ -123,7 +134,7 @@ class DataSet:
         """List the files that have columns in `_file_parts`, and find the schema."""
         fields: dict[str, pa.Field] = {}
         known, settled, optional = ColumnNames([]), False, set[str]()
-        for file in self.files:
+        for file in in_runs(self.files):
             if not file.size and file.format.is_text:
                 continue
             part = Part(file, dialect)

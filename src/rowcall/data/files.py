@@ -2,6 +2,7 @@
 
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from pyarrow import fs
 
 from rowcall.data.formats import FORMATS, Format, format_of
 from rowcall.data.lakehouse import table_holding
+from rowcall.data.media import data_among, media_format
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
 from rowcall.text import printable
@@ -40,6 +42,8 @@ class File:
     #: What the user says about a text file, and about a workbook.
     encoding: str | None = None
     sheet: str | None = None
+    #: For a run of files that are one row each: those files, by their numbers in their folder.
+    members: dict[int, "File"] | None = None
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -125,7 +129,7 @@ def find_files(location: str, format: Format | None) -> list[File]:
         )
     shown = location.rstrip("/").split("/")[: -len(pattern) or None]
     files = []
-    for path in sorted(found, key=_natural_order):
+    for path in sorted(data_among(found, format, location), key=_natural_order):
         below = path[len(root) :].strip("/").split("/")
         files.append(_file(filesystem, found[path], "/".join(shown + below), format, below[:-1]))
     if not files:
@@ -164,7 +168,7 @@ def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -
         name = _name_of(child)
         if not fnmatchcase(name, segment):
             continue
-        if not _NOT_DATA.match(name) or segment[0] == name[0]:
+        if not _NOT_DATA.match(name) or segment[0] == name[0] or (name[0] == "_" and media_format(name)):
             check_utf8(f"{info.path}/{name}")
             yield from _matches(filesystem, child, pattern if segment == "**" else rest)
         elif name[0] == "_" and (child.type == fs.FileType.Directory or format_of(name)[0]):
@@ -176,9 +180,10 @@ def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -
 def _file(
     filesystem: fs.FileSystem, info: fs.FileInfo, name: str, format: Format | None, folders: list[str]
 ) -> File:
-    if info.type != fs.FileType.File:
+    format = format or format_of(info.path)[0]
+    if info.type != fs.FileType.File and not (format and format.row_column):  # which is one bad row
         raise InvalidInput(f"{name}: expected a file, got a broken link, a pipe or a device")
-    if not (format := format or format_of(info.path)[0]):
+    if not format:
         suffixes = listed(
             s for known in FORMATS.values() for s in (known.suffixes + known.other_suffixes)[:1]
         )
@@ -189,7 +194,9 @@ def _file(
         )
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
     partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
-    return File(filesystem, info.path, name, info.size, format, partition)
+    if format.row_column:
+        partition["folder"] = posixpath.basename(posixpath.dirname(posixpath.normpath(info.path)))
+    return File(filesystem, info.path, name, info.size or 0, format, partition)
 
 
 def _natural_order(path: str) -> tuple[list[str | int], str]:

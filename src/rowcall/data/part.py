@@ -12,6 +12,7 @@ from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
 from rowcall.data.formats import PartReader
 from rowcall.data.formats.csv_sniff import CsvDialect
+from rowcall.data.formats.whole_files import PathColumn
 from rowcall.errors import BadData, InvalidInput, Option
 
 log = logging.getLogger("rowcall")
@@ -30,9 +31,18 @@ class Part:
     row_groups: range | None = None
     #: A schemaless file's schema, kept because finding it takes a pass over the file.
     schema: pa.Schema | None = None
+    paths: PathColumn | None = None
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         """The part's rows. `done` is the fraction of the file."""
+        if self.paths is None or self.paths.contents not in columns:
+            return self._stored_batches(columns)
+        batches = self._stored_batches(self.paths.stored(columns))
+        return self.paths.read(
+            batches, columns, self.file, from_start=not (self.row_groups and self.row_groups.start)
+        )
+
+    def _stored_batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         file = self.file
         with file.naming_errors():
             reader = self.open()

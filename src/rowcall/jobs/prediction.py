@@ -209,7 +209,8 @@ class _TableJob(PredictJob):
         result = ResultTable(self.kept, outputs, errors=self.on_error == "keep")
         tables = [pa.Table.from_batches([result.rows(*piece)]) for piece in pieces]
         try:
-            table = pa.concat_tables([result.schema.empty_table(), *tables], promote_options="default")
+            empty = pa.Table.from_batches([], result.schema)
+            table = pa.concat_tables([empty, *tables], promote_options="default")
         except pa.ArrowException as error:
             raise ModelError(f"an output changed its type or rank: {error}") from None
         self.table = with_nested_columns(table)

@@ -9,10 +9,12 @@ from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import decoded, element, is_bytes, is_text
+from rowcall.data.columns.file_columns import bytes_of, without_bytes
 from rowcall.data.columns.missing import fill_missing, taking_nan
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, check_order, choose_columns, is_numeric, row_shape
 from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype
+from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import Mark, mark_of
 from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
@@ -50,7 +52,8 @@ class ColumnMap:
     """The role of each column. It is made and checked from a schema alone, and can be pickled.
 
     `inputs` maps an input's name to its columns. `keep` chooses the columns that pass through; by default,
-    all but the numeric ones that feed the model. `label_type` is what labels are converted to; by default
+    all but files' bytes and the numeric ones that feed the model.
+    `label_type` is what labels are converted to; by default
     the column's own type, and float64 for numbers in a text file. `missing_as_nan` gives every float input
     NaN for a missing value. `aside` are columns that the job reads for itself, such as weights.
     """
@@ -83,11 +86,15 @@ class ColumnMap:
             used = {
                 name for spec in self._specs if spec.dtype.kind in "biuf" for name in self.inputs[spec.name]
             }
-            kept = [name for name in schema.names if name not in used]
+            kept = [field.name for field in schema if field.name not in used and origin_of(field) != "file"]
         else:
             kept = list(dict.fromkeys(names.select([] if keep == "" else keep, Option("keep"))))
         #: The columns that pass through.
         self.kept = pa.schema((name, schema.field(name).type) for name in kept)
+        for name in {name for columns in self.inputs.values() for name in columns if keep is None} & {*kept}:
+            self.kept = self.kept.set(
+                kept.index(name), pa.field(name, without_bytes(schema.field(name).type))
+            )
         needed = {*self.label, *groups, *aside, *kept}.union(*self.inputs.values())
         #: The columns to read.
         self.columns = [name for name in schema.names if name in needed]
@@ -164,7 +171,7 @@ def _stack_columns(
 ) -> Pieces:
     schema = batch.columns.schema
     fields = [schema.field(name) for name in names]
-    columns = [fill_missing(batch.columns.column(field.name), field, spec) for field in fields]
+    columns = [fill_missing(bytes_of(batch.columns.column(field.name)), field, spec) for field in fields]
     first = fields[0]
     if (
         len(names) > 1

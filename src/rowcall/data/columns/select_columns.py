@@ -11,6 +11,7 @@ from difflib import get_close_matches
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import element, is_bytes, is_number, is_text
+from rowcall.data.columns.file_columns import holds_files, is_file_struct, with_contents
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.suggestions import likely_features, likely_run, out_of_order
 from rowcall.data.columns.to_numpy import fitted
@@ -92,7 +93,7 @@ def choose_columns(
             alone = len(specs) == 1 and not spec._hints.by_name
             columns = _infer_columns(schema, spec, own, label, by, alone, taken)
         check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
-        chosen[spec.name] = columns
+        chosen[spec.name] = with_contents(schema, columns) if spec.is_string else columns
     return chosen
 
 
@@ -135,7 +136,7 @@ def cell_shape(field: pa.Field) -> tuple[int | None, ...]:
 
 def _is_string(field: pa.Field) -> bool:
     kind = element(field.type)[0]
-    return is_text(kind) or is_bytes(kind)
+    return is_text(kind) or is_bytes(kind) or is_file_struct(kind)
 
 
 def _converts(field: pa.Field, spec: TensorSpec) -> bool:
@@ -199,6 +200,7 @@ def _infer_columns(
         usable = [field for field in free if pa.types.is_nested(field.type)]
     elif spec.is_string:
         usable = [field for field in free if _is_string(field) and not is_numeric(field)]
+        usable = _likeliest_strings(usable, spec)
     else:
         usable = [field for field in free if is_numeric(field)]
     scalars = tuple(field.name for field in usable if not cell_shape(field))
@@ -251,6 +253,14 @@ def _infer_columns(
         example,
         *(() if label or spec.is_string or not alone else hint),
     )
+
+
+def _likeliest_strings(fields: list[pa.Field], spec: TensorSpec) -> list[pa.Field]:
+    """Files' contents come before their names, and for an input of one `bytes` a row, bytes before text."""
+    if spec.dtype.kind == "S" and spec.shape == (None,):
+        return [field for field in fields if holds_files(field) or is_bytes(field.type)] or fields
+    fields = [field for field in fields if not is_file_struct(field.type)]
+    return list(filter(holds_files, fields)) or fields
 
 
 def _ambiguity(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:

@@ -46,6 +46,8 @@ class Format:
     is_flat: bool = False
     #: Each row names its own columns. So a file may lack a column, and its schema takes a full pass.
     is_schemaless: bool = False
+    #: Each file is one row, with its bytes in a column of this name.
+    row_column: str | None = None
 
     def load(self, member: str) -> Any:
         """The reader, parts or writer that this row names as "module:name"."""
@@ -124,6 +126,29 @@ FORMATS = {
         ),
         Format(name="npy", title="NumPy", suffixes=(".npy",), reader="npy:NumpyReader"),
         Format(name="npz", title="NumPy", suffixes=(".npz",), reader="npy:NumpyReader"),
+        Format(
+            name="images",
+            title="images",
+            suffixes=(".jpg", ".png", ".webp"),
+            other_suffixes=(".jpeg", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif"),
+            reader="whole_files:WholeFilesReader",
+            row_column="image",
+        ),
+        Format(
+            name="audio",
+            title="audio",
+            suffixes=(".wav", ".flac", ".mp3"),
+            other_suffixes=(".ogg", ".opus", ".m4a"),
+            reader="whole_files:WholeFilesReader",
+            row_column="audio",
+        ),
+        Format(
+            name="files",
+            title="whole files",
+            suffixes=(),
+            reader="whole_files:WholeFilesReader",
+            row_column="file",
+        ),
     )
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}

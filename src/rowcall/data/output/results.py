@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text
+from rowcall.data.columns.file_columns import without_bytes
 from rowcall.data.columns.names import normalized
 from rowcall.data.output.nested import as_declared, declared_type
 from rowcall.data.output.to_text import JsonText, as_text
@@ -149,6 +150,8 @@ def _kept_column(batch: Batch, field: pa.Field) -> pa.Array:
     column = decoded(batch.columns.column(field.name))
     if column.type == field.type:
         return column
+    if field.type == without_bytes(column.type):
+        return column.cast(field.type)
     try:
         check_fits(column.type, field.type)
         return (as_text(column) if is_text(field.type) else column).cast(field.type)

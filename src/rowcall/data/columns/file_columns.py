@@ -1,0 +1,43 @@
+"""Columns that hold a file's bytes in each row."""
+
+import pyarrow as pa
+
+from rowcall.data.columns.arrow_types import is_bytes
+from rowcall.data.formats.pandas_frames import origin_of, with_origin
+
+_PATHS = b"rowcall.paths"
+
+
+def contents_field(name: str, paths: str | None = None) -> pa.Field:
+    """For bytes that a reader takes from files. `paths` is the column that names those."""
+    return with_origin(
+        pa.field(name, pa.binary(), metadata=None if paths is None else {_PATHS: paths}), "file"
+    )
+
+
+def with_contents(schema: pa.Schema, columns: tuple[str, ...]) -> tuple[str, ...]:
+    """A column of paths stands for its files."""
+    last = schema.field(len(schema) - 1)
+    paths = (last.metadata or {}).get(_PATHS)
+    return tuple(last.name if name.encode() == paths else name for name in columns)
+
+
+def is_file_struct(kind: pa.DataType) -> bool:
+    """Hugging Face's `{bytes, path}`, for an image or a sound."""
+    types = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
+    return types.keys() == {"bytes", "path"} and is_bytes(types["bytes"])
+
+
+def holds_files(field: pa.Field) -> bool:
+    return origin_of(field) == "file" or is_file_struct(field.type)
+
+
+def bytes_of(column: pa.Array) -> pa.Array:
+    """Any column but a `{bytes, path}` stays as it is."""
+    if not is_file_struct(column.type):
+        return column
+    return column.flatten()[column.type.get_field_index("bytes")]
+
+
+def without_bytes(kind: pa.DataType) -> pa.DataType:
+    return pa.struct([kind.field("path")]) if is_file_struct(kind) else kind
