@@ -50,7 +50,7 @@ class Running:
             access=Access(**access or {}),
             **server or {},
         )
-        self.capture = config.capture
+        self.access, self.capture = config.access, config.capture
         main = app.serve(self.repository, config, lambda *both: ports.put(both), self._stop)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[main])
         self._thread.start()

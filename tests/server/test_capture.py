@@ -191,16 +191,18 @@ def test_a_model_with_one_answer_for_all_rows(capturing, tmp_path):
 
 def test_the_folder_stays_within_its_size(capturing, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(folder, "_SCAN_INTERVAL", 0)
-    server, noise = capturing(Scaler(), max_bytes=100_000), np.random.default_rng(0).random((500, 100))
-    request = post({"instances": noise.tolist()}, path="/v1/models/m:predict")
-    for sent in (500, 1000, 1500):
-        assert server.connect().ask(request).status == 200
+    server, noise = capturing(Scaler(), max_bytes=100_000), np.random.default_rng(0).random((50, 5, 100))
+    requests = b"".join(post({"instances": each}, path="/v1/models/m:predict") for each in noise.tolist())
+    for sent in (250, 500):
+        (client := server.connect()).send(requests)
+        assert [client.read().status for _ in noise] == [200] * 50
         settled(server, sent)
     assert 50_000 < sum(file.stat().st_size for file in files(tmp_path)) <= 100_000
     assert caplog.text.count("has reached --capture-size") == 1
     metrics, kept = server.connect().ask(get("/metrics")).body.decode(), len(stored(tmp_path))
     assert f'rowcall_captured_rows_total{{model="m",version="1"}} {kept}\n' in metrics
-    assert f'rowcall_capture_dropped_rows_total{{model="m",version="1"}} {1500 - kept}\n' in metrics
+    assert f'rowcall_capture_dropped_rows_total{{model="m",version="1"}} {500 - kept}\n' in metrics
+    assert kept % 5 == 0  # whole requests
     for file in files(tmp_path):
         file.unlink()
     server.connect().ask(post(row(1)))

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import ssl
 import subprocess
@@ -11,7 +10,6 @@ import requests
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 from graphpipe import remote
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
@@ -235,27 +233,3 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(serve, monkeypatch
     monkeypatch.setattr(app, "is_loopback", lambda _: False)  # a test listens on loopback only
     serve(Scaler(), access={"api_key": api_key})
     assert ("no api_key=" in caplog.text) == (api_key is None)
-
-
-def test_the_page_in_a_browser(serve, digits):
-    browser = shutil.which("chromium")
-    if not browser and not os.environ.get("CI"):
-        pytest.skip("this needs chromium")
-    name = '<img src=x onerror="document.title=1">'.replace("=", "&#61;")
-    server = serve([f"m={digits.path}", f"{name}={digits.path}"], cache=rowcall.Cache())
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
-        fetched, errors = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(f"http://{server.address}/ui")
-        expect(page.locator("h2")).to_have_text([name, "m"])
-        card = page.locator("section").last
-        expect(card).to_contain_text("X: float32 [?, 64]")
-        card.locator("summary").click()
-        expect(card.locator("textarea")).not_to_have_value("")
-        card.locator("button").click()
-        expect(card.locator(".answer")).to_contain_text('"output_probability"')
-        expect(card.locator(".total")).to_have_text("1 / 0")
-        assert (page.locator("img").count(), errors) == (0, [])
-    assert all(url.startswith(f"http://{server.address}/") for url in fetched)

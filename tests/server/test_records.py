@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 import rowcall
 from rowcall.server.access import Access
-from rowcall.server.apis.sample_request import curl_line
+from rowcall.server.ui.sample_request import curl_line
 from rowcall.wire.records import codec
 from tests.doubles import WAIT, Scaler
 from tests.graphs import save

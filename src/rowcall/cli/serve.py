@@ -75,10 +75,10 @@ def serve(
     from rowcall.server import app
     from rowcall.server.access import Access
     from rowcall.server.access_log import AccessLog, LogWriter
-    from rowcall.server.apis.sample_request import curl_line
     from rowcall.server.http.routes import infer_path
     from rowcall.server.repository.catalog import Catalog
     from rowcall.server.repository.repository import Repository
+    from rowcall.server.ui.sample_request import curl_line
 
     if log_format == "json":
         log_as_json()

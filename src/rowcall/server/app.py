@@ -21,6 +21,7 @@ from rowcall.server.http.routes import RouteTable
 from rowcall.server.limits import SHUTDOWN_TIMEOUT, Limits
 from rowcall.server.repository.repository import Repository
 from rowcall.server.router import Router
+from rowcall.server.ui.history import History
 
 if TYPE_CHECKING:  # it imports pyarrow
     from rowcall.server.capture.capture import Capture
@@ -67,13 +68,16 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
 
 async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
-    server = ServerContext(repository, Router(repository), config.access, config.limits, config.capture)
+    history = History(repository)
+    server = ServerContext(
+        repository, Router(repository), config.access, config.limits, history, config.capture
+    )
     if config.capture:
         repository.observe(config.capture.observe)
         repository.rollouts.keeps_rows = True
     connections = Connections(RouteTable(server, ROUTES), config.limits, config.access_log)
     http = LoggedConnection if config.access_log else Connection
-    listeners, grpc_port = [], None
+    listeners, grpc_port, keeping_history = [], None, asyncio.create_task(history.keep())
     try:
         if config.grpc_port is not None:  # first, so that both ports answer once HTTP's health check does
             from rowcall.server.grpc.service import Service
@@ -96,6 +100,7 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(connections.none_open.wait(), SHUTDOWN_TIMEOUT)
     finally:
+        keeping_history.cancel()
         for listener in listeners:
             listener.close()
         for connection in list(connections.open):

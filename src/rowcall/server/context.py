@@ -7,6 +7,7 @@ from rowcall.server.access import Access
 from rowcall.server.limits import Limits
 from rowcall.server.repository.repository import Repository
 from rowcall.server.router import Router
+from rowcall.server.ui.history import History
 
 if TYPE_CHECKING:  # it imports pyarrow
     from rowcall.server.capture.capture import Capture
@@ -18,4 +19,5 @@ class ServerContext:
     router: Router
     access: Access
     limits: Limits
+    history: History
     capture: "Capture | None" = None

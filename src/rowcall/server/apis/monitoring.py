@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
@@ -12,6 +12,8 @@ from rowcall.server.request_stats import LATENCY_BOUNDS
 from rowcall.server.rollout.status import status_of
 from rowcall.wire.codec import Body, JsonCodec
 
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0)
+_SECONDS_EDGES = [0, *(LATENCY_BOUNDS.index(bound) + 1 for bound in _SECONDS), None]
 _SIZES = [1 << step for step in range(13)]
 _FAMILIES = {
     "model_ready": ("gauge", "Whether the model answers."),
@@ -84,7 +86,8 @@ def _prometheus(server: ServerContext) -> bytes:
         histogram(
             "batch_rows", _SIZES, [*counts, sum(count for count, _ in sizes.values())], stats.rows_computed
         )
-        histogram("request_seconds", LATENCY_BOUNDS, requests.latencies, requests.seconds)
+        latencies = [sum(requests.latencies[start:stop]) for start, stop in pairwise(_SECONDS_EDGES)]
+        histogram("request_seconds", _SECONDS, latencies, requests.seconds)
     for name in [name for name, rollout in server.repository.rollouts.by_name.items() if rollout.is_active]:
         for each in status_of(server.repository, name).versions:
             labels = {"model": name, "version": each.version}

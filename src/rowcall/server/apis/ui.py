@@ -1,59 +1,82 @@
 """The status page, and the figures that it polls."""
 
-from functools import partial
 from importlib.resources import files
 from typing import Any
 
 from rowcall.models.probe.verdict import verdict_of
 from rowcall.server import metadata
-from rowcall.server.apis.sample_request import sample_request
 from rowcall.server.context import ServerContext
+from rowcall.server.endpoint import Endpoint
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import BEARER_CHALLENGE, Route, Schema
+from rowcall.server.ui.form import form_of
 from rowcall.wire.codec import Body, JsonCodec
 
 _CODEC = JsonCodec()
 _PAGE_POLICY = (
     b"Content-Security-Policy: default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    b"connect-src 'self'; img-src data:; frame-ancestors 'none'\r\n"
+    b"connect-src 'self'; img-src data: blob:; form-action 'none'; frame-ancestors 'none'\r\n"
 )
+_PARTS = "style.css", "values.js", "form.js", "rollout.js", "status.js"
 
-_Models = list[dict[str, Any]]  # only the page reads it
+_Document = dict[str, Any]  # only the page reads it
 
 
 def _page(server: ServerContext, exchange: Exchange, _: Body) -> None:
-    page = files("rowcall.server").joinpath("ui.html").read_bytes()
-    exchange.reply(page, headers=_PAGE_POLICY, content_type=b"text/html; charset=utf-8")
+    """It holds no data. Without the key it comes with a 401, and asks for the key itself."""
+    folder = files("rowcall.server.ui")
+    page = folder.joinpath("page.html").read_bytes()
+    for name in _PARTS:
+        page = page.replace(f"/* {name} */".encode(), folder.joinpath(name).read_bytes())
+    admitted = server.access.admits(exchange.headers.get(b"authorization", b""))
+    status, headers = (200, _PAGE_POLICY) if admitted else (401, _PAGE_POLICY + BEARER_CHALLENGE)
+    exchange.reply(page, status=status, headers=headers, content_type=b"text/html; charset=utf-8")
 
 
-def _models(server: ServerContext, _: Exchange, __: Body, *, with_samples: bool = False) -> _Models:
-    """Totals, from which the page works out rates."""
-    models: _Models = [dict(entry) for entry in metadata.index(server.repository, only_ready=False)]
-    for document in models:
-        if endpoint := server.repository.entries[document["name"], document["version"]].endpoint:
-            model, requests = endpoint.engine.current().model, endpoint.stats
-            document |= vars(endpoint.engine.stats()) | {
-                "inputs": list(map(str, model.signature.inputs)),
-                "outputs": list(map(str, model.signature.outputs)),
-                "independence": verdict_of(model).word,
-                "answered": sum(requests.latencies),
-                "seconds": requests.seconds,
-                "errors": requests.errors.total(),
-                "queued": endpoint.engine.waiting_rows,
-                "cached": endpoint.config.cache is not None,
-                "sample": sample_request(model) if with_samples else None,
-            }
+def _models(server: ServerContext, _: Exchange, __: Body) -> list[_Document]:
+    repository, models = server.repository, []
+    for entry in metadata.index(repository, only_ready=False):
+        found = repository.entries.get((entry["name"], entry["version"]))
+        endpoint = found.endpoint if found else None
+        models.append({**entry, **(_served(server, endpoint) if endpoint else {})})
     return models
 
 
+def _served(server: ServerContext, endpoint: Endpoint) -> _Document:
+    handle, capture, key = endpoint.engine.current(), server.capture, (endpoint.name, endpoint.version)
+    signatures = handle.model.signatures.values()
+    return {
+        "default": server.repository.latest.get(endpoint.name) is endpoint,
+        "revision": str(hash((id(handle.model), handle.fingerprint, *signatures))),  # a swap changes it
+        "signatures": [[list(map(str, each.inputs)), list(map(str, each.outputs))] for each in signatures],
+        "independence": verdict_of(handle.model).word,
+        "queued": endpoint.engine.waiting_rows,
+        "cached": endpoint.config.cache is not None,
+        "recent": server.history.recent(endpoint),
+        "capture": capture
+        and {"written": capture.written[key], "dropped": capture.dropped[key], "trouble": capture.trouble},
+    }
+
+
+def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str) -> _Document:
+    return form_of(server.router.find(name, version).engine.current())
+
+
 ROUTES = [
-    Route("GET", "/ui", _CODEC, Schema("The status page", gives="text/html"), _page),
-    Route("GET", "/ui/models", _CODEC, Schema("The status page's figures", gives=_Models), _models),
     Route(
         "GET",
-        "/ui/samples",
+        "/ui",
         _CODEC,
-        Schema("The figures, and a sample request for each model", gives=_Models),
-        partial(_models, with_samples=True),
+        Schema("The status page", gives="text/html", statuses=(200, 401)),
+        _page,
+        public=True,
+    ),
+    Route("GET", "/ui/models", _CODEC, Schema("The status page's figures", gives=list[_Document]), _models),
+    Route(
+        "GET",
+        "/ui/models/{name}/versions/{version}/form",
+        _CODEC,
+        Schema("The fields of the status page's form", gives=_Document),
+        _form,
     ),
 ]

@@ -39,7 +39,7 @@ class CaptureFolder:
         return self.root / (name + "+raw" * origin.is_raw) / origin.version
 
     def write(self, place: Path, table: pa.Table) -> int:
-        """Write one file with the first rows, as many as there is room for, and return their number."""
+        """Write one file with as many of the first requests as there is room for. Returns its rows."""
         room = self._room()
         while table.num_rows and room >= _BLOCK:
             pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
@@ -47,7 +47,8 @@ class CaptureFolder:
                 _write_whole(place, sink.getvalue())
                 self._used += size
                 return int(table.num_rows)
-            table = table.slice(0, int(0.9 * table.num_rows * room / size))
+            times = table.column(0).to_numpy()  # in order, and the same for a request's rows
+            table = table.slice(0, times.searchsorted(times[int(0.9 * len(times) * room / size)]))
         return 0
 
     def _room(self) -> int:

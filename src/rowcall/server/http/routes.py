@@ -29,6 +29,8 @@ log = logging.getLogger("rowcall")
 _PathParts = tuple[Any, ...]  # each is a string, or None if it was left out
 
 _MAX_CACHED_TARGETS = 1024
+_BASIC_CHALLENGE = b'WWW-Authenticate: Basic realm="rowcall"\r\n'
+BEARER_CHALLENGE = _BASIC_CHALLENGE.replace(b"Basic", b"Bearer")
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,8 @@ class RouteTable:
 
     def _check_key(self, exchange: Exchange) -> None:
         if not self._server.access.admits(exchange.headers.get(b"authorization", b"")):
-            challenge = b'WWW-Authenticate: Basic realm="rowcall"\r\n'
+            # For Basic, a browser would prompt at each request of a page's script.
+            challenge = BEARER_CHALLENGE if b"x-requested-with" in exchange.headers else _BASIC_CHALLENGE
             raise HttpError(401, "expected the API key, as Authorization: Bearer KEY", headers=challenge)
 
 

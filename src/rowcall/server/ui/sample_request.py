@@ -13,21 +13,16 @@ from rowcall.tensors.json_values import object_array, to_json_text
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
 
-_MAX_FIELD_VALUES = 32
+_MAX_FIELD_VALUES, _MAX_TENSOR_VALUES = 32, 100
 
 
-def sample_request(model: Model) -> str:
-    """A JSON body. A tensor that is too large to show is declared as binary data, with no values."""
-    return _request(model, 4096)[0]
-
-
-def _request(model: Model, max_values: int) -> tuple[str, int]:
+def _request(model: Model) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
     for spec in model.signature.inputs:
-        array = to_json_text({spec.name: _example(model, spec)}, [spec])[spec.name]
+        array = to_json_text({spec.name: example_of(model, spec)}, [spec])[spec.name]
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
-        if array.size <= max_values and spec.dtype.kind != "S":
+        if array.size <= _MAX_TENSOR_VALUES and spec.dtype.kind != "S":
             tensor["data"] = list(map(_short, json.loads(json_tensors.encode(array))))
         else:
             # Four zero bytes are an empty string.
@@ -44,7 +39,7 @@ def curl_line(url: str, model: Model, *, with_key: bool) -> str:
         address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
         url, text, zeros = f"{address}/models/{name}/predict", json.dumps(record), 0
     else:
-        text, zeros = _request(model, 100)
+        text, zeros = _request(model)
     command = f"curl {shlex.quote(url)}" + ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
@@ -57,7 +52,7 @@ def curl_line(url: str, model: Model, *, with_key: bool) -> str:
 def _record(model: Model) -> dict[str, Any] | None:
     record = {}
     for spec in model.signature.inputs:
-        rows = _example(model, spec)
+        rows = example_of(model, spec)
         if not (rows.ndim and spec.has_rows and spec.dtype.kind != "S"):
             return None
         rows = rows[:1]
@@ -67,10 +62,15 @@ def _record(model: Model) -> dict[str, Any] | None:
             and rows.size <= _MAX_FIELD_VALUES
         ):
             return None
-        value = rows.astype(str).astype(float).tolist()[0] if spec.dtype.kind == "f" else rows.tolist()[0]
+        value = plain_values(rows)[0]
         is_gap = isinstance(value, float) and math.isnan(value) and spec._hints.takes_missing
-        record[spec.name] = None if is_gap else _short(value)
+        record[spec.name] = None if is_gap else value
     return record
+
+
+def plain_values(array: Array) -> list[Any]:
+    """As lists, with each float in its shortest spelling."""
+    return list(map(_short, (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()))
 
 
 def _short(value: object) -> object:
@@ -79,7 +79,7 @@ def _short(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
 
 
-def _example(model: Model, spec: TensorSpec) -> Array:
+def example_of(model: Model, spec: TensorSpec) -> Array:
     if model.traits.example:
         return model.traits.example[spec.name]
     if spec.is_json:
