@@ -156,11 +156,3 @@ def test_each_way_to_state_a_length_is_read_as_the_library_reads_it(bert, tmp_pa
     )
     assert model.traits.count_tokens(TEXTS[:1]) == 5
     np.testing.assert_allclose(model.run({"text": np.array(TEXTS, object)})["embedding"], expected, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_a_saved_cross_encoder_takes_its_own_tensors(bert, tmp_path):
-    from sentence_transformers import CrossEncoder
-
-    CrossEncoder(bert, device="cpu").save(str(tmp_path / "m"), create_model_card=False)
-    assert rowcall.load(tmp_path / "m").signature.inputs[0].name == "input_ids"

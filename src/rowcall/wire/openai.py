@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import InvalidInput, ModelError, WrongInputs
 from rowcall.tensors import Array, Signature, Tensors, listed
 from rowcall.wire import json_text
 from rowcall.wire.codec import PROMPT, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
@@ -109,7 +109,7 @@ class EmbeddingsCodec(JsonCodec):
     def decode(self, body: EmbeddingsRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         signature, texts = model.signature, body.texts
         if not is_embedder(signature):
-            raise InvalidInput("expected a model from one input of texts to an output named 'embedding'")
+            raise WrongInputs("expected a model from one input of texts to an output named 'embedding'")
         (width,) = [(spec.shape or ())[1] for spec in signature.outputs if spec.name == "embedding"]
         _check_dimensions(body.dimensions, width)
         config, count = _prompt_config(body, model.traits.prompts or {}), model.traits.count_tokens

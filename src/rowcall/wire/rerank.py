@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import InvalidInput, ModelError, WrongInputs
 from rowcall.tensors import Signature, Tensors
 from rowcall.wire import json_text
 from rowcall.wire.codec import LOGITS, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
@@ -106,7 +106,7 @@ class RerankCodec(JsonCodec):
 
     def decode(self, body: RerankRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         if not is_reranker(model.signature):
-            raise InvalidInput("expected a model from the texts 'query' and 'document' to a 'score'")
+            raise WrongInputs("expected a model from the texts 'query' and 'document' to a 'score'")
         passages = body.passages
         return DecodedRequest(
             {"query": np.array([body.query] * len(passages), object), "document": np.array(passages, object)},

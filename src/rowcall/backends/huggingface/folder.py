@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rowcall.backends.huggingface.raw_texts import with_raw_texts
 from rowcall.backends.huggingface.sentence_config import is_cross_encoder, read_sentence_config
 from rowcall.backends.images.hub import with_images
 from rowcall.errors import ModelError
@@ -52,19 +53,25 @@ def open_folder(
         if pipeline := open_pipeline(files, source, config, inner, title):
             return pipeline
         network = TransformerModel(source, config, inner, headless=task == "embedding")
+    texts = partial(with_raw_texts, files=files, config=config, title=title, graph=weights.endswith(GRAPHS))
     if sentence is None:
-        return with_images(network, files, config, title)
+        return texts(network) if _reads_text(files, config) else with_images(network, files, config, title)
     from rowcall.backends.huggingface.heads import Classifier, Embedder
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
     head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
     tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
-    return TextModel(title, tokenizer, network, head, files.paths())
+    model = TextModel(title, tokenizer, network, head, files.paths())
+    return model if task == "embedding" else texts(model)
+
+
+def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:
+    return bool(config) and any(map(files.has, _TOKENIZERS)) and not files.has("preprocessor_config.json")
 
 
 def _task(files: ModelFiles, config: dict[str, Any], options: ModelConfig) -> str | None:
-    if not config or not any(map(files.has, _TOKENIZERS)) or files.has("preprocessor_config.json"):
+    if not _reads_text(files, config):
         return None
     if is_cross_encoder(files, config):  # a reranker's score of one text would mean nothing
         return None

@@ -3,6 +3,7 @@
 They are read as `SentenceTransformer.encode` applies them.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -60,6 +61,13 @@ _MODEL = {
     "truncate_dim": int,
     **dict.fromkeys(("__version__", "requirements", "similarity_fn_name"), object),
 }
+_CROSS_NETWORK = _NETWORK | {
+    "transformer_task": ["sequence-classification"],
+    "modality_config": {"text": {"method": ["forward"], "method_output_name": ["logits"]}, **_MEDIA},
+    "module_output_name": ["scores"],
+    "processing_kwargs": dict.fromkeys(("common", "text"), _CALL | {"truncation": [True, "longest_first"]}),
+}
+_CROSS_MODEL = _MODEL | {"model_type": ["CrossEncoder"], "activation_fn": str, "keep_in_fp32_modules": object}
 _POOLING = {
     **dict.fromkeys(("word_embedding_dimension", "embedding_dimension"), int),
     **dict.fromkeys((*_FLAGS, "include_prompt"), bool),
@@ -89,10 +97,24 @@ def is_cross_encoder(files: ModelFiles, config: dict[str, Any]) -> bool:
     ) == "CrossEncoder"
 
 
-def read_sentence_config(files: ModelFiles) -> SentenceConfig:
+def read_activation(files: ModelFiles, config: dict[str, Any]) -> str:
+    """What `CrossEncoder.predict` applies to a reranker's logit: "sigmoid" or "none"."""
+    name = (
+        files.json(_MODEL_FILE, optional=True).get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+        or "torch.nn.Sigmoid"
+    )
+    if not (found := re.fullmatch(r"torch\.[\w.]+\.(Sigmoid|Identity)", str(name))):
+        raise ModelError(f"expected the activation Sigmoid or Identity, got {name}")
+    return "sigmoid" if found[1] == "Sigmoid" else "none"
+
+
+def read_sentence_config(files: ModelFiles, *, cross_encoder: bool = False) -> SentenceConfig:
     """A folder without these files pools by the mean, and normalizes."""
-    model = _read(files, _MODEL_FILE, _MODEL)
-    networks = (_read(files, f"sentence_{family}_config.json", _NETWORK) for family in _FAMILIES)
+    model = _read(files, _MODEL_FILE, _CROSS_MODEL if cross_encoder else _MODEL)
+    followed = _CROSS_NETWORK if cross_encoder else _NETWORK
+    networks = (_read(files, f"sentence_{family}_config.json", followed) for family in _FAMILIES)
     network: dict[str, Any] = next(filter(None, networks), {})
     prompts = {name: str(text or "") for name, text in model.get("prompts", {}).items()}
     prompt = prompts.get(model.get("default_prompt_name"), "")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from rowcall.models.model import Model, call, fingerprint_of
 from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.models.wrappers import Composite
-from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, listed, take_rows
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.signature import ColumnHints
 
 log = logging.getLogger("rowcall")
@@ -39,6 +39,9 @@ _NEIGHBOURS = ("no", "Rows of very different lengths share a batch. " * 4, "?")
 
 
 class TextModel(Composite):
+    _TEXTS: ClassVar[tuple[str, ...]] = ("text",)  # its inputs
+    _KIND = "text"  # in the fingerprint
+
     def __init__(
         self,
         title: str,
@@ -61,10 +64,12 @@ class TextModel(Composite):
             raise ModelError(f"{title}: {warning}")
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
         self.classes, self.takes_config = head.classes, isinstance(head, Embedder) and bool(tokenizer.prompts)
-        self.fingerprint = fingerprint_of(b"", "text", network.fingerprint, tokenizer.facts(), astuple(head))
+        self.fingerprint = fingerprint_of(
+            b"", self._KIND, network.fingerprint, tokenizer.facts(), astuple(head)
+        )
         self._truncated = _TruncationCounter(title, tokenizer.limit)
         self._last_notice = weakref.finalize(self, self._truncated.report)
-        example = {"text": np.array(_SUBJECTS[:1], object)}
+        example = self._rows(_SUBJECTS[:1])
         self.traits = replace(
             network.traits.inherited(),
             predictable_time=False,
@@ -74,27 +79,23 @@ class TextModel(Composite):
             count_tokens=tokenizer.count,
             prompts=tokenizer.prompts if self.takes_config else None,
         )
-        sample = self._run_as_one_batch(example)
+        sample = self._answer(self._encode(example))
         self.signature = Signature(
-            [TensorSpec("text", str, [None])._with_hints(_EMPTY_IS_A_TEXT)],
-            [
-                TensorSpec(n, str if a.dtype.hasobject else a.dtype, [None, *a.shape[1:]])
-                for n, a in sample.items()
-            ],
+            [TensorSpec(name, str, [None])._with_hints(_EMPTY_IS_A_TEXT) for name in self._TEXTS],
+            [self._output_spec(name, array) for name, array in sample.items()],
         )
         self._none = take_rows(sample, slice(0))
         self._check_independence(_GPU_GROUP if network.traits.on_gpu else _CPU_GROUP)
 
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
-        texts = self.signature.check(inputs)["text"].tolist()
-        encodings = self._tokenizer.encode(texts, config)
-        order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
-        groups = list(_groups([encodings[row] for row in order], *self._group))
-        answers = join_rows([self._none, *map(self._answer, groups)])
+        inputs = self.signature.check(inputs)
+        encodings = self._encode(inputs, config)
+        answers = self._answer_by_length(encodings)
+        rows = zip(*inputs.values(), strict=True)
         self._truncated.add(
-            [hash(text) for text, each in zip(texts, encodings, strict=True) if each.overflowing]
+            [hash(row) for row, each in zip(rows, encodings, strict=True) if each.overflowing]
         )
-        return take_rows(answers, np.argsort(order).astype(int))
+        return answers
 
     @property
     def parts(self) -> Sequence[Model]:
@@ -102,14 +103,14 @@ class TextModel(Composite):
 
     def with_parts(self, parts: Sequence[Model]) -> Model:
         title, tokenizer, _, head, files = self._recipe
-        return TextModel(title, tokenizer, parts[0], head, files)
+        return type(self)(title, tokenizer, parts[0], head, files)
 
     def close(self) -> None:
         self._last_notice()
         self._network.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TextModel, self._recipe
+        return type(self), self._recipe
 
     def __repr__(self) -> str:
         return f"<text model {self._title}>"
@@ -118,7 +119,7 @@ class TextModel(Composite):
         """If batching or padding would change a text's answer, each text runs alone."""
         verdict = verdict_of(self._network)
         if verdict != "coupled" and "attention_mask" in self._inputs:
-            rows = ({"text": np.array(texts, object)} for texts in (_SUBJECTS, _NEIGHBOURS))
+            rows = map(self._rows, (_SUBJECTS, _NEIGHBOURS))
             try:
                 tolerance = self.traits.tolerance
                 verdict = probe(self._run_as_one_batch, *rows, kind="made-up", tolerance=tolerance) or verdict
@@ -132,12 +133,33 @@ class TextModel(Composite):
                 self.independence = Verdict("independent", f"each text runs alone, since {cause}")
 
     def _run_as_one_batch(self, inputs: Tensors) -> Tensors:
-        return self._answer(self._tokenizer.encode(inputs["text"].tolist()))
+        return self._answer(self._encode(inputs))
+
+    def _rows(self, texts: Sequence[str]) -> Tensors:
+        return {name: np.array(texts, object) for name in self._TEXTS}
+
+    def _output_spec(self, name: str, sample: Array) -> TensorSpec:
+        return TensorSpec(name, str if sample.dtype.hasobject else sample.dtype, [None, *sample.shape[1:]])
+
+    def _encode(self, inputs: Tensors, config: str = "") -> Sequence[Any]:
+        return self._tokenizer.encode(inputs["text"].tolist(), config)
+
+    def _answer_by_length(self, encodings: Sequence[Any]) -> Tensors:
+        order = sorted(range(len(encodings)), key=lambda row: len(encodings[row]))
+        groups = _groups([encodings[row] for row in order], *self._group)
+        answers = join_rows([self._none, *map(self._answer, groups)])
+        return take_rows(answers, np.argsort(order).astype(int))
 
     def _answer(self, encodings: Sequence[Any]) -> Tensors:
+        return self._head(*self._forward(encodings))
+
+    def _forward(self, encodings: Sequence[Any]) -> tuple[Array, Array]:
+        """The network's output for one padded batch, and each row's number of tokens."""
         lengths = np.array([len(encoding) for encoding in encodings])
         if not lengths.all():
-            raise InvalidInput("input 'text': expected at least one token in each text, got none")
+            raise InvalidInput(
+                f"input {listed(self._TEXTS)}: expected at least one token in each text, got none"
+            )
         positions = np.arange(lengths.max())
         mask = positions < lengths[:, None]
         ids, types = np.full(mask.shape, self._tokenizer.padding), np.zeros(mask.shape, int)
@@ -145,7 +167,7 @@ class TextModel(Composite):
         types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
         made = dict(zip(_TOKEN_INPUTS, (ids, mask, types, mask * positions), strict=True))
         outputs = call(self._network, {name: made[name].astype(kind) for name, kind in self._inputs.items()})
-        return self._head(outputs[self._reads], lengths)
+        return outputs[self._reads], lengths
 
 
 def _groups(encodings: Sequence[Any], most_tokens: int, most_padding: int) -> Iterator[Sequence[Any]]:

@@ -43,9 +43,11 @@ class Tokenizer:
 
     def encode(self, texts: list[str], config: str = "") -> list[Any]:
         prompt = self._prompt_of(config) if config else self.prompt
-        if prompt or self.lower:
-            texts = [(prompt + text).lower() if self.lower else prompt + text for text in texts]
-        return list(self.backend.encode_batch_fast(list(map(self._shortener.shorten, texts))))
+        return list(self.backend.encode_batch_fast([self.prepared(prompt + text) for text in texts]))
+
+    def prepared(self, text: str) -> str:
+        """What the backend is given. Of a long text, it is little more than the part that is kept."""
+        return self._shortener.shorten(text.lower() if self.lower else text)
 
     def count(self, texts: list[str], config: str = "") -> int:
         return sum(map(len, self.encode(texts, config)))
@@ -72,9 +74,17 @@ class Tokenizer:
 
 
 def read_tokenizer(
-    files: ModelFiles, config: dict[str, Any], sentence: SentenceConfig, *, by_transformers: bool
+    files: ModelFiles,
+    config: dict[str, Any],
+    sentence: SentenceConfig,
+    *,
+    by_transformers: bool,
+    overlap: float = 0,
 ) -> Tokenizer:
-    """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading."""
+    """transformers lets tokenizer_config.json overrule tokenizer.json, so its models get its reading.
+
+    `overlap` is the share of the limit by which the pieces of a cut text overlap.
+    """
     settings = files.json("tokenizer_config.json", optional=True)
     padding = config.get("pad_token_id") or 0
     positions = config.get("max_position_embeddings") or config.get("n_positions") or -1
@@ -91,7 +101,9 @@ def read_tokenizer(
         raise ModelError(f"cannot read the tokenizer in {files.path.parent}: {error}") from error
     # The file's own padding and limit are whatever its author's last call left there.
     backend.no_padding()
-    backend.enable_truncation(limit, direction=settings.get("truncation_side", "right"))
+    backend.enable_truncation(
+        limit, stride=int(limit * overlap), direction=settings.get("truncation_side", "right")
+    )
     return Tokenizer(
         backend, limit, padding, sentence.prompt, sentence.lower, sentence.prompts, sentence.pools_prompt
     )

@@ -1,0 +1,144 @@
+"""Rerankers, held against sentence-transformers' CrossEncoder."""
+
+import json
+
+import cohere
+import numpy as np
+import openai
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import rowcall
+from tests.serving import Running, command, post
+from tests.tiny_bert import LIMIT, change, cross_encoder_scores, tiny_bert
+
+pytestmark = pytest.mark.slow
+
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How many people live in Berlin?"
+DOCUMENTS = [
+    "Berlin is well known for its museums.",
+    "",
+    "  Berlin has about 3.7 million inhabitants.\n",
+    "Ça coûte 5 € — 高すぎる 🙂 [SEP]",
+    "Many words about other towns. " * 120 + "Berlin has 3.7 million people.",
+]
+QUERIES = [QUERY] * len(DOCUMENTS)
+IDENTITY = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+
+
+def scores(model, queries=QUERIES, documents=DOCUMENTS):
+    with rowcall.Engine(model) as engine:
+        return engine.predict({"query": queries, "document": documents})["score"]
+
+
+def test_one_server_for_the_clients_of_openai_and_cohere():
+    from sentence_transformers import SentenceTransformer
+
+    logits = cross_encoder_scores(MARCO, QUERIES, DOCUMENTS)
+    with command("hf://intfloat/e5-small-v2", f"hf://{MARCO}", models=2) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        results = (
+            cohere.ClientV2("-", base_url=url).rerank(model=MARCO, query=QUERY, documents=DOCUMENTS).results
+        )
+        reply = openai.OpenAI(base_url=f"{url}/v1", api_key="-").embeddings.create(
+            model="e5-small-v2", input=QUERY
+        )
+        unnamed = cohere.Client("-", base_url=url).rerank(query=QUERY, documents=DOCUMENTS, top_n=1).results
+    order = [each.index for each in results]
+    assert order == np.argsort(-logits).tolist() and [each.index for each in unnamed] == [2]
+    np.testing.assert_allclose([r.relevance_score for r in results], 1 / (1 + np.exp(-logits[order])), 1e-3)
+    vector = SentenceTransformer("intfloat/e5-small-v2", device="cpu").encode(QUERY)
+    np.testing.assert_allclose(reply.data[0].embedding, vector, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["old mark", "no mark", "saved", "saved with settings"])
+def test_each_way_to_save_one_keeps_its_first_signature(tmp_path, kind):
+    import torch
+    from sentence_transformers import CrossEncoder
+
+    folder = tiny_bert(tmp_path / "bert", "Sequence", **(IDENTITY if kind == "old mark" else {}))
+    if kind.startswith("saved"):
+        settings = {"max_length": 20, "activation_fn": torch.nn.Identity()}
+        settings |= {"prompts": {"q": "Find this: "}, "default_prompt_name": "q"}
+        saved = CrossEncoder(str(folder), device="cpu", **(settings if "settings" in kind else {}))
+        saved.save(str(folder := tmp_path / "saved"), create_model_card=False)
+    model = rowcall.load(folder)
+    assert model.signature.inputs[0].name == ("text" if kind == "no mark" else "input_ids")
+    raw = model.signatures["raw"]
+    assert list(map(str, raw.inputs + raw.outputs)) == [
+        "query: str [?]",
+        "document: str [?]",
+        "score: float32 [?]",
+    ]
+    np.testing.assert_allclose(scores(model), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
+
+
+@pytest.fixture(scope="module", params=["right", "left"])
+def cutters(request, tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    folder = tiny_bert(tmp_path_factory.mktemp("m"), "Sequence")
+    change(folder / "tokenizer_config.json", truncation_side=request.param)
+    return rowcall.load(folder).raw, AutoTokenizer.from_pretrained(folder)
+
+
+@given(st.integers(0, 2 * LIMIT), st.integers(0, 2 * LIMIT))
+@example(40, 40)
+@example(14, 15)
+@example(15, 15)
+@example(3, 2000)
+@example(900, 2000)
+@example(2000, 900)
+def test_a_pair_is_cut_as_the_tokenizer_cuts_it(cutters, first, second):
+    model, tokenizer = cutters
+    query, document = (" ".join(str(n % 97) for n in range(count)) for count in (first, second))
+    (pair,) = model._encode({"query": np.array([query], object), "document": np.array([document], object)})
+    expected = tokenizer([(query, document)], truncation="longest_first")
+    assert ([pair.ids], [pair.type_ids]) == (expected["input_ids"], expected["token_type_ids"])
+    assert pair.overflowing == (first + second + 3 > LIMIT)
+
+
+def test_the_routes_and_the_cache_keep_logits_scores_and_cut_documents_apart(tmp_path):
+    import torch
+
+    folder, documents = tiny_bert(tmp_path, "Sequence"), ["one two three four", "one two", "five"]
+    logits = cross_encoder_scores(folder, [QUERY] * 3, documents, activation_fn=torch.nn.Identity())
+    sigmoids = cross_encoder_scores(folder, [QUERY] * 3, documents)
+    server = Running(folder, cache=rowcall.Cache())
+    try:
+        client = server.connect()
+        for fields, expected in [
+            ({}, sigmoids),
+            ({"raw_scores": True}, logits),
+            ({"max_tokens_per_doc": 2}, sigmoids[[1, 1, 2]]),
+        ]:
+            ranks = client.ask(post({"query": QUERY, "texts": documents, **fields}, path="/rerank")).json
+            by_index = [rank["score"] for rank in sorted(ranks, key=lambda rank: rank["index"])]
+            np.testing.assert_allclose(by_index, expected, atol=1e-5)
+        record = client.ask(post({"query": QUERY, "document": "five"}, path="/models/m/predict")).json
+        assert record == {"score": pytest.approx(sigmoids[2], abs=1e-5)}
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "cause"),
+    [
+        ({"sbert_ce_default_activation_function": "torch.nn.Tanh"}, {}, "got torch.nn.Tanh"),
+        ({"labels": ("yes", "no"), **IDENTITY}, {}, "got 2 labels"),
+        (IDENTITY, {"example": {"input_ids": [[1, 2]], "attention_mask": [[1, 1]]}}, "token_type_ids"),
+    ],
+)
+def test_one_that_cannot_be_followed_keeps_its_tensors_and_says_why(tmp_path, caplog, config, options, cause):
+    model = rowcall.load(tiny_bert(tmp_path, "Sequence", **config), **options)
+    assert list(model.signatures) == ["default"] and model.signature.inputs[0].name == "input_ids"
+    assert "takes no pairs of texts" in caplog.text and cause in caplog.text
+
+
+def test_the_tokenizer_enters_only_the_raw_fingerprint(tmp_path):
+    before = rowcall.load(folder := tiny_bert(tmp_path, "Sequence", **IDENTITY))
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 9}))
+    after = rowcall.load(folder)
+    assert before.fingerprint == after.fingerprint and before.raw.fingerprint != after.raw.fingerprint
