@@ -204,7 +204,7 @@ def _running(command, variables, server, row):
             start_new_session=True,
         )
     try:
-        server.pid, deadline = process.pid, time.monotonic() + 60
+        server.pid, deadline = process.pid, time.monotonic() + 300
         while True:
             try:
                 server.ask(row)
