@@ -1,7 +1,7 @@
 """One model of each kind, with rows and its own library's answers, for the tests that all must pass."""
 
+import json
 import os
-import shutil
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,9 @@ import pyarrow as pa
 from huggingface_hub import hf_hub_download
 
 import rowcall
+from rowcall.tensors.json_values import object_array
 from tests import graphs
+from tests.tiny_bert import TAGS, cross_encoder_scores, pipeline_entities, tiny_bert
 
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 TEXTS = np.array([f"Row {n} is {'very ' * (n % 9)}good." for n in range(40)], object)
@@ -22,13 +24,27 @@ class Case:
     output: str
     expected: np.ndarray
     options: dict = field(default_factory=dict)  # the engine's and the jobs'
+    names: tuple = ()  # the inputs of a raw signature, one for each column of `rows`
+
+    def request(self, rows=slice(None)):
+        return dict(zip(self.names, self.rows[rows].T, strict=True)) if self.names else self.rows[rows]
 
     @property
     def table(self):
-        return pa.table({"id": range(40), "column": list(self.rows)})
+        return pa.table({"id": range(40), **(self.request() if self.names else {"column": list(self.rows)})})
+
+    @property
+    def columns(self):
+        """The `inputs` of a job on the table."""
+        return None if self.names else "column"
 
     def check(self, values, rows=slice(None)):
-        np.testing.assert_allclose(np.array(values), self.expected[rows], atol=1e-5)
+        if self.expected.dtype.hasobject:
+            assert [json.loads(v) if isinstance(v, bytes | str) else v for v in values] == list(
+                self.expected[rows]
+            )
+        else:
+            np.testing.assert_allclose(np.array(values), self.expected[rows], atol=1e-5)
 
 
 def _network(seed):
@@ -56,21 +72,25 @@ def program(folder, seed):
 
 
 def classifier(folder, seed):
-    import torch
     import transformers
 
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    network = transformers.BertForSequenceClassification(
-        transformers.BertConfig(initializer_range=1.0, **sizes)
-    )
-    network.eval().save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder)
+    tiny_bert(folder, "Sequence", seed, ("no", "yes"))
+    network = transformers.BertForSequenceClassification.from_pretrained(folder)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         list(TEXTS), padding=True, return_tensors="pt"
     )
     return Case(folder, TEXTS, "scores", network(**tokens).logits.softmax(1).detach().numpy())
+
+
+def reranker(folder, seed):
+    tiny_bert(folder, "Sequence", seed, sentence_transformers={"activation_fn": "torch.nn.Sigmoid"})
+    pairs = np.stack([TEXTS[::-1], TEXTS], axis=1)
+    return Case(folder, pairs, "score", cross_encoder_scores(folder, *pairs.T), names=("query", "document"))
+
+
+def tagger(folder, seed):
+    expected = pipeline_entities(tiny_bert(folder, "Token", seed, TAGS), TEXTS)
+    return Case(folder, TEXTS[:, None], "entities", object_array(expected), names=("text",))
 
 
 def embedder(folder, seed):
@@ -155,6 +175,8 @@ KINDS = [
     program,
     classifier,
     embedder,
+    reranker,
+    tagger,
     estimator,
     xgboost,
     lightgbm,

@@ -23,15 +23,16 @@ def case(versions):
 
 def test_single_rows_a_bad_request_and_a_swap(versions):
     first, second = versions
-    assert np.abs(first.expected - second.expected).max() > 1e-3
+    with pytest.raises(AssertionError):
+        first.check(second.expected)
     with rowcall.Engine(first.source, cache=rowcall.Cache(), **first.options) as engine:
-        futures = [engine.submit(rows) for rows in np.split(first.rows, len(first.rows))]
+        futures = [engine.submit(first.request([row])) for row in range(len(first.rows))]
         with pytest.raises(rowcall.InvalidInput):
             engine.predict(np.zeros((1, 2, 3)))
         engine.swap(second.source)
         first.check([future.result()[first.output][0] for future in futures])
-        second.check(engine.predict(second.rows)[second.output])
-        assert engine.predict(second.rows[:0])[second.output].shape == second.expected[:0].shape
+        second.check(engine.predict(second.request())[second.output])
+        assert engine.predict(second.request(slice(0)))[second.output].shape == second.expected[:0].shape
 
 
 def test_the_cache_outlives_the_engine(case, tmp_path):
@@ -39,7 +40,7 @@ def test_the_cache_outlives_the_engine(case, tmp_path):
     cache = rowcall.Cache(tmp_path, namespace=None if fingerprint else "mine")
     for rows, hits in ((slice(30), 0), (slice(None, None, -1), 30)):
         with rowcall.Engine(case.source, cache=cache, **case.options) as engine:
-            case.check(engine.predict(case.rows[rows])[case.output], rows)
+            case.check(engine.predict(case.request(rows))[case.output], rows)
             assert engine.stats().cache_hits == hits
 
 
@@ -47,12 +48,19 @@ def test_the_server(case):
     server = Running(case.source, **case.options)
     try:
         with triton.InferenceServerClient(server.address) as client:
-            (spec,) = client.get_model_metadata("m")["inputs"]
-            rows = case.rows.astype(float) if spec["datatype"] == "FP64" else case.rows
+            if case.names:
+                inputs = case.request()
+            else:
+                (spec,) = client.get_model_metadata("m")["inputs"]
+                inputs = {spec["name"]: case.rows.astype(float) if spec["datatype"] == "FP64" else case.rows}
             for binary in (True, False):
-                tensor = triton.InferInput(spec["name"], list(rows.shape), np_to_triton_dtype(rows.dtype))
-                tensor.set_data_from_numpy(rows, binary_data=binary)
-                case.check(client.infer("m", [tensor]).as_numpy(case.output))
+                tensors = [
+                    triton.InferInput(
+                        name, list(rows.shape), np_to_triton_dtype(rows.dtype)
+                    ).set_data_from_numpy(rows, binary_data=binary)
+                    for name, rows in inputs.items()
+                ]
+                case.check(client.infer("m", tensors).as_numpy(case.output))
     finally:
         server.stop()
 
@@ -60,6 +68,6 @@ def test_the_server(case):
 def test_a_file_job(case, tmp_path):
     pq.write_table(case.table, tmp_path / "in.parquet")
     rowcall.predict(
-        case.source, tmp_path / "in.parquet", to=tmp_path / "out.parquet", inputs="column", **case.options
+        case.source, tmp_path / "in.parquet", to=tmp_path / "out.parquet", inputs=case.columns, **case.options
     )
     case.check(pq.read_table(tmp_path / "out.parquet")[case.output].to_pylist())

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from huggingface_hub import hf_hub_download
 
 LIMIT = 32  # tokens
@@ -40,4 +41,5 @@ def pipeline_entities(source, texts, limit=LIMIT):
     from transformers import pipeline
 
     tagger = pipeline("ner", str(source), aggregation_strategy="simple", stride=limit // 4, device="cpu")
-    return tagger(list(texts))
+    rows = tagger(list(texts))
+    return [[each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in row] for row in rows]

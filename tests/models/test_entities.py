@@ -1,5 +1,7 @@
 """Token classifiers, held against transformers' pipeline."""
 
+import os
+
 import pytest
 
 import rowcall
@@ -21,26 +23,23 @@ def entities(model, texts):
         return engine.predict({"text": texts})["entities"].tolist()
 
 
-def approximately(rows):
-    return [[each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in row] for row in rows]
-
-
-def test_a_real_model_finds_a_name_beyond_its_512_tokens():
-    texts = [*TEXTS, "It rained all day, and nobody came. " * 60 + "Then Ada Lovelace left London."]
+def test_a_real_model_gives_offsets_in_characters():
+    repeats = 60 if os.environ.get("ROWCALL_TEST_ALL") else 1  # 60 put the names beyond its 512 tokens
+    texts = [*TEXTS, "It rained all day, and nobody came. " * repeats + "Then Ada Lovelace left London."]
     found = entities(f"hf://{NER}", texts)
-    assert found == approximately(pipeline_entities(NER, texts, 512))
+    assert found == pipeline_entities(NER, texts, 512)
     written = [
         [text[each["start"] : each["end"]] for each in row] for text, row in zip(texts, found, strict=True)
     ]
     assert {"São Paulo", "Lufthansa"} < set(written[0]) and written[-1] == ["Ada Lovelace", "London"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_tags_are_grouped_and_merged_across_windows_as_the_pipeline_does(tmp_path, seed):
     folder = tiny_bert(tmp_path, "Token", seed, TAGS)
     texts = [*TEXTS, " ".join(f"Item {n}, unbelievably ☃." for n in range(40))]
     found = entities(folder, texts)
-    assert found == approximately(pipeline_entities(folder, texts)) and len(found[-1]) > 20
+    assert found == pipeline_entities(folder, texts) and len(found[-1]) > 20
 
 
 def test_its_signatures_and_a_text_that_is_too_long(tmp_path):

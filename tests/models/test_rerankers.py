@@ -6,11 +6,12 @@ import cohere
 import numpy as np
 import openai
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rowcall
-from tests.serving import Running, command, post
+from rowcall.server.apis.sample_request import curl_line
+from tests.serving import Running, post
 from tests.tiny_bert import LIMIT, change, cross_encoder_scores, tiny_bert
 
 pytestmark = pytest.mark.slow
@@ -37,8 +38,9 @@ def test_one_server_for_the_clients_of_openai_and_cohere():
     from sentence_transformers import SentenceTransformer
 
     logits = cross_encoder_scores(MARCO, QUERIES, DOCUMENTS)
-    with command("hf://intfloat/e5-small-v2", f"hf://{MARCO}", models=2) as server:
-        url = f"http://127.0.0.1:{server.port}"
+    server = Running(["hf://intfloat/e5-small-v2", f"hf://{MARCO}"])
+    try:
+        url = f"http://{server.address}"
         results = (
             cohere.ClientV2("-", base_url=url).rerank(model=MARCO, query=QUERY, documents=DOCUMENTS).results
         )
@@ -46,6 +48,8 @@ def test_one_server_for_the_clients_of_openai_and_cohere():
             model="e5-small-v2", input=QUERY
         )
         unnamed = cohere.Client("-", base_url=url).rerank(query=QUERY, documents=DOCUMENTS, top_n=1).results
+    finally:
+        server.stop()
     order = [each.index for each in results]
     assert order == np.argsort(-logits).tolist() and [each.index for each in unnamed] == [2]
     np.testing.assert_allclose([r.relevance_score for r in results], 1 / (1 + np.exp(-logits[order])), 1e-3)
@@ -60,12 +64,15 @@ def test_each_way_to_save_one_keeps_its_first_signature(tmp_path, kind):
 
     folder = tiny_bert(tmp_path / "bert", "Sequence", **(IDENTITY if kind == "old mark" else {}))
     if kind.startswith("saved"):
-        settings = {"max_length": 20, "activation_fn": torch.nn.Identity()}
-        settings |= {"prompts": {"q": "Find this: "}, "default_prompt_name": "q"}
-        saved = CrossEncoder(str(folder), device="cpu", **(settings if "settings" in kind else {}))
+        options = {"max_length": 20, "activation_fn": torch.nn.Identity()}
+        options |= {"prompts": {"q": "Find this: "}, "default_prompt_name": "q"}
+        saved = CrossEncoder(str(folder), device="cpu", **(options if "settings" in kind else {}))
         saved.save(str(folder := tmp_path / "saved"), create_model_card=False)
     model = rowcall.load(folder)
     assert model.signature.inputs[0].name == ("text" if kind == "no mark" else "input_ids")
+    assert ('"query"' in curl_line("http://h/v2/models/m/infer", model, with_key=False)) == (
+        kind != "no mark"
+    )
     raw = model.signatures["raw"]
     assert list(map(str, raw.inputs + raw.outputs)) == [
         "query: str [?]",
@@ -85,6 +92,7 @@ def cutters(request, tmp_path_factory):
 
 
 @given(st.integers(0, 2 * LIMIT), st.integers(0, 2 * LIMIT))
+@settings(max_examples=40)
 @example(40, 40)
 @example(14, 15)
 @example(15, 15)

@@ -330,7 +330,7 @@ def test_every_kind_of_model_travels(spark, tmp_path):
         model = rowcall.load(case.source)
         shutil.rmtree(folder)
         frame = spark.createDataFrame(case.table).coalesce(1)
-        scored = rowcall.spark.predict(model, frame, inputs="column").toArrow().sort_by("id")
+        scored = rowcall.spark.predict(model, frame, inputs=case.columns).toArrow().sort_by("id")
         case.check(scored[case.output].to_pylist())
 
 

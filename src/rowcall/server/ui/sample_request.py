@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.models.model import Model
+from rowcall.models.wrappers import raw_form_of
 from rowcall.tensors import Array, TensorSpec
 from rowcall.tensors.json_values import object_array, to_json_text
 from rowcall.wire.oip import json_tensors
@@ -35,7 +36,7 @@ def _request(model: Model) -> tuple[str, int]:
 
 def curl_line(url: str, model: Model, *, with_key: bool) -> str:
     """`url` is the model's tensor route. For a model of columns or texts, the records route is shown."""
-    if record := _record(model):
+    if record := _record(model) or _record(raw_form_of(model) or model):
         address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
         url, text, zeros = f"{address}/models/{name}/predict", json.dumps(record), 0
     else:
