@@ -90,3 +90,12 @@ def test_a_frame_gets_a_nested_column():
     values = [[], [{"a": 1}]]
     assert rowcall.predict(giving(values), pa.table({"n": [0, 1]}))["y"].to_pylist() == values
     assert list(map(list, rowcall.predict(giving(values), pd.DataFrame({"n": [0, 1]}))["y"])) == values
+
+
+def test_compare_allows_for_rounding_and_evaluate_says_what_it_needs():
+    ours = [[{"s": 0.5}], [{"s": 0.5}], [{"s": 0.5}], []]
+    theirs = [[{"s": 0.500001}], [{"s": 0.6}], [{"s": 0.5, "t": 1}], []]
+    table = pa.table({"n": range(4), "truth": list("abab")})
+    assert rowcall.compare(giving(ours), giving(theirs), table).disagreements == 2
+    with pytest.raises(rowcall.InvalidInput, match="no built-in metric judges JSON"):
+        rowcall.evaluate(giving(ours), table, label="truth")

@@ -68,7 +68,12 @@ class Task:
         if asked is not None and not asked:
             return
 
-        specs = candidates(specs, options.output)
+        if not (specs := [spec for spec in candidates(specs, options.output) if not spec.is_json]):
+            if not label_width:
+                return
+            raise InvalidInput(
+                "no built-in metric judges JSON values: give your own with ", Option("metrics")
+            )
         if model_classes is not None and all(spec.is_string for spec in specs):
             model_classes = list(dict.fromkeys(model_classes))  # a name is all that such a model tells
         known = None if model_classes is None else Classes(model_classes)
