@@ -27,10 +27,13 @@ end
 """
 
 
-def start(server, rows, connections, seconds):
-    """It sends the rows in turn. They have one shape, and so the same headers."""
+def start(server, rows, connections, seconds, pause=0):
+    """It sends the rows in turn. They have one shape, and so the same headers.
+
+    With a `pause`, each connection waits about that many milliseconds before a request.
+    """
     headers, bodies = zip(*map(server.request, [rows] if isinstance(rows, dict) else rows), strict=True)
-    return _start(server, headers[0], bodies, connections, seconds)
+    return _start(server, headers[0], bodies, connections, seconds, pause)
 
 
 def start_varied(server, bodies, connections, seconds):
@@ -38,11 +41,12 @@ def start_varied(server, bodies, connections, seconds):
     return _start(server, {"Content-Type": "application/json"}, map(str.encode, bodies), connections, seconds)
 
 
-def _start(server, headers, bodies, connections, seconds):
+def _start(server, headers, bodies, connections, seconds, pause=0):
     if not shutil.which("wrk"):
         sys.exit("the serving benchmarks need wrk: apt-get install wrk")
     (WORK / "body").write_bytes(b"".join(b"%d\n%b" % (len(body), body) for body in bodies))
-    (WORK / "load.lua").write_text(SCRIPT % json.dumps(str(WORK / "body"), ensure_ascii=False))
+    pauses = f"function delay() return math.random({2 * pause}) end" if pause else ""
+    (WORK / "load.lua").write_text(SCRIPT % json.dumps(str(WORK / "body"), ensure_ascii=False) + pauses)
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "-s", WORK / "load.lua"]
     command += [f"-H{name}: {value}" for name, value in headers.items()]
     return subprocess.Popen(

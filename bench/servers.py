@@ -95,9 +95,9 @@ def memory(pid):
     return own_memory(pid) + sum(memory(child) for child, parent in parents.items() if parent == pid)
 
 
-def rowcall(model, workload, row, grpc=False):
+def rowcall(model, workload, row, grpc=False, flags=()):
     port, grpc_port = free_port(), free_port() if grpc else None
-    command = [sys.executable, "-m", "rowcall", "serve", f"model={model}", "--port", port]
+    command = [sys.executable, "-m", "rowcall", "serve", f"model={model}", "--port", port, *flags]
     command += ["--grpc-port", grpc_port] * grpc
     return _running(command, {}, Server(port, 0, "binary", grpc_port), row)
 

@@ -1,8 +1,12 @@
-"""One client for each protocol, on the stock clients' codecs. An error comes back as its HTTP status."""
+"""One client for each protocol, on the stock clients' codecs. An error comes back as its HTTP status.
+
+An answer is its outputs, and as "version" the one that its reply names.
+"""
 
 import gzip
 import queue
 from contextlib import closing
+from functools import partial
 
 import tritonclient.grpc
 import tritonclient.http
@@ -35,14 +39,14 @@ def _tensors(package, inputs, **encoding):
     return tensors
 
 
-def _open_inference(inputs, binary, zipped=False):
+def _open_inference(inputs, model, binary, zipped=False):
     wanted = [tritonclient.http.InferRequestedOutput(name, binary) for name in OUTPUTS]
     tensors = _tensors(tritonclient.http, inputs, binary_data=binary)
     body, size = tritonclient.http.InferenceServerClient.generate_request_body(tensors, wanted)
     headers = [f"Inference-Header-Content-Length: {size}"] if size else []
-    return (
-        post(gzip.compress(body, 1), *headers, "Content-Encoding: gzip") if zipped else post(body, *headers)
-    )
+    if zipped:
+        body, headers = gzip.compress(body, 1), [*headers, "Content-Encoding: gzip"]
+    return post(body, *headers, path=f"/v2/models/{model}/infer")
 
 
 def _read_open_inference(client):
@@ -51,12 +55,14 @@ def _read_open_inference(client):
         raise Refused(response.status, response.json["error"])
     size = response.getheader("Inference-Header-Content-Length")
     result = tritonclient.http.InferResult.from_response_body(response.body, header_length=size and int(size))
-    return {name: result.as_numpy(name) for name in OUTPUTS}
+    return {name: result.as_numpy(name) for name in OUTPUTS} | {
+        "version": result.get_response()["model_version"]
+    }
 
 
-def _graphpipe(inputs):
+def _graphpipe(inputs, model):
     request = convert.InferReq(None, list(inputs.values()), list(inputs), OUTPUTS)
-    return post(bytes(convert.serialize_infer_request(request)), path="/graphpipe/m")
+    return post(bytes(convert.serialize_infer_request(request)), path=f"/graphpipe/{model}")
 
 
 def _read_graphpipe(client):
@@ -66,14 +72,14 @@ def _read_graphpipe(client):
     arrays, errors = convert.deserialize_infer_response(response.body)
     if errors:
         raise Refused(errors[0]["code"], errors[0]["message"])
-    return dict(zip(OUTPUTS, arrays, strict=True))
+    return dict(zip(OUTPUTS, arrays, strict=True), version=response.getheader("Rowcall-Version"))
 
 
 # How to write a request, and how to read its reply.
 OVER_HTTP = {
-    "json": (lambda inputs: _open_inference(inputs, False), _read_open_inference),
-    "binary": (lambda inputs: _open_inference(inputs, True), _read_open_inference),
-    "gzip": (lambda inputs: _open_inference(inputs, True, zipped=True), _read_open_inference),
+    "json": (partial(_open_inference, binary=False), _read_open_inference),
+    "binary": (partial(_open_inference, binary=True), _read_open_inference),
+    "gzip": (partial(_open_inference, binary=True, zipped=True), _read_open_inference),
     "graphpipe": (_graphpipe, _read_graphpipe),
 }
 
@@ -81,9 +87,9 @@ OVER_HTTP = {
 class Http:
     """Like the other two: any number of requests may be sent, and their answers are received in order."""
 
-    def __init__(self, server, form):
-        self.client = connect(server).thing
-        self.encode, self._read = OVER_HTTP[form]
+    def __init__(self, server, form, model, version):
+        self.client, (encode, self._read) = connect(server).thing, OVER_HTTP[form]
+        self.encode = partial(encode, model=f"{model}/versions/{version}" if version else model)
         self.close = self.client.close
 
     def send(self, inputs):
@@ -94,26 +100,30 @@ class Http:
 
 
 class Grpc:
-    def __init__(self, server):
+    def __init__(self, server, model, version):
+        self._model = {"model_name": model, "model_version": version}
         self.client, self._calls = tritonclient.grpc.InferenceServerClient(server.grpc_address), []
         self.close = self.client.close
 
     def send(self, inputs):
         self._calls.append(ended := queue.Queue())
         tensors = _tensors(tritonclient.grpc, inputs)
-        return self.client.async_infer("m", tensors, lambda result, error: ended.put((result, error)))
+        return self.client.async_infer(
+            inputs=tensors, callback=lambda result, error: ended.put((result, error)), **self._model
+        )
 
     def receive(self):
         return _unpacked(*self._calls.pop(0).get(timeout=PATIENCE))
 
 
 class GrpcStream:
-    def __init__(self, server):
+    def __init__(self, server, model, version):
+        self._model = {"model_name": model, "model_version": version}
         self.client, self._ended = tritonclient.grpc.InferenceServerClient(server.grpc_address), queue.Queue()
         self.client.start_stream(lambda result, error: self._ended.put((result, error)))
 
     def send(self, inputs):
-        self.client.async_stream_infer("m", _tensors(tritonclient.grpc, inputs))
+        self.client.async_stream_infer(inputs=_tensors(tritonclient.grpc, inputs), **self._model)
 
     def receive(self):
         return _unpacked(*self._ended.get(timeout=PATIENCE))
@@ -125,7 +135,9 @@ class GrpcStream:
 
 def _unpacked(result, error: InferenceServerException | None):
     if error is None:
-        return {name: result.as_numpy(name) for name in OUTPUTS}
+        return {name: result.as_numpy(name) for name in OUTPUTS} | {
+            "version": result.get_response().model_version
+        }
     if error.status() is None:  # within a stream, an error is only its text
         raise Refused(
             503 if "queue" in error.message() else 400 if "input" in error.message() else 500, error
@@ -133,10 +145,10 @@ def _unpacked(result, error: InferenceServerException | None):
     raise Refused(_STATUSES.get(error.status().removeprefix("StatusCode."), 500), error)
 
 
-def client_for(server, form):
-    return closing(
-        Http(server, form) if form in OVER_HTTP else {"grpc": Grpc, "stream": GrpcStream}[form](server)
-    )
+def client_for(server, form, model="m", version=""):
+    if form in OVER_HTTP:
+        return closing(Http(server, form, model, version))
+    return closing({"grpc": Grpc, "stream": GrpcStream}[form](server, model, version))
 
 
 FORMS = [*OVER_HTTP, "grpc", "stream"]

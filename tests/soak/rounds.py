@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from tests.soak import actors
+from tests.soak import actors, rollout
 from tests.soak.protocols import PATIENCE
 from tests.soak.server import CACHE_SIZE, started
 
@@ -23,6 +23,8 @@ CAST = {
     actors.swap: (1, 0),
     actors.flood: (1, 0),
     actors.kill_worker: (1, 0),
+    rollout.call: (1, 0.1),
+    rollout.roll: (1, 0),
 }
 SERVERS = {"threads": (), "processes": ("--processes",)}
 # What a warm server may gain: pools of threads and the heap grow on demand, and the cache has up to 16 files.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.serving import command
 from tests.soak.protocols import PATIENCE, Refused
+from tests.soak.rollout import Rollout
 from tests.soak.versions import Versions
 
 MAX_QUEUE, MAX_BODY, IDLE_TIMEOUT, CACHE_SIZE = 8192, 1 << 20, 20, 1 << 20
@@ -16,8 +17,8 @@ HOLDINGS = ("threads", "descriptors", "MiB")
 
 
 class Server:
-    def __init__(self, process, versions):
-        self.process, self.versions = process, versions
+    def __init__(self, process, versions, rollout):
+        self.process, self.versions, self.rollout = process, versions, rollout
         self.port, self.grpc_address = process.port, process.grpc_address
         self.counts = Counter()
         self.floods = 0  # odd while the server is overloaded on purpose
@@ -45,7 +46,7 @@ class Server:
             self.count("refused in a flood")
             return None
         self.count("answers checked")
-        return self.versions.check(sent[0], inputs, outputs)
+        return self.versions.check(self.versions.history[sent[0] :], inputs, outputs)
 
     def children(self):
         found = []
@@ -83,6 +84,8 @@ def _holdings(pid):
 def started(folder, cache, *options):
     folder.mkdir()
     versions, log = Versions(folder / "m.onnx"), folder / "server.log"
+    rollout = Rollout(folder)
+    options += ("--config", rollout.config)
     options += ("--grpc-port", 0, "--watch", "--allow-load", "--workers", 2, "--max-queue", MAX_QUEUE)
     options += (
         "--max-body",
@@ -96,7 +99,7 @@ def started(folder, cache, *options):
     )
     with log.open("w") as errors, command(versions.path, *options, stderr=errors) as process:
         try:
-            yield Server(process, versions)
+            yield Server(process, versions, rollout)
             process.terminate()
             assert process.wait(60) == 0
         finally:

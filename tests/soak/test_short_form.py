@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.serving import post
-from tests.soak import actors, rounds
+from tests.soak import actors, rollout, rounds
 from tests.soak.protocols import Refused, connect
 from tests.soak.server import started
-from tests.soak.versions import model_bytes
+from tests.soak.versions import COUNT, model_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -21,6 +21,7 @@ def test_faults_together(tmp_path):
     assert results["processes"]["workers killed"] >= 1
     for counts in results.values():
         assert counts["answers checked"] > 100
+        assert counts["edits of the rollout"] >= 2 and counts["answers checked in a rollout"] > 20
         assert counts["cache generations"] > 4  # so the oldest have been evicted
 
 
@@ -28,9 +29,9 @@ def test_the_checks_notice_a_server_that_does_not_hold_up(tmp_path):
     random = np.random.default_rng(0)
     with started(tmp_path / "server", tmp_path / "cache") as server, ExitStack() as leaked:
 
-        def order(action):
+        def order(action, model="m"):
             with connect(server) as client:
-                assert client.ask(post(b"", path=f"/v2/repository/models/m/{action}")).status == 200
+                assert client.ask(post(b"", path=f"/v2/repository/models/{model}/{action}")).status == 200
 
         actors.ask(server, random)
         warm = server.holdings()
@@ -46,6 +47,11 @@ def test_the_checks_notice_a_server_that_does_not_hold_up(tmp_path):
             order("load")
             with pytest.raises(AssertionError, match=complaint):
                 actors.ask(server, random)
+        for number in range(1, COUNT):
+            (tmp_path / f"server/r/{number}/model.onnx").write_bytes(model_bytes(number % 4 + 1, ballast=1))
+        order("load", "r")
+        with pytest.raises(AssertionError, match="in the time of"):
+            rollout.call(server, random, None)
         order("unload")
         with pytest.raises(Refused, match="503"):
             actors.ask(server, random)

@@ -66,9 +66,9 @@ class Versions:
     def end_swap(self):
         self.settled = len(self.history) - 1
 
-    def check(self, since, inputs, outputs):
-        """`since` is what `settled` was before the request was sent. Returns the version that answered."""
-        stamps, allowed = set(outputs["stamp"].tolist()), self.history[since:]
+    def check(self, allowed, inputs, outputs):
+        """Returns the version that answered, which must be one of `allowed`."""
+        stamps = set(outputs["stamp"].tolist())
         assert len(stamps) == 1, f"one answer mixes the versions {stamps}"
         number = stamps.pop()
         assert number in allowed, f"version {number} answered in the time of {allowed}"

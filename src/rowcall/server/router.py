@@ -18,8 +18,8 @@ class Router:
         if endpoint := self._repository.direct.get((name, version) if version else name):
             return endpoint
         rollout = self._repository.rollouts.by_name.get(name)
-        if rollout and rollout.canary and not version:
-            return rollout.canary.pick(call, headers)
+        if rollout and rollout.default and not version:
+            return rollout.canary.pick(call, headers) if rollout.canary else rollout.default
         return self.find(name, version)
 
     def find(self, name: str, version: str | None = None) -> Endpoint:

@@ -1,6 +1,8 @@
 """A canary's share, over every protocol, and its withdrawal."""
 
 import queue
+import socket
+import struct
 from collections import Counter
 
 import numpy as np
@@ -118,6 +120,24 @@ def test_one_that_fails_more_is_withdrawn_for_good(site, share, broken, caplog):
     assert 0 < failed < 20 and f"version 3 is withdrawn: {failed} of its {failed} recent" in caplog.text
     assert (site.restart().states()[3], site.status(2)["share"]) == ("withdrawn", 1)
     assert site.act("promote").json["default_version"] == "3"
+
+
+def test_one_that_hangs_is_withdrawn_as_its_callers_leave(site):
+    site.start(CANARY(1), {2: Scaler(), 3: (hanging := Scaler(held=True))})
+    try:
+        for number in range(1, 8):
+            (client := site.server.connect()).send(post(row(number)))
+            until(
+                lambda n=number: (
+                    site.server.repository.entries["m", "3"].endpoint.engine.stats().requests == n
+                )
+            )
+            client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            client.close()
+        until(lambda: site.states()[3] == "withdrawn")
+        assert site.answering() == 2
+    finally:
+        hanging.gate.set()
 
 
 def test_bad_requests_that_fail_anywhere_or_name_the_canary_withdraw_nothing(site):

@@ -52,21 +52,23 @@ def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site,
     assert set(caller.result()) <= {7, 10, 2, 11}
 
 
-def test_a_new_version_or_lost_files_do_not_move_a_pinned_default(site):
+def test_a_new_version_or_lost_files_do_not_move_a_pinned_default(site, caplog):
     site.start("default_version = 7", VERSIONS, watch=True)
     for version in (7, 2):
         shutil.rmtree(site.folder / f"m/{version}")
     site.put(11, 11)
     until(lambda: site.states() == {7: "default", 10: "standby", 11: "standby"})
     assert site.client.ask(post(b"", path="/v2/repository/models/m/load")).status == 200
-    assert factor_of(site.client, "m") == 7
+    assert (factor_of(site.client, "m"), caplog.text.count("its files are gone")) == (7, 1)
     with pytest.raises(InvalidInput, match=r"expected the default_version, 7, to have loaded.*'10', '11'"):
         site.restart()
 
 
 def test_a_shadow_or_a_canary_is_not_the_default_for_being_the_highest(site):
-    site.start("shadow = 10\ncanary = { version = 7, share = 0 }", VERSIONS)
-    assert (site.answering(), site.states()) == (2, {2: "default", 7: "canary", 10: "shadow"})
+    site.start("shadow = 10\ncanary = { version = 7, share = 0 }", VERSIONS | {3: 3}, watch=True)
+    assert (site.answering(), site.states()) == (3, {2: "standby", 3: "default", 7: "canary", 10: "shadow"})
+    shutil.rmtree(site.folder / "m/3")
+    until(lambda: site.answering() == 2)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rowcall
 from rowcall import Signature, TensorSpec
+from rowcall.server.capture.capture import Capture
 from rowcall.server.rollout import shadow
 from tests.doubles import Scaler
 from tests.engine.test_signatures import both
@@ -112,6 +113,13 @@ def test_nothing_is_mirrored_while_callers_wait_or_the_server_is_busy(site, monk
     assert site.figures(2, rows=3)["agreement"] == 1
 
 
+def test_a_large_request_is_mirrored_in_parts(site):
+    site.start(SHADOW, {1: Scaler(), 2: (mirror := Scaler())})
+    records(site, [{"x": [value, value]} for value in range(3000)])
+    assert site.figures(2, rows=3000)["agreement"] == 1
+    assert mirror.batches[0] == [0] and max(map(len, mirror.batches)) <= 1024
+
+
 def test_a_coupled_model_gets_each_request_alone_and_whole(site):
     graph = "g (float[N,2] x) => (float[{}] y) {{ top = ReduceMax<keepdims=0>(x) y = {} }}".format
     for shape, last, rows in [("N,2", "Sub(x, top)", 60), ("", "Neg(top)", 30)]:
@@ -160,11 +168,11 @@ def test_structured_answers_are_compared(site):
 
         return Double(find, (None,), "json")
 
-    site.start(SHADOW, {1: entities(8), 2: entities(5)}).server.repository.rollouts.keeps_rows = True
+    capture = Capture(site.folder / "captured", share=1, max_bytes=1 << 24)
+    site.start(SHADOW, {1: entities(8), 2: entities(5)}, server={"capture": capture})
     records(site, [{"x": [value, value]} for value in range(10)])
-    until(lambda: site.status(2)["shadow"]["rows"] + site.status(2)["shadow"]["errors"])
-    figures = site.status(2)["shadow"]
-    assert (figures["rows"], figures["disagreements"]) == (10, 3), site.status(2)
+    figures = site.figures(2, rows=10)
+    assert (figures["disagreements"], figures["errors"]) == (3, 0)
     assert figures["differing_rows"][0]["shadow"] == {"y": [{"word": "a", "score": 7}]}
 
 

@@ -156,7 +156,11 @@ class Repository:
         """Read the folders again, and say once what is not served."""
         sources = self._catalog.sources()
         skipped = [f"{_describe(key)} is not served: {why}" for key, why in self._catalog.skipped.items()]
-        notices, said = [*self._catalog.notices, *skipped], self._notices
+        gone = [key for key in self.entries if key not in sources and self._is_pinned(key)]
+        kept = [
+            f"{_describe(key)} is the default and goes on serving, but its files are gone" for key in gone
+        ]
+        notices, said = [*self._catalog.notices, *skipped, *kept], self._notices
         for notice in (notice for notice in notices if notice not in said):
             log.warning("%s", notice)
         self._notices = notices
@@ -251,7 +255,12 @@ class Repository:
     def _is_pinned(self, key: Key) -> bool:
         """Such a version goes on serving when its files are gone, since no other may take its place."""
         rollout = self.rollouts.by_name.get(key[0])
-        return rollout is not None and rollout.is_active and rollout.plan.default == key[1]
+        if rollout is None or not rollout.is_active or rollout.plan.default != key[1]:
+            return False
+        others, settings = [version for version in rollout.versions if version != key[1]], rollout.settings
+        return settings.default_version is not None or not self.rollouts.has_default(
+            key[0], {key[0]: settings}, others
+        )
 
     def _check_rollouts(self, catalog: Catalog, keys: set[Key]) -> None:
         """With the versions `keys`, each rollout needs a default. Its shadow or its canary may come later."""

@@ -101,7 +101,8 @@ def after_edit(settings: RolloutSettings, decisions: Decisions, present: str | N
     if decisions.default_version == settings.default_version:
         return decisions
     fresh, pinned = Decisions(settings.default_version), settings.default_version
-    if settings.promote and present and pinned is not None and int(present) > pinned:
+    was_pinned = decisions.default_version is not None
+    if settings.promote and was_pinned and present and pinned is not None and int(present) > pinned:
         return fresh.holding(present, Hold("held", "rolled back by an edit of default_version"))
     return fresh
 

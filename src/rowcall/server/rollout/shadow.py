@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from queue import Empty, SimpleQueue
 
@@ -15,6 +15,7 @@ import msgspec
 from rowcall import host
 from rowcall.engine.serving_engine import Request, VersionHandle
 from rowcall.errors import EngineClosed, InvalidInput, Overloaded, RowcallError, Unavailable
+from rowcall.models.probe.verdict import verdict_of
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered
@@ -54,6 +55,7 @@ class Shadow:
         self._evidence, self._cpus = Evidence(rule, keeps_rows), host.usable_cpus()
         self._fingerprints = {handle.fingerprint for handle in _handles(default)}
         self._waiting = deque[tuple[Answered, int]]()  # each with its size
+        self._opened = deque[Answered]()  # what is left of the one that was taken last, request by request
         self._bytes_in = self._bytes_out = self._skipped = self._observed = 0  # one thread writes each
         self._figures, self._turn_rows = Figures(), 1
         self._loop: asyncio.AbstractEventLoop
@@ -99,11 +101,10 @@ class Shadow:
                 _REST_FOR_PYTHON * own + _REST_FOR_MODEL * seconds, _LONGEST_REST
             )
             self._turn_rows = min(math.ceil(rows * min(_TURN / seconds, 8)), _MAX_TURN_ROWS) or 1
-            if not self._waiting:
+            if not self._waiting and not self._opened:
                 self._has_work.clear()
                 if self._waiting or self._stopped.is_set():  # either came just now
                     self._has_work.set()
-        self._waiting.clear()
 
     def _await_spare_time(self, rested_at: float) -> bool:
         """Returns False once the shadow is stopped. A rest ends early if no caller comes."""
@@ -135,17 +136,13 @@ class Shadow:
     def _turn(self) -> int:
         """Mirror the oldest requests, and return how many rows they had."""
         groups, rows = defaultdict[object, list[Answered]](list), 0
-        while self._waiting and rows < self._turn_rows:
-            answered, size = self._waiting.popleft()
-            self._bytes_out += size
-            if answered.handle.fingerprint in self._fingerprints:  # not the one before a swap
-                kind = *answered.inputs, row_shapes(answered.inputs), *answered.outputs
-                groups[*kind, row_shapes(answered.outputs), answered.config].append(answered)
-                rows += sum(answered.rows)
-        for number, group in enumerate(groups.values()):
-            requests = [each for answered in group for each in _split(answered)]
+        while rows < self._turn_rows and (request := self._next_request()):
+            kind = *request.inputs, row_shapes(request.inputs), *request.outputs, row_shapes(request.outputs)
+            groups[*kind, request.config].append(request)
+            rows += request.rows[0]
+        for number, requests in enumerate(groups.values()):
             try:
-                if not number:  # one goes alone, as its caller sent it, to be timed
+                if not number:  # one goes alone, to be timed
                     self._mirror(requests.pop(0), timed=True)
                 if len(requests) < 2 or not self._mirror_joined(requests):
                     for request in requests:
@@ -155,6 +152,26 @@ class Shadow:
             except Exception as error:
                 self._evidence.failed(len(requests) or 1, f"the comparison failed with {origin_of(error)}")
         return rows
+
+    def _next_request(self) -> Answered | None:
+        """A large one is cut where the shadow allows it, so that callers have the CPUs back within a turn."""
+        while self._waiting and not self._opened:
+            answered, size = self._waiting.popleft()
+            self._bytes_out += size
+            if answered.handle.fingerprint in self._fingerprints:  # not the model before a swap
+                self._opened.extend(_split(answered, answered.rows))
+        if not self._opened:
+            return None
+        request = self._opened.popleft()
+        rest = request.rows[0] - self._turn_rows
+        if (
+            rest > 0
+            and _is_in_rows(request)
+            and verdict_of(self._handle_for(request.inputs).model) == "independent"
+        ):
+            request, later = _split(request, [self._turn_rows, rest], shares_time=True)
+            self._opened.appendleft(later)
+        return request
 
     def _mirror(self, answered: Answered, *, timed: bool = False) -> None:
         handle, ended, began = self._handle_for(answered.inputs), SimpleQueue[Request](), time.monotonic()
@@ -231,13 +248,16 @@ def _is_in_rows(answered: Answered) -> bool:
     )
 
 
-def _split(answered: Answered) -> Iterator[Answered]:
-    """Each caller's own request."""
-    if len(answered.rows) == 1:
+def _split(answered: Answered, sizes: Sequence[int], *, shares_time: bool = False) -> Iterator[Answered]:
+    """Parts with these numbers of rows. Requests that ran as one each took the whole time."""
+    if len(sizes) == 1:
         yield answered
         return
-    for start, stop in pairwise([0, *accumulate(answered.rows)]):
+    for start, stop in pairwise([0, *accumulate(sizes)]):
         inputs, outputs = (
             take_rows(side, slice(start, stop)) for side in (answered.inputs, answered.outputs)
         )
-        yield msgspec.structs.replace(answered, inputs=inputs, outputs=outputs, rows=[stop - start])
+        seconds = answered.seconds * ((stop - start) / answered.rows[0] if shares_time else 1)
+        yield msgspec.structs.replace(
+            answered, inputs=inputs, outputs=outputs, rows=[stop - start], seconds=seconds
+        )

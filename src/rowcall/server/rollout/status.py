@@ -32,10 +32,8 @@ class RolloutStatus(msgspec.Struct):
 
 
 def status_of(repository: Repository, name: str) -> RolloutStatus:
-    rollout, settings = (
-        repository.rollouts.by_name.get(name),
-        repository.rollouts.settings.get(name, NO_SETTINGS),
-    )
+    rollout = repository.rollouts.by_name.get(name)
+    settings = rollout.settings if rollout else repository.rollouts.settings.get(name, NO_SETTINGS)
     entries = {version: entry for (own, version), entry in repository.entries.items() if own == name}
     named = settings.default_version, settings.shadow, settings.canary and settings.canary.version
     versions = {
