@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 # The options whose flag is not their Python name with dashes.
 _FLAGS = {
@@ -79,6 +80,12 @@ class WrongInputs(InvalidInput):
 
 class BadData(InvalidInput):
     """The data's fault: the call was right, but a row is bad or a file cannot be read."""
+
+
+class RequirementNotMet(RowcallError):
+    """The job ran, and its result fails what `require` asks. `report` is that result."""
+
+    report: Any
 
 
 class ModelError(RowcallError):

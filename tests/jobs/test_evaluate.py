@@ -130,7 +130,8 @@ def test_the_page_names_the_worst_row_as_the_file_numbers_it(digits, tmp_path):
     rowcall.evaluate(digits.path, digits.csv, label="label", report=tmp_path / "page.html")
     worst = digits.probabilities[range(450), digits.labels].argmin() + 2
     page = (tmp_path / "page.html").read_text()
-    assert page.split("digits.csv, row ")[1].startswith(f"{worst}<")
+    assert page.split("<h3>row ")[1].startswith(f"{worst}<")
+    assert page.count("digits.csv</p>") == 1
 
 
 def test_calls_that_cannot_work(digits, frame, tmp_path):

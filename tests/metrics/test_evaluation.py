@@ -1,4 +1,5 @@
 import pickle
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.metrics import BadRow, Evaluation, Options, evaluation
+from rowcall.metrics.accumulators import groups
 from rowcall.tensors import TensorSpec
 from tests.metrics.harness import evaluate, specs_of, text
 
@@ -95,7 +97,7 @@ def test_a_bad_row_counts_nothing_or_is_skipped():
     report = run.report()
     assert (report.rows, report.skipped, report.metrics) == (4, 4, evaluate(P, Y).metrics)
     assert {name: part["accuracy"] for name, part in report.groups.items()} == {"a": 1, "b": 0.5}
-    assert report.html().split("Worst rows")[1].split("<td>")[1] == "f.csv, row 105</td>"
+    assert re.search(r"In (.*?)</p>.*?<h3>(.*?)<", report.html(), re.DOTALL).groups() == ("f.csv", "row 105")
 
 
 def test_one_row_anywhere_makes_the_scores_logits():
@@ -207,6 +209,7 @@ def test_a_free_shape_is_learnt_from_the_rows_and_then_held():
 
 def test_groups_are_bounded(monkeypatch):
     monkeypatch.setattr(evaluation, "MOST_GROUPS", 3)
+    monkeypatch.setattr(groups, "MOST_GROUPS", 3)
     with pytest.raises(InvalidInput, match="by=: expected a column of at most 3"):
         evaluate(P, Y, groups=np.arange(4))
 

@@ -11,12 +11,14 @@ from sklearn import metrics as sk
 
 from rowcall.metrics import Comparison, Evaluation, Options
 from rowcall.metrics.accumulators import curves, tallies
-from rowcall.metrics.accumulators.sums import ExactSum, square_terms
+from rowcall.metrics.accumulators.sums import ExactSum, square_terms, sums_by_index
 from rowcall.tensors import take_rows
 from tests.metrics.harness import evaluate, specs_of
 
 ROWS = 120
 SCORED = ["accuracy", "top2", "log_loss", "f1", "f1_weighted", "confusion", "roc_auc", "average_precision"]
+SCORED += ["brier", "mcc", "balanced_accuracy", "calibration_error"]
+RANKED = ["ndcg@3", "mrr@3", "recall@3", "ndcg@50"]
 
 
 def case(name, rng):
@@ -31,6 +33,15 @@ def case(name, rng):
         "late logits": ({"y": np.where(odd[:, None], z, p)}, y, SCORED),
         "late logit": ({"y": np.where(odd, -2, p[:, 0])}, y % 2, None),
         "late regression": ({"y": p[:, 0]}, np.where(odd, 0.5, y % 2), None),
+        "two classes": ({"y": p[:, 0]}, y % 2, ["thresholds", "calibration_error", "precision", "brier"]),
+        "multi-label": (
+            {"y": z[:, :4]},
+            z[:, 4:8] > 0,
+            ["hamming_loss", "f1", "f1_samples", "roc_auc", "log_loss"],
+        ),
+        "ranking": ({"y": np.round(z[:, 0] / 2)}, z[:, 1].clip(0), RANKED),
+        "late ranking": ({"y": np.where(odd[:, None], 3, np.c_[1 - p[:, 0], p[:, 0]])}, y % 3, RANKED),
+        "percentages": ({"y": z[:, :2]}, z[:, 2:4], ["mape", "mse", "r2"]),
         "labels only": ({"y": (y % 5).astype(str).astype(object)}, rng.integers(0, 6, ROWS), None),
         "regression": ({"y": z[:, :9] + 1e6}, z[:, 3:] * 10.0 ** rng.integers(-9, 9, (ROWS, 9)), None),
     }[name]
@@ -55,24 +66,35 @@ def whole(make, update):
 
 
 CASES = ["logits", "wide logits", "tied", "probabilities", "late logits", "late logit", "late regression"]
-CASES += ["labels only", "regression"]
+CASES += ["labels only", "regression", "two classes", "multi-label", "ranking", "late ranking", "percentages"]
+
+
+def roles_of(name, rng, weighted):
+    """Options, and each row's group, weight and query. The weights span more than a curve's limbs hold."""
+    queries = rng.integers(0, 9, ROWS) if "ranking" in name else np.arange(ROWS)
+    weights = rng.random(ROWS) * rng.choice([0, 1e-45, 1e-12, 1, 1, 1e9], ROWS)
+    roles = {"groups": rng.integers(0, 2, (ROWS, rng.integers(1, 3)))}
+    roles |= {"weights": weights[queries]} if weighted else {}
+    roles |= {"queries": queries} if "ranking" in name else {}
+    return {"weight": "w" if weighted else None, "query": "q" if "queries" in roles else None}, roles
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=6)
+@pytest.mark.parametrize("weighted", [False, True])
+@settings(max_examples=3)
 @given(seed=st.integers(0, 2**32), limit=st.sampled_from([9, 1000]))
-def test_any_sharding_gives_the_same_bits(name, seed, limit):
+def test_any_sharding_gives_the_same_bits(name, weighted, seed, limit):
     rng = np.random.default_rng(seed)
     outputs, labels, metrics = case(name, rng)
-    groups = rng.integers(0, 3, ROWS)
+    options, roles = roles_of(name, rng, weighted)
 
     def make():
-        return Evaluation(specs_of(outputs), None, Options(metrics=metrics), page=True)
+        return Evaluation(specs_of(outputs), None, Options(metrics=metrics, **options), page=True)
 
     def update(evaluation, rows):
         for dataset, part in (("even", rows[rows % 2 == 0]), ("odd", rows[rows % 2 == 1])):
             batch = take_rows(outputs, part)
-            evaluation.update(batch, labels[part], groups=groups[part], dataset=dataset, positions=part)
+            evaluation.update(batch, labels[part], dataset=dataset, positions=part, **take_rows(roles, part))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tallies, "exact_limit", lambda _: limit)
@@ -83,18 +105,22 @@ def test_any_sharding_gives_the_same_bits(name, seed, limit):
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 2**32), labelled=st.booleans())
 def test_any_sharding_of_a_comparison(name, seed, labelled):
     rng = np.random.default_rng(seed)
-    (a, labels, _), (b, _, _) = case(name, rng), case(name, rng)
+    (a, labels, metrics), (b, _, _) = case(name, rng), case(name, rng)
+    options, roles = roles_of(name if labelled else "", rng, weighted=labelled and seed % 2)
+    options = Options(metrics=metrics, **options) if labelled else None
 
     def make():
-        return Comparison(specs_of(a), specs_of(b), labelled=labelled)
+        return Comparison(specs_of(a), specs_of(b), options=options, labelled=labelled)
 
     def update(comparison, rows):
         truth = labels[rows] if labelled else None
-        comparison.update(take_rows(a, rows), take_rows(b, rows), truth, positions=rows)
+        comparison.update(
+            take_rows(a, rows), take_rows(b, rows), truth, positions=rows, **take_rows(roles, rows)
+        )
 
     assert json.dumps(sharded(make, update, rng).to_dict()) == json.dumps(whole(make, update).to_dict())
 
@@ -126,6 +152,14 @@ def test_sums_are_exact(values, cut):
     second.add(np.array(values[cut:]))
     first.merge(second)
     assert first.totals() == [sum(map(Fraction, values))]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.floats(0, 1e70)), min_size=1, max_size=20))
+def test_sums_by_index_are_exact(pairs):
+    indices, values = map(np.array, zip(*pairs, strict=True))
+    assert sums_by_index(indices, values, 3) == [
+        sum(Fraction(v) for i, v in pairs if i == n) for n in range(3)
+    ]
 
 
 def test_a_sum_of_many_largest_mantissas_does_not_overflow():

@@ -53,7 +53,12 @@ def test_tables():
         ["accuracy", "0.7500"],
         ["accuracy, 95% interval", "0.3006 to 0.9544"],
     ]
-    assert groups.rows == [["", "1", "1.0000"], ["a\\x1b[2J", "1", "1.0000"], ["(missing)", "2", "0.5000"]]
+    assert groups.header == ["group", "rows", "accuracy", "accuracy, 95% interval"]
+    assert groups.rows == [
+        ["", "1", "1.0000", "0.2065 to 1.0000"],
+        ["a\\x1b[2J", "1", "1.0000", "0.2065 to 1.0000"],
+        ["(missing)", "2", "0.5000", "0.0945 to 0.9055"],
+    ]
     assert confusion.rows == [["0", "1", "0"], ["1", "1", "2"]]
     with pytest.raises(KeyError, match="the report has 'confusion', 'accuracy'"):
         report["f1"]
@@ -64,10 +69,12 @@ def test_the_page_has_its_figures_whatever_the_metrics():
     assert "95% interval: 0.3006 to 0.9544" in page.texts
     matrix = page.texts.index("Confusion matrix") + 4
     assert page.texts[matrix : matrix + 6] == ["0", "1", "0", "1", "1", "2"]
-    roc, _ = (attributes["points"] for tag, attributes in page.tags if tag == "polyline")
+    roc, _, calibration = (attributes["points"] for tag, attributes in page.tags if tag == "polyline")
     assert roc == "0.0,100.0 0.0,66.7 0.0,33.3 0.0,0.0 100.0,0.0"
-    worst = page.texts.index("Worst rows") + 5
-    assert page.texts[worst : worst + 5] == ["row 2", "1", "0", "0.9163", "row 3"]
+    assert calibration.split() == ["10.0,100.0", "40.0,0.0", "70.0,0.0", "80.0,0.0"]
+    assert "Calibration error 0.3000" in page.texts
+    assert "0.75 0.2500 1.0000 0.3333 0.5000 0.5000" in " ".join(page.texts)
+    assert "Worst rows row 2 Label 1 Predicted 0 Log loss 0.9163 row 3" in " ".join(page.texts)
 
 
 def test_the_page_escapes_user_text_and_loads_nothing():
@@ -88,20 +95,20 @@ def test_many_classes_list_their_commonest_mistakes():
 
 def test_a_regressors_page_lists_its_largest_errors():
     texts = Page(evaluate([1.0, 5, 3], [1.5, 2, 3], page=True).html()).texts
-    assert texts[texts.index("Absolute error") + 1 :] == [
-        "row 1",
-        "2",
-        "5",
-        "3.0000",
-        "row 0",
-        "1.5",
-        "1",
-        "0.5000",
-    ]
+    assert " ".join(texts).endswith(
+        "row 1 Label 2 Predicted 5 Absolute error 3.0000 row 0 Label 1.5 Predicted 1 Absolute error 0.5000"
+    )
+
+
+def test_an_undefined_value_has_its_reason_in_the_whole_and_in_a_group():
+    texts = Page(evaluate(P, [1] * 4, ["roc_auc"]).html()).texts
+    assert texts[texts.index("undefined") + 1].startswith("it needs rows of 1 and of another class")
+    report = evaluate(P, Y, ["roc_auc"], groups=text(*"aabc"))
+    assert report.notes[-1].startswith("roc_auc is undefined for group = b; c: it needs rows of 1")
 
 
 def test_the_manuals_examples_run():
     manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert names["report"].metrics == {"accuracy": 0.75, "brier": pytest.approx(0.125), "Unsure": 1}
+    assert names["report"].metrics == {"accuracy": 0.75, "squared": pytest.approx(0.125), "Unsure": 1}

@@ -93,6 +93,33 @@ def test_the_same_outputs_give_the_same_bits_and_the_same_report(spark, tmp_path
     assert "partition " in (tmp_path / "r.html").read_text()
 
 
+def test_weights_queries_groups_and_requirements_equal_the_local_ones(spark, tmp_path):
+    random = np.random.default_rng(0)
+    query, a, b, grade = random.integers(0, [[40], [2], [2], [3]], (4, 900))
+    table = pa.table(
+        {"x": random.normal(size=900).round(1), "y": grade, "q": query, "w": query / 7, "a": a, "b": b}
+    )
+    (tmp_path / "own.py").write_text(
+        "class Heaviest:\n    most = 0\n"
+        "    def update(self, outputs, labels, weights): self.most = max(self.most, weights.max())\n"
+        "    def merge(self, other): self.most = max(self.most, other.most)\n"
+        "    def result(self): return self.most\n"
+    )
+    metrics = ["ndcg@5", "mrr@5", "recall@5", "mae", f"{tmp_path}/own.py:Heaviest"]
+    options = {"label": "y", "inputs": "x", "query": "q", "weight": "w", "by": "a,b", "metrics": metrics}
+    frame, reports = spark.createDataFrame(table).repartition(9), []
+    for judge, data in ((rowcall.spark.evaluate, frame), (rowcall.evaluate, table)):
+        with pytest.raises(rowcall.errors.RequirementNotMet, match="in 1, 0, ndcg@5 is") as caught:
+            judge(doubler([1.0]), data, require="each:ndcg@5>0.99", **options)
+        reports.append(caught.value.report.to_dict())
+    assert reports[0] == reports[1]
+    assert reports[0]["metrics"]["Heaviest"] == 39 / 7
+
+    identity = rowcall.load(lambda x: x, example=[1.0])
+    cut = rowcall.spark.predict(identity, frame, keep="x", threshold=0.5, scores="logits").toArrow()
+    assert cut["label"].to_pylist() == [int(x >= 0) for x in cut["x"].to_pylist()]
+
+
 def test_predict_is_lazy_and_typed_and_a_bad_mapping_starts_no_job(spark, digits, frame):
     before = jobs_started(spark)
     assert rowcall.spark.predict(digits.path, frame, keep=[]).dtypes == [

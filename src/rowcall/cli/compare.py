@@ -8,7 +8,7 @@ import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import MODEL_HELP, AsJson, load_for_job
-from rowcall.cli.stdout import require_stdout
+from rowcall.cli.report_options import ReportFlags, showing_unmet
 from rowcall.cli.terminal import progress_bar, show
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models.config import LoadOptions, ModelConfig
@@ -24,6 +24,7 @@ def compare(
     ] = None,
     judging: job.MetricFlags,
     as_json: AsJson = False,
+    reporting: ReportFlags,
     min_agreement: Annotated[
         float, typer.Option(metavar="SHARE", help="Exit with status 1 if a smaller share of the rows agree.")
     ] = 0.0,
@@ -41,9 +42,11 @@ def compare(
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
     if not min_agreement:  # with it, the exit status is a result too
-        require_stdout()
-    a, b = (load_for_job(model, config, data, reading, label) for model in (model_a, model_b))
-    with progress_bar() as progress:
+        reporting.check_stdout()
+    a, b = (
+        load_for_job(model, config, data, reading, label, reporting.columns) for model in (model_a, model_b)
+    )
+    with showing_unmet(as_json), progress_bar() as progress:
         result = rowcall.compare(
             a,
             b,
@@ -53,6 +56,7 @@ def compare(
             output_b=output_b,
             progress=progress,
             processes=config.processes,
+            **vars(reporting),
             **vars(judging),
             **reading.keywords(),
         )

@@ -6,7 +6,7 @@ import typer
 
 from rowcall.cli import job_options as job
 from rowcall.cli.options import AsJson, JobConfig, ModelName, load_for_job
-from rowcall.cli.stdout import require_stdout
+from rowcall.cli.report_options import ReportFlags, showing_unmet
 from rowcall.cli.terminal import job_function, show
 
 
@@ -17,11 +17,7 @@ def evaluate(
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column with the right answers.")],
     judging: job.MetricFlags,
     as_json: AsJson = False,
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.html", help="Also write a page with curves and the worst rows."),
-    ] = None,
-    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Add the metrics of each group.")] = None,
+    reporting: ReportFlags,
     uneven: Annotated[
         Literal["relocate", "stop_everyone", "reset", "pass_none"],
         typer.Option(
@@ -36,18 +32,19 @@ def evaluate(
     """Judge a model against labels. Each DATA is reported as well as the total."""
     from rowcall.cache.settings import cache_of
 
-    if report is None:
-        require_stdout()
-    loaded = load_for_job(model, config, data, reading, label, by)
+    reporting.check_stdout()
+    loaded = load_for_job(model, config, data, reading, label, reporting.columns)
     uneven_rows = None if uneven in ("relocate", "pass_none") else uneven
-    with job_function("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run:
+    with (
+        showing_unmet(as_json),
+        job_function("evaluate", spark, uneven=uneven_rows, processes=config.processes) as run,
+    ):
         result = run(
             loaded,
             data,
             label=label,
-            report=report,
-            by=by,
             cache=cache_of(config),
+            **vars(reporting),
             **vars(judging),
             **reading.keywords(),
         )

@@ -34,7 +34,7 @@ def load_for_job(
     data: list[str],
     reading: DataFlags,
     label: str | None,
-    by: str | None = None,
+    by: list[str] | None = None,
 ) -> "Owned | str":
     """The model's faster forms are checked on the job's own rows."""
     if name.startswith(COLUMN):

@@ -1,10 +1,12 @@
 """`rowcall.compare`"""
 
 import logging
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, Unpack
 
@@ -17,7 +19,16 @@ from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet
 from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
-from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
+from rowcall.jobs.judging import (
+    JudgingSettings,
+    RoleColumns,
+    delivered,
+    label_type,
+    match_labels,
+    naming_bad_row,
+    page_path,
+    split_settings,
+)
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import Scored, Scorer, within_limits
 from rowcall.jobs.stored_predictions import with_data
@@ -36,6 +47,11 @@ def compare(
     label: Selector | None = None,
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Inputs = None,
+    by: Selector | None = None,
+    weight: str | None = None,
+    query: str | None = None,
+    require: str | Sequence[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
     on_error: str = "stop",
     missing_as_nan: bool = False,
     processes: bool = False,
@@ -47,9 +63,12 @@ def compare(
     """Run both models on every row: how often they agree, where they differ most, and how fast each is.
 
     With a `label`, the report also has each model's metrics and a paired test. The options are `evaluate`'s.
+    `require` may name `agreement`, B's metric as `f1`, A's as `a.f1`, and B's less A's as `change.f1`.
     """
-    options, reading = split_settings(metrics, settings)
-    job = CompareJob(label, inputs, options, on_error, output_b, tolerance, missing_as_nan)
+    options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
+    job = CompareJob(
+        label, inputs, options, on_error, output_b, tolerance, missing_as_nan, by, page_path(report)
+    )
     datasets = [DataSet(data, **reading)]
     model_a, model_b = (with_data(model, datasets[0], label, options) for model in (model_a, model_b))
     return run_locally(job, [model_a, model_b], datasets, processes=processes, progress=progress)
@@ -71,21 +90,28 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
     output_b: str | None
     tolerance: float
     missing_as_nan: bool = False
+    by: Selector | None = None
+    page: Path | None = None
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (a, b), ((self._dataset, schema),) = scorers, schemas.items()
         models = a.signature.outputs, b.signature.outputs, a.classes, b.classes
-        self._new_comparison = partial(
+        new = partial(
             Comparison,
             *models,
-            self.options,
             labelled=self.label is not None,
             output_b=self.output_b,
             tolerance=self.tolerance,
         )
-        self._new_comparison()  # checks the options
+        new(self.options)  # checks the options
         classes = b.classes if a.classes is None else a.classes
-        kind = label_type(schema, self.label, a.signature.outputs, classes, self.options)
+        label, options = (
+            (None, self.options)
+            if self.label is None
+            else match_labels(schema, self.label, classes, self.options)
+        )
+        kind = label_type(schema, label, a.signature.outputs, classes, options)
+        self._roles = RoleColumns(schema, options, self.by)
         self._maps_by_model = []
         for name, own, other in (("A", a.signature, b.signature), ("B", b.signature, a.signature)):
             inputs = _own_inputs(self.inputs, own, other)
@@ -94,17 +120,23 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
                     schema,
                     own,
                     inputs=inputs,
-                    label=self.label,
+                    label=label,
+                    by=self.by,
+                    aside=self._roles.aside,
                     keep=[],
                     label_type=kind,
                     missing_as_nan=self.missing_as_nan,
                 )
             log.info("model %s: %s", name, columns)
             self._maps_by_model.append(columns)
+        if self.page:
+            self._roles.show(*self._maps_by_model)
+        self._new_comparison = partial(new, options, by=columns.by)
+        self._title = f"{a.model_title} (A) and {b.model_title} (B) on {self._dataset}"
 
     @property
     def columns(self) -> dict[str, list[str]]:
-        return {self._dataset: [name for columns in self._maps_by_model for name in columns.columns]}
+        return {self._dataset: self._roles.to_read(*self._maps_by_model)}
 
     def score(
         self, scorers: Sequence[Scorer], batches: Iterable[Batch]
@@ -146,9 +178,8 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
                         take_rows(group.outputs, shared),
                         take_rows(b.groups[index].outputs, place[rows]),
                         None if group.labels is None else group.labels[shared],
-                        source=batch.source,
-                        positions=batch.numbers_of(rows),
                         skip_bad=self.on_error == "keep",
+                        **self._roles.keywords(batch, rows, None if group.by is None else group.by[shared]),
                     )
         comparison.skipped += len(a.errors.keys() | b.errors.keys())
 
@@ -158,10 +189,8 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
     def finish(self, total: TimedComparison) -> ComparisonReport:
         rows, (seconds_a, seconds_b) = total.rows, total.seconds.tolist()
         report = total.comparison.report((rows / seconds_a, rows / seconds_b) if rows else None)
-        if seconds_a + seconds_b >= 1:
-            return report
-        rough = "The speeds are rough: the models ran for under a second."
-        return replace(report, notes=(*report.notes, rough))
+        rough = ["The speeds are rough: the models ran for under a second."] * (seconds_a + seconds_b < 1)
+        return delivered(replace(report, notes=(*report.notes, *rough)), self.page, self._title)
 
 
 @contextmanager

@@ -8,15 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
 import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
-from rowcall.errors import BadData, InvalidInput, Option, RowcallError
+from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.jobs.interleave import open_datasets
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
-from rowcall.jobs.judging import JudgingSettings, label_type, naming_bad_row, split_settings
+from rowcall.jobs.judging import (
+    JudgingSettings,
+    RoleColumns,
+    delivered,
+    label_type,
+    match_labels,
+    naming_bad_row,
+    page_path,
+    split_settings,
+)
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.scorer import Scorer
 from rowcall.jobs.stored_predictions import with_data
@@ -33,7 +41,10 @@ def evaluate(
     label: Selector,
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Mapping[str, Selector] | Selector | None = None,
-    by: str | None = None,
+    by: Selector | None = None,
+    weight: str | None = None,
+    query: str | None = None,
+    require: str | Sequence[str] | None = None,
     cache: object = None,
     processes: bool = False,
     uneven: str = "relocate",
@@ -47,11 +58,15 @@ def evaluate(
 
     A list is several data sets, each reported beside the total; `uneven` "stop_everyone" or "reset" gives
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
+    `weight` is a column of row weights, and `query` one that names the rows to rank together. If the result
+    fails a `require` such as "f1>=0.9" or "each:f1>=0.9", `RequirementNotMet` is raised with the report.
     `progress` is called with the rows and the fraction done. `settings` say how to judge (`output`, `task`,
     `classes`, `scores`, `positive`, `threshold`) and how to read the files. `processes` runs the model
     in worker processes. `missing_as_nan` feeds a missing value as NaN to a float input.
     """
-    options, reading = split_settings(metrics, settings)
+    options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
+    if query is not None and uneven in ("stop_everyone", "reset"):
+        raise InvalidInput(Option("uneven", uneven), " would cut or repeat the rows of a ", Option("query"))
     job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     datasets = open_datasets(data, reading)
     model = with_data(model, datasets[0], label, options)
@@ -64,7 +79,7 @@ def evaluate(
 class EvaluateJob(Job[Evaluation, Report]):
     label: Selector
     inputs: Inputs
-    by: str | None
+    by: Selector | None
     options: Options
     on_error: str
     page: Path | None
@@ -73,15 +88,28 @@ class EvaluateJob(Job[Evaluation, Report]):
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (scorer,) = scorers
-        self._new_evaluation = partial(
-            Evaluation, scorer.signature.outputs, scorer.classes, self.options, page=self.page is not None
+        if self.label is None or (isinstance(self.label, Sized) and not len(self.label)):
+            raise InvalidInput(
+                Option("label"), f": expected the column with the right answers, got {self.label!r}"
+            )
+        model = scorer.signature.outputs, scorer.classes
+        options = Evaluation(
+            *model, self.options
+        ).reader.options  # checked, and with the task that they imply
+        label, options = match_labels(next(iter(schemas.values())), self.label, scorer.classes, options)
+        self.maps, self._roles = _column_maps(
+            schemas, scorer, self.inputs, label, self.by, options, self.missing_as_nan
         )
-        self._new_evaluation()  # checks the options
-        self.maps = _column_maps(
-            schemas, scorer, self.inputs, self.label, self.by, self.options, self.missing_as_nan
-        )
+        for dataset, roles in self._roles.items() if self.page else ():
+            roles.show(self.maps[dataset])
+        by = next(iter(self.maps.values())).by
+        self._new_evaluation = partial(Evaluation, *model, options, page=self.page is not None, by=by)
         self._is_regressor = scorer.is_regressor
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)
+
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        return {dataset: roles.to_read(self.maps[dataset]) for dataset, roles in self._roles.items()}
 
     def collect(self, results: Iterable[ScoredByModel], part: int) -> Evaluation:
         evaluation = self._new_evaluation()
@@ -93,11 +121,9 @@ class EvaluateJob(Job[Evaluation, Report]):
                     evaluation.update(
                         outputs,
                         labels,
-                        groups=None if by is None else np.where(by == "", np.array(None), by),
                         dataset=batch.dataset,
-                        source=batch.source,
-                        positions=batch.numbers_of(rows),
                         skip_bad=self.on_error == "keep",
+                        **self._roles[str(batch.dataset)].keywords(batch, rows, by),
                     )
             evaluation.skipped += len(scored.errors)
         return evaluation
@@ -107,14 +133,7 @@ class EvaluateJob(Job[Evaluation, Report]):
 
     def finish(self, total: Evaluation) -> Report:
         total.reader.sanity_checks.is_regressor = self._is_regressor
-        report = total.report()
-        if self.page is not None:
-            try:
-                self.page.write_text(report.html(self._title), encoding="utf-8")
-            except OSError as error:
-                raise RowcallError(f"cannot write {self.page}: {error.strerror}") from None
-            log.info("wrote %s", self.page)
-        return report
+        return delivered(total.report(), self.page, self._title)
 
 
 def _column_maps(
@@ -122,13 +141,12 @@ def _column_maps(
     scorer: Scorer,
     inputs: Inputs,
     label: Selector,
-    by: str | None,
+    by: Selector | None,
     options: Options,
     missing_as_nan: bool,
-) -> dict[str, ColumnMap]:
+) -> tuple[dict[str, ColumnMap], dict[str, RoleColumns]]:
     """Later data sets take the first one's columns by name, unless they have none of them."""
-    if label is None or (isinstance(label, Sized) and not len(label)):
-        raise InvalidInput(Option("label"), f": expected the column with the right answers, got {label!r}")
+    roles: dict[str, RoleColumns] = {}
     maps: dict[str, ColumnMap] = {}
     for dataset, schema in schemas.items():
         first = next(iter(maps.values()), None)
@@ -144,12 +162,14 @@ def _column_maps(
         prefix = f"{dataset}: " * (len(schemas) > 1)
         labels = follows.label if follows and all(map(names.find, follows.label)) else label
         try:
+            roles[dataset] = RoleColumns(schema, options, by)
             maps[dataset] = ColumnMap(
                 schema,
                 scorer.signature,
                 inputs=follows.inputs if follows else inputs,
                 label=labels,
                 by=by,
+                aside=roles[dataset].aside,
                 keep=[],
                 missing_as_nan=missing_as_nan,
                 label_type=label_type(schema, labels, scorer.signature.outputs, scorer.classes, options),
@@ -158,16 +178,4 @@ def _column_maps(
             raise type(error)(prefix, error) from None
         if not follows:
             log.info("%s%s", prefix, maps[dataset])
-    return maps
-
-
-def page_path(report: str | os.PathLike[str] | None) -> Path | None:
-    """Check the report's path first, so that a wrong one does not waste the whole job."""
-    if report is None:
-        return None
-    path = Path(report).expanduser()
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir():
-        raise InvalidInput(
-            Option("report"), f": expected an .html file in a folder that exists, got {report}"
-        )
-    return path
+    return maps, roles

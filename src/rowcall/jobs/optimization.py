@@ -86,7 +86,7 @@ def open_for_job(
     *,
     inputs: Inputs,
     label: Selector | None,
-    by: str | None,
+    by: Selector | None,
     missing_as_nan: bool,
     **reading: Unpack[ReadOptions],
 ) -> Model:
@@ -105,7 +105,7 @@ def rows_of(
     data: object,
     inputs: Inputs,
     label: Selector | None,
-    by: str | None,
+    by: Selector | None,
     missing_as_nan: bool,
     reading: ReadOptions,
 ) -> list[Tensors]:

@@ -38,7 +38,7 @@ class OptimizationReport:
         """What a terminal shows, above the `notes`."""
         tables = [self._speeds()] if self.candidates else []
         if self.metrics:
-            names = [name for name in self.metrics[ORIGINAL].metrics if name != "confusion"]
+            names = self.metrics[ORIGINAL]._scalars
             rows = [[name, *(report.metrics[name] for report in self.metrics.values())] for name in names]
             tables.append(table("", ["Metric", *self.metrics], rows))
         return tables

@@ -17,7 +17,7 @@ from rowcall.tensors.select_signature import first_that_fits
 
 
 def form_for(
-    model: Model, schema: pa.Schema, inputs: Inputs, label: Selector | None, by: str | None
+    model: Model, schema: pa.Schema, inputs: Inputs, label: Selector | None, by: Selector | None
 ) -> Model:
     """The model itself whenever the columns fit it, and otherwise its raw form."""
     if (raw := raw_form_of(model)) is None:

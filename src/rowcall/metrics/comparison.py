@@ -4,20 +4,25 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.accumulators.differences import Differences
+from rowcall.metrics.accumulators.groups import check_groups, in_reading_order, split_rows
 from rowcall.metrics.accumulators.sums import ExactSum, row_sums, square_terms
-from rowcall.metrics.accumulators.tallies import WorstRows
+from rowcall.metrics.accumulators.tallies import ValuesByNumber, WorstRows
 from rowcall.metrics.evaluation import Evaluation, no_rows, row_numbers
 from rowcall.metrics.options import Options
-from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest
+from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest, metric_in
+from rowcall.metrics.report.page import row_list
+from rowcall.metrics.report.report import Report
 from rowcall.metrics.report.significance import mcnemar, paired_t
-from rowcall.metrics.task.labels import Classes, Label
-from rowcall.metrics.task.predictions import Classified
+from rowcall.metrics.requirements import requirements
+from rowcall.metrics.task.labels import Classes, Label, value_list
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
+from rowcall.metrics.task.row_roles import RowRoles
 from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -41,10 +46,22 @@ class Comparison:
         labelled: bool = False,
         output_b: str | None = None,
         tolerance: float = 1e-4,
+        by: Sequence[str] = (),
     ) -> None:
         options = options or Options()
-        if options.metrics and not labelled:
-            raise InvalidInput(Option("metrics"), " needs labels: name their column with ", Option("label"))
+        self._by, self._requirements = tuple(by), requirements(options.require)
+        also = [named[1] for each in self._requirements if (named := metric_in(each.name))]
+        for name, given in (
+            ("metrics", options.metrics),
+            ("weight", options.weight),
+            ("query", options.query),
+        ):
+            if given and not labelled:
+                raise InvalidInput(Option(name), " needs labels: name their column with ", Option("label"))
+        if also and not labelled:
+            problem = f": expected agreement or max_difference, got {also[0]!r}; a metric needs "
+            raise InvalidInput(Option("require"), problem, Option("label"))
+        options = replace(options, require=None)
         if not 0 <= tolerance < np.inf:
             raise InvalidInput(Option("tolerance"), f": expected a number from 0 up, got {tolerance}")
         options_b = replace(options, output=output_b or options.output)
@@ -54,17 +71,16 @@ class Comparison:
         self.skipped = 0  # A job adds the rows that it drops itself.
         self._tolerance = tolerance
         self._shares_classes = (classes_a is None) != (classes_b is None)
-        self._evaluations = [Evaluation(*side) for side in settings] if labelled else []
+        self._evaluations = [Evaluation(*side, by=by, also=also) for side in settings] if labelled else []
         self._readers = [e.reader for e in self._evaluations] or [
             OutputReader(*side, None) for side in settings
         ]
         for reader in self._readers:
             reader.task_from_signature(label_width=int(labelled))
-        self._largest: float | None = None
-        # These two are kept for each pair of interpretations that no row has ruled out.
-        self._counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self._groups: defaultdict[Any, _Agreement] = defaultdict(_Agreement)
+        self._grouped = False
+        # Kept for each pair of interpretations that no row has ruled out.
         self._furthest: defaultdict[tuple[str, str], WorstRows] = defaultdict(WorstRows)
-        self._gains, self._squared_gains = ExactSum(), ExactSum()
 
     def update(
         self,
@@ -72,20 +88,25 @@ class Comparison:
         outputs_b: Tensors,
         labels: Array | None = None,
         *,
+        groups: Array | None = None,
+        weights: Array | None = None,
+        queries: Array | None = None,
         source: str = "",
         positions: Array | int | None = None,
+        values: ValuesByNumber | None = None,
         skip_bad: bool = False,
     ) -> Array:
         """As `Evaluation.update`. Returns which rows agree. One that is bad for either model is left out."""
         if (labels is not None) != bool(self._evaluations):
             raise InvalidInput("expected labels with every batch of a labelled comparison, and with no other")
-        batches, kept = good_batches(self._readers, [outputs_a, outputs_b], labels, skip_bad)
+        roles = RowRoles(groups, weights, queries)
+        batches, kept, roles = good_batches(self._readers, [outputs_a, outputs_b], labels, skip_bad, roles)
         agree = np.zeros(len(next(iter(outputs_a.values()))), bool)
         if batches:
             places = row_numbers(
                 self._readers[0].rows + self.skipped if positions is None else positions, kept
             )
-            agree[kept] = self._count(batches[0], batches[1], source, places)
+            agree[kept] = self._count(batches[0], batches[1], roles, source, places, values)
         self.skipped += len(agree) - len(kept)
         return agree
 
@@ -93,36 +114,52 @@ class Comparison:
     def rows(self) -> int:
         return self._readers[0].rows
 
-    def _count(self, a: CheckedBatch, b: CheckedBatch, source: str, places: Array) -> Array:
+    def _count(
+        self,
+        a: CheckedBatch,
+        b: CheckedBatch,
+        roles: RowRoles,
+        source: str,
+        places: Array,
+        values: ValuesByNumber | None,
+    ) -> Array:
         differences = Differences(a, b, self._tolerance)
         for side, batch in enumerate((a, b)):
             if self._evaluations:
-                self._evaluations[side].count(batch, None, None, source, places)
+                self._evaluations[side].count(
+                    batch, roles.groups, None, source, places, roles.weights, roles.queries
+                )
             else:
                 self._readers[side].observe(batch)
-        if differences.largest is not None:
-            self._largest = max(self._largest or 0.0, float(differences.largest.max()))
-
-        agreements = []
+        flags: dict[tuple[tuple[str, str], str], Array] = {}
         for pair in self._pairs():
-            counts = self._counts[pair]
             if pair == _AS_VALUES:
                 agree, describe = differences.close, differences.describe
             else:
                 answers = _PickedClasses(a.view(pair[0]), b.view(pair[1]))
                 agree, describe = answers.agree, answers.describe
                 if self._evaluations:
-                    counts["only_a"] += int((answers.a.correct & ~answers.b.correct).sum())
-                    counts["only_b"] += int((answers.b.correct & ~answers.a.correct).sum())
-            agreements.append(agree)
-            counts["agree"] += int(agree.sum())
+                    flags[pair, "only_a"] = answers.a.correct & ~answers.b.correct
+                    flags[pair, "only_b"] = answers.b.correct & ~answers.a.correct
+            flags[pair, "agree"] = agree
             sizes = (~agree).astype(np.float64) if differences.largest is None else differences.largest
-            self._furthest[pair].add(sizes, source, places, describe)
+            self._furthest[pair].add(sizes, source, places, describe, values)
+        gains = None
         if self._evaluations and a.task.regresses and b.task.regresses:
             gains = row_sums(a.view(VALUES).measure("squared", 0) - b.view(VALUES).measure("squared", 0))
-            self._gains.add(gains)
-            self._squared_gains.add(square_terms(gains))
-        return agreements[0]
+
+        self._grouped |= roles.groups is not None
+        for group, rows, size in split_rows(roles.groups, a.rows):
+            own = self._groups[group]
+            own.rows += size
+            own.counts.update({key: int(flag[rows].sum()) for key, flag in flags.items()})
+            if differences.largest is not None:
+                own.largest = max(own.largest or 0.0, float(differences.largest[rows].max()))
+            if gains is not None:
+                own.gains.add(gains[rows])
+                own.squared_gains.add(square_terms(gains[rows]))
+        check_groups(self._groups)
+        return flags[self._pairs()[0], "agree"]
 
     def _pairs(self) -> list[tuple[str, str]]:
         """The pairs of interpretations that are still possible, the preferred one first."""
@@ -148,52 +185,76 @@ class Comparison:
             else:
                 self._readers[side].merge(other._readers[side])
         self.skipped += other.skipped
-        self._largest = max((x for x in (self._largest, other._largest) if x is not None), default=None)
-        for pair, counts in other._counts.items():
-            self._counts[pair].update(counts)
-            self._furthest[pair].merge(other._furthest[pair])
-        self._gains.merge(other._gains)
-        self._squared_gains.merge(other._squared_gains)
+        self._grouped |= other._grouped
+        for group, agreement in other._groups.items():
+            self._groups[group].merge(agreement)
+        check_groups(self._groups)
+        for pair, furthest in other._furthest.items():
+            self._furthest[pair].merge(furthest)
         return self
 
     def report(self, rows_per_second: tuple[float, float] | None = None) -> ComparisonReport:
         """`rows_per_second` is the speed of each model, as the job timed it."""
-        if not (rows := self._readers[0].rows):
+        if not self._readers[0].rows:
             raise no_rows(self.skipped)
         pair = self._pairs()[0]
         reports = [evaluation.report() for evaluation in self._evaluations]
         notes = [list(report.notes) for report in reports] or [reader.notes() for reader in self._readers]
-        return ComparisonReport(
-            rows=rows,
+        whole = _Agreement()
+        for agreement in self._groups.values():
+            whole.merge(agreement)
+        names = ["A", "B", "Difference"][: 2 if whole.largest is None else 3]
+        report = replace(
+            self._part(pair, whole, reports),
             skipped=self.skipped,
-            disagreements=rows - self._counts[pair]["agree"],
-            agreement_on="values" if pair == _AS_VALUES else "class",
-            max_difference=self._largest,
             furthest=self._furthest[pair].listed(),
             rows_per_second=rows_per_second,
-            a=reports[0] if reports else None,
-            b=reports[1] if reports else None,
-            test=self._test(pair, rows) if self._evaluations else None,
             notes=(
-                *self._notes(pair),
+                *self._notes(pair, whole),
                 *(note if note in notes[1] else f"Model A: {note}" for note in notes[0]),
                 *(f"Model B: {note}" for note in notes[1] if note not in notes[0]),
             ),
+            groups={
+                group: self._part(pair, self._groups[group], [each.groups[group] for each in reports])
+                for group in in_reading_order(self._groups if self._grouped else ())
+            },
+            by=self._by,
+            _listed=row_list("Rows that differ most", self._furthest[pair], names),
+        )
+        read = ComparisonReport._required_value
+        return replace(
+            report, requirements=[r.judge(report, report.groups, read) for r in self._requirements]
         )
 
-    def _test(self, pair: tuple[str, str], rows: int) -> PairedTest | None:
+    def _part(self, pair: tuple[str, str], own: "_Agreement", reports: list[Report]) -> ComparisonReport:
+        return ComparisonReport(
+            rows=own.rows,
+            skipped=0,
+            disagreements=own.rows - own.counts[pair, "agree"],
+            agreement_on="values" if pair == _AS_VALUES else "class",
+            max_difference=own.largest,
+            furthest=(),
+            rows_per_second=None,
+            a=reports[0] if reports else None,
+            b=reports[1] if reports else None,
+            test=self._test(pair, own) if reports else None,
+            notes=(),
+        )
+
+    def _test(self, pair: tuple[str, str], own: "_Agreement") -> PairedTest | None:
+        rows = own.rows
         if pair != _AS_VALUES:
-            only_a, only_b = self._counts[pair]["only_a"], self._counts[pair]["only_b"]
+            only_a, only_b = own.counts[pair, "only_a"], own.counts[pair, "only_b"]
             return PairedTest("McNemar", "accuracy", (only_b - only_a) / rows, mcnemar(only_a, only_b))
         tasks = [reader.task for reader in self._readers if reader.task and reader.task.regresses]
         if len(tasks) < 2:
             return None
-        (total,), (squares,) = self._gains.totals(), self._squared_gains.totals()
+        (total,), (squares,) = own.gains.totals(), own.squared_gains.totals()
         return PairedTest(
             "paired t", "mse", float(-total / rows / tasks[0].width), paired_t(rows, total, squares)
         )
 
-    def _notes(self, pair: tuple[str, str]) -> list[str]:
+    def _notes(self, pair: tuple[str, str], whole: "_Agreement") -> list[str]:
         if pair == _AS_VALUES:
             notes = [
                 f"Rows agree if no value differs by more than {self._tolerance:g}, relative above 1 "
@@ -204,7 +265,7 @@ class Comparison:
                 "Rows agree if both models pick the same class (set task to regression to compare values)."
             ]
             if (
-                self._largest is not None
+                whole.largest is not None
                 and self._readers[0].interpretations[0] != self._readers[1].interpretations[0]
             ):
                 notes.append(
@@ -212,19 +273,43 @@ class Comparison:
                 )
             if self._shares_classes:
                 notes.append("One model lists no classes, and is taken to have the other's, in their order.")
+        if self._readers[0].options.weight is not None:
+            notes.append("The agreement and the paired test count each row once, whatever its weight.")
         return [*notes, f"Bad rows left out: {self.skipped:,}."] if self.skipped else notes
+
+
+class _Agreement:
+    """What is counted about the two models together, for one group."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.largest: float | None = None
+        #: By pair of interpretations, and by what is counted.
+        self.counts: Counter[tuple[tuple[str, str], str]] = Counter()
+        self.gains, self.squared_gains = ExactSum(), ExactSum()
+
+    def merge(self, other: "_Agreement") -> None:
+        self.rows += other.rows
+        self.largest = max((x for x in (self.largest, other.largest) if x is not None), default=None)
+        self.counts.update(other.counts)
+        self.gains.merge(other.gains)
+        self.squared_gains.merge(other.squared_gains)
 
 
 class _PickedClasses:
     """The classes that two models pick, matched by name."""
 
-    def __init__(self, a: Classified, b: Classified) -> None:
+    def __init__(self, a: Any, b: Any) -> None:
         self.a, self.b = a, b
-        codes = b.answer
-        if a.names != b.names:
-            ours = Classes(a.names)
-            codes = np.array([ours.code(name) for name in b.names])[codes]
-        self.agree: Array = a.answer == codes
+        ours = Classes(a.names) if a.names != b.names else None
+        codes = np.array([ours.code(name) for name in b.names]) if ours else None
+        if a.answer.ndim == b.answer.ndim == 1:
+            self.agree: Array = a.answer == (b.answer if codes is None else codes[b.answer])
+        elif codes is None:
+            self.agree = (a.answer == b.answer).all(axis=1)
+        else:
+            got = f"{value_list(a.names)} and {value_list(b.names)}"
+            raise InvalidInput(f"expected two models of the same labels in one order, got {got}")
 
     def describe(self, row: int) -> tuple[Label, Label]:
-        return self.a.names[self.a.answer[row]], self.b.names[self.b.answer[row]]
+        return self.a.named(self.a.answer[row]), self.b.named(self.b.answer[row])

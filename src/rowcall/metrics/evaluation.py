@@ -9,29 +9,40 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import BadData, InvalidInput, Option
-from rowcall.metrics.accumulators.groups import in_reading_order, split_rows
-from rowcall.metrics.accumulators.tallies import USER_METRIC, Tallies, TallyKey, UserMetric, WorstRows, feed
-from rowcall.metrics.formulas import Formula, MetricValue, Scope, by_name, default_names, formula
+from rowcall.metrics.accumulators.groups import MOST_GROUPS, check_groups, in_reading_order, split_rows
+from rowcall.metrics.accumulators.tallies import (
+    USER_METRIC,
+    Tallies,
+    TallyKey,
+    UserMetric,
+    ValuesByNumber,
+    WorstRows,
+    feed,
+)
+from rowcall.metrics.formulas.names import Formula
+from rowcall.metrics.formulas.selection import Selection
+from rowcall.metrics.formulas.value import MetricValue, Scope
 from rowcall.metrics.options import Options
-from rowcall.metrics.report.page import MOST_CURVES, Figures, figures
-from rowcall.metrics.report.report import Report
-from rowcall.metrics.report.significance import wilson_interval
+from rowcall.metrics.report.page import MOST_CURVES, Figures, figures, row_list
+from rowcall.metrics.report.report import COUNTS, Report
+from rowcall.metrics.report.tables import cell
+from rowcall.metrics.requirements import requirements
 from rowcall.metrics.task.labels import Label, sort_labels, value_list
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
-from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, VALUES, Task
+from rowcall.metrics.task.row_roles import RowRoles
+from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, RANKS, VALUES, Task
 from rowcall.tensors import Array, Tensors, TensorSpec
 from rowcall.text import quoted
 
 log = logging.getLogger("rowcall")
-
-MOST_GROUPS = 10_000
 
 
 class Evaluation:
     """Takes batches of outputs and labels, merges with others of the same options, and gives a `Report`.
 
     It pickles, and the report has the same bits however the rows were batched, sharded and merged.
-    `classes` are the model's own. `page` also gathers what `Report.html` draws. One thread at a time.
+    `classes` are the model's own. `page` also gathers what `Report.html` draws. `by` names the grouping
+    columns, and `also` metrics to add to the default or named ones. One thread at a time.
     """
 
     def __init__(
@@ -41,16 +52,18 @@ class Evaluation:
         options: Options | None = None,
         *,
         page: bool = False,
+        by: Sequence[str] = (),
+        also: Sequence[str] = (),
     ) -> None:
         options = options or Options()
         self.skipped = 0  # A job adds the rows that it drops itself.
-        self._page = page
-        self._named = by_name(options.metrics)
-        self._own = {name: m for name, m in self._named.items() if not isinstance(m, Formula)}
-        kinds = {m.kind for m in self._named.values() if isinstance(m, Formula)}
-        self.reader = OutputReader(outputs, classes, options, kinds if self._named else None)
+        self._page, self._by = page, tuple(by)
+        self._requirements = requirements(options.require)
+        also = [*also, *(each.name for each in self._requirements if each.name not in COUNTS)]
+        self._metrics = Selection(outputs, classes, options, also)
+        self.reader = OutputReader(outputs, classes, self._metrics.options, self._metrics.kinds)
         if task := self.reader.task_from_signature(label_width=1):
-            self._check(task)
+            self._metrics.check(task, label_known=False)
         # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
         self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
         self._keys_cache: dict[tuple[str, ...], list[TallyKey]] = {}
@@ -64,54 +77,62 @@ class Evaluation:
         labels: Array,
         *,
         groups: Array | None = None,
+        weights: Array | None = None,
+        queries: Array | None = None,
         dataset: str | None = None,
         source: str = "",
         positions: Array | int | None = None,
+        values: ValuesByNumber | None = None,
         skip_bad: bool = False,
     ) -> None:
         """Count a batch. A bad row raises `BadRow` with nothing counted, or with `skip_bad` is left out.
 
-        `source` and `positions` (each row's number there, or the first's) name the worst rows.
+        `source` and `positions` (each row's number there, or the first's) name the worst rows, and `values`
+        gives the texts to show for the row with a number.
         """
-        if groups is not None and (len(groups) != len(labels) or groups.size != len(labels)):
-            raise InvalidInput(
-                Option("by"), f": expected one value for each of {len(labels)} rows, got {groups.size}"
-            )
-        batches, kept = good_batches([self.reader], [outputs], labels, skip_bad)
+        roles = RowRoles(groups, weights, queries)
+        batches, kept, roles = good_batches([self.reader], [outputs], labels, skip_bad, roles)
         if batches:
             places = row_numbers(self.reader.rows + self.skipped if positions is None else positions, kept)
-            self.count(batches[0], None if groups is None else groups[kept], dataset, source, places)
+            self.count(
+                batches[0], roles.groups, dataset, source, places, roles.weights, roles.queries, values
+            )
         self.skipped += len(labels) - len(kept)
 
     def count(
-        self, batch: CheckedBatch, groups: Array | None, dataset: str | None, source: str, places: Array
+        self,
+        batch: CheckedBatch,
+        groups: Array | None,
+        dataset: str | None,
+        source: str,
+        places: Array,
+        weights: Array | None = None,
+        queries: Array | None = None,
+        values: ValuesByNumber | None = None,
     ) -> None:
         """The second half of `update`, for a batch that this evaluation's reader has checked."""
-        task = batch.task
+        task, own = batch.task, self._metrics.own
         if self.reader.task is None:
-            self._check(task)
+            self._metrics.check(task, label_known=True)
         self.reader.observe(batch)
         keys = self._keys(task)
-        feeds = {key: feed(key, batch, self._own) for key in keys}
+        feeds = {key: feed(key, batch, own, queries) for key in keys}
         self._grouped |= groups is not None
         for group, rows, size in split_rows(groups, batch.rows):
-            self._cells[dataset, group].add(feeds, rows, size)
+            self._cells[dataset, group].add(feeds, rows, size, weights)
         self._check_groups()
         if self._page:
-            drawn = {
-                key
-                for interpretation in self.reader.interpretations
-                for key in _page_keys(task, interpretation)
-            }
-            feeds = {key: feed(key, batch, self._own) for key in drawn - set(keys)}
-            self._for_page.add(feeds, slice(None), batch.rows)
+            drawn = {key for each in self.reader.interpretations for key in _page_keys(task, each)}
+            feeds = {key: feed(key, batch, own, None) for key in drawn - set(keys)}
+            self._for_page.add(feeds, slice(None), batch.rows, weights)
             for interpretation in self.reader.interpretations:
                 view = batch.view(interpretation)
-                self._worst[interpretation].add(view.severity, source, places, view.describe)
+                sizes = view.severity if weights is None else view.severity * (weights > 0)
+                self._worst[interpretation].add(sizes, source, places, view.describe, values)
 
     def merge(self, other: "Evaluation") -> "Evaluation":
         """Add the rows of `other`, which is not changed. Returns this object, for use in a reduce."""
-        if (list(self._named), self._page) != (list(other._named), other._page):
+        if (self._metrics.identity, self._page) != (other._metrics.identity, other._page):
             raise InvalidInput("expected to merge evaluations of the same metrics")
         self.reader.merge(other.reader)
         self.skipped += other.skipped
@@ -131,116 +152,128 @@ class Evaluation:
         interpretation = interpretations[0] if interpretations else ""
         self.reader.sanity_checks.check(task, interpretation)
         whole = _merged(self._cells.values())
+        if not whole.weights.total:
+            raise BadData("no rows to judge: every weight is 0")
         tallies = whole.by_key | self._for_page.by_key
-        scope = (
-            _scope(task, whole.rows, tallies)
-            if interpretation not in ("", VALUES)
-            else Scope(whole.rows, (), None)
-        )
+        scope = _scope(task, tallies) if interpretation not in ("", VALUES) else Scope((), None)
         by_dataset, by_group = defaultdict(list), defaultdict(list)
-        for (dataset, group), cell in self._cells.items():
+        for (dataset, group), own in self._cells.items():
             if dataset is not None:
-                by_dataset[dataset].append(cell)
+                by_dataset[dataset].append(own)
             if self._grouped:
-                by_group[group].append(cell)
+                by_group[group].append(own)
 
         def parts(cells: dict[Any, list[Tallies]]) -> dict[Any, Report]:
             return {name: self._part(task, _merged(cells[name]), scope) for name in in_reading_order(cells)}
 
         report = self._part(task, whole, scope)
-        notes = self.reader.notes()
-        if scope.positive is not None:
-            cut = task.options.threshold
-            rule = "" if cut is None else f", predicted from a probability of {cut:g} up"
-            notes.append(f"The positive class is {quoted(scope.positive)}{rule}.")
-        for name, metric in self._named.items():
-            if isinstance(metric, Formula) and (why := metric.cannot_fail(len(scope.classes))):
-                notes.append(f"{name} {why}.")
-                log.warning("%s %s", name, why)
-        if self.skipped:
-            notes.append(f"Bad rows left out: {self.skipped:,}.")
-        return replace(
+        report = replace(
             report,
             skipped=self.skipped,
-            notes=(*notes, *report.notes),
+            notes=(*self._notes(task, scope, whole), *report.notes),
             groups=parts(by_group),
             datasets=parts(by_dataset),
+            by=self._by,
+        )
+        scope = scope._replace(weight=whole.weights.total)
+        return replace(
+            report,
+            notes=(*report.notes, *(note for each in report._parts() for note in each.notes())),
+            requirements=[each.judge(report, report.groups, Report._value) for each in self._requirements],
             _figures=self._figures(task, interpretation, scope, tallies) if self._page else None,
         )
 
+    def _notes(self, task: Task, scope: Scope, whole: Tallies) -> list[str]:
+        notes, options = self.reader.notes(), task.options
+        if scope.positive is not None:
+            cut = options.threshold
+            rule = "" if cut is None else f", predicted from a probability of {cut:g} up"
+            notes.append(f"The positive class is {quoted(scope.positive)}{rule}.")
+        if task.multilabel and task.label_output is None:
+            cut = 0.5 if options.threshold is None else options.threshold
+            notes.append(f"A label is predicted from a probability of {cut:g} up (the threshold option).")
+        if queries := self._queries(whole.by_key):
+            notes.append(
+                f"The rows of each of {len(queries.names):,} queries, named by {quoted(options.query)}, are "
+                f"ranked by {task.value_output!r}{' of the second class' * (task.width == 2)}, highest first."
+            )
+        if options.weight is not None:
+            total = cell(float(whole.weights.total))
+            notes.append(f"Rows are weighted by {quoted(options.weight)}, which adds up to {total}.")
+        for name, metric in self._metrics.of(self.reader).items():
+            if (
+                name in self._metrics.asked
+                and isinstance(metric, Formula)
+                and (why := metric.cannot_fail(len(scope.classes)))
+            ):
+                notes.append(f"{name} {why}.")
+                log.warning("%s %s", name, why)
+        return [*notes, f"Bad rows left out: {self.skipped:,}."] if self.skipped else notes
+
+    def _queries(self, tallies: dict[TallyKey, Any]) -> Any:
+        """The tally of the first metric of queries, if there is one."""
+        order = self.reader.interpretations_for(RANKS)[0], "queries"
+        return next((tally for key, tally in tallies.items() if key[:2] == order), None)
+
     def _keys(self, task: Task) -> list[TallyKey]:
         """The tallies that the metrics need under the interpretations that are still possible."""
-        interpretations = tuple(self.reader.interpretations)
-        if interpretations not in self._keys_cache:
-            keys = [TallyKey(USER_METRIC, name) for name in self._own]
-            for interpretation in interpretations:
-                for metric in self._formulas(task, interpretation).values():
+        state = (*self.reader.interpretations, *self.reader.interpretations_for(RANKS))
+        if state not in self._keys_cache:
+            keys = [TallyKey(USER_METRIC, name) for name in self._metrics.own]
+            for metric in self._metrics.formulas(self.reader):
+                for interpretation in self.reader.interpretations_for(metric.kind):
                     keys += metric.keys(task, interpretation)
-            self._keys_cache[interpretations] = list(dict.fromkeys(keys))
-        return self._keys_cache[interpretations]
-
-    def _formulas(self, task: Task, interpretation: str) -> dict[str, Formula]:
-        if not self._named:
-            return {name: formula(name) for name in default_names(task, interpretation)}
-        kind = VALUES if interpretation == VALUES else CLASSES
-        return {name: m for name, m in self._named.items() if isinstance(m, Formula) and m.kind == kind}
-
-    def _check(self, task: Task) -> None:
-        for name, metric in self._named.items():
-            if isinstance(metric, Formula) and task.multilabel and name not in ("accuracy", "confusion"):
-                raise InvalidInput(
-                    Option("metrics"),
-                    f": expected accuracy or confusion for several labels a row, got {name!r}",
-                )
-            if isinstance(metric, Formula) and metric.needs_scores:
-                task.require_scores(f"the metric {name!r}")
+            self._keys_cache[state] = list(dict.fromkeys(keys))
+        return self._keys_cache[state]
 
     def _check_groups(self) -> None:
-        if len(self._cells) > MOST_GROUPS and len({group for _, group in self._cells}) > MOST_GROUPS:
-            raise InvalidInput(
-                Option("by"), f": expected a column of at most {MOST_GROUPS:,} different values, got more"
-            )
+        if len(self._cells) > MOST_GROUPS:
+            check_groups({group for _, group in self._cells})
 
     def _part(self, task: Task, tallies: Tallies, scope: Scope) -> Report:
-        scope = scope._replace(rows=tallies.rows)
+        scope = scope._replace(weight=tallies.weights.total, effective_rows=tallies.weights.effective_rows)
         interpretations = self.reader.interpretations
         outcomes = {}
-        for name, metric in (self._named or self._formulas(task, interpretations[0])).items():
-            if isinstance(metric, Formula):
-                keys = metric.keys(task, VALUES if metric.kind == VALUES else interpretations[0])
+        for name, metric in self._metrics.of(self.reader).items():
+            if not scope.weight:
+                outcomes[name] = MetricValue(None, "every weight is 0")
+            elif isinstance(metric, Formula):
+                keys = metric.keys(task, self.reader.interpretations_for(metric.kind)[0])
                 outcomes[name] = metric.compute(scope, *(tallies.by_key[key] for key in keys))
             else:
                 tally = tallies.by_key[TallyKey(USER_METRIC, name)]
                 outcomes[name] = MetricValue(
-                    tally.result() if isinstance(tally, UserMetric) else tally.sum.mean(scope.rows)
+                    tally.result() if isinstance(tally, UserMetric) else tally.sum.mean(scope.weight)
                 )
         remarks = {name: outcome.remark for name, outcome in outcomes.items() if outcome.remark}
         undefined = {name: remark for name, remark in remarks.items() if outcomes[name].value is None}
-        has_accuracy = "accuracy" in outcomes and "accuracy" not in self._own
+        intervals = {name: outcome.interval for name, outcome in outcomes.items() if outcome.interval}
+        built_in = [name for name in outcomes if name not in self._metrics.own]
         return Report(
-            rows=scope.rows,
+            rows=tallies.rows,
             metrics={name: outcome.value for name, outcome in outcomes.items()},
             undefined=undefined,
             error_bounds={name: o.error_bound for name, o in outcomes.items() if o.error_bound},
-            accuracy_interval=wilson_interval(outcomes["accuracy"].value, scope.rows)
-            if has_accuracy
-            else None,
+            accuracy_interval=intervals.get("accuracy"),
+            intervals=intervals,
             classes=scope.classes,
             positive=scope.positive,
             scores=interpretations[0] if interpretations[:1] in ([PROBABILITIES], [LOGITS]) else None,
             notes=tuple(
                 f"{name}{' is undefined' * (name in undefined)}: {r}." for name, r in remarks.items()
             ),
+            _tabular=[name for name in built_in if isinstance(outcomes[name].value, list)],
         )
 
     def _figures(
         self, task: Task, interpretation: str, scope: Scope, tallies: dict[TallyKey, Any]
     ) -> Figures:
         drawn = {key.measure: tallies[key] for key in _page_keys(task, interpretation)}
-        size = "Absolute error" if interpretation == VALUES else "Log loss" if task.score_output else ""
-        return figures(
-            scope.classes, drawn.get("pairs"), drawn.get("curves"), self._worst[interpretation].listed(), size
-        )
+        if queries := self._queries(tallies):
+            drawn["queries"] = queries
+        size = ["Absolute error"] if interpretation == VALUES else ["Log loss"] * bool(task.score_output)
+        worst = row_list("Worst rows", self._worst[interpretation], ["Label", "Predicted", *size])
+        return figures(scope, drawn, worst)
 
 
 def no_rows(skipped: int) -> BadData:
@@ -255,23 +288,30 @@ def row_numbers(positions: Array | int, kept: Array) -> Array:
 def _page_keys(task: Task, interpretation: str) -> list[TallyKey]:
     if interpretation in ("", VALUES):
         return []
-    measures = ["pairs", "curves"] if 0 < len(task.curve_codes) <= MOST_CURVES else ["pairs"]
+    one_of_scores = task.score_output is not None and not task.multilabel
+    wanted = {
+        "indicators" if task.multilabel else "pairs": True,
+        "curves": 0 < len(task.curve_codes) <= MOST_CURVES,
+        "calibration": one_of_scores,
+        "thresholds": one_of_scores and task.positive is not None,
+    }
+    measures = [measure for measure, drawn in wanted.items() if drawn]
     return [TallyKey(task.shared(measure, interpretation), measure) for measure in measures]
 
 
-def _scope(task: Task, rows: int, tallies: dict[TallyKey, Any]) -> Scope:
+def _scope(task: Task, tallies: dict[TallyKey, Any]) -> Scope:
     if task.classes is not None:
-        return Scope(rows, tuple(task.classes.names), task.positive)
+        return Scope(tuple(task.classes.names), task.positive)
     if (pairs := tallies.get(TallyKey(CLASSES, "pairs"))) is None:
-        return Scope(rows, (), task.positive)
+        return Scope((), task.positive)
     seen: list[Label] = sort_labels({name for pair in pairs.counts for name in pair})
     if task.positive is not None and task.positive not in seen and len(seen) > 1:
         raise InvalidInput(Option("positive"), f": expected one of {value_list(seen)}, got {task.positive!r}")
-    return Scope(rows, tuple(seen), seen[1] if task.positive is None and len(seen) == 2 else task.positive)
+    return Scope(tuple(seen), seen[1] if task.positive is None and len(seen) == 2 else task.positive)
 
 
 def _merged(cells: Iterable[Tallies]) -> Tallies:
     whole = Tallies()
-    for cell in cells:
-        whole.merge(cell)
+    for tallies in cells:
+        whole.merge(tallies)
     return whole

@@ -16,6 +16,7 @@ class Metric(Protocol):
     """A metric of your own, reported under its `name` attribute or else its class's name.
 
     Pass an instance that has seen no rows. It is never changed: each part of a job works on a deep copy.
+    In a job with weights, `update` also gets the keyword `weights`.
     """
 
     def update(self, outputs: Tensors, labels: Array) -> None:
@@ -42,10 +43,13 @@ class Options:
     scores: str = "auto"
     positive: object = None
     threshold: float | None = None
+    weight: str | None = None
+    query: str | None = None
+    require: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (
-            ("task", ("auto", "classification", "regression")),
+            ("task", ("auto", "classification", "multilabel", "regression")),
             ("scores", ("auto", "probabilities", "logits")),
         ):
             if getattr(self, name) not in allowed:
@@ -68,4 +72,4 @@ class Options:
     @property
     def imply_classes(self) -> bool:
         given = any(option is not None for option in (self.classes, self.positive, self.threshold))
-        return given or self.scores != "auto" or self.task == "classification"
+        return given or self.scores != "auto" or self.task in ("classification", "multilabel")

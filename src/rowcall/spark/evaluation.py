@@ -7,9 +7,9 @@ from typing import Unpack
 from pyspark.sql import DataFrame
 
 from rowcall.data.columns.names import Selector
-from rowcall.jobs.evaluation import EvaluateJob, page_path
+from rowcall.jobs.evaluation import EvaluateJob
 from rowcall.jobs.interleave import open_datasets
-from rowcall.jobs.judging import JudgingSettings, split_settings
+from rowcall.jobs.judging import JudgingSettings, page_path, split_settings
 from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Metric, Report
 from rowcall.metrics.options import RowLoss
@@ -25,7 +25,10 @@ def evaluate(
     label: Selector,
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Mapping[str, Selector] | Selector | None = None,
-    by: str | None = None,
+    by: Selector | None = None,
+    weight: str | None = None,
+    query: str | None = None,
+    require: str | Sequence[str] | None = None,
     cache: object = None,
     on_error: str = "stop",
     missing_as_nan: bool = False,
@@ -37,7 +40,7 @@ def evaluate(
 
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
     """
-    options, reading = split_settings(metrics, settings)
+    options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
     check_source(df, partitions=partitions, **reading)
     job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     if isinstance(df, DataFrame):

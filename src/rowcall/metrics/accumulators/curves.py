@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from rowcall.metrics.accumulators.sums import from_limbs, to_limbs, top_limb
 from rowcall.tensors import Array
 
 _MAGNITUDE = np.int64(2**63 - 1)
+_WEIGHT_LIMBS = 4  # at least 90 bits below the largest weight's first
 
 
 def exact_limit(curves: int) -> int:
@@ -30,18 +32,20 @@ class Curve:
 
     Past `limit` distinct keys, the keys lose the fewest low bits that bring them within it. That number
     only grows with more rows and is a function of the set of keys, so every sharding ends in the same bins.
+    Weights are counted as integer limbs, of which the highest few are kept. That too ignores sharding.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._shift = 0
-        # A run is keys in order, their counts as [negatives, positives], and how many bits the keys lost.
-        self._runs: list[tuple[Array, Array, int]] = []
-        self._unsorted: list[tuple[Array, Array]] = []
+        # A run is keys in order, their counts by limb as [negatives, positives], how many bits the keys
+        # lost, and the top limb.
+        self._runs: list[tuple[Array, Array, int, int]] = []
+        self._unsorted: list[tuple[Array, ...]] = []
         self._pending = 0
 
-    def add(self, keys: Array, positive: Array) -> None:
-        self._unsorted.append((keys, positive))
+    def add(self, keys: Array, positive: Array, weights: Array | None = None) -> None:
+        self._unsorted.append((keys, positive) if weights is None else (keys, positive, weights))
         self._count_pending(len(keys))
 
     def merge(self, other: "Curve") -> None:
@@ -49,7 +53,7 @@ class Curve:
         self._unsorted += other._unsorted
         self._runs += other._runs
         self._shift = max(self._shift, other._shift)
-        self._count_pending(other._pending + sum(len(keys) for keys, _, _ in other._runs))
+        self._count_pending(other._pending + sum(len(run[0]) for run in other._runs))
 
     def _count_pending(self, entries: int) -> None:
         # An array's own overhead counts too, or batches of one row would pile up.
@@ -60,14 +64,21 @@ class Curve:
     def _compact(self) -> Array:
         """Fold everything into one run, and return its counts."""
         if self._unsorted:
-            keys, positive = map(np.concatenate, zip(*self._unsorted, strict=True))
-            for side, chosen in enumerate((keys[~positive], keys[positive])):
-                values, times = np.unique(chosen >> self._shift, return_counts=True)
-                counts = np.zeros((2, len(values)), np.int64)
-                counts[side] = times
-                self._runs.append((values, counts, self._shift))
+            keys, positive, *weights = map(np.concatenate, zip(*self._unsorted, strict=True))
+            top = top_limb(weights[0]) if weights else 0
+            for side, chosen in enumerate((~positive, positive)):
+                if weights:
+                    values, times = (
+                        keys[chosen] >> self._shift,
+                        to_limbs(weights[0][chosen], top, _WEIGHT_LIMBS),
+                    )
+                else:
+                    values, times = np.unique(keys[chosen] >> self._shift, return_counts=True)
+                counts = np.zeros((_WEIGHT_LIMBS if weights else 1, 2, len(values)), np.int64)
+                counts[:, side] = times
+                self._runs.append((values, counts, self._shift, top))
         if len(self._runs) > 1:
-            keys = np.concatenate([keys >> (self._shift - shift) for keys, _, shift in self._runs])
+            keys = np.concatenate([keys >> (self._shift - shift) for keys, _, shift, _ in self._runs])
             order = np.argsort(keys, kind="stable")
             keys = keys[order]
             if np.count_nonzero(changes := (keys[1:] ^ keys[:-1]).view(np.uint64)) >= self._limit:
@@ -76,19 +87,22 @@ class Curve:
                 keys >>= lost
                 self._shift += lost
             starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-            counts = np.concatenate([counts for _, counts, _ in self._runs], axis=1).take(order, axis=1)
-            self._runs = [(keys[starts], np.add.reduceat(counts, starts, axis=1), self._shift)]
+            top = max(run[3] for run in self._runs)
+            counts = np.concatenate([_lowered(c, top - own) for _, c, _, own in self._runs], axis=2)
+            counts = np.add.reduceat(counts.take(order, axis=2), starts, axis=2)
+            self._runs = [(keys[starts], counts, self._shift, top)]
         self._unsorted, self._pending = [], 0
         return self._runs[0][1]
 
     def _steps(self) -> tuple[Array, Array, Array, Array]:
         """From the highest score down: negatives, positives, and the running totals of each."""
-        negatives, positives = self._compact()[:, ::-1].astype(np.float64)
+        counts = from_limbs(self._compact())[:, ::-1]
+        negatives, positives = counts[:, counts.any(axis=0)]
         return negatives, positives, negatives.cumsum(), positives.cumsum()
 
     @property
     def has_both_sides(self) -> bool:
-        return bool(self._compact().any(axis=1).all())
+        return bool(self._compact().any(axis=(0, 2)).all())
 
     def roc_auc(self) -> tuple[float, float]:
         """The area, in which a tie counts half, and the most that binning can have moved it."""
@@ -102,12 +116,13 @@ class Curve:
         negatives, positives, false, true = self._steps()
 
         def average(hits: Array, misses: Array) -> float:
-            return float((positives * hits / np.maximum(hits + misses, 1)).sum() / true[-1])
+            return float((positives * hits / np.where(hits, hits + misses, 1)).sum() / true[-1])
 
         value = average(true, false)
         if not self._shift:
             return value, 0.0
-        best, worst = average(true, false - negatives), average(true - positives + 1, false)
+        least = len(self._compact()) == 1  # what one row weighs at least
+        best, worst = average(true, false - negatives), average(true - positives + least, false)
         return value, max(best - value, value - worst)
 
     def outline(self, points: int = 400) -> tuple[Array, Array, Array]:
@@ -117,3 +132,8 @@ class Curve:
         reached = np.searchsorted(fall_out + recall, np.linspace(0, 2, points))
         kept = np.unique(np.concatenate([reached, np.maximum(reached - 1, 0)]))
         return fall_out[kept], recall[kept], (true / (true + false))[kept]
+
+
+def _lowered(counts: Array, limbs: int) -> Array:
+    """The counts under a top limb that is so much higher."""
+    return np.concatenate([np.zeros_like(counts[:limbs]), counts[:-limbs]]) if limbs else counts

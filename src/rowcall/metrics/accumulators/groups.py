@@ -1,28 +1,39 @@
-"""A batch's rows, sorted into the groups of a column."""
+"""A batch's rows, sorted into the groups of one column or several."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from rowcall.metrics.accumulators.tallies import Rows
-from rowcall.metrics.task.labels import Label, as_matrix, canonical, distinct, to_python
+from rowcall.errors import InvalidInput, Option
+from rowcall.metrics.task.labels import as_matrix, canonical, distinct, group_name
 from rowcall.tensors import Array
+
+Rows = Array | slice
+MOST_GROUPS = 10_000
 
 
 def split_rows(groups: Array | None, rows: int) -> list[tuple[Any, Rows, int]]:
-    """Each group's name, rows and size."""
+    """Each group's name, rows and size. For several columns, a name is a tuple."""
     if groups is None:
         return [(None, slice(None), rows)]
-    values, indices = distinct(as_matrix(groups)[:, 0])
+    matrix = as_matrix(groups)
+    if matrix.shape[1] > 1:
+        values, indices = distinct(np.fromiter(map(tuple, matrix.tolist()), object, rows))
+        names: list[Any] = [tuple(map(group_name, value)) for value in values]
+    else:
+        values, indices = distinct(matrix[:, 0])
+        names = list(map(group_name, values))
     members = np.split(np.argsort(indices, kind="stable"), np.bincount(indices).cumsum()[:-1])
-    return [(_group_name(value), part, len(part)) for value, part in zip(values, members, strict=True)]
+    return [(name, part, len(part)) for name, part in zip(names, members, strict=True)]
 
 
 def in_reading_order(names: Iterable[Any]) -> list[Any]:
     """Numbers, also those held as text ("2" before "10"), then text, then None."""
 
     def key(name: Any) -> tuple[object, ...]:
+        if isinstance(name, tuple):
+            return tuple(map(key, name))
         value = canonical(name)
         is_number = isinstance(value, int | float)
         return name is None, not is_number, value if is_number else 0, str(name), isinstance(name, str)
@@ -30,9 +41,14 @@ def in_reading_order(names: Iterable[Any]) -> list[Any]:
     return sorted(names, key=key)
 
 
-def _group_name(value: object) -> Label | None:
-    """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
-    value = to_python(value)
-    if isinstance(value, float):
-        return None if value != value else int(value) if value.is_integer() else value
-    return value if value is None or isinstance(value, str | int) else str(value)
+def group_text(name: Any) -> str:
+    if isinstance(name, tuple):
+        return ", ".join(map(group_text, name))
+    return "(missing)" if name is None else str(name)
+
+
+def check_groups(names: Collection[Any]) -> None:
+    if len(names) > MOST_GROUPS:
+        raise InvalidInput(
+            Option("by"), f": expected a column of at most {MOST_GROUPS:,} different values, got more"
+        )

@@ -2,22 +2,23 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.metrics.accumulators.curves import Curve, exact_limit
-from rowcall.metrics.accumulators.sums import ExactSum
+from rowcall.metrics.accumulators.groups import Rows
+from rowcall.metrics.accumulators.queries import Queries, QueryRows
+from rowcall.metrics.accumulators.sums import ExactSum, product_terms, row_sums, sums_by_index
 from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.task.labels import Label
 from rowcall.metrics.task.reader import CheckedBatch
-from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, shape_text, take_rows
 
-Rows = Array | slice
 # Stands in place of an interpretation for a user's metric, which gets the outputs unchanged.
 USER_METRIC = "user"
 LISTED_ROWS = 20
@@ -31,31 +32,98 @@ class TallyKey(NamedTuple):
     k: int = 0
 
 
-class Total:
-    def __init__(self, width: int) -> None:
-        self.sum = ExactSum(width)
+class Weights:
+    """The weights of some rows."""
 
-    def add(self, values: Array, rows: Rows) -> None:
-        self.sum.add(values[rows])
+    def __init__(self) -> None:
+        self._sum, self._squares = ExactSum(), ExactSum()
+
+    def add(self, weights: Array) -> None:
+        self._sum.add(weights)
+        self._squares.add(weights * weights)
+
+    def merge(self, other: "Weights") -> None:
+        self._sum.merge(other._sum)
+        self._squares.merge(other._squares)
+
+    @property
+    def total(self) -> Fraction:
+        return self._sum.totals()[0]
+
+    @property
+    def effective_rows(self) -> float:
+        """Kish's effective sample size."""
+        return float(self.total**2 / (self._squares.totals()[0] or 1))
+
+
+class Total:
+    """A measure's sum, and for its interval that of the squares of the rows' means.
+
+    With `cancels`, the sum is subtracted from another one like it, so even a product must not be rounded.
+    """
+
+    def __init__(self, width: int, cancels: bool = False) -> None:
+        self.sum, self.squares = ExactSum(width), ExactSum()
+        self._cancels = cancels
+
+    def add(self, values: Array, rows: Rows, weights: Array | None) -> None:
+        values, weights = values[rows], None if weights is None else weights[rows]
+        self.sum.add(_weighted(values, weights, self._cancels))
+        if values.dtype.kind == "f" and not self._cancels:
+            matrix = values.reshape(len(values), -1)
+            with np.errstate(over="ignore"):
+                self.squares.add(_weighted((row_sums(matrix) / matrix.shape[1]) ** 2, weights))
 
     def merge(self, other: "Total") -> None:
         self.sum.merge(other.sum)
+        self.squares.merge(other.squares)
+
+
+def _weighted(values: Array, weights: Array | None, exactly: bool = False) -> Array:
+    if weights is None:
+        return values
+    weights = weights.reshape(-1, *[1] * (values.ndim - 1))
+    # A row of no weight adds nothing, even if its loss is infinite.
+    return product_terms(values, weights) if exactly else np.where(weights, values, 0) * weights
 
 
 class ConfusionCounts:
-    """How many rows have each (label, prediction)."""
+    """How many rows have each (label, prediction), or what they weigh."""
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[Label, Label]] = Counter()
 
-    def add(self, view: Any, rows: Rows) -> None:
+    def add(self, view: Any, rows: Rows, weights: Array | None) -> None:
         names, size = view.names, len(view.names)
-        cells, times = np.unique(view.truth[rows] * size + view.predicted[rows], return_counts=True)
-        for cell, count in zip(cells.tolist(), times.tolist(), strict=True):
+        pairs = view.truth[rows] * size + view.predicted[rows]
+        cells, times = np.unique(pairs, return_counts=True)
+        counts: Any = times.tolist()
+        if weights is not None:
+            counts = sums_by_index(cells.searchsorted(pairs), weights[rows], len(cells))
+        for cell, count in zip(cells.tolist(), counts, strict=True):
             self.counts[names[cell // size], names[cell % size]] += count
 
     def merge(self, other: "ConfusionCounts") -> None:
         self.counts.update(other.counts)
+
+
+class Bins:
+    """For each range of probabilities: its rows' weight, and the sums of their measures."""
+
+    def __init__(self) -> None:
+        self._sums: Any = 0
+
+    def add(self, binned: tuple[int, Array, list[Array]], rows: Rows, weights: Array | None) -> None:
+        size, bins = binned[0], binned[1][rows]
+        weights = np.ones(len(bins)) if weights is None else weights[rows]
+        columns = [weights, *(measure[rows] * weights for measure in binned[2])]
+        self._sums = self._sums + np.array([sums_by_index(bins, c, size) for c in columns], object)
+
+    def merge(self, other: "Bins") -> None:
+        self._sums = self._sums + other._sums
+
+    def totals(self) -> list[list[Fraction]]:
+        return list(self._sums.T.tolist())
 
 
 class Curves:
@@ -64,10 +132,10 @@ class Curves:
     def __init__(self, codes: list[int]) -> None:
         self.by_code = {code: Curve(exact_limit(len(codes))) for code in codes}
 
-    def add(self, keys_and_truth: tuple[dict[int, Array], Array], rows: Rows) -> None:
-        keys, truth = keys_and_truth[0], keys_and_truth[1][rows]
-        for code, curve in self.by_code.items():
-            curve.add(keys[code][rows], truth == code)
+    def add(self, rankings: dict[int, tuple[Array, Array]], rows: Rows, weights: Array | None) -> None:
+        weights = None if weights is None else weights[rows]
+        for code, (keys, positive) in rankings.items():
+            self.by_code[code].add(keys[rows], positive[rows], weights)
 
     def merge(self, other: "Curves") -> None:
         for code, curve in self.by_code.items():
@@ -80,10 +148,11 @@ class UserMetric:
     def __init__(self, name: str, metric: Metric) -> None:
         self._name, self._metric = name, copy.deepcopy(metric)
 
-    def add(self, batch: CheckedBatch, rows: Rows) -> None:
+    def add(self, batch: CheckedBatch, rows: Rows, weights: Array | None) -> None:
         assert batch.labels is not None
+        weighed = {} if weights is None else {"weights": weights[rows]}
         with _naming_metric(self._name):
-            self._metric.update(take_rows(batch.outputs, rows), batch.labels[rows])
+            self._metric.update(take_rows(batch.outputs, rows), batch.labels[rows], **weighed)
 
     def merge(self, other: "UserMetric") -> None:
         merge: Any = self._metric.merge
@@ -106,7 +175,9 @@ def _naming_metric(name: str) -> Iterator[None]:
         raise InvalidInput(f"the metric {name!r} raised {type(error).__name__}: {error}") from error
 
 
-def feed(key: TallyKey, batch: CheckedBatch, own: Mapping[str, Metric | RowLoss]) -> tuple[Any, Any]:
+def feed(
+    key: TallyKey, batch: CheckedBatch, own: Mapping[str, Metric | RowLoss], queries: Array | None
+) -> tuple[Any, Any]:
     """A function that makes an empty tally for `key`, and what that tally takes from all of the batch."""
     if key.interpretation == USER_METRIC:
         metric = own[key.measure]
@@ -121,15 +192,20 @@ def feed(key: TallyKey, batch: CheckedBatch, own: Mapping[str, Metric | RowLoss]
                 f"got shape {shape_text(losses.shape)}"
             )
         return lambda: Total(1), losses
+    if key.measure == "queries":
+        assert queries is not None
+        return lambda: Queries(key.k), QueryRows(queries, *batch.ranked(key.interpretation))
     view = batch.view(key.interpretation)
+    if key.measure in ("calibration", "thresholds"):
+        return Bins, view.binned(key.measure)
     if key.measure == "pairs":
         return ConfusionCounts, view
     if key.measure == "curves":
         codes = batch.task.curve_codes
-        return lambda: Curves(codes), ({code: view.ranking_keys(code) for code in codes}, view.truth)
-    return lambda: Total(batch.task.width if key.interpretation == VALUES else 1), view.measure(
-        key.measure, key.k
-    )
+        return lambda: Curves(codes), {code: view.ranking(code) for code in codes}
+    values = view.measure(key.measure, key.k)
+    width = values.shape[-1] if values.ndim > 1 else 1
+    return lambda: Total(width, cancels=key.measure.startswith("target")), values
 
 
 class Tallies:
@@ -137,14 +213,18 @@ class Tallies:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.weights = Weights()
         self.by_key: dict[TallyKey, Any] = {}
 
-    def add(self, feeds: Mapping[TallyKey, tuple[Any, Any]], rows: Rows, count: int) -> None:
+    def add(
+        self, feeds: Mapping[TallyKey, tuple[Any, Any]], rows: Rows, count: int, weights: Array | None
+    ) -> None:
         self.rows += count
+        self.weights.add(np.ones(count, bool) if weights is None else weights[rows])
         # Drop the tallies of any interpretation that has been ruled out.
         self.by_key = {key: self.by_key.get(key) or make() for key, (make, _) in feeds.items()}
         for key, (_, values) in feeds.items():
-            self.by_key[key].add(values, rows)
+            self.by_key[key].add(values, rows, weights)
 
     def merge(self, other: "Tallies") -> None:
         if not self.rows:
@@ -154,6 +234,7 @@ class Tallies:
             for key, tally in self.by_key.items():
                 tally.merge(other.by_key[key])
         self.rows += other.rows
+        self.weights.merge(other.weights)
 
 
 class Extreme(NamedTuple):
@@ -166,19 +247,38 @@ class Extreme(NamedTuple):
     second: Label
 
 
+class Picture(NamedTuple):
+    """A small image as a data URI."""
+
+    uri: str
+
+
+#: What a row holds in the data, by column.
+RowValues = Mapping[str, str | Picture]
+ValuesByNumber = Callable[[int], RowValues]
+
+
 class WorstRows:
     """The rows with the largest `size` above 0. Ties go by file and row, so arrival order does not matter."""
 
     def __init__(self) -> None:
         self._rows: list[Extreme] = []
+        self.values: dict[Extreme, RowValues] = {}
 
-    def add(self, sizes: Array, source: str, positions: Array, describe: Any) -> None:
+    def add(
+        self, sizes: Array, source: str, positions: Array, describe: Any, values: ValuesByNumber | None = None
+    ) -> None:
+        """`values` gives what the row with a number holds. It is asked only about rows that are listed."""
         floor = self._rows[-1].size if len(self._rows) == LISTED_ROWS else 0
         rows = np.flatnonzero((sizes >= floor) & (sizes > 0))
         rows = rows[np.lexsort((positions[rows], -sizes[rows]))[:LISTED_ROWS]]
-        self._keep([Extreme(float(sizes[i]), source, int(positions[i]), *describe(i)) for i in rows])
+        new = [Extreme(float(sizes[i]), source, int(positions[i]), *describe(i)) for i in rows]
+        self._keep(new)
+        if values:
+            self.values |= {row: values(row.row) for row in new if row in self._rows}
 
     def merge(self, other: "WorstRows") -> None:
+        self.values |= other.values
         self._keep(other._rows)
 
     def _keep(self, rows: list[Extreme]) -> None:
@@ -186,6 +286,7 @@ class WorstRows:
             self._rows + rows, key=lambda r: (-r.size, r.source, r.row, str(r.first), str(r.second))
         )
         self._rows = ranked[:LISTED_ROWS]
+        self.values = {row: self.values[row] for row in self._rows if row in self.values}
 
     def listed(self) -> list[Extreme]:
         """A row that was fed twice, as in a balanced mix, is listed once."""

@@ -2,16 +2,35 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 
 _Z_95 = 1.959963984540054
 
 
-def wilson_interval(share: float, rows: int) -> tuple[float, float]:
+def wilson_interval(share: float, rows: float) -> tuple[float, float]:
     """Wilson's 95% interval for a proportion."""
-    pull = _Z_95**2 / rows
+    pull = _Z_95**2 / max(rows, 1)
     centre = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return max(min(centre - reach, share), 0.0), min(max(centre + reach, share), 1.0)
+
+
+def mean_interval(mean: float, variance: float, rows: float, most: float) -> tuple[float, float] | None:
+    """Student's 95% interval for the mean of values from 0 to `most`. `variance` is that of these rows."""
+    if round(rows) < 2 or not math.isfinite(variance):
+        return None
+    reach = _t_95(round(rows) - 1) * math.sqrt(max(variance, 0) / (rows - 1))
+    return max(mean - reach, 0.0), min(mean + reach, float(most))
+
+
+@lru_cache(4096)
+def _t_95(freedom: int) -> float:
+    low, high = _Z_95, 13.0
+    while high - low > 1e-11:
+        middle = (low + high) / 2
+        tails = _beta_cdf(Fraction(freedom / (freedom + middle * middle)), freedom / 2, 0.5)
+        low, high = (middle, high) if tails > 0.05 else (low, middle)
+    return high
 
 
 def mcnemar(only_a: int, only_b: int) -> float:

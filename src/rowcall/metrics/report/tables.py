@@ -34,6 +34,14 @@ def cell(value: object) -> str:
     return printable(text)
 
 
+def span(interval: tuple[float, float] | None) -> str:
+    return " to ".join(map(cell, interval or ()))
+
+
+def threshold_table(rows: list[dict[str, float]], title: str = "Thresholds") -> Table:
+    return table(title, rows[0], [[f"{cut:.2f}", *others] for cut, *others in map(dict.values, rows)])
+
+
 def place(source: str, row: int) -> str:
     return f"{source}, row {row}" if source else f"row {row}"
 

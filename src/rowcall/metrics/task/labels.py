@@ -42,6 +42,14 @@ def canonical(value: object) -> Label | None:
     return None if value is None else canonical(str(value))
 
 
+def group_name(value: object) -> Label | None:
+    """Text stays as typed. 1.0 becomes 1, or the name would depend on which of the two came first."""
+    value = to_python(value)
+    if isinstance(value, float):
+        return None if value != value else int(value) if value.is_integer() else value
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
 def sort_labels(names: Iterable[Any]) -> list[Any]:
     """Numbers, then text, then None."""
     return sorted(names, key=lambda name: (name is None, isinstance(name, str), name))
@@ -150,7 +158,9 @@ class Classes:
         """Why one row's label is none of these classes, and the option that would make it one."""
         if len(label) > 1:
             return InvalidInput(
-                f"expected a one-hot label (a single 1 among zeros), got {value_list(label.tolist())}"
+                f"expected a one-hot label (a single 1 among zeros), got {value_list(label.tolist())}; "
+                "if a row may have several labels, pass ",
+                Option("task", "multilabel"),
             )
         value, count = canonical(label[0]), len(self)
         expected = f"expected one of the classes {value_list(self.names)}"

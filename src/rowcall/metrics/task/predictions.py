@@ -16,6 +16,14 @@ from rowcall.tensors import Array
 # As in scikit-learn, a probability is kept this far from 0 and 1, so that a loss is finite.
 _EPSILON = float(np.finfo(np.float64).eps)
 _LEAST_LOSS, _MOST_LOSS = -np.log(1 - _EPSILON), -np.log(_EPSILON)
+THRESHOLDS = [step / 20 for step in range(1, 20)]
+_CALIBRATION_EDGES = np.linspace(0, 1, 11)[1:-1]
+
+
+def log_loss(probabilities: Array) -> Array:
+    with np.errstate(divide="ignore"):
+        loss: Array = -np.log(np.maximum(probabilities, 0))
+    return loss.clip(_LEAST_LOSS, _MOST_LOSS)
 
 
 class Classified:
@@ -81,11 +89,14 @@ class Classified:
             return self._predicted_codes
         if (threshold := self._task.options.threshold) is None:
             return np.asarray(self._scores.argmax(axis=1))
-        if not self._are_logits:
-            # A float32 0.7 lies below the double 0.7, yet is meant to reach it.
-            threshold = float(self._given.dtype.type(threshold))
         (positive,) = self._task.curve_codes
-        return np.where(self._probability(positive) >= threshold, positive, 1 - positive)
+        return np.where(self._probability(positive) >= self._rounded(threshold), positive, 1 - positive)
+
+    def _rounded(self, thresholds: float | list[float]) -> Array:
+        """A float32 0.7 lies below the double 0.7, yet is meant to reach it."""
+        return np.asarray(thresholds, np.float64 if self._are_logits else self._given.dtype).astype(
+            np.float64
+        )
 
     @cached_property
     def predicted(self) -> Array:
@@ -106,9 +117,7 @@ class Classified:
 
     @cached_property
     def loss(self) -> Array:
-        with np.errstate(divide="ignore"):
-            loss: Array = -np.log(np.maximum(self._probability(self.truth), 0))
-        return loss.clip(_LEAST_LOSS, _MOST_LOSS)
+        return log_loss(self._probability(self.truth))
 
     def measure(self, name: str, k: int) -> Array:
         if name == "top":
@@ -120,14 +129,29 @@ class Classified:
             running = np.concatenate([[0], np.cumsum(1 / np.log2(np.arange(k) + 2))])
             gain: Array = running[np.minimum(self._rank, k)] - running[np.minimum(ahead, k)]
             return np.asarray(gain / (self._rank - ahead))
+        if name == "brier":
+            codes = self._task.curve_codes
+            return np.asarray(sum((self._probability(code) - (self.truth == code)) ** 2 for code in codes))
         return self.loss if name == "loss" else self.correct
 
-    def ranking_keys(self, code: int) -> Array:
-        """Integers in the order of the rows' probabilities of one class."""
+    def binned(self, name: str) -> tuple[int, Array, list[Array]]:
+        """The number of bins, each row's bin by its probability, and what it adds there besides itself."""
+        if self._task.positive is None:
+            probability, hit = self._probability(self._scores.argmax(axis=1)), self._rank == 1
+        else:
+            (positive,) = self._task.curve_codes
+            probability, hit = self._probability(positive), self.truth == positive
+        if name == "thresholds":
+            return len(THRESHOLDS) + 1, self._rounded(THRESHOLDS).searchsorted(probability, "right"), [hit]
+        return len(_CALIBRATION_EDGES) + 1, _CALIBRATION_EDGES.searchsorted(probability), [hit, probability]
+
+    def ranking(self, code: int) -> tuple[Array, Array]:
+        """Integers in the order of the rows' probabilities of one class, and whether each is of it."""
         if self._are_logits and len(self.names) == 2:
             # The margin keeps apart confident rows whose probabilities would all round to 1.
-            return score_keys(self._scores[:, code].astype(np.float64) - self._scores[:, 1 - code])
-        return probability_keys(self._probability(code))
+            margin = self._scores[:, code].astype(np.float64) - self._scores[:, 1 - code]
+            return score_keys(margin), self.truth == code
+        return probability_keys(self._probability(code)), self.truth == code
 
     @property
     def severity(self) -> Array:
@@ -135,6 +159,9 @@ class Classified:
 
     def describe(self, row: int) -> tuple[Label, Label]:
         return self.names[self.truth[row]], self.names[self.predicted[row]]
+
+    def named(self, code: int) -> Label:
+        return self.names[code]
 
 
 class Regressed:
@@ -148,7 +175,11 @@ class Regressed:
             return self._targets
         if name == "target_squared":
             return square_terms(self._targets)
+        if name == "zero":
+            return np.asarray(self._targets == 0)
         error: Array = np.abs(self._values - self._targets)
+        if name == "relative":
+            return np.asarray(error / np.maximum(np.abs(self._targets), _EPSILON))
         return error if name == "error" else error * error
 
     @cached_property

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import BadData, InvalidInput, ModelError, Option
+from rowcall.metrics.accumulators.curves import score_keys
 from rowcall.metrics.accumulators.sums import for_row_work, row_sums
 from rowcall.metrics.options import Options
 from rowcall.metrics.task.labels import (
@@ -21,12 +22,15 @@ from rowcall.metrics.task.labels import (
     to_python,
     value_list,
 )
+from rowcall.metrics.task.multilabel import MultiLabelled
 from rowcall.metrics.task.predictions import Classified, Regressed, row_text
+from rowcall.metrics.task.row_roles import RowRoles
 from rowcall.metrics.task.sanity_checks import SanityChecks
 from rowcall.metrics.task.task import (
     CLASSES,
     LOGITS,
     PROBABILITIES,
+    RANKS,
     VALUES,
     Task,
     candidates,
@@ -38,6 +42,7 @@ from rowcall.tensors import Array, Tensors, TensorSpec
 # Tree ensembles overshoot 0 and 1 by a rounding; half precision and quantised softmaxes miss a sum of 1.
 _RANGE_SLACK, _SUM_SLACK = 1e-5, 0.02
 _LARGEST_VALUE = 1e70  # Squares of squared errors must stay finite.
+_LARGEST_GRADE = 1e9
 
 
 class BadRow(BadData):
@@ -65,12 +70,22 @@ class CheckedBatch:
         if task.regresses and labels is not None:
             self._read_values(as_matrix(labels))
         if task.classifies and not has_other_labels:
-            self._read_classes(None if labels is None else as_matrix(labels))
+            read = self._read_labels if task.multilabel else self._read_classes
+            read(None if labels is None else as_matrix(labels))
+        if task.ranks and labels is not None:
+            self._read_grades(as_matrix(labels))
 
     def view(self, interpretation: str) -> Any:
         if interpretation not in self._views:
-            self._views[interpretation] = Classified(self.task, interpretation, *self._classified)
+            kind = MultiLabelled if self.task.multilabel else Classified
+            self._views[interpretation] = kind(self.task, interpretation, *self._classified)
         return self._views[interpretation]
+
+    def ranked(self, interpretation: str) -> tuple[Array, Array]:
+        """Integers in the order of the rows' scores, and the rows' grades."""
+        scores = self._matrix(self.task.value_output).astype(np.float64)
+        by_margin = self.task.width == 2 and interpretation == LOGITS
+        return score_keys(scores[:, 1] - scores[:, 0] if by_margin else scores[:, -1]), self._grades
 
     def _flag(self, bad: Array, in_label: bool, reason: Callable[[int], str | InvalidInput]) -> None:
         if bad.any():
@@ -114,10 +129,36 @@ class CheckedBatch:
         self._flag_output(_out_of_range(values), name, "finite numbers")
         self._views[VALUES] = Regressed(targets, values)
 
+    def _read_grades(self, labels: Array) -> None:
+        if labels.shape[1] != 1:
+            raise InvalidInput(Option("query"), f": expected one grade in a label, got {labels.shape[1]}")
+        self._grades = as_numbers(labels)[:, 0]
+        expected = f"expected a grade of relevance from 0 to {_LARGEST_GRADE:g}, got "
+        bad = ~((self._grades >= 0) & (self._grades <= _LARGEST_GRADE))
+        self._flag(bad, True, lambda row: expected + row_text(labels[row]))
+        self._read_scores(self.task.value_output)
+
+    def _read_labels(self, labels: Array | None) -> None:
+        task, truth, answers = self.task, np.empty(0), None
+        assert task.classes is not None
+        if labels is not None:
+            if labels.shape[1] != task.width:
+                problem = f": expected a 0 or 1 for each of {task.width} labels, got {labels.shape[1]} a row"
+                raise InvalidInput(Option("label"), problem)
+            truth, bad = _indicators(labels)
+            self._flag(
+                bad, True, lambda row: f"expected a 0 or 1 for each label, got {row_text(labels[row])}"
+            )
+        if task.label_output:
+            answers, bad = _indicators(self._matrix(task.label_output))
+            self._flag_output(bad, task.label_output, "a 0 or 1 for each label")
+        scores = self._read_scores(task.score_output) if task.score_output else np.empty((self.rows, 0))
+        self._classified = (task.classes.names, truth, answers, scores)
+
     def _read_classes(self, labels: Array | None) -> None:
         task = self.task
         answers = as_matrix(self.outputs[task.label_output]) if task.label_output else None
-        if task.multilabel and answers is not None and labels is not None:
+        if task.joins_labels and answers is not None and labels is not None:
             answers, labels = joined(answers), joined(labels)
         classes = task.classes or classes_in(*(m[:, 0] for m in (labels, answers) if m is not None))
         truth = predicted = None
@@ -163,11 +204,17 @@ class CheckedBatch:
             if self.task.options.scores == PROBABILITIES:
                 self._flag_output(~probable, name, "probabilities from 0 to 1", "; see ", Option("scores"))
                 return scores
-            if scores.shape[1] > 1 and probable.any():
+            if scores.shape[1] > 1 and not self.task.multilabel and probable.any():
                 with np.errstate(invalid="ignore", over="ignore"):
                     probable &= np.abs(row_sums(scores) - 1) <= _SUM_SLACK
             self.improbable_rows = self.rows - int(np.count_nonzero(probable))
         return scores
+
+
+def _indicators(matrix: Array) -> tuple[Array, Array]:
+    """Where the matrix holds 1, and the rows that hold anything but 0 and 1."""
+    numbers = as_numbers(matrix)
+    return numbers == 1, np.asarray(((numbers != 0) & (numbers != 1)).any(axis=1))
 
 
 def _out_of_range(matrix: Array) -> Array:
@@ -226,13 +273,20 @@ class OutputReader:
         """Those that no row has ruled out, the preferred one first."""
         task, interpretations = self.task, []
         if task and task.classifies and not self._has_other_labels:
-            if task.score_output is None:
-                interpretations = [CLASSES]
-            elif task.options.scores != "auto":
-                interpretations = [task.options.scores]
-            else:
-                interpretations = [LOGITS] if self._improbable_rows else [PROBABILITIES, LOGITS]
+            interpretations = [CLASSES] if task.score_output is None else self._of_scores
         return [*interpretations, VALUES] if task and task.regresses else interpretations
+
+    @property
+    def _of_scores(self) -> list[str]:
+        if self.options.scores != "auto":
+            return [self.options.scores]
+        return [LOGITS] if self._improbable_rows else [PROBABILITIES, LOGITS]
+
+    def interpretations_for(self, kind: str) -> list[str]:
+        """Those under which a metric of this kind is accumulated."""
+        if kind == RANKS:  # a lone score gives the same order under all
+            return self._of_scores if self.task and self.task.width == 2 else [VALUES]
+        return [each for each in self.interpretations if (each == VALUES) == (kind == VALUES)]
 
     def notes(self) -> list[str]:
         """The choices that were made for the user, each with the option that overrides it."""
@@ -245,15 +299,16 @@ class OutputReader:
             notes.append(f"Judged as a regressor, as not every label is {rule} (the task option overrides).")
         elif task.undecided:
             notes.append("Judged as a classifier, as every label is 0 or 1 (the task option overrides).")
-        if task.multilabel:
-            notes.append(f"A row is right only if all {task.width} of its labels are.")
+        if task.joins_labels or task.multilabel:
+            hint = " (for labels of 0 and 1, set task to multilabel to judge each)" * task.joins_labels
+            notes.append(f"A row is right only if all {task.width} of its labels are{hint}.")
         elif interpretation == CLASSES and task.classes is None and task.label_width:
             notes.append(
                 "The model lists no classes, so the labels were not checked against any "
                 "(the classes option names them; set task to regression to judge amounts)."
             )
         if interpretation in (PROBABILITIES, LOGITS):
-            rule = "lie in [0, 1]" + " and sum to 1" * (task.width > 1)
+            rule = "lie in [0, 1]" + " and sum to 1" * (task.width > 1 and not task.multilabel)
             why = f"all rows {rule}"
             if interpretation == LOGITS:
                 why = f"{self._improbable_rows:,} of {self.rows:,} rows do not {rule}"
@@ -270,21 +325,30 @@ def _check_alike(task: Task, width: int, label_width: int) -> None:
 
 
 def good_batches(
-    readers: Sequence[OutputReader], outputs: Sequence[Tensors], labels: Array | None, skip_bad: bool
-) -> tuple[list[CheckedBatch], Array]:
-    """Each model's batch of the rows that all can judge (none if there is no such row), and their indices."""
+    readers: Sequence[OutputReader],
+    outputs: Sequence[Tensors],
+    labels: Array | None,
+    skip_bad: bool,
+    roles: RowRoles,
+) -> tuple[list[CheckedBatch], Array, RowRoles]:
+    """Each model's batch of the rows that all can judge (none if there is none), their indices and roles."""
     lengths = {len(array) for tensors in outputs for array in tensors.values()}
     if len(lengths := lengths if labels is None else lengths | {len(labels)}) > 1:
         raise ModelError(f"expected outputs and labels of one length, got {value_list(sorted(lengths))} rows")
     kept = np.arange(lengths.pop())
+    roles = roles.checked(readers[0].options, len(kept))
     while len(kept):
         batches = [reader.read(tensors, labels) for reader, tensors in zip(readers, outputs, strict=True)]
         problems = [batch.first_bad for batch in batches if batch.first_bad]
+        if unusable := roles.problems(readers[0].options):
+            problems.append(BadRow(unusable[min(unusable)], min(unusable), False))
         if not problems:
-            return batches, kept
+            return batches, kept, roles
         if not skip_bad:
             raise min(problems, key=lambda problem: problem.position)
         good = ~np.logical_or.reduce([batch.bad for batch in batches])
+        good[list(unusable)] = False
         outputs = [{name: array[good] for name, array in tensors.items()} for tensors in outputs]
         labels, kept = None if labels is None else labels[good], kept[good]
-    return [], kept
+        roles = roles.take(good)
+    return [], kept, roles

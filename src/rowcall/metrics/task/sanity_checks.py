@@ -31,7 +31,7 @@ class SanityChecks:
             self._contradicted += count_contradictions(
                 outputs[task.model_label_output], outputs[task.score_output], task.emitted
             )
-        if task.score_output and task.width == 1:
+        if task.classifies and task.score_output and task.width == 1:
             self._note("whole scores", _whole(outputs[task.score_output]))
         if labels is None:
             return
@@ -68,7 +68,9 @@ class SanityChecks:
                 Option("classes", "1,2"),
                 "), ",
                 Option("task", "classification"),
-                " to find stray labels, or ",
+                " to find stray labels, ",
+                *[Option("task", "multilabel"), " if a row may have several, "] * (task.width > 1),
+                "or ",
                 Option("task", "regression"),
             )
         if interpretation == LOGITS and task.options.scores == "auto" and fact("whole scores"):

@@ -10,6 +10,7 @@ from rowcall.tensors import TensorSpec, listed
 
 # How an output is interpreted. CLASSES also covers PROBABILITIES and LOGITS where both give the same result.
 PROBABILITIES, LOGITS, CLASSES, VALUES = "probabilities", "logits", "classes", "values"
+RANKS = "ranks"  # the kind of metric that orders the rows of a query
 
 _TYPED_CLASSES = 20
 
@@ -39,9 +40,9 @@ def candidates(specs: Sequence[TensorSpec], output: str | None) -> list[TensorSp
 class Task:
     """The outputs to judge, and how. It follows from the signature and options, so every shard agrees.
 
-    `asked` holds CLASSES or VALUES for each named metric, or is None for the defaults. `label_width` is the
-    number of values in a row's label, 0 without labels. A task that neither classifies nor regresses looks
-    at no output.
+    `asked` holds CLASSES, VALUES or RANKS for each named metric, or None for the defaults. `label_width`
+    is the number of values in a row's label, 0 without labels. A task of none of those kinds looks at no
+    output.
     """
 
     def __init__(
@@ -62,9 +63,11 @@ class Task:
         self.classes: Classes | None = None
         self.emitted: Classes | None = None  # The label output's own names for `classes`.
         self.positive: Label | None = None
-        self.classifies = self.regresses = self.undecided = False
+        self.classifies = self.regresses = self.undecided = self.ranks = False
         #: A row has several labels, which count as one class: it is right if all of them are.
-        self.multilabel = False
+        self.joins_labels = False
+        #: A row has any number of the classes, and each is judged by itself.
+        self.multilabel = options.task == "multilabel"
         if asked is not None and not asked:
             return
 
@@ -77,6 +80,9 @@ class Task:
         if model_classes is not None and all(spec.is_string for spec in specs):
             model_classes = list(dict.fromkeys(model_classes))  # a name is all that such a model tells
         known = None if model_classes is None else Classes(model_classes)
+        if self.multilabel:
+            self._find_labels(specs, known)
+            return
         answers = [s for s in specs if s.dtype.kind != "f" and width_of(s) == 1]
         if known and not answers and any(isinstance(name, float) for name in known.names):
             # Trained on float labels, a classifier answers in floats. A lone output of two classes scores.
@@ -92,7 +98,7 @@ class Task:
             wide = [s for s in specs if may_be_multilabel(s) and width_of(s) == label_width]
             if len(wide) == 1 and options.task != "regression" and VALUES not in (asked or ()):
                 self.label_output = self.value_output = wide[0].name
-                self.width, self.classifies, self.multilabel = label_width, True, True
+                self.width, self.classifies, self.joins_labels = label_width, True, True
                 return
             raise InvalidInput(
                 "expected one output of scores or values, one of labels, or one of each, but the model has "
@@ -123,6 +129,17 @@ class Task:
             raise InvalidInput(
                 f"regression metrics need numbers, but the output is {judged}; see ", Option("output")
             )
+        self.ranks = RANKS in (asked or ())
+        if self.ranks and (self.width > 2 or judged.is_string):
+            raise InvalidInput(
+                Option("query"),
+                f": expected a score for each row, or those of two classes, got the output {judged}; see ",
+                Option("output"),
+            )
+        if self.ranks and options.positive is not None:
+            raise InvalidInput(
+                Option("query"), " ranks by the score of the second class: leave out ", Option("positive")
+            )
         if self.classifies:
             if not _is_flat(judged):
                 raise InvalidInput(
@@ -131,6 +148,34 @@ class Task:
                 )
             self._find_classes(answers[0] if answers else None, scores[0] if scores else None, known)
             self._find_positive()
+
+    def _find_labels(self, specs: Sequence[TensorSpec], known: Classes | None) -> None:
+        """A multi-label model gives a score for each label, or a 0 or 1 for each, or both."""
+        flat = [spec for spec in specs if _is_flat(spec) and width_of(spec) > 1 and not spec.is_string]
+        flat = [spec for spec in flat if width_of(spec) == self.label_width] or flat
+        answers, scores = ([s for s in flat if (s.dtype.kind == "f") == floats] for floats in (False, True))
+        if len(answers) > 1 or len(scores) > 1 or len(set(map(width_of, flat))) != 1:
+            raise InvalidInput(
+                Option("task", "multilabel"),
+                f": expected an output with a value for each label, got {'; '.join(map(str, specs))}; see ",
+                Option("output"),
+            )
+        self.classifies, self.width, self.value_output = True, width_of(flat[0]), (scores or answers)[0].name
+        self.label_output = answers[0].name if answers else None
+        self.score_output = scores[0].name if scores else None
+        given = self.options.class_names
+        self.classes = Classes(given) if given else known or Classes(range(self.width))
+        if known:
+            self.classes.check_order(known)
+        if len(self.classes) != self.width:
+            raise InvalidInput(
+                Option("classes"), f": expected {self.width} names, got {value_list(self.classes.names)}"
+            )
+        if self.options.positive is not None:
+            raise InvalidInput(Option("positive"), " does not go with ", Option("task", "multilabel"))
+        if self.options.threshold is not None:
+            self.require_scores(Option("threshold"))
+            self.label_output = None
 
     def _find_classes(
         self, answer: TensorSpec | None, score: TensorSpec | None, known: Classes | None
@@ -214,11 +259,8 @@ class Task:
 
     def shared(self, measure: str, interpretation: str) -> str:
         """CLASSES if `measure` comes out the same for probabilities and for logits, else `interpretation`."""
-        if interpretation == VALUES:
+        if interpretation == VALUES or measure == "queries":
             return interpretation
-        by_cut = self.width == 1 or self.options.threshold is not None
-        return (
-            interpretation
-            if self.score_output and (by_cut or measure in ("loss", "curves", "worst"))
-            else CLASSES
-        )
+        by_cut = self.width == 1 or self.options.threshold is not None or self.multilabel
+        by_order = measure in ("correct", "top", "gain", "pairs", "answer")
+        return interpretation if self.score_output and (by_cut or not by_order) else CLASSES

@@ -1,0 +1,1 @@
+"""The metrics by name, and their values from the tallies."""
