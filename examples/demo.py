@@ -1,33 +1,53 @@
-"""Serve the example model, score its held-out rows through the server, and stop the server."""
+"""Serve a scikit-learn pipeline, call it with JSON records, and time it beside scikit-learn itself."""
 
 import json
 import subprocess
 import sys
+import time
 from http.client import HTTPConnection
-from pathlib import Path
+from statistics import median
 
 import numpy as np
+from make_penguins import train
 
-here = Path(__file__).parent
-table = np.loadtxt(here / "digits.csv", delimiter=",", skiprows=1)
-pixels, labels = table[:, :-1], table[:, -1]
 
-command = [sys.executable, "-m", "rowcall", "serve", str(here / "digits.onnx"), "--port", "0"]
+def timed(call, rows):
+    """Each row's answer, and the median time of a call in milliseconds."""
+    answers, times = [], []
+    for row in rows:
+        started = time.perf_counter()
+        answers.append(call(row))
+        times.append(1e3 * (time.perf_counter() - started))
+    return answers, median(times)
+
+
+def ask(record):
+    client.request("POST", "/models/penguins/predict", json.dumps(record).encode())
+    return json.load(client.getresponse())
+
+
+pipeline, held_out = train(".")
+features = held_out.drop(columns="species")
+records = features.to_dict("records")
+print("Trained penguins.joblib: a one-hot encoder, a scaler and a forest of 100 trees.\n")
+
+command = [sys.executable, "-m", "rowcall", "serve", "penguins.joblib", "--port", "0"]
 with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
     try:
-        banner = server.stdout.readline()
-        if not banner:
-            sys.exit("the server did not start")
-        print(banner, end="")
+        banner = server.stdout.readline() or sys.exit("the server did not start")
         client = HTTPConnection(banner.split("//")[1].strip(), timeout=30)
-        tensor = {"name": "X", "datatype": "FP32", "shape": pixels.shape, "data": pixels.tolist()}
-        client.request("POST", "/v2/models/digits/infer", json.dumps({"inputs": [tensor]}))
-        outputs = {output["name"]: output["data"] for output in json.load(client.getresponse())["outputs"]}
+        print(f"{banner}POST {json.dumps(records[0])}\n  -> {json.dumps(ask(records[0]))}\n")
+        replies, served = timed(ask, records)
     finally:
         server.terminate()
 
-print(f"Scored {len(labels)} held-out digits: accuracy {np.mean(outputs['output_label'] == labels):.4f}")
-print("""
+expected, library = timed(pipeline.predict_proba, [features[n : n + 1] for n in range(len(features))])
+difference = np.abs(np.concatenate(expected) - [reply["probabilities"] for reply in replies]).max()
+print(f"""{len(records)} penguins, one at a time:
+  scikit-learn's predict_proba, in this process  {library:6.2f} ms each
+  rowcall, over HTTP                             {served:6.2f} ms each, {library / served:.0f} times as fast
+  largest difference in a probability            {difference:6.2g}
+
 Try next:
-  .venv/bin/rowcall serve examples/digits.onnx      # prints a curl line to paste
-  .venv/bin/rowcall inspect examples/digits.onnx""")
+  .venv/bin/rowcall serve penguins.joblib      # prints a curl line; /ui has a form
+  .venv/bin/rowcall evaluate penguins.joblib penguins.csv --label species""")

@@ -15,15 +15,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.resolve()
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-OVER_GRPC = """
+SERVED = """
 import subprocess, sys, rowcall
 serve = [sys.executable, "-m", "rowcall", "serve", "examples/digits.onnx", "--port", "0", "--grpc-port", "0"]
 with subprocess.Popen([*serve, "--cache", "cache"], stdout=subprocess.PIPE, text=True) as server:
     try:
-        address = next(line.split()[2] for line in server.stdout if line.startswith("gRPC on"))
-        models = f"grpc://{address}/digits", "examples/digits.onnx"
-        answers = [rowcall.Engine(model).predict([[8] * 64])["output_label"] for model in models]
-        assert answers[0] == answers[1]
+        http = server.stdout.readline().split()[2]
+        grpc = next(line.split()[2] for line in server.stdout if line.startswith("gRPC on"))
+        models = f"{http}/v2/models/digits", f"grpc://{grpc}/digits", "examples/digits.onnx"
+        assert len({rowcall.Engine(model).predict([[8] * 64])["output_label"][0] for model in models}) == 1
     finally:
         server.terminate()
 """
@@ -62,10 +62,9 @@ def check(folder, kind, base):
         "accuracy"
     ]
     assert accuracy > 0.9 and "<svg" in (folder / "report.html").read_text()
-    assert f"accuracy {accuracy:.4f}" in run(folder, python, "examples/demo.py")  # through the server
     run(folder, rowcall, "split", "examples/digits.onnx", "--stages", "2", "-o", "parts")
     assert json.loads(run(folder, rowcall, "evaluate", "parts", *job))["metrics"]["accuracy"] == accuracy
-    run(folder, python, "-c", OVER_GRPC)
+    run(folder, python, "-c", SERVED)
     assert "--max-batch" in run(folder, rowcall, "serve", "--help")
     for model, extra in (("hf://owner/repo", "text"), ("m.pt2", "torch"), ("m.skops", "sklearn")):
         (folder / Path(model).name).touch()

@@ -1,7 +1,10 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import rowcall
 
@@ -27,6 +30,7 @@ def test_importing_turns_telemetry_off_and_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"1 set()\n"
 
 
-def test_the_demo_scores_the_example(digits):
-    output = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True, timeout=60)
-    assert f"accuracy {(digits.predicted == digits.labels).mean():.4f}" in output
+@pytest.mark.slow
+def test_the_demo_serves_the_answers_of_scikit_learn(tmp_path):
+    output = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True, cwd=tmp_path)
+    assert '-> {"label": "Adelie"' in output and re.search(r"in a probability +0\n", output)
