@@ -27,6 +27,7 @@ from bench.workloads import WORKLOADS
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
     "files": files.run,
+    "sources": files.run_sources,
     "spark": spark.run,
     "split": split.run,
     "text": text.run,

@@ -1,7 +1,8 @@
-"""`evaluate` over Parquet, against a pyarrow loop and pandas, and at ten times the rows."""
+"""`evaluate` over Parquet against pyarrow loops and pandas, and each source's memory at ten times the rows."""
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 import warnings
@@ -11,12 +12,16 @@ from statistics import median
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 from bench import ROUNDS, WORK, verdict
+from bench.peers import source_memory
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 ROUTES = Path(__file__).parent / "peers" / "file_routes.py"
 ROWS, GROUP = 200_000, 10_000
+# Text is slow to read, and fills the reader's buffers with fewer rows.
+FEWER_ROWS = {"JSON array": 50_000, "records": 50_000, "CSV in UTF-16": 100_000}
 
 
 def run():
@@ -43,11 +48,49 @@ def run():
 
     verdict("speed over the pyarrow loop", over_rowcall("pyarrow", "seconds"), 1.4)
     verdict("speed over pandas", over_rowcall("pandas", "seconds"), 3)
-    print(f"  speed over the floor: {over_rowcall('floor', 'seconds'):.2f}")
+    verdict("speed over the floor, a pyarrow loop on each core", over_rowcall("floor", "seconds"), 0.9)
     verdict("peak MiB", max(results["rowcall"]["memory"] for results in rounds), 400, at_most=True)
     for what, name, target in (("seconds", "time", 11), ("memory", "memory", 1.2)):
         growth = over_rowcall("rowcall, ten times the rows", what)
         verdict(f"{name} at ten times the rows", growth, target, at_most=True)
+
+
+def run_sources():
+    """Memory does not depend on the machine's load, so there is one round. `SOURCES=a,b` runs some."""
+    print("\nsources", flush=True)
+    folders = [source_files(times) for times in (1, 10)]
+    for name in os.environ["SOURCES"].split(",") if "SOURCES" in os.environ else source_memory.SOURCES:
+        commands = ([sys.executable, source_memory.__file__, name, folder] for folder in folders)
+        small, large = (json.loads(subprocess.check_output(command)) for command in commands)
+        rows = FEWER_ROWS.get(name, ROWS)
+        assert (small["rows"], large["rows"]) == (rows, 10 * rows), name
+        what = f"{name}, {small['memory']:.0f} MiB for {rows:,} rows, at ten times as many"
+        verdict(what, large["memory"] / small["memory"], 1.2, at_most=True)
+
+
+def source_files(times):
+    """Sixteen random columns and their sum, in every layout that a source reads."""
+    from deltalake import write_deltalake
+
+    folder = WORK / f"sources-x{times}"
+    if (folder / "delta").exists():
+        return folder
+    folder.mkdir(exist_ok=True)
+    values = np.random.default_rng(0).integers(0, 10**6, (16, GROUP)) / 1000
+    table = pa.table({f"x{n}": column for n, column in enumerate(values)} | {"total": values.sum(axis=0)})
+    counts = {name: times * rows // GROUP for name, rows in (FEWER_ROWS | {"": ROWS}).items()}
+    for name, count in (("rows", counts[""]), ("records", counts["records"])):
+        with pa.ipc.new_stream(folder / f"{name}.arrows", table.schema) as writer:
+            writer.write_table(pa.concat_tables([table] * count))
+    whole = pa.concat_tables([table] * counts[""])
+    pq.write_table(whole, folder / "rows.parquet", row_group_size=10 * GROUP, use_dictionary=False)
+    csv.write_csv(table, text := pa.BufferOutputStream())
+    header, lines = text.getvalue().to_pybytes().decode().split("\n", 1)
+    (folder / "rows.txt").write_text(lines * counts[""])
+    (folder / "rows.csv").write_text(f"{header}\n" + lines * counts["CSV in UTF-16"], "utf-16")
+    (folder / "rows.json").write_text(f"[{','.join([json.dumps(table.to_pylist())[1:-1]] * counts['JSON array'])}]")
+    write_deltalake(folder / "delta", whole)
+    return folder
 
 
 def job():

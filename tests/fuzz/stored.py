@@ -125,13 +125,15 @@ def jsonl_file(data):
     """No row is lost: each line that is not blank is a row, good or bad."""
     if (numbers := _rows_of(data, "rows.jsonl")) is not None:
         lines = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+        if b"".join(lines).lstrip().startswith(b"["):  # an array, whose items are the rows
+            lines = [b"item"] * len(json.loads(data.decode("utf-8-sig"), parse_int=len))
         assert numbers == [n for n, line in enumerate(lines, 1) if line.strip()]
 
 
 def jsonl_files():
     rows = [{"a": 1, "b": 2.5}, {"b": None, "c": "é", "a": 2**60}, {"v": [[1, 2]], "s": {"t": "2024-01-01"}}]
     lines = [json.dumps(row).encode() + b"\n" for row in [*rows, {"a": True, "b": math.nan}, {"v": [1.5, 2]}]]
-    return [*(one + other for one in lines for other in lines), lines[0] + b"\r\n{\n"]
+    return [*(one + other for one in lines for other in lines), b"[%s]" % b",".join(lines), lines[0] + b"\r\n{\n"]
 
 
 def numeral(data):
