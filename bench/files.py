@@ -1,4 +1,4 @@
-"""`evaluate` over Parquet against pyarrow loops and pandas, and each source's memory at ten times the rows."""
+"""`evaluate` over Parquet against pyarrow and pandas, and each source's memory at ten times the rows."""
 
 import gzip
 import json
@@ -62,7 +62,7 @@ def run_sources():
     for name in os.environ["SOURCES"].split(",") if "SOURCES" in os.environ else source_memory.SOURCES:
         commands = ([sys.executable, source_memory.__file__, name, folder] for folder in folders)
         small, large = (json.loads(subprocess.check_output(command)) for command in commands)
-        rows = FEWER_ROWS.get(name, ROWS)
+        rows = FEWER_ROWS.get(name, ROWS) * source_memory.REPEATS.get(name, 1)
         assert (small["rows"], large["rows"]) == (rows, 10 * rows), name
         what = f"{name}, {small['memory']:.0f} MiB for {rows:,} rows, at ten times as many"
         verdict(what, large["memory"] / small["memory"], 1.2, at_most=True)
@@ -88,7 +88,9 @@ def source_files(times):
     header, lines = text.getvalue().to_pybytes().decode().split("\n", 1)
     (folder / "rows.txt").write_text(lines * counts[""])
     (folder / "rows.csv").write_text(f"{header}\n" + lines * counts["CSV in UTF-16"], "utf-16")
-    (folder / "rows.json").write_text(f"[{','.join([json.dumps(table.to_pylist())[1:-1]] * counts['JSON array'])}]")
+    (folder / "rows.json").write_text(
+        f"[{','.join([json.dumps(table.to_pylist())[1:-1]] * counts['JSON array'])}]"
+    )
     write_deltalake(folder / "delta", whole)
     return folder
 

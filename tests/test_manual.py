@@ -30,7 +30,9 @@ def commands_of(page):
     return [shlex.split(line, comments=True) for line in lines if not ELSEWHERE.search(line)]
 
 
-PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_of(p) or commands_of(p)]
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if python_of(p) or commands_of(p)
+]
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ def readers_files(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("readers_files")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)).removeprefix("docs/"))
 def test_the_examples_run(page, monkeypatch):
     if page.name == "spark.md":
         need_java()

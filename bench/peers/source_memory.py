@@ -22,6 +22,8 @@ def batches(folder, name="rows"):
     return pa.ipc.open_stream(pa.OSFile(f"{folder}/{name}.arrows"))
 
 
+# Files are read up to 32 MiB ahead on each thread, which the smaller job must have the rows to fill.
+REPEATS = {"Delta": 3, "lines": 3}
 SOURCES = {
     "Delta": lambda folder: f"{folder}/delta",
     "JSON array": lambda folder: f"{folder}/rows.json",
@@ -50,14 +52,17 @@ def watch(samples):
 
 def job(source, folder):
     data, signature = SOURCES[source](folder), rowcall.Signature
+    data = [data] * REPEATS[source] if source in REPEATS else data
     if source == "lines":  # it has no label
-        length = signature([rowcall.TensorSpec("text", str, (None,))], [rowcall.TensorSpec("y", int, (None,))])
+        length = signature(
+            [rowcall.TensorSpec("text", str, (None,))], [rowcall.TensorSpec("y", int, (None,))]
+        )
         model = rowcall.load(lambda text: list(map(len, text)), signature=length)
         return rowcall.predict(model, data, format="lines", keep="", to=f"{folder}/lengths.parquet").rows
     total = signature([rowcall.TensorSpec("x", float, (None, 16))], [rowcall.TensorSpec("y", float, (None,))])
     model = rowcall.load(lambda x: x.sum(axis=1), signature=total)
     encoding = "utf-16" if "UTF-16" in source else None
-    report = rowcall.evaluate(model, data, label="total", metrics=["mae"], encoding=encoding)
+    report = rowcall.evaluate(model, [data], label="total", metrics=["mae"], encoding=encoding)
     assert report["mae"] < 1e-9, report["mae"]
     return report.rows
 

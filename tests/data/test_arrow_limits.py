@@ -79,7 +79,7 @@ def test_types_that_have_no_text_are_refused(tmp_path):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("rowcall.data.formats.jsonl._LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr("rowcall.data.formats.json.lines._LONGEST_LINE", 1 << 20)
     (tmp_path / "in.jsonl").write_text('{"x": "' + "a" * (2 << 20))
     with pytest.raises(BadData, match="lines of at most 1 MiB"):
         DataSet(tmp_path / "in.jsonl")

@@ -12,7 +12,7 @@ import rowcall
 from rowcall import Signature, TensorSpec
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
-from rowcall.data.formats.json_array import items_as_lines
+from rowcall.data.formats.json.array import items_as_lines
 from rowcall.errors import BadData, InvalidInput
 from tests.jobs.harness import command, model_of, total
 

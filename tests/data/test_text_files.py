@@ -13,7 +13,7 @@ from rowcall.data.columns import to_numpy
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.dataset import DataSet
 from rowcall.data.formats import csv as csv_format
-from rowcall.data.formats import jsonl
+from rowcall.data.formats.json import lines as jsonl
 from rowcall.data.formats.parse_numbers import Mark, parse_cell, parse_column
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, TensorSpec

@@ -108,6 +108,17 @@ def test_a_cell_that_failed_is_not_taken_for_a_missing_value(save, caplog):
     assert "formulas that were never computed: 1" in caplog.text
 
 
+def test_a_row_of_totals_gets_a_notice_here_and_in_csv(save, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("name;a\r\nann;1\r\nbob;2\r\nGrand Total;3\r\n;\r\n")
+    for path in (save([*ROWS, [], ["Total:", 4.5, 0]]), tmp_path / "a.csv"):
+        caplog.clear()
+        table(path)
+        assert "Total" in caplog.text
+    caplog.clear()
+    table(save([*ROWS, ["Total Recall", 4.5, 0]]))
+    assert not caplog.text
+
+
 def test_a_cell_merged_down_is_the_value_of_each_row(save):
     path = save([ROWS[0], ["ann", 1, 2], [None, 3, 4], ["bob", 5, None]], ["A2:A3", "B4:C4"])
     assert table(path).to_pydict() == {"name": ["ann", "ann", "bob"], "a": [1, 3, 5], "b": [2, 4, None]}
@@ -131,10 +142,10 @@ def test_what_is_too_large_or_damaged_is_refused(save, monkeypatch):
     book.save(path)
     with pytest.raises(BadData, match="Cell limit"):
         table(path)
-    monkeypatch.setattr("rowcall.data.formats.workbook_cells.MOST_CELLS", 11)
+    monkeypatch.setattr("rowcall.data.formats.workbook.cells.MOST_CELLS", 11)
     with pytest.raises(BadData, match="at most 11 cells, got values as far as row 4 and column 3"):
         table(save(ROWS))
-    monkeypatch.setattr("rowcall.data.formats.workbook_cells.MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("rowcall.data.formats.workbook.cells.MOST_BYTES", 1 << 20)
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("padding", bytes(2 << 20))
     with pytest.raises(BadData, match="at most 1 MiB unpacked"):

@@ -133,7 +133,11 @@ def jsonl_file(data):
 def jsonl_files():
     rows = [{"a": 1, "b": 2.5}, {"b": None, "c": "é", "a": 2**60}, {"v": [[1, 2]], "s": {"t": "2024-01-01"}}]
     lines = [json.dumps(row).encode() + b"\n" for row in [*rows, {"a": True, "b": math.nan}, {"v": [1.5, 2]}]]
-    return [*(one + other for one in lines for other in lines), b"[%s]" % b",".join(lines), lines[0] + b"\r\n{\n"]
+    return [
+        *(one + other for one in lines for other in lines),
+        b"[%s]" % b",".join(lines),
+        lines[0] + b"\r\n{\n",
+    ]
 
 
 def numeral(data):

@@ -95,6 +95,12 @@ def test_what_predict_wrote_agrees_with_its_model(digits, tmp_path):
     assert (report["agreement"], report["max_difference"] < 1e-5) == (1, True)
 
 
+def test_the_best_class_of_top_k_is_a_class(digits):
+    scored = rowcall.predict(digits.path, digits.csv, label="label", top_k=1)
+    right = (digits.predicted == digits.labels).mean()
+    assert rowcall.evaluate("column://top_class", scored, label="label")["accuracy"] == right
+
+
 def test_two_stored_columns_are_compared(data):
     report = rowcall.compare("column://flagged", "column://risk", data, label="sick")
     assert report.agreement == pytest.approx((FRAME["flagged"] == (FRAME["risk"] > 0.5)).mean())

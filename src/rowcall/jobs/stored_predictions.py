@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from rowcall.data.columns.arrow_types import decoded, element, is_text
+from rowcall.data.columns.arrow_types import decoded, element, is_list, is_text
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, cell_shape, check_order, is_numeric
 from rowcall.data.dataset import DataSet
@@ -81,6 +82,8 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
 
 def _values(column: pa.Array, mark: Mark) -> list[object]:
     """Those that are not missing. Numerals become an int if they are written as one, and else a float."""
+    if is_list(column.type) and pc.max(pc.list_value_length(column)).as_py() == 1:  # as `top_k=1` writes
+        column = column.flatten()
     if element(column.type)[1]:
         return []
     values = decoded(column).drop_null().to_pylist()
@@ -97,9 +100,9 @@ def _parsed(text: str, mark: Mark) -> object:
 
 def _label_type(field: pa.Field, values: list[object], options: Options) -> type | None:
     """The type of the classes that the column holds, or None if it holds scores or amounts."""
-    if cell_shape(field) or options.task == "regression":
+    if options.task == "regression" or (cell_shape(field) and (not values or is_text(field.type))):
         return None
-    if not is_numeric(field):
+    if not is_numeric(field) and 2 * sum(isinstance(value, str) for value in values) >= len(values):
         return str
     numbers = {value for value in values if not isinstance(value, str)}
     if not values:

@@ -14,7 +14,7 @@ from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File
-from rowcall.data.formats.csv_sniff import LONGEST_ROW, CsvLayout, find_layout, split_rows
+from rowcall.data.formats.csv_sniff import LONGEST_ROW, CsvLayout, find_layout, split_rows, total_notice
 from rowcall.data.output.to_text import as_cells
 from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
@@ -44,7 +44,7 @@ class CsvReader:
         layout = self._layout
         if layout.notice:
             log.warning("%s: %s", self._file.name, layout.notice)
-        rest, number, done, blank = b"", 1, 0.0, 0
+        rest, tail, number, done, blank = b"", b"", 1, 0.0, 0
         # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
         # read. The last line may lack its line end.
         for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
@@ -59,6 +59,7 @@ class CsvReader:
             if end:
                 batch, count = self._parse(memoryview(block)[:end], number, names, done)
                 number, blank = number + count, blank + count - len(batch)
+                tail = block[max(end - _SAMPLE_BYTES, 0) : end]
                 yield batch
             if len(rest := block[end:]) > LONGEST_ROW:
                 raise _too_long(f"{self._file.name}, row {number}", self._quotes and b'"' in rest)
@@ -69,6 +70,9 @@ class CsvReader:
                 Option("quotes", False),
                 " if quotes are ordinary text in this file",
             )
+        last = tail.rstrip(layout.delimiter.encode() + b" \r\n").splitlines()[-1:]
+        if notice := total_notice(self._cells(b"".join(last).decode(errors="replace"))):
+            log.warning("%s: %s", self._file.name, notice)
         if blank:
             # pandas writes a row whose values are all missing in just this way.
             log.warning("%s: rows without any value, skipped: %s", self._file.name, f"{blank:,}")

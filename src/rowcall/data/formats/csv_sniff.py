@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _DELIMITERS = "\t;|,"
 LONGEST_ROW = 64 << 20
 SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20_000
+_TOTAL = re.compile(r"((grand )?totals?|sum|average) ?:?", re.I)
 
 Rows = list[list[str]]
 
@@ -105,6 +107,14 @@ def header_notice(rows: Rows, header_row: int, names: list[str], dialect: CsvDia
         return RowcallError(taken, Option("header_row", 0))
     title = next((cell for row in rows[: max(header_row - 1, 0)] for cell in row if cell.strip()), "")
     return f"the header is row {header_row}, below {title!r}" if title else ""
+
+
+def total_notice(last_row: list[str]) -> str:
+    """A row of totals has numbers where the others do, so nothing else would show that it is no data."""
+    first = next((cell.strip() for cell in last_row if cell.strip()), "")
+    if not _TOTAL.fullmatch(first) or not any(is_numeral(cell.strip()) for cell in last_row):
+        return ""
+    return f"the last row starts with {first!r}, and is read as any other. If it sums up the rest, remove it"
 
 
 def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:

@@ -15,7 +15,7 @@ import pyarrow.json
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.arrow_types import column_of_values, common_type, is_list, leaves, value_as_text
 from rowcall.data.files import File
-from rowcall.data.formats.json_array import items_as_lines
+from rowcall.data.formats.json.array import items_as_lines
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.data.output.to_text import as_json
 from rowcall.data.part import Part

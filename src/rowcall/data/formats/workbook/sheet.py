@@ -13,9 +13,16 @@ import pyarrow as pa
 from rowcall.data.batch import Batch
 from rowcall.data.columns.names import name_list
 from rowcall.data.files import File
-from rowcall.data.formats.csv_sniff import SAMPLE_ROWS, CsvDialect, decimal_marks, find_header, header_notice
+from rowcall.data.formats.csv_sniff import (
+    SAMPLE_ROWS,
+    CsvDialect,
+    decimal_marks,
+    find_header,
+    header_notice,
+    total_notice,
+)
 from rowcall.data.formats.parse_numbers import Mark, as_marked, text_field
-from rowcall.data.formats.workbook_cells import read_sheet
+from rowcall.data.formats.workbook.cells import read_sheet
 from rowcall.data.part import Part
 from rowcall.tensors import Array
 
@@ -66,8 +73,8 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
         if name or any(map(_is_filled, cells)):
             columns.append((name or (f"Unnamed: {place}" if header_row else str(len(columns))), cells))
     names = [name for name, _ in columns]
-    if notice := header_notice(sample, header_row, names, dialect):
-        notices.append(notice)
+    last_row = list(map(_text, rows[filled[-1]]))
+    notices += filter(None, [header_notice(sample, header_row, names, dialect), total_notice(last_row)])
     if long := [name for name, cells in columns if any(type(c) is float and abs(c) >= _LONG for c in cells)]:
         notices.append(
             f"a workbook keeps 15 digits of a number, and {name_list(long)} holds longer ones. If they are "
