@@ -12,7 +12,7 @@ demo: .venv/.demo
 
 # The installs mostly wait for the disk and the network, so they run side by side.
 test:
-	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done .venv/grpcurl/.done
+	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done .venv/spark/.done .venv/grpcurl/.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: lint
@@ -68,6 +68,14 @@ $(BIN)/python:
 .venv/kserve/.done: | $(BIN)/python
 	$(PYTHON) -m venv .venv/kserve
 	.venv/kserve/bin/pip $(INSTALL) kserve==0.21.0
+	touch $@
+
+# The oldest Spark that pyproject.toml declares. It borrows every other package from the main environment.
+.venv/spark/.done: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv .venv/spark
+	.venv/spark/bin/pip $(INSTALL) --no-deps pyspark==$$(sed -n 's/^spark = .*>=\([0-9.]*\).*/\1/p' $<)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv/spark/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	touch $@
 
 # Its test is skipped where it cannot be installed, except in CI.

@@ -2,19 +2,26 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
+import joblib
 import numpy as np
 import onnx
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import rowcall
 from rowcall import InvalidInput, ModelError, RowcallError
@@ -54,7 +61,7 @@ def jobs_started(spark):
     return max(spark.sparkContext.statusTracker().getJobIdsForGroup(), default=-1)
 
 
-@pytest.mark.parametrize("partitions", [1, 2, 7, 64])
+@pytest.mark.parametrize("partitions", [1, 7, 13])  # 13 leaves a task no file, and merges in two steps
 def test_results_equal_the_local_jobs(spark, digits, table, frame, parquet, tmp_path, partitions):
     local = rowcall.evaluate(digits.path, table, label="label", metrics=METRICS)
     frame = frame.repartition(partitions)
@@ -160,7 +167,6 @@ def test_a_model_is_loaded_once_a_worker_spread_over_its_cores_and_freed_by_the_
 
         def run(self, inputs):
             import threading
-            import time
 
             time.sleep(0.005)
             facts = {"pid": os.getpid(), "load": self.load, "thread": threading.get_ident()}
@@ -425,3 +431,37 @@ def test_a_folder_of_files_and_json_values(spark, tmp_path):
     ]
     assert found[0] == expected
     assert found[1] == {name: value for name, value in expected.items() if value}  # Spark skips empty files
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """A forest's file, and 40 rows in four files. Ten have a colour that it never saw."""
+    folder = tmp_path_factory.mktemp("colours")
+    rows = pd.DataFrame({"colour": ["red", "blue"] * 20, "label": [0, 1] * 20})
+    steps = OneHotEncoder(handle_unknown="ignore", sparse_output=False), RandomForestClassifier(3)
+    joblib.dump(make_pipeline(*steps).fit(rows[["colour"]], rows["label"]), folder / "m.joblib")
+    rows.loc[::4, "colour"] = "green"
+    for start in range(0, 40, 10):
+        rows[start : start + 10].to_parquet(folder / f"{start}.parquet")
+    return folder / "m.joblib", f"{folder}/*.parquet"
+
+
+def test_a_kept_model_is_not_reused_across_optimize_off_and_auto(spark, colours):
+    def as_graph(outputs, labels):
+        from rowcall.spark.executor import _engines
+
+        (engine,) = _engines.values()
+        return np.full(len(labels), type(engine.model).__name__ == "OptimizedModel", float)
+
+    for optimize in ("auto", "off"):
+        model = rowcall.load(colours[0], optimize=optimize)
+        report = rowcall.spark.evaluate(model, colours[1], label="label", metrics=[as_graph], partitions=4)
+        assert report["as_graph"] == (optimize == "auto")
+
+
+def test_unseen_categories_are_counted_in_the_drivers_notice(spark, colours, tmp_path, caplog):
+    model, data = rowcall.load(colours[0]), colours[1]
+    rowcall.evaluate(model, data, label="label")
+    rowcall.spark.evaluate(model, spark.read.parquet(data), label="label")
+    rowcall.spark.predict(model, data, label="label", to=tmp_path / "out", partitions=4)
+    assert re.findall(r"never saw.*: (\d+) cells", caplog.text) == ["10"] * 3

@@ -20,7 +20,8 @@ Data = Annotated[
     typer.Argument(metavar="DATA...", help=f"{_TITLES}: files, folders, globs or URIs."),
 ]
 Spark = Annotated[
-    str | None, typer.Option(metavar="MASTER", help="Run on Spark: 'local[*]', spark://HOST:7077 or yarn.")
+    str | None,
+    typer.Option(metavar="MASTER", help="Run on Spark: 'local[*]', spark://HOST, sc://HOST or yarn."),
 ]
 Classes = Annotated[
     str | None, typer.Option(metavar="NAMES", help="The classes in the model's order: no,yes or 1..10.")

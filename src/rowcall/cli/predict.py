@@ -20,9 +20,12 @@ def predict(
             "-o",
             "--to",
             metavar="OUT",
-            help=f"A {output_suffixes()} file; with --spark, a folder.",
+            help=f"A {output_suffixes()} file, or FOLDER/ for parts. With --spark, always a folder.",
         ),
     ],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Keep the parts that a stopped job finished in FOLDER/.")
+    ] = False,
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="A column that must not feed the model.")
     ] = None,
@@ -58,6 +61,7 @@ def predict(
             loaded,
             data,
             to=to,
+            resume=resume,
             label=label,
             keep=keep and [columns for columns in keep if columns],
             top_k=top_k,

@@ -196,7 +196,7 @@ def _file(
     partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
     if format.row_column:
         partition["folder"] = posixpath.basename(posixpath.dirname(posixpath.normpath(info.path)))
-    return File(filesystem, info.path, name, info.size or 0, format, partition)
+    return File(filesystem, info.path, name, info.size or 0, format, partition, info.mtime_ns)
 
 
 def _natural_order(path: str) -> tuple[list[str | int], str]:

@@ -16,6 +16,7 @@ Partial = TypeVar("Partial")
 Result = TypeVar("Result")
 Inputs = Mapping[str, Selector] | Selector | None
 Progress = Callable[[int, float], object]
+OnBatch = Callable[[Batch], None]
 #: One batch, as scored by each of the job's models.
 ScoredByModel = Sequence[Scored]
 
@@ -49,11 +50,11 @@ class Job(ABC, Generic[Partial, Result]):
         scorers: Sequence[Scorer],
         batches: Iterable[Batch],
         part: int = 0,
-        progress: Progress | None = None,
+        on_batch: OnBatch | None = None,
     ) -> Partial:
         """Score the rows of the part with this number. Each batch names its data set."""
         with closing(self.score(scorers, batches)) as results:
-            return self.collect(results if progress is None else _reporting(results, progress), part)
+            return self.collect(results if on_batch is None else _reporting(results, on_batch), part)
 
     def score(
         self, scorers: Sequence[Scorer], batches: Iterable[Batch]
@@ -81,9 +82,7 @@ class Job(ABC, Generic[Partial, Result]):
         """What the user gets for all the rows."""
 
 
-def _reporting(results: Iterable[ScoredByModel], progress: Progress) -> Iterable[ScoredByModel]:
-    rows = 0
+def _reporting(results: Iterable[ScoredByModel], on_batch: OnBatch) -> Iterable[ScoredByModel]:
     for scored in results:
         yield scored
-        rows += len(scored[0].batch)
-        progress(rows, scored[0].batch.done)
+        on_batch(scored[0].batch)

@@ -16,7 +16,7 @@ from rowcall.data.files import File
 from rowcall.data.output.frames import result_for, without_nameless_index
 from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
-from rowcall.data.output.writer import OutputWriter
+from rowcall.data.output.writer import OutputWriter, names_a_folder
 from rowcall.errors import BadData, ModelError, Option
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.local import run_locally
@@ -57,6 +57,7 @@ def predict(
     escape_formulas: bool = True,
     cache: object = None,
     processes: bool = False,
+    resume: bool = False,
     top_k: int | None = None,
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
@@ -76,6 +77,7 @@ def predict(
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
     `processes` runs the model in worker processes. `missing_as_nan` feeds a missing value as NaN to a float
     input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
+    A `to` that ends in a slash is a folder of parts, and `resume` keeps those that a killed job finished.
     """
     dataset = DataSet(without_nameless_index(data) if to is None else data, **reading)
     job = (_TableJob if to is None else PredictJob)(
@@ -94,6 +96,11 @@ def predict(
         positive=positive,
         scores=scores,
     )
+    if names_a_folder(job.to, resume):
+        from rowcall.jobs.parts.prediction import FolderJob, predict_locally  # which extends `PredictJob`
+
+        job = FolderJob(job, dataset, reading, resume)
+        return predict_locally(job, model, dataset, progress, processes=processes, cache=cache)
     written = run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
     if isinstance(job, _TableJob):
         return result_for(data, dataset.schema.names, job.table, len(job.kept))

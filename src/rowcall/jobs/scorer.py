@@ -70,7 +70,7 @@ class Scorer:
         self._keeps = on_error == "keep"
         self.classes, self.is_regressor = engine.model.classes, engine.model.traits.is_regressor
         self.model_title = title_of(engine.model)
-        self._engine = engine
+        self._engine, self.model = engine, engine.model
         self._rows = RowSignature(engine.model)
         self.signature = self._rows.signature
         #: How many rows the next batch should have at most.
@@ -94,7 +94,7 @@ class Scorer:
 
     def sample(self) -> Tensors | None:
         """The outputs for the model's example, if it has one."""
-        if (example := self._engine.model.traits.example) is None:
+        if (example := self.model.traits.example) is None:
             return None
         return self._rows.answer(self._engine.predict(self._rows.first_row(example)), 1)
 

@@ -2,9 +2,10 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from pyspark import Broadcast, TaskContext
+import pyspark
 
 from rowcall import host
 from rowcall.cache import Cache
@@ -14,6 +15,8 @@ from rowcall.jobs.scorer import Scorer
 from rowcall.spark.session import marked
 
 Task = Callable[[Scorer, Iterable[Any]], Iterator[Any]]
+#: A pickled model: a broadcast, or with Spark Connect the name of a file that the session has added.
+Sent: TypeAlias = "pyspark.Broadcast | str"
 
 # A worker runs one task at a time, so this needs no lock.
 _engines: dict[tuple[object, ...], JobEngine] = {}
@@ -25,7 +28,7 @@ def run(
     cache: Cache | None,
     on_error: str,
     lazy: bool,
-    model: Broadcast,
+    model: Sent,
     partition: Iterable[Any],
 ) -> Iterator[Any]:
     with marked(marks=not lazy):
@@ -34,8 +37,8 @@ def run(
         engine.flush()  # Spark ends idle workers without notice
 
 
-def _engine(key: str, cache: Cache | None, model: Broadcast) -> JobEngine:
-    cores = TaskContext.get().cpus()
+def _engine(key: str, cache: Cache | None, model: Sent) -> JobEngine:
+    cores = pyspark.TaskContext.get().cpus()
     wanted = key, cache, cores
     if wanted not in _engines:
         while _engines:
@@ -43,12 +46,19 @@ def _engine(key: str, cache: Cache | None, model: Broadcast) -> JobEngine:
             engine.close()
             engine.model.close()
         try:
-            loaded = pickle.loads(model.value)
+            loaded = pickle.loads(_payload(model))
         except ImportError as error:
             raise ModelError(f"the model needs {error.name} on the executors: install it there") from None
-        # Free the broadcast's copy of the weights, if Spark can read it again: an encrypted one has no file.
-        if hasattr(model, "_path"):
-            del model._value
         host.release_memory()
         _engines[wanted] = JobEngine(loaded, workers=cores, cache=cache)
     return _engines[wanted]
+
+
+def _payload(model: Sent) -> bytes:
+    if isinstance(model, str):
+        return Path(pyspark.SparkFiles.get(model)).read_bytes()
+    payload: bytes = model.value
+    # Free the broadcast's copy of the weights, if Spark can read it again: an encrypted one has no file.
+    if hasattr(model, "_path"):
+        del model._value
+    return payload

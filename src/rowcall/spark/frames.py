@@ -1,5 +1,6 @@
 """A DataFrame's columns as Arrow batches, and Arrow's types as Spark's."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import TaskContext
+from pyspark.errors import PySparkTypeError
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType
@@ -17,6 +19,8 @@ from rowcall.errors import BadData, InvalidInput, Option
 
 DATA = "the data"  # what the local jobs call a table
 _SPARSE = 0  # the `type` of a pyspark.ml vector
+# Older versions of Spark lack this keyword, and always give UTC.
+_IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
 _WIDER = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
@@ -40,8 +44,8 @@ def schema_of(frame: DataFrame) -> pa.Schema:
 
 def _arrow_type(kind: DataType) -> pa.DataType | None:
     try:
-        return to_arrow_type(kind, timezone="UTC")
-    except TypeError:
+        return to_arrow_type(kind, **_IN_UTC)
+    except PySparkTypeError:
         return None
 
 

@@ -13,14 +13,15 @@ from pyspark.sql.types import StructField, StructType
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.output.results import ResultTable
-from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.jobs.parts.prediction import FixedTypesJob, FolderJob
+from rowcall.jobs.parts.shares import divide
 from rowcall.jobs.prediction import PredictJob, Written, WrittenPart, count_nan_rows, report_nan_rows
 from rowcall.jobs.scorer import Scorer
+from rowcall.spark import session
 from rowcall.spark.frames import DATA, FrameColumns, numbered, schema_of, spark_type
-from rowcall.spark.parts_folder import PartsFolder
 from rowcall.spark.runner import SparkRunner
-from rowcall.spark.shares import check_source
-from rowcall.tensors import TensorSpec
+from rowcall.spark.sources import is_frame, task_count
 
 
 def predict(
@@ -35,6 +36,7 @@ def predict(
     missing_as_nan: bool = False,
     escape_formulas: bool = True,
     cache: object = None,
+    resume: bool = False,
     top_k: int | None = None,
     output: str | None = None,
     classes: Sequence[object] | str | None = None,
@@ -47,45 +49,21 @@ def predict(
     """`rowcall.predict` on Spark. A DataFrame gives a lazy DataFrame; paths go `to` a folder of parts.
 
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
+    `resume` keeps the parts that a killed job finished.
     """
-    check_source(df, to=to, partitions=partitions, **reading)
-    job = _SparkPredictJob(
+    job = FixedTypesJob(
         to or "", inputs, label, keep, on_error, top_k, output, classes, (), missing_as_nan, escape_formulas
     )
     job.threshold, job.positive, job.scores = threshold, positive, scores
-    if isinstance(df, DataFrame):
+    if is_frame(df, to=to, resume=resume or None, partitions=partitions, **reading):
         return _lazy_frame(job, SparkRunner(job, model, {DATA: schema_of(df)}, cache), df)
     dataset = DataSet(df, **reading)
-    runner = SparkRunner(job, model, {dataset.name: dataset.schema}, cache)
     if to is None:
         raise InvalidInput("to: expected a folder for the predictions of files")
-    job.folder = PartsFolder(to, dataset.files)
-    total = runner.run_files([dataset], partitions, around=job.folder.writing)
-    return job.finish(total)
-
-
-class _SparkPredictJob(PredictJob):
-    folder: PartsFolder
-
-    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
-        super().plan(scorers, schemas)
-        self.outputs = [_with_known_rank(spec, scorers[0]) for spec in self.outputs]
-
-    def output_path(self, part: int) -> str:
-        # A part appears only when complete, so a task that Spark runs twice just replaces its own file.
-        return self.folder.part(part)
-
-
-def _with_known_rank(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
-    """Every task must give a column the same type, so its rank is fixed before they start."""
-    if spec.shape is not None:
-        return spec
-    if (sample := scorer.sample()) is None or spec.name not in sample:
-        raise InvalidInput(
-            f"output {spec.name!r}: Spark needs its rank. Load the model with ",
-            Option("example"),
-        )
-    return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim)
+    job = FolderJob(job, dataset, reading, resume)
+    runner, spark = SparkRunner(job, model, {dataset.name: dataset.schema}, cache), session.current()
+    sizes = divide(job.pieces, task_count(spark, job.pieces, partitions), cut=partitions is None)
+    return job.finish(job.write(sizes, partial(runner.run_shares, spark)))
 
 
 def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: DataFrame) -> DataFrame:

@@ -1,22 +1,26 @@
 """Getting a Spark session, and reading its failures."""
 
 import json
+import logging
 import os
 import re
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from py4j.protocol import Py4JError
-from pyspark import SparkContext, TaskContext
+from pyspark import TaskContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from rowcall import errors
 from rowcall.data.batch import BATCH_BYTES
-from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.errors import Option, RowcallError
 
+log = logging.getLogger("rowcall")
+
+_CONNECT_RETRIES = 4  # about five seconds
 _ON_THIS_MACHINE = re.compile(r"local(-cluster)?(\[.*\])?|spark://(127\.0\.0\.1|localhost):\d+")
 _JAVA = "Spark needs Java 17 or later: install it (on Debian, apt-get install openjdk-17-jre-headless)"
 
@@ -26,7 +30,10 @@ _MARKED = re.compile(rf"^(?:\w+\.)*(\w+): {BEGIN} (.*?) {END}", re.DOTALL | re.M
 
 
 def current() -> SparkSession:
-    _check_java()
+    with suppress(PySparkException):
+        return SparkSession.active()
+    if "SPARK_REMOTE" not in os.environ:
+        _check_java()
     with readable():
         return SparkSession.builder.getOrCreate()
 
@@ -34,6 +41,16 @@ def current() -> SparkSession:
 @contextmanager
 def started(master: str) -> Iterator[SparkSession]:
     """A quiet session for one command."""
+    warnings.filterwarnings("ignore", module="pyspark")
+    with readable(f"cannot start Spark on {master.partition(';')[0]}"):  # a token may follow
+        session = _connected(master) if master.startswith("sc://") else _classic(master)
+    try:
+        yield session
+    finally:
+        session.stop()
+
+
+def _classic(master: str) -> SparkSession:
     _check_java()
     builder = SparkSession.builder.master(master).appName("rowcall").config("spark.log.level", "OFF")
     builder = builder.config("spark.ui.showConsoleProgress", sys.stderr.isatty())
@@ -42,18 +59,31 @@ def started(master: str) -> Iterator[SparkSession]:
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         for key in ("spark.driver.host", "spark.driver.bindAddress"):
             builder = builder.config(key, os.environ["SPARK_LOCAL_IP"])
-    with readable(f"cannot start Spark on {master}"):
-        session = builder.getOrCreate()
-    try:
-        yield session
-    finally:
-        session.stop()
+    return builder.getOrCreate()
 
 
-def context_of(session: SparkSession) -> SparkContext:
-    if not hasattr(session, "_jsc"):
-        raise InvalidInput("expected a classic Spark session, got Spark Connect, which has no broadcasts")
-    return session.sparkContext
+def _connected(url: str) -> SparkSession:
+    """Spark retries for ten minutes. That suits a job that is under way, but not a mistyped address."""
+    from pyspark.sql.connect.client.retries import DefaultPolicy
+
+    session = SparkSession.builder.remote(url).getOrCreate()
+    patient = session.client.get_retry_policies()
+    session.client.set_retry_policies([DefaultPolicy(max_retries=_CONNECT_RETRIES)])
+    log.debug("connected to Spark %s", session.version)
+    session.client.set_retry_policies(patient)
+    return session
+
+
+def is_connect(session: SparkSession) -> bool:
+    return "_jsc" not in vars(session)
+
+
+def cores(session: SparkSession) -> int:
+    """How many tasks the cluster runs at a time."""
+    if not is_connect(session):
+        return int(session.sparkContext.defaultParallelism)
+    with readable():  # a range gets that many partitions
+        return int(session.range(1 << 16).selectExpr("max(spark_partition_id()) + 1").first()[0])
 
 
 @contextmanager
@@ -99,13 +129,16 @@ def readable(doing: str = "the Spark job failed") -> Iterator[None]:
     """On the driver: a Spark failure as a short rowcall error, with Spark's own as its `__context__`."""
     try:
         yield
-    except (Py4JError, PySparkException) as error:
+    except Exception as error:
+        # By name, because a client of Spark Connect may lack py4j.
+        if not isinstance(error, PySparkException) and not type(error).__module__.startswith("py4j."):
+            raise
         text = str(error)
         if found := _MARKED.search(text):
             raise getattr(errors, found[1], RowcallError)(*_from_json(found[2])) from None
         if "JAVA_GATEWAY_EXITED" in text:
             raise RowcallError(f"{doing}: Java exited at once. {_JAVA}") from None
-        causes = re.findall(
+        causes = re.findall(r'^\s*details = "(.+)"', text, re.MULTILINE) or re.findall(  # gRPC's, or Java's
             r"^(?:: |Caused by: )?(?:[\w$]+\.)*(\w*(?:Exception|Error): .+)", text, re.MULTILINE
         )
         raise RowcallError(f"{doing}: {causes[-1] if causes else text.splitlines()[0]}") from None

@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from pyspark import Broadcast, SparkContext
+from pyspark.sql import SparkSession
 
 import rowcall
 from rowcall.cache.settings import as_cache
@@ -16,18 +18,20 @@ from rowcall.engine.pools.cache_scope import require_identity
 from rowcall.models.model import Model
 from rowcall.models.pickling import pickled
 from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.wrappers import Adapter
 from rowcall.spark import executor
-from rowcall.spark.session import BEGIN, END
+from rowcall.spark.session import BEGIN, END, is_connect
 
 _MAX_BROADCASTS = 4
 _pickled = partial(pickled, to="the executors")
 
 # Never unpersisted: a lazy DataFrame may still need one, and an executor would not fetch it again.
-_sent: "weakref.WeakKeyDictionary[SparkContext, dict[str, Broadcast]]" = weakref.WeakKeyDictionary()
+# By Spark context, or by Spark Connect session.
+_sent: "weakref.WeakKeyDictionary[object, dict[str, executor.Sent]]" = weakref.WeakKeyDictionary()
 
 
 def with_model(
-    context: SparkContext,
+    spark: SparkSession,
     model: Model,
     cache: object,
     on_error: str,
@@ -44,8 +48,8 @@ def with_model(
         if settings.folder is not None and not str(settings.folder).startswith("~"):
             # An executor works in a folder that is new for each application.
             settings = replace(settings, folder=os.path.abspath(settings.folder))
-    key, broadcast = _send(context, model)
-    return portable(partial(executor.run, task, key, settings, on_error, lazy), broadcast)
+    key, sent = _send(spark, model)
+    return portable(partial(executor.run, task, key, settings, on_error, lazy), sent)
 
 
 def portable(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
@@ -81,17 +85,33 @@ def portable(function: Callable[..., Any], *first: object) -> Callable[..., Any]
     return call
 
 
-def _send(context: SparkContext, model: Model) -> tuple[str, Broadcast]:
-    """Broadcast the model, unless it was sent lately."""
+def _send(spark: SparkSession, model: Model) -> tuple[str, executor.Sent]:
+    """Send the model, unless it was sent lately."""
     verdict, payload = verdict_of(model), None
     # A pipeline's fingerprint leaves out where its stages are.
     if model.traits.trusted_io and model.fingerprint and model.traits.platform != "pipeline":
-        record = model.traits.optimization  # an exact form has the original's fingerprint
-        key = f"{model.fingerprint} {verdict} {verdict.declared} {record and record.summary}"
+        record = model.traits.optimization  # a faster form may have the original's fingerprint
+        key = f"{model.fingerprint} {verdict} {verdict.declared} {record and record.summary} {_layers(model)}"
     else:  # a user's fingerprint may be stale, and the pickle is what the executors will run
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()
-    sent = _sent.setdefault(context, {})
-    sent[key] = sent.pop(key, None) or context.broadcast(payload or _pickled(model, repr(model)))
-    if len(sent) > _MAX_BROADCASTS:
+    connect = is_connect(spark)
+    sent = _sent.setdefault(spark if connect else spark.sparkContext, {})
+    send = partial(_add_file, spark) if connect else spark.sparkContext.broadcast
+    sent[key] = sent.pop(key, None) or send(payload or _pickled(model, repr(model)))
+    if len(sent) > _MAX_BROADCASTS and not connect:  # a session keeps its files until it ends
         del sent[next(iter(sent))]
     return key, sent[key]
+
+
+def _layers(model: object) -> list[str]:
+    """The wrappers tell a tabular model in its own library from the same one as a graph."""
+    return [type(model).__name__, *(_layers(model.wrapped) if isinstance(model, Adapter) else [])]
+
+
+def _add_file(spark: SparkSession, payload: bytes) -> str:
+    """Spark Connect has no broadcasts. Each executor fetches a session's file once."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"rowcall-{hashlib.sha256(payload).hexdigest()}.model")
+        path.write_bytes(payload)
+        spark.addArtifact(str(path), file=True)
+    return path.name

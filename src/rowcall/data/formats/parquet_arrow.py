@@ -80,7 +80,7 @@ def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> 
             Option("keep"),
         )
     # The footer's own total is not used, since some writers leave it at 0.
-    counts = _row_counts(file)
+    counts = row_counts(file)
     rows, read, total = sum(counts[groups.start : groups.stop]), sum(counts[: groups.start]), sum(counts)
     end = read + rows
     with file.open() as raw:
@@ -100,7 +100,7 @@ def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> 
 
 
 @lru_cache(maxsize=8)
-def _row_counts(file: File) -> list[int]:
+def row_counts(file: File) -> list[int]:
     footer = _footer(file)
     return [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
 

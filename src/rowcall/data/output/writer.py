@@ -32,9 +32,24 @@ def output_format(path: str, name: str) -> tuple[Format, str | None]:
     if format is None or format.writer is None or (codec and not format.is_text):
         raise InvalidInput(
             f"{name}: expected an output that ends in {output_suffixes()}; "
-            f"{output_suffixes(text_only=True)} may add {or_list(list(COMPRESSIONS))}"
+            f"{output_suffixes(text_only=True)} may add {or_list(list(COMPRESSIONS))}. A folder ends in /"
         )
     return format, codec
+
+
+def names_a_folder(to: str | os.PathLike[str], resume: bool) -> bool:
+    """It ends in a slash. A `Path` cannot, so a name with no format's suffix may also be a folder."""
+    if (name := os.fspath(to)).endswith(("/", os.sep)):
+        return True
+    if name and format_of(name)[0] is None:
+        return resume or os.path.isdir(os.path.expanduser(name))
+    if resume:
+        raise InvalidInput(
+            Option("resume"),
+            ": expected a folder of parts to write, as in ",
+            Option("to", f"{name or 'out'}/"),
+        )
+    return False
 
 
 class OutputWriter:

@@ -1,0 +1,147 @@
+"""The files in a folder of parts."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import msgspec
+from pyarrow import fs
+
+from rowcall.data.files import File, locate
+from rowcall.data.formats import format_of
+from rowcall.data.output.writer import output_format
+from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.jobs.parts.manifest import Manifest, read_manifest
+
+# This marker is not a valid data file, so reading an unfinished folder fails with its name.
+_UNFINISHED = "UNFINISHED"
+_SUCCESS, _MANIFEST = "_SUCCESS", ".job.json"
+_OURS = re.compile(rf"\.?part-\d{{8}}\..*|{_UNFINISHED}\..*|\.run-\w{{16}}|{_SUCCESS}|{re.escape(_MANIFEST)}")
+
+
+class _Receipt(msgspec.Struct):
+    """Written after its part. The size shows a part that a power cut has left short."""
+
+    size: int
+    counts: dict[str, int]
+
+
+class PartsFolder:
+    """`part-00000000.parquet` and so on, in input order. The folder's own suffix may name another format."""
+
+    def __init__(self, to: str | os.PathLike[str], inputs: Sequence[File], resume: bool) -> None:
+        self.name = os.fspath(to).rstrip("/") or "/"
+        self._filesystem, self._path = locate(self.name)
+        format, codec = format_of(self._path)
+        self._suffix = "." + ".".join(self._path.split(".")[-2 if codec else -1 :]) if format else ".parquet"
+        self._location = self.name if "://" in self.name else self._path
+        format, codec = output_format(self.part(0), self.name)
+        # Any bytes are a valid text file, so the marker is named as compressed to make readers fail.
+        self._marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)
+        self._token = f".run-{secrets.token_hex(8)}"
+        names = self._sizes()
+        if self._filesystem.get_file_info(self._path).type == fs.FileType.File:
+            raise InvalidInput(f"{self.name}: expected a folder for the parts, got a file")
+        unfinished = any(name.startswith(_UNFINISHED) for name in names)
+        ours = (unfinished or (resume and _SUCCESS in names)) and all(map(_OURS.fullmatch, names))
+        if names and (not ours or any(file.path.startswith(f"{self._path}/") for file in inputs)):
+            raise InvalidInput(
+                f"{self.name}: expected a new or empty folder. Remove it, or change ", Option("to")
+            )
+
+    def part(self, number: int) -> str:
+        return f"{self._location}/{self._part_name(number)}"
+
+    def manifest(self) -> Manifest | None:
+        """That of the job whose parts are here. None if there are none to keep."""
+        names = self._sizes()
+        with self._naming_errors():
+            for name in (_SUCCESS, _MANIFEST):
+                if name in names and (manifest := read_manifest(self._read(name), self.name)):
+                    return manifest
+        if any(name.startswith("part-") for name in names):
+            raise InvalidInput(
+                f"cannot resume {self.name}: it does not say which job wrote its parts. Remove it"
+            )
+        return None
+
+    def finished(self) -> dict[int, dict[str, int]]:
+        """The counts of each part that is complete, by its number."""
+        sizes, found = self._sizes(), {}
+        for number in (int(name[6:14]) for name in sizes if re.fullmatch(r"\.part-\d{8}\.done", name)):
+            with self._naming_errors(), suppress(msgspec.DecodeError):
+                receipt = msgspec.json.decode(self._read(_receipt_name(number)), type=_Receipt)
+                if receipt.size == sizes.get(self._part_name(number)):
+                    found[number] = receipt.counts
+        return found
+
+    def begin(self, manifest: Manifest | None = None, kept: Sequence[int] = ()) -> None:
+        """Remove all but the `kept` parts. With a `manifest`, it is another job's folder from now on."""
+        keep = {self._marker, *map(self._part_name, kept), *map(_receipt_name, kept)}
+        with self._naming_errors():
+            self._filesystem.create_dir(self._path)
+            self._write(self._marker, b'"The job that writes this folder has not finished.\0')
+            self._remove_all_but(keep if manifest else {*keep, _MANIFEST})
+            self._write(self._token, b"")
+            if manifest:
+                self._write(_MANIFEST, msgspec.json.encode(manifest))
+
+    def check_ours(self) -> None:
+        """A later run removes this one's token. Tasks may outlive their driver, and must not write then."""
+        with self._naming_errors():
+            if self._filesystem.get_file_info(f"{self._path}/{self._token}").type != fs.FileType.File:
+                raise RowcallError(
+                    f"another job has taken over {self.name}, or it was removed. On Spark, the driver and "
+                    "the executors must share its file system"
+                )
+
+    def record(self, number: int, counts: dict[str, int]) -> None:
+        """Say that this part is complete."""
+        with self._naming_errors():
+            size = self._filesystem.get_file_info(f"{self._path}/{self._part_name(number)}").size
+            self._write(_receipt_name(number), msgspec.json.encode(_Receipt(size, counts)))
+
+    def finish(self, manifest: Manifest) -> None:
+        parts = set(map(self._part_name, range(sum(share.parts for share in manifest.shares))))
+        if missing := parts - set(self._sizes()):
+            raise RowcallError(
+                f"{self.name} lacks {len(missing):,} of its {len(parts):,} parts: some were removed"
+            )
+        with self._naming_errors():
+            self._write(_SUCCESS, msgspec.json.encode(manifest))
+            self._remove_all_but({_SUCCESS, self._marker, *parts})  # also what killed attempts left
+            self._remove_all_but({_SUCCESS, *parts})
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RowcallError(f"cannot write {self.name}: {error}") from None
+
+    def _part_name(self, number: int) -> str:
+        return f"part-{number:08}{self._suffix}"
+
+    def _sizes(self) -> dict[str, int]:
+        with suppress(OSError):
+            return {i.base_name: i.size for i in self._filesystem.get_file_info(fs.FileSelector(self._path))}
+        return {}
+
+    def _read(self, name: str) -> bytes:
+        with self._filesystem.open_input_stream(f"{self._path}/{name}", compression=None) as stream:
+            return bytes(stream.read())
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._filesystem.open_output_stream(f"{self._path}/{name}", compression=None) as stream:
+            stream.write(data)
+
+    def _remove_all_but(self, kept: set[str]) -> None:
+        for name in sorted(filter(_OURS.fullmatch, set(self._sizes()) - kept)):  # hidden ones go first
+            with suppress(FileNotFoundError):
+                self._filesystem.delete_file(f"{self._path}/{name}")
+
+
+def _receipt_name(number: int) -> str:
+    return f".part-{number:08}.done"
