@@ -97,9 +97,8 @@ class Shadow:
             self._figures = self._evidence.figures()
             self._on_turn(self)
             seconds, own = time.monotonic() - began, time.thread_time() - own
-            rested_at = time.monotonic() + min(
-                _REST_FOR_PYTHON * own + _REST_FOR_MODEL * seconds, _LONGEST_REST
-            )
+            rest = min(_REST_FOR_PYTHON * own + _REST_FOR_MODEL * seconds, _LONGEST_REST)
+            rested_at = time.monotonic() + rest
             self._turn_rows = min(math.ceil(rows * min(_TURN / seconds, 8)), _MAX_TURN_ROWS) or 1
             if not self._waiting and not self._opened:
                 self._has_work.clear()
@@ -109,12 +108,8 @@ class Shadow:
     def _await_spare_time(self, rested_at: float) -> bool:
         """Returns False once the shadow is stopped. A rest ends early if no caller comes."""
         while not self._stopped.is_set():
-            observed, began, used, looped = (
-                self._observed,
-                time.monotonic(),
-                time.process_time(),
-                self._loop_time(),
-            )
+            observed, began = self._observed, time.monotonic()
+            used, looped = time.process_time(), self._loop_time()
             if self._stopped.wait(PAUSE):
                 break
             looped, used, now = self._loop_time() - looped, time.process_time() - used, time.monotonic()
