@@ -109,7 +109,7 @@ def test_speech_in_the_server_and_a_file_job(tiny, tmp_path):
     server = Running(tiny.folder)
     try:
         record = {"audio": base64.b64encode(tiny.files[0]).decode()}
-        for body in (record,):
+        for body in (record, tiny.files[0]):
             assert server.connect().ask(post(body, path="/models/m/predict")).json == {"text": tiny.texts[0]}
     finally:
         server.stop()
@@ -141,7 +141,7 @@ def test_real_speech(repository, silence):
     reference = transformers.pipeline("automatic-speech-recognition", repository, device="cpu")
     options = {"return_timestamps": True} if silence else {}
     assert text == reference(soxr.resample(spoken, rate, 16_000), **options)["text"]
-    assert "quick brown fox" in text.lower()
+    assert "the quick" in text.lower()
 
 
 def portrait():

@@ -49,7 +49,7 @@ class WholeFilesReader:
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         files = self._run.members or {}
         paths = {number: file.name for number, file in files.items()}
-        columns, problems = {"path": pa.array(paths.values(), pa.string())}, {}
+        columns, problems = {"path": pa.array(paths.values(), pa.string())}, dict[int, str]()
         if self._column in names:
             contents = [_contents(file.filesystem, file.path) for file in files.values()]
             columns[self._column], problems = _column_of(contents)

@@ -7,7 +7,7 @@ from rowcall.metrics.task.labels import NO_CLASS, Label, as_matrix
 from rowcall.metrics.task.predictions import row_text
 from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.tensors import Array, listed
-from rowcall.tensors.json_values import split_floats
+from rowcall.tensors.json_values import is_nested, split_floats
 
 
 class Differences:
@@ -35,11 +35,7 @@ class Differences:
 def _gaps(first: Array, second: Array) -> tuple[Array, Array]:
     """Absolute differences, infinite where text or a NaN differs, and the sizes that they are relative to."""
     if first.dtype.kind not in "biuf" or second.dtype.kind not in "biuf":
-        first, second = first.astype(object), second.astype(object)
-        gaps, sizes = np.zeros(first.shape), np.zeros(first.shape)
-        for place in map(tuple, np.argwhere(first != second)):
-            gaps[place], sizes[place] = _json_gap(first[place], second[place])
-        return gaps, sizes
+        return _object_gaps(first.astype(object), second.astype(object))
     if first.dtype.kind in "iu" and first.dtype == second.dtype:
         # Doubles cannot tell large identifiers apart, and a tolerance must not grow with them.
         gaps = np.maximum(first, second).astype(np.uint64) - np.minimum(first, second).astype(np.uint64)
@@ -55,11 +51,18 @@ def _gaps(first: Array, second: Array) -> tuple[Array, Array]:
     )
 
 
+def _object_gaps(first: Array, second: Array) -> tuple[Array, Array]:
+    gaps, sizes = np.where(first == second, 0, np.inf), np.zeros(first.shape)
+    for place in map(tuple, np.argwhere(gaps)) if is_nested(first) else ():
+        gaps[place], sizes[place] = _json_gap(first[place], second[place])
+    return gaps, sizes
+
+
 def _json_gap(first: object, second: object) -> tuple[float, float]:
     """For values that differ only in their floats, the float that is furthest off for its size."""
     (outline, ours), (other, theirs) = split_floats(first), split_floats(second)
     pairs = (pair for path in ours for pair in zip(ours[path], theirs[path], strict=True))
-    if outline != other or not ours or not isinstance(first, list | dict):
+    if outline != other or not ours:
         return np.inf, 0
     return max(((abs(a - b), abs(a)) for a, b in pairs), key=lambda gap: gap[0] / max(gap[1], 1))
 
