@@ -37,7 +37,10 @@ _FILES = (
 )
 _WINDOW = 30  # seconds of speech that a model hears at once
 #: What a pipeline needs for longer speech, by its type. Any other type would drop some of the words.
-_LONG_SPEECH: dict[str, dict[str, object]] = {"seq2seq_whisper": {"return_timestamps": True}, "ctc": {"chunk_length_s": _WINDOW}}
+_LONG_SPEECH: dict[str, dict[str, object]] = {
+    "seq2seq_whisper": {"return_timestamps": True},
+    "ctc": {"chunk_length_s": _WINDOW},
+}
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 
 
