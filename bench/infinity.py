@@ -28,6 +28,7 @@ def running(folder, engine, batch, client, row):
         "optimum==1.24.0",
         "transformers<4.49",
         "numpy<2",
+        "pyarrow<21",  # later ones need NumPy 2
     ]
     environment = servers._environment("infinity", ["torch==2.13.0"], packages)
     command = [environment / "bin/infinity_emb", "v2", "--model-id", folder, "--served-model-name", "model"]
