@@ -8,9 +8,9 @@ import openai
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from rowcall.server.apis.sample_request import curl_line
 
 import rowcall
+from rowcall.server.ui.sample_request import curl_line
 from tests.serving import Running, post
 from tests.tiny_bert import LIMIT, change, cross_encoder_scores, tiny_bert
 

@@ -1,5 +1,6 @@
 """PyTorch on ONNX Runtime, held against PyTorch itself."""
 
+import os
 import pickle
 
 import numpy as np
@@ -14,6 +15,7 @@ from rowcall.optimizers.candidates.openvino import OpenVino
 from rowcall.optimizers.network import network_of
 from tests.optimizers.harness import ROWS, answer, only_trial, statuses
 from tests.text_folder import text_folder
+from tests.tiny_bert import tiny_bert
 
 pytestmark = pytest.mark.slow  # the exporter takes seconds to import
 
@@ -113,6 +115,19 @@ def test_an_index_that_pytorch_refuses_is_still_refused(search, candidate, level
     for bad in (-1, 30, 1 << 32):
         with pytest.raises(InvalidInput, match="index out of range"):
             answer(model, [[1, 2, 3, 4, 5], [1, 2, bad, 4, 5]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["exact", "fast"] if os.environ.get("ROWCALL_TEST_ALL") else ["exact"])
+def test_a_reranker_is_checked_and_run_on_pairs(search, tmp_path, level):
+    search(OnnxRuntime() if level == "exact" else OpenVino("float32"))
+    folder = tiny_bert(tmp_path / "m", "Sequence", sentence_transformers={})
+    original, model = rowcall.load(folder), rowcall.load(folder, optimize=level)
+    assert only_trial(model).status == "kept" and only_trial(model).differences[0].output == "score"
+    pairs = {"query": ["hello", "the cat", "1 " * 100], "document": ["the cat sat on the mat.", "", "cat"]}
+    np.testing.assert_allclose(answer(model.raw, pairs), answer(original.raw, pairs), atol=1e-4)
+    assert network_of(model.raw) is network_of(model) and network_of(model).passed_on == 0
+    assert (model.raw.fingerprint == original.raw.fingerprint) == (level == "exact")
 
 
 def test_a_text_model_s_network(search, tmp_path):

@@ -15,7 +15,7 @@ from rowcall.models.model import Model, call
 from rowcall.models.probe.made_up_rows import made_up_rows
 from rowcall.models.wrappers import form_taking, raw_form_of
 from rowcall.optimizers.network import network_of
-from rowcall.optimizers.sentences import texts
+from rowcall.optimizers.sentences import partners, texts
 from rowcall.tensors import Signature, Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
 
 ENOUGH = 200  # different real rows, for a candidate that may change answers
@@ -59,7 +59,7 @@ def check_rows(model: Model, given: Sequence[Tensors], source: str) -> CheckRows
     specs = model.signature.inputs
     takes_text = model.traits.count_tokens and all(spec.dtype.kind == "U" for spec in specs)
     if takes_text and sum(map(row_count, groups)) < ENOUGH:
-        built_in = {spec.name: np.roll(np.array(texts(), object), n) for n, spec in enumerate(specs)}
+        built_in = {s.name: np.array(partners() if n else texts(), object) for n, s in enumerate(specs)}
         groups, _ = _different([*groups, built_in], MOST)
         sources.append("built-in sentences")
     return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest, raw is not None)

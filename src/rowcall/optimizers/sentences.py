@@ -122,3 +122,9 @@ def texts() -> list[str]:
         " ".join(_SENTENCES[(start + 7 * n) % count] for n in range(k)) for start, k in enumerate(lengths)
     )
     return [*_SENTENCES, *runs]
+
+
+def partners() -> list[str]:
+    """A second text for each of `texts`. Half share a sentence with it, so a reranker's scores vary."""
+    every = texts()
+    return [every[(n + len(_SENTENCES) + n % 2) % len(every)] for n in range(len(every))]
