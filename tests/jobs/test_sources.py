@@ -202,6 +202,14 @@ def test_a_real_model_fills_a_frame_around_a_bad_row(digits):
     )
 
 
+def test_a_json_output_is_lists_and_dicts_in_a_frame():
+    signature = rowcall.Signature(
+        [rowcall.TensorSpec("x", int, (None,))], [rowcall.TensorSpec("y", "json", (None,))]
+    )
+    model = rowcall.load(lambda x: [[{"n": n} for n in range(count)] for count in x], signature=signature)
+    assert rowcall.predict(model, pl.DataFrame({"x": [0, 2]}))["y"].to_list() == [[], [{"n": 0}, {"n": 1}]]
+
+
 def test_a_series_is_a_frame_and_a_file_gives_a_table(tmp_path):
     double = model_of(lambda x: 2 * x, takes=(None,))
     assert rowcall.predict(double, pd.Series([1, 2], index=["p", "q"]))["y"].to_dict() == {"p": 2, "q": 4}

@@ -101,6 +101,16 @@ def test_the_best_class_of_top_k_is_a_class(digits):
     assert rowcall.evaluate("column://top_class", scored, label="label")["accuracy"] == right
 
 
+def test_stored_rankings_and_several_labels():
+    points, grades = [3, 1, 2, 1, 2, 3], [0, 1, 2, 0, 2, 1]
+    ranked = {"points": points, "grade": grades, "q": list("aaabbb")}
+    report = rowcall.evaluate("column://points", ranked, label="grade", query="q", metrics=["mrr@3"])
+    assert report["mrr@3"] == (1 / 2 + 1) / 2
+    tags = pd.DataFrame({"a": [1, 0, 1], "b": [1, 1, 0], "p": [0.9, 0.2, 0.4], "q": [0.8, 0.6, 0.1]})
+    report = rowcall.evaluate("column://p,q", tags, label="a,b", task="multilabel", metrics=["f1_micro"])
+    assert report["f1_micro"] == metrics.f1_score(tags[["a", "b"]], tags[["p", "q"]] > 0.5, average="micro")
+
+
 def test_two_stored_columns_are_compared(data):
     report = rowcall.compare("column://flagged", "column://risk", data, label="sick")
     assert report.agreement == pytest.approx((FRAME["flagged"] == (FRAME["risk"] > 0.5)).mean())

@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 
+import deltalake
 import joblib
 import numpy as np
 import onnx
@@ -465,3 +466,16 @@ def test_unseen_categories_are_counted_in_the_drivers_notice(spark, colours, tmp
     rowcall.spark.evaluate(model, spark.read.parquet(data), label="label")
     rowcall.spark.predict(model, data, label="label", to=tmp_path / "out", partitions=4)
     assert re.findall(r"never saw.*: (\d+) cells", caplog.text) == ["10"] * 3
+
+
+def test_tables_workbooks_and_stored_predictions_are_read_on_the_executors(spark, tmp_path):
+    rows = pd.DataFrame({"guess": [0, 1, 1, 1], "label": [0, 1, 0, 1], "shop": ["a", "é", "a", "c"]})
+    deltalake.write_deltalake(tmp_path / "table", pa.table(rows), partition_by="shop")
+    deltalake.DeltaTable(tmp_path / "table").delete("shop = 'c'")
+    rows[:3].to_excel(tmp_path / "book.xlsx", sheet_name="Scores", index=False)
+    (tmp_path / "rows.json").write_text(rows[:3].to_json(orient="records", force_ascii=False), "cp1252")
+    paths = [str(tmp_path / name) for name in ("table", "book.xlsx", "rows.json")]
+    report = rowcall.spark.evaluate("column://guess", paths, label="label", sheet="Scores", encoding="cp1252")
+    assert [(part.rows, part["accuracy"]) for part in report.datasets.values()] == [(3, 2 / 3)] * 3
+    report = rowcall.spark.evaluate("column://guess", spark.createDataFrame(pa.table(rows)), label="label")
+    assert report["accuracy"] == 3 / 4

@@ -67,7 +67,9 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
         # They are no features of the model with which they are compared.
         data.schema = pa.schema(with_origin(f, "prediction") if f.name in columns else f for f in schema)
     first, *others = (_label_type(schema.field(name), sample[name], options) for name in columns[:2])
-    if len(labels) > 1:  # a value for each target, or a score for each class of a one-hot label
+    if (
+        len(labels) > 1 and len(columns) > 1
+    ):  # a value for each target, or a score for each class of a one-hot label
         whole = all(pa.types.is_integer(schema.field(name).type) for name in columns)
         return StoredPredictions(model, [_numbers(schema, columns, np.int64 if whole else np.float64)], None)
     is_first_label = first is not None and (first is str or not any(others))
@@ -100,7 +102,9 @@ def _parsed(text: str, mark: Mark) -> object:
 
 def _label_type(field: pa.Field, values: list[object], options: Options) -> type | None:
     """The type of the classes that the column holds, or None if it holds scores or amounts."""
-    if options.task == "regression" or (cell_shape(field) and (not values or is_text(field.type))):
+    if options.task == "regression" or options.query is not None:
+        return None
+    if cell_shape(field) and (not values or is_text(field.type)):
         return None
     if not is_numeric(field) and 2 * sum(isinstance(value, str) for value in values) >= len(values):
         return str
