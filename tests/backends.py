@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 import rowcall
 from rowcall.tensors.json_values import object_array
-from tests import graphs
+from tests import graphs, images
 from tests.tiny_bert import TAGS, cross_encoder_scores, pipeline_entities, tiny_bert
 
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
@@ -142,6 +142,12 @@ def catboost(folder, seed):
     return Case(folder / "m.cbm", ROWS, "probabilities", fitted.predict_proba(ROWS))
 
 
+def image_classifier(folder, seed):
+    files = images.jpegs(40)
+    expected = images.by_transformers(images.classifier(folder, seed), files)
+    return Case(folder, files[:, None], "scores", expected, names=("image",))
+
+
 def mlflow(folder, seed):
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     from mlflow.models import infer_signature
@@ -177,6 +183,7 @@ KINDS = [
     embedder,
     reranker,
     tagger,
+    image_classifier,
     estimator,
     xgboost,
     lightgbm,

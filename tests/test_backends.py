@@ -53,7 +53,7 @@ def test_the_server(case):
             else:
                 (spec,) = client.get_model_metadata("m")["inputs"]
                 inputs = {spec["name"]: case.rows.astype(float) if spec["datatype"] == "FP64" else case.rows}
-            for binary in (True, False):
+            for binary in (True,) if "image" in inputs else (True, False):  # JSON cannot hold a file
                 tensors = [
                     triton.InferInput(
                         name, list(rows.shape), np_to_triton_dtype(rows.dtype)

@@ -111,6 +111,14 @@ def test_each_processor_gives_transformers_pixels(name):
             np.testing.assert_allclose(ours(image), theirs(image)["pixel_values"][0], atol=1e-6)
 
 
+def test_a_large_image_is_resized_only_where_it_is_kept_and_differs_by_rounding():
+    ours, theirs = Steps(size=256, crop=(224, 200), scale=1), transformers.BitImageProcessorPil
+    for image in (photo().resize((1601, 1067)), photo(1).resize((900, 1300))):
+        options = {"resample": 2, "do_rescale": False, "do_normalize": False}
+        gaps = np.abs(ours(image) - theirs(size=256, crop_size=(224, 200), **options)(image).pixel_values[0])
+        assert gaps.max() <= 1 and gaps.mean() < 0.001
+
+
 def test_a_file_that_names_no_processor_gets_that_of_its_model_type():
     for kind, name in PROCESSORS.items():
         assert IMAGE_PROCESSOR_MAPPING_NAMES[kind]["pil"] == f"{name}ImageProcessorPil"
@@ -151,6 +159,20 @@ def test_a_model_from_the_hub(name):
     np.testing.assert_allclose(outputs["scores"][named_once], expected[named_once], atol=1e-5)
     names = transformers.AutoConfig.from_pretrained(name).id2label
     assert list(outputs["label"]) == [names[best] for best in np.nanargmax(expected, axis=1)]
+
+
+def test_folders_are_named_as_people_name_imagenets_classes(folder, tmp_path):
+    model = rowcall.load(folder)
+    best = predict(model, FILES[:1])["scores"].argmax()
+    classes = np.roll(["tabby, tabby cat", "tiger cat", "Cardigan, corgi, tiger cat"], best).tolist()
+    for number, name in enumerate(["tabby", "Tabby_Cat", "tabby,_tabby-cat", "corgi"]):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{number}.jpg").write_bytes(FILES[0])
+    assert rowcall.evaluate(model, tmp_path, label="folder", classes=classes)["accuracy"] == 0.75
+    for old, new in [("corgi", "tiger_cat"), ("tiger_cat", "cat")]:
+        (tmp_path / old).rename(tmp_path / new)
+        with pytest.raises(rowcall.RowcallError, match=f"got '{new}'; it may mean .*'tiger cat'"):
+            rowcall.evaluate(model, tmp_path, label="folder", classes=classes)
 
 
 def echo(dtype, shape):

@@ -67,7 +67,7 @@ class Version:
         self._batched = config.mode == "batched"
         self._may_join = not config.processes  # a hung worker process is traced to one request of its batch
         self._oom_limits = OomLimits()
-        self._costs_by_text = not config.max_batch and any(spec.is_string for spec in self.signature.inputs)
+        self._costs_by_text = not config.max_batch and any(s.dtype.kind == "U" for s in self.signature.inputs)
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
         self._clock = time.thread_time if self.predictable_time else time.perf_counter
         self._owner, self._drained = owner, itertools.count(1)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rowcall.backends.images.hub import Head
 
 _MOST_DECODERS = 16
-_GPU_BATCH = 64
+_CPU_BATCH, _GPU_BATCH = 4, 64  # on a CPU, a larger batch is no faster
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ImageForm:
 
 
 class ImageModel(Composite):
-    """On a CPU each image goes through the network alone, while other workers decode theirs."""
+    """A few images at a time go through the network, while other workers decode theirs."""
 
     def __init__(self, form: ImageForm, network: Model) -> None:
         self._form, self._network, head = form, network, form.head
@@ -66,6 +66,9 @@ class ImageModel(Composite):
         verdict, self._batch = verdict_of(network), 1
         if verdict == "independent" and network.traits.on_gpu:
             self.independence, self._batch = verdict, _GPU_BATCH
+        elif verdict == "independent" and head:
+            # No batch is of a new kind: each is smaller than the probe's, and has levels from 0 to 255.
+            self.independence, self._batch = replace(verdict, declared=True), _CPU_BATCH
         elif verdict.random or (verdict == "coupled" and not verdict.row_for_row):
             self.independence = verdict
         else:

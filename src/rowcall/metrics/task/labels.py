@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,24 @@ class Classes:
         column = labels[:, 0]
         if self._are_codes and column.dtype.kind in "iu":
             return np.where((column >= 0) & (column < len(self)), column.astype(np.intp), NO_CLASS)
-        return _mapped(column, self.code, np.intp)
+        return _mapped(column, self._code_as_typed, np.intp)
+
+    def _code_as_typed(self, label: object) -> int:
+        """A folder called "Tabby_cat" is the class "tabby, tabby cat", unless another has that name too."""
+        if (code := self.code(label)) != NO_CLASS:
+            return code
+        codes = self._by_words.get(_words(label), ())
+        return min(codes) if len(codes) == 1 else NO_CLASS
+
+    @cached_property
+    def _by_words(self) -> dict[str, set[int]]:
+        """Empty unless some class has several names, as ImageNet's do."""
+        found: dict[str, set[int]] = {}
+        for code, name in enumerate(self.names) if any(", " in str(n) for n in self.names) else ():
+            name = str(name).removesuffix(f" ({code})")
+            for words in map(_words, [name, *name.split(", ")]):
+                found.setdefault(words, set()).add(code)
+        return found
 
     def check_order(self, own: "Classes") -> None:
         """Refuse the model's `own` classes in another order: names apply by position, so they would swap."""
@@ -173,7 +191,11 @@ class Classes:
                 Option("classes"),
             )
         fix: tuple[object, ...]
-        if value == count:
+        typed = f" {_words(value)} "
+        near = [code for words, codes in self._by_words.items() if typed in f" {words} " for code in codes]
+        if near:
+            fix = (f"it may mean {value_list([self.names[code] for code in sorted(set(near))])}",)
+        elif value == count:
             fix = "if the labels count from 1, pass ", Option("classes", f"1..{count}")
         elif value == -1 and count == 2:
             fix = "if the labels are -1 and 1, pass ", Option("classes", "-1,1")
@@ -185,6 +207,10 @@ class Classes:
         else:
             fix = Option("classes", "A,B,..."), " says what the data calls each class, in that order"
         return InvalidInput(f"{expected}, got {to_python(label[0])!r:.80}; ", *fix)
+
+
+def _words(name: object) -> str:
+    return " ".join(re.split(r"[\s_,-]+", str(to_python(name)).strip().casefold()))
 
 
 def joined(matrix: Array) -> Array:

@@ -39,7 +39,7 @@ class FileCodec(RecordsCodec):
         if not takes_a_file(signature):
             inputs = listed(spec.name for spec in signature.inputs[:20])
             raise WrongInputs(
-                f"expected JSON, as a record of {inputs} or a list of them, got {bytes(body[:16])!r}"
+                f"expected UTF-8 JSON, as a record of {inputs} or a list of them, got {bytes(body[:16])!r}"
             )
         name = signature.inputs[0].name
         if self._header.get_content_type() != "multipart/form-data":
