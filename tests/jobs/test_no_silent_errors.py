@@ -320,7 +320,7 @@ def test_a_row_of_several_labels_is_right_if_all_are(names):
     report = rowcall.evaluate(estimator, {"x": x, "t": y}, label="t")
     assert report.metrics == {"accuracy": (estimator.predict(x) == y).all(axis=1).mean()}
     with pytest.raises(InvalidInput, match="several labels a row"):
-        rowcall.evaluate(estimator, {"x": x, "t": y}, label="t", metrics=["f1"])
+        rowcall.evaluate(estimator, {"x": x, "t": y}, label="t", metrics=["mcc"])
 
 
 def test_an_outlier_detector_is_judged_on_minus_one_and_one():

@@ -13,6 +13,7 @@ from scipy.stats import binomtest
 from sklearn import metrics as sk
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
+from sklearn.tree import DecisionTreeClassifier
 
 import rowcall
 from rowcall.errors import BadData, RequirementNotMet
@@ -58,6 +59,10 @@ def test_label_columns_are_matched_to_a_models_classes_by_name():
     model = model_of(lambda x: x, gives=(None, 2), classes=["rude", "spam"])
     data = {"x": [[0.9, 0.1], [0.8, 0.7]], "spam": [0, 1], "rude": [1, 1]}
     assert rowcall.evaluate(model, data, label="spam,rude", task="multilabel")["accuracy"] == 1
+    assert (
+        rowcall.compare(model, model, data, label="spam,rude", metrics=["hamming_loss"]).b["hamming_loss"]
+        == 0
+    )
 
 
 def test_a_multi_label_estimator(tmp_path):
@@ -70,6 +75,14 @@ def test_a_multi_label_estimator(tmp_path):
     assert report.classes == ("a", "b", "c")
     both = rowcall.compare(fitted, fitted, data, label="a:c", task="multilabel")
     assert (both.agreement, both.b["f1_micro"]) == (1, report["f1_micro"])
+
+
+def test_a_forest_of_two_labels_has_scores_of_that_width_which_are_not_the_labels():
+    x, y = RANDOM.normal(size=(60, 3)), RANDOM.integers(0, 2, (60, 2))
+    fitted = DecisionTreeClassifier(max_depth=2).fit(x, y)
+    report = rowcall.evaluate(fitted, {"x": x, "y": y}, label="y", task="multilabel")
+    assert report["hamming_loss"] == pytest.approx(sk.hamming_loss(y, fitted.predict(x)))
+    assert "roc_auc" not in report
 
 
 def judged(**options):
@@ -87,7 +100,7 @@ def test_a_requirement_adds_its_metric_and_holds_at_its_bound():
 
 @pytest.mark.parametrize("require", ["each:roc_auc>=0", "each:roc_auc<=1"])
 def test_an_undefined_value_never_passes(require):
-    with pytest.raises(RequirementNotMet, match=r"in 0, roc_auc is undefined: it needs.*; in 1, roc_auc"):
+    with pytest.raises(RequirementNotMet, match=r"in '0', roc_auc is undefined: it needs.*; in '1', roc"):
         judged(by="y", require=require)
 
 
@@ -108,6 +121,7 @@ def test_neither_does_what_is_no_number():
         ({"require": "f2>=0.9"}, "require=: expected one of accuracy"),
         ({"require": "each:f1>=0.9"}, "needs groups"),
         ({"require": "f1>=0.9", "task": "regression"}, "not a metric of a regressor"),
+        ({"require": "each:skipped<1", "by": "site"}, "only for all the rows"),
         ({"weight": "w,p"}, "one column"),
         ({"query": "site", "uneven": "reset"}, "cut or repeat"),
         ({"metrics": ["nowhere.py:loss"]}, "metrics=: cannot load nowhere.py:loss"),
@@ -132,7 +146,7 @@ def test_a_comparison_by_group(tmp_path):
         test = binomtest(int(((a == rows.y) & (a != b)).sum()), int((a != b).sum()))
         assert part.test.p_value == pytest.approx(test.pvalue)
         change = sk.recall_score(rows.y, b) - sk.recall_score(rows.y, a)
-        assert f"in {site}, change.recall is {change:.6g}" in str(caught.value)
+        assert f"in '{site}', change.recall is {change:.6g}" in str(caught.value)
     page = (tmp_path / "page.html").read_text()
     assert all(words in page for words in ("By site", "Not met:", f">{FRAME.p.max()}<"))
 
@@ -156,7 +170,7 @@ def test_the_commands_exit_with_what_failed(tmp_path, monkeypatch):
     done = command("evaluate", "own.py:model", *shared, "--json", "--require", "each:miss<0.01", status=1)
     expected = sk.mean_absolute_error(FRAME.y, FRAME.p, sample_weight=FRAME.w)
     assert json.loads(done.stdout)["metrics"] == {"miss": pytest.approx(expected)}
-    assert "each:miss<0.01 is not met: in north, 2, miss is 0." in done.stderr
+    assert "each:miss<0.01 is not met: in 'north, 2', miss is 0." in done.stderr
     done = command("compare", "own.py:model", "own.py:model", *shared, "--require", "change.miss<=0")
     assert re.search(r"^change.miss<=0 +met$", done.stdout, re.MULTILINE)
 
@@ -174,3 +188,20 @@ def test_the_page_shows_the_worst_rows_own_pictures_and_texts(tmp_path):
     assert all(words in worst for words in ("&lt;b&gt;odd", ">8<"))
     assert all(words in other for words in (">fine<", ">7<", ">6 bytes<"))
     assert len(worst) < 4000
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "heading"),
+    [("photos", {}, "dog/1.png"), ("list.csv", {"path_column": "shot"}, "row 3")],
+)
+def test_files_are_listed_by_name_with_their_pictures(tmp_path, data, options, heading):
+    for name in ("cat", "dog"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("L", (9, 9)).save(tmp_path / "photos" / name / "1.png")
+    (tmp_path / "list.csv").write_text("shot,folder\nphotos/cat/1.png,cat\nphotos/dog/1.png,dog\n")
+    model = rowcall.load(lambda image: np.tile([0.9, 0.1], (len(image), 1)), example={"image": [b"x"]})
+    rowcall.evaluate(
+        model, tmp_path / data, label="folder", classes="cat,dog", report=tmp_path / "r.html", **options
+    )
+    worst = (tmp_path / "r.html").read_text().split("<article>")[1]
+    assert all(words in worst for words in (f"<h3>{heading}</h3>", "dog/1.png<", "data:image/jpeg"))

@@ -117,7 +117,7 @@ def test_weights_queries_groups_and_requirements_equal_the_local_ones(spark, tmp
     options = {"label": "y", "inputs": "x", "query": "q", "weight": "w", "by": "a,b", "metrics": metrics}
     frame, reports = spark.createDataFrame(table).repartition(9), []
     for judge, data in ((rowcall.spark.evaluate, frame), (rowcall.evaluate, table)):
-        with pytest.raises(rowcall.errors.RequirementNotMet, match="in 1, 0, ndcg@5 is") as caught:
+        with pytest.raises(rowcall.errors.RequirementNotMet, match="in '1, 0', ndcg@5 is") as caught:
             judge(doubler([1.0]), data, require="each:ndcg@5>0.99", **options)
         reports.append(caught.value.report.to_dict())
     assert reports[0] == reports[1]

@@ -103,13 +103,10 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
             output_b=self.output_b,
             tolerance=self.tolerance,
         )
-        new(self.options)  # checks the options
+        options = replace(self.options, task=new(self.options).task)  # which checks them
         classes = b.classes if a.classes is None else a.classes
-        label, options = (
-            (None, self.options)
-            if self.label is None
-            else match_labels(schema, self.label, classes, self.options)
-        )
+        if (label := self.label) is not None:
+            label, options = match_labels(schema, label, classes, options)
         kind = label_type(schema, label, a.signature.outputs, classes, options)
         self._roles = RoleColumns(schema, options, self.by)
         self._maps_by_model = []

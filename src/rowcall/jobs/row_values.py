@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import decoded, is_bytes, is_list, is_text
+from rowcall.data.columns.file_columns import bytes_of, with_contents
 from rowcall.data.columns.select_columns import is_numeric
 from rowcall.data.output.to_text import as_text
 from rowcall.errors import RowcallError
@@ -24,7 +25,10 @@ def columns_to_show(schema: pa.Schema, used: Iterable[str], label: Sequence[str]
     """A few columns that identify a row, then the `used` ones, with texts and files before numbers."""
     used = [name for name in dict.fromkeys(used) if name not in label]
     plain = [f.name for f in schema if is_text(f.type) or pa.types.is_integer(f.type)]
-    names = [name for name in plain if _NAMES_A_ROW.fullmatch(name) and name not in (*used, *label)]
+    plain = [name for name in plain if name not in (*used, *label)]
+    names = [
+        name for name in plain if with_contents(schema, (name,))[0] in used or _NAMES_A_ROW.fullmatch(name)
+    ]
     return names[:_MOST_NAMES] + sorted(used, key=lambda name: is_numeric(schema.field(name)))
 
 
@@ -33,18 +37,18 @@ def row_values(batch: Batch, columns: Sequence[str], number: int) -> RowValues:
     numbers = batch.numbers
     row = number - numbers if isinstance(numbers, int) else int((numbers == number).argmax())
     values = {name: _shown(batch.columns.column(name).slice(row, 1)) for name in columns[:_MOST_COLUMNS]}
-    more = len(columns) - _MOST_COLUMNS
-    return values | {"": f"and {more:,} more columns"} if more > 0 else values
+    more = len(columns) - len(values)
+    if batch.files:
+        values.pop("path", None)
+    return RowValues(values, more, batch.files[number] if batch.files else None)
 
 
 def _shown(cell: pa.Array) -> str | Picture:
-    cell = decoded(cell)
+    cell = bytes_of(decoded(cell))
     if not cell[0].is_valid:
         return "(missing)"
     if isinstance(cell.type, pa.BaseExtensionType) and cell.type != pa.uuid():
         return _shown(cell.storage)
-    if pa.types.is_struct(cell.type) and "bytes" in cell.type.names:  # a file, as Hugging Face stores it
-        return _shown(cell.field("bytes"))
     if is_bytes(cell.type):
         data = cell[0].as_py()
         return _thumbnail(data) or f"{len(data):,} bytes"

@@ -111,6 +111,11 @@ class Comparison:
         return agree
 
     @property
+    def task(self) -> str:
+        """The option `task`, as the metrics imply it."""
+        return self._readers[0].options.task
+
+    @property
     def rows(self) -> int:
         return self._readers[0].rows
 

@@ -25,7 +25,6 @@ from rowcall.metrics.formulas.value import MetricValue, Scope
 from rowcall.metrics.options import Options
 from rowcall.metrics.report.page import MOST_CURVES, Figures, figures, row_list
 from rowcall.metrics.report.report import COUNTS, Report
-from rowcall.metrics.report.tables import cell
 from rowcall.metrics.requirements import requirements
 from rowcall.metrics.task.labels import Label, sort_labels, value_list
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
@@ -198,8 +197,8 @@ class Evaluation:
                 f"ranked by {task.value_output!r}{' of the second class' * (task.width == 2)}, highest first."
             )
         if options.weight is not None:
-            total = cell(float(whole.weights.total))
-            notes.append(f"Rows are weighted by {quoted(options.weight)}, which adds up to {total}.")
+            total = float(whole.weights.total)
+            notes.append(f"Rows are weighted by {quoted(options.weight)}, which adds up to {total:,.10g}.")
         for name, metric in self._metrics.of(self.reader).items():
             if (
                 name in self._metrics.asked

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.accumulators.groups import group_text
 from rowcall.metrics.formulas.value import MetricValue
-from rowcall.text import printable
+from rowcall.text import printable, quoted
 
 _SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(r"\s*(each\s*:)?\s*([^<>=\s](?:[^<>=]*[^<>=\s])?)\s*([<>]=?)\s*([-+.\deE]+)\s*")
@@ -45,7 +45,7 @@ class Requirement(NamedTuple):
         """`read` finds a value by its name in `whole`, or in one of the `groups`."""
         if not self.for_each_group:
             parts = [("", whole)]
-        elif not (parts := [(f"in {group_text(name)}, ", part) for name, part in groups.items()]):
+        elif not (parts := [(f"in {quoted(group_text(name))}, ", part) for name, part in groups.items()]):
             return Verdict(self.text, ["there are no groups"])
         faults = [(where, self._fault(read(part, self.name))) for where, part in parts]
         return Verdict(self.text, [printable(f"{where}{self.name} {why}") for where, why in faults if why])
@@ -70,6 +70,8 @@ def requirements(given: str | Sequence[str] | None) -> list[Requirement]:
 
 def _parsed(text: str) -> Requirement:
     match = _FORM.fullmatch(str(text))
+    if match and match[1] and match[2] == "skipped":
+        raise InvalidInput(Option("require"), ": bad rows are counted only for all the rows; leave out each:")
     try:
         if match:
             return Requirement(text.strip(), bool(match[1]), match[2], match[3], float(match[4]))

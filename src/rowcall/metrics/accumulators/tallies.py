@@ -253,8 +253,14 @@ class Picture(NamedTuple):
     uri: str
 
 
-#: What a row holds in the data, by column.
-RowValues = Mapping[str, str | Picture]
+class RowValues(NamedTuple):
+    """What a row holds in some columns, how many `more` it has, and its `file` if it is a whole one."""
+
+    columns: Mapping[str, str | Picture]
+    more: int = 0
+    file: str | None = None
+
+
 ValuesByNumber = Callable[[int], RowValues]
 
 

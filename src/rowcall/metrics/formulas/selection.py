@@ -80,7 +80,8 @@ class Selection:
 
 def _is_multilabel(specs: Sequence[TensorSpec], classes: Sequence[object] | None, names: set[str]) -> bool:
     """Whether a metric makes sense only so, or is asked of a model that gives a row of labels."""
-    gives_labels = len(specs) > 1 and any(map(may_be_multilabel, specs)) and 1 not in map(width_of, specs)
+    wide = any(may_be_multilabel(spec) and not spec.is_string for spec in specs)
+    gives_labels = wide and len(specs) > 1 and 1 not in map(width_of, specs)
     by_class = any(
         name.startswith(("f1", "precision", "recall", "roc_auc", "average", "log", "brier")) for name in names
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowcall.metrics.accumulators.queries import Queries
-from rowcall.metrics.accumulators.tallies import LISTED_ROWS, Bins, Picture, WorstRows
+from rowcall.metrics.accumulators.tallies import LISTED_ROWS, Bins, Picture, RowValues, WorstRows
 from rowcall.metrics.formulas import classes as formulas
 from rowcall.metrics.formulas.value import Scope
 from rowcall.metrics.report.tables import Table, cell, place, table, threshold_table
@@ -32,6 +32,10 @@ class Grid(NamedTuple):
     title: str
     header: list[str]
     rows: Sequence[Sequence[str | Shown]]
+
+    @property
+    def ranged(self) -> bool:
+        return any(isinstance(value, Shown) and value.small for row in self.rows for value in row)
 
 
 class Line(NamedTuple):
@@ -57,6 +61,7 @@ class ListedRow(NamedTuple):
     facts: list[tuple[str, str]]
     pictures: list[tuple[str, str]]
     values: list[tuple[str, str]]
+    more: int
 
 
 class RowList(NamedTuple):
@@ -130,14 +135,23 @@ def row_list(title: str, worst: WorstRows, names: Sequence[str]) -> RowList:
     extremes = worst.listed()
     sources = sorted({row.source for row in extremes})
     shared = os.path.commonprefix(sources)  # noqa: RUF071 (a source may be a URI, or no path)
-    shared = shared if len(sources) == 1 else shared[: shared.rfind("/") + 1]
+    shared = shared if len(sources) == 1 and shared != "." else shared[: shared.rfind("/") + 1]
     rows = []
     for row in extremes:
         facts = list(zip(names, map(cell, (str(row.first), str(row.second), row.size)), strict=False))
-        own = worst.values.get(row, {}).items()
+        held = worst.values.get(row, RowValues({}))
+        own, where = held.columns.items(), held.file or place(row.source, row.row)
         pictures = [(cell(name), value.uri) for name, value in own if isinstance(value, Picture)]
         values = [(cell(name), cell(value)) for name, value in own if isinstance(value, str)]
-        rows.append(ListedRow(cell(place(row.source.removeprefix(shared), row.row)), facts, pictures, values))
+        rows.append(
+            ListedRow(
+                cell(where.removeprefix(shared).lstrip(",/ ") if shared else where),
+                facts,
+                pictures,
+                values,
+                held.more,
+            )
+        )
     return RowList(title, cell(shared), rows)
 
 

@@ -154,6 +154,8 @@ class Task:
         flat = [spec for spec in specs if _is_flat(spec) and width_of(spec) > 1 and not spec.is_string]
         flat = [spec for spec in flat if width_of(spec) == self.label_width] or flat
         answers, scores = ([s for s in flat if (s.dtype.kind == "f") == floats] for floats in (False, True))
+        if answers and len(scores) > 1:  # each has the two classes of one label
+            flat, scores = answers, []
         if len(answers) > 1 or len(scores) > 1 or len(set(map(width_of, flat))) != 1:
             raise InvalidInput(
                 Option("task", "multilabel"),
