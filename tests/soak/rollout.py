@@ -13,7 +13,8 @@ PATH = "/models/r/rollout"
 class Rollout:
     """One thread edits. A request that is sent now may be answered by any version in `history[settled:]`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, other_tables):
+        self._other_tables = other_tables
         self.config, self.history, self.settled, self.pinned = folder / "rowcall.toml", [], 0, None
         for number in range(COUNT):
             (folder / f"r/{number}").mkdir(parents=True)
@@ -21,10 +22,11 @@ class Rollout:
         self.edit(1, 2, False)
 
     def edit(self, pinned, canary, promotes):
-        """No two versions agree, so only a rule that asks for no agreement promotes. `rows` marks it."""
-        self.pinned = pinned
+        """No two versions agree, so only a rule that asks for no agreement promotes."""
+        self.pinned, self.mark = pinned, len(self.history) / 1e9  # shows when this edit has applied
         self.history.append({pinned, canary, *[NEWEST] * promotes})
         (draft := self.config.with_name(".config")).write_text(f"""
+            {self._other_tables}
             [models.r]
             source = "r"
             processes = false
@@ -32,7 +34,7 @@ class Rollout:
             default_version = {pinned}
             shadow = {SHADOW}
             canary = {{ version = {canary}, share = 0.3 }}
-            promote = {{ min_agreement = {0 if promotes else 1}, rows = {len(self.history)} }}
+            promote = {{ min_agreement = {0 if promotes else 1}, rows = 1, tolerance = {self.mark} }}
         """)
         draft.replace(self.config)
 
@@ -58,7 +60,7 @@ def roll(server, random, over):
     pinned = random.choice([number for number in range(1, NEWEST) if number != rollout.pinned])
     rollout.edit(int(pinned), int(random.integers(1, COUNT)), random.random() < 0.5)
     with connect(server) as client:
-        while client.ask(get(PATH)).json["promote"]["rows"] != len(rollout.history):
+        while client.ask(get(PATH)).json["promote"]["tolerance"] != rollout.mark:
             assert time.monotonic() < deadline, "the edit did not apply"
             time.sleep(0.05)
         rollout.settled = len(rollout.history) - 1

@@ -84,19 +84,11 @@ def _holdings(pid):
 def started(folder, cache, *options):
     folder.mkdir()
     versions, log = Versions(folder / "m.onnx"), folder / "server.log"
-    rollout = Rollout(folder)
+    # Only "m" is cached. A version that gets no requests would keep the cache's evicted files open.
+    rollout = Rollout(folder, f'[models.m]\ncache = "{cache}"\ncache_size = {CACHE_SIZE}')
     options += ("--config", rollout.config)
     options += ("--grpc-port", 0, "--watch", "--allow-load", "--workers", 2, "--max-queue", MAX_QUEUE)
-    options += (
-        "--max-body",
-        MAX_BODY,
-        "--idle-timeout",
-        IDLE_TIMEOUT,
-        "--cache",
-        cache,
-        "--cache-size",
-        CACHE_SIZE,
-    )
+    options += ("--max-body", MAX_BODY, "--idle-timeout", IDLE_TIMEOUT)
     with log.open("w") as errors, command(versions.path, *options, stderr=errors) as process:
         try:
             yield Server(process, versions, rollout)
