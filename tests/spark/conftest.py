@@ -30,7 +30,26 @@ def spark(master):
         "spark.sql.shuffle.partitions": 4,
         "spark.scheduler.minRegisteredResourcesRatio": 1.0,
         "spark.cores.max": 4,
+        "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": 0,
     }
     session = SparkSession.builder.master(master).config(map=settings).getOrCreate()
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="module")
+def connect_url(spark):
+    """A Spark Connect server, which shares the cluster and the driver's JVM."""
+    service = getattr(spark._jvm.org.apache.spark.sql.connect.service, "SparkConnectService$")
+    return f"sc://127.0.0.1:{getattr(service, 'MODULE$').localPort()}"
+
+
+@pytest.fixture
+def connect(connect_url, monkeypatch):
+    """The current session for one test. The variable is how pyspark knows the kind of a process's session."""
+    monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
+    session = SparkSession.builder.remote(connect_url).create()
     yield session
     session.stop()

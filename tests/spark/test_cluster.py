@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ from rowcall import InvalidInput, ModelError, RowcallError
 from rowcall.errors import BadData, with_flags
 from tests.backends import KINDS
 from tests.graphs import parse
+from tests.jobs.harness import COMMAND
 from tests.test_command import run
 
 pytestmark = pytest.mark.timeout(400)
@@ -479,3 +481,88 @@ def test_tables_workbooks_and_stored_predictions_are_read_on_the_executors(spark
     assert [(part.rows, part["accuracy"]) for part in report.datasets.values()] == [(3, 2 / 3)] * 3
     report = rowcall.spark.evaluate("column://guess", spark.createDataFrame(pa.table(rows)), label="label")
     assert report["accuracy"] == 3 / 4
+
+
+def test_spark_connect_gives_the_same_results_and_gets_the_model_once(
+    connect, digits, table, parquet, tmp_path, monkeypatch
+):
+    files, plans = [], []
+    add, execute = connect.client.add_artifacts, connect.client._stub.ExecutePlan
+    monkeypatch.setattr(connect.client, "add_artifacts", lambda *a, **k: (files.append(a), add(*a, **k)))
+    monkeypatch.setattr(
+        connect.client._stub, "ExecutePlan", lambda r, **k: plans.append(r.ByteSize()) or execute(r, **k)
+    )
+    graph = onnx.load(digits.path)
+    graph.doc_string = np.random.default_rng(0).bytes(1 << 20).hex()
+    onnx.save(graph, model := tmp_path / "large.onnx")
+
+    local = rowcall.evaluate(model, table, label="label", metrics=METRICS)
+    frame = connect.read.parquet(str(parquet)).repartition(11)
+    for data in (frame, parquet):
+        report = rowcall.spark.evaluate(model, data, label="label", metrics=METRICS)
+        np.testing.assert_array_equal(report["confusion"], local["confusion"])
+        assert [report[m] for m in METRICS[3:]] == pytest.approx([local[m] for m in METRICS[3:]], abs=1e-6)
+    assert rowcall.spark.predict(model, parquet, to=tmp_path / "out") == (450, 0)
+    scored = rowcall.spark.predict(model, frame).toArrow().sort_by("id")
+    for result in (pq.read_table(tmp_path / "out"), scored):
+        assert result["id"].to_pylist() == table["id"].to_pylist()
+        assert result["output_label"].to_pylist() == digits.predicted.tolist()
+    assert len(files) == 1 and 0 < max(plans) < 1 << 18
+
+    with pytest.raises(BadData, match=r"^partition \d+, row \d+, column 'label': .*classes='1..10'$"):
+        rowcall.spark.evaluate(model, frame.limit(99).selectExpr("X", "label + 1 as label"), label="label")
+    with pytest.raises(InvalidInput, match="no rows"):
+        rowcall.spark.evaluate(model, frame.limit(0), label="label")
+
+
+HANGS_ONCE = """
+import os, time
+import numpy as np
+
+def double(x):
+    if x.max() >= 89_000 and not os.path.exists("{folder}/stuck"):
+        open("{folder}/stuck", "w").close()
+        while not os.path.exists("{folder}/released"):
+            time.sleep(0.05)
+    with open("{folder}/computed", "ab", buffering=0) as file:
+        file.write(x.tobytes())
+    return 2 * x
+
+double.example = np.array([1.0, 2.0])
+"""
+
+
+def test_a_killed_job_is_resumed_while_its_task_lives_on(spark, connect_url, tmp_path):
+    values, data, out = np.arange(100_000.0), tmp_path / "in.parquet", tmp_path / "out"
+    pq.write_table(pa.table({"x": values}), data, compression="none", use_dictionary=False)
+    (tmp_path / "m.py").write_text(HANGS_ONCE.format(folder=tmp_path))
+    model = f"{tmp_path}/m.py:double"
+    try:
+        with subprocess.Popen([*COMMAND, "predict", model, data, "-o", out, "--spark", connect_url]) as job:
+            try:
+                while not (tmp_path / "stuck").exists():
+                    assert job.poll() is None
+                    time.sleep(0.05)
+            finally:
+                job.kill()
+        (tmp_path / "computed").unlink()
+        with pytest.raises(InvalidInput, match="keep= was not given"):
+            rowcall.spark.predict(model, data, to=out, keep=["x"], resume=True)
+        shutil.copytree(out, tmp_path / "copy")
+        assert rowcall.spark.predict(model, data, to=out, resume=True) == (100_000, 0)
+        assert rowcall.predict(model, data, to=tmp_path / "copy", resume=True) == (100_000, 0)
+        for folder in (out, tmp_path / "copy"):
+            np.testing.assert_array_equal(pq.read_table(folder)["output"], 2 * values)
+            assert len(os.listdir(folder)) == 13
+        assert len(np.unique(np.fromfile(tmp_path / "computed"))) < 17_000
+    finally:
+        (tmp_path / "released").touch()
+
+
+def test_a_connect_server_that_does_not_answer_is_one_line(digits):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"sc://127.0.0.1:{closed.getsockname()[1]}"
+        result = run("evaluate", digits.path, digits.csv, "--label", "label", "--spark", url)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert f"cannot start Spark on {url}" in result.stderr and "refused" in result.stderr
