@@ -112,7 +112,11 @@ def test_a_share_of_joined_requests_keeps_each_id_with_its_row(capturing, tmp_pa
     client, joined = server.connect(), []
     server.repository.observe(lambda answered: joined.append(len(answered.calls)))
     for start in range(0, 2000, 50):
-        client.send(b"".join(post(row(n), f"X-Request-Id: {n}") for n in range(start, start + 50)))
+        requests = b""
+        for n in range(start, start + 50, 2):
+            requests += post(row(n, id=str(n)))
+            requests += post({"x": [n + 1] * 2}, f"X-Request-Id: {n + 1}", path="/models/m/predict")
+        client.send(requests)
         assert [client.read().status for _ in range(50)] == [200] * 50
     server.stop()
     found = stored(tmp_path / "capture")

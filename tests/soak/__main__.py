@@ -19,7 +19,8 @@ def main(seconds=600, seed=0):
             results = soak(Path(folder), rounds, seconds / rounds, seed)
         except BaseException:
             for log in Path(folder).glob("*/server.log"):
-                print(f"\nThe end of {log.parent.name}'s log:", *log.read_text().splitlines()[-20:], sep="\n")
+                notices = [line for line in log.read_text().splitlines() if " 127.0.0.1 " not in line]
+                print(f"\nThe end of {log.parent.name}'s log:", *notices[-20:], sep="\n")
             raise
     for name, counts in results.items():
         print(

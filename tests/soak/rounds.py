@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from tests.soak import actors, rollout
+from tests.soak.capture import check_capture
 from tests.soak.protocols import PATIENCE
 from tests.soak.server import CACHE_SIZE, started
 
@@ -99,5 +100,7 @@ def soak(folder, rounds, seconds, seed, slack=SLACK):
                 else:
                     held = check_flat(server, warm[name], slack)
                 print(f"round {number + 1} of {rounds}, {name}: {held}", flush=True)
+    for name, server in servers.items():
+        server.count("captured requests checked", check_capture(folder / name / "capture", server.versions))
     generations = check_cache(folder / "cache")
     return {name: {**server.counts, "cache generations": generations} for name, server in servers.items()}

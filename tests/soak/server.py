@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.serving import command
+from tests.soak import capture
 from tests.soak.protocols import PATIENCE, Refused
 from tests.soak.rollout import Rollout
 from tests.soak.versions import Versions
@@ -86,7 +87,8 @@ def started(folder, cache, *options):
     versions, log = Versions(folder / "m.onnx"), folder / "server.log"
     # Only "m" is cached. A version that gets no requests would keep the cache's evicted files open.
     rollout = Rollout(folder, f'[models.m]\ncache = "{cache}"\ncache_size = {CACHE_SIZE}')
-    options += ("--config", rollout.config)
+    options += ("--config", rollout.config, "--access-log", "--capture", folder / "capture")
+    options += ("--capture-share", capture.SHARE, "--capture-size", capture.SIZE)
     options += ("--grpc-port", 0, "--watch", "--allow-load", "--workers", 2, "--max-queue", MAX_QUEUE)
     options += ("--max-body", MAX_BODY, "--idle-timeout", IDLE_TIMEOUT)
     with log.open("w") as errors, command(versions.path, *options, stderr=errors) as process:

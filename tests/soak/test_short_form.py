@@ -20,7 +20,7 @@ def test_faults_together(tmp_path):
     results = rounds.soak(tmp_path, rounds=2, seconds=1, seed=1, slack=slack)
     assert results["processes"]["workers killed"] >= 1
     for counts in results.values():
-        assert counts["answers checked"] > 100
+        assert counts["answers checked"] > 100 and counts["captured requests checked"] > 3
         assert counts["edits of the rollout"] >= 2 and counts["answers checked in a rollout"] > 20
         assert counts["cache generations"] > 4  # so the oldest have been evicted
 

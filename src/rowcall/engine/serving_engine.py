@@ -140,7 +140,7 @@ class ServingEngine:
 
     def _handle_of(self, pool: Pool) -> VersionHandle:
         v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
-        raw = pool.raw and msgspec.structs.replace(self._handle_of(pool.raw), is_raw=True)
+        raw = msgspec.structs.replace(self._handle_of(pool.raw), is_raw=True) if pool.raw else None
         return VersionHandle(
             self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, own, raw
         )

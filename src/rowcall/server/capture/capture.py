@@ -76,8 +76,8 @@ class Capture:
         self._thread.join(_CLOSE_TIMEOUT)
 
     def _id_of(self, answered: Answered, n: int) -> str:
-        if own := answered.calls[n].request_id:
-            return own
+        if header := answered.calls[n].request_id:
+            return header
         own = answered.ids[n]
         return safe_text(own.encode(errors="replace")) if own else f"{self._prefix}-{next(self._numbers)}"
 

@@ -168,7 +168,9 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def log_entry(self, path: bytes, request_id: str) -> Entry | None:
         log = self.shared.access_log
-        return log and log.begin(self._transport.get_extra_info("peername"), "gRPC", path, request_id)
+        if log is None:
+            return None
+        return log.begin(self._transport.get_extra_info("peername"), "gRPC", path, request_id)
 
     def pause(self, stream_id: int, paused: bool) -> None:
         """The client of a paused stream can send only what is left of its window."""

@@ -54,5 +54,5 @@ def _field(model: Model, spec: TensorSpec, whole: bool) -> dict[str, Any]:
         "shape": shape,
         "sample": "" if text == "null" and kind == "number" else text,
         "choices": sorted(hints.categories)[:_MAX_CHOICES],
-        "short": hints.by_name or hints.time is not None,
+        "short": hints.takes_missing or hints.time is not None,  # a table's cell, and no long text
     }
