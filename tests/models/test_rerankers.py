@@ -150,3 +150,23 @@ def test_the_tokenizer_enters_only_the_raw_fingerprint(tmp_path):
     (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 9}))
     after = rowcall.load(folder)
     assert before.fingerprint == after.fingerprint and before.raw.fingerprint != after.raw.fingerprint
+
+
+@pytest.mark.parametrize("family", ["Bert", "Camembert", "Electra", "Roberta", "XLMRoberta"])
+def test_the_last_layer_finishes_only_the_first_token_and_the_logits_stay(tmp_path, family):
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    kind = getattr(transformers, f"{family}ForSequenceClassification")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    transformers.set_seed(0)
+    reference = kind(kind.config_class(vocab_size=200, initializer_range=0.7, **sizes)).eval()
+    reference.save_pretrained(tmp_path)
+    model, ids = rowcall.load(tmp_path), np.arange(3, 43).reshape(2, 20)
+    rows = {"input_ids": ids, "attention_mask": (ids < 38).astype(int), "token_type_ids": ids % 2}
+    with torch.no_grad(), FlopCounterMode(display=False) as theirs:
+        expected = reference(**{name: torch.tensor(array) for name, array in rows.items()}).logits
+    with FlopCounterMode(display=False) as ours:
+        np.testing.assert_allclose(model.run(rows)["logits"], expected, atol=1e-5)
+    assert 0 < ours.get_total_flops() < 0.8 * theirs.get_total_flops()

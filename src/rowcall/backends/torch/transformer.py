@@ -26,6 +26,11 @@ logging.getLogger("transformers.modeling_utils").addFilter(
     lambda record: not re.search(r"LOAD REPORT\S* from: None", record.getMessage())
 )
 
+_READ_FIRST_TOKEN = tuple(
+    f"{family}ForSequenceClassification"
+    for family in ("Bert", "Camembert", "Electra", "Roberta", "XLMRoberta")
+)
+
 
 class TransformerModel(ModuleModel):
     """`source` is the weights' file or their index. A `headless` model ends at its last hidden state."""
@@ -37,6 +42,7 @@ class TransformerModel(ModuleModel):
     ) -> None:
         self._recipe = source, config, options, headless
         module, size = read_module(source, config, headless)
+        _skip_unread_tokens(module)
         super().__init__(module, options, own=True)
         self.traits = replace(self.traits, size_bytes=size, files=source.paths())
         self.fingerprint = fingerprint_of(source.whole_digest(), "hf", config, headless, self._device.kind)
@@ -87,6 +93,22 @@ def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(f"{path} lacks {len(missing)} of {made.__name__}'s weights, such as {missing[0]!r}")
     return module
+
+
+def _skip_unread_tokens(module: Any) -> None:
+    """These classifiers read only the first token's last state, so the last layer need not finish the others.
+
+    That is three quarters of a layer's work: an eighth of the whole, for a reranker of six layers.
+    """
+    config = module.config
+    if type(module).__name__ in _READ_FIRST_TOKEN and not (
+        config.output_hidden_states or config.chunk_size_feed_forward
+    ):
+        module.base_model.encoder.layer[-1].attention.output.register_forward_pre_hook(_first_token)
+
+
+def _first_token(layer: Any, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(states[:, :1] for states in arguments)
 
 
 def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
