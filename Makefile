@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Only the modules that are imported get compiled, and then just once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint wheel-check install-check soak fuzz bench constraints proto
+.PHONY: demo test quick lint wheel-check install-check soak fuzz bench reference constraints proto
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,9 @@ fuzz: .venv/.dev
 # `make bench ONLY="tiny mlp"` runs some of it.
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ONLY)
+
+reference: .venv/.dev
+	$(BIN)/python -m tests.reference
 
 constraints: .venv/.dev
 	$(BIN)/pip freeze --exclude-editable --exclude atheris --exclude py-spy | sed 's/+cpu$$//' > constraints.txt

@@ -9,7 +9,7 @@ from rowcall.backends.file_bytes import file_bytes
 from rowcall.errors import InvalidInput, needs_extra
 
 with needs_extra("images", "An image"):
-    from PIL import ExifTags, Image
+    from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others start a program
@@ -43,7 +43,7 @@ def decode_image(data: bytes, *, draft: int | None = None) -> Image.Image:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InvalidInput(f"{_TOO_LARGE}, got more") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         came = f"{len(data):,} bytes that start with {data[:16]!r}" if data else "an empty file"
         raise InvalidInput(f"expected a JPEG, PNG, WebP, GIF, BMP or TIFF file's bytes, got {came}") from None
     except Exception as error:  # damage can make a decoder raise nearly anything

@@ -66,7 +66,7 @@ def serve(
     ),
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds an answer may take.")] = _DEFAULT.timeout,
 ) -> None:
-    """Serve models to Triton's, KServe's and GraphPipe's clients."""
+    """Serve models over HTTP and gRPC: JSON records, files or tensors in."""
     from rowcall import host as machine
 
     machine.bound_heaps()  # importing NumPy starts threads

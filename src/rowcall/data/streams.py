@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +35,7 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 4 * BATCH_BYTES
 _CHUNK_ROWS = 4096
 _SINGLE = {str, int, float, bool, type(None)}
 
-Chunk = pa.RecordBatch | pa.Table
+Chunk: TypeAlias = pa.RecordBatch | pa.Table
 Read = Callable[[list[str]], Iterable[Chunk]]
 
 
@@ -91,7 +91,8 @@ def rereadable(data: object) -> object:
         return data
     if not (stream := stream_of(data)).once:
         return stream
-    folder, paths, rows = tempfile.mkdtemp(prefix="rowcall-"), [], 0
+    folder, rows = tempfile.mkdtemp(prefix="rowcall-"), 0
+    paths: list[str] = []
 
     def read(names: list[str]) -> Iterator[Chunk]:
         for path in paths:

@@ -241,14 +241,15 @@ class Dispatcher:
         try:
             if serving:
                 _take_over(version, serving)
-            scope = self._scopes and self._scopes.scope_for(model, serving.model if serving else None)
+            previous = serving.model if serving else None
+            scope = self._scopes.scope_for(model, previous) if self._scopes else None
         except BaseException:
             for replica in version.replicas:
                 replica.abandon()
             raise
         pool = self._pool_of(version, scope)
         if raw := version.raw:
-            pool.raw = self._pool_of(raw, scope and scope.for_raw_form(raw.model))
+            pool.raw = self._pool_of(raw, scope.for_raw_form(raw.model) if scope else None)
         return pool
 
     def _pool_of(self, version: Version, scope: CacheScope | None) -> Pool:

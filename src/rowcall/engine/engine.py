@@ -112,6 +112,7 @@ class Engine:
         return self._dispatcher.pool.version.share_models()
 
     def stats(self) -> Stats:
+        """A snapshot of the counts of requests, rows and batches."""
         return self._dispatcher.stats()
 
     def close(self, timeout: float | None = None) -> None:

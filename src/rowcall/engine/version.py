@@ -81,7 +81,7 @@ class Version:
         else:
             self.replicas = replicate(model, config.workers)
         raw = raw_form_of(model)
-        self.raw: Version | None = raw and Version(raw, config, counters, owned=False, owner=self)
+        self.raw: Version | None = Version(raw, config, counters, owned=False, owner=self) if raw else None
 
     def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done, config: str = "") -> Request:
         """A request for inputs that passed the signature's check."""

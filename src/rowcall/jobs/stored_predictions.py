@@ -74,7 +74,7 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
         return StoredPredictions(model, [_numbers(schema, columns, np.int64 if whole else np.float64)], None)
     is_first_label = first is not None and (first is str or not any(others))
     scores = columns[is_first_label:]
-    specs = [_spec("label", first, (None,), columns[:1])] if is_first_label else []
+    specs = [_spec("label", first, (None,), columns[:1])] if first and is_first_label else []
     specs += [_numbers(schema, scores, np.float64)] if scores else []
     classes = _classes(scores) if len(scores) > 1 and options.task != "regression" else None
     if classes is None:
@@ -137,7 +137,7 @@ def _numbers(schema: pa.Schema, columns: Columns, dtype: type) -> TensorSpec:
     return _spec("scores", np.float32 if narrow else dtype, (None, *row), columns)
 
 
-def _spec(name: str, dtype: type | None, shape: tuple[int | None, ...], columns: Columns) -> TensorSpec:
+def _spec(name: str, dtype: type, shape: tuple[int | None, ...], columns: Columns) -> TensorSpec:
     return TensorSpec(name, dtype, shape)._with_hints(ColumnHints(columns=columns))
 
 

@@ -28,7 +28,7 @@ def uncounted() -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Traits:
-    """Each default is the safe one. A model states more to run faster, or to be described better."""
+    """How a model runs. Each default is safe: a model states more to run faster, or to be described."""
 
     predictable_time: bool = False
     """It computes on this machine's CPU, in a time that the input's shape decides. Short batches may then

@@ -312,7 +312,9 @@ class OutputReader:
             why = f"all rows {rule}"
             if interpretation == LOGITS:
                 why = f"{self._improbable_rows:,} of {self.rows:,} rows do not {rule}"
-            why = f", as {why} (the scores option overrides)" if task.options.scores == "auto" else ""
+            why = (
+                f", as {why} (the option 'scores' can say otherwise)" if task.options.scores == "auto" else ""
+            )
             notes.append(f"The output {task.score_output!r} was read as {interpretation}{why}.")
         return notes + self.sanity_checks.notes(task, self.rows)
 

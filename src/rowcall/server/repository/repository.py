@@ -249,7 +249,8 @@ class Repository:
             if rollout.default:
                 latest[name] = rollout.default
             if rollout.default and not rollout.is_active:
-                direct |= {name: rollout.default, **{(name, v): e for v, e in rollout.versions.items()}}
+                direct[name] = rollout.default
+                direct.update(((name, version), each) for version, each in rollout.versions.items())
         self.latest, self.direct = latest, direct
 
     def _is_pinned(self, key: Key) -> bool:

@@ -117,13 +117,13 @@ class Evidence:
         try:
             if whole:
                 a, b = ([TensorSpec(spec.name, spec.dtype, None) for spec in side] for side in (a, b))
-                options, classes = Options(output=rule.output), (None, None)
+                options, classes_a, classes_b = Options(output=rule.output), None, None
             else:
-                options, classes = (
-                    Options(task=rule.task, output=rule.output),
-                    (default.classes, shadow.classes),
-                )
-            self._comparisons[kind] = Comparison(a, b, *classes, options, tolerance=rule.tolerance)
+                options = Options(task=rule.task, output=rule.output)
+                classes_a, classes_b = default.classes, shadow.classes
+            self._comparisons[kind] = Comparison(
+                a, b, classes_a, classes_b, options, tolerance=rule.tolerance
+            )
         except RowcallError as error:
             self.failed(rows, f"the outputs cannot be compared: {error}")
         return self._comparisons.get(kind)

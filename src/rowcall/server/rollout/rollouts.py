@@ -197,7 +197,7 @@ class Rollouts:
     def _rollout(self, name: str, canaries: dict[Trial, Canary], shadows: dict[Trial, Shadow]) -> Rollout:
         settings, decisions = self.settings.get(name, NO_SETTINGS), self._decisions_of(name)
         versions, old = self._versions[name], self.by_name.get(name)
-        plan = policy.plan(settings, decisions, _loaded(versions), old and old.plan.default)
+        plan = policy.plan(settings, decisions, _loaded(versions), old.plan.default if old else None)
         if plan.default is None:
             return Rollout(settings, decisions, plan, versions, None, {}, {})
         default, canary, own_shadows = versions[plan.default], None, {}
