@@ -74,7 +74,7 @@ def backend_of(kind):
 def tokenizer_of(kind, side):
     backend = backend_of(kind)
     backend.enable_truncation(LIMIT, direction=side)
-    return Tokenizer(backend, LIMIT, 0, "", False)
+    return Tokenizer(backend, LIMIT, 0, "", False, {}, True)
 
 
 def assert_same_tokens(tokenizer, text):

@@ -1,5 +1,6 @@
 """What a served folder holds, and Triton's config.pbtxt."""
 
+import logging
 import os
 import shutil
 from functools import partial
@@ -152,7 +153,8 @@ def test_a_served_model_keeps_its_name_when_a_clash_comes_later(serve, tmp_path)
     until(lambda: factor_of(server.connect(), "m") == 3)
 
 
-def test_file_names_that_are_not_utf_8_stop_nothing(serve, tmp_path):
+def test_file_names_that_are_not_utf_8_stop_nothing(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("rowcall"), "propagate", False)  # xdist cannot send such a log
     odd = os.fsdecode(b"mod\xe8le")
     for name in ("good.onnx", f"{odd}.onnx", f"inner/1/{odd}.onnx"):
         put(tmp_path / odd / name, 2)

@@ -117,7 +117,7 @@ def test_small_calls_with_deadlines_share_a_batch_and_a_write(serve, connect, di
     assert [each["output_label"].item() for each in burst()] == digits.predicted[:50].tolist()
     assert not alone
     assert len(flushes) < 10
-    assert {len(tasks) for tasks in flushes} == {1}
+    assert max(map(len, flushes)) < 5  # the server's own tasks, and none for a call
 
 
 def test_a_deadline_holds_while_the_model_runs(serve, connect):

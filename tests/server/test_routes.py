@@ -46,7 +46,7 @@ class Embedder(rowcall.Model):
 def test_every_reply_fits_its_routes_schema(serve):
     client = serve(Embedder(), access={"allow_load": True}).connect()
     for route in sorted(ROUTES, key=lambda route: route.path.endswith("unload")):
-        path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).replace("{name}", "m")
+        path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).format(name="m", version=1)
         if path.endswith("/rerank"):  # these need another kind of model: see test_rerank.py
             continue
         body = BODIES.get(path.rpartition("/")[2], b"")

@@ -41,7 +41,8 @@ def describe(model: "Model") -> str:
         lines += [("raw output", str(spec)) for spec in raw.outputs]
     if model.classes is not None:
         more = f" and {len(model.classes) - 12:,} more" if len(model.classes) > 12 else ""
-        lines.append(("classes", ", ".join(map(str, model.classes[:12])) + more))
+        names = [repr(name) if "," in name else name for name in map(str, model.classes[:12])]
+        lines.append(("classes", ", ".join(names) + more))
     verdict = verdict_of(model)
     lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
     if record := model.traits.optimization:
