@@ -83,7 +83,7 @@ def serve(
     if log_format == "json":
         log_as_json()
     if not models and config_file is None:
-        raise InvalidInput("expected a model to serve, or ", Option("config"), " FILE")
+        raise InvalidInput("expected a MODEL to serve, or ", Option("config"), " FILE")
     if capture is None and (capture_share, capture_size) != (1.0, _CAPTURE_SIZE):
         raise InvalidInput(
             Option("capture_share"), " and ", Option("capture_size"), " need ", Option("capture")

@@ -83,7 +83,7 @@ def cores(session: SparkSession) -> int:
     if not is_connect(session):
         return int(session.sparkContext.defaultParallelism)
     with readable():  # a range gets that many partitions
-        return int(session.range(1 << 16).selectExpr("max(spark_partition_id()) + 1").first()[0])
+        return int(session.range(1 << 16).selectExpr("spark_partition_id()").distinct().count())
 
 
 @contextmanager

@@ -122,7 +122,7 @@ class Capture:
         self._table_bytes = 0
         while self._tables:
             (origin, schema), tables = self._tables.popitem()
-            rows, written, trouble = sum(map(len, tables)), 0, "the folder has reached --capture-size"
+            rows, written, trouble = sum(map(len, tables)), 0, "the folder has reached its size limit"
             try:
                 table = pa.concat_tables(tables)
                 table = table.take(np.argsort(table.column(schema.names[0]).to_numpy(), kind="stable"))
