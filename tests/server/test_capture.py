@@ -202,7 +202,7 @@ def test_the_folder_stays_within_its_size(capturing, tmp_path, monkeypatch, capl
         assert [client.read().status for _ in noise] == [200] * 50
         settled(server, sent)
     assert 50_000 < sum(file.stat().st_size for file in files(tmp_path)) <= 100_000
-    assert caplog.text.count("has reached --capture-size") == 1
+    assert caplog.text.count("has reached its size limit") == 1
     metrics, kept = server.connect().ask(get("/metrics")).body.decode(), len(stored(tmp_path))
     assert f'rowcall_captured_rows_total{{model="m",version="1"}} {kept}\n' in metrics
     assert f'rowcall_capture_dropped_rows_total{{model="m",version="1"}} {500 - kept}\n' in metrics
