@@ -66,7 +66,7 @@ class Transport(http2.Replies):
 async def _talk(stream, step):
     faults, echo, transport = [], Echo(), Transport()
     asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
-    router, repository = SimpleNamespace(find=lambda *_: echo), SimpleNamespace(any_ready=True)
+    router, repository = SimpleNamespace(route=lambda *_: echo), SimpleNamespace(any_ready=True)
     shared = Connections(None, LIMITS)
     service = Service(
         SimpleNamespace(access=Access(), limits=LIMITS, router=router, repository=repository), shared

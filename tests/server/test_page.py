@@ -169,9 +169,9 @@ def test_it_shows_that_it_waits_and_a_slow_answer_replaces_no_later_one(serve, v
     with page.expect_event("requestfailed"):  # the page gives the first one up
         page.get_by_label("x int64").fill("2")
         answer = send(page)
+    until(lambda: server.repository.latest["m"].stats.errors["cancelled"])  # before the model can answer it
     gate.set()
     expect(answer).to_have_text("y2")
-    until(lambda: server.repository.latest["m"].stats.errors["cancelled"])
     expect(figure(page, "Failed")).to_have_text("1")
     expect(answer).to_have_text("y2")
 
