@@ -32,6 +32,7 @@ wheel-check:
 install-check:
 	$(PYTHON) -m tests.install wheel $(PYTHONS)
 	$(PYTHON) -m tests.install git $(PYTHONS)
+	$(PYTHON) -m tests.install_extras $(PYTHONS)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak
