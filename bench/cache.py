@@ -108,8 +108,8 @@ def run_minilm():
             misses.append(2 * cold / (before + after))
             mostly_hits.append(after / warm)
     print(f"  the rounds' misses range from {min(misses):.2f} to {max(misses):.2f}")
-    verdict("all misses, time over no cache's", median(misses), 1.03, at_most=True)
-    verdict("90% hits, speed over no cache's", median(mostly_hits), 8)
+    verdict("all misses, time over no cache's", misses, 1.03, at_most=True)
+    verdict("90% hits, speed over no cache's", mostly_hits, 8)
 
 
 def run_size():

@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, WORK, infinity, load, servers, verdict
+from bench import WORK, in_turn, infinity, load, servers, verdict
 from bench.cache import timed
 from bench.optimize import Embeddings
 from bench.text import sentences
@@ -38,17 +38,22 @@ def run_served():
         time.sleep(1)  # it finishes what its clients left behind
         return figures["rate"]
 
+    def tried(batch):
+        with infinity.running(peers_folder(), "optimum", batch, theirs, texts[0]):
+            rate(theirs, 2)
+            return rate(theirs, 5)
+
+    print(f"  Infinity is best with batches of {(batch := max((2, 8, 32), key=tried))}", flush=True)
     with (
         servers._running(command, {}, ours, texts[0]),
-        infinity.running(peers_folder(), "optimum", 8, theirs, texts[0]),
+        infinity.running(peers_folder(), "optimum", batch, theirs, texts[0]),
     ):
         for server in (ours, theirs):  # Infinity pools in another way, so only their shapes are compared
             rate(server, 3)
             assert server.ask(texts[1]).shape == (384,)
-        turns = (-1 if n % 2 else 1 for n in range(ROUNDS))
-        rounds = [list(map(rate, (ours, theirs)[::turn]))[::turn] for turn in turns]
+        rounds = in_turn(rate, (ours, theirs))
     print("  rowcall {:,.0f} a second, Infinity {:,.0f}".format(*map(median, zip(*rounds, strict=True))))
-    verdict("rate over Infinity's", median(a / b for a, b in rounds), 1)
+    verdict("rate over Infinity's", (a / b for a, b in rounds), 1)
 
 
 def run_fastembed():
@@ -69,10 +74,9 @@ def run_fastembed():
             lambda: timed(lambda rows: engine.predict(rows)["embedding"], texts),
             lambda: theirs(texts, batch),
         ]
-        turns = (-1 if n % 2 else 1 for n in range(ROUNDS))
-        rounds = [[route() for route in routes[::turn]][::turn] for turn in turns]
+        rounds = in_turn(lambda route: route(), routes)
     gap = max(np.abs(a[1] - b[1]).max() for a, b in rounds)
     assert gap < 1e-4, gap
     ours, peer = (median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
     print(f"  rowcall {ours:.1f} s, fastembed {peer:.1f} s in batches of {batch}; they differ by {gap:.1e}")
-    verdict("speed over fastembed", median(b[0] / a[0] for a, b in rounds), 1)
+    verdict("speed over fastembed", (b[0] / a[0] for a, b in rounds), 1)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from bench import ROUNDS, WORK, verdict
+from bench import WORK, by_name, verdict
 from bench.peers import source_memory
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -29,7 +29,7 @@ def run():
     model, small, large = job()
     routes = {name: (name, small) for name in ("rowcall", "pyarrow", "pandas", "floor")}
     routes["rowcall, ten times the rows"] = ("rowcall", large)
-    rounds = [{name: measure(model, *route) for name, route in routes.items()} for _ in range(ROUNDS)]
+    rounds = by_name(lambda route: measure(model, *route), routes)
     for results in rounds:
         # The large file holds the small one's rows ten times, so it has the same metrics.
         for name, result in results.items():
@@ -44,7 +44,7 @@ def run():
         print(f"  {name:<28}{seconds:6.2f} s{memory:7.0f} MiB")
 
     def over_rowcall(name, what):
-        return median(results[name][what] / results["rowcall"][what] for results in rounds)
+        return [results[name][what] / results["rowcall"][what] for results in rounds]
 
     verdict("speed over the pyarrow loop", over_rowcall("pyarrow", "seconds"), 1.4)
     verdict("speed over pandas", over_rowcall("pandas", "seconds"), 3)

@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, WORK, servers, verdict
+from bench import WORK, in_turn, servers, verdict
 from bench.cache import timed
 from bench.optimize import LOOSENED, MIN_AGREEMENT, RESNET
 
@@ -70,14 +70,13 @@ def best_pipeline(paths):
     return partial(classify, batch)
 
 
-def in_turn(name, ours, theirs, paths, target, tolerance):
-    turns = (-1 if n % 2 else 1 for n in range(ROUNDS))
-    rounds = [[timed(route, paths) for route in (ours, theirs)[::turn]][::turn] for turn in turns]
+def compare(name, ours, theirs, paths, target, tolerance):
+    rounds = in_turn(lambda route: timed(route, paths), (ours, theirs))
     gap = max(np.abs(a[1] - b[1]).max() for a, b in rounds)
     assert gap < tolerance, gap
     a, b = (len(paths) / median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
     print(f"  {name}: {a:.1f} images a second, the pipeline {b:.1f}; scores differ by up to {gap:.1e}")
-    verdict(f"{name} over the pipeline", median(b[0] / a[0] for a, b in rounds), target)
+    verdict(f"{name} over the pipeline", (b[0] / a[0] for a, b in rounds), target)
 
 
 def run():
@@ -97,7 +96,7 @@ def run():
         def classify(_, model=model):
             return np.ravel(rowcall.predict(model, folder, top_k=1)["top_score"].to_pylist())
 
-        in_turn(level, classify, pipeline, paths, target, 0.1 if level == "fast" else 1e-4)
+        compare(level, classify, pipeline, paths, target, 0.1 if level == "fast" else 1e-4)
 
 
 def run_memory():
@@ -143,4 +142,4 @@ def run_served():
     command = [sys.executable, "-m", "rowcall", "serve", f"model={MODEL}", "--port", client.port]
     with servers._running(command, {}, client, paths[0]):
         client.ask_all(paths[:CLIENTS])
-        in_turn("served", client.ask_all, best_pipeline(paths), paths, 1, 1e-4)
+        compare("served", client.ask_all, best_pipeline(paths), paths, 1, 1e-4)

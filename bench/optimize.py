@@ -6,12 +6,13 @@ import sys
 import urllib.request
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, WORK, load, servers, verdict
+from bench import WORK, in_turn, load, servers, verdict
 from bench.cache import timed
 from bench.text import sentences
 from bench.workloads import WORKLOADS
@@ -52,12 +53,14 @@ def resnet(lacking):
 
     module, images = transformers.ResNetForImageClassification.from_pretrained(RESNET).eval(), crops(IMAGES)
 
-    def eager(images):
+    def in_batches(batch, images):
         with torch.inference_mode():
-            return np.concatenate([module(part).logits for part in torch.from_numpy(images).split(BATCH)])
+            return np.concatenate([module(part).logits for part in torch.from_numpy(images).split(batch)])
 
-    print(f"\nResNet-50: {IMAGES} images, against eager PyTorch in batches of {BATCH}", flush=True)
-    eager(images[:BATCH])
+    in_batches(BATCH, images[:BATCH])
+    batch = min((1, 2, 4, 8, 16), key=lambda batch: timed(in_batches, batch, images[:16])[0])
+    eager = partial(in_batches, batch)
+    print(f"\nResNet-50: {IMAGES} images, against eager PyTorch at its best batch size, {batch}", flush=True)
     for level, target, rows, bounds in (
         ("exact", 1.8, BATCH, {}),
         ("fast", 3.3, 220, {"min_agreement": MIN_AGREEMENT}),
@@ -72,14 +75,13 @@ def resnet(lacking):
         with rowcall.Engine(model) as engine:
             routes = [lambda images, engine=engine: engine.predict(images)["logits"], eager]
             routes[0](images)
-            turns = (-1 if n % 2 else 1 for n in range(ROUNDS))
-            rounds = [[timed(route, images) for route in routes[::turn]][::turn] for turn in turns]
+            rounds = in_turn(lambda route: timed(route, images), routes)
         model.close()
         gap = max(np.abs(ours[1] - theirs[1]).max() for ours, theirs in rounds)
         assert level == "fast" or gap < 1e-3, gap
         ours, theirs = (IMAGES / median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
         print(f"  {level} {ours:.1f} images a second, eager {theirs:.1f}; logits differ by up to {gap:.1e}")
-        verdict(f"{level} over eager", median(theirs[0] / ours[0] for ours, theirs in rounds), target)
+        verdict(f"{level} over eager", (theirs[0] / ours[0] for ours, theirs in rounds), target)
 
 
 @dataclass
@@ -114,7 +116,7 @@ def served_mlp():
     report = rowcall.optimize(model, workload.rows(random, 1000), min_agreement=MIN_AGREEMENT)
 
     def start(server, seconds):
-        return load.start(server, rows[0], workload.connections, seconds)
+        return load.start(server, rows, workload.connections, seconds)
 
     bounds = ["--min-agreement", MIN_AGREEMENT]
     against_default(model, report, bounds, servers.Server(0, 0, "binary"), rows, start)
@@ -134,7 +136,6 @@ def against_default(model, report, bounds, client, rows, start):
             load.result(start(server, 1))
         for fast, default in ([server.ask(row) for server in pair] for row in rows):
             assert fast @ default / np.linalg.norm(fast) / np.linalg.norm(default) > 0.999
-        turns = (-1 if n % 2 else 1 for n in range(ROUNDS))
-        rounds = [[load.result(start(s, SECONDS))["rate"] for s in pair[::turn]][::turn] for turn in turns]
+        rounds = in_turn(lambda server: load.result(start(server, SECONDS))["rate"], pair)
     print("  fast {:,.0f} a second, the default {:,.0f}".format(*map(median, zip(*rounds, strict=True))))
-    verdict("rate over the default", median(fast / default for fast, default in rounds), 1.6)
+    verdict("rate over the default", (fast / default for fast, default in rounds), 1.6)

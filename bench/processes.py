@@ -50,4 +50,4 @@ def run():
     print("processes: a pure-Python function, one row a request")
     for name in engines:
         print(f"  {name}: {median(each[name] for each in rounds):,.0f} rows/s")
-    verdict("two processes against one", median(r["two processes"] / r["one process"] for r in rounds), 1.7)
+    verdict("two processes against one", (r["two processes"] / r["one process"] for r in rounds), 1.7)

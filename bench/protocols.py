@@ -9,34 +9,29 @@ from statistics import median
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, grpc_load, load, servers, verdict
+from bench import ROUNDS, by_name, grpc_load, load, servers, verdict
 from bench.workloads import WORKLOADS, session
 from rowcall.wire.oip import grpc_codec
 
 
 def run():
     workload, random = WORKLOADS["tiny"], np.random.default_rng(0)
-    model, row = workload.model(), workload.rows(random, 1)
-    answer = session(model).run(None, row)[0]
+    model, rows = workload.model(), [workload.rows(random, 1) for _ in range(200)]
+    answer = session(model).run(None, rows[0])[0]
     print(f"\nprotocols: tiny, {workload.connections} connections", flush=True)
 
     def over_http(server):
-        load.result(load.start(server, row, workload.connections, 1))
-        np.testing.assert_allclose(server.ask(row), answer.ravel(), atol=1e-4)
-        return load.result(load.start(server, row, workload.connections, 4))["rate"]
+        load.result(load.start(server, rows, workload.connections, 1))
+        np.testing.assert_allclose(server.ask(rows[0]), answer.ravel(), atol=1e-4)
+        return load.result(load.start(server, rows, workload.connections, 3))["rate"]
 
-    rounds = []
-    for _ in range(ROUNDS):
-        with servers.rowcall(model, workload, row) as server:
-            rounds.append(
-                {
-                    "HTTP, binary": over_http(server),
-                    "GraphPipe": over_http(replace(server, encoding="graphpipe")),
-                }
-            )
+    with servers.rowcall(model, workload, rows[0]) as server:
+        rounds = by_name(
+            over_http, {"HTTP, binary": server, "GraphPipe": replace(server, encoding="graphpipe")}
+        )
     for name in rounds[0]:
         print(f"  {name:<18}{median(r[name] for r in rounds):9,.0f} a second")
-    verdict("GraphPipe over binary HTTP", median(r["GraphPipe"] / r["HTTP, binary"] for r in rounds), 0.7)
+    verdict("GraphPipe over binary HTTP", (r["GraphPipe"] / r["HTTP, binary"] for r in rounds), 0.7)
 
 
 def run_grpc(seconds=3):
@@ -62,7 +57,7 @@ def run_grpc(seconds=3):
     for shape in shapes:
         ours, theirs = rates[servers.rowcall, shape], rates[servers.triton, shape]
         print(f"  {shape:<18} rowcall {median(ours):7,.0f}, Triton {median(theirs):7,.0f} a second")
-        verdict(f"over Triton, {shape}", median(a / b for a, b in zip(ours, theirs, strict=True)), 2.5)
+        verdict(f"over Triton, {shape}", (a / b for a, b in zip(ours, theirs, strict=True)), 2.5)
 
 
 def run_overload():
@@ -86,7 +81,7 @@ def run_overload():
             before = servers.memory(server.pid)
             shares.append(asyncio.run(goodput(server.port, request, 2 * peak, 12)) / peak)
             growths.append(servers.memory(server.pid) / before)
-    verdict("goodput at twice the peak, over the peak", median(shares), 0.9)
+    verdict("goodput at twice the peak, over the peak", shares, 0.9)
     verdict("memory after over before", max(growths), 1.05, at_most=True)
 
 

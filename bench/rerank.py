@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 
 import rowcall
-from bench import ROUNDS, WORK, infinity, servers, verdict
+from bench import WORK, in_turn, infinity, servers, verdict
 from bench.cache import timed
 from bench.text import sentences
 
@@ -51,8 +51,7 @@ def run():
                 return engine.predict({"query": [QUERY] * len(documents), "document": documents})["score"]
 
             ours(documents)
-            routes, turns = [ours, partial(theirs, batch=batch)], (-1 if n % 2 else 1 for n in range(ROUNDS))
-            rounds = [[timed(route, documents) for route in routes[::turn]][::turn] for turn in turns]
+            rounds = in_turn(lambda route: timed(route, documents), (ours, partial(theirs, batch=batch)))
         model.close()
         gap = max(np.abs(a[1] - b[1]).max() for a, b in rounds)
         assert gap < (0.3 if model.traits.low_precision else 1e-3), gap
@@ -60,7 +59,7 @@ def run():
         print(f"  {level} {a:.2f} s, CrossEncoder {b:.2f} s in batches of {batch}; they differ by {gap:.1e}")
         if level == "fast" and not model.traits.low_precision:
             print("  no 16-bit form was kept on this machine, so fast runs what exact does")
-        verdict(f"{level} over CrossEncoder", median(b[0] / a[0] for a, b in rounds), target)
+        verdict(f"{level} over CrossEncoder", (b[0] / a[0] for a, b in rounds), target)
 
 
 @dataclass
@@ -95,10 +94,9 @@ def run_served():
             stack.enter_context(infinity.running(folder, "torch", batch, peer, requests[0]))
         ours.ask_all(requests[:CLIENTS])
         batch = min(peers, key=lambda batch: timed(peers[batch].ask_all, requests[:CLIENTS])[0])
-        pair, turns = (ours, peers[batch]), (-1 if n % 2 else 1 for n in range(ROUNDS))
-        rounds = [[timed(server.ask_all, requests) for server in pair[::turn]][::turn] for turn in turns]
+        rounds = in_turn(lambda server: timed(server.ask_all, requests), (ours, peers[batch]))
     for a, b in rounds:
         np.testing.assert_allclose(a[1], b[1], rtol=1e-2)
     a, b = (len(documents) / median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
     print(f"  rowcall {a:.1f} passages a second, Infinity {b:.1f} in batches of {batch}")
-    verdict("rate over Infinity's", median(b[0] / a[0] for a, b in rounds), 1)
+    verdict("rate over Infinity's", (b[0] / a[0] for a, b in rounds), 1)

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 
 import numpy as np
 
-from bench import ROUNDS, WORK, load, servers, verdict
+from bench import WORK, by_name, load, servers, verdict
 from bench.workloads import WORKLOADS, mlp, session
 
 SHADOWS = {"no shadow": "", "a shadow": "shadow = 2", "a slow shadow": "shadow = 3"}
@@ -40,7 +40,7 @@ def run():
         assert not keys or results["light load"]["mirrored"], "the shadow did no work"
         return results
 
-    rounds = [{shadow: measure(keys) for shadow, keys in SHADOWS.items()} for _ in range(ROUNDS)]
+    rounds = by_name(measure, SHADOWS)
     for name in LOADS:
         for shadow in SHADOWS:
             p99, rate, mirrored, skipped = (

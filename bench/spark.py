@@ -12,7 +12,7 @@ from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql.types import DoubleType
 
 import rowcall
-from bench import ROUNDS, WORK, files, verdict
+from bench import ROUNDS, WORK, by_name, files, verdict
 from bench.cache import timed
 from rowcall.spark.session import small_batches, started
 
@@ -56,16 +56,14 @@ def run():
         for route in 2 * [*routes.values()]:  # the JVM takes two passes to warm up
             route(["accuracy"])
         for names, targets in ((["accuracy"], (2, 4)), (list(METRICS), (4, 8))):
-            rounds = [{name: timed(route, names) for name, route in routes.items()} for _ in range(ROUNDS)]
+            rounds = by_name(lambda route, names=names: timed(route, names), routes)
             for results in rounds:
                 for _, values in results.values():
                     np.testing.assert_allclose(values, results["predict_batch_udf"][1], atol=1e-4)
             times = ", ".join(f"{name} {median(r[name][0] for r in rounds):.2f} s" for name in routes)
             print(f"  {len(names)} of the metrics: {times}")
             for name, target in zip(list(routes)[1:], targets, strict=True):
-                verdict(
-                    f"speed {name}", median(r["predict_batch_udf"][0] / r[name][0] for r in rounds), target
-                )
+                verdict(f"speed {name}", (r["predict_batch_udf"][0] / r[name][0] for r in rounds), target)
 
         def ignore(batches):
             yield pa.record_batch({"rows": [sum(batch.num_rows for batch in batches)]})

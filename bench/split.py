@@ -50,7 +50,7 @@ def run():
         verdict(f"{name}, over the whole", median(rates[name] / rates["whole"] for rates in rounds), 0.85)
     verdict("largest share of the weights, by size", max(sizes) / sum(sizes), 0.6, at_most=True)
     for by, seconds in (("size", cuts[::2]), ("time", cuts[1::2])):
-        verdict(f"seconds for `rowcall split --by {by}`", median(seconds), 10, at_most=True)
+        verdict(f"seconds for `rowcall split --by {by}`", (seconds), 10, at_most=True)
 
 
 def cut(model, by):

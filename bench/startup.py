@@ -4,7 +4,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
 from urllib.request import urlopen
 
 from bench import WORK, verdict
@@ -27,5 +26,5 @@ def until_ready():
 def run():
     print("\nstartup", flush=True)
     helps = [timed(subprocess.check_output, [COMMAND, "--help"])[0] for _ in range(9)]
-    verdict("seconds for --help", median(helps), 0.3, at_most=True)
-    verdict("seconds until serve is ready", median(until_ready() for _ in range(9)), 1, at_most=True)
+    verdict("seconds for --help", helps, 0.3, at_most=True)
+    verdict("seconds until serve is ready", (until_ready() for _ in range(9)), 1, at_most=True)

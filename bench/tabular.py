@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import rowcall
-from bench import ROUNDS, WORK, load, servers, verdict
+from bench import ROUNDS, WORK, in_turn, load, servers, verdict
 
 ROWS = 10_000
 SECONDS = 2
@@ -55,10 +55,13 @@ def _compare(what, estimator, requests, own_requests, target):
                 engine.predict(ours)["probabilities"], estimator.predict_proba(theirs), atol=1e-6
             )
         _seconds_each(engine.predict, own_requests)  # the engine learns its batch size
-        rounds = []
-        for _ in range(ROUNDS):
-            library = [_seconds_each(estimator.set_params(n_jobs=n).predict_proba, requests) for n in (1, -1)]
-            rounds.append((_seconds_each(engine.predict, own_requests), min(library)))
+
+        def seconds(jobs):
+            if not jobs:
+                return _seconds_each(engine.predict, own_requests)
+            return _seconds_each(estimator.set_params(n_jobs=jobs).predict_proba, requests)
+
+        rounds = [(ours, min(library)) for ours, *library in in_turn(seconds, (None, 1, -1), 2 * ROUNDS - 1)]
     estimator.set_params(n_jobs=None)
     ours, theirs = (1e3 * median(times) for times in zip(*rounds, strict=True))
     print(f"  {what:<22} rowcall {ours:8.3f} ms   predict_proba {theirs:8.3f} ms")

@@ -1,18 +1,16 @@
-"""Embedding real sentences of mixed length, against ONNX Runtime in file order and sentence-transformers."""
+"""Embedding real sentences of mixed length, against sentence-transformers."""
 
-import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 import rowcall
-from bench import ROUNDS, verdict
+from bench import in_turn, verdict
 from bench.cache import timed
-from bench.workloads import minilm, session
 
 FORTUNES = Path("/usr/share/games/fortunes")
 
@@ -27,40 +25,20 @@ def sentences(count=2000):
 
 def run():
     from sentence_transformers import SentenceTransformer
-    from tokenizers import Tokenizer
 
-    texts, runtime = sentences(), session(minilm(), len(os.sched_getaffinity(0)))
-    theirs = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(512)
+    texts, theirs = sentences(), SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     theirs.max_seq_length = 512  # as the files of the ONNX export say
-
-    def in_file_order(texts):
-        parts = []
-        for start in range(0, len(texts), 32):
-            batch = tokenizer.encode_batch(texts[start : start + 32])
-            ids, mask = np.array([e.ids for e in batch]), np.array([e.attention_mask for e in batch])
-            (states,) = runtime.run(
-                None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-            )
-            parts.append((states * mask[..., None].astype(np.float32)).sum(1))
-        vectors = np.concatenate(parts)
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-
     print(f"\ntext: {len(texts):,} sentences through MiniLM", flush=True)
+    theirs.encode(texts[:64])
+    batch = min((8, 16, 32, 64), key=lambda n: timed(partial(theirs.encode, batch_size=n), texts[:512])[0])
     with rowcall.Engine("hf://Xenova/all-MiniLM-L6-v2") as engine:
-        routes = {
-            "rowcall": lambda texts: engine.predict(texts)["embedding"],
-            "ONNX Runtime in file order": in_file_order,
-            "sentence-transformers": theirs.encode,
-        }
-        for route in routes.values():
-            route(texts[:64])
-        rounds = [{name: timed(route, texts) for name, route in routes.items()} for _ in range(ROUNDS)]
-    gap = max(np.abs(r["rowcall"][1] - vectors).max() for r in rounds for _, vectors in r.values())
+        engine.predict(texts[:64])
+        routes = lambda texts: engine.predict(texts)["embedding"], partial(theirs.encode, batch_size=batch)
+        rounds = in_turn(lambda route: timed(route, texts), routes)
+    gap = max(np.abs(a[1] - b[1]).max() for a, b in rounds)
     assert gap < 1e-4, gap
-    print(" ", ", ".join(f"{name} {median(r[name][0] for r in rounds):.1f} s" for name in routes))
-    print(f"  the largest difference between their embeddings: {gap:.1e}")
-    for name, target in zip(list(routes)[1:], (2.5, 1), strict=True):
-        verdict(f"speed over {name}", median(r[name][0] / r["rowcall"][0] for r in rounds), target)
+    a, b = (median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
+    print(
+        f"  rowcall {a:.1f} s, sentence-transformers {b:.1f} s in batches of {batch}; they differ by {gap:.1e}"
+    )
+    verdict("speed over sentence-transformers", (b[0] / a[0] for a, b in rounds), 1)

@@ -65,7 +65,8 @@ signature = mlflow.models.infer_signature(x, y)
 mlflow.pyfunc.save_model("m", python_model=Above(), signature=signature, pip_requirements=[])
 assert learned("m", "prediction")""",
     "openvino": """
-(reason,) = [c.reason for c in rowcall.optimize(DIGITS, ROWS, label="label").candidates if "openvino" in c.candidate]
+report = rowcall.optimize(DIGITS, ROWS, label="label")
+(reason,) = [c.reason for c in report.candidates if "openvino" in c.candidate]
 assert "pip install" not in reason, reason""",
     "sklearn": """
 import joblib, sklearn.ensemble

@@ -24,7 +24,7 @@ OTHER_KEYS = {
     "api_key": "For a [remote model](../models.md#remote-models): its key.",
     "timeout": "For a remote model: the seconds that a call may take.",
     "balance": f"For [the `inplace` mode]({ENGINE}), which a server does not have.",
-    "max_run": f"With `processes`: the seconds after which [a run counts as hung]({ENGINE}#worker-processes).",
+    "max_run": f"With `processes`: the seconds until [a run counts as hung]({ENGINE}#worker-processes).",
     "default_version": "The version that answers when none is named. [default: the highest]",
     "shadow": "A version that gets a copy of the requests, and whose answers are only compared.",
     "canary": f"A version that gets a share of the requests: a table of {CANARY}.",
@@ -50,8 +50,8 @@ def commands():
     found |= {f"cache {name}": c for name, c in root.commands["cache"].commands.items()}
     yield (
         "# Commands\n\n`MODEL` is [anything that `load` takes](../models.md), and `DATA` is "
-        "[a file, a folder, a glob or a URI](../data.md#sources).\nThe options that several commands have stand "
-        "[once, at the end](#options-of-several-commands)."
+        "[a file, a folder, a glob or a URI](../data.md#sources).\n"
+        "The options that several commands have stand [once, at the end](#options-of-several-commands)."
     )
     users = {}
     for name, command in found.items():
@@ -104,9 +104,9 @@ def python():
 
 def routes():
     yield (
-        "# HTTP routes\n\nA part in square brackets may be left out. A running server describes each body, with its "
-        "models' own fields,\nat `/openapi.json`. [Serving](../serving.md) has the formats, errors and limits, and "
-        "[gRPC](../grpc.md) its own calls."
+        "# HTTP routes\n\nA part in square brackets may be left out. A running server describes each body, "
+        "with its models' own fields,\nat `/openapi.json`. [Serving](../serving.md) has the formats, errors "
+        "and limits, and [gRPC](../grpc.md) its own calls."
     )
     rows = [(f"`{r.method} {r.path}`", r.schema.summary, "No" if r.public else "Yes") for r in ROUTES]
     yield table(["Route", "For", "Needs the key"], rows)
