@@ -50,6 +50,15 @@ def flac_that_claims(frames, rate=16_000):
     return bytes(data)
 
 
+MP3 = encoded(np.append(noise(0, 0.2), tone(16_000, 3) / 100), format="MP3", bitrate_mode="VARIABLE")
+TAG = b"TAG".ljust(128, b"\0")
+
+
+def test_a_tag_after_an_mp3_is_no_more_sound():
+    for tag in (TAG, b"APETAGEX" + np.random.default_rng(0).bytes(9999)):
+        assert len(decode_audio(MP3 + tag, 16_000)) == 51_200
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -63,6 +72,10 @@ def flac_that_claims(frames, rate=16_000):
         (flac_that_claims(2**32 - 1), "at most 1,200 seconds"),
         (flac_that_claims(2**28, 384_000), "samples in all channels"),
         (flac_that_claims(0), "states its length"),
+        (MP3 + MP3, "more than the 3.2 seconds"),
+        (MP3 + TAG + MP3, "more than the 3.2 seconds"),
+        (MP3[MP3.index(MP3[:2], 100) :], "got more than the"),  # without the frame that states its length
+        (encoded(noise(0), format="OGG") + encoded(noise(1), format="OGG"), "states its length"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,6 +1,8 @@
 """An audio file's bytes as one channel of samples."""
 
 import io
+import re
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,15 +17,22 @@ with needs_extra("audio", "Audio"):
 MIN_SECONDS, MAX_SECONDS = 0.1, 1200
 MAX_SAMPLES = 1 << 27  # of all channels, which is 20 minutes of stereo at 48 kHz
 _UNKNOWN = 1 << 62  # libsndfile gives the largest length for a stream that states none
+_ID3V1 = re.compile(rb"\ATAG.{125}", re.DOTALL)  # a tag at the end of an MP3 file
+_OGG_START = b"OggS\0\2"
 
 
 def decode_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
     """The mean of the channels, as float32 at `rate` samples a second."""
     data = file_bytes(data)
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with soundfile.SoundFile(stream := io.BytesIO(data)) as file:
             _check_length(file, max_seconds)
             samples, own_rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+            if _goes_on(file.format, stream):
+                raise InvalidInput(
+                    f"expected audio that states its length, got more than the {file.frames / own_rate:,.1f} "
+                    "seconds that it states: convert it to WAV or FLAC"
+                )
     except soundfile.LibsndfileError as error:
         came = f"{len(data):,} bytes that start with {data[:16]!r}" if data else "an empty file"
         raise InvalidInput(
@@ -46,3 +55,12 @@ def _check_length(file: soundfile.SoundFile, max_seconds: float) -> None:
         raise InvalidInput(
             f"expected at most {MAX_SAMPLES:,} samples in all channels, got {count:,}: cut it or make it mono"
         )
+
+
+def _goes_on(format: str, stream: io.BytesIO) -> bool:
+    """libsndfile silently stops early in joined files, and in an MP3 of variable bit rate without a header."""
+    if format == "MP3":
+        with suppress(soundfile.LibsndfileError):
+            rest = soundfile.info(io.BytesIO(_ID3V1.sub(b"", stream.read())))
+            return bool(rest.duration > MIN_SECONDS)
+    return format == "OGG" and stream.getvalue().count(_OGG_START) > 1
