@@ -103,7 +103,9 @@ def after_edit(settings: RolloutSettings, decisions: Decisions, present: str | N
     fresh, pinned = Decisions(settings.default_version), settings.default_version
     was_pinned = decisions.default_version is not None
     if settings.promote and was_pinned and present and pinned is not None and int(present) > pinned:
-        return fresh.holding(present, Hold("held", "rolled back by an edit of default_version"))
+        held = {version: hold for version, hold in decisions.held.items() if int(version) > pinned}
+        hold = Hold("held", "rolled back by an edit of default_version")
+        return replace(fresh, held=held).holding(present, hold)
     return fresh
 
 

@@ -127,7 +127,8 @@ class Rollouts:
     def _after_edit(self, name: str, settings: Mapping[str, RolloutSettings]) -> Decisions:
         decisions = self._decisions_of(name)
         rollout = self.by_name.get(name)  # there is none yet if it was edited while no server ran
-        present = rollout.plan.default if rollout else next(reversed(decisions.chosen), None)
+        pinned = None if decisions.default_version is None else str(decisions.default_version)
+        present = rollout.plan.default if rollout else next(reversed(decisions.chosen), pinned)
         return policy.after_edit(settings.get(name, NO_SETTINGS), decisions, present)
 
     def _decisions_of(self, name: str) -> Decisions:
