@@ -119,6 +119,13 @@ class Comparison:
     def rows(self) -> int:
         return self._readers[0].rows
 
+    def compares(self, output: str) -> bool:
+        """Whether A's output counts, once there are rows. A classifier's embedding, say, does not."""
+        task = self._readers[0].task
+        if task and (task.classifies or task.regresses):
+            return output in (task.value_output, task.label_output, task.score_output)
+        return self._readers[0].options.output in (None, output)
+
     def _count(
         self,
         a: CheckedBatch,

@@ -192,6 +192,37 @@ def test_a_version_that_agrees_on_enough_distinct_rows_takes_over(site):
     until(lambda: site.states() == {0: "default", 1: "standby", 2: "held"})
 
 
+@pytest.mark.parametrize("watch", [True, False])
+def test_going_further_back_does_not_bring_back_a_version_that_was_rolled_back(site, watch):
+    site.start(PROMOTE.replace("= 1", "= 2"), {1: 2, 2: 2, 3: 2}, watch=watch)
+    assert [site.act(action).json["default_version"] for action in ("promote", "rollback")] == ["3", "2"]
+    (site.write if watch else site.restart)(PROMOTE)
+    until(lambda: site.states() == {1: "default", 2: "held", 3: "held"})
+
+
+@pytest.mark.parametrize(("rule", "state"), [("", "held"), ('output = "logits",', "default")])
+def test_a_classifiers_other_outputs_count_too(site, rule, state):
+    class Classifier(rowcall.Model):
+        independence, classes = "independent", ("no", "yes")
+        signature = Signature(
+            [TensorSpec("x", "float32", (None, 2))],
+            [TensorSpec("logits", "float32", (None, 2)), TensorSpec("embedding", "float32", (None, 4))],
+        )
+
+        def __init__(self, limit):
+            self.limit = limit
+
+        def run(self, inputs):
+            return {"logits": inputs["x"], "embedding": np.tile(inputs["x"], 2).clip(max=self.limit)}
+
+    site.start(PROMOTE.replace("{", "{" + rule), {1: Classifier(99), 2: Classifier(14)})
+    records(site, [{"x": [value, 0]} for value in range(20)])
+    until(lambda: site.states()[2] == state)
+    if state == "held":
+        figures = site.status(2)["shadow"]
+        assert (figures["rows"], figures["disagreements"], figures["max_difference"]) == (20, 5, 5)
+
+
 def test_one_that_differs_is_held_through_a_restart_until_its_files_are_replaced(site, caplog):
     site.start(PROMOTE, {1: 2, 2: 2, 3: 3})
     assert {site.answering() for _ in range(20)} == {1}

@@ -18,9 +18,8 @@ class Differences:
         self.largest: Array | None = None
         self.close = np.ones(a.rows, bool)
         for first, second in self._pairs:
-            gaps, sizes = _gaps(first, second)
-            self.close &= (gaps <= tolerance * np.maximum(sizes, 1)).all(axis=1)
-            largest = gaps.max(axis=1, initial=0)
+            close, largest = compare_rows(first, second, tolerance)
+            self.close &= close
             self.largest = largest if self.largest is None else np.maximum(self.largest, largest)
 
     def describe(self, row: int) -> tuple[Label, Label]:
@@ -30,6 +29,13 @@ class Differences:
         column = int(gaps[pair].argmax())
         first, second = (row_text(matrix[row, column : column + 1]) for matrix in self._pairs[pair])
         return first, second
+
+
+def compare_rows(first: Array, second: Array, tolerance: float) -> tuple[Array, Array]:
+    """For two matrices of one shape: which rows are close, and each row's largest difference."""
+    gaps, sizes = _gaps(first, second)
+    close = np.asarray((gaps <= tolerance * np.maximum(sizes, 1)).all(axis=1))
+    return close, gaps.max(axis=1, initial=0)
 
 
 def _gaps(first: Array, second: Array) -> tuple[Array, Array]:

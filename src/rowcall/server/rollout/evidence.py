@@ -9,8 +9,10 @@ import numpy as np
 from rowcall.cache.entries import keys_of
 from rowcall.engine.serving_engine import VersionHandle
 from rowcall.errors import RowcallError
+from rowcall.metrics.accumulators.differences import compare_rows
 from rowcall.metrics.comparison import Comparison
 from rowcall.metrics.options import Options
+from rowcall.metrics.task.labels import as_matrix
 from rowcall.server.rollout.policy import Figures
 from rowcall.server.rollout.settings import PromotionRule
 from rowcall.tensors import Array, Tensors, TensorSpec, loose_row_count, misaligned, shape_text, take_rows
@@ -30,6 +32,8 @@ class Evidence:
         self._comparisons: dict[Hashable, Comparison] = {}
         self._differing = deque[dict[str, dict[str, Any]]](maxlen=_DIFFERING_ROWS)
         self._bad_in_both = self._repeated = self._errors = self._skipped = 0
+        # For the outputs that a comparison leaves out: the rows that differ only there, and by how much.
+        self._differ_elsewhere, self._largest_elsewhere = 0, dict[str, float]()
         self._timed, self._seconds = 0, np.zeros(2)
         #: About the last error. It is logged, so it quotes no value.
         self.failure = ""
@@ -67,7 +71,11 @@ class Evidence:
             if misaligned(b, rows):
                 raise RowcallError
             a, b, bad = take_rows(a, new), take_rows(b, new), comparison.skipped
-            differing = np.flatnonzero(~comparison.update(a, b, skip_bad=True))
+            agree = comparison.update(a, b, skip_bad=True)
+            for name in () if self._rule.output else a:
+                if not comparison.compares(name):
+                    agree = self._compare_values(name, a[name], b[name], agree)
+            differing = np.flatnonzero(~agree)
         except RowcallError:
             self.failed(len(new), "its outputs have other shapes or classes")
             return
@@ -85,15 +93,15 @@ class Evidence:
         bad = sum(each.skipped for each in self._comparisons.values())
         rows = sum(report.rows for report in reports) + bad
         disagreements = sum(report.disagreements for report in reports) + bad - self._bad_in_both
+        disagreements += self._differ_elsewhere
+        largest = [report.max_difference for report in reports if report.max_difference is not None]
         default_seconds, seconds = (self._seconds / self._timed).tolist() if self._timed else (None, None)
         return Figures(
             rows=rows,
             disagreements=disagreements,
             agreement=(rows - disagreements) / rows if rows else None,
             agreement_on=max(reports, key=lambda report: report.rows).agreement_on if reports else None,
-            max_difference=max(
-                (r.max_difference for r in reports if r.max_difference is not None), default=None
-            ),
+            max_difference=max([*largest, *self._largest_elsewhere.values()], default=None),
             errors=self._errors,
             skipped=self._skipped,
             repeated=self._repeated,
@@ -101,6 +109,15 @@ class Evidence:
             default_seconds=default_seconds,
             differing_rows=list(self._differing),
         )
+
+    def _compare_values(self, name: str, a: Array, b: Array, agree: Array) -> Array:
+        """Callers get every output, so one that `compare` leaves out counts too. Returns which rows agree."""
+        if a.shape != b.shape:
+            raise RowcallError
+        close, largest = compare_rows(as_matrix(a), as_matrix(b), self._rule.tolerance)
+        self._differ_elsewhere += int((agree & ~close).sum())
+        self._largest_elsewhere[name] = float(largest.max(initial=self._largest_elsewhere.get(name, 0)))
+        return agree & close
 
     def _comparison(
         self, default: VersionHandle, shadow: VersionHandle, outputs: Tensors, whole: bool, rows: int
