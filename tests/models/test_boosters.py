@@ -303,6 +303,25 @@ def test_a_file_job_with_renamed_columns_and_integer_categories(library, suffix,
         check({"prediction": pd.read_parquet(tmp_path / "out.parquet")["prediction"]}, fitted, trained, VALUE)
 
 
+@pytest.mark.parametrize("kind", [bool, str])
+def test_a_catboost_category_of_booleans_or_of_their_names(kind, tmp_path):
+    heavy = PLAIN["body_mass_g"] > 4000
+    rows = TEXT[["island"]].assign(heavy=heavy.astype(kind))
+    fitted = catboost.CatBoostRegressor(**CAT, cat_features=list(rows)).fit(rows, AMOUNT + 5 * heavy)
+    rows.to_csv(tmp_path / "in.csv", index=False)
+    for source in (saved(fitted, tmp_path / "model"), make_pipeline(fitted)):
+        check(answers(source, rows), fitted, rows, VALUE)
+        written = rowcall.predict(source, tmp_path / "in.csv")["prediction"]
+        assert written.to_pylist() == fitted.predict(rows).tolist()
+
+
+def test_a_frame_whose_columns_are_numbered():
+    rows = X.set_axis(range(X.shape[1]), axis=1)
+    fitted = xgboost.XGBRegressor(**XGB).fit(rows, AMOUNT)
+    for source in (native(fitted), fitted):
+        check(answers(source, rows.iloc[:, ::-1]), fitted, rows, VALUE)
+
+
 @pytest.mark.slow
 def test_predict_on_a_csv_file_equals_xgboost(tmp_path):
     fitted = xgboost.XGBClassifier(**XGB).fit(X, HIGH)

@@ -74,9 +74,7 @@ def with_integers_as_text(value: object) -> object:
         boxed = np.array(value, dtype=object)
     except ValueError:
         return value
-    boxed.flat[:] = [
-        str(v) if isinstance(v, int | np.integer) and type(v) is not bool else v for v in boxed.flat
-    ]
+    boxed.flat[:] = [str(int(v)) if isinstance(v, int | np.integer | np.bool_) else v for v in boxed.flat]
     return boxed
 
 

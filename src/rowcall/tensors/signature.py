@@ -40,7 +40,7 @@ class ColumnHints:
     by_name: bool = False  # no column of another name can stand in
     takes_missing: bool = False  # as NaN among floats, and as "" among strings
     categories: frozenset[str] = frozenset()  # the strings that it was trained on
-    takes_integers: bool = False  # among strings, 7 is the same as "7"
+    takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
     underscores: bool = False  # an underscore in its name may have been a space in training
     time: TimeType | None = None  # its strings are dates or timestamps
     columns: tuple[str, ...] = ()  # in a job, it is these columns and no others
@@ -99,6 +99,8 @@ class TensorSpec:
         """The one of the caller's names that stands for this input, if any."""
         if self.name in names:
             return self.name
+        if self.name.isdecimal() and int(self.name) in names:  # pandas numbers columns that have no names
+            return int(self.name)
         alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self._hints.underscores else []
         return alike[0] if len(alike) == 1 else None
 

@@ -6,10 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from rowcall.errors import ModelError, RowcallError, needs_extra
 from rowcall.tensors import Array, Tensors
 
 Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training
+BOOLEANS = {"False": "0", "false": "0", "FALSE": "0", "True": "1", "true": "1", "TRUE": "1"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Feature:
     kind: Literal["number", "category", "text", "unknown"] = "number"
     categories: tuple[Any, ...] = ()
     dtype: str | None = None  # that of the categories, where the library insists on it
+    booleans: bool = False  # text that was 0 and 1 in training, or false and true, which hash the same
 
 
 class Booster(ABC):
@@ -74,6 +78,10 @@ class Booster(ABC):
 
     def __reduce__(self) -> tuple[object, ...]:
         return _read_again, (type(self), self.data, self.name, self._given, self.version)
+
+
+def booleans_as_digits(texts: Array) -> Array:
+    return np.array([BOOLEANS.get(text, text) for text in texts.tolist()], object)
 
 
 def cause_of(error: Exception) -> str:

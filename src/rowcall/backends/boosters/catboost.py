@@ -3,12 +3,13 @@
 import json
 import tempfile
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rowcall.backends.boosters.booster import Booster, Categories, Feature
+from rowcall.backends.boosters.booster import BOOLEANS, Booster, Categories, Feature
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
 
@@ -49,11 +50,24 @@ class CatBoost(Booster):
             Feature(name if self.named else f"x{name}", "text" if place in strings else "number")
             for place, name in enumerate(names)
         ]
+        for place in filter(self._knows_only_digits, self._categories):
+            self.features[place] = replace(self.features[place], booleans=True)
+
+    def _knows_only_digits(self, place: int) -> bool:
+        """CatBoost hashes True as "1", and a CSV file spells it "True". Its answers show which it has seen."""
+        values = ["never seen", "0", "1", *BOOLEANS]
+        matrix = np.array([["a" if f.kind == "text" else 1.0 for f in self.features]] * len(values), object)
+        matrix[:, place] = values
+        raw = self.native.predict(self._rows(matrix), thread_count=1).reshape(len(values), -1)
+        seen = (raw != raw[0]).any(axis=1)
+        return bool(seen[1:3].any() and not seen[3:].any())
+
+    def _rows(self, matrix: Array) -> Any:
+        texts = self._texts or None
+        return self._pool(matrix, cat_features=self._categories, text_features=texts, thread_count=1)
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
-        rows = self._pool(
-            matrix, cat_features=self._categories, text_features=self._texts or None, thread_count=1
-        )
+        rows = self._rows(matrix)
         kinds = {"label": "Class", "probabilities": "Probability"}
         if self.classes is None and self.objective not in _SEVERAL_LABELS:
             kinds = {"prediction": _PREDICTIONS.get(self.objective, "RawFormulaVal")}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowcall import host
-from rowcall.backends.boosters.booster import Booster, Categories, Feature, cause_of
+from rowcall.backends.boosters.booster import Booster, Categories, Feature, booleans_as_digits, cause_of
 from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option
@@ -99,6 +99,7 @@ class BoosterModel(Model):
         matrix = np.empty((row_count(inputs), len(self.booster.features)), self._dtype)
         for place, feature in enumerate(self.booster.features):
             column, codes = inputs[feature.name], self._codes.get(feature.name)
+            column = booleans_as_digits(column) if feature.booleans else column
             matrix[:, place] = column if codes is None else [codes.get(v, np.nan) for v in column.tolist()]
         return matrix
 

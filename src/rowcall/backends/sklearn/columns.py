@@ -39,6 +39,7 @@ class Column:
     known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
     coded: Any = None  # the pandas category type in which a booster must get it
     loose: bool = False  # a booster takes it in several types, so an example decides
+    booleans: bool = False  # a booster knows its true and false as "1" and "0"
     time: TimeType | None = None
 
     @property
@@ -138,7 +139,7 @@ def _of_feature(feature: Feature, named: bool) -> Column:
         coded = pd.CategoricalDtype(categories)
         return column if column == UNKNOWN else replace(column, known=frozenset(column.values), coded=coded)
     if feature.kind == "text":
-        return Column("document", ("a", "b"), loose=True)
+        return Column("document", ("a", "b"), loose=True, booleans=feature.booleans)
     return replace(NUMBER, loose=named) if feature.kind == "number" else UNKNOWN
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rowcall.backends.boosters.booster import booleans_as_digits
 from rowcall.backends.sklearn.columns import NUMBER, Column
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
@@ -148,7 +149,7 @@ def _empty_is_missing(column: Column) -> bool:
 def _as_trained(name: str, array: Array, column: Column) -> Array:
     if column.time or (not column.is_text and not column.boxed):
         return array.copy()
-    boxed = array.astype(object)
+    boxed = booleans_as_digits(array) if column.booleans else array.astype(object)
     if column.kind == "boolean":
         boxed[array == 0], boxed[array == 1] = False, True
     if not column.is_text or _empty_is_missing(column):
