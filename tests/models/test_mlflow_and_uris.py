@@ -62,6 +62,21 @@ def test_a_table_by_its_declared_signature(tmp_path):
     )
 
 
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_a_pipeline_gets_a_missing_category_as_in_training_and_counts_an_unseen_one(gap, tmp_path):
+    from mlflow.models import infer_signature
+
+    rows = pd.DataFrame({"plan": pd.Series(["NA", "pro", gap], dtype=object)})
+    pipeline = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge()).fit(rows, [1, 2, 9])
+    folder = save(pipeline, tmp_path / "m", signature=infer_signature(rows[:2], np.ones(2)))
+    rows.assign(id=1).to_csv(tmp_path / "in.csv", index=False)
+    model, expected = rowcall.load(folder), pytest.approx(pipeline.predict(rows))
+    assert rowcall.predict(model, tmp_path / "in.csv")["prediction"].to_pylist() == expected
+    assert answers(model, rows)["prediction"] == expected
+    answers(model, [{"plan": "Pro"}])
+    assert model.traits.counters() == {"unseen_categories": 1}
+
+
 def test_a_python_model_with_dates_lists_and_named_outputs(tmp_path):
     import mlflow.pyfunc
     from mlflow.types.schema import Array, ColSpec, DataType, Schema

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowcall.backends import function
 from rowcall.backends.frames import FrameColumn
+from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, try_example
@@ -54,7 +55,13 @@ def load(folder: Path, config: ModelConfig) -> Model:
         model = function.load(predict, ModelConfig(example=example))
     else:
         model = _by_signature(predict, inputs, outputs, example)
-    model.traits = replace(model.traits, platform="mlflow", size_bytes=size, files=files.paths())
+    model.traits = replace(
+        model.traits,
+        platform="mlflow",
+        size_bytes=size,
+        files=files.paths(),
+        counters=predict.unseen.counters,
+    )
     return model
 
 
@@ -63,6 +70,9 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
     if not inputs.is_tensor_spec():
         labels = inputs.input_names()  # positions, for columns without names
         columns = [FrameColumn(spec, label) for spec, label in zip(specs, labels, strict=True)]
+        if predict.model.metadata.flavors["python_function"]["loader_module"] == "mlflow.sklearn":
+            columns = _as_encoded(columns, predict)
+            specs = [column.spec for column in columns]
     predict.takes_array = columns is None and not inputs.has_input_names()
     if outputs is None:
         if (example := predict.model.input_example if example is None else example) is None:
@@ -75,6 +85,26 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
     results = [TensorSpec(s.name, s.dtype, s.shape) for s in _specs(outputs, _UNNAMED, predict)]
     predict.outputs = results
     return try_example(function.FunctionModel(predict, Signature(specs, results), None, columns), example)
+
+
+def _as_encoded(columns: list[FrameColumn], predict: "_Predict") -> list[FrameColumn]:
+    """A signature does not tell a column's categories, nor whether its gaps were None or NaN in training."""
+    from rowcall.backends.sklearn.columns import columns_of, trained_on
+
+    names = trained_on(estimator := predict.model.get_raw_model())[0] or []
+    learned = dict(zip(names, columns_of(estimator, len(names)) if names else (), strict=True))
+    result, known = [], {}
+    for column in columns:
+        spec, found = column.spec, learned.get(column.label)
+        if found and found.kind == "category" and spec.dtype.kind == "U":
+            missing = len(found.gaps) < 2 and "" not in found.values
+            hints = replace(spec._hints, takes_missing=missing, categories=frozenset(found.values))
+            column = replace(column, spec=spec._with_hints(hints), gap=found.missing)
+            if found.known:
+                known[spec.name] = {*found.known, None}
+        result.append(column)
+    predict.unseen = UnseenCategories(predict.__qualname__, known)
+    return result
 
 
 def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
@@ -108,6 +138,7 @@ class _Predict:
 
     def __init__(self, files: ModelFiles, names: list[str], folder: Path) -> None:
         self._files, self._names, self.__qualname__ = files, names, str(folder)
+        self.unseen = UnseenCategories(self.__qualname__, {})
         self._load(folder)
 
     def schemas(self) -> list[Any]:
@@ -117,6 +148,7 @@ class _Predict:
 
     def __call__(self, rows: Any, /) -> Any:
         result = self.model.predict(next(iter(rows.values())) if self.takes_array else rows)
+        self.unseen.count(rows)
         if isinstance(result, list) and result and isinstance(result[0], Mapping):
             result = pandas.DataFrame(result)
         if not isinstance(result, Mapping | pandas.DataFrame):

@@ -38,8 +38,8 @@ class UnseenCategories:
             first, self._count = not self._count, self._count + sum(map(len, found.values()))
         if first:
             log.warning(
-                "%s never saw some categories, and its answers for those rows may be poor: %s. "
-                "Others are only counted",
+                "%s never saw some categories, and its answers for those rows may be poor: %s; "
+                "others are only counted",
                 self._title,
                 "; ".join(self._describe(*pair) for pair in list(found.items())[:_MOST_NAMED]),
             )
