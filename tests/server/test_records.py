@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import requests
@@ -292,3 +293,17 @@ def test_the_manuals_fastapi_app(digits, monkeypatch):
     finally:
         server.should_exit = True
         thread.join()
+
+
+def test_the_curl_line_of_a_pipeline_has_values_like_those_of_training():
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    rows = pd.DataFrame({"depth": [15.0, 17, 19.5], "mass": [3000, None, 5000], "other": [4, 5, 6]})
+    steps = (StandardScaler(), ["depth"]), (SimpleImputer(), ["mass"])
+    pipeline = make_pipeline(make_column_transformer(*steps, remainder="passthrough"), Ridge())
+    line = curl_line("/v2/models/m/infer", rowcall.load(pipeline.fit(rows, [1, 2, 3])), with_key=False)
+    assert '{"depth": 17.17, "mass": 4000, "other": 1}' in line

@@ -4,7 +4,7 @@ An estimator keeps the names of its columns but not their types. Those show in w
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -41,6 +41,7 @@ class Column:
     loose: bool = False  # a booster takes it in several types, so an example decides
     booleans: bool = False  # a booster knows its true and false as "1" and "0"
     time: TimeType | None = None
+    typical: float | None = field(default=None, compare=False)  # a number like those of training
 
     @property
     def missing(self) -> Any:
@@ -105,7 +106,12 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
     if members := _members(estimator, count):
         return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
     # A transformer gives float32 only where it got float32.
-    return [replace(NUMBER, narrow=all(column.narrow for column in after or [NUMBER]))] * count
+    narrow = all(column.narrow for column in after or [NUMBER])
+    learned = (vars(estimator).get(name) for name in ("mean_", "center_", "data_max_", "max_abs_"))
+    typical = next((values for values in learned if np.shape(values) == (count,)), None)
+    return [
+        replace(NUMBER, narrow=narrow, typical=x) for x in ([None] * count if typical is None else typical)
+    ]
 
 
 def of_values(values: Any) -> Column:
@@ -163,7 +169,8 @@ def _as_number(later: Column) -> Column:
     """The column of a step that takes only numbers, and passes them on as they are."""
     values = later.values * (later.kind == "number")
     known = later.known if later.kind == "number" else None
-    return replace(NUMBER, values=values, narrow=later.narrow, exposed=later.exposed, known=known)
+    narrow, exposed = later.narrow, later.exposed
+    return replace(NUMBER, values=values, narrow=narrow, exposed=exposed, known=known, typical=later.typical)
 
 
 def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> list[Column]:
@@ -189,6 +196,8 @@ def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
     # It drops a column that had no value in training, which shifts the later ones.
     if not imputer.keep_empty_features and any(map(is_missing, fills)):
         after = [_any_of(after)] * len(fills)
+    elif imputer.strategy != "constant" and fills.dtype.kind == "f":
+        after = [replace(column, typical=fill) for column, fill in zip(after, fills, strict=True)]
     marker, trained = imputer.missing_values, imputer._fit_dtype
     if not is_missing(marker):
         after = [c if c.known is None else replace(c, known=c.known | {marker}) for c in after]

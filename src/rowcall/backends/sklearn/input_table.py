@@ -85,6 +85,16 @@ class InputTable:
             else:
                 signed = random.integers(-20, 21, len(_MAGNITUDES)) * _MAGNITUDES / 8
                 columns.append([signed, np.abs(signed) + 1, signed > 0][style])
+        return self._as_inputs(columns)
+
+    def typical_row(self) -> Tensors:
+        """One to show to people: a known category, or a number such as a scaler's mean."""
+        row = [
+            (c.values or [float(f"{np.nan_to_num(c.typical or 1):.4g}")])[0] for c in self._columns.values()
+        ]
+        return self._as_inputs([np.array([value], object) for value in row])
+
+    def _as_inputs(self, columns: list[Array]) -> Tensors:
         pairs = zip(self.specs, [np.stack(columns, axis=1)] if self._packed else columns, strict=True)
         return {spec.name: array.astype(object if spec.is_string else spec.dtype) for spec, array in pairs}
 

@@ -77,6 +77,9 @@ class SklearnModel(Model):
             rows, sample = self._first_run(real, options)
             self.classes = self._outputs.classes(sample)
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
+            with suppress(RowcallError):
+                self._compute(typical := self.table.typical_row())
+                self.traits = replace(self.traits, example=typical)
             self._describe(sample, options)
             self.independence = verdict = self._examine(rows, parts, library_code)
             if real is not None and not verdict.random:
