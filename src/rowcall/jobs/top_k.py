@@ -12,6 +12,7 @@ from rowcall.metrics.task.labels import Classes, to_python, value_list
 from rowcall.metrics.task.sanity_checks import count_contradictions
 from rowcall.metrics.task.task import width_of
 from rowcall.tensors import Array, Tensors, TensorSpec
+from rowcall.wire.records.top_k import score_outputs, top_names
 
 log = logging.getLogger("rowcall")
 
@@ -35,7 +36,7 @@ class TopK:
             Classes(given).check_order(Classes(own))
         if not isinstance(k, int | np.integer) or k < 1:
             raise InvalidInput(Option("top_k"), f": expected a whole number from 1 up, got {k!r}")
-        found = [spec for spec in specs if output in (None, spec.name) and _may_score(spec)]
+        found = [spec for spec in score_outputs(specs) if output in (None, spec.name)]
         if len(found) != 1:
             got = f": expected one output with a score for each class, got {'; '.join(map(str, specs))}"
             hint = ". Choose one with ", Option("output", "NAME")
@@ -58,10 +59,7 @@ class TopK:
         self._label_output = labels[0].name if len(labels) == 1 else None
         self._emitted = classes if own is None and self._label_output and labels[0].is_string else own
         self._rows = self._contradicted = 0
-        prefix = "top"
-        while any(spec.name in (f"{prefix}_class", f"{prefix}_score") for spec in others):
-            prefix = f"predicted_{prefix}"
-        self._names = f"{prefix}_class", f"{prefix}_score"
+        self._names = top_names(specs, self._scores)
         #: The outputs that `apply` gives.
         self.outputs = [
             *others,
@@ -124,7 +122,3 @@ def class_picker(
         hint = "; to choose outputs, give ", Option("outputs")
         raise InvalidInput(Option("output"), " and ", Option("classes"), " go with ", top, " or ", cut, *hint)
     return None
-
-
-def _may_score(spec: TensorSpec) -> bool:
-    return spec.dtype.kind == "f" and (spec.shape is None or sum(n != 1 for n in spec.shape[1:]) == 1)

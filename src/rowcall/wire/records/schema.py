@@ -21,9 +21,9 @@ _TOP_K = {"type": "integer", "minimum": 1, "description": "Give the best classes
 
 def records(model: ModelInfo) -> ModelSchema:
     record, answer, query = _input_record(model), _output_record(model), {}
-    if len(scores := score_outputs(model.signature)) == 1:
+    if len(scores := score_outputs(model.signature.outputs)) == 1:
         query["top_k"] = _TOP_K
-        top_class, top_score = top_names(model.signature)
+        top_class, top_score = top_names(model.signature.outputs, scores[0])
         ranked = {
             top_class: _list({"type": ["string", "number", "boolean"]}),
             top_score: _list({"type": "number"}),
