@@ -1,6 +1,6 @@
 """Each target takes any bytes, and raises only if rowcall is at fault. Beside it is what makes its seeds."""
 
-from tests.fuzz import grpc_front, messages, stored, streams
+from tests.fuzz import grpc_front, messages, settings, stored, streams
 
 TARGETS = {
     target.__name__: (target, seeds)
@@ -15,6 +15,8 @@ TARGETS = {
         (messages.reply, messages.replies),
         (streams.compressed_body, streams.compressed_bodies),
         (streams.http_stream, streams.http_streams),
+        (settings.config_pbtxt, settings.config_pbtxts),
+        (settings.rowcall_toml, settings.rowcall_tomls),
         (stored.cache_entry, stored.cache_entries),
         (stored.cache_header, stored.cache_headers),
         (stored.csv_layout, stored.csv_files),

@@ -66,7 +66,7 @@ def _model(path: Path, name: str, table: dict[str, Any]) -> ModelTable:
     for key, value in table.items():
         try:
             values[key] = _source(value, folder) if key == "source" else _option(key, value, folder)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RuntimeError, SyntaxError) as error:  # the last two: ~name, a dtype
             raise InvalidInput(f"{place}{key}: {error}") from None
     return ModelTable(values.pop("source", None), values, rollout)
 
