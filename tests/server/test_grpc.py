@@ -173,6 +173,9 @@ async def main(url, address, rows):
             tensor = InferInput("X", list(rows.shape), "FP32")
             tensor.set_data_from_numpy(rows, binary_data=binary)
             results.append((await infer(InferRequest("m", [tensor]))).outputs[0].as_numpy().tolist())
+    first = InferenceRESTClient(RESTConfig(protocol="v1"))
+    reply = await first.infer(url, {"instances": rows.tolist()}, model_name="m")
+    results.append([each["output_label"] for each in reply["predictions"]])
     print(json.dumps(results))
 
 asyncio.run(main(*sys.argv[1:3], np.float32(json.loads(sys.argv[3]))))
@@ -181,7 +184,7 @@ asyncio.run(main(*sys.argv[1:3], np.float32(json.loads(sys.argv[3]))))
     arguments = [f"http://{server.address}", server.grpc_address, json.dumps(digits.rows[:3].tolist())]
     result = subprocess.run([python, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == [True] * 3 + [digits.predicted[:3].tolist()] * 4
+    assert json.loads(result.stdout.splitlines()[-1]) == [True] * 3 + [digits.predicted[:3].tolist()] * 5
 
 
 def test_stopping_answers_a_streams_work_and_ends_it(serve):
