@@ -54,7 +54,7 @@ class CatBoost(Booster):
             self.features[place] = replace(self.features[place], booleans=True)
 
     def _knows_only_digits(self, place: int) -> bool:
-        """CatBoost hashes True as "1", and a CSV file spells it "True". Its answers show which it has seen."""
+        """CatBoost hashes True as "1", and a CSV file spells it "True". Answers show which it knows."""
         values = ["never seen", "0", "1", *BOOLEANS]
         matrix = np.array([["a" if f.kind == "text" else 1.0 for f in self.features]] * len(values), object)
         matrix[:, place] = values
