@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
 
 import rowcall
 from rowcall.errors import BadData, InvalidInput
@@ -109,6 +110,60 @@ def test_stored_rankings_and_several_labels():
     tags = pd.DataFrame({"a": [1, 0, 1], "b": [1, 1, 0], "p": [0.9, 0.2, 0.4], "q": [0.8, 0.6, 0.1]})
     report = rowcall.evaluate("column://p,q", tags, label="a,b", task="multilabel", metrics=["f1_micro"])
     assert report["f1_micro"] == metrics.f1_score(tags[["a", "b"]], tags[["p", "q"]] > 0.5, average="micro")
+
+
+@pytest.mark.parametrize("columns", ["p_*", "*_score"])
+@pytest.mark.parametrize(
+    ("task", "metric"), [("auto", "log_loss"), ("multilabel", "brier"), ("regression", "mse")]
+)
+def test_columns_go_with_the_label_columns_of_their_names(columns, task, metric):
+    hot = pd.get_dummies(FRAME["pet"], dtype=int)
+    data = FRAME.join(hot).assign(**{f"{pet}_score": FRAME[f"p_{pet}"] for pet in PETS})
+    report = rowcall.evaluate(f"column://{columns}", data, label="dog,cat,cow", task=task, metrics=[metric])
+    assert report[metric] == pytest.approx(
+        LOSS if task == "auto" else metrics.mean_squared_error(hot, SCORES)
+    )
+
+
+def test_one_hot_columns_go_with_the_classes_of_their_names():
+    data = FRAME.join(pd.get_dummies(FRAME["pet"], dtype=int))
+    model = LogisticRegression().fit(data[["kind", "risk"]], data["pet"])
+    report = rowcall.evaluate(model, data, label="dog,cat,cow")
+    assert report["accuracy"] == model.score(data[["kind", "risk"]], data["pet"])
+    with pytest.raises(InvalidInput, match="in that order: label='cat,cow,dog'"):
+        rowcall.compare("column://p_*", model, data, label="dog,cat,cow")
+    report = rowcall.compare("column://p_*", model, data, label="cat,cow,dog")
+    assert report.a["log_loss"] == pytest.approx(LOSS)
+
+
+@pytest.mark.parametrize(("column", "label"), [("{}_score", "{}"), ("p_{}_kin", "{}_kin"), ("a-{}", "a-{}")])
+def test_the_names_of_columns_give_the_classes(column, label):
+    data = {column.format(pet): SCORES[:, n] for n, pet in enumerate(PETS)}
+    labels = {"y": FRAME["pet"].map(label.format)}
+    report = rowcall.evaluate(f"column://{column.format('*')}", data | labels, label="y")
+    assert report["log_loss"] == pytest.approx(LOSS)
+
+
+def test_class_1_is_positive_in_either_order_of_the_columns():
+    data = FRAME.assign(p1=FRAME["risk"], p0=1 - FRAME["risk"], search="a")
+    report = rowcall.evaluate("column://p1,p0", data, label="sick")
+    assert report["f1"] == pytest.approx(metrics.f1_score(data["sick"], data["risk"] > 0.5))
+    report = rowcall.evaluate("column://p1,p0", data, label="sick", query="search")
+    assert report["ndcg@10"] == pytest.approx(metrics.ndcg_score([data["sick"]], [data["risk"]], k=10))
+
+
+def test_points_are_not_taken_for_classes():
+    data = FRAME.assign(points=(FRAME["risk"] * 10).astype(int))
+    with pytest.raises(InvalidInput, match=r"only whole numbers.*scores='logits'"):
+        rowcall.evaluate("column://points", data, label="sick")
+    report = rowcall.evaluate("column://points", data, label="sick", scores="logits")
+    assert report["roc_auc"] == pytest.approx(metrics.roc_auc_score(data["sick"], data["points"]))
+
+
+def test_the_score_of_the_predicted_class_is_not_taken_for_that_of_the_second():
+    data = FRAME.assign(top=(FRAME["risk"] > 0.5) * 1, sure=np.maximum(FRAME["risk"], 1 - FRAME["risk"]))
+    with pytest.raises(InvalidInput, match=r"'sure' is never below 0\.5.*column://top$"):
+        rowcall.evaluate("column://top,sure", data, label="sick")
 
 
 def test_two_stored_columns_are_compared(data):

@@ -107,6 +107,12 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
         classes = b.classes if a.classes is None else a.classes
         if (label := self.label) is not None:
             label, options = match_labels(schema, label, classes, options)
+            # A model that lists no classes may answer in either order.
+            if label is not self.label and options.classes is None and None in (a.classes, b.classes):
+                raise InvalidInput(
+                    "only one model lists its classes. Name the label's columns in that order: ",
+                    Option("label", ",".join(label)),
+                )
         kind = label_type(schema, label, a.signature.outputs, classes, options)
         self._roles = RoleColumns(schema, options, self.by)
         self._maps_by_model = []

@@ -127,14 +127,14 @@ def _numbers(batch: Batch, name: str) -> Array:
 def match_labels(
     schema: pa.Schema, label: Selector, classes: Sequence[object] | None, options: Options
 ) -> tuple[Selector, Options]:
-    """Multi-label columns named as the classes go in their order. With no classes, they give the names."""
+    """Label columns named as the classes go in their order. Multi-label ones name a model's classes."""
     names = ColumnNames(schema.names)
-    if options.task != "multilabel" or len(columns := names.select(label, Option("label"))) < 2:
+    if options.task == "regression" or len(columns := names.select(label, Option("label"))) < 2:
         return label, options
     if (classes := options.class_names or classes) is None:
-        return label, replace(options, classes=columns)
-    found = [names.find(str(name)) or "" for name in classes]
-    return found if sorted(found) == sorted(columns) else label, options
+        return label, replace(options, classes=columns) if options.task == "multilabel" else options
+    found = tuple(names.find(str(name)) or "" for name in classes)
+    return found if found != columns and sorted(found) == sorted(columns) else label, options
 
 
 def label_type(

@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import decoded, element, is_list, is_text
-from rowcall.data.columns.names import ColumnNames, Selector, name_list
+from rowcall.data.columns.names import ColumnNames, Selector, name_list, normalized
 from rowcall.data.columns.select_columns import Columns, cell_shape, check_order, is_numeric
 from rowcall.data.dataset import DataSet
 from rowcall.data.formats.pandas_frames import with_origin
@@ -59,27 +60,60 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
     labels = () if label is None else names.select(label, Option("label"))
     if len(set(columns)) < len(columns) or set(columns) & set(labels):
         raise InvalidInput(f"{model}: expected each column once, and not the label, got {name_list(columns)}")
-    sample = {name: list[object]() for name in columns}
+    sample = {name: list[object]() for name in (*columns[:2], *labels[:1])}
     if isinstance(data, DataSet):
-        for batch in data.head(columns):
-            for name in columns[:2]:
-                sample[name] += _values(batch.columns[name], mark_of(schema.field(name)))
+        for batch in data.head(list(sample)):
+            for name, values in sample.items():
+                values += _values(batch.columns[name], mark_of(schema.field(name)))
         # They are no features of the model with which they are compared.
         data.schema = pa.schema(with_origin(f, "prediction") if f.name in columns else f for f in schema)
-    first, *others = (_label_type(schema.field(name), sample[name], options) for name in columns[:2])
-    if (
-        len(labels) > 1 and len(columns) > 1
-    ):  # a value for each target, or a score for each class of a one-hot label
+    if len(labels) > 1 and len(columns) > 1:  # a value for each column of the label
+        columns = columns if options.classes is not None else _in_order_of(labels, columns)
         whole = all(pa.types.is_integer(schema.field(name).type) for name in columns)
         return StoredPredictions(model, [_numbers(schema, columns, np.int64 if whole else np.float64)], None)
+    first, *others = (_label_type(schema.field(name), sample[name], options) for name in columns[:2])
+    truth = sample[labels[0]] if len(labels) == 1 else []
+    if first is np.int64 and not others and _are_points(sample[columns[0]], truth, options):
+        first = None
     is_first_label = first is not None and (first is str or not any(others))
     scores = columns[is_first_label:]
+    if is_first_label and len(scores) == 1 and _is_confidence(sample[scores[0]], sample[columns[0]]):
+        raise InvalidInput(
+            f"{model}: expected the score of the second class, but {scores[0]!r} is never below 0.5, like "
+            f"that of the predicted class. Leave it out: {COLUMN}{columns[0]}"
+        )
+    classes: list[Any] | None = None
+    if len(scores) > 1 and options.task != "regression":
+        classes = _classes(scores, truth)
+        # Of two classes the second is the positive one, so p1,p0 must mean the same as p0,p1.
+        if options.classes is None and all(isinstance(name, int) for name in classes):
+            scores, classes = tuple(scores[place] for place in np.argsort(classes)), sorted(classes)
+    if classes is None or classes == list(range(len(scores))):  # columns that count from 0 name no classes
+        classes = None
+        check_order(scores, selector, model)
     specs = [_spec("label", first, (None,), columns[:1])] if first and is_first_label else []
     specs += [_numbers(schema, scores, np.float64)] if scores else []
-    classes = _classes(scores) if len(scores) > 1 and options.task != "regression" else None
-    if classes is None:
-        check_order(scores, selector, model)
     return StoredPredictions(model, specs, classes)
+
+
+def _in_order_of(labels: Columns, columns: Columns) -> Columns:
+    """p_dog,p_cat go with the label cat,dog by name. Names that do not all match leave the order as it is."""
+    wanted, own = (_without_end(_without_start(list(map(normalized, names)))) for names in (labels, columns))
+    if sorted(set(wanted)) != sorted(own):
+        return columns
+    return tuple(columns[own.index(stem)] for stem in wanted)
+
+
+def _are_points(values: list[object], truth: list[object], options: Options) -> bool:
+    """Whether whole numbers are scores, such as a credit score, rather than classes."""
+    if options.scores != "auto":
+        return True
+    return bool(truth) and set(truth) <= {0, 1} and 2 * sum(v not in (0, 1) for v in values) > len(values)
+
+
+def _is_confidence(scores: list[Any], answers: list[object]) -> bool:
+    high = all(isinstance(score, int | float) and 0.5 <= score <= 1 for score in scores)
+    return bool(scores) and high and len(set(answers)) > 1
 
 
 def _values(column: pa.Array, mark: Mark) -> list[object]:
@@ -141,10 +175,20 @@ def _spec(name: str, dtype: type, shape: tuple[int | None, ...], columns: Column
     return TensorSpec(name, dtype, shape)._with_hints(ColumnHints(columns=columns))
 
 
-def _classes(columns: Columns) -> list[object] | None:
-    """What is left of names such as p_cat and p_dog. Columns that count from 0 name no classes."""
-    shared = os.path.commonprefix(columns)  # noqa: RUF071
-    if not all(name[len(shared) :].isdigit() for name in columns):
+def _classes(columns: Columns, truth: list[object]) -> list[Any]:
+    """What is left of names such as p_cat and p_dog, cat_score and dog_score, or p1 and p2."""
+    if truth and set(truth) <= set(columns):
+        return list(columns)
+    names = _without_start(columns)
+    return list(map(canonical, _without_end(columns) if names == list(columns) else names))
+
+
+def _without_start(names: Sequence[str]) -> list[str]:
+    shared = os.path.commonprefix(names)  # noqa: RUF071
+    if not all(name[len(shared) :].isdigit() for name in names):
         shared = re.sub(r"[^\W_]+$", "", shared)  # only whole words: cat and cow share none
-    names = [canonical(name.removeprefix(shared.rstrip("0123456789"))) for name in columns]
-    return None if names == list(range(len(names))) else list(names)
+    return [name.removeprefix(shared.rstrip("0123456789")) for name in names]
+
+
+def _without_end(names: Sequence[str]) -> list[str]:
+    return [name[::-1] for name in _without_start([name[::-1] for name in names])]
