@@ -1,5 +1,6 @@
 """`optimize="auto"` against each library, on rows that lie on and beside every threshold."""
 
+import json
 import logging
 import pickle
 from contextlib import suppress
@@ -390,6 +391,44 @@ def test_other_steps_run_in_their_library_before_converted_trees(last, step, dty
     outputs, kept = answered(model, {"X": x})
     assert_as_library(outputs, pipeline, x[kept], exact=True)
     assert not model.traits.predictable_time
+
+
+def parsed(frame):
+    return pd.DataFrame(map(json.loads, frame["record"]))
+
+
+@pytest.mark.parametrize("record", ['{"b": 1, "a": 2}', '{"a": 2, "c": 1}', '{"a": 2}'])
+@pytest.mark.parametrize("nodes", [10, trees.MAX_NODES])
+def test_a_step_that_gives_other_columns_gets_the_librarys_error(record, nodes, monkeypatch):
+    monkeypatch.setattr(trees, "MAX_NODES", nodes)
+    x, y = numbers(1)
+    frame = pd.DataFrame({"record": [json.dumps({"a": a, "b": b}) for a, b in x[:, :2]]})
+    pipeline = make_pipeline(pre.FunctionTransformer(parsed), ensemble.RandomForestRegressor(**FEW))
+    model = converted(pipeline.fit(frame, y), whole=False, example=frame[:20])
+    model.router.choose = lambda rows: GRAPH
+    with pytest.raises(rowcall.InvalidInput, match="feature names should match"):
+        model.run(model.signature.check({"record": [record]}))
+
+
+def test_small_integers_that_are_scaled_beside_float32():
+    frame = pd.DataFrame({"n": np.arange(0, 400, 2, np.int16), "colour": ["red", "blue"] * 100})
+    encoder = one_hot(dtype=np.float32, sparse_output=False)
+    steps = make_column_transformer(("passthrough", ["n"]), (encoder, ["colour"])), pre.StandardScaler()
+    pipeline = make_pipeline(*steps, tree.DecisionTreeRegressor()).fit(frame, np.arange(200.0))
+    inputs = [rowcall.TensorSpec("n", np.int16, (None,)), rowcall.TensorSpec("colour", str, (None,))]
+    signature = rowcall.Signature(inputs, [rowcall.TensorSpec("prediction", float, (None,))])
+    model, rows = converted(pipeline, whole=False, signature=signature), frame.assign(n=frame.n + 1)
+    assert_as_library(model.conversion.run(signature.check(rows)), pipeline, rows, exact=True)
+
+
+@pytest.mark.parametrize("depth", [trees.MAX_DEPTH, trees.MAX_DEPTH + 1])
+def test_a_tree_that_could_overflow_the_stack_is_not_given_to_the_runtime(depth):
+    x = np.arange(depth + 1.0)[:, None]
+    deep = tree.DecisionTreeClassifier().fit(x, np.arange(depth + 1) % 2)
+    model = converted(deep)
+    assert deep.get_depth() == depth
+    assert isinstance(model.conversion.predictor.raw, trees.TreeGraph) == (depth == trees.MAX_DEPTH)
+    assert_as_library(model.conversion.run({"X": x}), deep, x, exact=True)
 
 
 class RandomForestClassifier(ensemble.RandomForestClassifier):

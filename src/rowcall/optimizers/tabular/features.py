@@ -119,8 +119,9 @@ class Features:
                 continue
             spec = self._columns[trace.source]
             require(not trace.text, f"{spec.name!r} is text that no encoder takes")
-            narrow = trace.operations and spec.dtype.kind == "f" and spec.dtype != np.float64
-            require(not narrow, f"its steps compute in {spec.dtype}")
+            # A small integer becomes float32 too, once it shares a matrix with an encoder's float32.
+            narrow = trace.operations and np.can_cast(spec.dtype, np.float32)
+            require(not narrow, f"its steps may compute {spec.name!r} in float32")
             alike[tuple(operation for operation, _ in trace.operations)][place] = trace
         self._blocks = [
             (

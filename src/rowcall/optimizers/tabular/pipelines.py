@@ -56,7 +56,7 @@ def convert_estimator(model: Any) -> Conversion:
     except Unsupported:
         if isinstance(predictor.raw, Layers) or categories:  # the steps take the time, or tell the categories
             raise
-    library.absent = np.nan if absent_is_missing else 0.0
+    library.absent, library.layout = np.nan if absent_is_missing else 0.0, _layout(sample)
     return _LastStep(model, library, predictor)
 
 
@@ -64,6 +64,7 @@ class LibrarySteps:
     """The steps before the last, run by their library."""
 
     absent = 0.0  # the value of what a sparse matrix leaves out
+    layout: object = None  # of a table that the last step has taken
 
     def __init__(self, table: Any, steps: list[Any], coded: bool) -> None:
         self._table, self._steps, self._coded = table, steps, coded
@@ -71,7 +72,7 @@ class LibrarySteps:
     def __call__(self, inputs: Tensors) -> Array:
         table = self.transform(inputs)
         kinds = {dtype.kind if isinstance(dtype, np.dtype) else "O" for dtype in _dtypes(table)}
-        if not kinds <= set("fiub"):
+        if _layout(table) != self.layout or not kinds <= set("fiub"):
             raise Deferred
         matrix = self._matrix(table)
         if np.count_nonzero(np.abs(matrix) > (MAX_FLOAT if kinds <= set("fb") else MAX_INTEGER)):
@@ -120,6 +121,11 @@ def _columns(model: Any) -> list[Trace]:
         return [Trace(n, spec.is_string) for n, spec in enumerate(specs)]
     used = {spec.name: Trace(n, spec.is_string) for n, spec in enumerate(specs)}
     return [used.get(name, Trace(-1, False)) for name in table.names]
+
+
+def _layout(table: Any) -> object:
+    """A user's step may give other columns for other rows, which the last step would refuse."""
+    return type(table), table.shape[1:], isinstance(table, pd.DataFrame) and table.columns.tolist()
 
 
 def _dtypes(table: Any) -> list[Any]:

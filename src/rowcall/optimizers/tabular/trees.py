@@ -15,6 +15,7 @@ from rowcall.optimizers.tabular.signals import Deferred, require
 from rowcall.tensors import Array
 
 MAX_NODES, MAX_TREES = 250_000, 3_000  # a graph of more takes too long to build
+MAX_DEPTH = 500  # ONNX Runtime reads a tree by recursion, with up to 1 KB of stack for each level
 MAX_CELLS = 1 << 22  # in a lookup table, or in an array that a batch needs
 _MAX_CODE = 1 << 24  # float32 holds the whole numbers up to this
 
@@ -80,6 +81,11 @@ class TreeGraph:
         left, right, feature = left + offsets, right + offsets, feature.astype(np.int64)
         parents = np.bincount(np.concatenate([roots, left[splits], right[splits]]))
         require(parents.max() == 1, "its nodes do not form trees")
+        level = roots
+        for _ in range(MAX_DEPTH):
+            if len(level := level[splits[level]]):
+                level = np.concatenate([left[level], right[level]])
+        require(not splits[level].any(), f"it has a tree of more than {MAX_DEPTH} levels")
         threshold = threshold.astype(dtype)
         members = {
             root + n: s for root, tree in zip(roots, trees, strict=True) for n, s in tree.members.items()
