@@ -72,7 +72,7 @@ def test_an_image_model_with_no_example_runs_any_size(search):
     search(OnnxRuntime())
     module = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model = rowcall.load(module, optimize="exact")
-    assert model.traits.optimization.summary == "it runs as onnxruntime, checked on made-up rows"
+    assert model.traits.optimization.summary.endswith("onnxruntime form, checked on made-up rows")
     for shape in ((1, 3, 40, 57), (5, 3, 300, 12)):
         images = np.random.default_rng(0).random(shape, np.float32)
         np.testing.assert_allclose(answer(model, images), eager(module, images), atol=1e-5)
@@ -102,7 +102,7 @@ def test_the_original_runs_if_its_export_is_not_the_same_model(search, caplog, f
     search(OnnxRuntime())
     model = rowcall.load(module_of(forward), example=ROWS, optimize="exact")
     assert only_trial(model).status == status and reason in only_trial(model).reason
-    assert "it runs as the original" in caplog.text
+    assert "the model runs as it is" in caplog.text
     assert np.array_equal(answer(model, ROWS), eager(module_of(forward), ROWS))
 
 
@@ -144,5 +144,5 @@ def test_a_text_model_s_network(search, tmp_path):
     texts = ["hello", "the cat sat on the mat.", "1 " * 100, "cat"]
     np.testing.assert_allclose(answer(model, texts), answer(original, texts), atol=1e-5)
     assert model.fingerprint == original.fingerprint and network_of(model).passed_on == 0
-    assert model.traits.optimization.summary == "it runs as onnxruntime, checked on built-in sentences"
+    assert model.traits.optimization.summary.endswith("onnxruntime form, checked on built-in sentences")
     assert "alone and in batches" in model.independence.reason

@@ -140,6 +140,16 @@ def test_each_candidate_has_its_own_fingerprint(search, tmp_path):
     assert len(set(prints)) == 3
 
 
+def test_a_folder_named_weights_does_not_stop_half_precision(search, tmp_path, monkeypatch):
+    search(OnnxHalfOnCpu())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights").mkdir()
+    assert (
+        only_trial(rowcall.load(linear(tmp_path, "embedding"), example=ROWS, optimize="fast")).status
+        == "kept"
+    )
+
+
 def test_a_namespace_does_not_mix_lossy_answers_with_the_original_s(search, tmp_path):
     search(AutocastOnCpu("bfloat16"))
     module, answers = Net("embedding"), []

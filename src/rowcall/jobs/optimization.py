@@ -1,7 +1,8 @@
 """`rowcall.optimize`, and the rows that a job gives to the search for a faster form."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Unpack
@@ -27,8 +28,27 @@ from rowcall.optimizers.record import ORIGINAL
 from rowcall.optimizers.search import candidates_of, fastest, searching
 from rowcall.tensors import Tensors, row_count, size_in_bytes
 
+log = logging.getLogger("rowcall")
+
 # How much of the data is read, to choose the rows that are checked.
 _MOST_ROWS, _MOST_BYTES, _LEAST_ROWS = 20_000, 128 << 20, 256
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """The data is read for the check and for each candidate, with the same notices every time."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = (notice := record.getMessage()) not in said
+        said.add(notice)
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def optimize(
@@ -65,11 +85,13 @@ def optimize(
     _, reading = split_settings(metrics, settings)
     data = data if label is None else rereadable(data)  # each candidate is judged on all of it
     original = open_model(model, replace(config.without_search(), optimize="off"))
-    rows = [] if data is None else rows_of(original, data, inputs, label, None, missing_as_nan, reading)
     judge = partial(
         evaluate, data=data, metrics=metrics, inputs=inputs, on_error=on_error, missing_as_nan=missing_as_nan
     )
-    with searching(original, config, rows) as search:
+    with ExitStack() as stack:
+        stack.enter_context(_each_notice_once())
+        rows = [] if data is None else rows_of(original, data, inputs, label, None, missing_as_nan, reading)
+        search = stack.enter_context(searching(original, config, rows))
         # The original comes first, so that a wrong label costs no search.
         reports = {} if label is None else {ORIGINAL: judge(search.original, label=label, **settings)}
         record = search.run()

@@ -23,13 +23,19 @@ class Difference(Struct, frozen=True):
     agreement: float | None = None
     largest: float | None = None
 
+    @property
+    def identical(self) -> bool:
+        return not self.largest and self.agreement in (None, 1)
+
     def __str__(self) -> str:
+        if self.identical:
+            return f"{self.output!r} is identical"
         measures = [
-            None if self.cosine is None else f"lowest cosine {_rounded_down(self.cosine, 6)}",
-            None if self.agreement is None else f"{_rounded_down(100 * self.agreement, 2)}% of labels kept",
             None if self.largest is None else f"differs by up to {self.largest:.2g}",
+            None if self.cosine is None else f"has a lowest cosine of {_rounded_down(self.cosine, 6)}",
+            None if self.agreement is None else f"keeps {_rounded_down(100 * self.agreement, 2)}% of labels",
         ]
-        return f"{self.output}: {', '.join(filter(None, measures))}"
+        return f"{self.output!r} {' and '.join(filter(None, measures))}"
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -63,7 +69,10 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     @property
     def difference(self) -> str:
-        return f"On {self.rows:,} rows, {'; '.join(map(str, self.differences))}" if self.differences else ""
+        found = "; ".join(map(str, self.differences))
+        if found and all(difference.identical for difference in self.differences):
+            found = "its answers are identical to the original's"
+        return found and f"On {self.rows:,} rows, {found}"
 
     def __str__(self) -> str:
         form = "{:.2f} times the original's speed at one row, and {:.2f} in batches of {}"
@@ -85,9 +94,9 @@ class Record(Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         if self.kept:
-            return f"it runs as {self.kept.candidate}, checked on {self.checked_on}"
-        cause = "no candidate was kept" if self.trials else "rowcall has no faster form of this model"
-        return f"it runs as the original: {cause}"
+            return f"the model runs in its {self.kept.candidate} form, checked on {self.checked_on}"
+        cause = "no candidate was kept" if self.trials else "rowcall has no faster form of it"
+        return f"the model runs as it is: {cause}"
 
     def to_dict(self) -> dict[str, Any]:
         kept = self.kept.candidate if self.kept else ORIGINAL

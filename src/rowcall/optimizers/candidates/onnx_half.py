@@ -29,7 +29,8 @@ class OnnxHalf(OnnxRuntime):
         proto = convert_float_to_float16(onnx.load(folder / GRAPH), keep_io_types=True)
         for weights in folder.glob("weights*"):
             weights.unlink()
-        onnx.save(proto, folder / GRAPH, save_as_external_data=True, location="weights")
+        # ONNX refuses a name that the working directory has, such as "weights".
+        onnx.save(proto, folder / GRAPH, save_as_external_data=True, location=f"{self.name}.weights")
 
     def open(self, network: Any, files: ModelFiles, workers: int | None) -> Runner:
         return SessionRunner(network, files, workers, network.options.one_device)
