@@ -182,7 +182,7 @@ def _environment(name, *installs):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         constraints = WORK / "runtime.txt"  # every server runs the same ONNX Runtime
         constraints.write_text(f"onnxruntime=={sys.modules['onnxruntime'].__version__}")
-        for packages in installs:
+        for packages in (["--upgrade", "pip"], *installs):  # an old one cannot resolve MLServer
             subprocess.run([folder / "bin/pip", "install", "-q", "-c", constraints, *packages], check=True)
         (folder / "complete").touch()
     return folder

@@ -47,7 +47,7 @@ def run():
     for name in models:
         print(f"  {name:<16}{median(rates[name] for rates in rounds):7.0f} rows/s")
     for name in ("one process", "two processes"):
-        verdict(f"{name}, over the whole", median(rates[name] / rates["whole"] for rates in rounds), 0.85)
+        verdict(f"{name}, over the whole", (rates[name] / rates["whole"] for rates in rounds), 0.85)
     verdict("largest share of the weights, by size", max(sizes) / sum(sizes), 0.6, at_most=True)
     for by, seconds in (("size", cuts[::2]), ("time", cuts[1::2])):
         verdict(f"seconds for `rowcall split --by {by}`", (seconds), 10, at_most=True)

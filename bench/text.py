@@ -38,7 +38,5 @@ def run():
     gap = max(np.abs(a[1] - b[1]).max() for a, b in rounds)
     assert gap < 1e-4, gap
     a, b = (median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
-    print(
-        f"  rowcall {a:.1f} s, sentence-transformers {b:.1f} s in batches of {batch}; they differ by {gap:.1e}"
-    )
+    print(f"  rowcall {a:.1f} s, sentence-transformers {b:.1f} s in batches of {batch}; gap {gap:.1e}")
     verdict("speed over sentence-transformers", (b[0] / a[0] for a, b in rounds), 1)

@@ -315,6 +315,17 @@ def test_a_catboost_category_of_booleans_or_of_their_names(kind, tmp_path):
         assert written.to_pylist() == fitted.predict(rows).tolist()
 
 
+def test_a_catboost_boolean_that_matters_in_one_branch_only(tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": random.uniform(0, 90, 500).round(1), "member": random.random(500) < 0.5})
+    amounts = (rows["age"] > 60) * (10 + 5 * rows["member"])
+    options = {"grow_policy": "Lossguide", "max_leaves": 3, "random_strength": 0, "cat_features": ["member"]}
+    fitted = catboost.CatBoostRegressor(**CAT | options).fit(rows, amounts)
+    rows.to_csv(tmp_path / "in.csv", index=False)
+    written = rowcall.predict(saved(fitted, tmp_path / "model"), tmp_path / "in.csv")["prediction"]
+    assert written.to_pylist() == fitted.predict(rows).tolist()
+
+
 def test_a_frame_whose_columns_are_numbered():
     rows = X.set_axis(range(X.shape[1]), axis=1)
     fitted = xgboost.XGBRegressor(**XGB).fit(rows, AMOUNT)

@@ -50,14 +50,26 @@ class CatBoost(Booster):
             Feature(name if self.named else f"x{name}", "text" if place in strings else "number")
             for place, name in enumerate(names)
         ]
-        for place in filter(self._knows_only_digits, self._categories):
-            self.features[place] = replace(self.features[place], booleans=True)
+        rows = self._trial_rows()
+        for place in self._categories:
+            self.features[place] = replace(
+                self.features[place], booleans=self._knows_only_digits(place, rows)
+            )
 
-    def _knows_only_digits(self, place: int) -> bool:
+    def _trial_rows(self) -> Array:
+        """Numbers on both sides of the borders, since a tree may test a category in one branch only."""
+        random, borders = np.random.default_rng(0), self.native.get_borders()
+        rows = np.empty((64, len(self.features)), object)
+        for place, feature in enumerate(self.features):
+            values = ["0", "1"] if feature.kind == "text" else [*borders.get(place, ()), 1e30]
+            rows[:, place] = random.choice(values, len(rows)).tolist()
+        return rows
+
+    def _knows_only_digits(self, place: int, rows: Array) -> bool:
         """CatBoost hashes True as "1", and a CSV file spells it "True". Answers show which it knows."""
         values = ["never seen", "0", "1", *BOOLEANS]
-        matrix = np.array([["a" if f.kind == "text" else 1.0 for f in self.features]] * len(values), object)
-        matrix[:, place] = values
+        matrix = np.tile(rows, (len(values), 1))
+        matrix[:, place] = np.repeat(values, len(rows)).tolist()
         raw = self.native.predict(self._rows(matrix), thread_count=1).reshape(len(values), -1)
         seen = (raw != raw[0]).any(axis=1)
         return bool(seen[1:3].any() and not seen[3:].any())
