@@ -3,12 +3,16 @@
 import json
 import random
 import threading
+from contextlib import closing
+from itertools import count
 
 import numpy as np
 import pytest
 
 import rowcall
-from rowcall.wire.oip import http_body
+from rowcall.wire.oip import grpc_codec, http_body
+from rowcall.wire.oip.grpc_messages import parse
+from tests import http2
 from tests.serving import WAIT, post, until
 
 RECORDS, INSTANCES = "/models/m/predict", "/v1/models/m:predict"
@@ -69,12 +73,15 @@ def as_tensors(records, **more):
     return {"inputs": inputs, **more}
 
 
-def as_binary(records, *headers):
-    arrays = {
+def as_arrays(records):
+    return {
         name: np.array([r[name] for r in records], object if t is str else t)
         for name, (t, _) in SPECS.items()
     }
-    text, blobs = http_body.encode_request(arrays, ["worth", "why", "offer"], binary=True)
+
+
+def as_binary(records, *headers):
+    text, blobs = http_body.encode_request(as_arrays(records), ["worth", "why", "offer"], binary=True)
     return post(b"".join([text, *blobs]), f"Inference-Header-Content-Length: {len(text)}", *headers)
 
 
@@ -132,6 +139,76 @@ def test_both_paths_give_the_same_answers_and_errors(serve, monkeypatch, tmp_pat
             assert trial or (sum(joined) == 6 and {status for status, _ in fast} == {200}), name
             statuses |= {status for status, _ in fast}
     assert statuses == {200, 400, 500}
+
+
+def as_message(records, typed):
+    arrays = as_arrays(records)
+    message = grpc_codec.encode_request("m", "", arrays, ["why", "worth", "offer"])
+    message.id = str(records[0]["visits"]) * records[0]["paid"]
+    if typed:
+        del message.raw_input_contents[:]
+        plan, paid, visits, spend = (tensor.contents for tensor in message.inputs)
+        plan.bytes_contents.extend(map(str.encode, arrays["plan"]))
+        paid.bool_contents.extend(arrays["paid"].tolist())
+        visits.int_contents.extend(arrays["visits"].tolist())
+        spend.fp32_contents.extend(arrays["spend"].ravel().tolist())
+    return message
+
+
+def spoil_values(message, index, raw, typed):
+    if message.raw_input_contents:
+        message.raw_input_contents[index] = raw(message.raw_input_contents[index])
+    else:
+        typed(message.inputs[index].contents.ListFields()[0][1])
+
+
+GRPC_FAULTS = [
+    lambda m: None,
+    lambda m: spoil_values(m, 0, lambda raw: b"\1\0\0\0\xff", lambda each: each.__setitem__(0, b"\xff")),
+    lambda m: spoil_values(m, 0, lambda raw: b"\4\0\0\0gold", lambda each: each.__setitem__(0, b"gold")),
+    lambda m: spoil_values(m, 0, lambda raw: raw + b"\0", lambda each: each.append(b"")),
+    lambda m: spoil_values(m, 1, lambda raw: b"\2" + raw[1:], lambda each: each.pop()),
+    lambda m: spoil_values(m, 3, lambda raw: raw[4:], lambda each: each.pop()),
+    lambda m: m.inputs[2].contents.int64_contents.append(1),
+    lambda m: m.raw_input_contents.append(b""),
+    lambda m: setattr(m.inputs[2], "datatype", "INT8"),
+    lambda m: setattr(m.inputs[2], "datatype", "UINT32"),
+    lambda m: setattr(m.inputs[2], "name", "paid"),
+    lambda m: m.inputs[3].shape.append(1),
+    lambda m: m.inputs.pop(),
+    lambda m: m.outputs.pop(),
+    lambda m: m.outputs.add(name="other"),
+    lambda m: setattr(m.outputs[1].parameters["classification"], "int64_param", 1),
+    lambda m: setattr(m.inputs[3].parameters["shared_memory_region"], "string_param", "a"),
+    lambda m: setattr(m.parameters["timeout"], "int64_param", 98_765_432),
+    lambda m: setattr(m.parameters["timeout"], "string_param", "1"),
+]
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_both_paths_agree_over_grpc(serve, monkeypatch, rows, typed):
+    server, joined = start(serve, monkeypatch, grpc=True)
+    chooser, streams, statuses = random.Random(0), count(1, 2), set()
+    pin = {"rowcall-fingerprint": server.repository.latest["m"].engine.current().fingerprint}
+
+    def ask(messages, fields):
+        sent = dict(zip(streams, messages, strict=False))
+        client.send(b"".join(http2.call(n, m.SerializeToString(), fields=fields) for n, m in sent.items()))
+        statuses.update(map(client.status, sent))
+        return [
+            (client.streams[n].fields, [parse("ModelInferResponse", m) for m in client.messages(n)])
+            for n in sent
+        ]
+
+    with closing(http2.Client(server.grpc_port)) as client:
+        for number, spoil in enumerate(GRPC_FAULTS):
+            messages = [as_message([record(chooser) for _ in range(rows)], typed) for _ in range(5)]
+            spoil(chooser.choice(messages))
+            joined.clear()
+            assert ask(messages, {}) == ask(messages, pin), number
+            assert number or sum(joined) == 5
+    assert {0, 3} <= statuses
 
 
 def test_a_joined_request_ends_at_its_own_timeout_and_no_other(serve, monkeypatch):
