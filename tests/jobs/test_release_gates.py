@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from PIL import Image
 from scipy.stats import binomtest
 from sklearn import metrics as sk
@@ -205,3 +206,13 @@ def test_files_are_listed_by_name_with_their_pictures(tmp_path, data, options, h
     )
     worst = (tmp_path / "r.html").read_text().split("<article>")[1]
     assert all(words in worst for words in (f"<h3>{heading}</h3>", "dog/1.png<", "data:image/jpeg"))
+
+
+def test_a_multi_label_booster_is_judged_by_its_labels_and_its_scores():
+    random = np.random.default_rng(0)
+    features = random.normal(size=(200, 3))
+    tags = (features + random.normal(size=(200, 3)) > 0) * 1
+    model = xgboost.XGBClassifier(n_estimators=3, max_depth=2).fit(features, tags)
+    report = rowcall.evaluate(model, {"x": features, "tags": tags}, label="tags", task="multilabel")
+    assert report["f1_macro"] == pytest.approx(sk.f1_score(tags, model.predict(features), average="macro"))
+    assert report["roc_auc"] == pytest.approx(sk.roc_auc_score(tags, model.predict_proba(features)))

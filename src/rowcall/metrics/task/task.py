@@ -153,7 +153,9 @@ class Task:
         """A multi-label model gives a score for each label, or a 0 or 1 for each, or both."""
         flat = [spec for spec in specs if _is_flat(spec) and width_of(spec) > 1 and not spec.is_string]
         flat = [spec for spec in flat if width_of(spec) == self.label_width] or flat
-        answers, scores = ([s for s in flat if (s.dtype.kind == "f") == floats] for floats in (False, True))
+        # XGBoost gives its labels as floats.
+        answers = [s for s in flat if s.dtype.kind != "f" or (s.name == "label" and len(flat) > 1)]
+        scores = [s for s in flat if s not in answers]
         if answers and len(scores) > 1:  # each has the two classes of one label
             flat, scores = answers, []
         if len(answers) > 1 or len(scores) > 1 or len(set(map(width_of, flat))) != 1:
