@@ -180,7 +180,8 @@ def _relation(relation: Any) -> Stream:
     def read(names: list[str]) -> Iterator[Chunk]:
         yield from _from_reader(pa.RecordBatchReader.from_stream(relation))
 
-    return Stream(pa.table(relation.limit(0)).schema, read, once=True)
+    # `limit` renames a column whose name is taken, and the rows do not.
+    return Stream(pa.table(relation.limit(0)).rename_columns(relation.columns).schema, read, once=True)
 
 
 def _arrow_stream(data: object) -> Stream:

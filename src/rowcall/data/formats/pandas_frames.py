@@ -25,7 +25,9 @@ def table_of(data: Any) -> pa.Table:
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         data = data.copy(deep=False)
         for place, (name, column) in enumerate(list(data.items())):
-            if column.dtype == object and not _has_one_type(column):
+            if hasattr(column, "sparse"):  # which Arrow lacks
+                data.isetitem(place, column.sparse.to_dense())
+            elif column.dtype == object and not _has_one_type(column):
                 data.isetitem(place, column.map(str, na_action="ignore"))
                 mixed.append(str(name))
     table = as_table(data)
