@@ -171,6 +171,14 @@ def test_a_model_without_a_fingerprint_is_known_by_its_answers(caplog):
     assert "has no fingerprint" in caplog.text
 
 
+def test_other_rows_are_not_blamed_on_the_model():
+    stop_early(fingerprint=None)
+    header, _, *rest = Path("in.csv").read_text().splitlines(keepends=True)
+    Path("in.csv").write_text("".join([header, *rest]))
+    with pytest.raises(InvalidInput, match=r"out: the input \S+ was modified\. Undo"):
+        predict(Doubler(fingerprint=None), resume=True)
+
+
 def test_resume_may_always_be_given_and_without_it_a_job_starts_afresh():
     stop_early(resume=True, keep=[])
     predict(afresh := Doubler())

@@ -53,6 +53,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def changes_from(self, old: "Manifest") -> list[tuple[object, ...]]:
         """Each difference, as the parts of a message."""
         keys = [key for key in _MODEL_CHANGES if self.model.get(key) != old.model.get(key)]
+        if keys == ["answers"] and (self.options, self.inputs) != (old.options, old.inputs):
+            keys = []  # it may have been given other rows
         changes: list[tuple[object, ...]] = [(_MODEL_CHANGES[key],) for key in keys[:1]]
         for name in sorted({*self.options, *old.options}):
             before, now = (repr(m.options[name]) if name in m.options else "not given" for m in (old, self))
