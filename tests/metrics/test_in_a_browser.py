@@ -19,3 +19,11 @@ def test_on_a_phone_only_tables_scroll_and_their_row_labels_stay(browser):  # no
         assert label.bounding_box() == before
         assert before["width"] < 180
     assert page.locator("body > .scroll").count() == 2
+
+
+def test_on_a_phone_the_word_undefined_is_not_broken(browser):  # noqa: F811
+    report = evaluate(np.array([0.5, 2.5]), np.array([0.0, 2.5]), metrics=["mape"])
+    page = browser.new_page(viewport={"width": 375, "height": 700})
+    page.set_content(report.html("title"))
+    lines = "dd => { const r = new Range(); r.selectNode(dd.firstChild); return r.getClientRects().length }"
+    assert page.locator(".values dd", has_text="undefined").evaluate(lines) == 1
