@@ -1,14 +1,18 @@
 """What is read from disk: the cache, and users' text files."""
 
+import datetime
+import io
 import json
 import math
 import tempfile
+import zipfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import lmdb
 import numpy as np
+import openpyxl
 import pyarrow as pa
 
 from rowcall import InvalidInput, Signature, TensorSpec
@@ -138,6 +142,37 @@ def jsonl_files():
         b"[%s]" % b",".join(lines),
         lines[0] + b"\r\n{\n",
     ]
+
+
+@cache
+def _workbook():
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    day = datetime.datetime(2024, 1, 2, 3)
+    for row in [
+        ["Title"],
+        [],
+        ["a", "b", "c"],
+        [1.5, "2,5", day],
+        ["#N/A", "=A4", True],
+        [None, 2, day.time()],
+    ]:
+        book.active.append(row)
+    book.active.merge_cells("A5:A6")
+    book.save(saved)
+    with zipfile.ZipFile(saved) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def workbook_sheet(data):
+    """`data` is a sheet's XML, in a workbook that is otherwise sound."""
+    with zipfile.ZipFile(saved := io.BytesIO(), "w") as archive:
+        for name, content in (_workbook() | {"xl/worksheets/sheet1.xml": data}).items():
+            archive.writestr(name, content)
+    _rows_of(saved.getvalue(), "rows.xlsx")
+
+
+def workbook_sheets():
+    return [_workbook()["xl/worksheets/sheet1.xml"]]
 
 
 def numeral(data):

@@ -22,6 +22,7 @@ TARGETS = {
         (stored.csv_layout, stored.csv_files),
         (stored.csv_file, stored.csv_files),
         (stored.jsonl_file, stored.jsonl_files),
+        (stored.workbook_sheet, stored.workbook_sheets),
         (stored.numeral, stored.numerals),
     ]
 }
