@@ -1,6 +1,6 @@
 """Each target takes any bytes, and raises only if rowcall is at fault. Beside it is what makes its seeds."""
 
-from tests.fuzz import grpc_front, messages, settings, stored, streams
+from tests.fuzz import grpc_front, media, messages, settings, stored, streams
 
 TARGETS = {
     target.__name__: (target, seeds)
@@ -17,6 +17,10 @@ TARGETS = {
         (streams.http_stream, streams.http_streams),
         (settings.config_pbtxt, settings.config_pbtxts),
         (settings.rowcall_toml, settings.rowcall_tomls),
+        (media.image_file, media.image_files),
+        (media.audio_file, media.audio_files),
+        (media.form, media.forms),
+        (media.rerank_request, media.rerank_requests),
         (stored.cache_entry, stored.cache_entries),
         (stored.cache_header, stored.cache_headers),
         (stored.csv_layout, stored.csv_files),

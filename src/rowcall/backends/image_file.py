@@ -34,6 +34,8 @@ def decode_image(data: bytes, *, draft: int | None = None) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise InvalidInput(f"{_TOO_LARGE}, got {image.width:,} x {image.height:,}")
+        if image.format == "BMP" and image.tile[0][0] == "bmp_rle":  # 92 bytes kept Pillow busy for seconds
+            raise InvalidInput("expected a BMP file without compression, got RLE: save it as PNG")
         if draft:
             image.draft("RGB", (draft, draft))
         image.load()
