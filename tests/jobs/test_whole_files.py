@@ -111,3 +111,6 @@ def test_hugging_faces_column_feeds_its_bytes_and_keeps_its_path(tmp_path):
     assert result["img"].to_pylist() == [{"path": "1.jpg"}, {"path": "2.jpg"}, None]
     asked = rowcall.predict(says, tmp_path / "in.parquet", on_error="keep", keep="img")
     assert asked["img"].to_pylist() == files
+    (tmp_path / "2.jpg").write_bytes(b"dog")
+    named = rowcall.predict(says, tmp_path / "in.parquet", on_error="keep", path_column="img")
+    assert named["label"].to_pylist() == ["cat", "dog", None]

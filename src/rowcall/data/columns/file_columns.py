@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import is_bytes
-from rowcall.data.formats.pandas_frames import origin_of, with_origin
+from rowcall.data.formats.pandas_frames import with_origin
 
 _PATHS = b"rowcall.paths"
 
@@ -26,10 +26,6 @@ def is_file_struct(kind: pa.DataType) -> bool:
     """Hugging Face's `{bytes, path}`, for an image or a sound."""
     types = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
     return types.keys() == {"bytes", "path"} and is_bytes(types["bytes"])
-
-
-def holds_files(field: pa.Field) -> bool:
-    return origin_of(field) == "file" or is_file_struct(field.type)
 
 
 def bytes_of(column: pa.Array) -> pa.Array:

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import element, is_bytes, is_number, is_text
-from rowcall.data.columns.file_columns import holds_files, is_file_struct, with_contents
+from rowcall.data.columns.file_columns import is_file_struct, with_contents
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.suggestions import likely_features, likely_run, out_of_order
 from rowcall.data.columns.to_numpy import fitted
@@ -257,10 +257,11 @@ def _infer_columns(
 
 def _likeliest_strings(fields: list[pa.Field], spec: TensorSpec) -> list[pa.Field]:
     """Files' contents come before their names, and for an input of one `bytes` a row, bytes before text."""
+    if read := [field for field in fields if origin_of(field) == "file"]:
+        return read
     if spec.dtype.kind == "S" and spec.shape == (None,):
-        return [field for field in fields if holds_files(field) or is_bytes(field.type)] or fields
-    fields = [field for field in fields if not is_file_struct(field.type)]
-    return list(filter(holds_files, fields)) or fields
+        return [field for field in fields if is_file_struct(field.type) or is_bytes(field.type)] or fields
+    return [field for field in fields if not is_file_struct(field.type)]
 
 
 def _ambiguity(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:

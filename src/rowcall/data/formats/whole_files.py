@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.arrow_types import decoded, is_text
-from rowcall.data.columns.file_columns import contents_field
+from rowcall.data.columns.file_columns import contents_field, is_file_struct
 from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
 from rowcall.errors import InvalidInput, Option
@@ -67,7 +67,7 @@ class PathColumn:
     def of(cls, schema: pa.Schema, selector: str) -> Self:
         names = ColumnNames(schema.names).select(selector, Option("path_column"))
         kind = schema.field(names[0]).type if len(names) == 1 else pa.null()
-        if not is_text(kind.value_type if pa.types.is_dictionary(kind) else kind):
+        if not (is_file_struct(kind) or is_text(kind.value_type if pa.types.is_dictionary(kind) else kind)):
             raise InvalidInput(
                 Option("path_column"), f": expected one column of text, got {name_list(names)}"
             )
@@ -99,9 +99,12 @@ class PathColumn:
         filesystem = table.filesystem if table else fs.LocalFileSystem()
         folder = posixpath.dirname(table.path) if table else posixpath.abspath("")
         contents, size = [], 0
-        for row, path in enumerate(decoded(batch.columns.column(self.name)).to_pylist(), 1):
-            if not path or "://" in path or "\0" in path:
-                found: bytes | str = f"expected a file's path, got {path!r:.80}"
+        for row, cell in enumerate(decoded(batch.columns.column(self.name)).to_pylist(), 1):
+            path = cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell
+            if isinstance(path, bytes):  # Hugging Face's column may hold some files and name others
+                found: bytes | str = path
+            elif not path or "://" in path or "\0" in path:
+                found = f"expected a file's path, got {path!r:.80}"
             else:
                 found = _contents(filesystem, posixpath.join(folder, path.strip()))
             contents.append(found if isinstance(found, bytes) else f"column {self.name!r}: {found}")
