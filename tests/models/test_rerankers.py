@@ -5,6 +5,7 @@ import json
 import cohere
 import numpy as np
 import openai
+import pyarrow as pa
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -143,6 +144,14 @@ def test_one_that_cannot_be_followed_keeps_its_tensors_and_says_why(tmp_path, ca
     model = rowcall.load(tiny_bert(tmp_path, "Sequence", **config), **options)
     assert list(model.signatures) == ["default"] and model.signature.inputs[0].name == "input_ids"
     assert "takes no pairs of texts" in caplog.text and cause in caplog.text
+
+
+def test_a_job_that_leaves_the_query_unread_says_so(tmp_path, caplog):
+    model, table = rowcall.load(tiny_bert(tmp_path, "Sequence")), pa.table({"query": ["a"], "text": ["b"]})
+    assert "score" in rowcall.predict(model, table, inputs={"document": "text"}).column_names
+    assert "reads only" not in caplog.text
+    rowcall.predict(model, table)
+    assert "reads only 'text', and not 'query'" in caplog.text
 
 
 def test_the_tokenizer_enters_only_the_raw_fingerprint(tmp_path):
