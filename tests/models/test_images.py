@@ -23,6 +23,7 @@ from rowcall import InvalidInput
 from rowcall.backends.image_file import decode_image
 from rowcall.backends.images.preparation import Steps
 from rowcall.backends.images.processor_config import DEFAULTS, PROCESSORS, read_preparation
+from rowcall.server.ui.sample_request import curl_line
 from tests import graphs, images
 from tests.images import by_transformers, jpegs, photo, saved
 from tests.serving import Running
@@ -88,6 +89,7 @@ def test_a_bad_file_fails_alone_and_says_why(folder):
         "80 megapixels, got 10,000 x 10,000": claiming(10_000, 10_000),
         "80 megapixels, got more": claiming(10**5, 10**5),
         "pixels after resizing": saved(Image.new("L", (60_000, 1)), "PNG"),
+        "without compression": (bmp := saved(Image.new("L", (9, 9)), "BMP"))[:30] + b"\1" + bmp[31:],
         "no fixed range": saved(Image.new("F", (9, 9)), "TIFF"),
     }
     with rowcall.Engine(folder, workers=1, max_wait=0.01, max_batch=64) as engine:
@@ -136,6 +138,19 @@ def test_an_encoder_takes_its_processors_size_and_keeps_its_tensor_signature(tmp
     assert len(fingerprints) == 2
     expected = by_transformers(tmp_path, FILES, "image-feature-extraction")
     np.testing.assert_allclose(predict(model, FILES)["embedding"], expected, atol=1e-5)
+
+
+def test_settings_inside_a_processors_file_come_before_the_older_file(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 7}
+    transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=28, **sizes)).save_pretrained(
+        tmp_path
+    )
+    images = transformers.CLIPImageProcessorPil(size=40, crop_size=28)
+    transformers.CLIPProcessor(images, transformers.CLIPTokenizer()).save_pretrained(tmp_path)
+    expected = by_transformers(tmp_path, FILES, "image-feature-extraction")
+    np.testing.assert_allclose(predict(tmp_path, FILES)["embedding"], expected, atol=1e-5)
+    transformers.CLIPImageProcessorPil(size=28, crop_size=28).save_pretrained(tmp_path)
+    np.testing.assert_allclose(predict(tmp_path, FILES)["embedding"], expected, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -232,6 +247,9 @@ def test_a_request_carries_bytes_base64_or_a_form(folder, tmp_path):
             answer = json.loads(subprocess.check_output(command, cwd=tmp_path))
             assert answer["top_class"][0] == answer["label"] == ["cat", "dog", "hen"][expected[0].argmax()]
             np.testing.assert_allclose(answer["top_score"], np.sort(expected[0])[:0:-1], atol=1e-5)
+        line = curl_line(f"http://{server.address}/v2/models/m/infer", rowcall.load(folder), with_key=False)
+        printed = subprocess.check_output(line.replace("photo.jpg", "cat.jpg"), shell=True, cwd=tmp_path)
+        assert json.loads(printed)["label"] == answer["label"]
         for value in (text, f"data:image/jpeg;base64,{text}"):
             answer = client.post(url, json={"image": value}).json()
             np.testing.assert_allclose(answer["scores"], expected[0], atol=1e-5)

@@ -17,6 +17,7 @@ import soxr
 import rowcall
 from rowcall import InvalidInput
 from rowcall.backends.audio_file import decode_audio
+from tests.images import saved
 from tests.serving import Running, post
 from tests.speech import encoded, noise, tiny_recogniser
 
@@ -196,3 +197,5 @@ def test_a_detector_keeps_its_tensors_and_gains_images(tmp_path):
     with rowcall.Engine(model) as engine:
         assert engine.predict({"pixel_values": np.ones((2, 3, 32, 32))})["logits"].shape == (2, 9, 4)
         assert engine.predict({"image": [portrait()] * 2})["objects"].tolist() == [expected] * 2 != [[], []]
+        with pytest.raises(InvalidInput, match="after resizing"):
+            engine.predict({"image": [saved(Image.new("RGB", (9000, 1)), "PNG")]})

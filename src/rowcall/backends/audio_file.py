@@ -58,7 +58,7 @@ def _check_length(file: soundfile.SoundFile, max_seconds: float) -> None:
 
 
 def _goes_on(format: str, stream: io.BytesIO) -> bool:
-    """libsndfile silently stops early in joined files, and in an MP3 of variable bit rate without a header."""
+    """libsndfile stops early in joined files, and in an MP3 of variable bit rate without a header."""
     if format == "MP3":
         with suppress(soundfile.LibsndfileError):
             rest = soundfile.info(io.BytesIO(_ID3V1.sub(b"", stream.read())))

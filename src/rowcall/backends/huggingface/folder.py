@@ -1,5 +1,6 @@
 """What kind of model a folder's files make."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,6 +68,8 @@ def open_folder(
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:
+    if re.search("VisionModel|ForImageClassification", str(config.get("architectures"))):
+        return False  # CLIP's processor saves its tokenizer beside such a model too
     return bool(config) and any(map(files.has, _TOKENIZERS)) and not files.has("preprocessor_config.json")
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rowcall.backends.images.preparation import not_too_thin
 from rowcall.backends.torch.transformer import TransformerModel, read_module, without_kernels
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, RowcallError, needs_extra
@@ -69,7 +70,7 @@ def _detection(module: Any, folder: str) -> Callable[[bytes], object]:
     pipeline = transformers.ObjectDetectionPipeline(
         model=module, image_processor=processor, device=module.device
     )
-    return lambda file: pipeline(decode_image(file))
+    return lambda file: pipeline(not_too_thin(decode_image(file)))
 
 
 @dataclass(frozen=True)

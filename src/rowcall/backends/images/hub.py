@@ -18,7 +18,6 @@ from rowcall.tensors import Signature, Tensors, TensorSpec
 
 log = logging.getLogger("rowcall")
 
-_SETTINGS = "preprocessor_config.json"
 _STATES = "last_hidden_state"
 _CLASS_TOKEN_FIRST = ("vit", "dinov2", "dinov2_with_registers")
 
@@ -50,16 +49,25 @@ class Head:
 
 def with_images(network: Model, files: ModelFiles, config: dict[str, Any], title: str) -> Model:
     """The network with a raw signature, if it classifies or encodes images. Otherwise it stays as it is."""
-    if [spec.name for spec in network.signature.inputs] != ["pixel_values"] or not files.has(_SETTINGS):
+    if [spec.name for spec in network.signature.inputs] != ["pixel_values"]:
         return network
     if (head := _head(config, {spec.name for spec in network.signature.outputs})) is None:
         return network
     try:
-        preparation = read_preparation(files.json(_SETTINGS), config.get("model_type", ""))
+        if (settings := _settings(files)) is None:
+            return network
+        preparation = read_preparation(settings, config.get("model_type", ""))
     except ModelError as error:
         log.warning("%s takes tensors but no image files: %s", title, error)
         return network
     return WithRawForm(network, ImageForm(title, preparation, head, files.paths()))
+
+
+def _settings(files: ModelFiles) -> Any:
+    """A processor of images and texts saves them inside its own file, which transformers reads first."""
+    if isinstance(nested := files.json("processor_config.json", optional=True).get("image_processor"), dict):
+        return nested
+    return files.json("preprocessor_config.json") if files.has("preprocessor_config.json") else None
 
 
 def _head(config: dict[str, Any], outputs: set[str]) -> Head | None:

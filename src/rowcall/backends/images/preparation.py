@@ -60,7 +60,7 @@ class Steps:
         return np.stack(planes, axis=-1 if self.channels_last else 0)
 
     def _cut(self, image: "Image") -> "Image":
-        height, width = resized(image, self.size)
+        height, width = _resized(image, self.size)
         if not self.crop:
             return image.resize((width, height), self.resample)
         top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
@@ -80,7 +80,13 @@ class Steps:
         return np.asarray((levels - mean) / std)
 
 
-def resized(image: "Image", size: int | Size | None) -> Size:
+def not_too_thin(image: "Image") -> "Image":
+    """For transformers' processors, which turn a thin strip into gigabytes or into no pixels at all."""
+    _resized(image, 512)
+    return image
+
+
+def _resized(image: "Image", size: int | Size | None) -> Size:
     """The size that the image is to get. One that would take too much memory is refused."""
     width, height = image.size
     if isinstance(size, int):

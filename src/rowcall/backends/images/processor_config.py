@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rowcall.backends.images.preparation import BICUBIC, BILINEAR, Preparation, Size, Steps, resized
+from rowcall.backends.images.preparation import BICUBIC, BILINEAR, Preparation, Size, Steps, not_too_thin
 from rowcall.errors import ModelError
 from rowcall.tensors import Array
 
@@ -123,8 +123,7 @@ class TransformersProcessor:
         return self._name, self._settings, version("transformers")
 
     def __call__(self, image: "Image") -> Array:
-        resized(image, 512)  # some resize by the shorter side, which would turn a thin strip into gigabytes
-        return np.asarray(self._processor(image, return_tensors="np")["pixel_values"][0])
+        return np.asarray(self._processor(not_too_thin(image), return_tensors="np")["pixel_values"][0])
 
     @cached_property
     def _processor(self) -> Any:

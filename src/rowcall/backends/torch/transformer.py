@@ -69,6 +69,11 @@ def read_module(source: ModelFiles, config: dict[str, Any], headless: bool = Fal
 def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path: Path) -> Any:
     kind = config.get("model_type")
     (architecture, *_) = config.get("architectures") or [""]
+    if kind is None:
+        raise ModelError(
+            f"{path.parent}: expected a model of transformers, got a config.json without a model_type. "
+            "Load another library's model in Python and pass its module, or export it to ONNX"
+        )
     if kind not in transformers.CONFIG_MAPPING or (architecture and not hasattr(transformers, architecture)):
         raise ModelError(
             f"{path.parent}: transformers {transformers.__version__} has no {architecture or kind}, and "

@@ -13,8 +13,10 @@ from rowcall.tensors import Array, TensorSpec
 from rowcall.tensors.json_values import object_array, to_json_text
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
+from rowcall.wire.records.files import takes_a_file
 
 _MAX_FIELD_VALUES, _MAX_TENSOR_VALUES = 32, 100
+_FILES = {"image": "photo.jpg", "audio": "speech.wav"}  # by the name of the input
 
 
 def _request(model: Model) -> tuple[str, int]:
@@ -35,13 +37,15 @@ def _request(model: Model) -> tuple[str, int]:
 
 
 def curl_line(url: str, model: Model, *, with_key: bool) -> str:
-    """`url` is the model's tensor route. For a model of columns or texts, the records route is shown."""
-    if record := _record(model) or _record(raw_form_of(model) or model):
-        address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
-        url, text, zeros = f"{address}/models/{name}/predict", json.dumps(record), 0
-    else:
-        text, zeros = _request(model)
-    command = f"curl {shlex.quote(url)}" + ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
+    """`url` is the model's tensor route. For columns, texts or files, the records route is shown."""
+    raw, key = raw_form_of(model) or model, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
+    address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
+    plain = f"curl {shlex.quote(f'{address}/models/{name}/predict')}{key}"
+    if record := _record(model) or _record(raw):
+        return f"{plain} -d {shlex.quote(json.dumps(record))}"
+    if takes_a_file(raw.signature) and (file := _FILES.get(raw.signature.inputs[0].name)):
+        return f"{plain} --data-binary @{file}"
+    command, (text, zeros) = f"curl {shlex.quote(url)}{key}", _request(model)
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
     header = shlex.quote(f"Inference-Header-Content-Length: {len(text)}")
