@@ -137,6 +137,14 @@ def test_a_large_input_has_a_sample_that_works(serve, visit):
     expect(send(page).locator("dd")).to_have_text([str(3 * 224 * 224), str(2**62 + 1)])
 
 
+def test_bytes_beside_other_inputs_are_typed_as_text(serve, visit):
+    inputs = [("data", bytes, (None,)), ("times", "int64", (None,))]
+    model = model_of(lambda data, times: times * len(data[0]), inputs, [("size", "int64", (None,))])
+    page = visit(serve(model), form=True)
+    page.get_by_label("times").fill("3")
+    expect(send(page).locator("dd")).to_have_text(str(3 * len("text")))
+
+
 def test_a_file_is_sent_and_nested_answers_stay_text(serve, visit):
     def run(image):
         return [[{"label": MARKUP, MARKUP: {"bytes": len(each)}}] for each in image]

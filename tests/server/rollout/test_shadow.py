@@ -159,6 +159,16 @@ def test_a_score_that_is_nan_agrees_only_with_the_same_answer(site):
     assert site.figures(2, rows=10)["disagreements"] == 3
 
 
+def test_an_empty_text_is_an_answer_like_any_other(site):
+    def transcripts(least):
+        return Double(lambda x: [f"word {v}" * (v >= least) for v in x[:, 0].tolist()], (None,), str)
+
+    site.start(SHADOW, {1: transcripts(8), 2: transcripts(5)})
+    records(site, [{"x": [value, value]} for value in range(5000)])
+    figures = site.figures(2, rows=5000)
+    assert (figures["disagreements"], figures["errors"]) == (3, 0)
+
+
 def test_structured_answers_are_compared(site):
     def entities(least):
         def find(x):

@@ -96,7 +96,7 @@ class CheckedBatch:
 
     def _flag_output(self, bad: Array, name: str, expected: str, *hint: object) -> None:
         output, start = self.outputs[name], f"output {name!r}: expected {expected}, got "
-        self._flag(bad, False, lambda row: InvalidInput(start, row_text(output[row]), *hint))
+        self._flag(bad, False, lambda n: InvalidInput(start, row_text(output[n : n + 1]) or "''", *hint))
 
     def _matrix(self, name: str) -> Array:
         matrix = as_matrix(self.outputs[name])

@@ -92,4 +92,5 @@ def example_of(model: Model, spec: TensorSpec) -> Array:
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]
     hints = spec._hints
     text = hints.time.sample if hints.time else min(hints.categories, default="text")
-    return np.full(shape, text, object) if spec.is_string else np.zeros(shape, spec.dtype)
+    value = text.encode() if spec.dtype.kind == "S" else text
+    return np.full(shape, value, object) if spec.is_string else np.zeros(shape, spec.dtype)
