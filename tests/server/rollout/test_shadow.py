@@ -152,21 +152,40 @@ def test_each_signature_is_mirrored_to_the_one_with_its_inputs(site):
 
 def test_a_score_that_is_nan_agrees_only_with_the_same_answer(site):
     def nan_from(least):
-        return Double(lambda x: np.where(x >= least, np.nan, x * np.float32([1, 2])), classes="ab")
+        return Double(lambda x: np.where(x >= least, np.nan, x * np.float32([1, 2])), classes=[*"ab"])
 
     site.start(SHADOW, {1: nan_from(8), 2: nan_from(5)})
     records(site, [{"x": [value, value]} for value in range(10)])
     assert site.figures(2, rows=10)["disagreements"] == 3
 
 
-def test_an_empty_text_is_an_answer_like_any_other(site):
-    def transcripts(least):
-        return Double(lambda x: [f"word {v}" * (v >= least) for v in x[:, 0].tolist()], (None,), str)
+def test_texts_agree_only_to_the_letter_and_may_be_empty(site):
+    def reader(*texts):
+        return Double(lambda x: [texts[int(value)] for value in x[:, 0]], (None,), str)
 
-    site.start(SHADOW, {1: transcripts(8), 2: transcripts(5)})
-    records(site, [{"x": [value, value]} for value in range(5000)])
-    figures = site.figures(2, rows=5000)
-    assert (figures["disagreements"], figures["errors"]) == (3, 0)
+    site.start(SHADOW, {1: reader("", "a", "", "007", "true"), 2: reader("", "a", "b", "7", "True")})
+    records(site, [{"x": [value, value]} for value in range(5)])
+    figures = site.figures(2, rows=5)
+    assert (figures["disagreements"], figures["errors"], figures["max_difference"]) == (3, 0, None)
+
+
+@pytest.mark.parametrize(("order", "classes"), [([1, 0], "ba"), ([0, 1, 1], "abc")])
+def test_scores_in_other_places_are_compared_by_name_but_not_promoted(site, order, classes):
+    moved = Double(lambda x: x[:, order], (None, len(order)), classes=[*classes])
+    site.start(PROMOTE, {1: Double(lambda x: x, classes=["a", "b"]), 2: moved})
+    records(site, [{"x": [value, -1]} for value in range(20)])
+    until(lambda: site.states()[2] == "held")
+    assert "other shapes or classes" in site.status(2)["reason"]
+    assert site.status(2)["shadow"]["agreement"] == 1
+
+
+@pytest.mark.parametrize(("task", "state"), [("classification", "default"), ("multilabel", "held")])
+def test_several_labels_to_a_row_each_count(site, task, state):
+    models = {n: Double(lambda x, n=n: np.tile([0.9, 0.4 * n], (len(x), 1)), classes="ab") for n in (1, 2)}
+    site.start(PROMOTE.replace("{", f'{{ task = "{task}",'), models)
+    records(site, [{"x": [value, value]} for value in range(20)])
+    until(lambda: site.states()[2] == state)
+    assert " of 20 distinct rows agree" in site.status(2)["reason"]
 
 
 def test_structured_answers_are_compared(site):
@@ -275,6 +294,7 @@ def test_the_rule_says_what_agreement_means(site, rule, state):
         (Double(lambda x: x, name="other"), "it refuses the inputs"),
         (Scaler(outputs="z"), "lacks one of the outputs"),
         (Double(lambda x: x[:, :1], (None, 1)), "other shapes"),
+        (Double(lambda x: 2 * x[:, None], (None, 1, 2)), "other shapes"),
     ],
 )
 def test_one_that_fails_costs_callers_nothing_and_is_held(site, model, reason, caplog):

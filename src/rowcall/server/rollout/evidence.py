@@ -21,6 +21,7 @@ _REMEMBERED_ROWS = 100_000  # or as many as promotion needs. A row after those c
 _MAX_COMPARISONS = 32
 _DIFFERING_ROWS = 10
 _LARGEST_SHOWN = 1000  # characters of one value
+_OTHER_FORM = "its outputs have other shapes or classes"
 
 
 class Evidence:
@@ -72,13 +73,17 @@ class Evidence:
                 raise RowcallError
             a, b, bad = take_rows(a, new), take_rows(b, new), comparison.skipped
             agree = comparison.update(a, b, skip_bad=True)
-            for name in () if self._rule.output else a:
-                if not comparison.compares(name):
+            for name in [self._rule.output] if self._rule.output else a:
+                if not comparison.compares(name) or _has_objects(a[name], b[name]):
                     agree = self._compare_values(name, a[name], b[name], agree)
             differing = np.flatnonzero(~agree)
         except RowcallError:
-            self.failed(len(new), "its outputs have other shapes or classes")
+            self.failed(len(new), _OTHER_FORM)
             return
+        # `compare` flattens rows and matches classes by name. Callers read each value by its place.
+        classes = {tuple(side.classes) for side in (default, shadow) if side.classes is not None}
+        if len(classes) > 1 or any(a[name].shape != b[name].shape for name in a):
+            self.failed(len(new), _OTHER_FORM)
         if comparison.skipped > bad:  # a row with a NaN score agrees only if both answers are the same
             ours, theirs = (keys_of(b"", take_rows(side, differing), len(differing)) for side in (a, b))
             other = np.array([x != y for x, y in zip(ours, theirs, strict=True)])
@@ -111,12 +116,16 @@ class Evidence:
         )
 
     def _compare_values(self, name: str, a: Array, b: Array, agree: Array) -> Array:
-        """Callers get every output, so one that `compare` leaves out counts too. Returns which rows agree."""
+        """Returns which rows still agree.
+
+        `compare` leaves some outputs out, and takes "007" and "7" for one class. Callers see both.
+        """
         if a.shape != b.shape:
             raise RowcallError
         close, largest = compare_rows(as_matrix(a), as_matrix(b), self._rule.tolerance)
         self._differ_elsewhere += int((agree & ~close).sum())
-        self._largest_elsewhere[name] = float(largest.max(initial=self._largest_elsewhere.get(name, 0)))
+        if not _has_objects(a, b):
+            self._largest_elsewhere[name] = float(largest.max(initial=self._largest_elsewhere.get(name, 0)))
         return agree & close
 
     def _comparison(
@@ -150,6 +159,10 @@ class Evidence:
         if len(self._seen) < max(_REMEMBERED_ROWS, self._rule.rows):
             self._seen.update(new)
         return list(new.values())
+
+
+def _has_objects(*arrays: Array) -> bool:
+    return any(array.dtype.hasobject for array in arrays)
 
 
 def _as_one_row(tensors: Tensors) -> Tensors:

@@ -22,7 +22,7 @@ class PromotionRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     min_agreement: _Share = 0.99
     rows: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000
     tolerance: Annotated[float, Meta(ge=0, le=1e300)] = 1e-4
-    task: Literal["auto", "classification", "regression"] = "auto"
+    task: Literal["auto", "classification", "multilabel", "regression"] = "auto"
     output: str | None = None
 
 
