@@ -117,6 +117,24 @@ def test_an_index_that_pytorch_refuses_is_still_refused(search, candidate, level
             answer(model, [[1, 2, 3, 4, 5], [1, 2, bad, 4, 5]])
 
 
+@pytest.mark.parametrize(("candidate", "level"), [(OnnxRuntime(), "exact"), (OpenVino("float32"), "fast")])
+def test_values_that_pytorch_refuses_in_other_operators(search, candidate, level):
+    def forward(x):
+        torch._assert_async((x[:, 3] != 7).all())
+        marks = torch.zeros(x.shape[0], 9)
+        marks[torch.arange(x.shape[0]), x[:, 2]] = 2
+        return marks.scatter(1, x[:, 1:2], 1.0) + nn.functional.one_hot(x[:, 0], 9)
+
+    search(candidate)
+    module, ids = module_of(forward), np.random.default_rng(0).integers(7, size=(300, 4))
+    model = rowcall.load(module, example=ids, optimize=level)
+    assert np.array_equal(answer(model, ids - [0, 0, 3, 0]), eager(module, ids - [0, 0, 3, 0]))
+    assert model.passed_on == 0
+    for bad in ([9, 0, 0, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 9, 0, 0], [0, 0, 9, 0], [0, 0, 0, 7]):
+        with pytest.raises(InvalidInput):
+            answer(model, [bad, [0, 0, 0, 0]])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["exact", "fast"] if os.environ.get("ROWCALL_TEST_ALL") else ["exact"])
 def test_a_reranker_is_checked_and_run_on_pairs(search, tmp_path, level):

@@ -1,7 +1,9 @@
 """A PyTorch network as an ONNX graph."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,11 @@ from rowcall.backends.onnx import file as onnx_file
 from rowcall.models.model_files import ModelFiles
 from rowcall.optimizers.graph.shapes import Expression, from_sympy
 from rowcall.tensors import Tensors, take_rows
+
+_REFUSALS: dict[str, Callable[[Any, Any], Any]] = {
+    "one_hot": lambda _, result: result.sum(-1) == 0,
+    "_assert_async": lambda args, _: args[0].logical_not(),
+}
 
 
 def export(network: Any, batch: Tensors) -> tuple[onnx_file.OnnxFile, list[Expression]]:
@@ -37,8 +44,25 @@ def _traced(network: Any, rows: Tensors) -> Any:
         {axis: torch.export.Dim.AUTO for axis, n in enumerate(spec.shape or [None] * t.ndim) if n is None}
         for spec, t in zip(specs, tensors, strict=True)
     )
+    module = network.as_module()
+    module.forward = partial(_with_refusals, module.forward)
     with torch.no_grad():
-        return torch.export.export(network.as_module(), tensors, dynamic_shapes=(free,), strict=False)
+        return torch.export.export(module, tensors, dynamic_shapes=(free,), strict=False)
+
+
+def _with_refusals(forward: Any, *tensors: Any) -> tuple[Any, ...]:
+    """The exporter drops PyTorch's checks of values. Each becomes an output, true where it fails."""
+    refusals = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if refused := _REFUSALS.get(function.__name__.partition(".")[0]):
+                refusals.append(refused(args, result))
+            return result
+
+    with Recorder():
+        return *forward(*tensors), *refusals
 
 
 def _inputs(program: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from rowcall.backends.onnx.graph import all_nodes, fed_inputs, reads
 from rowcall.errors import ModelError
 
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def count_bad_indices(proto: onnx.ModelProto) -> None:
@@ -36,17 +36,18 @@ def count_bad_indices(proto: onnx.ModelProto) -> None:
         return add("Constant", value=numpy_helper.from_array(np.array([value], np.int64)))
 
     for node in lookups:
-        table, indices = node.input
+        table, indices, *_ = node.input
         if indices not in variable:
             continue
         settings = {attribute.name: attribute.i for attribute in node.attribute}
-        if node.op_type == "GatherND":  # the last axis holds an index for each of several axes
+        if node.op_type.endswith("ND"):  # the last axis holds an index for each of several axes
             first = constant(settings.get("batch_dims", 0))
             last = add("Add", first, add("Gather", add("Shape", indices), constant(-1)))
             limits = add("Slice", add("Shape", table), first, last)
         else:
             limits = add("Gather", add("Shape", table), constant(settings.get("axis", 0)))
         indices = add("Cast", indices, to=TensorProto.INT64)
-        bad = add("Or", add("Less", indices, constant(0)), add("Not", add("Less", indices, limits)))
+        least = add("Neg", limits) if node.op_type == "ScatterND" else constant(0)  # as in `x[:, -1] = 0`
+        bad = add("Or", add("Less", indices, least), add("Not", add("Less", indices, limits)))
         total = add("ReduceSum", add("Cast", bad, to=TensorProto.INT64), keepdims=0)
         graph.output.append(helper.make_tensor_value_info(total, TensorProto.INT64, []))
