@@ -193,9 +193,9 @@ def test_openvino_behind_an_engine_on_several_devices(search, tmp_path, rows):
 
 def test_openvino_does_not_narrow_integers(search, tmp_path):
     search(OpenVino("float32"))
-    path = save(tmp_path, "g (int64[N] x) => (int64[N] y) { y = Neg(x) }")
+    path = save(tmp_path, "g (int64[N] x) => (int64[N] y) { n = Constant<value_int=1000>() y = Mod(x, n) }")
     model = rowcall.load(path, example=np.arange(300), optimize="fast")
-    assert answer(model, [5, 2**40 + 1]).tolist() == [-5, -(2**40) - 1] and model.passed_on == 1
+    assert answer(model, [5, 2**24 + 1, 2**40 + 1]).tolist() == [5, 217, 777] and model.passed_on == 2
 
 
 def test_a_text_model_is_checked_on_the_built_in_sentences(search, tmp_path):

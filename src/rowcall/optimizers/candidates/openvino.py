@@ -9,8 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rowcall import host
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.errors import MissingExtra, ModelError, needs_extra
@@ -94,8 +92,8 @@ class _Compiled(GraphRunner):
         self._of_thread = threading.local()
 
     def compute(self, inputs: Tensors) -> list[Array]:
-        if not all(map(_fits_32_bits, inputs.values())):
-            raise OverflowError("OpenVINO would narrow an integer to 32 bits")
+        if not all(map(_fits_float32, inputs.values())):
+            raise OverflowError("OpenVINO would round an integer")
         if not hasattr(self._of_thread, "request"):
             self._of_thread.request = self._model.create_infer_request()
         used = {name: array for name, array in inputs.items() if name in self._names}
@@ -105,7 +103,6 @@ class _Compiled(GraphRunner):
         self._model, self._of_thread = None, threading.local()
 
 
-def _fits_32_bits(array: Array) -> bool:
-    if array.dtype.kind not in "iu" or np.can_cast(array.dtype, np.int32):
-        return True
-    return bool(int(array.min()) >= -(1 << 31) and int(array.max()) < 1 << 31)
+def _fits_float32(array: Array) -> bool:
+    """OpenVINO narrows integers to 32 bits, and computes operators such as Mod in float32."""
+    return array.dtype.kind not in "iu" or max(-int(array.min()), int(array.max())) <= 1 << 24

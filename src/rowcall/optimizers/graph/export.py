@@ -54,7 +54,7 @@ def _with_refusals(forward: Any, *tensors: Any) -> tuple[Any, ...]:
     """The exporter drops PyTorch's checks of values. Each becomes an output, true where it fails."""
     refusals = []
 
-    class Recorder(torch.overrides.TorchFunctionMode):
+    class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **kwargs or {})
             if refused := _REFUSALS.get(function.__name__.partition(".")[0]):
