@@ -125,7 +125,7 @@ class JsonCodec:
         try:
             return msgspec.json.decode(body or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InvalidInput(f"expected a JSON object or no body: {error}") from None
+            raise InvalidInput(f"expected a JSON object with this route's fields: {error}") from None
 
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         """The HTTP status and the body that tell this API's clients about an error."""
