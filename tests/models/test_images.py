@@ -226,6 +226,7 @@ def test_options_give_a_plain_model_the_same_steps(tmp_path):
         ("f4", (None, 3, None, None), {"image_mean": 0.5}, "give image_size="),
         ("f4", (None, 3, 8, 3), {"image_size": 8}, "give image_layout="),
         ("u1", (None, 3, 8, 8), {"image_mean": 0.5}, "for an input of floats"),
+        ("f4", (None, 3, 8, 8), {"image_mean": "123.7,116.3,103.5"}, "divide by 255"),
         ("f4", (None, 3, 8, 8), {"image_std": "1,0,1"}, "above 0"),
         ("f4", (None, 3, 8, 8), {"image_size": 8.5}, "480x640"),
     ],

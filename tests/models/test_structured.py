@@ -97,6 +97,9 @@ def test_an_example_that_hides_the_structure_gets_advice():
     model = rowcall.load(names_in, example={"text": ["none"]})
     with rowcall.Engine(model) as engine, pytest.raises(ModelError, match=r"example.* type is 'json'"):
         engine.predict(["Ada"])
+    boxes = rowcall.load(lambda x: [np.ones((int(count), 4)) for count in x], example=[1.0])
+    with rowcall.Engine(boxes) as engine, pytest.raises(ModelError, match=r"example.* type is 'json'"):
+        engine.predict([1.0, 2.0])
 
 
 @pytest.mark.parametrize(

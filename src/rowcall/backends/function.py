@@ -268,7 +268,7 @@ def _is_structured(rows: list[Any]) -> bool:
         if len(set(map(len, rows))) > 1:
             return True
         rows = rows[0]
-    return dict in kinds
+    return len({row.shape for row in rows}) > 1 if kinds == {np.ndarray} else dict in kinds
 
 
 def _as_rows(value: Any, what: str) -> Array:

@@ -41,6 +41,10 @@ def _steps(spec: TensorSpec, config: ModelConfig) -> Steps:
             raise InvalidInput(Option(name), f" is for an input of floats, got {spec}")
         if values and len(values) not in (1, len(channels)):
             raise InvalidInput(Option(name), f": expected one value for each channel of {spec}, got {values}")
+        if values and max(values) > 1:
+            raise InvalidInput(
+                Option(name), f": expected at most 1, as pixels go from 0 to 1, got {values}: divide by 255"
+            )
     if spec.dtype.kind != "f" and spec.dtype.name in ("bool", "int8"):
         raise InvalidInput(f"expected an input that holds the levels 0 to 255, got {spec}")
     return Steps(
