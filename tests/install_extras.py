@@ -61,7 +61,8 @@ import mlflow.pyfunc
 class Above(mlflow.pyfunc.PythonModel):
     def predict(self, context, model_input):
         return (model_input[:, 0] > 0.5).astype(int)
-signature = mlflow.models.infer_signature(x, y)
+from mlflow.types import Schema, TensorSpec
+signature = mlflow.models.ModelSignature(*(Schema([TensorSpec(a.dtype, (-1, *a.shape[1:]))]) for a in (x, y)))
 mlflow.pyfunc.save_model("m", python_model=Above(), signature=signature, pip_requirements=[])
 assert learned("m", "prediction")""",
     "openvino": """

@@ -34,6 +34,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -422,3 +423,14 @@ def test_float_labels_beside_one_decision_score_are_judged():
     assert report["accuracy"] == estimator.score(NUMBERS, truth)
     margins = estimator.decision_function(NUMBERS)
     assert report["roc_auc"] == pytest.approx(metrics.roc_auc_score(truth, margins), abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+def test_a_skops_file_may_hold_an_imputer_and_a_network(tmp_path):
+    rows = np.array([[1, np.nan], [2, 3], [4, 5], [np.nan, 1]])
+    fitted = make_pipeline(SimpleImputer(), MLPClassifier(4, max_iter=5, random_state=0)).fit(
+        rows, [0, 1, 1, 0]
+    )
+    skops.io.dump(fitted, tmp_path / "m.skops")
+    answer = rowcall.load(tmp_path / "m.skops").run({"X": rows})["probabilities"]
+    np.testing.assert_allclose(answer, fitted.predict_proba(rows), atol=1e-9)

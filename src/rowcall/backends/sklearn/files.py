@@ -16,6 +16,8 @@ from rowcall.tensors import listed
 
 # These hold no code. skops distrusts them only because their indices are followed unchecked.
 _TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"]
+# Plain data that an imputer or an MLP keeps.
+_TRUSTED = [*_TREES, "numpy.dtype", "sklearn.neural_network._stochastic_optimizers.AdamOptimizer"]
 _LIBRARIES = {
     "sklearn",
     "numpy",
@@ -95,12 +97,12 @@ def _from_skops(data: bytes, path: Path) -> Any:
 
     if not data:
         raise ModelError(f"cannot load {path}: it is empty")
-    if untrusted := [name for name in skops.io.get_untrusted_types(data=data) if name not in _TREES]:
+    if untrusted := [name for name in skops.io.get_untrusted_types(data=data) if name not in _TRUSTED]:
         raise ModelError(
             f"{path} holds types that skops does not trust: {listed(untrusted)}. If you do, load it with "
             "skops.io.load(..., trusted=[...]) in a Python file, and name that as file.py:name"
         )
-    estimator = skops.io.loads(data, trusted=_TREES)
+    estimator = skops.io.loads(data, trusted=_TRUSTED)
     if not all(map(_has_sound_trees, parts_of(estimator))):
         raise ModelError(f"cannot load {path}: one of its trees points outside its nodes or its columns")
     return estimator
