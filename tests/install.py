@@ -18,7 +18,8 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 SERVED = """
 import subprocess, sys, rowcall
 serve = [sys.executable, "-m", "rowcall", "serve", "examples/digits.onnx", "--port", "0", "--grpc-port", "0"]
-with subprocess.Popen([*serve, "--cache", "cache"], stdout=subprocess.PIPE, text=True) as server:
+serve += ["--cache", "cache", "--capture", "capture"]
+with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
     try:
         http = server.stdout.readline().split()[2]
         grpc = next(line.split()[2] for line in server.stdout if line.startswith("gRPC on"))
@@ -64,6 +65,9 @@ def check(folder, kind, base):
     assert accuracy > 0.9 and "<svg" in (folder / "report.html").read_text()
     run(folder, rowcall, "split", "examples/digits.onnx", "--stages", "2", "-o", "parts")
     assert json.loads(run(folder, rowcall, "evaluate", "parts", *job))["metrics"]["accuracy"] == accuracy
+    assert "original" in run(folder, rowcall, "optimize", "examples/digits.onnx", *job[:3])
+    run(folder, rowcall, "predict", "examples/digits.onnx", *job[:3], "--optimize", "exact", "-o", "scored/")
+    run(folder, rowcall, "compare", "examples/digits.onnx", "parts", *job)
     run(folder, python, "-c", SERVED)
     assert "--max-batch" in run(folder, rowcall, "serve", "--help")
     for model, extra in (("hf://owner/repo", "text"), ("m.pt2", "torch"), ("m.skops", "sklearn")):

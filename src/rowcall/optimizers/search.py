@@ -15,6 +15,7 @@ from rowcall.errors import ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, title_of
 from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.registry import instance
 from rowcall.models.wrappers import WithOptions
 from rowcall.optimizers import is_tabular, store
 from rowcall.optimizers.bounds import Bounds
@@ -26,8 +27,6 @@ from rowcall.optimizers.child import trial_in_child
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
 from rowcall.optimizers.record import Record, Trial
-from rowcall.optimizers.tabular.model import OptimizedModel
-from rowcall.optimizers.tabular_trial import tabular_trial
 from rowcall.optimizers.trial import checked
 from rowcall.tensors import Tensors
 
@@ -35,11 +34,13 @@ log = logging.getLogger("rowcall")
 
 MARGIN = 1.1  # how many times as fast a candidate must be as the best before it
 _TOO_FEW_ROWS = f"it must be checked on {ENOUGH} different real rows"
+# By name, since that package needs SciPy, which only a tabular model's library brings.
+_is_converted = instance("rowcall.optimizers.tabular.model", "OptimizedModel")
 
 
 def fastest(model: Model, config: ModelConfig, data: Sequence[Tensors] = ()) -> Model:
     """The model at the config's level, from the store if it can be. `data` are rows of a job."""
-    if isinstance(network_of(model), OptimizedModel):
+    if _is_converted(network_of(model)):
         return model
     with searching(model, config, data) as search:
         found = search.stored() or search.winner(search.run())
@@ -73,7 +74,7 @@ class Search:
     """The models that it opens outlive its `folder`."""
 
     def __init__(self, model: Model, config: ModelConfig, data: Sequence[Tensors], folder: Path) -> None:
-        if isinstance(network_of(model), FasterNetwork | OptimizedModel):
+        if isinstance(network_of(model), FasterNetwork) or _is_converted(network_of(model)):
             model = with_network(model, lambda faster: faster.wrapped)  # type: ignore[attr-defined]
         self.original, self._network, self._folder = model, network_of(model), folder
         self._level, self._workers = config.optimize, config.workers
@@ -113,6 +114,8 @@ class Search:
     def run(self) -> Record:
         trials = _chosen([self._try(candidate) for candidate in self._candidates.values()])
         if is_tabular(self._network):
+            from rowcall.optimizers.tabular_trial import tabular_trial
+
             trial, faster = tabular_trial(self.original, self.rows.groups)
             trials, self._built_here = (trial,), {trial.candidate: faster} if faster else {}
         record = Record(
