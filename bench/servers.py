@@ -125,10 +125,9 @@ def triton(model, workload, row, grpc=False):
     environment = _environment("triton", ["onnxruntime", "numpy<2"], ["--no-deps", "nvidia-pytriton==0.7.0"])
     packages = environment / f"lib/python{PYTHON}/site-packages"
     home, backend = packages / "pytriton/tritonserver", WORK / "triton-backends/python"
-    shutil.copytree(home / "backends/python", backend, dirs_exist_ok=True)
-    Path(shutil.copy(home / f"python_backend_stubs/{PYTHON}/triton_python_backend_stub", backend)).chmod(
-        0o755
-    )
+    if not (stub := backend / "triton_python_backend_stub").exists():
+        shutil.copytree(home / "backends/python", backend, dirs_exist_ok=True)
+        Path(shutil.copy(home / f"python_backend_stubs/{PYTHON}/{stub.name}", stub)).chmod(0o755)
 
     folder = WORK / "triton-models/model"
     (folder / "1").mkdir(parents=True, exist_ok=True)
