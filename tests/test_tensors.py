@@ -96,6 +96,18 @@ def test_a_request_is_held_against_the_signature():
         signature.select(["c"])
 
 
+def test_a_dict_of_arrays_is_checked_like_any_other_request():
+    specs = [TensorSpec("a", "float32", (-1, 2)), TensorSpec("b", "int64", (-1,))]
+    signature, a, b = Signature(specs, specs), np.ones((1, 2), np.float32), np.ones(1, np.int64)
+    for given_a, given_b in [(a, b), (a.astype(">f4"), b), (a, b[:, None]), (a, b.astype(float))]:
+        checked = signature.check({"b": given_b, "a": given_a})
+        assert [(x.dtype, x.shape) for x in checked.values()] == [(a.dtype, a.shape), (b.dtype, b.shape)]
+    masked = np.ma.masked_all(1, np.int64)
+    for wrong in ({"a": a.T}, {"a": a[0]}, {"b": b[0, ...]}, {"b": b / 2}, {"b": masked}, {"c": b}):
+        with pytest.raises(InvalidInput):
+            signature.check({"a": a, "b": b} | wrong)
+
+
 @pytest.mark.parametrize("declared", [(None,), (None, 1), (3,), (3, 1)])
 @pytest.mark.parametrize("given", [[1, 2, 3], [[1], [2], [3]]])
 def test_one_value_a_row_is_taken_flat_or_as_a_column(declared, given):

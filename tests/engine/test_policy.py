@@ -49,6 +49,13 @@ def test_costly_rows_are_shared_among_workers_and_cheap_ones_are_not():
         assert len(backlog.take(group, workers=2, running_cost=0)) == taken
 
 
+def test_a_large_request_gives_each_worker_as_many_equal_parts():
+    backlog = Backlog(ModelConfig(max_batch=40))
+    backlog.add(request(100), now=0)
+    group = backlog.next_group(0)
+    assert [backlog.take(group, workers=2, running_cost=50)[0].rows for _ in range(4)] == [25] * 4
+
+
 def test_the_callers_of_a_long_batch_get_a_moment_to_come_back():
     backlog = Backlog(ModelConfig())
     backlog.add(request(), now=0)

@@ -74,6 +74,10 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
             self._pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
         )
 
+    def run_row(self, inputs: Tensors) -> Tensors | None:
+        """Every output for a lone short row, computed on this thread. None if it must be submitted."""
+        return self._pool.run_row(inputs, False)
+
     def submit_joined(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
     ) -> Request | None:

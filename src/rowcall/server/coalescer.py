@@ -133,13 +133,15 @@ class Coalescer:
     def _submit(self, group: _Group) -> bool:
         """The engine watches one deadline for the whole group, which is its earliest."""
         template, calls = group.template, group.calls
+        inputs, names = template.join(group.values, group.handle.signature), template.request.outputs
+        if len(calls) == template.rows == 1 and not names and (outputs := group.handle.run_row(inputs)):
+            self._send(group, inputs, outputs)
+            return True
         timeout = template.request.timeout
         if calls[0].timeout:  # the transport has deadlines of its own
             timeout = min([call.timeout or math.inf for call in calls] + [timeout or math.inf])
         done = partial(self.deliver_soon, self._reply, group)
-        request = group.handle.submit_joined(
-            template.join(group.values, group.handle.signature), template.request.outputs, done, timeout
-        )
+        request = group.handle.submit_joined(inputs, names, done, timeout)
         if request is not None and request.open:
             waiting = _Waiting(request, len(calls), self._stats)
             for call in calls:
@@ -154,10 +156,13 @@ class Coalescer:
             callback(waiter, request)
 
     def _reply(self, group: _Group, request: Request) -> None:
-        if request.error is not None:
+        if request.error is None:
+            self._send(group, request.inputs, request.result)
+        else:
             self._start_over(group)
-            return
-        template, calls, outputs = group.template, group.calls, request.result
+
+    def _send(self, group: _Group, inputs: Tensors, outputs: Tensors) -> None:
+        template, calls = group.template, group.calls
         try:
             slow = template.request.is_slow_to_encode(outputs)
             replies = None if slow else template.replies(group.handle, group.ids, outputs)
@@ -174,12 +179,12 @@ class Coalescer:
                 decoded = msgspec.structs.replace(template.request, id=group.ids[index])
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
-        self._engine.count_joined(request.rows, len(calls))
+        self._engine.count_joined(template.rows * len(calls), len(calls))
         if self._observers:
             counts, seconds = [template.rows] * len(calls), monotonic() - group.began
             notify(
                 self._observers,
-                Answered(group.handle, request.inputs, outputs, calls, counts, seconds, "", group.ids),
+                Answered(group.handle, inputs, outputs, calls, counts, seconds, "", group.ids),
             )
 
     def _start_over(self, group: _Group) -> None:

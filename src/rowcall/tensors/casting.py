@@ -20,7 +20,7 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     """`value` as an array of `dtype`, or of objects for `str`, `bytes` and `json`. `what` names it."""
     if dtype.hasobject:
         return json_rows(value, what)
-    if type(value) is np.ndarray and value.dtype is dtype and dtype.itemsize:
+    if type(value) is np.ndarray and value.dtype == dtype and dtype.kind not in "US":
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidInput(f"{what}: expected {dtype.name} values, got masked ones")

@@ -191,6 +191,12 @@ class Signature:
             object.__setattr__(self, side, specs)
         if not self.outputs:
             raise InvalidInput("a signature needs at least one output")
+        # For each input of numbers whose only free axis is the first: its type, its rank and its other axes.
+        plain = [s for s in self.inputs if s.dtype.kind in "biuf" and s.shape and s.has_rows]
+        self._plain: dict[str, tuple[np.dtype[Any], int, tuple[int | None, ...]]]
+        object.__setattr__(
+            self, "_plain", {s.name: (s.dtype, len(s.shape or ()), (s.shape or ())[1:]) for s in plain}
+        )
 
     def check(self, inputs: object) -> Tensors:
         """A request's inputs in signature order, each checked.
@@ -209,6 +215,18 @@ class Signature:
             if len(specs) != 1:
                 raise WrongInputs(f"expected a dict of the inputs {listed(s.name for s in specs)}")
             return {specs[0].name: specs[0].check(inputs)}
+        if type(inputs) is dict and len(inputs) == len(specs) == len(self._plain):
+            # A table's row has dozens of inputs, and a call for each would take longer than its model.
+            checked: Tensors = {}
+            for key, (dtype, rank, row) in self._plain.items():
+                value = inputs.get(key)
+                if type(value) is not np.ndarray or value.dtype != dtype or value.ndim != rank:
+                    break
+                if row and value.shape[1:] != row:
+                    break
+                checked[key] = value
+            else:
+                return checked
         checked = {}
         for spec in specs:
             name = spec.name if spec.name in inputs else spec._name_in(inputs)

@@ -124,14 +124,12 @@ def test_one_that_fails_more_is_withdrawn_for_good(site, share, broken, caplog):
 
 def test_one_that_hangs_is_withdrawn_as_its_callers_leave(site):
     site.start(CANARY(1), {2: Scaler(), 3: (hanging := Scaler(held=True))})
+    canary = site.server.repository.entries["m", "3"].endpoint.engine
     try:
         for number in range(1, 8):
             (client := site.server.connect()).send(post(row(number)))
-            until(
-                lambda n=number: (
-                    site.server.repository.entries["m", "3"].endpoint.engine.stats().requests == n
-                )
-            )
+            # It may be withdrawn before the last of them comes.
+            until(lambda n=number: canary.stats().requests == n or site.states()[3] == "withdrawn")
             client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             client.close()
         until(lambda: site.states()[3] == "withdrawn")

@@ -25,6 +25,10 @@ from rowcall.tensors.signature import ColumnHints, column_names
 _MOST_WORKERS = 8  # each needs the GIL between runs
 
 
+def default_workers() -> int:
+    return min(host.usable_cpus(), _MOST_WORKERS)
+
+
 def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None) -> Model:
     categories, files = _categories_of(config.example), pickled_in
     if isinstance(source, Path):
@@ -76,7 +80,7 @@ class BoosterModel(Model):
         facts = booster.library, booster.version, repr(features), repr(self.signature)
         self.fingerprint = fingerprint_of(hashlib.sha256(booster.data).digest(), *facts)
         self.independence = Verdict("independent", f"{booster.title} predicts each row alone")
-        self.concurrency = min(host.usable_cpus(), _MOST_WORKERS) if self.thread_safe else 1
+        self.concurrency = default_workers() if self.thread_safe else 1
         self.traits = Traits(
             is_regressor=any(spec.name == "prediction" for spec in self.signature.outputs),
             predictable_time=self._dtype is float,  # text may be long

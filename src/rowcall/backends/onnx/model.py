@@ -117,7 +117,8 @@ class OnnxModel(Model):
         if self._rows_known and not any(map(len, inputs.values())):
             return run_none(self.run, inputs)
         try:
-            outputs = dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+            # The session's Python wrapper would repeat the runtime's checks, at a quarter of a small run.
+            outputs = dict(zip(self._names, self._session._sess.run(self._names, inputs, None), strict=True))
         except Exception as error:
             raise self._classify_error(error, inputs) from error
         for name in self._passed_on:  # older runtimes give a view of the input, and do not keep that alive

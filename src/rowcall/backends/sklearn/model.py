@@ -68,6 +68,11 @@ class SklearnModel(Model):
         self.thread_safe = library_code and all(
             getattr(p, "booster", None) != "gblinear" for p in parts if kind_of(p)
         )
+        if self.thread_safe and kind_of(estimator) and hasattr(estimator, "n_jobs"):
+            # A booster's bare wrapper runs as its own file does: on one thread in each of several workers.
+            with suppress(AttributeError):  # the pickle of an older version may lack a parameter
+                estimator.set_params(n_jobs=1)
+                self.concurrency = boosters.default_workers()
         self._version, self._boosters = sklearn.__version__, files.booster_versions(parts)
         self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
         self._outputs = EstimatorOutputs(estimator, parts)

@@ -158,6 +158,9 @@ class Backlog:
     def _limit(self, group: Group, workers: int, running_cost: int) -> int:
         limit = group.sizer.limit
         if workers > 1 and not self._config.max_wait:
+            if (whole := group.requests[0].cost) > limit and len(group.requests) == 1 and not self._on_gpu:
+                # As many equal parts for each worker, so that none is left to finish alone.
+                limit = math.ceil(whole / (workers * math.ceil(whole / (workers * limit))))
             share = -(-(group.cost + running_cost) // workers)
             if share < limit and group.sizer.seconds(group.cost) > _WORTH_SHARING:
                 limit = share

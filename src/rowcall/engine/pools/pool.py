@@ -39,7 +39,7 @@ class Pool(ABC):
         """Answer on this thread, if nothing waits and that will take at most `inline_budget` seconds."""
         return False
 
-    def run_row(self, inputs: object) -> Tensors | None:
+    def run_row(self, inputs: object, counted: bool = True) -> Tensors | None:
         """`run_inline` for one row whose caller waits, with no `Request`. None if it must be offered."""
         return None
 

@@ -83,7 +83,7 @@ class WorkerPool(Pool):
             self._row_is_short = self._rows_are_alike and not self.raw and request.error is None
         return True
 
-    def run_row(self, inputs: object) -> Tensors | None:
+    def run_row(self, inputs: object, counted: bool = True) -> Tensors | None:
         if not self._row_is_short:
             return None
         version = self.version
@@ -99,7 +99,8 @@ class WorkerPool(Pool):
             self._running_inline = True
             self._running[id(batch)] = batch
         try:
-            version.counters.accepted(1)
+            if counted:
+                version.counters.accepted(1)
             began = monotonic()
             outputs = version.replicas[0].run(checked)
             version.independence.check_outputs(checked, outputs, "")
