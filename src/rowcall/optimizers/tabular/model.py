@@ -9,7 +9,7 @@ from rowcall.optimizers.tabular.checks import Mismatches, compare
 from rowcall.optimizers.tabular.conversion import Conversion
 from rowcall.optimizers.tabular.router import GRAPH, LIBRARY, Router
 from rowcall.optimizers.tabular.signals import Mismatch
-from rowcall.tensors import Tensors, row_count, take_rows
+from rowcall.tensors import Tensors, loose_row_count, take_rows
 
 _AUDIT_SHARE = 0.01  # of the time that the faster form runs
 _AUDITED_ROWS = 16
@@ -31,7 +31,7 @@ class OptimizedModel(Adapter):
         self._until_audit = router.fixed[LIBRARY] / _AUDIT_SHARE  # seconds
 
     def run(self, inputs: Tensors) -> Tensors:
-        rows = row_count(inputs)
+        rows = loose_row_count(inputs)  # either form refuses inputs of unequal lengths
         if self._mismatches.count or not 0 < rows <= self.conversion.max_rows:
             return self.wrapped.run(inputs)
         form, started = self.router.choose(rows), perf_counter()
