@@ -113,12 +113,12 @@ def test_each_processor_gives_transformers_pixels(name):
             np.testing.assert_allclose(ours(image), theirs(image)["pixel_values"][0], atol=1e-6)
 
 
-def test_a_large_image_is_resized_only_where_it_is_kept_and_differs_by_rounding():
+def test_a_large_image_gets_the_processors_own_pixels():
     ours, theirs = Steps(size=256, crop=(224, 200), scale=1), transformers.BitImageProcessorPil
     for image in (photo().resize((1601, 1067)), photo(1).resize((900, 1300))):
         options = {"resample": 2, "do_rescale": False, "do_normalize": False}
         gaps = np.abs(ours(image) - theirs(size=256, crop_size=(224, 200), **options)(image).pixel_values[0])
-        assert gaps.max() <= 1 and gaps.mean() < 0.001
+        assert gaps.max() == 0
 
 
 def test_a_file_that_names_no_processor_gets_that_of_its_model_type():

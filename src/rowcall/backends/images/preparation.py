@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 Size = tuple[int, int]  # height and width
 
 BILINEAR, BICUBIC = 2, 3  # Pillow's numbers, which transformers stores
-_SMOOTH = BILINEAR, BICUBIC
-_LARGE = 1_000_000  # pixels
 _MOST_RESIZED = 1 << 25  # pixels: a thin strip grows when its short side does
 
 
@@ -54,23 +52,15 @@ class Steps:
 
     def __call__(self, image: "Image") -> Array:
         image = image.convert("L") if self.channels == "L" else image
-        image = self._cut(image)
+        # Resizing only the centre would be quicker, but rounds some pixels the other way.
+        height, width = resized(image, self.size)
+        image = image.resize((width, height), self.resample)
+        if self.crop:  # what lies outside is black
+            top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
+            image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
         bands = [np.asarray(image.getchannel(name)) for name in self.channels]
         planes = [values.take(band) for values, band in zip(self._values, bands, strict=True)]
         return np.stack(planes, axis=-1 if self.channels_last else 0)
-
-    def _cut(self, image: "Image") -> "Image":
-        height, width = _resized(image, self.size)
-        if not self.crop:
-            return image.resize((width, height), self.resample)
-        top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
-        bottom, right = top + self.crop[0], left + self.crop[1]
-        if image.width * image.height < _LARGE or min(top, left) < 0 or self.resample not in _SMOOTH:
-            return image.resize((width, height), self.resample).crop((left, top, right, bottom))
-        # Resizing only the centre takes half the time. About one value in 10,000 rounds the other way.
-        x, y = image.width / width, image.height / height
-        box = left * x, top * y, min(right * x, image.width), min(bottom * y, image.height)
-        return image.resize(self.crop[::-1], self.resample, box)
 
     @cached_property
     def _values(self) -> Array:

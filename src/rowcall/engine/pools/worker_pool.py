@@ -88,9 +88,10 @@ class WorkerPool(Pool):
             return None
         version = self.version
         checked = version.signature.check(inputs)
-        if set(map(len, checked.values())) != {1}:
-            self._row_is_short = False  # so that a run of larger requests is not checked twice
-            return None
+        for array in checked.values():
+            if len(array) != 1:
+                self._row_is_short = False  # so that a run of larger requests is not checked twice
+                return None
         batch: list[Request] = []
         with self._lock:
             if self._running_inline or self._backlog.groups or self._retired:
