@@ -58,14 +58,16 @@ def run():
 def run_sources():
     """Memory does not depend on the machine's load, so there is one round. `SOURCES=a,b` runs some."""
     print("\nsources", flush=True)
-    folders = [source_files(times) for times in (1, 10)]
+    folders = [source_files(times) for times in (1, 10, 30)]
     for name in os.environ["SOURCES"].split(",") if "SOURCES" in os.environ else source_memory.SOURCES:
         commands = ([sys.executable, source_memory.__file__, name, folder] for folder in folders)
-        small, large = (json.loads(subprocess.check_output(command)) for command in commands)
+        results = [json.loads(subprocess.check_output(command)) for command in commands]
         rows = FEWER_ROWS.get(name, ROWS) * source_memory.REPEATS.get(name, 1)
-        assert (small["rows"], large["rows"]) == (rows, 10 * rows), name
-        what = f"{name}, {small['memory']:.0f} MiB for {rows:,} rows, at ten times as many"
-        verdict(what, large["memory"] / small["memory"], 1.2, at_most=True)
+        assert [result["rows"] for result in results] == [rows, 10 * rows, 30 * rows], name
+        small, large, largest = (result["memory"] for result in results)
+        print(f"  {name}: {small:.0f} MiB for {rows:,} rows, then {large:.0f} and {largest:.0f}")
+        verdict("at ten times the rows", large / small, 1.2, at_most=True)
+        verdict("from there to thirty times, with its buffers full", largest / large, 1.2, at_most=True)
 
 
 def source_files(times):
