@@ -53,7 +53,7 @@ class Steps:
     def __call__(self, image: "Image") -> Array:
         image = image.convert("L") if self.channels == "L" else image
         # Resizing only the centre would be quicker, but rounds some pixels the other way.
-        height, width = resized(image, self.size)
+        height, width = _resized(image, self.size)
         image = image.resize((width, height), self.resample)
         if self.crop:  # what lies outside is black
             top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
