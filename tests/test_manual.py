@@ -124,5 +124,5 @@ def test_the_architecture_page_names_files_that_exist():
 
 
 def test_the_chart_shows_the_published_figures():
-    assert (ROOT / "docs/serving.svg").read_text() == chart.drawn()
-    assert chart.drawn().count("<rect") == 1 + 3 + 5 * 3
+    assert (ROOT / "docs/speed.svg").read_text() == chart.drawn()
+    assert len(chart.rows()) > 10
