@@ -147,10 +147,10 @@ def run_penguins():
     records, ours = features.to_dict("records"), Endpoint(servers.free_port())
     print(f"\npenguins: one-hot, scaler and 100 trees; {len(records)} different JSON rows", flush=True)
     command = [sys.executable, "-m", "rowcall", "serve", f"penguins={path}", "--port", ours.port]
-    peer, theirs = _mlserver(path, records[0])
-    with peer, servers._running(command, {}, ours, records[0]):
+    (alone, theirs), (pooled, more) = (_mlserver(path, records[0], workers) for workers in (0, 2))
+    with alone, pooled, servers._running(command, {}, ours, records[0]):
         for clients, target in CLIENTS.items():
-            endpoints = [ours, *theirs[clients]]
+            endpoints = [ours, *theirs[clients], *more[clients]]
             for endpoint in endpoints:  # the answers are checked while they share batches with wrk's rows
                 warm_up = load.start_varied(endpoint, list(map(endpoint.body, records)), clients, 1)
                 assert list(map(endpoint.ask, records[::40])) == pipeline.predict(features[::40]).tolist()
@@ -158,10 +158,14 @@ def run_penguins():
             rounds = []
             for n in range(ROUNDS):
                 figures = {
-                    e.path: load.result(load.start_varied(e, list(map(e.body, records)), clients, SECONDS))
+                    (e.port, e.path): load.result(
+                        load.start_varied(e, list(map(e.body, records)), clients, SECONDS)
+                    )
                     for e in endpoints[:: -1 if n % 2 else 1]
                 }
-                rounds.append((figures.pop(ours.path), max(figures.values(), key=lambda f: f["rate"])))
+                rounds.append(
+                    (figures.pop((ours.port, ours.path)), max(figures.values(), key=lambda f: f["rate"]))
+                )
             for name, results in zip(("rowcall", "MLServer"), zip(*rounds, strict=True), strict=True):
                 rate, p99 = (median(figures[key] for figures in results) for key in ("rate", "p99"))
                 print(f"  {name:<9} {clients:2} clients {rate:9,.0f} a second   p99 {p99:7.2f} ms")
@@ -176,7 +180,7 @@ def _penguins():
     return make_pipeline(columns, RandomForestClassifier(random_state=0)).fit(features, species), features
 
 
-def _mlserver(path, record):
+def _mlserver(path, record, workers):
     """One server holds the model once for each way of batching. Returns it, and its routes by clients."""
     versions = [
         f"scikit-learn=={sklearn.__version__}",
@@ -184,7 +188,7 @@ def _mlserver(path, record):
         f"numpy=={np.__version__}",
     ]
     environment = servers._environment("mlserver", ["mlserver==1.7.1", "mlserver-sklearn==1.7.1", *versions])
-    folder, routes = WORK / "mlserver-models", {}
+    folder, routes = WORK / f"mlserver-models-{workers}", {}
     ports = {name: servers.free_port() for name in ("http_port", "grpc_port", "metrics_port")}
     for clients, batches in MLSERVER_BATCHES.items():
         for rows, wait in batches:
@@ -194,7 +198,13 @@ def _mlserver(path, record):
             (home / "model-settings.json").write_text(json.dumps(model))
             route = MLServerEndpoint(ports["http_port"], f"/v2/models/{home.name}/infer")
             routes.setdefault(clients, []).append(route)
-    settings = {"host": "127.0.0.1", "parallel_workers": 0, "debug": False, "gzip_enabled": False, **ports}
+    settings = {
+        "host": "127.0.0.1",
+        "parallel_workers": workers,
+        "debug": False,
+        "gzip_enabled": False,
+        **ports,
+    }
     settings |= {"metrics_dir": str(folder / ".metrics"), "environments_dir": str(folder / ".envs")}
     (folder / "settings.json").write_text(json.dumps(settings))
     variables = {"DO_NOT_TRACK": "1", "OTEL_SDK_DISABLED": "true"}

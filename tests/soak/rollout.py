@@ -67,7 +67,8 @@ def roll(server, random, over):
         server.count("edits of the rollout")
         over.wait(2 * random.random())
         for each in client.ask(get(PATH)).json["versions"]:
-            assert each["state"] != "withdrawn", each
+            # No request fails. A withdrawal by hand outlasts an edit that goes back.
+            assert each["state"] != "withdrawn" or each["reason"] == "rolled back by hand", each
             if figures := each["shadow"]:
                 assert (figures["errors"], figures["disagreements"]) == (0, figures["rows"]), each
                 server.count("rows that a shadow compared", figures["rows"])
