@@ -186,6 +186,7 @@ def _mlserver(path, record, workers):
         f"scikit-learn=={sklearn.__version__}",
         f"pandas=={pd.__version__}",
         f"numpy=={np.__version__}",
+        "uvloop<0.22",  # with a later one, its worker processes do not start
     ]
     environment = servers._environment("mlserver", ["mlserver==1.7.1", "mlserver-sklearn==1.7.1", *versions])
     folder, routes = WORK / f"mlserver-models-{workers}", {}
