@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 SLOW = re.compile(
     r"test_(cluster|manual|text|evidence|short_form|operator_cases|backends|folder)\.py|resnet_50|kserve|browser"
+    r"|test_(processes|commands?|resume|remote|pipeline|long_texts)\.py|optimizers/test_images"
+    r"|every_kind_of_column|any_sharding_gives|files_objects_and_wrappers"
 )
 
 
