@@ -1,5 +1,6 @@
 """The `rowcall` command. A command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -43,6 +44,7 @@ def _root(
 
 
 def main() -> None:
+    gc.freeze()  # the modules stay, so the collector need not scan them while more load, or at exit
     log_as_text()
     try:
         with checked_stdout():
