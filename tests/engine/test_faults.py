@@ -145,6 +145,24 @@ def test_batches_of_text_keep_to_their_cost_and_take_each_row_once(requests):
     assert backlog.rows == last.cost == 0
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_large_request_runs_texts_of_like_length_together_and_keeps_its_order(cached, tmp_path):
+    spans = []
+
+    def measure(text, weight):
+        lengths = np.array([len(each) for each in text])
+        spans.append((lengths.min(), lengths.max()))
+        return lengths * weight
+
+    lengths, weights = 16 * np.random.default_rng(0).permutation(250), np.arange(250.0)
+    model = rowcall.load(measure, example={"text": ["a"], "weight": [1.0]}, independence="independent")
+    with Engine(model, cache=rowcall.Cache(tmp_path, namespace="a") if cached else None) as engine:
+        spans.clear()
+        (answers,) = engine.predict({"text": ["a" * n for n in lengths], "weight": weights}).values()
+    assert answers.tolist() == (lengths * weights).tolist()
+    assert len(spans) > 2 and np.ravel(spans).tolist() == sorted(np.ravel(spans))
+
+
 def test_short_texts_do_not_raise_the_limit_for_long_ones():
     sizes = []
 

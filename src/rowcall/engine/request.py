@@ -2,15 +2,22 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from rowcall.engine.batching.cost import running_costs
+import numpy as np
+
+from rowcall.engine.batching.cost import row_costs
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors, join_rows, size_in_bytes, take_rows
 
 Done = Callable[["Request"], None]
 
 _OVERHEAD_BYTES = 1024  # its Python objects, so that a queue of empty requests is bounded too
+
+
+class _ByCost(NamedTuple):
+    order: Array  # the rows, the cheapest first
+    totals: Array  # element `n` is the cost of the first `n` of them
 
 
 class Request:
@@ -31,7 +38,7 @@ class Request:
             "result",
             "rows",
             "size",
-            "_costs",
+            "_sorted",
         ),
         *("start", "waiting", "whole", "withdraw"),
     )
@@ -65,9 +72,9 @@ class Request:
         self.withdraw: Callable[[Request], Any] | None = None  # takes it out of its queue
         self.open = self._open = True
         self._parts: _Parts | None = None
-        self._costs: Array | None = None
+        self._sorted: _ByCost | None = None
         self.whole: Request | None = None  # the request that it is a part of
-        self.start = 0  # its first row there
+        self.start = 0  # its first row there, in the order of `part`
 
     @property
     def wanted(self) -> bool:
@@ -97,7 +104,7 @@ class Request:
     def cost_from(self, start: int) -> int:
         """The cost of the rows from `start` on."""
         return (
-            self.cost - int(self._running_costs()[start])
+            self.cost - int(self._by_cost().totals[start])
             if start and self.cost > self.rows
             else self.cost - start
         )
@@ -106,37 +113,43 @@ class Request:
         """How many rows from `start` on fit in `cost`: at least one."""
         if self.cost == self.rows:
             return cost
-        costs = self._running_costs()
+        costs = self._by_cost().totals
         return max(1, int(costs.searchsorted(costs[start] + cost, "right")) - 1 - start)
 
-    def _running_costs(self) -> Array:
-        if self._costs is None:
-            self._costs = running_costs(self.inputs, self.rows)
-        return self._costs
+    def _by_cost(self) -> _ByCost:
+        if self._sorted is None:
+            costs = row_costs(self.inputs, self.rows)
+            order = costs.argsort(kind="stable")
+            self._sorted = _ByCost(order, np.concatenate([[0], costs[order].cumsum()]))
+        return self._sorted
 
     def claim(self) -> bool:
         """For a request in parts: True for the one thread that is to run it again, whole."""
         return self._parts is not None and self._parts.claim.acquire(blocking=False)
 
     def part(self, start: int, stop: int) -> "Request":
-        """Some of its rows as a request of their own. It ends when its last part does, or one fails."""
+        """Some of its rows as a request of their own. It ends when its last part does, or one fails.
+
+        Texts are counted from the shortest up, so that those of one part need little padding.
+        """
         if self._parts is None:
             self._parts = _Parts(self.rows)
-        parts = self._parts
+        parts, order = self._parts, self._by_cost().order if self.cost > self.rows else None
 
         def gather(part: Request) -> None:
             if part.error is not None:
                 self.fail(part.error)
             elif results := parts.add(start, part):
                 try:
-                    self.finish(join_rows(results))
+                    joined = join_rows(results)
+                    self.finish(joined if order is None else take_rows(joined, order.argsort()))
                 except (ValueError, MemoryError) as error:
                     self.fail(
                         ModelError(f"the answers to the parts of one request cannot be joined: {error}")
                     )
 
         part = Request(
-            take_rows(self.inputs, slice(start, stop)),
+            take_rows(self.inputs, slice(start, stop) if order is None else order[start:stop]),
             stop - start,
             self.group,
             self.outputs,
@@ -155,7 +168,7 @@ class _Parts:
         self._results: dict[int, Tensors] = {}
 
     def add(self, start: int, part: Request) -> list[Tensors]:
-        """Every part's result in row order, once this is the last."""
+        """Every part's result in order, once this is the last."""
         with self._lock:
             self._results[start] = part.result
             self._missing -= part.rows
