@@ -41,12 +41,13 @@ def run_grpc(seconds=3):
     expected = session(model).run(None, {"x": rows})[0]
     messages = [grpc_codec.encode_request("model", "", {"x": x[None]}, []).SerializeToString() for x in rows]
     shapes = {"64 connections": (64, 1), "64 streams on one": (1, 64)}
-    peers = [servers.rowcall, servers.triton]
+    peers = [(servers.rowcall, workload.triton), *((servers.triton, each) for each in workload.sweep)]
     rates = {(peer, shape): [] for peer in peers for shape in shapes}
     print("\ngrpc: tiny, with a deadline", flush=True)
     for number in range(ROUNDS):
         for peer in peers[:: (-1) ** number]:
-            with peer(model, workload, {"x": rows[:1]}, grpc=True) as server:
+            start, batching = peer
+            with start(model, replace(workload, triton=batching), {"x": rows[:1]}, grpc=True) as server:
                 for shape, (connections, streams) in shapes.items():
                     rate, answers = grpc_load.run(server.grpc_port, messages, connections, streams, seconds)
                     values = np.frombuffer(
@@ -55,7 +56,8 @@ def run_grpc(seconds=3):
                     np.testing.assert_allclose(values, expected[[i for i, _ in answers]].ravel(), atol=1e-4)
                     rates[peer, shape].append(rate)
     for shape in shapes:
-        ours, theirs = rates[servers.rowcall, shape], rates[servers.triton, shape]
+        ours, *tuned = (rates[peer, shape] for peer in peers)
+        theirs = max(tuned, key=median)
         print(f"  {shape:<18} rowcall {median(ours):7,.0f}, Triton {median(theirs):7,.0f} a second")
         verdict(f"over Triton, {shape}", (a / b for a, b in zip(ours, theirs, strict=True)), 2.5)
 
