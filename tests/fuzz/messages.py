@@ -1,14 +1,11 @@
 """The codecs: a message is refused as invalid, or means the same to every path and to an outside reader."""
 
-import io
 import json
 from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from google.protobuf.message import DecodeError
-from pyarrow import parquet
 
 from rowcall import InvalidInput
 from rowcall.wire.codec import DecodedRequest
@@ -19,7 +16,7 @@ from rowcall.wire.oip.datatypes import DTYPES
 from rowcall.wire.oip.grpc_messages import MESSAGES
 from rowcall.wire.oip.http_codec import OipCodec
 from rowcall.wire.records.codec import RecordsCodec
-from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec, ParquetCodec
+from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 from rowcall.wire.template import TemplateCache
 from tests.serving import model_info
@@ -34,7 +31,7 @@ TENSORS = [
 # The cache is shared by all inputs and protocols, as in a server. No template may match the wrong request.
 TEMPLATES = TemplateCache()
 HTTP, GRAPHPIPE, GRPC = OipCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
-RECORD_CODECS = RecordsCodec(), RecordsCodec(1), TfServingCodec(), MlflowCodec(), CsvCodec(), ParquetCodec()
+RECORD_CODECS = RecordsCodec(), RecordsCodec(1), TfServingCodec(), MlflowCodec(), CsvCodec()
 RECORD_MODELS = MODEL, model_info((None,), str)
 
 
@@ -172,16 +169,10 @@ def records_request(data):
 
 def records_requests():
     for place, value in enumerate([[1.5, float("nan")], "é"]):
-        record, file = {"x": value}, io.BytesIO()
-        parquet.write_table(pa.Table.from_pylist([record]), file)
+        record = {"x": value}
         forms = [record, [record], {"instances": [value, {"x": {"b64": "YQ=="}}]}, {"inputs": {"x": [value]}}]
         forms += [{"dataframe_records": [record]}, {"dataframe_split": {"columns": ["x"], "data": [[value]]}}]
-        for body in (
-            *(json.dumps(form).encode() for form in forms),
-            b"x,y\n1,2\n",
-            b"x\na\n",
-            file.getvalue(),
-        ):
+        for body in (*(json.dumps(form).encode() for form in forms), b"x,y\n1,2\n", b"x\na\n"):
             yield from (bytes([8 * place + codec]) + body for codec in range(len(RECORD_CODECS)))
 
 

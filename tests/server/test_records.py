@@ -9,10 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import requests
-from pyarrow import parquet
 
 import rowcall
 from rowcall.server.access import Access
@@ -94,22 +92,18 @@ def test_errors_name_the_record_and_the_field(serve, churn):
         (MLFLOW, {"inputs": [GOOD], "params": {"a": 1}}, "params"),
         (MLFLOW, {"dataframe_split": {"columns": ["plan", "plan"], "data": []}}, "each column once"),
         (MLFLOW, b"tenure,plan\n1,pro\nx,pro\n", "record 1, field 'tenure'", CSV),
-        (MLFLOW, b"PAR1", "Parquet", PARQUET),
     ]:
         response = ask(server, path, body, *headers)
         assert response.status == 400, message
         assert re.search(message, response.json["message" if path == MLFLOW else "error"])
     assert ask(server, MLFLOW, b"", "Content-Type: text/csv; charset=latin-1").status == 415
+    assert ask(server, MLFLOW, churn.frame.to_parquet(), PARQUET).status == 415
 
 
 def test_small_bodies_do_not_expand_to_many_values(serve, monkeypatch):
     server = serve(echo(["a"]))
     bomb = gzip.compress(json.dumps([{}] * 300_000).encode())
     assert "262,144 values" in ask(server, PREDICT, bomb, "Content-Encoding: gzip").json["error"]
-    for text, rows, message in [("", 300_000, "values"), ("a" * 100_000, 100_000, "expands")]:
-        column = pa.DictionaryArray.from_arrays(np.zeros(rows, "i4"), [text])
-        parquet.write_table(pa.table({"x": column}), file := pa.BufferOutputStream(), store_schema=False)
-        assert message in ask(server, MLFLOW, file.getvalue().to_pybytes(), PARQUET).json["message"]
     monkeypatch.setattr(codec, "MAX_VALUES", 1000)
     assert "send fewer records" in ask(server, PREDICT, [{"x": "a"}] * 501).json["error"]
 
@@ -182,7 +176,6 @@ def test_mlflows_forms(serve, churn):
         ({"inputs": churn.records},),
         ({"inputs": frame.to_dict("list")},),
         (frame.to_csv(index=False).encode("utf-8-sig"), f"{CSV}; charset=UTF-8"),
-        (frame.to_parquet(), PARQUET),
     ]:
         assert_answers(ask(server, MLFLOW, body, *headers).json["predictions"], churn)
     assert (

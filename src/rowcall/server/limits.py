@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from rowcall.wire import compression
-
 MAX_HEAD = 64 << 10
 MAX_PIPELINED = 64  # unanswered requests on one connection, after which reading from it pauses
 DISCARD_TIMEOUT = 10.0  # seconds to read and drop a refused upload, so that the client can read the error
@@ -30,7 +28,8 @@ class Limits:
 
     def max_expanded(self, compressed: int) -> int:
         """The bytes that a compressed body of this size may expand to."""
-        return min(self.max_body, compression.max_expanded(compressed))
+        return min(self.max_body, max(16 << 20, 100 * compressed))
 
     def max_strings(self, compressed: int) -> int:
-        return compression.max_objects(compressed)
+        """Of its values, those that may become Python objects, each of which costs far more than its text."""
+        return max(1 << 18, 16 * compressed)

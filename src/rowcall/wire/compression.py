@@ -8,16 +8,6 @@ _WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 ENCODINGS = _WINDOWS.keys()
 
 
-def max_expanded(size: int) -> int:
-    """The bytes that a compressed body of this size may expand to."""
-    return max(16 << 20, 100 * size)
-
-
-def max_objects(size: int) -> int:
-    """Of its values, those that may become Python objects, each of which costs far more than its text."""
-    return max(1 << 18, 16 * size)
-
-
 def decompress(body: bytes | memoryview, encoding: bytes, limit: int) -> bytes | None:
     """None if the result would be over `limit` bytes. No more than that is ever decompressed."""
     inflater = zlib.decompressobj(_WINDOWS[encoding])

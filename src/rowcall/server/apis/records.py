@@ -12,15 +12,15 @@ from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
 from rowcall.wire.records.codec import RecordsCodec
 from rowcall.wire.records.files import FileCodec, is_json
-from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec, ParquetCodec
+from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 
 _MLFLOW = MlflowCodec()
+# MLflow also takes Parquet. That is left out, since a damaged footer makes pyarrow end the process.
 _MLFLOW_CODECS = {
     # The last two are what clients send when they are told no type.
     **dict.fromkeys(("application/json", "application/x-www-form-urlencoded", ""), _MLFLOW),
     "text/csv": CsvCodec(),
-    "application/vnd.apache.parquet": ParquetCodec(),
 }
 
 
@@ -45,7 +45,7 @@ def _invocations(server: ServerContext, exchange: Exchange, body: Body) -> None:
     content_type = exchange.headers.get(b"content-type", b"").decode("latin-1").lower()
     media_type, *parameters = content_type.replace(" ", "").replace('"', "").split(";")
     if media_type not in _MLFLOW_CODECS or set(parameters) - {"charset=utf-8", ""}:
-        raise HttpError(415, f"expected JSON or CSV in UTF-8, or Parquet, got {content_type!r:.80}")
+        raise HttpError(415, f"expected JSON or CSV in UTF-8, got {content_type!r:.80}")
     exchange.codec = _MLFLOW_CODECS[media_type]
     infer(server, exchange, body, server.router.only_name("/models/NAME/predict"), None)
 

@@ -10,8 +10,6 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, Reply
-from rowcall.wire.compression import max_expanded, max_objects
-from rowcall.wire.declared import check_object_count
 from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
 from rowcall.wire.records.layouts import from_inputs, from_instances, from_table, only_key, with_bytes
 
@@ -109,47 +107,6 @@ class CsvCodec(MlflowCodec):
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise InvalidInput(f"expected UTF-8 CSV with a header: {error}") from None
         return from_table(table.column_names, list(zip(*columns, strict=True)), signature)
-
-
-class ParquetCodec(MlflowCodec):
-    """Parquet is compressed, so the limits of a compressed body hold for it."""
-
-    def slow_size(self, body: Body, json_size: int | None) -> int:
-        return len(body)
-
-    def _records(self, body: Body, signature: Signature) -> list[Any]:
-        import pyarrow as pa
-        from pyarrow import parquet
-
-        budget = max_expanded(len(body))
-        rows: list[Any] = []
-        too_large = InvalidInput(f"expected Parquet that expands to at most {budget:,} bytes, got more")
-        try:
-            file = parquet.ParquetFile(pa.BufferReader(body), coerce_int96_timestamp_unit="us")
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-            values = max(file.metadata.num_rows, sum(chunk.num_values for chunk in chunks))
-            check_object_count(values, max_objects(len(body)), "values")
-            self.check_count(values)
-            if sum(chunk.total_uncompressed_size for chunk in chunks) > budget:
-                raise too_large
-            if any(
-                column.max_repetition_level and "BYTE_ARRAY" in column.physical_type for column in file.schema
-            ):
-                raise InvalidInput("expected Parquet with no lists of strings: send those as JSON")
-            # Every row may repeat one long string that is stored once, so few rows are read at a time.
-            strings = sum(c.total_uncompressed_size for c in chunks if "BYTE_ARRAY" in c.physical_type)
-            index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-            names = [name for name in file.schema_arrow.names if name not in index]
-            for batch in file.iter_batches(budget // max(strings, 256), columns=names, use_threads=False):
-                if (budget := budget - batch.nbytes) < 0:
-                    raise too_large
-                rows += zip(*[column.to_pylist() for column in batch.columns], strict=True)
-        except InvalidInput:
-            raise
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise InvalidInput(f"expected a Parquet file: {error}") from None
-        return from_table(names, rows, signature)
 
 
 def _number(value: object) -> object:
