@@ -13,6 +13,8 @@ import traceback
 from pathlib import Path
 
 MEMORY_MB, SECONDS_AN_INPUT, LONGEST_INPUT = 1024, 10, 4096
+# pyarrow allocates what a page's header declares, up to 2 GiB, before it finds the page too short.
+MORE_MEMORY_MB = {"parquet_file": 5120}
 
 
 def fuzz(name, seconds, folder):
@@ -41,7 +43,8 @@ def fuzz(name, seconds, folder):
 
     logging.disable()
     tempfile.tempdir = str(folder)  # libFuzzer ends the process without Python's cleaning up
-    limits = [f"-rss_limit_mb={MEMORY_MB}", f"-timeout={SECONDS_AN_INPUT}", f"-max_len={LONGEST_INPUT}"]
+    memory = MORE_MEMORY_MB.get(name, MEMORY_MB)
+    limits = [f"-rss_limit_mb={memory}", f"-timeout={SECONDS_AN_INPUT}", f"-max_len={LONGEST_INPUT}"]
     atheris.Setup(
         [name, str(corpus), f"-max_total_time={seconds}", f"-artifact_prefix={folder}/found-", *limits], run
     )

@@ -1,4 +1,4 @@
-"""What is read from disk: the cache, and users' text files."""
+"""What is read from disk: the cache, and users' files."""
 
 import datetime
 import io
@@ -14,6 +14,7 @@ import lmdb
 import numpy as np
 import openpyxl
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rowcall import InvalidInput, Signature, TensorSpec
 from rowcall.cache.entries import assemble, entries_of, keys_of, unpack
@@ -142,6 +143,17 @@ def jsonl_files():
         b"[%s]" % b",".join(lines),
         lines[0] + b"\r\n{\n",
     ]
+
+
+def parquet_file(data):
+    _rows_of(data, "rows.parquet")
+
+
+def parquet_files():
+    for columns in ({"a": [1.5, None], "b": [1, 2]}, {"s": ["é", "a"]}, {"v": [[1.0, 2.0], [3.0, 4.0]]}):
+        for table in (pa.table(columns), pa.table(columns)[:0]):
+            pq.write_table(table, saved := io.BytesIO(), row_group_size=1, store_schema=False)
+            yield saved.getvalue()
 
 
 @cache

@@ -26,6 +26,7 @@ TARGETS = {
         (stored.csv_layout, stored.csv_files),
         (stored.csv_file, stored.csv_files),
         (stored.jsonl_file, stored.jsonl_files),
+        (stored.parquet_file, stored.parquet_files),
         (stored.workbook_sheet, stored.workbook_sheets),
         (stored.numeral, stored.numerals),
     ]

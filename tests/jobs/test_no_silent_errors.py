@@ -124,6 +124,24 @@ def test_a_wrong_row_count_in_a_footer_gives_every_row_or_an_error(wrong, echo, 
             assert predicted(echo, path, tmp_path)["y"] == table["x"]
 
 
+@pytest.mark.parametrize("rows", [0, 2])
+@pytest.mark.parametrize("value", ["a", [1.5]])
+def test_a_bad_column_chunk_is_an_error_and_not_a_crash(value, rows, tmp_path):
+    """Each column's record in the footer gets a histogram of levels that is too long."""
+    pq.write_table(pa.table({"x": [value] * 2}), path := tmp_path / "in.parquet", write_statistics=True)
+    good = path.read_bytes()
+    length = int.from_bytes(good[-8:-4], "little")
+    footer = good[-8 - length : -8]
+    if not rows:
+        footer = footer.replace(b"\x16\x04", b"\x16\x00")
+    bad, changed = re.subn(b"\x19\x26\x00\x04\x00|\x19\x46\x00{3}\x04\x00", b"\x19\x56\0\0\0\0\0\0", footer)
+    assert changed
+    path.write_bytes(good[: -8 - length] + bad + len(bad).to_bytes(4, "little") + b"PAR1")
+    model = rowcall.load(lambda x: np.ones(len(x)), example=[value])
+    with pytest.raises(BadData, match=r"in\.parquet.*histogram"):
+        rowcall.predict(model, path)
+
+
 def test_full_width_digits_are_numbers(echo, tmp_path):
     cell = "".join(chr(ord(c) + 0xFEE0) for c in "-12.5")
     (tmp_path / "in.csv").write_text(f"x,id\n{cell},a\n3,b\n", encoding="utf-8")

@@ -87,8 +87,7 @@ def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> 
         parquet = _open_parquet(file, raw)
         wanted = set(names)
         leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-        chunks = [footer.row_group(group).column(leaf) for group in groups for leaf in leaves]
-        step = rows_per_batch(sum(map(_decoded_size, chunks)) / max(rows, 1))
+        step = rows_per_batch(_decoded_size(parquet, groups, leaves) / max(rows, 1))
         for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
             first, read = read + 1, read + columns.num_rows
             yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
@@ -105,9 +104,26 @@ def row_counts(file: File) -> list[int]:
     return [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
 
 
-def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
-    value_bytes = _VALUE_BYTES.get(chunk.physical_type, _STRING_BYTES)
-    return int(max(chunk.total_uncompressed_size, chunk.num_values * value_bytes))
+def _decoded_size(parquet: pq.ParquetFile, groups: range, leaves: list[int]) -> int:
+    """pyarrow ends the process when asked about a column chunk that is damaged or encrypted.
+
+    Its reader raises an error instead, so a chunk is asked about only once the reader has opened it.
+    """
+    columns = {leaf: parquet.schema.column(leaf) for leaf in leaves}
+    widths = {leaf: _VALUE_BYTES.get(column.physical_type, _STRING_BYTES) for leaf, column in columns.items()}
+    varying = [n for n in leaves if columns[n].max_repetition_level or widths[n] == _STRING_BYTES]
+    size, fixed_width = 0, sum(widths.values()) - sum(widths[leaf] for leaf in varying)
+    for index in groups:
+        group = parquet.metadata.row_group(index)
+        if group.num_rows < 0:
+            raise ValueError(f"its footer declares {group.num_rows:,} rows")
+        if opened := varying if group.num_rows else leaves:  # nothing else opens a group with no rows
+            next(parquet.reader.iter_batches(1, [index], opened, use_threads=False), None)
+        size += group.num_rows * fixed_width
+        for leaf in varying:
+            chunk = group.column(leaf)
+            size += max(chunk.total_uncompressed_size, chunk.num_values * widths[leaf])
+    return size
 
 
 class ArrowReader:
