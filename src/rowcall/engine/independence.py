@@ -254,9 +254,9 @@ class IndependenceMonitor:
             if self.independent and verdict == "coupled":
                 self.revoked = self.revoked or verdict.reason
                 self._counters.revoked()
+            with suppress(AttributeError):  # the user's class may have a read-only property
+                self._model.independence = verdict  # before any worker can answer by it
             self._adopt(verdict)
-        with suppress(AttributeError):  # the user's class may have a read-only property
-            self._model.independence = self.verdict
 
     def _adopt(self, verdict: Verdict) -> None:
         self.verdict, self.independent, self.coupled = verdict, verdict == "independent", verdict == "coupled"
