@@ -124,7 +124,7 @@ def test_an_input_takes_missing_values_if_no_nan_of_it_comes_out(tmp_path_factor
     head = "g (float[N,1] a, float[N,1] b) => (float[N,1] y) <float zero = {0}>"
     path = save(tmp_path_factory.mktemp("m"), f"{head} {{ {' '.join(body)} y = Add({', '.join(ends)}) }}")
     answer = reference(path, {"a": np.float32([[np.nan]]), "b": np.float32([[1]])})["y"]
-    assert rowcall.load(path).signature.inputs[0]._hints.takes_missing == np.isfinite(answer).all()
+    assert rowcall.load(path).signature.inputs[0].column.takes_missing == np.isfinite(answer).all()
 
 
 def test_a_tree_without_tracks_takes_no_missing_values(tmp_path):

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import rowcall
 from rowcall import InvalidInput, Signature, TensorSpec
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
-GAPS = ColumnHints(takes_missing=True)
+GAPS = Column(takes_missing=True)
 SPECS = [
-    TensorSpec("tenure", float, (None,))._with_hints(GAPS),
-    TensorSpec("plan", str, (None,))._with_hints(GAPS),
+    TensorSpec("tenure", float, (None,)).with_column(GAPS),
+    TensorSpec("plan", str, (None,)).with_column(GAPS),
     TensorSpec("age", float, (None,)),
     TensorSpec("visits", "int32", (None, 1)),
     TensorSpec("history", "float32", (None, None)),

@@ -8,7 +8,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Tensors, TensorSpec
 from rowcall.tensors.casting import is_missing, with_missing_filled
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 
@@ -38,13 +38,13 @@ class FrameColumn:
                 f"example {name!r}: expected numbers, booleans, strings or dates, got {present[0]!r:.40}"
             )
         is_text = time or (strings == present and kind.kind not in "biuf")
-        hints = ColumnHints(
+        hints = Column(
             by_name=True,
             takes_missing=kind.kind == "f" if plain else "" not in strings,
             categories=frozenset(strings if hasattr(kind, "categories") else ()),
             time=time,
         )
-        spec = TensorSpec(name, kind if plain else str if is_text else float, (None,))._with_hints(hints)
+        spec = TensorSpec(name, kind if plain else str if is_text else float, (None,)).with_column(hints)
         types = set(map(type, present))
         boxed = types.pop() if kind == np.dtype(object) and types in ({bool}, {int}) else None
         return cls(spec, label, None if plain else kind, next(filter(is_missing, values), np.nan), boxed)
@@ -52,7 +52,7 @@ class FrameColumn:
     def series(self, array: Array) -> Any:
         import pandas as pd
 
-        what, hints = f"input {self.spec.name!r}", self.spec._hints
+        what, hints = f"input {self.spec.name!r}", self.spec.column
         if hints.time:
             times = hints.time.as_pandas(array, what)
             return times if self.dtype is None else times.astype(self.dtype)

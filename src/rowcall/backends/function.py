@@ -19,8 +19,9 @@ from rowcall.models.wrappers import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
 from rowcall.tensors.casting import with_missing_filled
 from rowcall.tensors.closeness import OTHER_CONTAINER, difference
+from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import copied, is_nested, json_rows
-from rowcall.tensors.signature import ColumnHints, json_spec
+from rowcall.tensors.signature import json_spec
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 _is_frame = instance("pandas", "DataFrame")
@@ -118,7 +119,7 @@ class FunctionModel(Adapter):
         inputs = signature.inputs if signature else inputs
         names = [spec.name for spec in inputs]
         self._columns = columns
-        self._times = {} if columns else {s.name: s._hints.time for s in inputs if s._hints.time}
+        self._times = {} if columns else {s.name: s.column.time for s in inputs if s.column.time}
         self.takes_config = "config" in parameters and "config" not in names
         others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
         self._pass = partial(_with_frame, columns) if columns else _convention(function, others, names, bare)
@@ -222,7 +223,7 @@ def _input(name: str, rows: Array, given: object) -> TensorSpec:
         return json_spec(name, rows[:1].tolist())
     spec = TensorSpec(name, _dtype(rows), (None, *rows.shape[1:])[: rows.ndim])
     time = TimeType.of(np.asarray(given))
-    return spec._with_hints(ColumnHints(takes_missing=True, time=time)) if time else spec
+    return spec.with_column(Column(takes_missing=True, time=time)) if time else spec
 
 
 def _convention(

@@ -18,7 +18,7 @@ from rowcall.models.model import Model, try_example
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import MLMODEL
 from rowcall.tensors import Signature, TensorSpec
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 with needs_extra("mlflow", "An MLflow model"):
@@ -98,8 +98,8 @@ def _as_encoded(columns: list[FrameColumn], predict: "_Predict") -> list[FrameCo
         spec, found = column.spec, learned.get(column.label)
         if found and found.kind == "category" and spec.dtype.kind == "U":
             missing = len(found.gaps) < 2 and "" not in found.values
-            hints = replace(spec._hints, takes_missing=missing, categories=frozenset(found.values))
-            column = replace(column, spec=spec._with_hints(hints), gap=found.missing)
+            hints = replace(spec.column, takes_missing=missing, categories=frozenset(found.values))
+            column = replace(column, spec=spec.with_column(hints), gap=found.missing)
             if found.known:
                 known[spec.name] = {*found.known, None}
         result.append(column)
@@ -126,7 +126,7 @@ def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
             )
         spec = TensorSpec(str(name), _TYPES[kind.name], shape)
         missing = spec.dtype.kind == "f" or (spec.dtype.kind == "U" and not column.required)
-        specs.append(spec._with_hints(ColumnHints(column.name is not None, missing, time=spec._hints.time)))
+        specs.append(spec.with_column(Column(column.name is not None, missing, time=spec.column.time)))
     return specs
 
 

@@ -260,7 +260,7 @@ class IndependenceMonitor:
 
     def _adopt(self, verdict: Verdict) -> None:
         self.verdict, self.independent, self.coupled = verdict, verdict == "independent", verdict == "coupled"
-        self._checking = self.independent and not verdict.declared
+        self._checking = self.independent and not (verdict.declared or verdict.by_construction)
         if self.coupled and not verdict.declared:
             notice = "%r is coupled: %s. Each request will run alone and whole."
             if verdict.row_for_row:

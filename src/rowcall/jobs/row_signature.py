@@ -80,6 +80,6 @@ def _lacks_rows(spec: TensorSpec) -> bool:
 def _with_rows(spec: TensorSpec, whole: bool) -> TensorSpec:
     if spec.shape is None:
         return spec
-    return TensorSpec(spec.name, spec.dtype, (None, *(spec.shape if whole else spec.shape[1:])))._with_hints(
-        spec._hints
+    return TensorSpec(spec.name, spec.dtype, (None, *(spec.shape if whole else spec.shape[1:]))).with_column(
+        spec.column
     )

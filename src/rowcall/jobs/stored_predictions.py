@@ -23,7 +23,7 @@ from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import COLUMN
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
 _FEW = 20  # different whole numbers, which are classes however few rows hold them
 
@@ -172,7 +172,7 @@ def _numbers(schema: pa.Schema, columns: Columns, dtype: type) -> TensorSpec:
 
 
 def _spec(name: str, dtype: type, shape: tuple[int | None, ...], columns: Columns) -> TensorSpec:
-    return TensorSpec(name, dtype, shape)._with_hints(ColumnHints(columns=columns))
+    return TensorSpec(name, dtype, shape).with_column(Column(columns=columns))
 
 
 def _classes(columns: Columns, truth: list[object]) -> list[Any]:

@@ -35,6 +35,8 @@ class Traits:
     run on the caller's thread or on the server's event loop."""
     trusted_io: bool = False
     """It has no side effects, does not change its inputs, and returns new arrays. Nothing is then copied."""
+    takes_categorical: bool = False
+    """`run` takes a `Categorical` for any input of strings. Other models get arrays of Python strings."""
     on_gpu: bool = False
     """Batches are sized for a GPU."""
     loose_shapes: bool = False
@@ -79,6 +81,7 @@ class Traits:
         return replace(
             self,
             trusted_io=False,
+            takes_categorical=False,
             is_regressor=False,
             loose_shapes=False,
             not_warmed=False,

@@ -41,7 +41,7 @@ def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[
             raise WrongInputs(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
     for spec, field in zip(specs, fields, strict=True):
         if field is None:
-            remedy = "; give null (None) if it is missing" * spec._hints.takes_missing
+            remedy = "; give null (None) if it is missing" * spec.column.takes_missing
             raise InvalidInput(f"record {number}, field {spec.name!r}: expected it in every record{remedy}")
     return [record[field] for field in fields]
 
@@ -52,7 +52,7 @@ def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
             (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
         )
     if spec.shape == (None,):  # a table's column, in the usual types, needs little of the general check
-        kinds, takes_missing = set(map(type, values)), spec._hints.takes_missing
+        kinds, takes_missing = set(map(type, values)), spec.column.takes_missing
         if spec.dtype == _FLOAT64 and kinds <= _NUMBERS and (takes_missing or _NONE not in kinds):
             if int not in kinds or max(map(abs, filter(None, values)), default=0) < 2**53:
                 return np.array(values, _FLOAT64)
@@ -69,7 +69,7 @@ def _row_by_row(spec: "TensorSpec", values: list[Any], error: InvalidInput) -> N
     rows: list[NDArray[Any]] = []
     for number, value in enumerate(values):
         where = f"record {number}, field {spec.name!r}"
-        if value is None and not (spec._hints.takes_missing or spec.is_json):
+        if value is None and not (spec.column.takes_missing or spec.is_json):
             raise InvalidInput(f"{where}: expected a value, since the model takes no missing one here")
         try:
             rows.append(spec.check([value]))

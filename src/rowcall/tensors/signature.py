@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors.casting import cast, with_integers_as_text, with_missing_filled
+from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import JSON
 from rowcall.tensors.records import from_records
 from rowcall.tensors.times import TimeType, with_times_as_text
@@ -33,20 +35,6 @@ def column_names(data: object) -> list[Any] | None:
     return None if names is None else list(names)
 
 
-@dataclass(frozen=True)
-class ColumnHints:
-    """What a model says of a tensor beyond its type, most of all one that was trained on a table."""
-
-    by_name: bool = False  # no column of another name can stand in
-    takes_missing: bool = False  # as NaN among floats, and as "" among strings
-    categories: frozenset[str] = frozenset()  # the strings that it was trained on
-    takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
-    underscores: bool = False  # an underscore in its name may have been a space in training
-    time: TimeType | None = None  # its strings are dates or timestamps
-    columns: tuple[str, ...] = ()  # in a job, it is these columns and no others
-    json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
-
-
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """One tensor of a signature.
@@ -60,7 +48,8 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    _hints = ColumnHints()  # not a field: it goes wherever the spec goes, but is no part of its identity
+    # Fingerprints hold a spec's `repr`, so this stays out of it.
+    column: Column = field(default=Column(), repr=False, compare=False)
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = JSON if isinstance(dtype, str) and dtype == "json" else np.dtype(dtype)
@@ -71,7 +60,7 @@ class TensorSpec:
             "us",
             "ns",
         ):
-            object.__setattr__(self, "_hints", ColumnHints(time=TimeType(unit)))
+            object.__setattr__(self, "column", Column(time=TimeType(unit)))
             resolved = np.dtype(str)
         is_json = resolved.metadata == JSON.metadata
         if resolved.kind not in "biufUST" and not is_json:
@@ -90,9 +79,9 @@ class TensorSpec:
     def __str__(self) -> str:
         return f"{self.name}: {self.type_name} {shape_text(self.shape)}"
 
-    def _with_hints(self, hints: ColumnHints) -> Self:
+    def with_column(self, column: Column) -> Self:
         spec = copy.copy(self)
-        object.__setattr__(spec, "_hints", hints)
+        object.__setattr__(spec, "column", column)
         return spec
 
     def _name_in(self, names: Collection[Any]) -> Any:
@@ -101,13 +90,20 @@ class TensorSpec:
             return self.name
         if self.name.isdecimal() and int(self.name) in names:  # pandas numbers columns that have no names
             return int(self.name)
-        alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self._hints.underscores else []
+        alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self.column.underscores else []
         return alike[0] if len(alike) == 1 else None
 
     def _check_times(self, text: Array) -> None:
-        time, what = self._hints.time, f"input {self.name!r}"
-        if time and time.parse(text, what).null_count and not self._hints.takes_missing:
+        time, what = self.column.time, f"input {self.name!r}"
+        if time and time.parse(text, what).null_count and not self.column.takes_missing:
             raise InvalidInput(f"{what}: expected {time}, got none")
+
+    def _check_dictionary(self, value: Categorical) -> Categorical:
+        try:
+            return Categorical(value.codes, self.check(value.dictionary))
+        except InvalidInput:  # perhaps for a value that none of these rows has
+            value = value.compacted()
+            return Categorical(value.codes, self.check(value.dictionary))
 
     @property
     def is_string(self) -> bool:
@@ -145,15 +141,17 @@ class TensorSpec:
 
     def check(self, value: object) -> Array:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
-        if time := self._hints.time:
+        if type(value) is Categorical and self.is_string and self.shape == (None,):
+            return self._check_dictionary(value)  # type: ignore[return-value]
+        if time := self.column.time:
             value = with_times_as_text(value)
         try:
             array = cast(value, self.dtype, f"input {self.name!r}")
         except InvalidInput:
-            if not (self._hints.takes_missing or self._hints.takes_integers):
+            if not (self.column.takes_missing or self.column.takes_integers):
                 raise
-            value = with_missing_filled(value, self.dtype) if self._hints.takes_missing else value
-            value = with_integers_as_text(value) if self._hints.takes_integers else value
+            value = with_missing_filled(value, self.dtype) if self.column.takes_missing else value
+            value = with_integers_as_text(value) if self.column.takes_integers else value
             array = cast(value, self.dtype, f"input {self.name!r}")
         if time:
             self._check_times(array)
@@ -171,8 +169,8 @@ class TensorSpec:
 
 def json_spec(name: str, sample: Sequence[object]) -> TensorSpec:
     """`sample` holds some rows' values. Their fields give a column its type before any row has run."""
-    hints = ColumnHints(json_sample=msgspec.json.encode(list(sample)))
-    return TensorSpec(name, JSON, (None,))._with_hints(hints)
+    hints = Column(json_sample=msgspec.json.encode(list(sample)))
+    return TensorSpec(name, JSON, (None,)).with_column(hints)
 
 
 @dataclass(frozen=True, init=False)
@@ -245,7 +243,7 @@ class Signature:
         if len(self.inputs) != 1:
             return True
         (spec,) = self.inputs
-        return spec._hints.by_name or (spec.shape in ((None,), (None, 1)) and spec.name in columns)
+        return spec.column.by_name or (spec.shape in ((None,), (None, 1)) and spec.name in columns)
 
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
         present = set(columns)

@@ -48,5 +48,5 @@ def check_object_count(count: int, limit: float, what: str) -> None:
 
 def _may_be_strings(dtype: np.dtype[Any], spec: TensorSpec) -> bool:
     """In a table's column, NaN may stand for a missing string, and an integer for a category."""
-    hints = spec._hints
+    hints = spec.column
     return dtype.hasobject or (hints.takes_missing if dtype.kind == "f" else hints.takes_integers)

@@ -20,7 +20,8 @@ from rowcall.models.model_files import ModelFiles
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_count, take_rows
-from rowcall.tensors.signature import ColumnHints, column_names
+from rowcall.tensors.column import Column
+from rowcall.tensors.signature import column_names
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
 
@@ -59,7 +60,7 @@ class BoosterModel(Model):
         self._packed = not booster.named and all(feature.kind == "number" for feature in features)
         inputs = [_spec(feature, booster) for feature in features]
         if self._packed:
-            inputs = [TensorSpec("X", float, (None, len(features)))._with_hints(inputs[0]._hints)]
+            inputs = [TensorSpec("X", float, (None, len(features))).with_column(inputs[0].column)]
         self._codes = {
             f.name: {value: float(code) for code, value in enumerate(f.categories)}
             for f in features
@@ -125,14 +126,15 @@ def _spec(feature: Feature, booster: Booster) -> TensorSpec:
         raise ModelError(f"{booster.name}: the categories of {feature.name!r} mix strings and numbers")
     huge = any(isinstance(value, int) and abs(value) >= 2**53 for value in feature.categories)
     dtype = str if strings or feature.kind == "text" else np.int64 if huge else float
-    hints = ColumnHints(
+    hints = Column(
         by_name=booster.named,
         takes_missing=feature.kind != "text" and not huge and "" not in strings,
         categories=strings,
+        is_category=bool(strings),
         takes_integers=feature.kind == "text",
         underscores=booster.underscores,
     )
-    return TensorSpec(feature.name, dtype, (None,))._with_hints(hints)
+    return TensorSpec(feature.name, dtype, (None,)).with_column(hints)
 
 
 def _sample(feature: Feature, spec: TensorSpec) -> tuple[str, Array]:

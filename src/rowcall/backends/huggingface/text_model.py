@@ -20,14 +20,14 @@ from rowcall.models.probe.experiment import probe
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.models.wrappers import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
 log = logging.getLogger("rowcall")
 
 # Tokens in one run, and the padding among them. That much padding costs about as much as another run.
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
-_EMPTY_IS_A_TEXT = ColumnHints(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
+_EMPTY_IS_A_TEXT = Column(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SUBJECTS = (
     "Good.",
@@ -81,7 +81,7 @@ class TextModel(Composite):
         )
         sample = self._answer(self._encode(example))
         self.signature = Signature(
-            [TensorSpec(name, str, [None])._with_hints(_EMPTY_IS_A_TEXT) for name in self._TEXTS],
+            [TensorSpec(name, str, [None]).with_column(_EMPTY_IS_A_TEXT) for name in self._TEXTS],
             [self._output_spec(name, array) for name, array in sample.items()],
         )
         self._none = take_rows(sample, slice(0))

@@ -35,7 +35,7 @@ from rowcall.tensors import (
     row_count,
     shape_text,
 )
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
 _DTYPES: dict[str, Any] = {
@@ -145,7 +145,7 @@ class OnnxModel(Model):
         ranked = {v.name for v in (*graph.input, *graph.output) if v.type.tensor_type.HasField("shape")}
         inputs = [_spec(value, value.name in ranked, "input") for value in session.get_inputs()]
         outputs = [_spec(value, value.name in ranked, "output") for value in session.get_outputs()]
-        inputs = [s._with_hints(ColumnHints(takes_missing=s.name in self._takes_nan)) for s in inputs]
+        inputs = [s.with_column(Column(takes_missing=s.name in self._takes_nan)) for s in inputs]
         self.signature = Signature(inputs, outputs)
         self._session = session
         self._names = [spec.name for spec in outputs]
@@ -239,6 +239,6 @@ def _spec(value: Any, ranked: bool, side: str) -> TensorSpec:
 
 def _with_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [
-        TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None)._with_hints(s._hints)
+        TensorSpec(s.name, s.dtype, (None, *s.shape[1:]) if s.shape else None).with_column(s.column)
         for s in specs
     ]

@@ -18,7 +18,7 @@ from rowcall.models.names import PLAN
 from rowcall.models.probe.verdict import Verdict, declared
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec, listed, row_count
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 
 
 class PipelineModel(Model):
@@ -44,7 +44,7 @@ class PipelineModel(Model):
             specs = {spec.name: spec for stage in self.stages for spec in stage.model.signature.outputs}
             specs |= {spec.name: spec for spec in whole.outputs}
             self.signature = Signature(
-                map(self._with_hints, whole.inputs), [specs[name] for name in self._names]
+                map(self._with_column, whole.inputs), [specs[name] for name in self._names]
             )
             self.independence = verdict = self._verdict(plan, options.independence)
             undo.pop_all()
@@ -95,12 +95,10 @@ class PipelineModel(Model):
     def __repr__(self) -> str:
         return f"<split model {self._folder}>"
 
-    def _with_hints(self, spec: TensorSpec) -> TensorSpec:
+    def _with_column(self, spec: TensorSpec) -> TensorSpec:
         """An input takes missing values if every stage that reads it does."""
         read = [s for stage in self.stages for s in stage.model.signature.inputs if s.name == spec.name]
-        return spec._with_hints(
-            ColumnHints(takes_missing=all(s._hints.takes_missing for s in read or [spec]))
-        )
+        return spec.with_column(Column(takes_missing=all(s.column.takes_missing for s in read or [spec])))
 
     def _make_turns(self) -> None:
         # There are callers enough for all the devices, who would only slow each other on one of this host's.

@@ -115,8 +115,8 @@ def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
 
 def _sample_of(spec: TensorSpec) -> Any:
     shape = [length or 1 for length in spec.shape or ()]
-    if spec._hints.time:
-        return np.zeros(shape, f"datetime64[{spec._hints.time.unit}]")
+    if spec.column.time:
+        return np.zeros(shape, f"datetime64[{spec.column.time.unit}]")
     return np.full(shape, "a") if spec.is_string else np.ones(shape, spec.dtype)
 
 

@@ -12,7 +12,7 @@ from rowcall.backends.sklearn.columns import NUMBER, Column
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column as Hints
 
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
@@ -29,7 +29,7 @@ class InputTable:
         self._is_block = numbers and alike and not self._restored and self._form != "flat"
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
-        self.specs = [spec._with_hints(self._hints(spec, schema.underscores)) for spec in specs]
+        self.specs = [spec.with_column(self._hints_of(spec, schema.underscores)) for spec in specs]
         #: The categories of the columns that have a fixed set of them.
         self.known = {name: c.known for name, c in self._columns.items() if c.known is not None}
 
@@ -111,12 +111,12 @@ class InputTable:
             *names,
             *(name for name in self.missing_row() if len(self._columns.get(name, NUMBER).gaps) > 1),
         }
-        self.specs = [s._with_hints(replace(s._hints, takes_missing=s.name in names)) for s in self.specs]
+        self.specs = [s.with_column(replace(s.column, takes_missing=s.name in names)) for s in self.specs]
 
     def narrow(self) -> None:
         """Take float32, as some estimators that were trained on it insist."""
         self.specs = [
-            TensorSpec(s.name, np.float32, s.shape)._with_hints(s._hints) if s.dtype == float else s
+            TensorSpec(s.name, np.float32, s.shape).with_column(s.column) if s.dtype == float else s
             for s in self.specs
         ]
 
@@ -141,13 +141,14 @@ class InputTable:
     def _within(self, spec: TensorSpec) -> list[Column]:
         return list(self._columns.values()) if self._packed else [self._columns[spec.name]]
 
-    def _hints(self, spec: TensorSpec, underscores: bool) -> ColumnHints:
+    def _hints_of(self, spec: TensorSpec, underscores: bool) -> Hints:
         columns = self._within(spec)
-        return ColumnHints(
+        return Hints(
             by_name=self._form == "frame",
             categories=frozenset(v for c in columns if c.kind == "category" for v in c.values),
             takes_integers=spec.is_string and all(column.loose for column in columns),
             underscores=underscores,
+            is_category=all(column.kind == "category" for column in columns),
             time=columns[0].time,
         )
 

@@ -213,7 +213,7 @@ def _blanks(column: pa.Array, field: pa.Field, spec: TensorSpec, bad: Iterable[i
 def _bad_times(pieces: Pieces, spec: TensorSpec) -> dict[int, InvalidInput]:
     """The rows whose text is not a date or a timestamp as the input takes it."""
     problems: dict[int, InvalidInput] = {}
-    for rows, values in pieces if spec._hints.time else ():
+    for rows, values in pieces if spec.column.time else ():
         try:
             spec._check_times(values)
         except InvalidInput as error:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
 from rowcall.data.formats.parse_numbers import MISSING, is_untyped
 from rowcall.tensors import TensorSpec
-from rowcall.tensors.signature import ColumnHints
+from rowcall.tensors.column import Column
 from rowcall.tensors.times import arrow_times_as_text
 
 # The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
@@ -17,14 +17,14 @@ _NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "No
 
 def taking_nan(spec: TensorSpec) -> TensorSpec:
     """A float input that takes NaN for a missing value. Any other input as it is."""
-    if spec.dtype.kind != "f" or spec._hints.takes_missing:
+    if spec.dtype.kind != "f" or spec.column.takes_missing:
         return spec
-    return spec._with_hints(replace(spec._hints, takes_missing=True))
+    return spec.with_column(replace(spec.column, takes_missing=True))
 
 
 def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
     """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
-    hints = spec._hints
+    hints = spec.column
     if hints.time:
         column = arrow_times_as_text(decoded(column))
     if not hints.takes_missing and not hints.categories:
@@ -56,7 +56,7 @@ def _numbers(column: pa.Array) -> pa.Array:
     return column.cast(pa.float64()).fill_null(float("nan"))
 
 
-def _strings(column: pa.Array, untyped: bool, hints: ColumnHints) -> pa.Array:
+def _strings(column: pa.Array, untyped: bool, hints: Column) -> pa.Array:
     if is_text(column.type) or pa.types.is_integer(column.type) or column.type == pa.null():
         column = column.cast(pa.large_string())
     else:

@@ -54,7 +54,7 @@ def choose_columns(
 ) -> dict[str, Columns]:
     """The columns of each input: those `given`, else the one of its name, else the only ones that fit."""
     names, known = ColumnNames(schema.names), [spec.name for spec in specs]
-    if all(spec._hints.columns for spec in specs):
+    if all(spec.column.columns for spec in specs):
         given = None  # it is meant for the model with which stored predictions are compared
     if given is not None and not isinstance(given, Mapping):
         if len(specs) != 1:
@@ -71,8 +71,8 @@ def choose_columns(
     by_name = names.match([name for name in known if name not in selectors])
     for spec in specs:
         own = by_name.get(spec.name) or spec._name_in(schema.names)
-        if spec._hints.columns:
-            columns = names.select(spec._hints.columns, Option("inputs"))
+        if spec.column.columns:
+            columns = names.select(spec.column.columns, Option("inputs"))
             if reason := _mismatch(schema, columns, spec):
                 raise InvalidInput(reason)
             chosen[spec.name] = columns
@@ -90,7 +90,7 @@ def choose_columns(
             if spec.is_string and not label and not by:
                 _check_header(schema, known)
             taken = {*label, *filter(None, map(names.find, known)), *(n for c in chosen.values() for n in c)}
-            alone = len(specs) == 1 and not spec._hints.by_name
+            alone = len(specs) == 1 and not spec.column.by_name
             columns = _infer_columns(schema, spec, own, label, by, alone, taken)
         check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
         chosen[spec.name] = with_contents(schema, columns) if spec.is_string else columns
@@ -141,7 +141,7 @@ def _is_string(field: pa.Field) -> bool:
 
 def _converts(field: pa.Field, spec: TensorSpec) -> bool:
     kind = element(field.type)[0]
-    if spec._hints.time and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
+    if spec.column.time and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
         return True
     convertible = pa.types.is_integer(kind) if spec.is_string else is_number(kind)
     return bool(convertible or _is_string(field) or kind == pa.null())
@@ -244,7 +244,7 @@ def _infer_columns(
     else:
         others = [field.name for field in usable if field.name not in taken]
         guesses = [(name,) for name in get_close_matches(spec.name, others, cutoff=0.7)]
-        guesses += [] if spec._hints.by_name or _row_size(spec) == 1 else [tuple(others)]
+        guesses += [] if spec.column.by_name or _row_size(spec) == 1 else [tuple(others)]
     example = _InputOption("inputs", spec.name, _example(schema, guesses, spec))
     hint = ", and the label, if there is one, with ", Option("label")
     raise InvalidInput(

@@ -52,12 +52,12 @@ class NestedColumn:
 
 def declared_type(spec: TensorSpec) -> pa.DataType | None:
     """The type that the output's sample shows, for a job whose tasks must agree on it before they start."""
-    return NestedColumn(spec._hints.json_sample).arrow_type(complete=True)
+    return NestedColumn(spec.column.json_sample).arrow_type(complete=True)
 
 
 def as_declared(spec: TensorSpec, values: Sequence[Any]) -> pa.Array:
     """Arrow by itself would drop a field that the type lacks."""
-    column = NestedColumn(spec._hints.json_sample)
+    column = NestedColumn(spec.column.json_sample)
     declared = column.arrow_type()
     column.learn(values)
     if (needed := column.arrow_type()) != declared:

@@ -48,7 +48,7 @@ class ResultTable:
                 name = f"predicted_{name}"
             taken.update(normalized(name + suffix) for suffix in suffixes)
             if spec.is_json:
-                kind = (declared_type(spec) or pa.string()) if nested else JsonText(spec._hints.json_sample)
+                kind = (declared_type(spec) or pa.string()) if nested else JsonText(spec.column.json_sample)
             else:
                 kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
             fields += [pa.field(name + suffix, kind) for suffix in suffixes]

@@ -21,6 +21,7 @@ class Verdict:
     random: bool = False  # the same input may get another answer
     row_for_row: bool = False  # every tensor has a row axis, and each input row has one output row
     declared: bool = False  # the user said so
+    by_construction: bool = False  # the code that runs it takes each row alone, so nothing is checked
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "row_for_row", self.row_for_row or self.word != "coupled")

@@ -68,7 +68,7 @@ class ConfiguredModel(Adapter):
             a not in (None, -1, b) and b >= 0 for a, b in zip(rest, shape, strict=True)
         ):
             raise ModelError(f"{problem}, but the model has {shape_text(spec.shape)}")
-        return TensorSpec(spec.name, spec.dtype, (*rows, *dims))._with_hints(spec._hints)
+        return TensorSpec(spec.name, spec.dtype, (*rows, *dims)).with_column(spec.column)
 
     def _labels(self) -> tuple[str, ...] | None:
         """A model has one list of classes, for whichever output has that many values a row."""

@@ -31,7 +31,7 @@ def form_of(handle: VersionHandle) -> dict[str, Any]:
 
 def _field(model: Model, spec: TensorSpec, whole: bool) -> dict[str, Any]:
     """`sample` is what the field holds at first: text as it is, and any other value as JSON."""
-    hints = spec._hints
+    hints = spec.column
     field = {"name": spec.name, "type": spec.type_name, "optional": hints.takes_missing, "sample": ""}
     if takes_a_file(model.signature):
         return field | {"kind": "file", "type": "file", "accept": f"{spec.name}/*" * (spec.name in _MEDIA)}

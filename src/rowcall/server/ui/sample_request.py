@@ -68,7 +68,7 @@ def _record(model: Model) -> dict[str, Any] | None:
         ):
             return None
         value = plain_values(rows)[0]
-        is_gap = isinstance(value, float) and math.isnan(value) and spec._hints.takes_missing
+        is_gap = isinstance(value, float) and math.isnan(value) and spec.column.takes_missing
         record[spec.name] = None if is_gap else value
     return record
 
@@ -88,9 +88,9 @@ def example_of(model: Model, spec: TensorSpec) -> Array:
     if model.traits.example:
         return model.traits.example[spec.name]
     if spec.is_json:
-        return object_array(json.loads(spec._hints.json_sample)[:1] or [{}])
+        return object_array(json.loads(spec.column.json_sample)[:1] or [{}])
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]
-    hints = spec._hints
+    hints = spec.column
     text = hints.time.sample if hints.time else min(hints.categories, default="text")
     value = text.encode() if spec.dtype.kind == "S" else text
     return np.full(shape, value, object) if spec.is_string else np.zeros(shape, spec.dtype)

@@ -59,7 +59,7 @@ def from_table(columns: Sequence[Any], rows: Sequence[Any], signature: Signature
         raise InvalidInput(f"expected each column once, got {listed(names)}")
     records = [_record(names, row, number) for number, row in enumerate(rows)]
     (first, *others) = signature.inputs
-    if not others and first.name not in names and first.shape != (None,) and not first._hints.by_name:
+    if not others and first.name not in names and first.shape != (None,) and not first.column.by_name:
         return [{first.name: list(row)} for row in rows]
     return records
 

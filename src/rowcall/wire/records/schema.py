@@ -79,7 +79,7 @@ def _rows(model: ModelInfo, record: JsonSchema) -> JsonSchema:
 
 
 def _input_value(spec: TensorSpec) -> JsonSchema:
-    hints = spec._hints
+    hints = spec.column
     schema: JsonSchema = {"type": _types(spec, hints.takes_missing)}
     if spec.dtype.kind in "iu":
         schema |= {"minimum": int(np.iinfo(spec.dtype).min), "maximum": int(np.iinfo(spec.dtype).max)}
@@ -103,7 +103,7 @@ def _types(spec: TensorSpec, nullable: bool) -> str | list[str]:
 
 def _field(spec: TensorSpec, value: JsonSchema, whole: bool) -> JsonSchema:
     if spec.is_json:
-        samples = json.loads(spec._hints.json_sample)[:1]
+        samples = json.loads(spec.column.json_sample)[:1]
         value = {"description": "Any JSON value."} | ({"examples": samples} if samples else {})
     if spec.shape is None:
         return {"description": f"Values of {spec.dtype.name}, in any shape."}
