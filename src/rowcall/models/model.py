@@ -12,6 +12,7 @@ from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
+from rowcall.tensors.categorical import caller_takes_categorical, plain
 from rowcall.tensors.json_values import copied
 
 GPU_CALLS = 2  # in flight on one GPU: while it computes a batch, the next is joined and copied
@@ -73,6 +74,8 @@ def title_of(model: Model) -> str:
 def call(model: Model, inputs: Tensors, config: str = "") -> Tensors:
     """Run the model. The inputs are left unchanged, the outputs are new arrays, and errors are rowcall's."""
     trusted = model.traits.trusted_io
+    if not model.traits.takes_categorical:
+        inputs = plain(inputs)
     try:
         own = inputs if trusted else {name: copied(array) for name, array in inputs.items()}
         outputs = model.run(own, config=config) if config else model.run(own)  # type: ignore[call-arg]
@@ -81,6 +84,15 @@ def call(model: Model, inputs: Tensors, config: str = "") -> Tensors:
     except BaseException as error:  # sys.exit too, which must fail only the request that caused it
         raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
     return outputs if trusted and _has_declared_types(model, outputs) else _checked(model, outputs)
+
+
+def call_for_job(model: Model, inputs: Tensors, config: str = "") -> Tensors:
+    """As `call`, but an output of strings may be a `Categorical`: see `tensors.categorical.labels_of`."""
+    token = caller_takes_categorical.set(model.traits.takes_categorical and model.traits.trusted_io)
+    try:
+        return call(model, inputs, config)
+    finally:
+        caller_takes_categorical.reset(token)
 
 
 def try_example(model: Model, example: object) -> Model:

@@ -36,7 +36,8 @@ class Traits:
     trusted_io: bool = False
     """It has no side effects, does not change its inputs, and returns new arrays. Nothing is then copied."""
     takes_categorical: bool = False
-    """`run` takes a `Categorical` for any input of strings. Other models get arrays of Python strings."""
+    """`run` takes a `Categorical` for any input of strings. Other models get arrays of Python strings.
+    To give a job its labels in that form too, make them with `tensors.categorical.labels_of`."""
     on_gpu: bool = False
     """Batches are sized for a GPU."""
     loose_shapes: bool = False

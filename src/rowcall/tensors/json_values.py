@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput
+from rowcall.tensors.categorical import Categorical
 
 if TYPE_CHECKING:
     from rowcall.tensors.signature import TensorSpec
@@ -21,6 +22,7 @@ Path = tuple[str, ...]  # the keys that lead to a value
 JSON = np.dtype(object, metadata={"type": "json"})
 MAX_DEPTH = 32
 
+_STRINGS = {str, bytes}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -41,7 +43,9 @@ def object_array(items: Sequence[Any]) -> NDArray[Any]:
 
 
 def is_nested(array: NDArray[Any]) -> bool:
-    return array.dtype.hasobject and not {list, dict}.isdisjoint(map(type, array.flat))
+    if not array.dtype.hasobject or isinstance(array, Categorical):
+        return False
+    return not {list, dict}.isdisjoint(map(type, array.flat))
 
 
 def copied(array: NDArray[Any]) -> NDArray[Any]:
@@ -50,10 +54,21 @@ def copied(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def text_lengths(array: NDArray[Any]) -> list[int]:
-    """For each element of an object array: a string's length, or that of another value's JSON text."""
+    """For each element of an object array: a string's length, 0 for None, or the length of its JSON text."""
     items = array.ravel().tolist()
-    are_strings = all(issubclass(kind, str | bytes) for kind in set(map(type, items)))
-    return list(map(len, items if are_strings else map(_encode, items)))
+    kinds = set(map(type, items))
+    if kinds <= _STRINGS:
+        return list(map(len, items))
+    if all(issubclass(kind, str | bytes | None) for kind in kinds):
+        return [len(item or "") for item in items]
+    return list(map(len, map(_encode, items)))
+
+
+def length_array(array: NDArray[Any]) -> NDArray[Any]:
+    """`text_lengths` as a flat array. A `Categorical` has only its dictionary measured."""
+    if isinstance(array, Categorical):
+        return length_array(array.dictionary).take(array.codes)
+    return np.array(text_lengths(array), int)
 
 
 def json_texts(array: NDArray[Any]) -> list[bytes]:

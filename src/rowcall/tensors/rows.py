@@ -1,10 +1,12 @@
 """Rows lie along axis 0 of every tensor of a request."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rowcall.errors import InvalidInput
+from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.json_values import text_lengths
 from rowcall.tensors.signature import Array, Tensors, shape_text
 
@@ -32,7 +34,13 @@ def take_rows(tensors: Tensors, rows: slice | Sequence[int] | Array) -> Tensors:
 
 def join_rows(parts: Sequence[Tensors]) -> Tensors:
     """The rows of all the parts, in order, in new arrays."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(arrays: list[Any]) -> Any:
+    if type(arrays[0]) is Categorical and all(type(array) is Categorical for array in arrays):
+        return Categorical.joined(arrays)
+    return np.concatenate(arrays)
 
 
 def size_in_bytes(tensors: Tensors) -> int:
@@ -41,7 +49,7 @@ def size_in_bytes(tensors: Tensors) -> int:
     for array in tensors.values():
         size += array.nbytes
         if array.dtype.hasobject:
-            size += sum(text_lengths(array))
+            size += sum(text_lengths(array.dictionary if isinstance(array, Categorical) else array))
     return size
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rowcall.tensors import Array, Tensors
-from rowcall.tensors.json_values import text_lengths
+from rowcall.tensors.json_values import length_array, text_lengths
 
 _UNIT = 16  # characters, or about four tokens
 _LONGEST = 4096  # characters of a row that count, since a text model cuts longer texts
@@ -14,7 +14,7 @@ def row_costs(inputs: Tensors, rows: int) -> Array:
     lengths = np.zeros(rows, int)
     for array in inputs.values():
         if array.dtype.hasobject and array.size:
-            lengths += np.array(text_lengths(array)).reshape(rows, -1).sum(axis=1)
+            lengths += length_array(array).reshape(rows, -1).sum(axis=1)
     return np.asarray(1 + np.minimum(lengths, _LONGEST) // _UNIT)
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rowcall.tensors import Array, Tensors
-from rowcall.tensors.json_values import text_lengths
+from rowcall.tensors.json_values import length_array
 
 Kind = tuple[object, ...]  # what is special, then where and how much
 Witness = tuple[int, int]  # the row that makes the batch one of a kind, and the row most unlike it
@@ -27,7 +27,7 @@ def input_kinds(inputs: Tensors) -> Kinds:
         if not array.size:
             continue
         is_text, width = array.dtype.hasobject, array.size // len(array)
-        values = np.array(text_lengths(array)) if is_text else array
+        values = length_array(array) if is_text else array
         low, high = int(values.argmin()), int(values.argmax())  # each finds a NaN, if there is one
         least, most = values.item(low), values.item(high)
         if is_text and not least:

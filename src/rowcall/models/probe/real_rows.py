@@ -10,7 +10,7 @@ from rowcall.models.probe.experiment import SUBJECTS, Run, probe, repeats
 from rowcall.models.probe.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
 from rowcall.tensors.closeness import OTHER_BATCH, Tolerance
-from rowcall.tensors.json_values import text_lengths
+from rowcall.tensors.json_values import length_array
 
 _ALIKE = 1.25
 
@@ -100,7 +100,7 @@ def _magnitudes(rows: Tensors, *, with_text: bool = False) -> Array:
     sizes = np.zeros(row_count(rows))
     for array in rows.values():
         if array.size and (with_text or not array.dtype.hasobject):
-            values = np.array(text_lengths(array)) if array.dtype.hasobject else array
+            values = length_array(array) if array.dtype.hasobject else array
             values = values.reshape(len(sizes), -1)
             for extreme in (np.fmax.reduce(values, axis=1), np.fmin.reduce(values, axis=1)):
                 sizes = np.fmax(sizes, np.abs(extreme.astype(float)))
