@@ -69,9 +69,9 @@ def describe(rows):
 
 def test_a_function_returns_a_frame_with_gaps():
     got = answers(describe, TABLE, example=TABLE[:1])
-    assert got["plan"].tolist() == ["PRO", "FREE", "", "PRO", "PRO", "FREE"]
+    assert got["plan"].tolist() == ["PRO", "FREE", None, "PRO", "PRO", "FREE"]
     assert got["hour"].tolist() == [23, 0, 1, 3, 4, 5]
-    assert got["due"][2:4].tolist() == ["2024-04-01T00:30:00.250000", ""]
+    assert got["due"][2:4].tolist() == ["2024-04-01T00:30:00.250000", None]
     np.testing.assert_array_equal(got["amount"], [1.5, np.nan, 9, 16, 25, 36])
 
 

@@ -26,7 +26,7 @@ def test_an_engine_takes_records():
     with rowcall.Engine(rowcall.load(lambda rows: rows, signature=Signature(SPECS, SPECS))) as engine:
         answer = engine.predict(records)
     np.testing.assert_array_equal(answer["tenure"], [3, np.nan])
-    assert (answer["plan"].tolist(), answer["visits"].tolist()) == (["pro", ""], [[2], [7]])
+    assert (answer["plan"].tolist(), answer["visits"].tolist()) == (["pro", None], [[2], [7]])
     assert [array.shape for array in SIGNATURE.check([]).values()] == [(0,), (0,), (0,), (0, 1), (0, 0)]
 
 

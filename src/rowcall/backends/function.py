@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.backends.frames import FrameColumn, as_output, frame_of
+from rowcall.backends.frames import as_output, frame_of, spec_like
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, try_example
@@ -37,8 +37,9 @@ def load(function: Callable[..., Any], config: ModelConfig) -> Model:
         return (
             _from_frame(function, example) if _is_frame(example) else FunctionModel(function, None, example)
         )
-    columns = [FrameColumn(spec, spec.name) for spec in signature.inputs] if _wants_frame(function) else None
-    return try_example(FunctionModel(function, signature, example, columns), example)
+    return try_example(
+        FunctionModel(function, signature, example, takes_frame=_wants_frame(function)), example
+    )
 
 
 def _wants_frame(function: Callable[..., Any]) -> bool:
@@ -56,11 +57,10 @@ def _from_frame(function: Callable[..., Any], example: Any) -> Model:
             raise InvalidInput(
                 Option("example"), f": expected each column once, got {listed(example.columns)}"
             )
-        columns = [FrameColumn.like(label, values) for label, values in example.items()]
-        specs = [column.spec for column in columns]
-        rows = {column.spec.name: column.spec.check(example[column.label]) for column in columns}
+        specs = [spec_like(label, values) for label, values in example.items()]
+        rows = {spec.name: spec.check(example[spec.column.name]) for spec in specs}
         by_keyword = len(specs) > 1 and set(rows) <= set(_parameters(function))
-        model = FunctionModel(function, None, rows, None if by_keyword else columns, specs)
+        model = FunctionModel(function, None, rows, specs, takes_frame=not by_keyword)
     except RowcallError:
         if as_matrix:
             return as_matrix
@@ -80,7 +80,7 @@ def _side_by_side(outputs: Tensors) -> Array:
 class FunctionModel(Adapter):
     """Calls with keywords if the parameters are named like the inputs, and with one dict otherwise.
 
-    An example that is a bare array makes it call with a bare array, and `columns` with a data frame. The
+    An example that is a bare array makes it call with a bare array, and `takes_frame` with a data frame. The
     result may be a dict, a data frame, a tuple in the order of the outputs, or one array. Lists or dicts
     that make no array are JSON values, one for each row.
     """
@@ -90,8 +90,9 @@ class FunctionModel(Adapter):
         function: Callable[..., Any],
         signature: Signature | None,
         example: object,
-        columns: list[FrameColumn] | None = None,
         inputs: Sequence[TensorSpec] = (),
+        *,
+        takes_frame: bool = False,
     ) -> None:
         """`inputs` describe the example's, where only the outputs are to be learned."""
         self.wrapped = self._function = function
@@ -118,11 +119,13 @@ class FunctionModel(Adapter):
             inputs = inputs or [_input(name, rows[name], value) for name, value in named.items()]
         inputs = signature.inputs if signature else inputs
         names = [spec.name for spec in inputs]
-        self._columns = columns
-        self._times = {} if columns else {s.name: s.column.time for s in inputs if s.column.time}
+        self._takes_frame = takes_frame
+        self._times = {} if takes_frame else {s.name: s.column.time for s in inputs if s.column.time}
         self.takes_config = "config" in parameters and "config" not in names
         others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
-        self._pass = partial(_with_frame, columns) if columns else _convention(function, others, names, bare)
+        self._pass = (
+            partial(_with_frame, inputs) if takes_frame else _convention(function, others, names, bare)
+        )
         self.signature = signature or Signature(inputs, self._learn(rows))
         self._outputs = [spec.name for spec in self.signature.outputs]
         self._json = {spec.name for spec in self.signature.outputs if spec.is_json}
@@ -197,7 +200,7 @@ class FunctionModel(Adapter):
                 fields = getattr(result, "_fields", [f"output_{index}" for index in range(len(result))])
                 result = dict(zip(fields, result, strict=True))
             if _is_frame(result) and (
-                self._columns or any(kind.kind not in "biuf" for kind in result.dtypes)
+                self._takes_frame or any(kind.kind not in "biuf" for kind in result.dtypes)
             ):
                 result = {str(name): values for name, values in result.items()}
             named = result if isinstance(result, Mapping) else {"output": result}
@@ -214,16 +217,19 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return {}
 
 
-def _with_frame(columns: list[FrameColumn], function: Callable[..., Any], inputs: Tensors) -> Any:
-    return function(frame_of(columns, inputs))
+def _with_frame(specs: Sequence[TensorSpec], function: Callable[..., Any], inputs: Tensors) -> Any:
+    return function(frame_of(specs, inputs))
 
 
 def _input(name: str, rows: Array, given: object) -> TensorSpec:
     if is_nested(rows):
         return json_spec(name, rows[:1].tolist())
     spec = TensorSpec(name, _dtype(rows), (None, *rows.shape[1:])[: rows.ndim])
-    time = TimeType.of(np.asarray(given))
-    return spec.with_column(Column(takes_missing=True, time=time)) if time else spec
+    if time := TimeType.of(np.asarray(given)):
+        return spec.with_column(Column(kind="time", takes_missing=True, time=time))
+    if spec.is_string and None in (strings := rows.ravel().tolist()):
+        return spec.with_column(Column(kind="text", categories=("",) * ("" in strings), takes_missing=True))
+    return spec
 
 
 def _convention(
@@ -289,14 +295,15 @@ def _as_array(value: object, what: str) -> Array:
     except ValueError as error:
         raise InvalidInput(f"{what}: expected an array: {error}") from None
     if TimeType.of(array):
-        return cast(with_missing_filled(with_times_as_text(value), np.dtype(str)), np.dtype(str), what)
+        texts = with_missing_filled(with_times_as_text(value), np.dtype(str))
+        return cast(texts, np.dtype(str), what, takes_none=True)
     if array.dtype.kind in "OUST":
-        return cast(value, np.dtype(_dtype(array)), what)
+        return cast(value, np.dtype(_dtype(array)), what, takes_none=True)
     return array.copy()
 
 
 def _dtype(array: Array) -> Any:
     if array.dtype.kind not in "OUST":
         return array.dtype
-    first = array.flat[0] if array.size else ""
+    first = next((value for value in array.flat if value is not None), "")
     return bytes if isinstance(first, bytes) else np.float64 if isinstance(first, int | float) else str

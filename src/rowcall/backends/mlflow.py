@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends import function
-from rowcall.backends.frames import FrameColumn
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
 from rowcall.models.config import ModelConfig
@@ -66,14 +65,11 @@ def load(folder: Path, config: ModelConfig) -> Model:
 
 
 def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) -> Model:
-    specs, columns = _specs(inputs, "X", predict), None
-    if not inputs.is_tensor_spec():
-        labels = inputs.input_names()  # positions, for columns without names
-        columns = [FrameColumn(spec, label) for spec, label in zip(specs, labels, strict=True)]
-        if predict.model.metadata.flavors["python_function"]["loader_module"] == "mlflow.sklearn":
-            columns = _as_encoded(columns, predict)
-            specs = [column.spec for column in columns]
-    predict.takes_array = columns is None and not inputs.has_input_names()
+    specs, takes_frame = _specs(inputs, "X", predict), not inputs.is_tensor_spec()
+    loader = predict.model.metadata.flavors["python_function"]["loader_module"]
+    if takes_frame and loader == "mlflow.sklearn":
+        specs = _as_encoded(specs, predict)
+    predict.takes_array = not takes_frame and not inputs.has_input_names()
     if outputs is None:
         if (example := predict.model.input_example if example is None else example) is None:
             raise InvalidInput(
@@ -81,28 +77,36 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
                 Option("example"),
                 ", a few real rows",
             )
-        return function.FunctionModel(predict, None, Signature(specs, specs).check(example), columns, specs)
+        rows = Signature(specs, specs).check(example)
+        return function.FunctionModel(predict, None, rows, specs, takes_frame=takes_frame)
     results = [TensorSpec(s.name, s.dtype, s.shape) for s in _specs(outputs, _UNNAMED, predict)]
     predict.outputs = results
-    return try_example(function.FunctionModel(predict, Signature(specs, results), None, columns), example)
+    model = function.FunctionModel(predict, Signature(specs, results), None, takes_frame=takes_frame)
+    return try_example(model, example)
 
 
-def _as_encoded(columns: list[FrameColumn], predict: "_Predict") -> list[FrameColumn]:
+def _as_encoded(specs: list[TensorSpec], predict: "_Predict") -> list[TensorSpec]:
     """A signature does not tell a column's categories, nor whether its gaps were None or NaN in training."""
     from rowcall.backends.sklearn.columns import columns_of, trained_on
 
     names = trained_on(estimator := predict.model.get_raw_model())[0] or []
     learned = dict(zip(names, columns_of(estimator, len(names)) if names else (), strict=True))
     result, known = [], {}
-    for column in columns:
-        spec, found = column.spec, learned.get(column.label)
-        if found and found.kind == "category" and spec.dtype.kind == "U":
-            missing = len(found.gaps) < 2 and "" not in found.values
-            hints = replace(spec.column, takes_missing=missing, categories=frozenset(found.values))
-            column = replace(column, spec=spec.with_column(hints), gap=found.missing)
+    for spec in specs:
+        if (found := learned.get(spec.column.name)) and found.kind == "category" and spec.dtype.kind == "U":
+            found = found.settled()
+            column = replace(
+                spec.column,
+                kind="category",
+                categories=found.categories,
+                takes_missing=True,
+                is_category=True,
+                missing_values=found.missing_values,
+            )
+            spec = spec.with_column(column)
             if found.known:
-                known[spec.name] = {*found.known, None}
-        result.append(column)
+                known[spec.name] = found.known
+        result.append(spec)
     predict.unseen = UnseenCategories(predict.__qualname__, known)
     return result
 
@@ -126,7 +130,14 @@ def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
             )
         spec = TensorSpec(str(name), _TYPES[kind.name], shape)
         missing = spec.dtype.kind == "f" or (spec.dtype.kind == "U" and not column.required)
-        specs.append(spec.with_column(Column(column.name is not None, missing, time=spec.column.time)))
+        described = Column(
+            place if column.name is None else column.name,
+            "text" if kind.name == "string" else "unknown",
+            by_name=column.name is not None,
+            takes_missing=missing,
+            time=spec.column.time,
+        )
+        specs.append(spec.with_column(described))
     return specs
 
 

@@ -6,12 +6,17 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from rowcall.models.traits import counting
 from rowcall.tensors import Tensors
+from rowcall.tensors.casting import is_missing
+from rowcall.tensors.categorical import Categorical
 
 log = logging.getLogger("rowcall")
 
 _MOST_NAMED = 3  # columns in the notice, and values of each
+_FEW_ROWS = 64  # up to here, it is quicker to look at every value than to find the distinct ones
 _counting = threading.Lock()  # not in the counter, which is pickled with its model
 
 
@@ -20,7 +25,7 @@ class UnseenCategories:
 
     def __init__(self, title: str, known: Mapping[str, Collection[Any]]) -> None:
         self._title, self._count = title, 0
-        self._known = {name: frozenset({*values, ""}) for name, values in known.items()}
+        self._known = {name: frozenset({*values, "", None}) for name, values in known.items()}
 
     def counters(self) -> dict[str, int]:
         return {"unseen_categories": self._count} if self._known else {}
@@ -29,9 +34,13 @@ class UnseenCategories:
         """For rows that have been answered: a batch that fails is run again in parts."""
         found = {}
         for name, known in self._known.items() if counting.get() else ():
-            values = columns[name].tolist()
-            if not known.issuperset(values) and (new := [v for v in values if v not in known and v == v]):
-                found[name] = new
+            values = columns[name]
+            distinct = values.tolist() if len(values) <= _FEW_ROWS else _distinct(values)
+            if known.issuperset(distinct):
+                continue
+            new = {value for value in set(distinct) - known if not is_missing(value)}
+            if new and (rows := _rows_with(new, values)).size:
+                found[name] = rows
         if not found:
             return
         with _counting:
@@ -41,12 +50,33 @@ class UnseenCategories:
                 "%s never saw some categories, and its answers for those rows may be poor: %s; "
                 "others are only counted",
                 self._title,
-                "; ".join(self._describe(*pair) for pair in list(found.items())[:_MOST_NAMED]),
+                "; ".join(
+                    self._describe(name, rows.tolist()) for name, rows in list(found.items())[:_MOST_NAMED]
+                ),
             )
 
     def _describe(self, name: str, values: list[Any]) -> str:
-        new, known = list(dict.fromkeys(values)), sorted(self._known[name] - {""}, key=str)
+        new, known = list(dict.fromkeys(values)), sorted(self._known[name] - {"", None}, key=str)
         return f"{name!r} has {_some(new)}, and was trained on {_some(known)}"
+
+
+def _distinct(values: Any) -> Any:
+    """At least those of the rows."""
+    if type(values) is Categorical:
+        return (values if len(values) < len(values.dictionary) else values.dictionary).tolist()
+    return (np.unique(values) if values.dtype.kind in "biuf" else values).tolist()
+
+
+def _rows_with(wanted: set[Any], values: Any) -> Any:
+    if values.dtype.kind in "biuf":
+        return values[np.isin(values, np.array(list(wanted), values.dtype))]
+    if type(values) is Categorical and len(values.dictionary) <= len(values):
+        return values[_among(wanted, values.dictionary).take(values.codes)]
+    return values[_among(wanted, values)]
+
+
+def _among(wanted: set[Any], values: Any) -> Any:
+    return np.fromiter(map(wanted.__contains__, values.tolist()), bool, len(values))
 
 
 def _some(values: list[Any]) -> str:

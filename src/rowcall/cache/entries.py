@@ -31,9 +31,13 @@ def model_id(signature: Signature, *identity: str | None) -> bytes:
     return hashlib.sha256(pack([identity, tensors])).digest()[:16]
 
 
-def keys_of(model: bytes, inputs: Tensors, rows: int | None, config: str = "") -> list[bytes]:
+def keys_of(
+    model: bytes, inputs: Tensors, rows: int | None, config: str = "", specs: Sequence[TensorSpec] = ()
+) -> list[bytes]:
     """A key for each of `rows` rows, or one for the whole if that is None. Every field is delimited."""
-    arrays = list(inputs.values())
+    # Format 1 keys a missing string as "" where the two mean the same, and as nil elsewhere.
+    same = {spec.name for spec in specs if spec.dtype.kind == "U" and spec.column.empty_is_missing}
+    arrays = [_none_as_empty(np.asarray(a)) if name in same else np.asarray(a) for name, a in inputs.items()]
     if config:  # format 1 keys it as a last input, with a copy for each row
         arrays.append(np.full(loose_row_count(inputs), np.array(config, object)))
     keys = list(map(pack, _units(arrays, rows, model)))
@@ -65,6 +69,10 @@ def assemble(entries: Sequence[Entry], specs: Sequence[TensorSpec], names: Seque
             flat = np.frombuffer(bytearray().join(column), spec.dtype)
         outputs[spec.name] = flat.reshape(shape if count == 1 else (count, *shape[1:]))
     return from_json_text({name: outputs[name] for name in names}, specs)
+
+
+def _none_as_empty(strings: Array) -> Array:
+    return np.where(strings.astype(bool), strings, "") if None in strings.ravel().tolist() else strings
 
 
 def _units(arrays: list[Array], rows: int | None, *before: bytes) -> Iterator[Entry]:

@@ -122,7 +122,10 @@ def _checked(model: Model, outputs: object) -> Tensors:
         came = listed(outputs) if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
         raise ModelError(f"expected the model to return {listed(s.name for s in specs)} by name, got {came}")
     try:
-        arrays = {s.name: cast(outputs[s.name], s.dtype, f"output {s.name!r}").copy() for s in specs}
+        arrays = {
+            s.name: cast(outputs[s.name], s.dtype, f"output {s.name!r}", takes_none=True).copy()
+            for s in specs
+        }
     except InvalidInput as error:
         raise ModelError(error) from None
     for spec in () if model.traits.loose_shapes else specs:

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +16,11 @@ _EXACT_IN_A_DOUBLE = 2**53
 _MAX_AXES = 64  # NumPy's limit
 
 
-def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
-    """`value` as an array of `dtype`, or of objects for `str`, `bytes` and `json`. `what` names it."""
+def cast(value: object, dtype: np.dtype[Any], what: str, *, takes_none: bool = False) -> NDArray[Any]:
+    """`value` as an array of `dtype`, or of objects for `str`, `bytes` and `json`. `what` names it.
+
+    With `takes_none`, a string may be missing.
+    """
     if dtype.hasobject:
         return json_rows(value, what)
     if type(value) is np.ndarray and value.dtype == dtype and dtype.kind not in "US":
@@ -27,7 +30,8 @@ def cast(value: object, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     try:
         if dtype.kind in "US":
             # Straight to objects: NumPy's own string types drop trailing zero bytes.
-            return _strings(np.asarray(value, dtype=object), str if dtype.kind == "U" else bytes, what)
+            boxed = np.asarray(value, dtype=object)
+            return _strings(boxed, str if dtype.kind == "U" else bytes, what, takes_none and boxed.ndim > 0)
         if isinstance(value, list | tuple) and (text := _first_string(value)) is not None:
             _refuse(what, dtype.name, text)  # NumPy would make every value as long as the longest string
         array = np.asarray(value)
@@ -60,12 +64,14 @@ def is_missing(value: object) -> bool:
 
 
 def with_missing_filled(value: object, dtype: np.dtype[Any]) -> object:
-    """`value` with each missing element as a tensor of `dtype` holds it: NaN, or the empty string."""
+    """`value` with each missing element as a tensor of `dtype` holds it: NaN, or None among strings."""
     try:
         boxed = np.array(value, dtype=object)
     except ValueError:
         return value
-    boxed[np.vectorize(is_missing, otypes=[bool])(boxed)] = "" if dtype.kind == "U" else np.nan
+    items, usual = boxed.ravel().tolist(), str if dtype.kind == "U" else (float, int)
+    others = np.flatnonzero(~np.fromiter(map(isinstance, items, repeat(usual)), bool, len(items))).tolist()
+    boxed.flat[[n for n in others if is_missing(items[n])]] = None if dtype.kind == "U" else np.nan
     return boxed
 
 
@@ -105,7 +111,10 @@ def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[An
 
 
 def _is_plainly_safe(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
-    """Most arrays are settled by their extremes, with no temporary arrays. NaN fails both comparisons."""
+    """Most arrays are settled by their type or their extremes. NaN fails both comparisons."""
+    # NumPy also calls it safe to make floats of 64-bit integers.
+    if np.can_cast(array.dtype, dtype) and array.itemsize < 8:
+        return True
     if dtype.kind == "f":
         high = min(float(np.finfo(dtype).max), _EXACT_IN_A_DOUBLE - 1)
         return bool(-high <= array.min().item() and array.max().item() <= high)
@@ -132,15 +141,17 @@ def _lost(array: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(lost)
 
 
-def _strings(array: NDArray[Any], kind: type, what: str) -> NDArray[Any]:
+def _strings(array: NDArray[Any], kind: type, what: str, takes_none: bool) -> NDArray[Any]:
     items = array.ravel().tolist()
-    if set(map(type, items)) <= {kind}:
+    if set(map(type, items)) <= ({kind, type(None)} if takes_none else {kind}):
         with suppress(UnicodeError):  # a lone surrogate, which the loop below finds and names
             if kind is str:
-                "".join(items).encode()
+                "".join(filter(None, items) if takes_none else items).encode()
             return array
     converted = np.empty(len(items), dtype=object)
     for index, item in enumerate(items):
+        if item is None and takes_none:
+            continue
         if not isinstance(item, str | bytes):
             _refuse(what, kind.__name__, item)
         try:

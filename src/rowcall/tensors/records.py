@@ -11,8 +11,8 @@ from rowcall.errors import InvalidInput, WrongInputs
 if TYPE_CHECKING:
     from rowcall.tensors.signature import TensorSpec
 
-_FLOAT64, _NONE = np.dtype(float), type(None)
-_NUMBERS = {float, int, bool, _NONE}
+_FLOAT64, _OBJECT, _NONE = np.dtype(float), np.dtype(object), type(None)
+_NUMBERS, _EXACT = {float, int, bool, _NONE}, 2**53
 
 
 def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[str, NDArray[Any]]:
@@ -20,6 +20,11 @@ def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[
 
     An error names the record, counted from 0, and the field.
     """
+    if len(records) == 1 and type(record := records[0]) is dict and len(record) == len(specs):
+        try:
+            return _from_one(specs, record)
+        except (KeyError, InvalidInput):  # what follows knows other names, and says what is wrong
+            pass
     try:
         plain = set(map(type, records)) == {dict} and set(map(len, records)) == {len(specs)}
         columns = [[record[spec.name] for record in records] for spec in specs] if plain else None
@@ -29,6 +34,21 @@ def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[
         rows = [_values(specs, record, number) for number, record in enumerate(records)]
         columns = [[row[place] for row in rows] for place in range(len(specs))]
     return {spec.name: _tensor(spec, values) for spec, values in zip(specs, columns, strict=True)}
+
+
+def _from_one(specs: Sequence["TensorSpec"], record: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    """Most requests are one record, so its usual values are checked with no call at all."""
+    tensors, array = {}, np.array
+    for spec in specs:
+        value, cell = record[spec.name], spec._cell_type
+        kind = type(value)
+        if cell is float and (kind is float or (kind is int and -_EXACT < value < _EXACT)):
+            tensors[spec.name] = array((value,), _FLOAT64)
+        elif cell is str is kind and value and value.isascii() and not spec.column.time:
+            tensors[spec.name] = array((value,), _OBJECT)
+        else:
+            tensors[spec.name] = _tensor(spec, [value])
+    return tensors
 
 
 def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[Any]:
@@ -51,13 +71,17 @@ def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
         return np.empty(
             (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
         )
-    if spec.shape == (None,):  # a table's column, in the usual types, needs little of the general check
-        kinds, takes_missing = set(map(type, values)), spec.column.takes_missing
-        if spec.dtype == _FLOAT64 and kinds <= _NUMBERS and (takes_missing or _NONE not in kinds):
-            if int not in kinds or max(map(abs, filter(None, values)), default=0) < 2**53:
-                return np.array(values, _FLOAT64)
-        elif _NONE in kinds and takes_missing and spec.dtype.kind == "U":
-            values = ["" if value is None else value for value in values]
+    if spec._cell_type:  # a table's column, in the usual types, needs little of the general check
+        kinds, column = set(map(type, values)), spec.column
+        if spec._cell_type is str:
+            if kinds == {str} and not column.time and all(values) and "".join(values).isascii():
+                return np.array(values, _OBJECT)
+        elif (
+            kinds <= _NUMBERS
+            and (column.takes_missing or _NONE not in kinds)
+            and (int not in kinds or all(map(float(_EXACT).__gt__, map(abs, filter(None, values)))))
+        ):
+            return np.array(values, _FLOAT64)
     try:
         return spec.check(values)
     except InvalidInput as error:

@@ -48,8 +48,9 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    # Fingerprints hold a spec's `repr`, so this stays out of it.
     column: Column = field(default=Column(), repr=False, compare=False)
+    # For a table's column of float64 or of strings: the Python type of one value.
+    _cell_type: type | None = field(default=None, repr=False, compare=False)
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = JSON if isinstance(dtype, str) and dtype == "json" else np.dtype(dtype)
@@ -75,6 +76,8 @@ class TensorSpec:
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "dtype", JSON if is_json else resolved.newbyteorder("="))
         object.__setattr__(self, "shape", axes)
+        if axes == (None,):
+            object.__setattr__(self, "_cell_type", {"d": float, "U": str}.get(resolved.char))
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type_name} {shape_text(self.shape)}"
@@ -143,17 +146,21 @@ class TensorSpec:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
         if type(value) is Categorical and self.is_string and self.shape == (None,):
             return self._check_dictionary(value)  # type: ignore[return-value]
-        if time := self.column.time:
+        column, what = self.column, f"input {self.name!r}"
+        if column.time:
             value = with_times_as_text(value)
+        takes_none = column.takes_missing or column.time is not None  # `_check_times` has a better message
         try:
-            array = cast(value, self.dtype, f"input {self.name!r}")
+            array = cast(value, self.dtype, what, takes_none=takes_none)
         except InvalidInput:
-            if not (self.column.takes_missing or self.column.takes_integers):
+            if not (column.takes_missing or column.takes_integers):
                 raise
-            value = with_missing_filled(value, self.dtype) if self.column.takes_missing else value
-            value = with_integers_as_text(value) if self.column.takes_integers else value
-            array = cast(value, self.dtype, f"input {self.name!r}")
-        if time:
+            value = with_missing_filled(value, self.dtype) if column.takes_missing else value
+            value = with_integers_as_text(value) if column.takes_integers else value
+            array = cast(value, self.dtype, what, takes_none=takes_none)
+        if column.empty_is_missing and self.dtype.kind == "U" and "" in array.ravel().tolist():
+            array = np.where(array == "", np.array(None), array)
+        if column.time:
             self._check_times(array)
         expected, shape = self.shape, array.shape
         # The first test settles the usual case, in which only the row axis is free, without a loop.

@@ -1,4 +1,4 @@
-"""Dates and timestamps. A tensor holds them as ISO 8601 text, and "" where one is missing."""
+"""Dates and timestamps. A tensor holds them as ISO 8601 text, and None where one is missing."""
 
 import datetime
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ def with_times_as_text(value: Any) -> Any:
     if type(value).__module__.startswith("pyarrow"):  # as NumPy's type, they would lose their zone
         return arrow_times_as_text(value).to_pylist()
     if getattr(value, "dtype", None) is not None and (array := np.asarray(value)).dtype.kind == "M":
-        return np.where(np.isnat(array), "", np.datetime_as_string(array)).astype(object)
+        return np.where(np.isnat(array), np.array(None), np.datetime_as_string(array).astype(object))
     boxed = np.asarray(value, dtype=object)
     return np.frompyfunc(_as_text, 1, 1)(boxed) if _any_time(boxed) else boxed
 
@@ -105,7 +105,7 @@ def _as_text(item: Any) -> Any:
     if not isinstance(item, datetime.date | np.datetime64):
         return item
     if item != item:  # NaT
-        return ""
+        return None
     if getattr(item, "tzinfo", None):
         item = item.astimezone(datetime.UTC)  # type: ignore[union-attr]
     return item.isoformat() if isinstance(item, datetime.date) else str(item)

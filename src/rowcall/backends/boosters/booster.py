@@ -3,31 +3,13 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
-
-import numpy as np
+from typing import Any, ClassVar
 
 from rowcall.errors import ModelError, RowcallError, needs_extra
 from rowcall.tensors import Array, Tensors
+from rowcall.tensors.column import Column
 
 Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training
-BOOLEANS = {"False": "0", "false": "0", "FALSE": "0", "True": "1", "true": "1", "TRUE": "1"}
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A column of training.
-
-    The trees see a "category" as its place in `categories`. "text" is any string, which the library hashes.
-    "unknown" may be a category, but the model does not say of what.
-    """
-
-    name: str
-    kind: Literal["number", "category", "text", "unknown"] = "number"
-    categories: tuple[Any, ...] = ()
-    dtype: str | None = None  # that of the categories, where the library insists on it
-    booleans: bool = False  # text that was 0 and 1 in training, or false and true, which hash the same
 
 
 class Booster(ABC):
@@ -39,7 +21,9 @@ class Booster(ABC):
 
     native: Any
     """The library's object."""
-    features: list[Feature]
+    features: list[Column]
+    """The trees see a "category" as its place in `categories`, and a "text" as its hash. An "unknown" may
+    be a category, but the model does not say of what."""
     named: bool
     """Whether it was trained on columns with names."""
     objective: str
@@ -72,16 +56,16 @@ class Booster(ABC):
     def _read(self, module: Any, given: Categories) -> None:
         """Set `native`, and what it declares."""
 
+    def own_table(self, inputs: Tensors) -> Any:
+        """The inputs in a form that the library takes faster than a matrix, if there is one."""
+        return None
+
     @abstractmethod
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
-        """At least the `wanted` outputs, on one thread. The matrix has a column for each feature."""
+        """At least the `wanted` outputs, on one thread. It takes a matrix of the features, or `own_table`."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return _read_again, (type(self), self.data, self.name, self._given, self.version)
-
-
-def booleans_as_digits(texts: Array) -> Array:
-    return np.array([BOOLEANS.get(text, text) for text in texts.tolist()], object)
 
 
 def cause_of(error: Exception) -> str:

@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.backends.boosters.booster import BOOLEANS, Booster, Categories, Feature
+from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.errors import ModelError
-from rowcall.tensors import Array, Tensors
+from rowcall.tensors import Array, Tensors, row_count
+from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.column import BOOLEAN_DIGITS, Column, booleans_as_digits
 
 _CLASSIFIERS = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll")
 _SEVERAL_LABELS = ("MultiLogloss", "MultiCrossEntropy")
 # What CatBoostRegressor predicts, where that is not the raw value.
 _PREDICTIONS = {"Poisson": "Exponent", "Tweedie": "Exponent", "RMSEWithUncertainty": "RMSEWithUncertainty"}
+_WORTH_A_FRAME = 512  # rows
+_CLEAR = 1e-6  # a probability that is ahead by this much is not ahead by rounding
 
 
 class CatBoost(Booster):
@@ -47,14 +51,29 @@ class CatBoost(Booster):
         self._categories = native.get_cat_feature_indices()
         strings = {*self._categories, *self._texts}
         self.features = [
-            Feature(name if self.named else f"x{name}", "text" if place in strings else "number")
+            Column(name if self.named else f"x{name}", "text" if place in strings else "number")
             for place, name in enumerate(names)
         ]
         rows = self._trial_rows()
         for place in self._categories:
             self.features[place] = replace(
-                self.features[place], booleans=self._knows_only_digits(place, rows)
+                self.features[place],
+                is_category=True,
+                booleans_as_digits=self._knows_only_digits(place, rows),
             )
+        self._labels: Array | None = None
+        if self.classes is not None:
+            self._learn_labels(rows)
+
+    def _learn_labels(self, rows: Array) -> None:
+        """The class of each column of probabilities, if that gives the labels that CatBoost does."""
+        self._threshold = float(self.native.get_metadata().get("binclass_probability_threshold", 0.5))
+        own = self.predict(rows, None)
+        labels = np.array(self.classes, own["label"].dtype)
+        if own["probabilities"].shape[1:] == labels.shape:
+            self._labels = labels
+            if not np.array_equal(self.predict(rows, None)["label"], own["label"]):
+                self._labels = None
 
     def _trial_rows(self) -> Array:
         """Numbers on both sides of the borders, since a tree may test a category in one branch only."""
@@ -67,7 +86,7 @@ class CatBoost(Booster):
 
     def _knows_only_digits(self, place: int, rows: Array) -> bool:
         """CatBoost hashes True as "1", and a CSV file spells it "True". Answers show which it knows."""
-        values = ["never seen", "0", "1", *BOOLEANS]
+        values = ["never seen", "0", "1", *BOOLEAN_DIGITS]
         matrix = np.tile(rows, (len(values), 1))
         matrix[:, place] = np.repeat(values, len(rows)).tolist()
         raw = self.native.predict(self._rows(matrix), thread_count=1).reshape(len(values), -1)
@@ -78,20 +97,64 @@ class CatBoost(Booster):
         texts = self._texts or None
         return self._pool(matrix, cat_features=self._categories, text_features=texts, thread_count=1)
 
+    def own_table(self, inputs: Tensors) -> Any:
+        """A data frame. Of a categorical column there, CatBoost hashes each distinct string once."""
+        if not (self._categories or self._texts) or row_count(inputs) < _WORTH_A_FRAME:
+            return None
+        import pandas as pd  # CatBoost depends on it
+
+        columns = {}
+        for label, feature in zip(self.native.feature_names_, self.features, strict=True):
+            values: Any = inputs[feature.name]
+            values = booleans_as_digits(values) if feature.booleans_as_digits else values
+            if feature.kind == "number":
+                columns[label] = values
+            elif type(values) is Categorical and feature.is_category:
+                columns[label] = _pandas_categorical(values)
+            else:
+                columns[label] = pd.Series(np.asarray(values), dtype=object)
+        return pd.DataFrame(columns, copy=False)
+
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
-        rows = self._rows(matrix)
-        kinds = {"label": "Class", "probabilities": "Probability"}
+        rows, outputs = self._rows(matrix), {}
+
+        def run(kind: str) -> Array:
+            return np.asarray(self.native.predict(rows, prediction_type=kind, thread_count=1))
+
         if self.classes is None and self.objective not in _SEVERAL_LABELS:
-            kinds = {"prediction": _PREDICTIONS.get(self.objective, "RawFormulaVal")}
-        outputs = {
-            name: np.asarray(self.native.predict(rows, prediction_type=kind, thread_count=1))
-            for name, kind in kinds.items()
-            if wanted is None or name in wanted
-        }
-        if self.classes is not None and "label" in outputs:
-            labels = outputs["label"].ravel().tolist()
-            outputs["label"] = np.array(labels, object if isinstance(self.classes[0], str) else None)
-        return outputs
+            return {"prediction": run(_PREDICTIONS.get(self.objective, "RawFormulaVal"))}
+        if wanted is None or "probabilities" in wanted or self._labels is not None:
+            outputs["probabilities"] = run("Probability")
+        if wanted is not None and "label" not in wanted:
+            return outputs
+        if self._labels is not None and (best := self._clear_best(outputs["probabilities"])) is not None:
+            return {"label": self._labels.take(best), **outputs}
+        labels = run("Class")
+        if self.classes is not None:
+            labels = np.array(labels.ravel().tolist(), object if isinstance(self.classes[0], str) else None)
+        return {"label": labels, **outputs}
+
+    def _clear_best(self, probabilities: Array) -> Array | None:
+        """The column of each row's label, unless rounding or a rule for ties decides one."""
+        if self.objective.startswith("MultiClass"):
+            ranked = np.sort(probabilities, axis=1)
+            best, lead = probabilities.argmax(axis=1), ranked[:, -1] - ranked[:, -2]
+        else:
+            lead = probabilities[:, 1] - self._threshold
+            best = (lead > 0).view(np.uint8)
+        return best if np.abs(lead).min() > _CLEAR else None
+
+
+def _pandas_categorical(values: Categorical) -> Any:
+    """pandas wants each category once."""
+    import pandas as pd
+
+    values = values.compacted() if len(values.dictionary) > len(values) else values
+    strings, codes = values.dictionary.tolist(), values.codes
+    places = {text: place for place, text in enumerate(dict.fromkeys(strings))}
+    if len(places) < len(strings):
+        codes = np.array([places[text] for text in strings], np.int32).take(codes)
+    return pd.Categorical.from_codes(codes, pd.Index(list(places), dtype=object), validate=False)
 
 
 def _stated_size(data: bytes) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.backends.boosters.booster import Booster, Categories, Feature
+from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
+from rowcall.tensors.column import Column
 
 
 class LightGBM(Booster):
@@ -34,7 +35,7 @@ class LightGBM(Booster):
         names = self.native.feature_name()
         self.named = names != [f"Column_{n}" for n in range(len(names))]
         names = names if self.named else [f"x{n}" for n in range(len(names))]
-        self.features = [Feature(name) for name in names]
+        self.features = [Column(name, "number") for name in names]
         if not (lists := self.native.pandas_categorical):
             return
         ranges = header["feature_infos"].split(" ")
@@ -47,11 +48,11 @@ class LightGBM(Booster):
             )
         if places is None:
             self.features = [
-                Feature(name, "unknown" if any(_could_be(seen, each) for each in lists) else "number")
+                Column(name, "unknown" if any(_could_be(seen, each) for each in lists) else "number")
                 for name, seen in zip(names, ranges, strict=True)
             ]
         for place, categories in zip(places or (), lists, strict=False):
-            self.features[place] = Feature(names[place], "category", tuple(categories))
+            self.features[place] = Column(names[place], "category", tuple(categories))
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
         values = self.native.predict(matrix, num_threads=1)

@@ -3,14 +3,16 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rowcall import host
-from rowcall.backends.boosters.booster import Booster, Categories, Feature, booleans_as_digits, cause_of
+from rowcall.backends.boosters.booster import Booster, Categories, cause_of
 from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
+from rowcall.backends.fingerprint_texts import features_text, signature_text
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import library_of
@@ -20,10 +22,12 @@ from rowcall.models.model_files import ModelFiles
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_count, take_rows
-from rowcall.tensors.column import Column
+from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.column import Column, booleans_as_digits
 from rowcall.tensors.signature import column_names
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
+_FEW_ROWS = 64  # up to here, a dict finds numbers sooner than NumPy does
 
 
 def default_workers() -> int:
@@ -61,13 +65,12 @@ class BoosterModel(Model):
         inputs = [_spec(feature, booster) for feature in features]
         if self._packed:
             inputs = [TensorSpec("X", float, (None, len(features))).with_column(inputs[0].column)]
-        self._codes = {
-            f.name: {value: float(code) for code, value in enumerate(f.categories)}
-            for f in features
-            if f.kind == "category"
-        }
+        categories = [spec for spec in inputs if spec.column.kind == "category"]
+        self._codes = {spec.name: _Codes(spec) for spec in categories}
         self._dtype = object if any(feature.kind == "text" for feature in features) else float
-        self.unseen = UnseenCategories(booster.name, self._codes)
+        self.unseen = UnseenCategories(
+            booster.name, {spec.name: spec.column.categories for spec in categories}
+        )
 
         row = {"X": np.ones((1, len(features)))} if self._packed else dict(map(_sample, features, inputs))
         sample = self._predict(row, None, ModelError)
@@ -78,14 +81,17 @@ class BoosterModel(Model):
         self._wanted = Signature(inputs, specs.values()).select(outputs)
         self.signature = Signature(inputs, [specs[name] for name in self._wanted])
         self._empty = take_rows(sample, slice(0))
-        facts = booster.library, booster.version, repr(features), repr(self.signature)
+        facts = booster.library, booster.version, features_text(features), signature_text(self.signature)
         self.fingerprint = fingerprint_of(hashlib.sha256(booster.data).digest(), *facts)
-        self.independence = Verdict("independent", f"{booster.title} predicts each row alone")
+        self.independence = Verdict(
+            "independent", f"{booster.title} predicts each row alone", by_construction=True
+        )
         self.concurrency = default_workers() if self.thread_safe else 1
         self.traits = Traits(
             is_regressor=any(spec.name == "prediction" for spec in self.signature.outputs),
             predictable_time=self._dtype is float,  # text may be long
             trusted_io=True,
+            takes_categorical=True,
             example=row,
             platform=booster.library,
             size_bytes=len(booster.data),
@@ -104,8 +110,8 @@ class BoosterModel(Model):
         matrix = np.empty((row_count(inputs), len(self.booster.features)), self._dtype)
         for place, feature in enumerate(self.booster.features):
             column, codes = inputs[feature.name], self._codes.get(feature.name)
-            column = booleans_as_digits(column) if feature.booleans else column
-            matrix[:, place] = column if codes is None else [codes.get(v, np.nan) for v in column.tolist()]
+            column = booleans_as_digits(column) if feature.booleans_as_digits else column
+            matrix[:, place] = column if codes is None else codes.of(column)
         return matrix
 
     def __repr__(self) -> str:
@@ -113,31 +119,51 @@ class BoosterModel(Model):
 
     def _predict(self, inputs: Tensors, wanted: Any, fault: Callable[[str], Exception]) -> Tensors:
         try:
-            return self.booster.predict(self.matrix(inputs), wanted)
+            table = self.booster.own_table(inputs)
+            return self.booster.predict(self.matrix(inputs) if table is None else table, wanted)
         except MemoryError:
             raise
         except Exception as error:
             raise fault(f"{self.booster.title} refused the input: {cause_of(error)}") from error
 
 
-def _spec(feature: Feature, booster: Booster) -> TensorSpec:
-    strings = frozenset(value for value in feature.categories if isinstance(value, str))
+class _Codes:
+    """The place of each value among a column's categories, as a float. It is NaN for any other value."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        categories = spec.column.categories
+        self._find = {value: float(code) for code, value in enumerate(categories)}.get
+        self._searches = bool(categories) and not spec.is_string
+        if self._searches:
+            self._sorted, self._codes = np.unique(spec.check(list(categories)), return_index=True)
+
+    def of(self, values: Any) -> Any:
+        if type(values) is Categorical and len(values.dictionary) < len(values):
+            return np.take(self.of(values.dictionary), values.codes)
+        if self._searches and len(values) > _FEW_ROWS:
+            places = self._sorted[:-1].searchsorted(values)
+            return np.where(self._sorted.take(places) == values, self._codes.take(places), np.nan)
+        return list(map(self._find, values.tolist(), repeat(np.nan)))
+
+
+def _spec(feature: Column, booster: Booster) -> TensorSpec:
+    strings = feature.known_strings
     if strings and len(strings) < len(feature.categories):
         raise ModelError(f"{booster.name}: the categories of {feature.name!r} mix strings and numbers")
     huge = any(isinstance(value, int) and abs(value) >= 2**53 for value in feature.categories)
     dtype = str if strings or feature.kind == "text" else np.int64 if huge else float
-    hints = Column(
+    column = replace(
+        feature,
         by_name=booster.named,
-        takes_missing=feature.kind != "text" and not huge and "" not in strings,
-        categories=strings,
-        is_category=bool(strings),
+        takes_missing=feature.kind != "text" and not huge,
+        is_category=feature.is_category or bool(strings),
         takes_integers=feature.kind == "text",
         underscores=booster.underscores,
     )
-    return TensorSpec(feature.name, dtype, (None,)).with_column(hints)
+    return TensorSpec(feature.name, dtype, (None,)).with_column(column)
 
 
-def _sample(feature: Feature, spec: TensorSpec) -> tuple[str, Array]:
+def _sample(feature: Column, spec: TensorSpec) -> tuple[str, Array]:
     return spec.name, spec.check(list(feature.categories[:1]) or ["a" if spec.is_string else 1.0])
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.backends.boosters.booster import Booster, Categories, Feature
+from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
+from rowcall.tensors.column import Column
 
 _LAST_KEY = re.compile(rb"\x07version\[.+\}\s*\Z", re.DOTALL)  # of a UBJSON file
 
@@ -47,7 +48,7 @@ class XGBoost(Booster):
         stored = native.get_categories(export_to_arrow=True) if "c" in kinds else None
         columns = [None] * count if not stored or stored.empty() else [c for _, c in stored.to_arrow()]
         self.features = [
-            self._category(name, column, given) if kind == "c" else Feature(name)
+            self._category(name, column, given) if kind == "c" else Column(name, "number")
             for name, kind, column in zip(names, kinds, columns, strict=True)
         ]
         if given and stored and stored.empty():
@@ -62,23 +63,23 @@ class XGBoost(Booster):
                 feature = self.features[place := tree["split_indices"][node]]
                 highest = max(tree["categories"][start : start + size], default=-1)
                 if feature.kind == "category" and highest >= len(feature.categories):
-                    self.features[place] = Feature(feature.name, "unknown")
+                    self.features[place] = Column(feature.name, "unknown")
 
-    def _category(self, name: str, stored: Any, given: Categories) -> Feature:
+    def _category(self, name: str, stored: Any, given: Categories) -> Column:
         if stored is None and not self.named:
-            return Feature(name)  # it was trained on an array of codes
+            return Column(name, "number")  # it was trained on an array of codes
         if stored is not None and "string" not in str(stored.type):
             values = stored.to_numpy()
-            return Feature(name, "category", tuple(values.tolist()), values.dtype.name)
+            return Column(name, "category", tuple(values.tolist()), values.dtype.name)
         # For pandas, XGBoost cuts the categories' UTF-8 at offsets that count characters.
         raw = [] if stored is None else stored.view("binary").to_pylist()
         if raw and all(map(bytes.isascii, raw)):
-            return Feature(name, "category", tuple(map(bytes.decode, raw)))
+            return Column(name, "category", tuple(map(bytes.decode, raw)))
         if (own := given.get(name)) is None:
-            return Feature(name, "unknown")
+            return Column(name, "unknown")
         if raw and (len(own) != len(raw) or not "".join(map(str, own)).encode().startswith(b"".join(raw))):
-            return Feature(name, "unknown")
-        return Feature(name, "category", tuple(own))
+            return Column(name, "unknown")
+        return Column(name, "category", tuple(own))
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
         margin = self._classifies and self.objective == "multi:softmax"  # its own output is only the class

@@ -27,7 +27,7 @@ log = logging.getLogger("rowcall")
 # Tokens in one run, and the padding among them. That much padding costs about as much as another run.
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
-_EMPTY_IS_A_TEXT = Column(categories=frozenset([""]))  # a CSV file cannot tell it from a missing one
+_EMPTY_IS_A_TEXT = Column(categories=("",))  # a CSV file cannot tell it from a missing one
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SUBJECTS = (
     "Good.",

@@ -5,7 +5,7 @@ An estimator keeps the names of its columns but not their types. Those show in w
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,43 +17,42 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
 
-from rowcall.backends.boosters.booster import Feature
 from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
 from rowcall.tensors.casting import is_missing
-from rowcall.tensors.times import TimeType
-
-Kind = Literal["unused", "unknown", "number", "boolean", "category", "document", "time"]
+from rowcall.tensors.column import Column, Kind
 
 
 @dataclass(frozen=True)
-class Column:
-    kind: Kind
-    values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
-    boxed: bool = False  # numbers or booleans that were trained as Python objects
-    gap: Any = np.nan  # how a missing value is written, if none was seen
-    gaps: tuple[Any, ...] = ()  # the ways in which one was written in training
-    narrow: bool = False  # numbers that were float32, and that are matched against those of training
-    whole: bool = False  # numbers that were integers
-    exposed: bool = False  # someone's own code gets it unconverted, and may tell 2 from 2.0
-    known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
-    coded: Any = None  # the pandas category type in which a booster must get it
-    loose: bool = False  # a booster takes it in several types, so an example decides
-    booleans: bool = False  # a booster knows its true and false as "1" and "0"
-    time: TimeType | None = None
-    typical: float | None = field(default=None, compare=False)  # a number like those of training
+class Inferred(Column):
+    """A column, with what the steps of an estimator show of it on the way to its type."""
 
-    @property
-    def missing(self) -> Any:
-        return self.gaps[-1] if self.gaps else self.gap
+    values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
+    known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
+    typical: float | None = field(default=None, compare=False)  # a number like those of training
+    imputer_marker: Any = np.nan
+    is_float32: bool = False  # and its numbers are matched against those of training
+    is_integer: bool = False
+    reaches_user_code: bool = False  # unconverted, and that code may tell 2 from 2.0
+    example_decides: bool = False  # a booster takes it in several types
+    dtype: Any = None  # its tensor's, once that is chosen
 
     @property
     def is_text(self) -> bool:
-        return self.kind in ("category", "document", "time")
+        return self.kind in ("category", "text", "time")
+
+    def settled(self) -> "Inferred":
+        """With the fields that hang on all of its uses."""
+        return replace(
+            self,
+            categories=self.values * (self.kind == "category"),
+            is_category=self.is_category or self.kind == "category",
+            missing_values=self.missing_values or (self.imputer_marker,),
+        )
 
 
-UNUSED, UNKNOWN, NUMBER = Column("unused"), Column("unknown"), Column("number")
-EXPOSED = Column("unknown", exposed=True)
+UNUSED, UNKNOWN, NUMBER = Inferred(kind="unused"), Inferred(kind="unknown"), Inferred(kind="number")
+EXPOSED = Inferred(kind="unknown", reaches_user_code=True)
 
 
 def steps_of(estimator: Any) -> list[Any]:
@@ -66,7 +65,7 @@ def steps_of(estimator: Any) -> list[Any]:
     return [*steps[:-1], *steps_of(steps[-1])] if steps else [estimator]
 
 
-def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None) -> list[Column]:
+def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = None) -> list[Inferred]:
     """Its `count` columns. `after` are those of the step that takes its output, where that is known."""
     passed_on = list(after[:count]) if after and len(after) >= count else [_any_of(after)] * count
     if estimator is None or isinstance(estimator, str):
@@ -87,7 +86,7 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
         return passed_on if estimator.func is None else [EXPOSED] * count
     if isinstance(estimator, CountVectorizer | HashingVectorizer):
         words = [word for word, _ in zip(getattr(estimator, "vocabulary_", ()), range(32), strict=False)]
-        return [Column("document", tuple(" ".join(words[start::8]) for start in range(8)))] * count
+        return [Inferred(kind="text", values=tuple(" ".join(words[start::8]) for start in range(8)))] * count
     if isinstance(estimator, SimpleImputer):
         return _imputed(estimator, passed_on)
     if isinstance(estimator, MissingIndicator):
@@ -96,25 +95,26 @@ def columns_of(estimator: Any, count: int, after: Sequence[Column] | None = None
         columns = map(of_values, estimator.categories_)
         return [c if c == UNKNOWN else replace(c, known=frozenset(c.values)) for c in columns]
     if isinstance(estimator, KBinsDiscretizer):
-        return [replace(NUMBER, narrow=_were_float32(edges.tolist())) for edges in estimator.bin_edges_]
+        return [replace(NUMBER, is_float32=_were_float32(edges.tolist())) for edges in estimator.bin_edges_]
     if isinstance(estimator, SelectorMixin) and after:
         kept = dict(zip(estimator.get_support(indices=True), after, strict=False))
-        if any(column.narrow or column.exposed for column in after):
+        if any(column.is_float32 or column.reaches_user_code for column in after):
             return [_as_number(kept.get(place, _any_of(after))) for place in range(count)]
     if vars(estimator).get("_preprocessor") is not None:  # histogram boosting, with categories
         return [NUMBER if c.kind == "unknown" else c for c in columns_of(estimator._preprocessor, count)]
     if members := _members(estimator, count):
         return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
     # A transformer gives float32 only where it got float32.
-    narrow = all(column.narrow for column in after or [NUMBER])
+    narrow = all(column.is_float32 for column in after or [NUMBER])
     learned = (vars(estimator).get(name) for name in ("mean_", "center_", "data_max_", "max_abs_"))
     typical = next((values for values in learned if np.shape(values) == (count,)), None)
     return [
-        replace(NUMBER, narrow=narrow, typical=x) for x in ([None] * count if typical is None else typical)
+        replace(NUMBER, is_float32=narrow, typical=x)
+        for x in ([None] * count if typical is None else typical)
     ]
 
 
-def of_values(values: Any) -> Column:
+def of_values(values: Any) -> Inferred:
     """The column that holds the values of this array."""
     items = values.tolist()
     present = tuple(item for item in items if not is_missing(item))
@@ -123,8 +123,10 @@ def of_values(values: Any) -> Column:
     kinds.append(("number", int | float | np.number))
     for kind, types in kinds:
         if present and values.dtype.kind not in "mM" and all(isinstance(item, types) for item in present):
-            column = Column(kind, present, values.dtype.hasobject, gaps=gaps)
-            return replace(column, narrow=_were_float32(present), whole=values.dtype.kind in "iu")
+            column = Inferred(
+                kind=kind, values=present, as_objects=values.dtype.hasobject, missing_values=gaps
+            )
+            return replace(column, is_float32=_were_float32(present), is_integer=values.dtype.kind in "iu")
     return UNKNOWN
 
 
@@ -138,15 +140,22 @@ def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:
     return None if trained is None else list(map(str, trained)), getattr(first, "n_features_in_", None)
 
 
-def _of_feature(feature: Feature, named: bool) -> Column:
+def _of_feature(feature: Column, named: bool) -> Inferred:
     if feature.kind == "category":
-        categories = pd.Index(feature.categories, dtype=feature.dtype)
-        column = of_values(np.asarray(categories))
+        categories = pd.Index(feature.categories, dtype=feature.category_dtype)
+        if (column := of_values(np.asarray(categories))) == UNKNOWN:
+            return column
         coded = pd.CategoricalDtype(categories)
-        return column if column == UNKNOWN else replace(column, known=frozenset(column.values), coded=coded)
+        return replace(column, known=frozenset(column.values), pandas_dtype=coded, unseen_is_missing=True)
     if feature.kind == "text":
-        return Column("document", ("a", "b"), loose=True, booleans=feature.booleans)
-    return replace(NUMBER, loose=named) if feature.kind == "number" else UNKNOWN
+        return Inferred(
+            kind="text",
+            values=("a", "b"),
+            example_decides=True,
+            is_category=feature.is_category,
+            booleans_as_digits=feature.booleans_as_digits,
+        )
+    return replace(NUMBER, example_decides=named) if feature.kind == "number" else UNKNOWN
 
 
 def _were_float32(values: Iterable[Any]) -> bool:
@@ -160,20 +169,27 @@ def _distinct(gaps: Iterable[Any]) -> tuple[Any, ...]:
     return tuple({str(gap): gap for gap in gaps}.values())
 
 
-def _any_of(after: Sequence[Column] | None) -> Column:
+def _any_of(after: Sequence[Inferred] | None) -> Inferred:
     """A column that becomes one of these, but it is not known which."""
-    return EXPOSED if any(column.exposed for column in after or ()) else UNKNOWN
+    return EXPOSED if any(column.reaches_user_code for column in after or ()) else UNKNOWN
 
 
-def _as_number(later: Column) -> Column:
+def _as_number(later: Inferred) -> Inferred:
     """The column of a step that takes only numbers, and passes them on as they are."""
     values = later.values * (later.kind == "number")
     known = later.known if later.kind == "number" else None
-    narrow, exposed = later.narrow, later.exposed
-    return replace(NUMBER, values=values, narrow=narrow, exposed=exposed, known=known, typical=later.typical)
+    narrow, exposed = later.is_float32, later.reaches_user_code
+    return replace(
+        NUMBER,
+        values=values,
+        is_float32=narrow,
+        reaches_user_code=exposed,
+        known=known,
+        typical=later.typical,
+    )
 
 
-def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> list[Column]:
+def _through(steps: list[Any], count: int, after: Sequence[Inferred] | None) -> list[Inferred]:
     steps = [step for step in steps if step is not None and not isinstance(step, str)]
     if not steps:
         return columns_of(None, count, after)
@@ -182,7 +198,7 @@ def _through(steps: list[Any], count: int, after: Sequence[Column] | None) -> li
     return columns_of(steps[0], count, after)
 
 
-def _by_branch(transformer: Any, count: int, after: Sequence[Column] | None) -> list[Column]:
+def _by_branch(transformer: Any, count: int, after: Sequence[Inferred] | None) -> list[Inferred]:
     branches = []
     for name, branch, _ in transformer.transformers_:
         if places := transformer._transformer_to_input_indices[name]:
@@ -191,7 +207,7 @@ def _by_branch(transformer: Any, count: int, after: Sequence[Column] | None) -> 
     return _merged(count, branches)
 
 
-def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
+def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
     fills = imputer.statistics_
     # It drops a column that had no value in training, which shifts the later ones.
     if not imputer.keep_empty_features and any(map(is_missing, fills)):
@@ -208,18 +224,25 @@ def _imputed(imputer: Any, after: list[Column]) -> list[Column]:
             trained == np.float32 and not is_missing(marker) and marker % 1 != 0,
         )
         return [
-            replace(_as_number(c), whole=whole, exposed=c.exposed and whole, narrow=c.narrow or marked)
+            replace(
+                _as_number(c),
+                is_integer=whole,
+                reaches_user_code=c.reaches_user_code and whole,
+                is_float32=c.is_float32 or marked,
+            )
             for c in after
         ]
     gap = marker if is_missing(marker) or marker == "" else np.nan
     columns = []
     for place, later in enumerate(after):
         if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
-            later = replace(of_values(fills[place : place + 1]), exposed=later.exposed)
+            later = replace(of_values(fills[place : place + 1]), reaches_user_code=later.reaches_user_code)
         # It leaves alone the gaps that are not its marker, None for one, and the next step learns them.
-        if later.gaps and imputer.strategy == "constant" and fills[place] in later.values:
-            later = replace(later, gaps=_distinct([gap, *later.gaps]))
-        columns.append(replace(UNKNOWN if later.kind == "unused" else later, boxed=True, gap=gap))
+        if later.missing_values and imputer.strategy == "constant" and fills[place] in later.values:
+            later = replace(later, missing_values=_distinct([gap, *later.missing_values]))
+        columns.append(
+            replace(UNKNOWN if later.kind == "unused" else later, as_objects=True, imputer_marker=gap)
+        )
     return columns
 
 
@@ -244,9 +267,9 @@ def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
     return [(m, range(count)) for m in members if trained_on(m)[1] in (None, count)]
 
 
-def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> list[Column]:
+def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Inferred]]]) -> list[Inferred]:
     """A column with several uses takes the most specific type among them."""
-    order = ["unused", "unknown", "number", "boolean", "document", "category"]
+    order = ["unused", "unknown", "number", "boolean", "text", "category"]
     columns = [UNUSED] * count
     for places, used in uses:
         for place, new in zip(places, used, strict=True):
@@ -256,12 +279,14 @@ def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Column]]]) -> l
                 best = replace(best, values=tuple(dict.fromkeys(old.values + new.values)))
             columns[place] = replace(
                 best,
-                gaps=_distinct(old.gaps + new.gaps),
-                narrow=old.narrow or new.narrow,
-                whole=old.whole or new.whole,
-                exposed=old.exposed or new.exposed,
+                missing_values=_distinct(old.missing_values + new.missing_values),
+                is_float32=old.is_float32 or new.is_float32,
+                is_integer=old.is_integer or new.is_integer,
+                reaches_user_code=old.reaches_user_code or new.reaches_user_code,
                 known=(old.known or frozenset()) | (new.known or frozenset()) or None,
-                coded=old.coded if new.coded is None else new.coded,
-                loose=best.loose and all(c.loose or c.kind in ("unused", "unknown") for c in (old, new)),
+                pandas_dtype=old.pandas_dtype if new.pandas_dtype is None else new.pandas_dtype,
+                unseen_is_missing=old.unseen_is_missing or new.unseen_is_missing,
+                example_decides=best.example_decides
+                and all(c.example_decides or c.kind in ("unused", "unknown") for c in (old, new)),
             )
     return columns

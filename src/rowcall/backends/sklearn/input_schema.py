@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from rowcall.backends.sklearn.columns import (
     NUMBER,
     UNKNOWN,
     UNUSED,
-    Column,
+    Inferred,
     columns_of,
     of_values,
     steps_of,
@@ -26,19 +26,13 @@ from rowcall.tensors.times import TimeType, with_times_as_text
 _REMEDY = "load it with ", Option("example"), ", a few real rows, or with a signature"
 
 
-class TypedColumn(NamedTuple):
-    column: Column
-    dtype: Any  # its tensor's
-    restored: Any = None  # its pandas type, if only the example describes it: the user's code may rely on it
-
-
 @dataclass(frozen=True)
 class InputSchema:
     """The estimator gets a data frame, a matrix, or a flat array of its one column."""
 
     form: Literal["frame", "matrix", "flat"]
     names: list[str]  # in the order of training
-    used: dict[str, TypedColumn]
+    used: dict[str, Inferred]
     packed: str | None  # the one input that holds them all, unless each is an input of its own
     underscores: bool = False  # LightGBM has turned the spaces in the names into underscores
 
@@ -54,7 +48,7 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
     if count not in (None, width):
         raise InvalidInput(f"the estimator takes {count} columns, but was described with {width}")
     inferred = columns_of(estimator, width)
-    is_document = count is None and [column.kind for column in inferred] == ["document"]
+    is_document = count is None and [column.kind for column in inferred] == ["text"]
     if count is None and not given and not is_document:
         raise InvalidInput("the estimator does not say which columns it takes: ", *_REMEDY)
 
@@ -68,9 +62,8 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
     if matrix:
         given = dict(zip(names, given[matrix].T, strict=True))
     elif form == "matrix" and not named and not any(column.is_text for column in inferred):
-        inferred = [
-            NUMBER if column == UNUSED else column for column in inferred
-        ]  # they hold the others' places
+        # Unused columns stay in the matrix, so that the used ones keep their places.
+        inferred = [NUMBER if column == UNUSED else column for column in inferred]
 
     declared = signature is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
@@ -78,7 +71,7 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
             Option("signature"), f": expected an input for each of {listed(names)}, got one matrix"
         )
     used = {
-        name: _typed(name, column, given.get(name), declared)
+        name: _typed(name, column, given.get(name), declared).settled()
         for name, column in zip(names, inferred, strict=True)
         if column != UNUSED or (name in given and (declared or (matrix and form == "matrix")))
     }
@@ -86,9 +79,9 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
         raise InvalidInput(
             Option("signature"), f": expected the inputs {listed(used)}; see {listed(sorted(odd))}"
         )
-    if unknown := [name for name, typed in used.items() if typed.column.kind == "unknown"]:
+    if unknown := [name for name, column in used.items() if column.kind == "unknown"]:
         raise InvalidInput(f"the estimator does not say what type {listed(unknown)} has: ", *_REMEDY)
-    alike = len(used) == width and len({np.dtype(typed.dtype) for typed in used.values()}) == 1
+    alike = len(used) == width and len({np.dtype(column.dtype) for column in used.values()}) == 1
     packed = (matrix or "X") if form == "matrix" and not named else None
     return InputSchema(form, names, used, packed if alike else None, bool(booster and booster.underscores))
 
@@ -127,34 +120,34 @@ def column_of(values: Any) -> Any:
     return np.asarray(values, object) if (array := np.asarray(values)).dtype.kind == "U" else array
 
 
-def _typed(name: str, inferred: Column, given: Any, declared: bool) -> TypedColumn:
-    if given is not None and (inferred.kind in ("unknown", "unused") or inferred.loose):
+def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferred:
+    if given is not None and (inferred.kind in ("unknown", "unused") or inferred.example_decides):
         return _as_given(name, given)
     if given is not None and declared:
         if inferred.is_text != (given.dtype.kind == "U"):
             expected = "strings" if inferred.is_text else "numbers"
             raise InvalidInput(Option("signature"), f": the estimator was trained on {expected} in {name!r}")
-        return TypedColumn(inferred, str if inferred.is_text else given.dtype)
-    if inferred.is_text or (inferred.kind == "boolean" and not inferred.boxed):
-        return TypedColumn(inferred, str if inferred.is_text else bool)
-    if inferred.exposed and inferred.kind == "number" and not inferred.narrow:
+        return replace(inferred, dtype=str if inferred.is_text else given.dtype)
+    if inferred.is_text or (inferred.kind == "boolean" and not inferred.as_objects):
+        return replace(inferred, dtype=str if inferred.is_text else bool)
+    if inferred.reaches_user_code and inferred.kind == "number" and not inferred.is_float32:
         if given is not None and given.dtype.kind in "iub":
             return _as_given(name, given)
-        if given is None and not inferred.boxed:
-            return TypedColumn(inferred, np.int64) if inferred.whole else TypedColumn(UNKNOWN, float)
+        if given is None and not inferred.as_objects:
+            return replace(inferred, dtype=np.int64) if inferred.is_integer else replace(UNKNOWN, dtype=float)
     if any(isinstance(value, int) and abs(value) >= 2**53 for value in inferred.values):
-        return TypedColumn(inferred, np.int64)
+        return replace(inferred, dtype=np.int64)
     # Whole numbers in an example are no promise, but float32 changes what the estimator computes.
-    narrow = inferred.narrow or (given is not None and given.dtype == np.float32)
-    return TypedColumn(inferred, np.float32 if narrow else float)
+    narrow = inferred.is_float32 or (given is not None and given.dtype == np.float32)
+    return replace(inferred, dtype=np.float32 if narrow else float)
 
 
-def _as_given(name: str, given: Any) -> TypedColumn:
+def _as_given(name: str, given: Any) -> Inferred:
     if time := TimeType.of(given):
         texts = tuple(
             text for text in dict.fromkeys(with_times_as_text(given)) if isinstance(text, str) and text
         )
-        return TypedColumn(Column("time", texts or (time.sample,), time=time), str)
+        return Inferred(kind="time", values=texts or (time.sample,), time=time, dtype=str)
     restored = given.dtype if isinstance(given.dtype, pd.api.extensions.ExtensionDtype) else None
     values = np.asarray(getattr(restored, "categories", given))
     found = NUMBER if values.dtype.kind == "f" else of_values(values)
@@ -162,8 +155,14 @@ def _as_given(name: str, given: Any) -> TypedColumn:
         raise InvalidInput(
             f"example {name!r}: expected numbers, booleans, strings or dates, got {given.dtype}"
         )
-    found = replace(found, values=tuple(dict.fromkeys(found.values)), gaps=found.gaps[-1:], narrow=False)
+    found = replace(
+        found,
+        values=tuple(dict.fromkeys(found.values)),
+        missing_values=found.missing_values[-1:],
+        is_float32=False,
+    )
     if hasattr(restored, "categories"):
         found = replace(found, values=tuple(values.tolist()))
     may_have_gaps = values.dtype.hasobject or (restored is not None and values.dtype.kind != "f")
-    return TypedColumn(found, str if found.is_text else float if may_have_gaps else values.dtype, restored)
+    dtype = str if found.is_text else float if may_have_gaps else values.dtype
+    return replace(found, dtype=dtype, pandas_dtype=restored)  # the user's code may rely on that type

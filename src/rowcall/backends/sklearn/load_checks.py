@@ -63,13 +63,13 @@ def _as_given(schema: InputSchema, example: Any, handed: Any) -> Any:
     if schema.packed and schema.packed in (column_names(example) or example):
         return np.asarray(example[schema.packed])
     own = _frame(schema, handed)
-    for name, typed in schema.used.items():
+    for name, inferred in schema.used.items():
         if isinstance(example, pd.DataFrame):
             column = example[name].reset_index(drop=True)
         else:  # no estimator takes this kind of table, so its way to write a gap means nothing to one
             column = pd.Series(values := column_of(example[name]), dtype=values.dtype).reset_index(drop=True)
             column = own[name] if (column.isna() | (column == "")).any() else column
-        own[name] = column.astype(np.float32) if typed.column.narrow else column
+        own[name] = column.astype(np.float32) if inferred.is_float32 else column
     if schema.form == "frame":
         return own
     return own.to_numpy()[:, 0] if schema.form == "flat" else own.to_numpy()

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from rowcall.backends.boosters import model as boosters
 from rowcall.backends.boosters.libraries import kind_of
+from rowcall.backends.fingerprint_texts import estimator_text
 from rowcall.backends.sklearn import files, load_checks
 from rowcall.backends.sklearn.input_schema import schema_of
 from rowcall.backends.sklearn.input_table import InputTable
@@ -49,7 +50,7 @@ def load(source: Any, options: ModelConfig) -> Model:
 class SklearnModel(Model):
     """One worker by default: small batches hold the GIL, so a second would only halve their size."""
 
-    traits = Traits(trusted_io=True, platform="sklearn")
+    traits = Traits(trusted_io=True, takes_categorical=True, platform="sklearn")
 
     def __init__(
         self, estimator: Any, options: ModelConfig, file: ModelFiles | None = None, size: int | None = None
@@ -93,8 +94,10 @@ class SklearnModel(Model):
         self.traits = replace(self.traits, counters=self.unseen.counters, is_regressor="prediction" in sample)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
-            facts = "sklearn", self._version, self.table, self.signature.outputs, *self._boosters.items()
-            self.fingerprint = hashlib.sha256(digest + repr(facts).encode()).hexdigest()
+            facts = estimator_text(
+                self._version, self.table.fingerprint_text, self.signature.outputs, self._boosters
+            )
+            self.fingerprint = hashlib.sha256(digest + facts.encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
         if not (rows := row_count(inputs)) and self.traits.example:  # estimators refuse an empty batch

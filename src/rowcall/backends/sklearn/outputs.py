@@ -94,9 +94,10 @@ class EstimatorOutputs:
 def _plain(result: Any) -> Array:
     """A dense array of numbers, or an object array of strings."""
     array = np.array(result.toarray() if hasattr(result, "toarray") else result, order="C")
-    if array.dtype.kind not in "OUT":
+    if array.dtype.kind != "O":
+        return array.astype(object) if array.dtype.kind in "UT" else array
+    if set(map(type, items := array.ravel().tolist())) == {str}:
         return array
-    items = array.ravel().tolist()
     if all(isinstance(item, str) for item in items):
         return np.array(list(map(str, items)), object).reshape(array.shape)
     if (numbers := np.array(items)).dtype.kind not in "biuf":

@@ -6,13 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
-from rowcall.data.formats.parse_numbers import MISSING, is_untyped
+from rowcall.data.formats.parse_numbers import is_untyped
 from rowcall.tensors import TensorSpec
-from rowcall.tensors.column import Column
+from rowcall.tensors.column import MISSING_NUMBER_WORDS, MISSING_WORDS, Column
 from rowcall.tensors.times import arrow_times_as_text
-
-# The strings that pandas' `read_csv` reads as missing. The model was most likely trained that way.
-_NO_STRING = {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"}
 
 
 def taking_nan(spec: TensorSpec) -> TensorSpec:
@@ -27,7 +24,7 @@ def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Arra
     hints = spec.column
     if hints.time:
         column = arrow_times_as_text(decoded(column))
-    if not hints.takes_missing and not hints.categories:
+    if not hints.takes_missing and not hints.known_strings:
         return column
     column = decoded(column)
     if is_list(column.type):
@@ -46,7 +43,7 @@ def _numbers(column: pa.Array) -> pa.Array:
     if is_text(kind):
         text = column.cast(pa.string()).fill_null("")
         return pc.if_else(
-            _among(pc.utf8_lower(pc.utf8_trim_whitespace(text)), MISSING | {"<na>"}), "nan", text
+            _among(pc.utf8_lower(pc.utf8_trim_whitespace(text)), MISSING_NUMBER_WORDS), "nan", text
         )
     if not column.null_count or not (is_number(kind) or kind == pa.null()):
         return column
@@ -66,12 +63,12 @@ def _strings(column: pa.Array, untyped: bool, hints: Column) -> pa.Array:
     if untyped:
         # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
         # " male", with a space after the delimiter, is trimmed to "male".
-        known, trimmed = _among(column, hints.categories), pc.utf8_trim_whitespace(column)
-        column = pc.if_else(pc.and_not(_among(trimmed, hints.categories), known), trimmed, column)
+        known, trimmed = _among(column, hints.known_strings), pc.utf8_trim_whitespace(column)
+        column = pc.if_else(pc.and_not(_among(trimmed, hints.known_strings), known), trimmed, column)
         if hints.takes_missing:
-            missing = pc.and_not(_among(trimmed, _NO_STRING - hints.categories), known)
+            missing = pc.and_not(_among(trimmed, MISSING_WORDS - hints.known_strings), known)
             column = pc.if_else(missing, "", column)
-    return column.fill_null("") if hints.takes_missing or (untyped and "" in hints.categories) else column
+    return column.fill_null("") if hints.takes_missing or (untyped and "" in hints.known_strings) else column
 
 
 def _among(text: pa.Array, values: set[str] | frozenset[str]) -> pa.Array:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import common_type, element, is_number, is_text
 from rowcall.errors import InvalidInput, Option
+from rowcall.tensors.column import MISSING_NUMBER_WORDS
 
 
 class Mark(Enum):
@@ -36,12 +37,11 @@ _WORDS = {"true": 1, "false": 0} | {
 }
 # The typographic minus, and the full-width minus, point and digits that East Asian keyboards type.
 _TO_ASCII = {0x2212: "-"} | {ord(c) + 0xFEE0: c for c in "-.0123456789"}
-MISSING = {"", "na", "n/a", "#n/a", "null", "none", "?", "-"}
 _AMOUNT = re.compile(r"[-+]?[$€£¥<>] ?[-+]?[0-9][0-9.,]*|[-+]?[0-9][0-9.,]*\s?([%$€£¥]|°?[a-zA-Z]{1,3})")
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in MISSING_NUMBER_WORDS
 
 
 def text_field(name: str, sample: Sequence[str], mark: Mark = Mark.PLAIN) -> pa.Field:

@@ -130,7 +130,9 @@ class CachedPool(PoolWrapper):
             self._look_up_in_pieces(lookup)
             return
         rows = request.rows if lookup.by_row else None
-        lookup.keys = keys_of(self._scope.model_id(verdict), request.inputs, rows, request.config)
+        lookup.keys = keys_of(
+            self._scope.model_id(verdict), request.inputs, rows, request.config, self._scope.signature.inputs
+        )
         flights_ended = self._flights_ended
         lookup.entries = self._scope.get(lookup.keys)
         self._warn_if_not_worth_it(time.thread_time() - started, request.rows)

@@ -48,11 +48,11 @@ def _field(model: Model, spec: TensorSpec, whole: bool) -> dict[str, Any]:
     if not whole and spec.shape is not None and spec.shape[1:] == (1,):
         value, shape = value[0], ()
     kind = "json" if shape or spec.is_json else _KINDS[spec.dtype.kind]
-    text = value if kind == "text" else json_text.encode(value).decode()
+    text = (value or "") if kind == "text" else json_text.encode(value).decode()
     return field | {
         "kind": kind,
         "shape": shape,
         "sample": "" if text == "null" and kind == "number" else text,
-        "choices": sorted(hints.categories)[:_MAX_CHOICES],
+        "choices": sorted(hints.known_strings)[:_MAX_CHOICES],
         "short": hints.takes_missing or hints.time is not None,  # a table's cell, and no long text
     }

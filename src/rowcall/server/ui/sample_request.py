@@ -91,6 +91,6 @@ def example_of(model: Model, spec: TensorSpec) -> Array:
         return object_array(json.loads(spec.column.json_sample)[:1] or [{}])
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]
     hints = spec.column
-    text = hints.time.sample if hints.time else min(hints.categories, default="text")
+    text = hints.time.sample if hints.time else min(hints.known_strings, default="text")
     value = text.encode() if spec.dtype.kind == "S" else text
     return np.full(shape, value, object) if spec.is_string else np.zeros(shape, spec.dtype)

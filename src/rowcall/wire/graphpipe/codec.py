@@ -219,7 +219,10 @@ def _longs(values: Sequence[int]) -> FlatVector:
 
 
 def _table(array: Array) -> FlatTable:
-    values = [None, array.ravel().tolist()] if array.dtype.hasobject else [FlatVector(array.tobytes())]
+    if array.dtype.hasobject:  # the protocol has no null
+        values: list[Any] = [None, [string or "" for string in array.ravel().tolist()]]
+    else:
+        values = [FlatVector(array.tobytes())]
     return FlatTable([type_number(array.dtype), _longs(array.shape), *values])
 
 

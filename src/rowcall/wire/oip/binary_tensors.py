@@ -53,8 +53,9 @@ def encode(array: Array) -> bytes:
     return join_strings(array.ravel().tolist()) if array.dtype.hasobject else array.tobytes()
 
 
-def join_strings(strings: list[str | bytes]) -> bytes:
-    items = [item.encode() if isinstance(item, str) else item for item in strings]
+def join_strings(strings: list[str | bytes | None]) -> bytes:
+    """The protocol has no null, so a missing string is an empty one."""
+    items = [item.encode() if isinstance(item, str) else item or b"" for item in strings]
     return b"".join([_LENGTH.pack(len(item)) + item for item in items])
 
 

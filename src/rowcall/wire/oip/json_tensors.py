@@ -66,7 +66,7 @@ def encode(array: Array) -> bytes:
     values = flat.tolist()
     if flat.dtype.hasobject:
         try:
-            return _encode([value.decode() if isinstance(value, bytes) else value for value in values])
+            return _encode([value.decode() if isinstance(value, bytes) else value or "" for value in values])
         except UnicodeDecodeError:
             raise InvalidInput("it holds bytes that are not UTF-8, so ask for it as binary data") from None
     text = _encode(values)  # `find` is much faster than `in`, which first tries to read bytes as a number

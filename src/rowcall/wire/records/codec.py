@@ -6,7 +6,6 @@ Only `read` and the envelope deal with one request, so the records of many small
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -127,8 +126,10 @@ class RecordsCodec(JsonCodec):
     def _values(self, name: str, array: Array) -> list[Any]:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             array = _each(self._number, array)
-        elif array.dtype.hasobject and array.size and isinstance(array.flat[0], bytes):
-            array = _each(partial(self.bytes_to_json, name), array)
+        elif array.dtype.hasobject and isinstance(
+            next((v for v in array.flat if v is not None), None), bytes
+        ):
+            array = _each(lambda value: None if value is None else self.bytes_to_json(name, value), array)
         values: list[Any] = array.tolist()
         return values
 

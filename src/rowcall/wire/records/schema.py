@@ -67,7 +67,7 @@ def _output_record(model: ModelInfo) -> JsonSchema:
     whole, loose = gives_whole(model), model.loose_shapes
     return _object(
         {
-            spec.name: {} if loose else _field(spec, {"type": _types(spec, spec.dtype.kind == "f")}, whole)
+            spec.name: {} if loose else _field(spec, {"type": _types(spec, spec.dtype.kind in "fUS")}, whole)
             for spec in model.signature.outputs
         }
     )
@@ -91,8 +91,8 @@ def _input_value(spec: TensorSpec) -> JsonSchema:
         schema |= {"description": f"Expects {hints.time}.", "examples": [hints.time.sample]}
         if hints.time.unit == "D" or hints.time.zone:  # JSON Schema has no format for a time without a zone
             schema["format"] = "date-time" if hints.time.zone else "date"
-    elif hints.categories:  # not an `enum`, since a model may take a category that it has not seen
-        schema["examples"] = sorted(hints.categories)[:_MAX_EXAMPLES]
+    elif hints.known_strings:  # not an `enum`, since a model may take a category that it has not seen
+        schema["examples"] = sorted(hints.known_strings)[:_MAX_EXAMPLES]
     return schema
 
 
