@@ -9,6 +9,7 @@ from bench import (
     embeddings,
     endurance,
     files,
+    flights,
     gpu,
     images,
     optimize,
@@ -27,6 +28,7 @@ from bench.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: partial(serving.run, name) for name in WORKLOADS},
+    "flights": flights.run,
     "files": files.run,
     "sources": files.run_sources,
     "spark": spark.run,
