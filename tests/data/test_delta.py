@@ -71,7 +71,8 @@ def test_older_files_lack_a_column_that_was_added(tmp_path):
     assert rows(tmp_path) == [{"n": 1, "s": {"a": 1, "b": None}, "new": None}, *later.to_pylist()]
 
 
-def test_deletion_vectors_are_applied(tmp_path):
+def test_deletion_vectors_are_applied(tmp_path, monkeypatch):
+    monkeypatch.setattr("rowcall.data.batch.MAX_ROWS", 32_768)
     path, settings = tmp_path / "my table", {"delta.enableDeletionVectors": "true"}
     table = pa.table({"n": range(40_000), "shop": ["a b%"] * 40_000})
     deltalake.write_deltalake(path, table, partition_by="shop", configuration=settings)

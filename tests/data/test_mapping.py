@@ -188,7 +188,7 @@ def test_every_row_is_in_one_group_unpadded_or_is_an_error(pairs):
 @pytest.mark.parametrize("kind", [pa.string(), pa.string_view()])
 def test_many_rows_with_one_fault_are_set_aside_together(monkeypatch, kind):
     attempts, dense = [], to_numpy.dense
-    monkeypatch.setattr(to_numpy, "dense", lambda *arguments: attempts.append(1) or dense(*arguments))
+    monkeypatch.setattr(to_numpy, "dense", lambda *a, **k: attempts.append(1) or dense(*a, **k))
     result = feed({"x": pa.array(["1.5", "NA", None, "2"] * 500, kind)}, model(x=("f4", [None])))
     assert result.groups[0].inputs["x"].tolist() == [1.5, 2] * 500
     assert len(result.errors) == 1000
@@ -204,7 +204,7 @@ def test_labels_and_groups():
     one = model(x=("f4", [None]))
     columns = {"x": [1, 2], "is_a": [1, 0], "is_b": [0, 1], "shop": [7, None], "name": ["007 ", "1"]}
     (group,) = feed(columns, one, label="is_*", by="shop").groups
-    assert (group.labels.tolist(), group.by.tolist()) == ([[1, 0], [0, 1]], ["7", ""])
+    assert (group.labels.tolist(), group.by.tolist()) == ([[1, 0], [0, 1]], ["7", None])
     assert feed(columns, one, label="name").groups[0].labels.tolist() == ["007", "1"]
     assert feed(columns, one, label="name", label_type="i8").groups[0].labels.tolist() == [7, 1]
     assert feed(columns, one, label="is_a", label_type=str).groups[0].labels.tolist() == ["1", "0"]

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 import rowcall
 from rowcall import Cache, Engine, ModelError
 from rowcall.engine.batching.backlog import Backlog
-from rowcall.engine.batching.cost import cost_of
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import SERVING
 from rowcall.engine.request import Request
 from rowcall.models.config import ModelConfig
+from rowcall.tensors import Rows
 from tests.doubles import WAIT, Scaler, rows
 from tests.graphs import save
 
@@ -119,9 +119,7 @@ def test_an_engine_made_after_a_fork_answers_though_the_model_was_running():
 
 def text_request(lengths):
     inputs = {"text": np.array(["a" * length for length in lengths], object)}
-    request = Request(inputs, len(lengths), (), ("y",), lambda _: None)
-    request.cost = cost_of(inputs, request.rows)
-    return request
+    return Request(Rows.measure(inputs, len(lengths), inputs), (), ("y",), lambda _: None)
 
 
 @given(
@@ -136,7 +134,7 @@ def test_batches_of_text_keep_to_their_cost_and_take_each_row_once(requests):
     taken = {request: [] for request in requests}
     while group := backlog.next_group(0):
         batch = backlog.take(group, workers=1, running_cost=0)
-        cost = sum(cost_of(part.inputs, part.rows) for part in batch)
+        cost = sum(Rows.measure(part.inputs, part.rows, part.inputs).cost for part in batch)
         assert cost <= group.sizer.limit or sum(part.rows for part in batch) == 1
         for part in batch:
             taken[part.whole or part] += range(part.start, part.start + part.rows)

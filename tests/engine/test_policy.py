@@ -7,10 +7,16 @@ from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.engine.deadlines import Deadlines
 from rowcall.engine.request import Request
 from rowcall.models.config import ModelConfig
+from rowcall.tensors import Rows
 
 
 def request(rows=1, width=1):
-    return Request({"x": np.broadcast_to(np.uint8(0), (rows, width))}, rows, (width,), ("y",), lambda _: None)
+    return Request(
+        Rows.measure({"x": np.broadcast_to(np.uint8(0), (rows, width))}, rows),
+        (width,),
+        ("y",),
+        lambda _: None,
+    )
 
 
 @pytest.mark.parametrize(

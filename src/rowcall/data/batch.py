@@ -11,7 +11,8 @@ from rowcall.tensors import Array
 
 BATCH_BYTES = 4 << 20
 # Rows are limited too, because a small input may have a large output.
-MAX_ROWS = 32_768
+MAX_ROWS = 65_536
+_SHORT = 16  # bytes. A dictionary of strings no longer than this counts as its codes alone.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def _decoded_bytes(columns: pa.RecordBatch) -> int:
         if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):
             column = columns.column(place)
             lengths = pc.binary_length(column.dictionary.cast(without_views(kind.value_type)))
-            size += (pc.sum(lengths.take(column.indices)).as_py() or 0) - column.dictionary.nbytes
+            longest = pc.max(lengths).as_py() or 0
+            if longest > _SHORT:
+                size += pc.sum(lengths.take(column.indices)).as_py() or 0
+            size -= column.dictionary.nbytes
     return size
 
 

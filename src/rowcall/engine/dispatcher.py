@@ -33,8 +33,9 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
 from rowcall.models.wrappers import reloaded
-from rowcall.tensors import Tensors
+from rowcall.tensors import Rows, Tensors
 from rowcall.tensors.select_signature import first_that_fits
+from rowcall.tensors.signature import column_names
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
@@ -107,21 +108,23 @@ class Dispatcher:
 
         `done` is called only for a request that is returned. The engine reads the inputs until the request
         ends, unless it is told to `copy` them. A request that takes at most `inline_budget` seconds may
-        be answered on this thread, before this returns.
+        be answered on this thread, before this returns. `Rows` must have been checked for this pool.
         """
         if self.closed is not None:
             raise EngineClosed(self.closed)
-        try:
-            if pool.raw:
-                pool, checked = first_that_fits(partial(_check, inputs), pool, pool.raw)
-            else:
-                checked = pool.version.signature.check(inputs)
-        except InvalidInput:
-            pool.on_invalid_input()
-            raise
+        if type(inputs) is Rows:
+            checked = inputs
+        else:
+            try:
+                if pool.raw:
+                    pool, tensors = first_that_fits(partial(_check, inputs), pool, pool.raw)
+                else:
+                    tensors = _check(inputs, pool)
+            except InvalidInput:
+                pool.on_invalid_input()
+                raise
+            checked = pool.version.measure({n: a.copy() for n, a in tensors.items()} if copy else tensors)
         version = pool.version
-        if copy:
-            checked = {name: array.copy() for name, array in checked.items()}
         names = version.all_outputs if outputs is None else version.signature.select(outputs)
         if config:
             _check_config(version.model, config)
@@ -148,7 +151,7 @@ class Dispatcher:
         try:
             version = pool.version
             names = version.all_outputs if outputs is None else version.signature.select(outputs)
-            request = version.request(version.signature.check(inputs), names, done)
+            request = version.request(version.measure(version.signature.check(inputs)), names, done)
             if request.group is None or request.rows > (self.config.max_queue or request.rows):
                 return None
             request.regrouped = True
@@ -237,7 +240,13 @@ class Dispatcher:
 
     def _start(self, source: object, serving: Version | None) -> Pool:
         model = open_model(source, ModelConfig(workers=self.config.workers))
-        version = Version(model, self.config, self.counters, owned=is_owned(source))
+        version = Version(
+            model,
+            self.config,
+            self.counters,
+            owned=is_owned(source),
+            takes_categorical=self._policy.takes_categorical,
+        )
         try:
             if serving:
                 _take_over(version, serving)
@@ -257,7 +266,7 @@ class Dispatcher:
         if self.config.mode == "inplace":
             pool = InplacePool(version, self.config)
         else:
-            pool = WorkerPool(version, self.config, sheds_load=self._policy.sheds_load)
+            pool = WorkerPool(version, self.config, policy=self._policy)
         if scope:
             pool = CachedPool(pool, scope, self.config, self._policy)
         if version.upstream and self._policy.follows_remote:
@@ -270,7 +279,12 @@ def _both(pool: Pool) -> list[Pool]:
 
 
 def _check(inputs: object, pool: Pool) -> Tensors:
-    return pool.version.signature.check(inputs)
+    signature = pool.version.signature
+    if pool.version.has_categories and type(inputs) not in (dict, list) and column_names(inputs):
+        from rowcall.data.columns.categories import frame_columns  # which imports pyarrow
+
+        inputs = frame_columns(inputs, signature)
+    return signature.check(inputs)
 
 
 def _check_config(model: Model, text: str) -> None:

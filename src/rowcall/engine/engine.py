@@ -54,7 +54,8 @@ class Engine:
             _as_tuple(outputs),
             lambda _: ended.release(),
             checked_timeout(timeout),
-            copy=True,
+            # Rows are wanted after this call has ended only with a timeout or a cache.
+            copy=timeout is not None or self._dispatcher.config.cache is not None,
             inline_budget=INLINE_BUDGET,
         )
         try:

@@ -30,7 +30,7 @@ from rowcall.models.probe.recheck import (
 )
 from rowcall.models.probe.verdict import Verdict, verdict_of
 from rowcall.models.traits import uncounted
-from rowcall.tensors import Tensors, misaligned, row_count, row_shapes, size_in_bytes, take_rows
+from rowcall.tensors import Rows, Tensors, misaligned, row_count, row_shapes, take_rows
 
 log = logging.getLogger("rowcall")
 
@@ -116,10 +116,11 @@ class IndependenceMonitor:
         return _is_larger(rows, self._checked_request_rows) or bool(self._new(input_kinds(inputs)))
 
     @uncounted()
-    def check_request(self, run: Run, inputs: Tensors, rows: int) -> None:
+    def check_request(self, run: Run, request: Rows) -> None:
         """Run as much of a new kind of request as the limits on a batch allow, whole and in parts."""
+        inputs, rows = request.tensors, request.count
         witnesses = [row for pair in self._new(input_kinds(inputs)).values() for row in pair]
-        most = most_rows(size_in_bytes(inputs) // rows, on_gpu=self._model.traits.on_gpu)
+        most = most_rows(request.size // rows, on_gpu=self._model.traits.on_gpu)
         most = max(_PROBED_ROWS, min(most, self._config.max_batch or most))
         wanted = min(rows, most if _is_larger(rows, self._checked_request_rows) else _PROBED_ROWS)
         count, before = min(wanted, _FIRST_SAMPLE), 0.0

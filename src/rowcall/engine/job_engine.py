@@ -4,8 +4,7 @@ from rowcall.engine.engine import Engine
 from rowcall.engine.options import BATCH_JOB
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.probe.verdict import Verdict
-from rowcall.tensors import Tensors
+from rowcall.tensors import Rows, Tensors
 
 
 class JobEngine(Engine):
@@ -27,11 +26,17 @@ class JobEngine(Engine):
         """Wait until the cache has written what it was given."""
         self._dispatcher.flush()
 
-    def verdict(self, inputs: Tensors) -> Verdict:
-        """Whether rows may be batched. An undecided model is probed with `inputs`, and may stay undecided."""
-        version = self._dispatcher.pool.version
-        verdict = version.verdict_for(inputs, as_request=not self._batched_rows)
-        if self._batched_rows and verdict != "independent":
+    def batchable(self, inputs: Tensors) -> Rows | None:
+        """The inputs, checked for `submit`, or None if each row must run alone.
+
+        An undecided model is probed with them, and may stay undecided.
+        """
+        version, rows = self._dispatcher.pool.version, None
+        if not version.independence.coupled:
+            checked = version.measure(version.signature.check(inputs))
+            if version.verdict_for(checked, as_request=not self._batched_rows) == "independent":
+                rows = checked
+        if self._batched_rows and rows is None:
             raise version.independence.error()
-        self._batched_rows = verdict == "independent"
-        return verdict
+        self._batched_rows = rows is not None
+        return rows

@@ -2,22 +2,14 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from rowcall.engine.batching.cost import row_costs
 from rowcall.errors import ModelError
-from rowcall.tensors import Array, Tensors, join_rows, size_in_bytes, take_rows
+from rowcall.tensors import Rows, Tensors, join_rows, take_rows
 
 Done = Callable[["Request"], None]
 
 _OVERHEAD_BYTES = 1024  # its Python objects, so that a queue of empty requests is bounded too
-
-
-class _ByCost(NamedTuple):
-    order: Array  # the rows, the cheapest first
-    totals: Array  # element `n` is the cost of the first `n` of them
 
 
 class Request:
@@ -27,20 +19,9 @@ class Request:
     """
 
     __slots__ = (
-        *("_open", "_parts", "cached", "check_only", "config", "cost", "done", "error", "group", "inputs"),
-        *(
-            "needs_probe",
-            "open",
-            "outputs",
-            "queued",
-            "queued_at",
-            "regrouped",
-            "result",
-            "rows",
-            "size",
-            "_sorted",
-        ),
-        *("start", "waiting", "whole", "withdraw"),
+        *("_open", "_parts", "cached", "check_only", "checked", "config", "cost", "done", "error", "group"),
+        *("inputs", "needs_probe", "open", "outputs", "queued", "queued_at", "regrouped", "result", "rows"),
+        *("size", "start", "waiting", "whole", "withdraw"),
     )
     result: Tensors
     queued_at: float
@@ -48,21 +29,19 @@ class Request:
 
     def __init__(
         self,
-        inputs: Tensors,
-        rows: int,
+        checked: Rows,
         group: Hashable | None,
         outputs: tuple[str, ...],
         done: Done,
         config: str = "",
     ) -> None:
-        self.inputs = inputs
-        self.rows = rows
+        self.checked = checked
+        self.inputs, self.rows, self.cost = checked.tensors, checked.count, checked.cost
         self.group = group
         self.outputs = outputs
         self.done = done
         self.config = config  # the text that a GraphPipe request may carry for the model
-        self.cost = rows  # what batches are sized by
-        self.size = size_in_bytes(inputs) + len(config) + _OVERHEAD_BYTES
+        self.size = checked.size + len(config) + _OVERHEAD_BYTES
         self.error: BaseException | None = None
         self.needs_probe = False  # the verdict does not cover its rows yet
         self.check_only = False  # it ends after the checks that come before a run, with no outputs
@@ -72,7 +51,6 @@ class Request:
         self.withdraw: Callable[[Request], Any] | None = None  # takes it out of its queue
         self.open = self._open = True
         self._parts: _Parts | None = None
-        self._sorted: _ByCost | None = None
         self.whole: Request | None = None  # the request that it is a part of
         self.start = 0  # its first row there, in the order of `part`
 
@@ -101,28 +79,6 @@ class Request:
             self.withdraw(self)
         self.done(self)
 
-    def cost_from(self, start: int) -> int:
-        """The cost of the rows from `start` on."""
-        return (
-            self.cost - int(self._by_cost().totals[start])
-            if start and self.cost > self.rows
-            else self.cost - start
-        )
-
-    def rows_within(self, start: int, cost: int) -> int:
-        """How many rows from `start` on fit in `cost`: at least one."""
-        if self.cost == self.rows:
-            return cost
-        costs = self._by_cost().totals
-        return max(1, int(costs.searchsorted(costs[start] + cost, "right")) - 1 - start)
-
-    def _by_cost(self) -> _ByCost:
-        if self._sorted is None:
-            costs = row_costs(self.inputs, self.rows)
-            order = costs.argsort(kind="stable")
-            self._sorted = _ByCost(order, np.concatenate([[0], costs[order].cumsum()]))
-        return self._sorted
-
     def claim(self) -> bool:
         """For a request in parts: True for the one thread that is to run it again, whole."""
         return self._parts is not None and self._parts.claim.acquire(blocking=False)
@@ -134,7 +90,7 @@ class Request:
         """
         if self._parts is None:
             self._parts = _Parts(self.rows)
-        parts, order = self._parts, self._by_cost().order if self.cost > self.rows else None
+        parts, order = self._parts, self.checked.order
 
         def gather(part: Request) -> None:
             if part.error is not None:
@@ -148,16 +104,8 @@ class Request:
                         ModelError(f"the answers to the parts of one request cannot be joined: {error}")
                     )
 
-        part = Request(
-            take_rows(self.inputs, slice(start, stop) if order is None else order[start:stop]),
-            stop - start,
-            self.group,
-            self.outputs,
-            gather,
-            self.config,
-        )
+        part = Request(self.checked.part(start, stop), self.group, self.outputs, gather, self.config)
         part.whole, part.start, part.regrouped = self, start, True
-        part.cost = self.cost_from(start) - self.cost_from(stop)
         return part
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from rowcall import host
 from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.engine.batching.bisect_failures import bisect_failure, fail
-from rowcall.engine.batching.cost import cost_of
 from rowcall.engine.batching.oom_limits import OomLimits
 from rowcall.engine.independence import IndependenceMonitor
 from rowcall.engine.options import MAX_QUEUED_ROWS
@@ -26,7 +25,17 @@ from rowcall.models.model import Model
 from rowcall.models.probe.experiment import Run
 from rowcall.models.probe.verdict import Verdict
 from rowcall.models.wrappers import raw_form_of, upstream_of
-from rowcall.tensors import Tensors, join_rows, listed, loose_row_count, row_count, row_shapes, take_rows
+from rowcall.tensors import (
+    Rows,
+    Tensors,
+    join_rows,
+    listed,
+    loose_row_count,
+    row_count,
+    row_shapes,
+    take_rows,
+)
+from rowcall.tensors.categorical import plain
 from rowcall.tensors.json_values import copied
 
 log = logging.getLogger("rowcall")
@@ -49,6 +58,7 @@ class Version:
         *,
         owned: bool,
         owner: "Version | None" = None,
+        takes_categorical: bool = False,
     ) -> None:
         self.model = model
         self.signature = model.signature
@@ -67,7 +77,10 @@ class Version:
         self._batched = config.mode == "batched"
         self._may_join = not config.processes  # a hung worker process is traced to one request of its batch
         self._oom_limits = OomLimits()
-        self._costs_by_text = not config.max_batch and any(s.dtype.kind == "U" for s in self.signature.inputs)
+        texts = [s for s in self.signature.inputs if (s.is_string or s.is_json) and not s.column.is_category]
+        by_text = not config.max_batch and any(spec.dtype.kind == "U" for spec in texts)
+        self._documents = frozenset(spec.name for spec in texts if by_text)
+        self.has_categories = any(spec.column.is_category for spec in self.signature.inputs)
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
         self._clock = time.thread_time if self.predictable_time else time.perf_counter
         self._owner, self._drained = owner, itertools.count(1)
@@ -79,19 +92,21 @@ class Version:
 
             self.replicas = in_processes(model, config, owned=owned)
         else:
-            self.replicas = replicate(model, config.workers)
+            # The cache and the checks of independence read outputs, and need them plain.
+            unread = config.cache is None and self.independence.verdict.by_construction
+            self.replicas = replicate(model, config.workers, for_job=takes_categorical and unread)
         raw = raw_form_of(model)
         self.raw: Version | None = Version(raw, config, counters, owned=False, owner=self) if raw else None
 
-    def request(self, inputs: Tensors, outputs: tuple[str, ...], done: Done, config: str = "") -> Request:
-        """A request for inputs that passed the signature's check."""
+    def measure(self, inputs: Tensors) -> Rows:
+        """For inputs that passed the signature's check."""
         if self.independence.coupled:  # its inputs need not agree on axis 0
-            request = Request(inputs, loose_row_count(inputs), None, outputs, done, config)
-        else:
-            request = Request(inputs, _counted(inputs), None, outputs, done, config)
-            if self._costs_by_text:
-                request.cost = cost_of(inputs, request.rows)
-        request.needs_probe = self.independence.needs_probe(inputs)
+            return Rows.measure(inputs, loose_row_count(inputs))
+        return Rows.measure(inputs, _counted(inputs), self._documents)
+
+    def request(self, checked: Rows, outputs: tuple[str, ...], done: Done, config: str = "") -> Request:
+        request = Request(checked, None, outputs, done, config)
+        request.needs_probe = self.independence.needs_probe(checked.tensors)
         request.group = None if request.needs_probe else self.group_of(request)
         return request
 
@@ -130,22 +145,21 @@ class Version:
             elif request.needs_probe and monitor.needs_probe(request.inputs):
                 monitor.probe(run, request.inputs, request.config)
             if request.check_only and monitor.is_new_request(request.inputs, request.rows):
-                monitor.check_request(run, request.inputs, request.rows)
+                monitor.check_request(run, request.checked)
         except BaseException as error:
             fail([request], error)
         if request.check_only:
             request.finish({})
         return request.open
 
-    def verdict_for(self, inputs: Tensors, *, as_request: bool) -> Verdict:
+    def verdict_for(self, checked: Rows, *, as_request: bool) -> Verdict:
         """The verdict, after probing these inputs on this thread if they need that.
 
         `as_request` also checks them as a request that is about to be split.
         """
-        if not self.independence.coupled:
-            request = self.request(self.signature.check(inputs), self.all_outputs, lambda _: None)
-            request.check_only = as_request
-            self.prepare(request, self.replicas[0], ask_upstream=False)
+        request = self.request(checked, self.all_outputs, lambda _: None)
+        request.check_only = as_request
+        self.prepare(request, self.replicas[0], ask_upstream=False)
         return self.independence.verdict
 
     def run(self, batch: list[Request], replica: Replica, sizer: BatchSizer | None = None) -> None:
@@ -159,7 +173,7 @@ class Version:
         """Remember an answered request, or its first row."""
         if request.rows and (self.independence.independent or request.size < _LARGEST_SAMPLE):
             inputs = take_rows(request.inputs, slice(1)) if self.independence.independent else request.inputs
-            self.sample = {name: array.copy() for name, array in inputs.items()}
+            self.sample = {name: np.array(array) for name, array in inputs.items()}
 
     def share_models(self) -> list[Model]:
         """The caller may swap a graph back in later, so it is no longer closed here, only collected."""
@@ -200,14 +214,15 @@ class Version:
         if len(batch) == 1:
             inputs, rows, cost = first.inputs, first.rows, first.cost
         else:
-            inputs = (self.model.traits.join_rows or join_rows)([request.inputs for request in batch])
+            parts, own_join = [request.inputs for request in batch], self.model.traits.join_rows
+            inputs = own_join(list(map(plain, parts))) if own_join else join_rows(parts)
             rows, hang_factor = row_count(inputs), 1
-            cost = sum([request.cost for request in batch]) if self._costs_by_text else rows
+            cost = sum([request.cost for request in batch]) if self._documents else rows
         run = partial(self._call, replica, batch, hang_factor)
         try:
             for whole in [r.whole for r in batch if r.whole and not r.start] if mixed else ():
                 if monitor.is_new_request(whole.inputs, whole.rows):
-                    monitor.check_request(run, whole.inputs, whole.rows)
+                    monitor.check_request(run, whole.checked)
             if monitor.independent:
                 compute = partial(self._compute, run, sizer, cost / max(rows, 1), mixed)
                 # The sizer counts text by its cost, and a limit on memory counts rows.

@@ -106,9 +106,9 @@ class RoleColumns:
     def keywords(self, batch: Batch, rows: Array, by: Array | None) -> dict[str, Any]:
         """What `update` takes about these rows of the batch, besides outputs and labels."""
         return {
-            "groups": None if by is None else np.where(by == "", np.array(None), by),
+            "groups": by,
             "weights": None if self._weight is None else _numbers(batch, self._weight)[rows],
-            "queries": None if self._query is None else group_names(batch, self._query)[rows],
+            "queries": None if self._query is None else np.asarray(group_names(batch, self._query))[rows],
             "source": batch.source,
             "positions": batch.numbers_of(rows),
             "values": partial(row_values, batch, self._shown) if self._shown else None,

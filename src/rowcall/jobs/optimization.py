@@ -27,6 +27,7 @@ from rowcall.models.option_values import one_of
 from rowcall.optimizers.record import ORIGINAL
 from rowcall.optimizers.search import candidates_of, fastest, searching
 from rowcall.tensors import Tensors, row_count, size_in_bytes
+from rowcall.tensors.categorical import plain
 
 log = logging.getLogger("rowcall")
 
@@ -142,7 +143,7 @@ def rows_of(
     with closing(iter(dataset.batches(columns.columns))) as batches:
         for batch in batches:
             for group in columns.feed(batch).groups:
-                groups.append(group.inputs)
+                groups.append(plain(group.inputs))
                 rows, size = rows + row_count(group.inputs), size + size_in_bytes(group.inputs)
             if rows >= _MOST_ROWS or (rows >= _LEAST_ROWS and size >= _MOST_BYTES):
                 break

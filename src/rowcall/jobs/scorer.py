@@ -16,11 +16,13 @@ from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.model import title_of
-from rowcall.tensors import Array, Tensors, join_rows, size_in_bytes, take_rows
+from rowcall.tensors import Array, Rows, Tensors, join_rows, size_in_bytes, take_rows
+from rowcall.tensors.categorical import plain
 
 _IN_FLIGHT = 3  # batches: the workers have the next ones while the caller uses the first
 _BATCH_SECONDS = 0.5  # so that the progress bar moves and a bad row is found soon
 _FIRST_ROWS = 64
+_GROWTH = 16  # from one batch to the next
 _MAX_REQUESTS = 1024  # for one batch
 
 
@@ -50,6 +52,7 @@ class Scored:
 
 class _Request(NamedTuple):
     group: InputGroup
+    checked: Rows | None  # all the group's rows, unless each must run alone
     start: int
     stop: int
     future: Future[Tensors]
@@ -102,9 +105,9 @@ class Scorer:
         self._began = self._began or monotonic()
         requests = []
         for group in feed.groups:
-            count = len(group.rows)
-            step = count if self._engine.verdict(group.inputs) == "independent" else 1
-            requests.append([self._submit(group, row, row + step) for row in range(0, count, step)])
+            count, checked = len(group.rows), self._engine.batchable(group.inputs)
+            step = 1 if checked is None else count
+            requests.append([self._submit(group, checked, row, row + step) for row in range(0, count, step)])
         return PendingBatch(batch, feed, requests)
 
     def finish(self, pending: PendingBatch) -> Scored:
@@ -125,15 +128,16 @@ class Scorer:
         self._adjust_limit(pending, groups)
         return Scored(batch, groups, {row: str(errors[row]) for row in sorted(errors)})
 
-    def _submit(self, group: InputGroup, start: int, stop: int) -> _Request:
-        inputs = self._rows.request(take_rows(group.inputs, slice(start, stop)))
-        return _Request(group, start, stop, self._engine.submit(inputs))
+    def _submit(self, group: InputGroup, checked: Rows | None, start: int, stop: int) -> _Request:
+        rows = slice(start, stop)
+        inputs = checked.take(rows) if checked else self._rows.request(plain(take_rows(group.inputs, rows)))
+        return _Request(group, checked, start, stop, self._engine.submit(inputs))
 
     def _outputs(
         self, requests: list[_Request], batch: Batch, errors: dict[int, RowcallError]
     ) -> Iterator[tuple[Array, Tensors]]:
         """Positions in the group with their outputs. A failed request is bisected to find its bad rows."""
-        for group, start, stop, future in requests:
+        for group, checked, start, stop, future in requests:
             row = int(group.rows[start])
             if errors and not self._keeps and min(errors) < row:
                 future.cancel()  # an earlier row stops the job
@@ -145,7 +149,10 @@ class Scorer:
             except (InvalidInput, ModelError) as error:
                 if stop - start > 1:
                     middle = (start + stop) // 2
-                    halves = [self._submit(group, start, middle), self._submit(group, middle, stop)]
+                    halves = [
+                        self._submit(group, checked, start, middle),
+                        self._submit(group, checked, middle, stop),
+                    ]
                     yield from self._outputs(halves, batch, errors)
                 else:
                     kind = ModelError if isinstance(error, ModelError) else BadData
@@ -159,7 +166,7 @@ class Scorer:
         rows = len(pending.batch)
         self._finished_rows += rows
         seconds = monotonic() - (self._began or 0)
-        limits = [4 * self.limit, _BATCH_SECONDS * self._finished_rows / max(seconds, 1e-6)]
+        limits = [_GROWTH * self.limit, _BATCH_SECONDS * self._finished_rows / max(seconds, 1e-6)]
         limits.append(_MAX_REQUESTS * rows / max(1, sum(map(len, pending.requests))))
         room = 2 * BATCH_BYTES * rows / max(1, sum(size_in_bytes(group.outputs) for group in groups))
         self.limit = max(1, int(min(room, max(min(limits), _FIRST_ROWS))))
@@ -191,5 +198,6 @@ def _join_by_shape(group: InputGroup, parts: Iterable[tuple[Array, Tensors]]) ->
         places, outputs = alike[0]
         if len(alike) > 1:
             places, outputs = np.concatenate([p for p, _ in alike]), join_rows([o for _, o in alike])
-        labels, by = (None if column is None else column[places] for column in (group.labels, group.by))
-        yield ScoredGroup(group.rows[places], outputs, labels, by)
+        own = slice(None) if len(places) == len(group.rows) else places
+        labels, by = (None if column is None else column[own] for column in (group.labels, group.by))
+        yield ScoredGroup(group.rows[own], outputs, labels, by)

@@ -2,6 +2,7 @@
 
 from rowcall.tensors.casting import cast
 from rowcall.tensors.rows import (
+    Rows,
     join_rows,
     loose_row_count,
     misaligned,
@@ -14,6 +15,7 @@ from rowcall.tensors.signature import Array, Signature, Tensors, TensorSpec, lis
 
 __all__ = [
     "Array",
+    "Rows",
     "Signature",
     "TensorSpec",
     "Tensors",

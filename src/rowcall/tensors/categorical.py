@@ -12,14 +12,14 @@ caller_takes_categorical = ContextVar("caller_takes_categorical", default=False)
 
 
 class Categorical:
-    """It stands in for the object array `dictionary[codes]`, of shape [rows].
+    """It stands in for the object array `dictionary[codes]`, of shape [rows] or [rows, 1].
 
     Every code is a valid index. A missing value is a None in the dictionary. The dictionary may repeat a
     value, and may hold values that no row has. Neither array is ever changed.
     """
 
     __slots__ = ("codes", "dictionary")
-    dtype, ndim = np.dtype(object), 1
+    dtype = np.dtype(object)
 
     def __init__(self, codes: NDArray[np.integer[Any]], dictionary: NDArray[Any]) -> None:
         self.codes, self.dictionary = codes, dictionary
@@ -29,8 +29,12 @@ class Categorical:
         return self.codes.shape
 
     @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
     def size(self) -> int:
-        return len(self.codes)
+        return self.codes.size
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +55,14 @@ class Categorical:
         return np.asarray(self.dictionary.take(self.codes), dtype)
 
     def tolist(self) -> list[Any]:
-        return list(np.asarray(self))
+        items: list[Any] = np.asarray(self).tolist()
+        return items
+
+    def reshape(self, *shape: int) -> "Categorical":
+        return Categorical(self.codes.reshape(*shape), self.dictionary)
+
+    def ravel(self) -> "Categorical":
+        return self.reshape(-1)
 
     def copy(self) -> "Categorical":
         return Categorical(self.codes.copy(), self.dictionary.copy())

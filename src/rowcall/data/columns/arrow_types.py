@@ -12,9 +12,15 @@ import pyarrow.compute as pc
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array
+from rowcall.tensors.categorical import Categorical
 
 #: The name of the one column of a bare array or an .npy file.
 ARRAY_COLUMN = "data"
+
+
+def values_type(kind: pa.DataType) -> pa.DataType:
+    """The type without dictionary encoding."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -107,6 +113,8 @@ def check_fits(kind: pa.DataType, target: pa.DataType) -> None:
 
 def from_numpy(array: Array) -> pa.Array:
     """Rows along axis 0 as a column, of nested lists if they have more axes. Numbers are not copied."""
+    if isinstance(array, Categorical):
+        return from_numpy(array.dictionary).take(array.codes)
     flat = array.reshape(-1)
     if flat.dtype.kind in "UST":
         # Arrow's own conversion of these types cuts a string at its first zero byte.

@@ -2,23 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
-from rowcall.data.columns.arrow_types import decoded, element, is_bytes, is_text
+from rowcall.data.columns.arrow_types import decoded, element, is_bytes, is_text, values_type
+from rowcall.data.columns.categories import encoded
 from rowcall.data.columns.file_columns import bytes_of, without_bytes
 from rowcall.data.columns.missing import fill_missing, taking_nan
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, check_order, choose_columns, is_numeric, row_shape
-from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype
+from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype, objects_of
 from rowcall.data.formats.pandas_frames import origin_of
-from rowcall.data.formats.parse_numbers import Mark, mark_of
+from rowcall.data.formats.parse_numbers import mark_of
 from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
+from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.json_values import json_rows, object_array, parsed
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
@@ -35,7 +38,7 @@ class InputGroup:
     rows: Array
     inputs: Tensors
     labels: Array | None = None
-    #: Their values in the `by` column, or a row of them for several, as text; "" where there is none.
+    #: Their values in the `by` column as text, or a tuple of them for several; None where there is none.
     by: Array | None = None
 
 
@@ -119,8 +122,7 @@ class ColumnMap:
         tensors = [_tensor(batch, self.inputs[spec.name], spec, errors, advise) for spec in self._specs]
         if labels and self._label_spec:
             tensors.append(_labels(batch, self.label, self._label_spec, errors))
-        names = [group_names(batch, name) for name in self.by]
-        by = np.stack(names, axis=1) if len(names) > 1 else next(iter(names), None)
+        by = _groups(batch, self.by) if self.by else None
         groups = []
         for rows, arrays in _align(tensors, len(batch), errors):
             inputs = dict(zip(self.inputs, arrays, strict=False))
@@ -142,6 +144,8 @@ def _tensor(
 ) -> Pieces:
     if spec.is_json:
         return _json_values(batch, names[0], errors)
+    if spec.column.is_category and spec.shape == (None,) and (found := _category(batch, names, spec)):
+        return found
     pieces = []
     for rows, values in _stack_columns(batch, names, spec, errors, advise):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
@@ -151,6 +155,22 @@ def _tensor(
         for row in rows.tolist():
             errors.setdefault(row, BadData(f"{batch.where(row)}, column {name_list(names)}: {problem}"))
     return pieces
+
+
+def _category(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
+    """A column of strings or integers as a `Categorical`. Nothing if it is another, or if a row is bad."""
+    field = batch.columns.schema.field(names[0])
+    kind = values_type(field.type)
+    if len(names) > 1 or spec.dtype.kind != "U" or spec.column.time:
+        return []
+    if not (is_text(kind) or pa.types.is_integer(kind)):
+        return []
+    codes, values = encoded(batch.columns.column(field.name))
+    values = fill_missing(values.cast(pa.large_string()), field, spec)
+    if values.null_count and not spec.column.takes_missing:
+        return []
+    column: Any = Categorical(codes, objects_of(values))
+    return [(np.arange(len(batch)), column)]
 
 
 def _json_values(batch: Batch, name: str, errors: dict[int, BadData]) -> Pieces:
@@ -172,7 +192,7 @@ def _stack_columns(
     schema = batch.columns.schema
     fields = [schema.field(name) for name in names]
     columns = [fill_missing(bytes_of(batch.columns.column(field.name)), field, spec) for field in fields]
-    first = fields[0]
+    first, takes_none = fields[0], spec.column.takes_missing
     if (
         len(names) > 1
         and len({c.type for c in columns}) == 1
@@ -180,7 +200,7 @@ def _stack_columns(
     ):
         # Many columns of one type convert several times faster when concatenated first.
         try:
-            values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first))
+            values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first), takes_none)
         except InvalidInput:
             pass
         else:
@@ -188,7 +208,7 @@ def _stack_columns(
             return [(np.arange(len(batch)), values.reshape(len(batch), -1))]
     converted = []
     for field, column in zip(fields, columns, strict=True):
-        pieces, problems = by_shape(column, spec.dtype, mark_of(field))
+        pieces, problems = by_shape(column, spec.dtype, mark_of(field), takes_none)
         problems |= _bad_times(pieces, spec)
         converted.append(pieces)
         blanks = _blanks(column, field, spec, problems) if problems and advise else ()
@@ -229,7 +249,7 @@ def _align(
     tensors: list[Pieces], count: int, errors: Mapping[int, BadData]
 ) -> list[tuple[Array, list[Array]]]:
     """The good rows in groups within which every tensor has one shape, with each tensor's values."""
-    good = np.delete(np.arange(count), list(errors))
+    good = np.delete(np.arange(count), list(errors)) if errors else np.arange(count)
     groups = [(good, [0] * len(tensors))] if len(good) else []
     for index, pieces in enumerate(tensors):
         if len(pieces) > 1:
@@ -258,29 +278,45 @@ def _label_type(fields: list[pa.Field]) -> DTypeLike:
 
 
 def _labels(batch: Batch, names: Columns, spec: TensorSpec, errors: dict[int, BadData]) -> Pieces:
-    pieces = _tensor(batch, names, spec, errors)
+    pieces = _category(batch, names, spec) or _tensor(batch, names, spec, errors)
     for rows, values in pieces:
-        missing = np.zeros(values.shape, bool)
         if spec.is_string:
+            strings = values.dictionary if isinstance(values, Categorical) else values
             # A space after the delimiter must not make a class of its own.
-            values.flat[:] = [label.strip() for label in values.flat]
-            missing = ~values.astype(bool)
+            strings.flat[:] = [label.strip() for label in strings.flat]
+            missing = ~strings.astype(bool)
+            missing = missing[values.codes] if isinstance(values, Categorical) else missing
         elif spec.dtype.kind == "f":
             missing = np.isnan(values)
-        for row in rows[missing.reshape(len(rows), -1).any(axis=1)].tolist():
+        else:
+            continue
+        for row in rows[missing.reshape(len(rows), -1).any(axis=1)].tolist() if missing.any() else ():
             errors.setdefault(
                 row, BadData(f"{batch.where(row)}, column {name_list(names)}: expected a label, got none")
             )
     return pieces
 
 
-def group_names(batch: Batch, name: str) -> Array:
+def _groups(batch: Batch, names: Columns) -> Any:
+    """A `Categorical` of each row's group."""
+    columns = [group_names(batch, name) for name in names]
+    columns = [Categorical(c.codes, object_array([name or None for name in c.dictionary])) for c in columns]
+    if len(columns) == 1:
+        return columns[0]
+    first = codes = np.zeros(len(batch), np.int64)
+    for column in columns:
+        pairs = codes * len(column.dictionary) + column.codes
+        _, first, codes = np.unique(pairs, return_index=True, return_inverse=True)
+    return Categorical(codes, object_array(list(zip(*(column[first] for column in columns), strict=True))))
+
+
+def group_names(batch: Batch, name: str) -> Categorical:
     """A column's values as text; "" where there is none."""
     column = batch.columns.column(name)
     if is_bytes(element(column.type)[0]) and not isinstance(column.type, pa.BaseExtensionType):
         column = pa.array([(v or b"").decode(errors="backslashreplace") for v in column.to_pylist()])
     try:
-        text = dense(as_text(column).fill_null(""), np.dtype(str), Mark.PLAIN)
+        codes, values = encoded(column if is_text(values_type(column.type)) else as_text(column))
     except pa.ArrowException as error:  # such as a time zone that does not exist
         raise BadData(f"{batch.source}, column {name!r}: {error}") from None
-    return np.fromiter(map(str.strip, text), object, len(text))
+    return Categorical(codes, object_array([(text or "").strip() for text in values.to_pylist()]))

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
-from rowcall.data.formats.parse_numbers import is_untyped
+from rowcall.data.formats.parse_numbers import is_untyped, mark_of, parse_column
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.column import MISSING_NUMBER_WORDS, MISSING_WORDS, Column
 from rowcall.tensors.times import arrow_times_as_text
@@ -20,7 +20,7 @@ def taking_nan(spec: TensorSpec) -> TensorSpec:
 
 
 def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Array:
-    """The column with NaN or "" for each missing value that the input takes. Other nulls stay bad rows."""
+    """The column with NaN, or a null among strings, for each missing value that the input takes."""
     hints = spec.column
     if hints.time:
         column = arrow_times_as_text(decoded(column))
@@ -35,22 +35,28 @@ def fill_missing(column: pa.Array, field: pa.Field, spec: TensorSpec) -> pa.Arra
         return pa.LargeListArray.from_arrays(
             offsets, fill_missing(values, field, spec), mask=column.is_null()
         )
-    return _strings(column, is_untyped(field), hints) if spec.is_string else _numbers(column)
+    return _strings(column, is_untyped(field), hints) if spec.is_string else _numbers(column, field)
 
 
-def _numbers(column: pa.Array) -> pa.Array:
+def _numbers(column: pa.Array, field: pa.Field) -> pa.Array:
+    if is_text(column.type):
+        text = column.cast(pa.string())
+        # Most columns mark a missing value by an empty cell alone, and need no search for words.
+        if (column := parse_column(text, mark_of(field))) is None:
+            text = text.fill_null("")
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+            return pc.if_else(_among(words, MISSING_NUMBER_WORDS), "nan", text)
     kind = column.type
-    if is_text(kind):
-        text = column.cast(pa.string()).fill_null("")
-        return pc.if_else(
-            _among(pc.utf8_lower(pc.utf8_trim_whitespace(text)), MISSING_NUMBER_WORDS), "nan", text
-        )
     if not column.null_count or not (is_number(kind) or kind == pa.null()):
         return column
-    if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_decimal(kind) or (pa.types.is_integer(kind) and _has_huge_integer(column)):
         # As text, an integer that a float would round is still a bad row of its own.
         return column.cast(pa.string()).fill_null("nan")
     return column.cast(pa.float64()).fill_null(float("nan"))
+
+
+def _has_huge_integer(column: pa.Array) -> bool:
+    return any(abs(extreme or 0) >= 2**53 for extreme in pc.min_max(column).as_py().values())
 
 
 def _strings(column: pa.Array, untyped: bool, hints: Column) -> pa.Array:
@@ -58,17 +64,20 @@ def _strings(column: pa.Array, untyped: bool, hints: Column) -> pa.Array:
         column = column.cast(pa.large_string())
     else:
         return column
-    if untyped and hints.time:
+    if not untyped:
+        return column
+    if hints.time:
         column = pc.replace_substring_regex(pc.utf8_trim_whitespace(column), "^NaT$", "")
-    if untyped:
-        # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
-        # " male", with a space after the delimiter, is trimmed to "male".
-        known, trimmed = _among(column, hints.known_strings), pc.utf8_trim_whitespace(column)
-        column = pc.if_else(pc.and_not(_among(trimmed, hints.known_strings), known), trimmed, column)
-        if hints.takes_missing:
-            missing = pc.and_not(_among(trimmed, MISSING_WORDS - hints.known_strings), known)
-            column = pc.if_else(missing, "", column)
-    return column.fill_null("") if hints.takes_missing or (untyped and "" in hints.known_strings) else column
+    if "" in hints.known_strings:  # pandas writes it as an empty cell
+        column = column.fill_null("")
+    # A known category is never changed, even "NA". An encoder may silently ignore an unknown one, so
+    # " male", with a space after the delimiter, is trimmed to "male".
+    known, trimmed = _among(column, hints.known_strings), pc.utf8_trim_whitespace(column)
+    column = pc.if_else(pc.and_not(_among(trimmed, hints.known_strings), known), trimmed, column)
+    if hints.takes_missing:
+        missing = pc.and_not(_among(trimmed, MISSING_WORDS - hints.known_strings), known)
+        column = pc.if_else(missing, pa.scalar(None, column.type), column)
+    return column
 
 
 def _among(text: pa.Array, values: set[str] | frozenset[str]) -> pa.Array:

@@ -1,7 +1,8 @@
 """Arrow columns as NumPy arrays, with the rows that cannot be converted set aside."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,14 @@ Shape = tuple[int, ...]
 _MOST_AXES = 32
 
 
-def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
-    """The whole column as one array of `dtype`, sharing its memory if it can. Raises if any row is bad."""
+def dense(column: pa.Array, dtype: DType, mark: Mark, takes_none: bool = False) -> Array:
+    """The whole column as one array of `dtype`, sharing its memory if it can. Raises if any row is bad.
+
+    With `takes_none`, a missing string is None and not a fault.
+    """
     kind, rows = column.type, len(column)
+    if dtype.kind == "U" and is_text(kind) and (takes_none or not column.null_count):
+        return objects_of(column)
     if column.null_count:
         raise InvalidInput("expected a value, got none")
     if isinstance(kind, pa.FixedShapeTensorType):
@@ -40,13 +46,13 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
     if isinstance(kind, pa.BaseExtensionType):
         return dense(column.storage, dtype, mark)
     if pa.types.is_dictionary(kind):
-        return dense(decoded(column), dtype, mark)
+        return dense(decoded(column), dtype, mark, takes_none)
     if is_list(kind):
         shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
         if shortest != longest:
             raise InvalidInput(f"expected lists of one length, got {shortest} to {longest} values")
         # Unlike `values`, `flatten` respects a slice, and it copies nothing when no row is null.
-        values = dense(column.flatten(), dtype, mark)
+        values = dense(column.flatten(), dtype, mark, takes_none)
         if values.ndim > _MOST_AXES:
             raise InvalidInput(f"expected lists nested at most {_MOST_AXES} deep, got deeper")
         return values.reshape(rows, longest or 0, *values.shape[1:])
@@ -54,7 +60,7 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
         return np.empty(0, object if dtype.kind in "US" else dtype)
     if dtype.kind in "US":
         # A code such as 7 is the same whether a CSV file holds it as text or a Parquet file as an integer.
-        return _cast(_objects(column.cast(pa.string()) if pa.types.is_integer(kind) else column), dtype)
+        return _cast(objects_of(column.cast(pa.string()) if pa.types.is_integer(kind) else column), dtype)
     if is_text(kind) or pa.types.is_decimal(kind):
         text = column.cast(pa.string())
         if (numbers := parse_column(text, mark)) is None:
@@ -62,18 +68,19 @@ def dense(column: pa.Array, dtype: DType, mark: Mark) -> Array:
         column = numbers
     elif not is_number(kind):
         raise InvalidInput(f"expected a number, got a value of type {kind}")
-    return _cast(_numbers(column), dtype)
+    return _cast(numbers_of(column), dtype)
 
 
 def by_shape(
-    column: pa.Array, dtype: DType, mark: Mark
+    column: pa.Array, dtype: DType, mark: Mark, takes_none: bool = False
 ) -> tuple[list[tuple[Array, Array]], dict[int, InvalidInput]]:
     """For each shape of row, the positions of those rows and their values; and the errors of the rest."""
     if (kind := without_views(column.type)) != column.type:
         column = column.cast(kind)
+    convert = partial(dense, dtype=dtype, mark=mark, takes_none=takes_none)
     problems: dict[int, InvalidInput] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}
-    for rows, values in _pieces(column, np.arange(len(column)), dtype, mark, problems):
+    for rows, values in _pieces(column, np.arange(len(column)), convert, problems):
         shapes.setdefault(values.shape[1:], []).append((rows, values))
     merged = []
     for pieces in shapes.values():
@@ -87,11 +94,11 @@ def by_shape(
 
 
 def _pieces(
-    column: pa.Array, rows: Array, dtype: DType, mark: Mark, problems: dict[int, InvalidInput]
+    column: pa.Array, rows: Array, convert: Callable[[pa.Array], Array], problems: dict[int, InvalidInput]
 ) -> Iterator[tuple[Array, Array]]:
     """Divide the rows until each piece converts or is all bad: by bucket if they differ, else in half."""
     try:
-        yield rows, dense(column, dtype, mark)
+        yield rows, convert(column)
         return
     except InvalidInput as error:
         alike = is_text(column.type) and pc.count_distinct(column, "all").as_py() == 1
@@ -102,25 +109,27 @@ def _pieces(
     if len(distinct := np.unique(buckets)) > 1:
         for bucket in distinct:
             chosen = np.flatnonzero(buckets == bucket)
-            yield from _pieces(column.take(chosen), rows[chosen], dtype, mark, problems)
+            yield from _pieces(column.take(chosen), rows[chosen], convert, problems)
     else:
         for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
-            yield from _pieces(column[half], rows[half], dtype, mark, problems)
+            yield from _pieces(column[half], rows[half], convert, problems)
 
 
 def _bucket_numbers(column: pa.Array) -> Array:
     """A bucket for each row, which separates common faults, such as many NA cells, in one step."""
     if is_list(column.type):
-        return _numbers(pc.list_value_length(column).fill_null(-1))
+        return numbers_of(pc.list_value_length(column).fill_null(-1))
     if is_text(column.type) and not column.null_count:
-        return _numbers(pc.match_substring_regex(column, r"^\s*[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?\s*$"))
-    return _numbers(column.is_null())
+        return numbers_of(
+            pc.match_substring_regex(column, r"^\s*[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?\s*$")
+        )
+    return numbers_of(column.is_null())
 
 
-def _numbers(column: pa.Array) -> Array:
+def numbers_of(column: pa.Array) -> Array:
     """A view of a column without nulls. Arrow's `to_numpy` would import pandas wherever it is installed."""
     if column.type == pa.bool_():
-        return _numbers(column.cast(pa.uint8())).view(bool)
+        return numbers_of(column.cast(pa.uint8())).view(bool)
     dtype = natural_dtype(column.type)
     array = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
     # The memory may be the caller's own table, which a model must not be able to change.
@@ -128,7 +137,7 @@ def _numbers(column: pa.Array) -> Array:
     return array
 
 
-def _objects(column: pa.Array) -> Array:
+def objects_of(column: pa.Array) -> Array:
     return np.fromiter(column.to_pylist(), object, len(column))
 
 

@@ -80,6 +80,8 @@ class CsvReader:
     def _whole_rows(self, block: bytes) -> int:
         if (not self._quotes or b'"' not in block) and (end := block.rfind(b"\n") + 1):
             return end
+        if end := _rows_with_regular_quotes(block, self._layout.delimiter):
+            return end
         return match.end() if (match := self._rows.match(block)) else 0
 
     def _parse(self, block: memoryview, first: int, names: Sequence[str], done: float) -> tuple[Batch, int]:
@@ -162,6 +164,20 @@ class CsvWriter:
     def write_table(self, table: pa.Table) -> None:
         columns = [as_cells(column.combine_chunks()) for column in table.columns]
         self._writer.write_table(pa.table(columns, table.column_names))
+
+
+def _rows_with_regular_quotes(block: bytes, delimiter: str) -> int:
+    """The end of the last line, if quotes only enclose whole cells and none is open there. Otherwise 0.
+
+    Programs write such files, and NumPy checks them many times faster than the regex for any file does.
+    """
+    data = np.frombuffer(block, np.uint8, block.rfind(b"\n") + 1)
+    quotes = np.flatnonzero(data == ord('"'))
+    allowed = np.zeros(256, bool)  # beside a quote, on the outside. Two quotes together are one in the text.
+    allowed[list(f'{delimiter}\r\n"'.encode())] = True
+    # Before the block's first byte lies index -1, which is a line end too.
+    regular = len(quotes) % 2 == 0 and allowed[data[quotes[::2] - 1]].all()
+    return len(data) if regular and allowed[data[quotes[1::2] + 1]].all() else 0
 
 
 def _blank(columns: Sequence[pa.Array]) -> Array:

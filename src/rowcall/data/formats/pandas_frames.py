@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import ARRAY_COLUMN, as_table, is_number
 from rowcall.data.formats.parse_numbers import text_field
+from rowcall.errors import InvalidInput
 from rowcall.models.registry import instance
 
 log = logging.getLogger("rowcall")
@@ -21,25 +22,34 @@ def as_frame(data: Any) -> Any:
 
 def table_of(data: Any) -> pa.Table:
     """As `as_table`. A pandas column whose values have no one type is text, as it is in JSON Lines."""
-    mixed, data = [], as_frame(data)
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
-        data = data.copy(deep=False)
-        for place, (name, column) in enumerate(list(data.items())):
-            if hasattr(column, "sparse"):  # which Arrow lacks
-                data.isetitem(place, column.sparse.to_dense())
-            elif column.dtype == object and not _has_one_type(column):
-                data.isetitem(place, column.map(str, na_action="ignore"))
-                mixed.append(str(name))
-    table = as_table(data)
-    for place, name in enumerate(table.column_names):
-        if name in mixed:
-            text = table.column(place).cast(pa.string())
-            table = table.set_column(place, text_field(name, text.drop_null()[:200].to_pylist()), text)
+    data = as_frame(data)
+    try:
+        table = as_table(data)
+    except InvalidInput:
+        if not (hasattr(data, "iloc") and hasattr(data, "columns")):
+            raise
+        table = _table_of_odd_columns(data)
     # After filtering or shuffling, Arrow turns a nameless index into a column, which is dropped here.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
     if not all(is_number(field.type) for field in nameless):
         log.warning("the data frame's index has no name and is left out; to keep it, call reset_index()")
     return table.drop_columns([field.name for field in nameless])
+
+
+def _table_of_odd_columns(frame: Any) -> pa.Table:
+    mixed, frame = [], frame.copy(deep=False)
+    for place, (name, column) in enumerate(list(frame.items())):
+        if hasattr(column, "sparse"):  # which Arrow lacks
+            frame.isetitem(place, column.sparse.to_dense())
+        elif column.dtype == object and not _has_one_type(column):
+            frame.isetitem(place, column.map(str, na_action="ignore"))
+            mixed.append(str(name))
+    table = as_table(frame)
+    for place, name in enumerate(table.column_names):
+        if name in mixed:
+            text = table.column(place).cast(pa.string())
+            table = table.set_column(place, text_field(name, text.drop_null()[:200].to_pylist()), text)
+    return table
 
 
 def _has_one_type(column: Any) -> bool:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
+from rowcall.data.columns.arrow_types import is_text
 from rowcall.data.columns.names import name_list
 from rowcall.data.files import File
 from rowcall.data.formats.int96 import Int96, choose_unit
@@ -14,8 +15,10 @@ from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
-# A footer does not say how long dictionary-encoded strings are once decoded, so they are taken to be long.
+# A footer does not say how long dictionary-encoded strings are once decoded, so they are taken to be long,
+# unless they are read as a dictionary.
 _STRING_BYTES = 512
+_CODE_BYTES = 4
 
 
 @lru_cache(maxsize=8)
@@ -31,11 +34,12 @@ def _int96(file: File) -> Int96:
         return choose_unit(raw, _footer(file))
 
 
-def _open_parquet(file: File, raw: pa.NativeFile) -> pq.ParquetFile:
+def _open_parquet(file: File, raw: pa.NativeFile, dictionaries: Sequence[int] = ()) -> pq.ParquetFile:
     # With any other buffering, pyarrow holds a whole row group however small the batches are.
     return pq.ParquetFile(
         raw,
         metadata=_footer(file),
+        read_dictionary=list(dictionaries),
         pre_buffer=False,
         buffer_size=65536,
         page_checksum_verification=True,
@@ -87,7 +91,11 @@ def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> 
         parquet = _open_parquet(file, raw)
         wanted = set(names)
         leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-        step = rows_per_batch(_decoded_size(parquet, groups, leaves) / max(rows, 1))
+        size = _decoded_size(parquet, groups, leaves)
+        if repeating := _repeating_strings(parquet, groups, leaves):
+            size -= len(repeating) * rows * (_STRING_BYTES - _CODE_BYTES)
+            parquet = _open_parquet(file, raw, repeating)
+        step = rows_per_batch(size / max(rows, 1))
         for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
             first, read = read + 1, read + columns.num_rows
             yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
@@ -124,6 +132,24 @@ def _decoded_size(parquet: pq.ParquetFile, groups: range, leaves: list[int]) -> 
             chunk = group.column(leaf)
             size += max(chunk.total_uncompressed_size, chunk.num_values * widths[leaf])
     return size
+
+
+def _repeating_strings(parquet: pq.ParquetFile, groups: range, leaves: list[int]) -> list[int]:
+    """The columns of strings that are stored as codes into a small dictionary. Call `_decoded_size` first."""
+    schema, paths = parquet.schema_arrow, parquet.reader.column_paths
+
+    def repeats(leaf: int) -> bool:
+        if len(paths[leaf]) > 1 or not is_text(schema.field(paths[leaf][0]).type):
+            return False
+        chunks = [parquet.metadata.row_group(index).column(leaf) for index in groups]
+        # Any plain string takes more than a code. pyarrow makes no dictionary from a delta encoding.
+        return all(
+            chunk.total_uncompressed_size < _CODE_BYTES * chunk.num_values
+            and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+            for chunk in chunks
+        )
+
+    return list(filter(repeats, leaves))
 
 
 class ArrowReader:

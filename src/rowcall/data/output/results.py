@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
-from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text
+from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text, values_type
 from rowcall.data.columns.file_columns import without_bytes
 from rowcall.data.columns.names import normalized
 from rowcall.data.output.nested import as_declared, declared_type
@@ -41,7 +41,8 @@ class ResultTable:
         self._errors = errors
         # Spreadsheets and SQL engines do not tell names apart by letter case.
         taken = set(map(normalized, kept.names))
-        fields = [pa.field(field.name, _without_dictionary(field.type)) for field in kept]
+        # Each batch has its own dictionary, but a file may hold only one.
+        fields = [pa.field(field.name, values_type(field.type)) for field in kept]
         for spec, size in self._outputs:
             name, suffixes = spec.name, [f"_{i}" for i in range(size)] if size and size > 1 else [""]
             while any(normalized(name + suffix) in taken for suffix in suffixes):
@@ -62,12 +63,7 @@ class ResultTable:
     def rows(self, batch: Batch, answers: OutputGroups, errors: Mapping[int, str]) -> pa.RecordBatch:
         """The batch's rows in their order. The outputs of a row without an answer are null."""
         columns = [_kept_column(batch, self.schema.field(i)) for i in range(len(self._kept))]
-        origin, answered = np.full(len(batch), -1), 0
-        for rows, _ in answers:
-            origin[rows] = np.arange(answered, answered + len(rows))
-            answered += len(rows)
-        in_order = np.array_equal(origin, np.arange(len(batch)))
-        order = None if in_order else pa.array(origin, mask=origin < 0)
+        order = _order(len(batch), answers)
         for spec, size in self._outputs:
             arrays = [_checked(spec, outputs[spec.name], len(rows)) for rows, outputs in answers]
             kind = self.schema.field(len(columns)).type
@@ -79,8 +75,20 @@ class ResultTable:
                 made = _output_columns(spec, size, arrays)
             columns += made if order is None else [column.take(order) for column in made]
         if self._errors:
-            columns.append(pa.array(map(errors.get, range(len(batch))), pa.string()))
+            texts = pa.array(map(errors.get, range(len(batch))), pa.string()) if errors else None
+            columns.append(pa.nulls(len(batch), pa.string()) if texts is None else texts)
         return pa.RecordBatch.from_arrays(columns, names=self.schema.names)
+
+
+def _order(count: int, answers: OutputGroups) -> pa.Array | None:
+    """Each row's place among the answers, or None if every row is in its own place."""
+    if len(answers) == 1 and np.array_equal(answers[0][0], np.arange(count)):
+        return None
+    origin, answered = np.full(count, -1), 0
+    for rows, _ in answers:
+        origin[rows] = np.arange(answered, answered + len(rows))
+        answered += len(rows)
+    return pa.array(origin, mask=origin < 0)
 
 
 def as_answered(spec: TensorSpec, answers: OutputGroups) -> TensorSpec:
@@ -107,10 +115,12 @@ def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> 
             f"{shape_text(odd[0].shape[1:])}. A Parquet or JSON Lines file takes rows of any length"
         )
     try:
-        if size:
+        if size and size > 1:
             values = np.concatenate([array.reshape(len(array), size) for array in arrays])
             return [from_numpy(strip).cast(_type(spec, 0)) for strip in values.T]
-        return [pa.concat_arrays([from_numpy(a).cast(_type(spec, a.ndim - 1)) for a in arrays])]
+        arrays = [array.ravel() if size else array for array in arrays]
+        columns = [from_numpy(array).cast(_type(spec, array.ndim - 1)) for array in arrays]
+        return [columns[0] if len(columns) == 1 else pa.concat_arrays(columns)]
     except (pa.ArrowException, UnicodeError) as error:
         raise ModelError(f"output {spec}: expected that type and one rank in every row: {error}") from None
 
@@ -139,11 +149,6 @@ def _checked(spec: TensorSpec, array: Array, rows: int) -> Array:
         shape = shape_text(array.shape)
         raise ModelError(f"output {spec.name!r}: expected one row for each of {rows} rows, got shape {shape}")
     return array
-
-
-def _without_dictionary(kind: pa.DataType) -> pa.DataType:
-    """The type without dictionary encoding: each batch has its own dictionary, but a file may hold one."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def _kept_column(batch: Batch, field: pa.Field) -> pa.Array:

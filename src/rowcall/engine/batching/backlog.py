@@ -9,7 +9,6 @@ from rowcall.engine.options import MAX_QUEUED_BYTES, MAX_QUEUED_ROWS
 from rowcall.engine.request import Request
 from rowcall.errors import Option, Overloaded
 from rowcall.models.config import ModelConfig
-from rowcall.tensors import size_in_bytes
 
 _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
 _LONG_RUN = 0.01  # seconds
@@ -57,8 +56,8 @@ class Group:
 class Backlog:
     """A batch is whatever queued while the workers were busy. Groups take turns, so none starves."""
 
-    def __init__(self, config: ModelConfig, *, on_gpu: bool = False) -> None:
-        self._config, self._on_gpu = config, on_gpu
+    def __init__(self, config: ModelConfig, *, on_gpu: bool = False, bulk: bool = False) -> None:
+        self._config, self._on_gpu, self._bulk = config, on_gpu, bulk
         self._capacity = Capacity(config.max_queue)
         self._known: dict[Hashable | None, Group] = {}
         self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
@@ -78,7 +77,7 @@ class Backlog:
             group = self.groups[request.group]
             group.requests.remove(request)
             self._capacity.release(request.waiting, request.size)
-            group.cost -= request.cost_from(request.rows - request.waiting)
+            group.cost -= request.checked.cost_from(request.rows - request.waiting)
             request.queued = False
             if not group.requests:
                 del self.groups[group.key]
@@ -124,7 +123,7 @@ class Backlog:
         while requests:
             request = requests[0]
             start = request.rows - request.waiting
-            left = request.cost_from(start) if start else request.cost
+            left = request.checked.cost_from(start) if start else request.cost
             if cost + left > limit and (batch or request.waiting > 1):
                 break
             requests.popleft()
@@ -135,7 +134,7 @@ class Backlog:
                 break
         if not batch:
             # A large request gives one batch, then lets those behind it have a turn.
-            rows = request.rows_within(start, limit)
+            rows = request.checked.count_within(start, limit)
             batch.append(request.part(start, start + rows))
             cost = batch[0].cost
             request.waiting -= rows
@@ -178,8 +177,10 @@ class Backlog:
     def _new_group(self, request: Request) -> Group:
         if len(self._known) >= _REMEMBERED_SHAPES:
             self._known.clear()
-        row_bytes = size_in_bytes(request.inputs) // max(1, request.rows)
+        row_bytes = request.checked.size // max(1, request.rows)
         row_cost = max(1, request.cost // max(1, request.rows))
-        sizer = BatchSizer(row_bytes, self._config.max_batch, on_gpu=self._on_gpu, row_cost=row_cost)
+        sizer = BatchSizer(
+            row_bytes, self._config.max_batch, on_gpu=self._on_gpu, row_cost=row_cost, bulk=self._bulk
+        )
         group = self._known[request.group] = Group(request.group, sizer)
         return group

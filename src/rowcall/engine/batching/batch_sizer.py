@@ -10,6 +10,8 @@ _LONGEST = 2.0
 _GAIN = 1.1  # a smaller difference between two batch sizes is noise
 _FIRST_STEP = 5
 _MOST_ROWS = 4096
+_MOST_BULK_ROWS = 65_536
+_LONGEST_JUMP = 4  # steps
 _BATCH_BYTES = 32 << 20
 _GPU_BATCH_BYTES = 128 << 20  # a GPU computes a smaller batch of images faster than it can be launched
 
@@ -19,14 +21,26 @@ def most_rows(row_bytes: int, *, on_gpu: bool) -> int:
 
 
 class BatchSizer:
-    """Seconds a unit at each power-of-two batch size, or step. `limit` climbs and falls along the steps."""
+    """Seconds a unit at each power-of-two batch size, or step. `limit` climbs and falls along the steps.
+
+    With `bulk`, cheap rows climb several steps at once and go past the usual most, for as long as a batch
+    stays short. That hides the fixed cost of a call.
+    """
 
     def __init__(
-        self, row_bytes: int, max_batch: int | None, *, on_gpu: bool = False, row_cost: int = 1
+        self,
+        row_bytes: int,
+        max_batch: int | None,
+        *,
+        on_gpu: bool = False,
+        row_cost: int = 1,
+        bulk: bool = False,
     ) -> None:
         self._fixed = max_batch
         self._memory_limit: int | None = None
         self._last = (most_rows(row_bytes, on_gpu=on_gpu) * row_cost).bit_length() - 1
+        bulk_rows = min(_MOST_BULK_ROWS, _BATCH_BYTES // max(1, row_bytes))
+        self._last_bulk = bulk_rows.bit_length() - 1 if bulk and not on_gpu else 0
         self._step = min(_FIRST_STEP + min(3, row_cost.bit_length() - 1), self._last)
         self._cost: dict[int, float] = {}
         self.limit = max_batch or 1 << self._step
@@ -45,7 +59,7 @@ class BatchSizer:
         known = self._cost.get(step, cost)
         self._cost[step] = known + (cost - known) * (0.5 if cost < known else 0.125)
         if step >= self._step and not self._fixed:  # one long text may be larger than the limit
-            self._step = max(0, min(self._last, step + self._direction(step)))
+            self._step = self._next_step(step)
             self.cap(self._memory_limit)
 
     def cap(self, memory_limit: int | None) -> None:
@@ -55,6 +69,14 @@ class BatchSizer:
             self._step = min(self._step, (memory_limit - 1).bit_length())
         limit = self._fixed or 1 << self._step
         self.limit = min(limit, memory_limit or limit)
+
+    def _next_step(self, step: int) -> int:
+        seconds = self._cost[step] * (1 << step)
+        if step < self._last_bulk and seconds < TARGET_SECONDS / 2:
+            jump = int(math.log2(TARGET_SECONDS / max(seconds, 1e-9)))
+            return min(self._last_bulk, step + min(jump, _LONGEST_JUMP))
+        most = max(self._last, min(step, self._last_bulk))
+        return max(0, min(most, step + self._direction(step)))
 
     def _direction(self, step: int) -> int:
         here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))

@@ -17,7 +17,7 @@ from rowcall.engine.pools.pool import Pool, PoolWrapper
 from rowcall.engine.request import Request
 from rowcall.errors import ModelError, Overloaded
 from rowcall.models.config import ModelConfig
-from rowcall.tensors import Tensors, size_in_bytes, take_rows
+from rowcall.tensors import Rows, Tensors, size_in_bytes
 
 log = logging.getLogger("rowcall")
 
@@ -144,7 +144,7 @@ class CachedPool(PoolWrapper):
     def _look_up_in_pieces(self, lookup: _Lookup) -> None:
         """Each step of a lookup is one call that holds the GIL, which would stop the event loop for long."""
         request, flight = lookup.request, _Flight(lookup, [], {lookup})
-        whole = self._flight_request(flight, request.inputs, request.outputs, whole=False)
+        whole = self._flight_request(flight, request.checked, request.outputs, whole=False)
         if self._join(lookup, flight):
             for start in range(0, request.rows, _PIECE):
                 if whole.open:
@@ -177,7 +177,7 @@ class CachedPool(PoolWrapper):
                 lookup.charged = True
             if rest:
                 own = _Flight(lookup, list(rest), set())
-                inputs = request.inputs if everything else take_rows(request.inputs, list(rest.values()))
+                inputs = request.checked if everything else request.checked.take(list(rest.values()))
                 inner = self._flight_request(own, inputs, self.version.all_outputs, whole=not lookup.by_row)
                 inner.regrouped = lookup.by_row
                 in_flight.update(dict.fromkeys(rest, own))
@@ -193,7 +193,7 @@ class CachedPool(PoolWrapper):
     def _bypass(self, lookup: _Lookup, *, accepted: bool, check_only: bool = False) -> None:
         """Send the whole request past the cache."""
         request, flight = lookup.request, _Flight(lookup, [], {lookup})
-        inner = self._flight_request(flight, request.inputs, request.outputs, whole=check_only)
+        inner = self._flight_request(flight, request.checked, request.outputs, whole=check_only)
         inner.check_only, inner.regrouped = check_only, request.regrouped
         if self._join(lookup, flight):
             self._send(flight, inner, accepted)
@@ -205,7 +205,7 @@ class CachedPool(PoolWrapper):
             random.randrange(len(lookup.keys)),
             _Flight(lookup, [], {lookup}),
         )
-        inputs = take_rows(request.inputs, [row]) if lookup.by_row else request.inputs
+        inputs = request.checked.take([row]) if lookup.by_row else request.checked
         inner = self._flight_request(flight, inputs, self.version.all_outputs, whole=True)
         inner.check_only, lookup.audited = True, True
         inner.cached = assemble([lookup.entries[row]], self.version.signature.outputs, inner.outputs)  # type: ignore[list-item]
@@ -220,7 +220,7 @@ class CachedPool(PoolWrapper):
             return lookup in self._lookups
 
     def _flight_request(
-        self, flight: _Flight, inputs: Tensors, outputs: tuple[str, ...], *, whole: bool
+        self, flight: _Flight, inputs: Rows, outputs: tuple[str, ...], *, whole: bool
     ) -> Request:
         done = partial(self._on_computed, flight)
         inner = flight.request = self.version.request(inputs, outputs, done, flight.owner.request.config)

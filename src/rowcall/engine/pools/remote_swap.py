@@ -9,7 +9,7 @@ from time import sleep
 from rowcall.engine.pools.pool import Pool, PoolWrapper
 from rowcall.engine.request import Request
 from rowcall.errors import ModelChanged, RowcallError
-from rowcall.tensors import Tensors
+from rowcall.tensors import Rows
 
 MAX_SUCCESSORS = 2  # the replacements that one request may go on to
 
@@ -31,7 +31,7 @@ class RemoteSwapPool(PoolWrapper):
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         return self._attempt(
-            self, request, request.inputs, request.outputs, timeout, accepted, MAX_SUCCESSORS
+            self, request, request.checked, request.outputs, timeout, accepted, MAX_SUCCESSORS
         )
 
     def on_invalid_input(self) -> None:
@@ -52,7 +52,7 @@ class RemoteSwapPool(PoolWrapper):
         self,
         pool: Pool,
         request: Request,
-        inputs: Tensors,
+        inputs: Rows,
         outputs: tuple[str, ...],
         timeout: float | None,
         accepted: bool,
@@ -79,7 +79,7 @@ class RemoteSwapPool(PoolWrapper):
             while request.open:
                 pool = self._renew(pool)
                 signature = pool.version.signature
-                inputs = signature.check(request.inputs)
+                inputs = pool.version.measure(signature.check(request.inputs))
                 outputs = signature.select(None if everything else request.outputs)
                 if self._attempt(pool, request, inputs, outputs, timeout, True, successors):
                     pool.dispatch()

@@ -5,6 +5,7 @@ import threading
 from time import monotonic, sleep
 
 from rowcall.engine.batching.backlog import Backlog
+from rowcall.engine.options import Policy
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.replicas.replica import Replica
 from rowcall.engine.request import Request
@@ -22,12 +23,17 @@ _RESTART_PAUSE = (
 
 
 class WorkerPool(Pool):
-    def __init__(self, version: Version, config: ModelConfig, *, sheds_load: bool) -> None:
+    def __init__(self, version: Version, config: ModelConfig, *, policy: Policy) -> None:
         super().__init__(version)
-        self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu)
+        # A server keeps its batches short for the sake of other callers. A larger batch of any other model
+        # would have to be checked, which only a job has enough rows to repay.
+        bulk = policy.regroups_rows or (
+            version.independence.verdict.by_construction and not policy.on_event_loop
+        )
+        self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu, bulk=bulk)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
-        self._running_cost, self._sheds_load = 0, sheds_load
+        self._running_cost, self._sheds_load = 0, policy.sheds_load
         self._alive = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
         self._running_inline = self._stopped_waiting = False

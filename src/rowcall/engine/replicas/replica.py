@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from rowcall.engine.request import Request
-from rowcall.models.model import Model, call
+from rowcall.models.model import Model, call, call_for_job
 from rowcall.models.wrappers import raw_form_of, users_object
 from rowcall.tensors import Tensors
 
@@ -25,8 +25,9 @@ class Replica:
 
     up = True  # whether it could start a run now
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, for_job: bool = False) -> None:
         self.model = model
+        self._call = call_for_job if for_job else call
         self._lock = None
         if not _is_thread_safe(model):
             own = users_object(model)  # a method's state is its object's
@@ -55,9 +56,9 @@ class Replica:
     ) -> Tensors:
         """The run may be stopped when it is overdue and a caller has left, or `hang_factor` times overdue."""
         if self._lock is None:
-            return call(self.model, inputs, config)
+            return self._call(self.model, inputs, config)
         with self._lock:
-            return call(self.model, inputs, config)
+            return self._call(self.model, inputs, config)
 
     def for_raw_form(self) -> "Replica":
         """The same weights behind the model's second signature. Only this replica is closed."""
@@ -77,11 +78,11 @@ class Replica:
         """End it now, whatever it is doing."""
 
 
-def replicate(model: Model, workers: int | None) -> list[Replica]:
+def replicate(model: Model, workers: int | None, *, for_job: bool) -> list[Replica]:
     """One replica a worker: the model itself if threads may share it, and its copies otherwise."""
     count = workers or max(1, model.concurrency)
     if _is_thread_safe(model):
-        return [Replica(model)] * count
+        return [Replica(model, for_job=for_job)] * count
     copies = [model, *(copy for _ in range(count - 1) if (copy := model.replicate()) is not model)]
     if len(copies) < count:
         log.warning(
@@ -89,7 +90,7 @@ def replicate(model: Model, workers: int | None) -> list[Replica]:
             "it, or give it a `replicate` method.",
             *(model, count),
         )
-    return [Replica(copy) for copy in copies]
+    return [Replica(copy, for_job=for_job) for copy in copies]
 
 
 def _is_thread_safe(model: Model) -> bool:

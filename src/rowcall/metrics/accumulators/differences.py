@@ -7,6 +7,7 @@ from rowcall.metrics.task.labels import NO_CLASS, Label, as_matrix
 from rowcall.metrics.task.predictions import row_text
 from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.tensors import Array, listed
+from rowcall.tensors.categorical import plain
 from rowcall.tensors.json_values import is_nested, split_floats
 
 
@@ -95,7 +96,9 @@ def _paired(a: CheckedBatch, b: CheckedBatch) -> list[tuple[Array, Array]]:
                 ", or the shared ones with ",
                 Option("outputs"),
             )
-    pairs = [(as_matrix(a.outputs[ours]), as_matrix(b.outputs[theirs])) for ours, theirs in names]
+    pairs = [
+        (as_matrix(plain(a.outputs)[ours]), as_matrix(plain(b.outputs)[theirs])) for ours, theirs in names
+    ]
     for (ours_name, theirs_name), (first, second) in zip(names, pairs, strict=True):
         if first.shape != second.shape:
             raise InvalidInput(

@@ -18,12 +18,12 @@ def split_rows(groups: Array | None, rows: int) -> list[tuple[Any, Rows, int]]:
     if groups is None:
         return [(None, slice(None), rows)]
     matrix = as_matrix(groups)
-    if matrix.shape[1] > 1:
-        values, indices = distinct(np.fromiter(map(tuple, matrix.tolist()), object, rows))
-        names: list[Any] = [tuple(map(group_name, value)) for value in values]
-    else:
-        values, indices = distinct(matrix[:, 0])
-        names = list(map(group_name, values))
+    several = matrix.shape[1] > 1
+    values, indices = distinct(
+        np.fromiter(map(tuple, matrix.tolist()), object, rows) if several else matrix[:, 0]
+    )
+    names = [tuple(map(group_name, v)) if isinstance(v, tuple) else group_name(v) for v in values]
+    indices = indices.astype(np.min_scalar_type(len(values)))  # NumPy sorts short integers by radix
     members = np.split(np.argsort(indices, kind="stable"), np.bincount(indices).cumsum()[:-1])
     return [(name, part, len(part)) for name, part in zip(names, members, strict=True)]
 

@@ -18,6 +18,7 @@ from rowcall.metrics.options import Metric, RowLoss
 from rowcall.metrics.task.labels import Label
 from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.tensors import Array, shape_text, take_rows
+from rowcall.tensors.categorical import plain
 
 # Stands in place of an interpretation for a user's metric, which gets the outputs unchanged.
 USER_METRIC = "user"
@@ -152,7 +153,9 @@ class UserMetric:
         assert batch.labels is not None
         weighed = {} if weights is None else {"weights": weights[rows]}
         with _naming_metric(self._name):
-            self._metric.update(take_rows(batch.outputs, rows), batch.labels[rows], **weighed)
+            self._metric.update(
+                plain(take_rows(batch.outputs, rows)), np.asanyarray(batch.labels[rows]), **weighed
+            )
 
     def merge(self, other: "UserMetric") -> None:
         merge: Any = self._metric.merge
@@ -185,7 +188,7 @@ def feed(
             return lambda: UserMetric(key.measure, metric), batch
         assert batch.labels is not None
         with _naming_metric(key.measure):
-            losses = np.asarray(metric(batch.outputs, batch.labels), np.float64)
+            losses = np.asarray(metric(plain(batch.outputs), np.asanyarray(batch.labels)), np.float64)
         if losses.shape not in ((batch.rows,), (batch.rows, 1)):
             raise InvalidInput(
                 f"the metric {key.measure!r}: expected one loss for each of {batch.rows} rows, "

@@ -12,6 +12,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array, listed
+from rowcall.tensors.categorical import Categorical
 
 Label = str | int | float
 NO_CLASS = -1
@@ -58,6 +59,10 @@ def sort_labels(names: Iterable[Any]) -> list[Any]:
 
 def distinct(column: Array) -> tuple[list[Any], Array]:
     """The different values of a column, and each row's index among them."""
+    if isinstance(column, Categorical):
+        used = column.compacted()
+        names, places = distinct(used.dictionary)
+        return names, places.take(used.codes)
     if column.dtype.kind in "biuf":
         values, indices = np.unique(column, return_inverse=True)
         return values.tolist(), indices
@@ -77,6 +82,8 @@ def _mapped(column: Array, function: Callable[[Any], float], dtype: type) -> Arr
 
 def as_matrix(values: Array) -> Array:
     """One row of values for each row, with None in place of a masked value."""
+    if isinstance(values, Categorical):
+        return values.reshape(len(values), -1)
     if np.ma.is_masked(values):
         values = np.where(np.ma.getmaskarray(values), np.array(None), np.asarray(values).astype(object))
     return np.asarray(values).reshape(len(values), -1)
@@ -84,6 +91,8 @@ def as_matrix(values: Array) -> Array:
 
 def as_numbers(matrix: Array) -> Array:
     """`matrix` as doubles, with NaN for what is not a number."""
+    if isinstance(matrix, Categorical):
+        return as_numbers(matrix.dictionary).take(matrix.codes)
     if matrix.dtype.kind not in "mM":  # NumPy would count a date's ticks.
         with suppress(TypeError, ValueError, OverflowError):
             return matrix.astype(np.float64)
