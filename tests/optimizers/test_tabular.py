@@ -3,7 +3,7 @@
 import json
 import logging
 import pickle
-from contextlib import suppress
+from functools import partial
 
 import joblib
 import lightgbm as lgb
@@ -20,11 +20,11 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import rowcall
-from rowcall.optimizers.tabular import faster_model, trees
+from rowcall.kernels.forest import Forest
+from rowcall.kernels.trees import as_if_float32
+from rowcall.optimizers.tabular import boosters, estimators, faster_model, plan_of
 from rowcall.optimizers.tabular.model import OptimizedModel
-from rowcall.optimizers.tabular.router import GRAPH, LIBRARY, Router
-from rowcall.optimizers.tabular.signals import Deferred
-from rowcall.tensors import join_rows, row_count, take_rows
+from rowcall.tensors import row_count, take_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -62,8 +62,13 @@ def table(task, seed=0):
 def thresholds_of(model):
     """By feature, from what each library shows of its own trees."""
     if isinstance(model, xgb.XGBModel):
-        nodes = model.get_booster().trees_to_dataframe().dropna(subset="Split")
-        return {(int(f[1:]), float(np.float32(t))) for f, t in zip(nodes.Feature, nodes.Split, strict=True)}
+        dump = json.loads(model.get_booster().save_raw("json"))["learner"]["gradient_booster"]
+        keys, trees = (
+            ("split_indices", "split_conditions", "left_children"),
+            dump.get("gbtree", dump)["model"],
+        )
+        nodes = (node for each in trees["trees"] for node in zip(*map(each.get, keys), strict=True))
+        return {(feature, float(np.float32(value))) for feature, value, left in nodes if left >= 0}
     if isinstance(model, lgb.LGBMModel):
         nodes = model.booster_.trees_to_dataframe().dropna(subset="threshold")
         return {(int(f[-1]), t) for f, t in zip(nodes.split_feature, nodes.threshold, strict=True)}
@@ -91,20 +96,22 @@ def beside_thresholds(model, x):
 def converted(source, whole=True, **options):
     model = faster_model(rowcall.load(source, optimize="off", **options))
     assert isinstance(model, OptimizedModel), model
-    assert model.conversion.whole == whole
+    assert model.is_whole == whole
     return model
 
 
 def answered(model, inputs, least=0.9):
-    """The outputs of the faster form alone, and which rows it did not leave to the library."""
-    with suppress(Deferred):
-        return model.conversion.run(inputs), np.arange(row_count(inputs))
-    found = {}
-    for n in range(row_count(inputs)):
-        with suppress(Deferred):
-            found[n] = model.conversion.run(take_rows(inputs, [n]))
-    assert len(found) >= least * row_count(inputs)
-    return join_rows(list(found.values())), np.array(list(found))
+    """The outputs of the kernel alone, which are the same from each loop, and the rows that it answered."""
+    found, *others = [model.form.run(inputs, loop) for loop in model.form.scorer.loops]
+    kept = np.flatnonzero(~found["doubtful"])
+    for other in others:
+        np.testing.assert_equal(take_rows(other, kept), take_rows(found, kept))
+    assert len(kept) >= least * row_count(inputs)
+    return model.outputs_of(take_rows(found, kept)), kept
+
+
+def is_doubtful(model, inputs):
+    return model.form.run(inputs)["doubtful"].tolist()
 
 
 def assert_as_library(outputs, estimator, x, exact):
@@ -118,7 +125,6 @@ def assert_as_library(outputs, estimator, x, exact):
 
 
 def inputs_of(model, frame):
-    frame = frame.astype(dict.fromkeys(WORDS, object)).fillna(dict.fromkeys(WORDS, ""))
     return model.signature.check({spec.name: frame[spec.name].to_numpy() for spec in model.signature.inputs})
 
 
@@ -150,6 +156,14 @@ def cases(*rows):
         (xgb.XGBClassifier(gamma=8, tree_method="exact", **XGB), 2, True),
         (xgb.XGBRFClassifier(**XGB), 3, False),
         (xgb.XGBRegressor(**XGB), 0, True),
+        (xgb.XGBRegressor(multi_strategy="multi_output_tree", **XGB), 0, True),
+        (xgb.XGBClassifier(multi_strategy="multi_output_tree", **XGB), 3, True),
+        (xgb.XGBClassifier(booster="dart", rate_drop=0.5, **XGB), 2, True),
+        (xgb.XGBClassifier(booster="dart", rate_drop=0.5, **XGB), 3, False),
+        (xgb.XGBRegressor(booster="dart", rate_drop=0.5, **XGB), 1, True),
+        (xgb.XGBRegressor(objective="reg:quantileerror", quantile_alpha=[0.4, 0.5, 0.6], **XGB), 1, True),
+        (lgb.LGBMClassifier(zero_as_missing=True, **LGB), 2, True),
+        (lgb.LGBMRegressor(zero_as_missing=True, **LGB), 1, False),
         *((xgb.XGBRegressor(objective=o, **XGB), 1, True) for o in ("reg:absoluteerror", "count:poisson")),
         (lgb.LGBMClassifier(sigmoid=0.7, **LGB), 2, True),
         (lgb.LGBMClassifier(**LGB), 3, False),
@@ -166,7 +180,7 @@ def test_trees_give_the_librarys_bits(estimator, task, gaps):
     tiny = np.tile(x[:6], (4, 1))
     tiny[:, 3] = np.repeat([0.0, 1e-36, -float(np.float32(1e-35)), -1e-300], 6)
     rows = np.concatenate([rows, tiny])
-    if model.conversion.predictor.takes_missing:  # also in columns that had no gap in training
+    if plan_of(model.wrapped).predictor.takes_missing:  # also in columns that had no gap in training
         rows = np.concatenate([rows, np.where(np.eye(4)[np.arange(200) % 4], np.nan, x)])
     outputs, kept = answered(model, {"X": rows}, least=0.7)
     assert_as_library(outputs, estimator, rows[kept], exact=True)
@@ -232,6 +246,11 @@ def ordinal():
         (xgb.XGBClassifier(**XGB), columns("passthrough", one_hot())),  # sparse, where a zero is missing
         (xgb.XGBClassifier(**XGB), columns("passthrough", one_hot(), sparse_threshold=0)),
         (lgb.LGBMClassifier(**LGB), columns(pre.StandardScaler(), one_hot())),
+        (lgb.LGBMClassifier(zero_as_missing=True, **LGB), columns("passthrough", one_hot())),
+        (
+            ensemble.ExtraTreesClassifier(**FEW),
+            columns(imputed(), make_pipeline(one_hot(sparse_output=False), pre.StandardScaler())),
+        ),
         (lgb.LGBMClassifier(**LGB), columns("drop", ordinal()).set_output(transform="pandas")),
     ),
 )
@@ -242,10 +261,11 @@ def test_pipelines_with_gaps_and_unseen_categories(last, steps):
     inputs = inputs_of(model, rows)
     outputs, kept = answered(model, inputs)
     assert_as_library(outputs, pipeline, rows.iloc[kept], exact=not hasattr(last, "coef_"))
-    if not isinstance(last, xgb.XGBModel | ensemble.HistGradientBoostingClassifier):
-        features = steps.transform(rows)
-        features = features.toarray() if hasattr(features, "toarray") else features
-        np.testing.assert_array_equal(model.conversion.features(inputs), features)
+    if not isinstance(last, xgb.XGBModel | lgb.LGBMModel | ensemble.HistGradientBoostingClassifier):
+        features, columns = steps.transform(rows), model.form.columns
+        features = features.toarray() if hasattr(features, "toarray") else np.asarray(features)
+        ((slots, _),) = columns.blocks(inputs, len(rows))
+        np.testing.assert_array_equal(slots[[*columns.slots.values()]].T, features[:, [*columns.slots]])
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -266,7 +286,7 @@ def test_categorical_splits(estimator, task, native):
     if native and not hasattr(estimator, "_predictors"):
         source = estimator.get_booster() if hasattr(estimator, "get_booster") else estimator.booster_
     model, rows = converted(source), pd.concat([frame, frame.apply(np.random.default_rng(0).permutation)])
-    assert model.conversion.predictor.raw._tables
+    assert plan_of(model.wrapped).predictor.scorer.trees.sets
     rows = rows.reset_index(drop=True).astype(frame.dtypes)
     rows.loc[::7, "shop"], rows.loc[::9, "floor"] = "new", 15
     outputs, kept = answered(model, inputs_of(model, rows))
@@ -331,7 +351,7 @@ def test_tied_votes_get_the_librarys_label():
     x, y = numbers(3)
     forest = ensemble.RandomForestClassifier(2, random_state=0).fit(x, np.array(["c", "a", "b"])[y])
     rows = numbers(3, seed=1)[0]
-    outputs = converted(forest).conversion.run({"X": rows})
+    outputs = answered(converted(forest), {"X": rows}, least=1)[0]
     assert (outputs["probabilities"].max(axis=1) == 0.5).sum() > 20
     assert_as_library(outputs, forest, rows, exact=True)
 
@@ -339,8 +359,7 @@ def test_tied_votes_get_the_librarys_label():
     even = ensemble.GradientBoostingClassifier(n_estimators=1).fit([[0], [0], [1], [2]], [0, 1, 0, 1])
     even.estimators_[0, 0].tree_.value[1] = 0
     model = converted(even)
-    with pytest.raises(Deferred):
-        model.conversion.run({"X": np.zeros((1, 1))})
+    assert is_doubtful(model, {"X": np.zeros((1, 1))}) == [True]
     assert model.run({"X": np.zeros((1, 1))})["label"].tolist() == even.predict([[0]]).tolist() == [1]
 
 
@@ -361,8 +380,7 @@ def test_a_row_that_the_library_refuses_gets_its_error(name, value):
     inputs[name][1] = value
     with pytest.raises(rowcall.InvalidInput) as right:
         model.wrapped.run(inputs)
-    with pytest.raises(Deferred):
-        model.conversion.run(inputs)
+    assert is_doubtful(model, inputs) == [False, True]
     with pytest.raises(rowcall.InvalidInput) as got:
         model.run(inputs)
     assert str(got.value) == str(right.value)
@@ -371,9 +389,9 @@ def test_a_row_that_the_library_refuses_gets_its_error(name, value):
 def test_a_sum_that_cancels_is_left_to_the_library():
     x = numbers(1)[0][:, :2]
     model = converted(linear_model.LinearRegression().fit(x, x[:, 0] - x[:, 1]))
-    assert model.conversion.run({"X": np.array([[1e12, 0.0]])})["prediction"] == pytest.approx(1e12)
-    with pytest.raises(Deferred):
-        model.conversion.run({"X": np.array([[1e12, 1e12]])})
+    rows = {"X": np.array([[1e12, 0.0], [1e12, 1e12]])}
+    assert is_doubtful(model, rows) == [False, True]
+    assert model.run(rows)["prediction"][0] == pytest.approx(1e12)
 
 
 @pytest.mark.parametrize(
@@ -398,14 +416,11 @@ def parsed(frame):
 
 
 @pytest.mark.parametrize("record", ['{"b": 1, "a": 2}', '{"a": 2, "c": 1}', '{"a": 2}'])
-@pytest.mark.parametrize("nodes", [10, trees.MAX_NODES])
-def test_a_step_that_gives_other_columns_gets_the_librarys_error(record, nodes, monkeypatch):
-    monkeypatch.setattr(trees, "MAX_NODES", nodes)
+def test_a_step_that_gives_other_columns_gets_the_librarys_error(record):
     x, y = numbers(1)
     frame = pd.DataFrame({"record": [json.dumps({"a": a, "b": b}) for a, b in x[:, :2]]})
     pipeline = make_pipeline(pre.FunctionTransformer(parsed), ensemble.RandomForestRegressor(**FEW))
     model = converted(pipeline.fit(frame, y), whole=False, example=frame[:20])
-    model.router.choose = lambda rows: GRAPH
     with pytest.raises(rowcall.InvalidInput, match="feature names should match"):
         model.run(model.signature.check({"record": [record]}))
 
@@ -418,17 +433,40 @@ def test_small_integers_that_are_scaled_beside_float32():
     inputs = [rowcall.TensorSpec("n", np.int16, (None,)), rowcall.TensorSpec("colour", str, (None,))]
     signature = rowcall.Signature(inputs, [rowcall.TensorSpec("prediction", float, (None,))])
     model, rows = converted(pipeline, whole=False, signature=signature), frame.assign(n=frame.n + 1)
-    assert_as_library(model.conversion.run(signature.check(rows)), pipeline, rows, exact=True)
+    assert_as_library(answered(model, signature.check(rows), least=1)[0], pipeline, rows, exact=True)
 
 
-@pytest.mark.parametrize("depth", [trees.MAX_DEPTH, trees.MAX_DEPTH + 1])
-def test_a_tree_that_could_overflow_the_stack_is_not_given_to_the_runtime(depth):
-    x = np.arange(depth + 1.0)[:, None]
-    deep = tree.DecisionTreeClassifier().fit(x, np.arange(depth + 1) % 2)
-    model = converted(deep)
-    assert deep.get_depth() == depth
-    assert isinstance(model.conversion.predictor.raw, trees.TreeGraph) == (depth == trees.MAX_DEPTH)
-    assert_as_library(model.conversion.run({"X": x}), deep, x, exact=True)
+def test_a_tree_of_thousands_of_levels():
+    x = np.arange(3000.0)[:, None]
+    deep = tree.DecisionTreeClassifier().fit(x, np.arange(3000) % 2)
+    assert deep.get_depth() == 2999
+    assert_as_library(answered(converted(deep), {"X": x}, least=1)[0], deep, x, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("last", "encoder"),
+    cases(
+        (linear_model.Ridge(), one_hot()),
+        (ensemble.RandomForestRegressor(2, random_state=0), one_hot()),
+        (ensemble.RandomForestRegressor(**FEW), ordinal()),
+        (xgb.XGBRegressor(**XGB), one_hot(sparse_output=False)),
+        (xgb.XGBRegressor(enable_categorical=True, **XGB), None),
+        (lgb.LGBMRegressor(min_data_per_group=1, cat_smooth=1, **LGB), None),
+    ),
+)
+def test_thousands_of_categories(last, encoder):
+    shops = np.random.default_rng(0).permutation(np.arange(6000) % 2500)
+    frame, y = pd.DataFrame({"shop": [f"s{n}" for n in shops], "a": np.arange(6000.0)}), shops % 7 * shops
+    if encoder:
+        last = make_pipeline(make_column_transformer((encoder, ["shop"]), remainder="passthrough"), last)
+    else:
+        frame = frame.astype({"shop": "category"})
+    model = converted(last.fit(frame, y))
+    outputs, kept = answered(model, model.signature.check(frame))
+    assert_as_library(
+        outputs, last, frame.iloc[kept], exact=not hasattr(last[-1] if encoder else last, "coef_")
+    )
+    assert model.form.columns.width < 5
 
 
 class RandomForestClassifier(ensemble.RandomForestClassifier):
@@ -448,9 +486,7 @@ class RandomForestClassifier(ensemble.RandomForestClassifier):
         (linear_model.SGDClassifier(loss="modified_huber"), "not the sigmoid"),
         (ensemble.GradientBoostingRegressor(init=linear_model.Ridge(), **FEW), "starts from"),
         (xgb.XGBClassifier(missing=0, **XGB), "a number for a gap"),
-        (xgb.XGBClassifier(booster="dart", rate_drop=0.5, **XGB), "dart|weights"),
         (xgb.XGBClassifier(objective="binary:hinge", **XGB), "objective"),
-        (lgb.LGBMClassifier(zero_as_missing=True, **LGB), "zero for a gap"),
         (lgb.LGBMClassifier(pred_early_stop=True, **LGB), "prediction settings"),
         (lgb.LGBMRegressor(linear_tree=True, **LGB), "linear models"),
         (lgb.LGBMRegressor(reg_sqrt=True, **LGB), "sqrt"),
@@ -481,23 +517,43 @@ def test_it_is_the_default_and_stands_for_the_original(forest_file):
         with rowcall.Engine(source) as engine:
             assert type(engine.replicas[0]) is kind
     inputs = inputs_of(model, table(3)[0])
-    np.testing.assert_equal(pickle.loads(pickle.dumps(model)).conversion.run(inputs), original.run(inputs))
+    np.testing.assert_equal(
+        answered(pickle.loads(pickle.dumps(model)), inputs, least=1)[0], original.run(inputs)
+    )
     assert list(rowcall.load(forest_file, outputs="label").run(inputs)) == ["label"]
 
 
-def test_beyond_the_limit_on_nodes_only_a_forest_is_made_faster(monkeypatch):
-    monkeypatch.setattr(trees, "MAX_NODES", 10)
-    assert "more than 10 nodes" in faster_model(rowcall.load(xgb.XGBRegressor(**XGB).fit(*numbers(1))))
-    for kind, task in (ensemble.RandomForestClassifier, 3), (ensemble.ExtraTreesRegressor, 0):
-        x, y = numbers(task, gaps=True)
-        model = converted(forest := kind(max_depth=4, **FEW).fit(x, y))
-        assert not isinstance(model.conversion.predictor.raw, trees.TreeGraph)
-        rows = beside_thresholds(forest, x)
-        assert_as_library(model.conversion.run({"X": rows}), forest, rows, exact=True)
+def test_only_the_doubtful_rows_go_to_the_library(monkeypatch):
+    x, y = numbers(3)
+    estimator = lgb.LGBMClassifier(**LGB).fit(x, np.array(["c", "a", "b"])[y])
+    model, sizes = converted(estimator), []
+    run = model.wrapped.run
+    monkeypatch.setattr(model.wrapped, "run", lambda rows: sizes.append(row_count(rows)) or run(rows))
+    model._until_audit, model.form._most_rows = np.inf, 64
+    x[[3, 150], 0] = np.inf, -1e300
+    assert_as_library(model.run({"X": x}), estimator, x, exact=True)
+    assert sizes == [2]
+
+
+def test_a_kernel_that_raises_is_counted_and_logged(forest_file, caplog):
+    model = rowcall.load(forest_file)
+    model.form.scorer.width = 999
+    inputs = inputs_of(model, table(3)[0])
+    for _ in range(2):
+        np.testing.assert_equal(model.run(inputs), model.wrapped.run(inputs))
+    assert model.traits.counters()["kernel_errors"] == 2
+    assert [record.levelno for record in caplog.records] == [logging.ERROR] and "999 features" in caplog.text
+
+
+def test_a_kernels_rows_are_not_probed(forest_file):
+    model, sizes = rowcall.load(forest_file), []
+    run = model.form.run
+    model.form.run = lambda inputs: sizes.append(row_count(inputs)) or run(inputs)
+    assert len(rowcall.predict(model, table(3)[0])) == sum(sizes) == 200
 
 
 def always_audited(model):
-    model.router.choose, model._until_audit = lambda rows: GRAPH, 0
+    model._until_audit = 0
     return model
 
 
@@ -511,7 +567,7 @@ def test_unseen_categories_are_counted_once(forest_file, caplog):
 
 def test_a_mismatch_in_the_audit_falls_back_for_good(forest_file, caplog):
     model = always_audited(rowcall.load(forest_file))
-    model.conversion.predictor.raw._leaves *= 1 + 1e-7
+    model.form.scorer._base += 1e-6
     inputs = inputs_of(model, table(3)[0])
     for _ in range(2):
         np.testing.assert_equal(model.run(inputs), model.wrapped.run(inputs))
@@ -522,28 +578,23 @@ def test_a_mismatch_in_the_audit_falls_back_for_good(forest_file, caplog):
 @pytest.mark.parametrize(
     ("estimator", "fault"),
     cases(
-        (ensemble.RandomForestRegressor(**FEW), {"rounds": False}),
-        (ensemble.HistGradientBoostingRegressor(**HIST), {"rounds": True}),
-        (lgb.LGBMRegressor(**LGB), {"strict": True}),
-        (xgb.XGBRegressor(**XGB), {"strict": False}),
+        (ensemble.RandomForestRegressor(**FEW), lambda threshold: threshold),
+        (ensemble.GradientBoostingRegressor(**FEW), partial(as_if_float32, strict=True)),
+        (xgb.XGBRegressor(**XGB), lambda threshold, strict: threshold),
+        (xgb.XGBRegressor(**XGB), lambda threshold, strict: as_if_float32(threshold)),
     ),
 )
 def test_loading_finds_a_fault_that_shows_only_at_thresholds(estimator, fault, monkeypatch, caplog):
-    build = trees.TreeGraph.__init__
-    monkeypatch.setattr(
-        trees.TreeGraph, "__init__", lambda *given, **options: build(*given, **options | fault)
-    )
+    for reader in boosters, estimators:
+        monkeypatch.setattr(reader, "as_if_float32", fault)
     model = rowcall.load(estimator.fit(*numbers(1)))
     assert not isinstance(model, OptimizedModel) and model.traits.counters()["optimizer_mismatches"] == 1
     assert [record.levelno for record in caplog.records] == [logging.ERROR]
 
 
-def test_each_size_goes_to_the_form_that_is_faster_there():
-    router = Router([1e-5, 1e-3], [1e-6, 1.5e-6])  # a wrong guess: in truth the library wins from 1,000 rows
-    for rows, faster in (1, GRAPH), (64, GRAPH), (10_000, LIBRARY):
-        forms = []
-        for n in range(1000):
-            forms.append(form := router.choose(rows))
-            seconds = [1e-5 + 2e-6 * rows, 1e-3 + 1e-6 * rows][form]
-            router.record(form, rows, seconds + (n == 500))  # and one run is interrupted
-        assert forms.count(faster) >= 980
+@pytest.mark.parametrize("broken", range(3))
+def test_loading_checks_each_loop(broken, monkeypatch):
+    call = Forest.__call__
+    monkeypatch.setattr(Forest, "__call__", lambda *given: call(*given) + (given[-1] == broken))
+    model = rowcall.load(lgb.LGBMRegressor(**LGB).fit(*numbers(1)))
+    assert model.traits.counters()["optimizer_mismatches"] == 1

@@ -15,7 +15,7 @@ _NAME, _LEVEL = "tabular", "auto"
 
 
 def tabular_trial(model: Model, groups: Sequence[Tensors]) -> tuple[Trial, Model | None]:
-    """It is kept however fast it is here, since it sends each batch to the faster of its two forms."""
+    """It is kept however fast it is here, since `auto` runs it in any case."""
     made = faster_model(network_of(model))
     if isinstance(made, str):
         return Trial(candidate=_NAME, level=_LEVEL, status="unavailable", reason=made), None

@@ -1,28 +1,45 @@
-"""Trees, linear models and small networks without their library's cost for each call."""
+"""Trees, linear models and small networks on rowcall's kernels.
+
+A reader for each library gives a `Plan`, `KernelForm` runs it, and `OptimizedModel` holds it to the library.
+"""
 
 import warnings
 
+from rowcall.backends.boosters.model import BoosterModel
+from rowcall.kernels.trees import BadTrees
 from rowcall.models.model import Model
-from rowcall.optimizers.tabular import checks
-from rowcall.optimizers.tabular.conversion import convert
+from rowcall.optimizers.tabular import boosters
+from rowcall.optimizers.tabular.checks import Faults
 from rowcall.optimizers.tabular.model import OptimizedModel
-from rowcall.optimizers.tabular.router import Router
-from rowcall.optimizers.tabular.signals import Mismatch, Unsupported
+from rowcall.optimizers.tabular.plan import Plan
+from rowcall.optimizers.tabular.signals import Mismatch, Unsupported, require
 
 
 def faster_model(model: Model) -> Model | str:
     """A model that gives the same answers, with `model` as its `wrapped`. Or the reason why there is none."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
-            conversion = convert(model)
-            rows = conversion.check()
-            batch = min(512, conversion.max_rows) if conversion.whole else 32  # other steps may be slow
-            router = Router.timed(conversion.run, conversion.library, rows, batch)
-    except Unsupported as reason:
-        return str(reason)
-    except Mismatch as mismatch:
-        checks.Mismatches.of(model).report(mismatch)
-        return f"its faster form gave another answer: {mismatch}"
-    except Exception as error:  # another release of a library may keep its fitted values elsewhere
-        return f"it could not be converted: {type(error).__name__}: {error}"
-    return OptimizedModel(model, conversion, router)
+    with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
+        try:
+            plan = plan_of(model)
+        except (Unsupported, BadTrees) as reason:
+            return str(reason)
+        except Exception as error:  # another release of a library may keep its fitted values elsewhere
+            return f"it could not be converted: {type(error).__name__}: {error}"
+        try:
+            return OptimizedModel(model, plan)
+        except (Unsupported, BadTrees) as reason:
+            return str(reason)
+        except Mismatch as mismatch:
+            Faults(model).report_mismatch(mismatch)
+            return f"its kernel gave another answer: {mismatch}"
+        except Exception as error:
+            Faults(model).report_error(error)
+            return f"its kernel raised {type(error).__name__}: {error}"
+
+
+def plan_of(model: Model) -> Plan:
+    if isinstance(model, BoosterModel):
+        return boosters.plan_of(model)
+    require(type(model).__name__ == "SklearnModel", "it is not a scikit-learn estimator or a booster")
+    from rowcall.optimizers.tabular import pipelines  # it imports scikit-learn
+
+    return pipelines.plan_of(model)

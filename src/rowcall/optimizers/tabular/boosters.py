@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ import msgspec
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster
-from rowcall.optimizers.tabular import predictor as links
-from rowcall.optimizers.tabular.predictor import Link, Predictor
+from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
+from rowcall.optimizers.tabular import links
+from rowcall.optimizers.tabular.plan import Ensemble, Link, Plan, Predictor, columns_in
 from rowcall.optimizers.tabular.signals import name_of, require
-from rowcall.optimizers.tabular.trees import Tree, TreeGraph, codes_in, constant, require_size
+from rowcall.optimizers.tabular.tracing import Trace, features_of, with_categories
 from rowcall.tensors import Array
 
 _WRAPPERS = {
@@ -34,8 +36,16 @@ _LIGHTGBM: dict[str, list[Link]] = {
     **{name: [links.sigmoid] for name in ("binary", "multiclassova", "cross_entropy")},
     "multiclass": [links.native_softmax],
 }
-_NODE_BYTES = 50  # the most that a node takes in the format of XGBoost, unless the trees are tiny
 _ZERO = float(np.float32(1e-35))  # LightGBM reads any smaller value as 0
+
+
+def plan_of(model: Any) -> Plan:
+    """For a `BoosterModel`."""
+    specs, classifies = model.signature.inputs, any(s.name != "prediction" for s in model.signature.outputs)
+    predictor = predictor_of(model.booster, classifies)
+    traces = [Trace(n, spec.is_string) for n, spec in enumerate(columns_in(specs))]
+    traces = with_categories(traces, model.booster.features)
+    return Plan(features_of(specs, traces, model.matrix, model.traits.example), predictor)
 
 
 def require_plain(wrapper: Any, library: str) -> None:
@@ -53,53 +63,64 @@ def predictor_of(booster: Booster, classifies: bool) -> Predictor:
     require(
         all(f.kind in ("number", "category") for f in booster.features), "it does not tell its categories"
     )
-    graph, after = _READERS[booster.library](booster)
-    if classifies:
-        require(booster.classes, "it does not choose one of several classes")
-        after = [*after, links.both_classes] if graph.scores == 1 else after
-    output = "probabilities" if classifies else "prediction"
-    return Predictor(graph, after, output, takes_missing=True, sparse_gaps=booster.library == "xgboost")
+    predictor = _READERS[booster.library](booster)
+    if not classifies:
+        return predictor
+    require(booster.classes, "it does not choose one of several classes")
+    after = list(predictor.links)
+    if after[-1:] == [links.sigmoid] and booster.objective != "multiclassova":
+        after[-1] = links.two_classes
+    return replace(predictor, links=after, output="probabilities")
 
 
-def _xgboost(booster: Booster) -> tuple[TreeGraph, list[Link]]:
+def _xgboost(booster: Booster) -> Predictor:
     require(booster.objective in _XGBOOST, f"its objective is {booster.objective}")
     require(booster.objective != "multi:softmax" or booster.classes, "it predicts the number of a class")
-    require_size(len(booster.data) // _NODE_BYTES, booster.native.num_boosted_rounds())  # before reading them
-    kind = msgspec.json.decode(booster.native.save_config())["learner"]["gradient_booster"]["name"]
-    require(kind == "gbtree", f"its booster is {kind}")
-    dump = msgspec.json.decode(booster.native[: booster.iterations or 0].save_raw("json"))
-    model = dump["learner"]["gradient_booster"]["model"]
-    require(not any(weight != 1 for weight in model.get("weight_drop", ())), "its trees have weights")
-    trees = [constant(value, target) for target, value in enumerate(_xgboost_start(booster))]
-    trees += map(_xgboost_tree, model["trees"], model["tree_info"])
-    return TreeGraph(trees, len(booster.features), dtype=np.float32, strict=True), _XGBOOST[booster.objective]
+    dump = msgspec.json.decode(booster.native.save_raw("json"))
+    outer = dump["learner"]["gradient_booster"]
+    require(outer["name"] in ("gbtree", "dart"), f"its booster is {outer['name']}")
+    model, base = outer.get("gbtree", outer)["model"], _xgboost_base(booster)
+    count = model["iteration_indptr"][booster.iterations or -1]
+    require(count, "it has no trees")
+    trees = list(map(_xgboost_tree, model["trees"][:count], model["tree_info"]))
+    for tree, weight in zip(trees, outer.get("weight_drop") or model.get("weight_drop", ()), strict=False):
+        if "gbtree" in outer:  # up to 3.2, `dart` runs each tree as a model, and takes the base off again
+            tree.value[:] = tree.value + base[tree.target] - base[tree.target]
+        tree.value[:] *= np.float32(weight)
+    joined = Trees.of(trees, width := len(booster.features), members_go_right=True)
+    ensemble = Ensemble(replace(joined, threshold=as_if_float32(joined.threshold, strict=True)), base)
+    after = _XGBOOST[booster.objective]
+    if booster.objective == "reg:quantileerror" and dump["version"] >= [3, 3]:
+        after = [np.sort]
+    return Predictor(ensemble, width, after, takes_missing=True, sparse_gaps=True)
 
 
-def _xgboost_start(booster: Booster) -> Array:
+def _xgboost_base(booster: Booster) -> Array:
     """The scores before any tree. They are stored in the objective's terms, so empty trees are run."""
     dump = msgspec.json.decode(booster.native[:1].save_raw("json"))
-    for tree in dump["learner"]["gradient_booster"]["model"]["trees"]:
-        require(int(tree["tree_param"]["size_leaf_vector"]) <= 1, "its leaves hold several values")
-        tree["split_conditions"] = [0.0] * len(tree["split_conditions"])
+    outer = dump["learner"]["gradient_booster"]
+    for tree in outer.get("gbtree", outer)["model"]["trees"]:
+        for name in {"split_conditions", "leaf_weights"} & tree.keys():
+            tree[name] = [0.0] * len(tree[name])
     empty = type(booster.native)({"nthread": 1}, model_file=bytearray(msgspec.json.encode(dump)))
     row = np.zeros((1, len(booster.features)))
-    return np.ravel(empty.inplace_predict(row, predict_type="margin", validate_features=False))
+    return np.array(empty.inplace_predict(row, predict_type="margin", validate_features=False)).ravel()
 
 
 def _xgboost_tree(tree: dict[str, Any], target: int) -> Tree:
-    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
-    values, missing_left = (
-        np.array(tree["split_conditions"], np.float32),
-        np.array(tree["default_left"], bool),
+    left, right, feature = (
+        np.array(tree[key]) for key in ("left_children", "right_children", "split_indices")
     )
+    threshold, missing_left = np.array(tree["split_conditions"], np.float32), np.array(tree["default_left"])
     spans = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
-    members = {n: frozenset(tree["categories"][at : at + size]) for n, at, size in spans if left[n] >= 0}
-    if nodes := list(members):  # its members go right
-        left[nodes], right[nodes], missing_left[nodes] = right[nodes], left[nodes], ~missing_left[nodes]
-    return Tree(left, right, np.array(tree["split_indices"]), values, missing_left, values, target, members)
+    members = {n: tree["categories"][at : at + size] for n, at, size in spans}
+    values = threshold[:, None].copy()
+    if (width := int(tree["tree_param"]["size_leaf_vector"])) > 1:  # a leaf's `right` numbers its values
+        values = np.array(tree["leaf_weights"], np.float32).reshape(-1, width)[np.where(left < 0, right, 0)]
+    return Tree(left, right, feature, threshold, missing_left, values, target, members)
 
 
-def _lightgbm(booster: Booster) -> tuple[TreeGraph, list[Link]]:
+def _lightgbm(booster: Booster) -> Predictor:
     text = booster.data.decode().replace("\r\n", "\n").partition("\nend of trees\n")[0]
     header, *blocks = (
         {name: value for name, _, value in (line.partition("=") for line in block.split("\n"))}
@@ -107,45 +128,52 @@ def _lightgbm(booster: Booster) -> tuple[TreeGraph, list[Link]]:
     )
     known = booster.objective in _LIGHTGBM and "sqrt" not in header["objective"]
     require(known, f"its objective is {header.get('objective', 'its own')}")
-    require_size(sum(2 * int(block["num_leaves"]) for block in blocks), len(blocks))
-    scores = int(header["num_tree_per_iteration"])
-    trees = [_lightgbm_tree(block, n % scores) for n, block in enumerate(blocks)]
+    require(blocks, "it has no trees")
+    scores, width = int(header["num_tree_per_iteration"]), len(booster.features)
+    trees, zero_is_gap = zip(
+        *(_lightgbm_tree(block, n % scores) for n, block in enumerate(blocks)), strict=True
+    )
     after: list[Link] = [partial(links.over, len(trees) // scores)] if "average_output" in header else []
     if (slope := re.search(r"sigmoid:(\S+)", header["objective"])) and float(slope[1]) != 1:
         after.append(partial(links.times, float(slope[1])))
-    return TreeGraph(trees, len(booster.features)), after + _LIGHTGBM[booster.objective]
+    kinds = set[tuple[int, bool]]().union(*zero_is_gap)
+    require(len(dict(kinds)) == len(kinds), "only some splits of a column take zero for a gap")
+    return Predictor(
+        Ensemble(Trees.of(trees, width), np.zeros(scores)),
+        width,
+        after + _LIGHTGBM[booster.objective],
+        takes_missing=True,
+        zero_gaps={feature: _ZERO for feature, is_gap in kinds if is_gap},
+    )
 
 
-def _lightgbm_tree(block: dict[str, str], target: int) -> Tree:
+def _lightgbm_tree(block: dict[str, str], target: int) -> tuple[Tree, set[tuple[int, bool]]]:
+    """With the tree come its splits' features, each with whether the split takes zero for a gap."""
+
     def read(name: str, kind: type = int) -> Array:
-        return np.array(list(map(kind, block[name].split())), kind)
+        return np.array(list(map(kind, block.get(name, "").split())), kind)
 
     require(block.get("is_linear", "0") == "0", "its leaves hold linear models")
-    if len(leaves := read("leaf_value", float)) == 1:
-        return constant(leaves[0], target)
+    leaves, feature = read("leaf_value", float), read("split_feature")
     decision, threshold = read("decision_type"), read("threshold", float)
     categorical, gaps = decision & 1 == 1, decision >> 2  # gaps are: 0 not expected, 1 zeros too, 2 NaN
-    require(not (gaps == 1).any(), "it takes zero for a gap")
     members = {}
     if categorical.any():
         bounds, words = read("cat_boundaries"), read("cat_threshold")
         for n in np.flatnonzero(categorical).tolist():
             members[n] = codes_in(words[bounds[int(threshold[n])] : bounds[int(threshold[n]) + 1]])
-    missing_left = ~categorical & np.where(gaps == 2, decision & 2 == 2, threshold >= 0)
+    missing_left = ~categorical & np.where(gaps > 0, decision & 2 == 2, threshold >= 0)
     beside_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
     threshold = np.where(np.abs(threshold) <= _ZERO, beside_zero, threshold)
     # Its leaves are numbered apart, from -1 down. Here they follow the splits.
     left, right = (np.where(c < 0, len(c) + ~c, c) for c in (read("left_child"), read("right_child")))
     blank = np.full(len(leaves), -1)
-    splits = [
-        np.concatenate([a, blank]) for a in (left, right, read("split_feature"), threshold, missing_left)
-    ]
-    left, right, feature, threshold, missing_left = splits
-    values = np.concatenate([np.zeros(len(decision)), leaves])
-    return Tree(left, right, feature, threshold, missing_left, values, target, members)
+    left, right, *splits = (
+        np.concatenate([a, blank]) for a in (left, right, feature, threshold, missing_left)
+    )
+    values = np.concatenate([np.zeros(len(decision)), leaves])[:, None]
+    zero_is_gap = set(zip(feature.tolist(), ((gaps == 1) & ~categorical).tolist(), strict=True))
+    return Tree(left, right, splits[0], splits[1], splits[2], values, target, members), zero_is_gap
 
 
-_READERS: dict[str, Callable[[Booster], tuple[TreeGraph, list[Link]]]] = {
-    "xgboost": _xgboost,
-    "lightgbm": _lightgbm,
-}
+_READERS: dict[str, Callable[[Booster], Predictor]] = {"xgboost": _xgboost, "lightgbm": _lightgbm}

@@ -1,67 +1,165 @@
-"""A tabular model in two forms, with the running audit of the faster one."""
+"""A tabular model on its kernel. Its library takes the doubtful rows, and audits the others."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
+import numpy as np
+
+from rowcall.backends.boosters.model import BoosterModel, default_workers
 from rowcall.models.model import Model
+from rowcall.models.probe.verdict import Verdict
+from rowcall.models.traits import uncounted
 from rowcall.models.wrappers import Adapter
-from rowcall.optimizers.tabular.checks import Mismatches, compare
-from rowcall.optimizers.tabular.conversion import Conversion
-from rowcall.optimizers.tabular.router import GRAPH, LIBRARY, Router
-from rowcall.optimizers.tabular.signals import Mismatch
-from rowcall.tensors import Tensors, loose_row_count, take_rows
+from rowcall.optimizers.tabular.checks import Faults, Run, compare
+from rowcall.optimizers.tabular.form import KernelForm
+from rowcall.optimizers.tabular.hard_rows import hard_features, hard_inputs
+from rowcall.optimizers.tabular.plan import Features, Plan
+from rowcall.optimizers.tabular.signals import Mismatch, require
+from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.tensors.categorical import labels_of, plain
 
-_AUDIT_SHARE = 0.01  # of the time that the faster form runs
+_AUDIT_SHARE = 0.01  # of the time that the kernel runs
 _AUDITED_ROWS = 16
 _MAX_STALL = 0.05  # seconds that the library may take for a row of a batch that runs on the event loop
 
 
 class OptimizedModel(Adapter):
-    """In all but speed it is the model that it wraps."""
+    """In all but speed it is the model that it wraps. Making it raises `Unsupported` or `Mismatch`."""
 
-    wrapped: Model
+    wrapped: Any
 
-    def __init__(self, original: Model, conversion: Conversion, router: Router) -> None:
+    def __init__(self, original: Model, plan: Plan) -> None:
         for name in Model.__annotations__:
             setattr(self, name, getattr(original, name))
-        self.wrapped, self.conversion, self.router = original, conversion, router
-        if conversion.whole and router.fixed[LIBRARY] < _MAX_STALL:
-            self.traits = replace(self.traits, predictable_time=True)
-        self._mismatches = Mismatches.of(self)
-        self._until_audit = router.fixed[LIBRARY] / _AUDIT_SHARE  # seconds
+        self.wrapped, self.form = original, KernelForm(plan)
+        self.is_whole = isinstance(plan.features, Features)  # or else the library runs the steps
+        self._splits_batches = isinstance(plan.features, Features) or plan.features.are_known
+        self._outputs = [(spec.name, len(spec.shape or ()) == 1) for spec in self.signature.outputs]
+        for spec in self.signature.outputs:
+            if spec.name == "label" and self.form.output != "prediction":
+                require(len(self.classes or ()) > 1, "it does not choose one of several classes")
+                self._labels = np.array(self.classes, object if spec.is_string else spec.dtype)
+            else:
+                require(spec.name == self.form.output, f"it has the output {spec.name!r}")
+                require(spec.dtype == self.form.dtype, f"it gives {spec.name!r} as {spec.dtype}")
+        self._counts_unseen = bool(self.wrapped.unseen.counters())
+        self._check(plan)
+
+        started = perf_counter()
+        self._library(self.wrapped.traits.example)
+        seconds = perf_counter() - started
+        self._faults, self._until_audit = Faults(self), seconds / _AUDIT_SHARE
+        if self.is_whole:
+            self.independence = Verdict(
+                "independent", "its kernel takes each row alone", by_construction=True
+            )
+            self.concurrency = default_workers() if self.thread_safe else 1
+            self.traits = replace(self.traits, predictable_time=seconds < _MAX_STALL)
 
     def run(self, inputs: Tensors) -> Tensors:
-        rows = loose_row_count(inputs)  # either form refuses inputs of unequal lengths
-        if self._mismatches.count or not 0 < rows <= self.conversion.max_rows:
-            return self.wrapped.run(inputs)
-        form, started = self.router.choose(rows), perf_counter()
-        try:
-            converted = self.conversion.run(inputs) if form == GRAPH else None
-        except Exception:  # mostly `Deferred`. Any answer or error is then the library's
-            converted = None
-        outputs = converted or self.wrapped.run(inputs)
-        self.router.record(form, rows, seconds := perf_counter() - started)
-        if not converted:
-            return outputs
-        self._until_audit -= seconds
-        if self._until_audit < 0 and not self._passes_audit(inputs, outputs, rows):
-            return self.wrapped.run(inputs)
-        if self.conversion.counts_unseen:
-            self.conversion.count_unseen(inputs)
+        outputs: Tensors | None = None
+        if "optimizer_mismatches" not in self._faults.counts and row_count(inputs):
+            outputs = self._run_on_kernel(inputs)
+        if outputs is None:
+            outputs = self.wrapped.run(inputs)
+        elif self._counts_unseen:
+            is_booster = isinstance(self.wrapped, BoosterModel)
+            self.wrapped.unseen.count(inputs if is_booster else self.wrapped.table.columns(inputs))
         return outputs
 
     def close(self) -> None:
         self.wrapped.close()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        try:  # a new process may have to compile the kernel, which no request should wait for
+            self.form.run(self.wrapped.traits.example)
+        except Exception as error:
+            self._faults.report_error(error)
+
     def __repr__(self) -> str:
         return repr(self.wrapped)
 
-    def _passes_audit(self, inputs: Tensors, outputs: Tensors, rows: int) -> bool:
-        self._until_audit, started = 1.0, perf_counter()  # other threads go on meanwhile
-        sample = slice(None, None, -(-rows // _AUDITED_ROWS))
+    def outputs_of(self, found: Tensors) -> Tensors:
+        """The signature's outputs, from those of the form."""
+        return {
+            name: labels_of(found[name], self._labels)
+            if name == "label"
+            else found[name].ravel()
+            if flat
+            else found[name]
+            for name, flat in self._outputs
+        }
+
+    def _run_on_kernel(self, inputs: Tensors) -> Tensors | None:
+        """None if the library has to answer the whole batch."""
+        started = perf_counter()
         try:
-            compare(take_rows(outputs, sample), self.conversion.library, take_rows(inputs, sample))
+            found = self.form.run(inputs)
+        except Exception as error:
+            self._faults.report_error(error)
+            return None
+        self._until_audit -= perf_counter() - started
+        doubtful = found["doubtful"]
+        if (doubts := np.count_nonzero(doubtful)) and (doubts == len(doubtful) or not self._splits_batches):
+            return None
+        if self._until_audit < 0 and not self._passes_audit(inputs, found):
+            return None
+        return (
+            self._with_library_rows(found, inputs, np.flatnonzero(doubtful))
+            if doubts
+            else self.outputs_of(found)
+        )
+
+    def _with_library_rows(self, found: Tensors, inputs: Tensors, rows: Array) -> Tensors:
+        for name, answers in self._library(take_rows(inputs, rows)).items():
+            if name == "label":
+                places = {label: place for place, label in enumerate(self._labels.tolist())}
+                found[name][rows] = [places[label] for label in answers.tolist()]
+            else:
+                found[name][rows] = answers.reshape(len(rows), -1)
+        return self.outputs_of(found)
+
+    def _library(self, inputs: Tensors) -> Tensors:
+        """For rows that nobody sent, or that are counted with their batch."""
+        with uncounted():
+            return plain(self.wrapped.run(inputs))
+
+    def _passes_audit(self, inputs: Tensors, found: Tensors) -> bool:
+        self._until_audit, started = 1.0, perf_counter()  # other threads go on meanwhile
+        rows = np.flatnonzero(~found["doubtful"])
+        rows = rows[:: -(-len(rows) // _AUDITED_ROWS)]
+        try:
+            compare([self.outputs_of(take_rows(found, rows))], self._library, take_rows(inputs, rows))
         except Mismatch as mismatch:
-            self._mismatches.report(mismatch)
+            self._faults.report_mismatch(mismatch)
+            return False
         self._until_audit = (perf_counter() - started) / _AUDIT_SHARE
-        return not self._mismatches.count
+        return True
+
+    def _check(self, plan: Plan) -> None:
+        form, rows = self.form, self.wrapped.traits.example
+        if isinstance(plan.features, Features):
+            rows = hard_inputs(plan.features, plan.predictor, rows)
+        else:
+            from rowcall.optimizers.tabular.library_steps import last_step_of  # it imports scikit-learn
+
+            last, matrix = (
+                last_step_of(self.wrapped),
+                hard_features(plan.predictor, range(plan.predictor.width)),
+            )
+            self._check_loops(
+                lambda rows, loop: form.from_slots(*form.columns.slots_of(rows["X"]), loop=loop),
+                lambda rows: last(rows["X"]),
+                {"X": matrix},
+            )
+        self._check_loops(form.run, self._library, rows)
+
+    def _check_loops(self, run: Callable[[Tensors, Any], Tensors], library: Run, rows: Tensors) -> None:
+        """Compare each loop's answers for the rows that are not doubtful."""
+        found = [run(rows, loop) for loop in self.form.scorer.loops]
+        kept = np.flatnonzero(~np.all([each["doubtful"] for each in found], axis=0))
+        require(len(kept), "the library would have to answer every row")
+        compare([self.outputs_of(take_rows(each, kept)) for each in found], library, take_rows(rows, kept))

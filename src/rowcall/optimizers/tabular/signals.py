@@ -1,16 +1,12 @@
-"""The three ways in which work goes back to the model's library. None of them reaches a caller."""
+"""The two ways in which work goes back to the model's library. None of them reaches a caller."""
 
 
 class Unsupported(Exception):
     """The model, or a step of it, is not on the allow-list. The text says why."""
 
 
-class Deferred(Exception):
-    """The library must answer this batch: it may refuse a row, or rounding may decide a label."""
-
-
 class Mismatch(Exception):
-    """The faster form and the library disagree."""
+    """The kernel and the library disagree."""
 
 
 def require(condition: object, otherwise: str) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.optimizers.tabular.features import Trace, fill, is_gap
+from rowcall.kernels.columns import ADD, AT_LEAST, AT_MOST, DIVIDE, FILL, IS_GAP, MULTIPLY
 from rowcall.optimizers.tabular.signals import name_of, require
+from rowcall.optimizers.tabular.tracing import Trace
 from rowcall.tensors.casting import is_missing
 
 Traces = list[Trace]
@@ -38,7 +39,7 @@ def by_branch(transformer: Any, columns: Traces, unchanged: str | None = None) -
     return [replace(feature, sparse=transformer.sparse_output_) for feature in features]
 
 
-def _apply(columns: Traces, operation: Any, operands: Any) -> Traces:
+def _apply(columns: Traces, operation: int, operands: Any) -> Traces:
     if operands is None:
         return columns
     pairs = zip(columns, np.broadcast_to(operands, len(columns)).tolist(), strict=True)
@@ -47,26 +48,26 @@ def _apply(columns: Traces, operation: Any, operands: Any) -> Traces:
 
 def _clip(scaler: Any, columns: Traces, low: float, high: float) -> Traces:
     clips = getattr(scaler, "clip", False)
-    return _apply(_apply(columns, np.maximum, low), np.minimum, high) if clips else columns
+    return _apply(_apply(columns, AT_LEAST, low), AT_MOST, high) if clips else columns
 
 
 def _standard(scaler: Any, columns: Traces) -> Traces:
-    columns = _apply(columns, np.subtract, scaler.mean_ if scaler.with_mean else None)
-    return _apply(columns, np.divide, scaler.scale_ if scaler.with_std else None)
+    columns = _apply(columns, ADD, -scaler.mean_ if scaler.with_mean else None)
+    return _apply(columns, DIVIDE, scaler.scale_ if scaler.with_std else None)
 
 
 def _robust(scaler: Any, columns: Traces) -> Traces:
-    columns = _apply(columns, np.subtract, scaler.center_ if scaler.with_centering else None)
-    return _apply(columns, np.divide, scaler.scale_ if scaler.with_scaling else None)
+    columns = _apply(columns, ADD, -scaler.center_ if scaler.with_centering else None)
+    return _apply(columns, DIVIDE, scaler.scale_ if scaler.with_scaling else None)
 
 
 def _min_max(scaler: Any, columns: Traces) -> Traces:
-    columns = _apply(_apply(columns, np.multiply, scaler.scale_), np.add, scaler.min_)
+    columns = _apply(_apply(columns, MULTIPLY, scaler.scale_), ADD, scaler.min_)
     return _clip(scaler, columns, *scaler.feature_range)
 
 
 def _max_abs(scaler: Any, columns: Traces) -> Traces:
-    return _clip(scaler, _apply(columns, np.divide, scaler.scale_), -1, 1)
+    return _clip(scaler, _apply(columns, DIVIDE, scaler.scale_), -1, 1)
 
 
 def _imputer(imputer: Any, columns: Traces) -> Traces:
@@ -77,7 +78,7 @@ def _imputer(imputer: Any, columns: Traces) -> Traces:
     kept = [n for n, value in enumerate(fills) if imputer.keep_empty_features or not is_missing(value)]
     fills = fills[kept].astype(getattr(imputer, "_fill_dtype", fills.dtype))
     marked = imputer.indicator_.features_ if imputer.add_indicator else []
-    return _apply([columns[n] for n in kept], fill, fills) + _apply([columns[n] for n in marked], is_gap, 0)
+    return _apply([columns[n] for n in kept], FILL, fills) + _apply([columns[n] for n in marked], IS_GAP, 0)
 
 
 def _encoded(encoder: Any, columns: Traces, lenient: bool) -> Traces:
@@ -86,7 +87,7 @@ def _encoded(encoder: Any, columns: Traces, lenient: bool) -> Traces:
     for column, categories in zip(columns, encoder.categories_, strict=True):
         if not column.encoded:
             operations = {operation for operation, _ in column.operations}
-            require(operations <= {fill, is_gap}, "it encodes a column that it has scaled")
+            require(operations <= {FILL, IS_GAP}, "it encodes a column that it has scaled")
             known = categories.tolist()
             takes_gaps = lenient or bool(operations) or any(map(is_missing, known))
             column = replace(column, keys=(*column.keys, *known), encoded=True, takes_gaps=takes_gaps)
@@ -96,7 +97,9 @@ def _encoded(encoder: Any, columns: Traces, lenient: bool) -> Traces:
 
 def _one_hot(encoder: Any, columns: Traces) -> Traces:
     silent = encoder.handle_unknown in ("ignore", "infrequent_if_exist") and encoder.drop is None
-    features = [replace(c, sparse=encoder.sparse_output) for c in _encoded(encoder, columns, silent)]
+    features = [
+        replace(c, one_hot=True, sparse=encoder.sparse_output) for c in _encoded(encoder, columns, silent)
+    ]
     require(all(encoder._n_features_outs), "it drops a column that it has encoded")
     return [f for f, count in zip(features, encoder._n_features_outs, strict=True) for _ in range(count)]
 

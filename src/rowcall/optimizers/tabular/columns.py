@@ -1,0 +1,133 @@
+"""A plan's features, made from a batch of inputs by the kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from rowcall.kernels import columns as kernel
+from rowcall.optimizers.tabular.plan import (
+    MAX_FLOAT,
+    MAX_INTEGER,
+    Features,
+    Lookup,
+    OneHot,
+    Predictor,
+    columns_in,
+)
+from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.tensors.categorical import Categorical
+
+_REFUSED = -1  # the key of a value that is left to the library
+
+
+class Columns:
+    """Gives a matrix with a row, or slot, for each feature that is wanted.
+
+    One-hot features get no slot of their own. They share one that holds the number of their lookup's key.
+    """
+
+    def __init__(self, features: Features, predictor: Predictor, wanted: Sequence[int]) -> None:
+        specs, gaps = columns_in(features.inputs), predictor.zero_gaps
+        numeric = {source: n for n, source in enumerate(n for n, s in enumerate(specs) if not s.is_string)}
+        self._packed = specs[0].name if len(specs[0].shape or ()) == 2 else None
+        self._names = [specs[source].name for source in numeric]
+        own = {*features.numbers}.union(*(lookup.tables for lookup in features.lookups))
+        #: By feature.
+        self.slots = {feature: slot for slot, feature in enumerate(f for f in wanted if f in own)}
+        #: For each lookup: the slot of its key, how many keys it has, and its one-hot features.
+        self.one_hots: list[tuple[int, int, OneHot]] = []
+        self.width = len(self.slots) + len(features.lookups) + 1
+        spare = self.width - 1  # a value that nothing reads is still checked, since the library may refuse it
+
+        def load(source: int, slot: int) -> tuple[int, int, float, int]:
+            return (
+                kernel.LOAD,
+                slot,
+                MAX_INTEGER if specs[source].dtype.kind in "iu" else MAX_FLOAT,
+                numeric[source],
+            )
+
+        program = [
+            load(source, spare) for source in numeric.keys() - {n.source for n in features.numbers.values()}
+        ]
+        for feature, number in features.numbers.items():
+            steps = [*number.operations, *[(kernel.BOUND, MAX_FLOAT)] * bool(number.operations)]
+            steps += [(kernel.ZERO_IS_GAP, gaps[feature])] if feature in gaps else []
+            steps += [] if predictor.takes_missing else [(kernel.REFUSE_GAP, 0)]
+            slot = self.slots.get(feature, spare)
+            program += [load(number.source, slot), *((code, slot, operand, 0) for code, operand in steps)]
+
+        tables, size, self._finders = [np.empty(0)], 0, []
+        for place, lookup in enumerate(features.lookups):
+            count, key_slot, one_hot = len(lookup.keys), len(self.slots) + place, lookup.one_hot
+            zero = np.array([gaps.get(feature, -1) for feature in one_hot.features.tolist()])
+            one_hot = replace(
+                one_hot, on=zeros_as_gaps(one_hot.on, zero), off=zeros_as_gaps(one_hot.off, zero)
+            )
+            self.one_hots.append((key_slot, count, one_hot))
+            by_slot, refused = {key_slot: np.arange(float(count))}, np.zeros(count, bool)
+            for feature, table in lookup.tables.items():
+                refused |= (np.abs(table) > MAX_FLOAT) | (np.isnan(table) & (not predictor.takes_missing))
+                if feature in self.slots:
+                    by_slot[self.slots[feature]] = zeros_as_gaps(table, gaps.get(feature, -1))
+            for slot, table in by_slot.items():
+                program.append((kernel.LOOK_UP, slot, size, place))
+                tables.append(table)
+                size += count
+            spec = specs[lookup.source]
+            finder = (
+                _StringKeys(lookup, refused) if spec.is_string else _NumberKeys(lookup, refused, spec.dtype)
+            )
+            self._finders.append((spec.name, lookup.source, finder))
+        program.append((kernel.FILL, spare, 0, 0))
+        self._program = kernel.Program(
+            program, np.concatenate(tables), [count for _, count, _ in self.one_hots]
+        )
+
+    def blocks(self, inputs: Tensors, most_rows: int) -> Iterator[tuple[Array, Array]]:
+        """The slots, of shape [slots, rows], and which rows are doubtful, for up to `most_rows` at a time."""
+        if (rows := row_count(inputs)) > most_rows:
+            for start in range(0, rows, most_rows):
+                yield from self.blocks(take_rows(inputs, slice(start, start + most_rows)), most_rows)
+            return
+        if self._packed and self._names:
+            numbers = inputs[self._packed].astype(float, copy=False).T
+        else:
+            numbers = np.array([inputs[name] for name in self._names], float).reshape(-1, rows)
+        keys = np.empty((len(self._finders), rows), np.int32)
+        for place, (name, source, find) in enumerate(self._finders):
+            keys[place] = find(inputs[name][:, source] if self._packed else inputs[name])
+        yield self._program(numbers, keys)
+
+
+def zeros_as_gaps(values: Array, largest: Any) -> Array:
+    return np.where(np.abs(values) <= largest, np.nan, values)
+
+
+class _StringKeys:
+    def __init__(self, lookup: Lookup, refused: Array) -> None:
+        numbers = np.where(refused, _REFUSED, np.arange(len(refused))).tolist()
+        self._other = numbers[-1] if lookup.takes_unseen else _REFUSED
+        self._numbers = {None: _REFUSED, "": _REFUSED} | dict(zip(lookup.keys, numbers, strict=True))
+
+    def __call__(self, column: Any) -> Any:
+        if type(column) is Categorical and len(column) > len(column.dictionary):
+            return np.array(self(column.dictionary), np.int32).take(column.codes)
+        return list(map(self._numbers.get, column.tolist(), repeat(self._other)))
+
+
+class _NumberKeys:
+    def __init__(self, lookup: Lookup, refused: Array, dtype: Any) -> None:
+        keys, numbers = np.array(lookup.keys, dtype), np.where(refused, _REFUSED, np.arange(len(refused)))
+        self._other = numbers[-1] if lookup.takes_unseen else _REFUSED
+        self._gap = numbers[keys != keys].max(initial=_REFUSED)
+        order = keys.argsort()
+        self._keys, self._numbers = keys[order], numbers[order]
+
+    def __call__(self, column: Array) -> Array:
+        places = self._keys[:-1].searchsorted(column)
+        absent = np.where(column == column, self._other, self._gap)
+        return np.where(self._keys.take(places) == column, self._numbers.take(places), absent)

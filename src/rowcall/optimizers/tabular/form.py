@@ -1,0 +1,59 @@
+"""A plan as it runs."""
+
+from typing import Any
+
+import numpy as np
+
+from rowcall.kernels.links import best_classes
+from rowcall.optimizers.tabular.columns import Columns
+from rowcall.optimizers.tabular.plan import MAX_CELLS, Ensemble, Features, Plan
+from rowcall.optimizers.tabular.scorers import LayerScorer, forest_of
+from rowcall.tensors import Array, Tensors, join_rows
+
+_CLEAR = 1e-5  # two scores that are closer leave the label to the library
+
+
+class KernelForm:
+    """It keeps the layout of the plan's trees, and not the plan. It can be pickled."""
+
+    columns: Any
+    scorer: Any
+
+    def __init__(self, plan: Plan) -> None:
+        features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
+        self.output, self._links = predictor.output, predictor.links
+        self._lead = 0.0 if predictor.exact_ties else _CLEAR
+        wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
+        if isinstance(features, Features):
+            self.columns = columns = Columns(features, predictor, wanted)
+        else:
+            from rowcall.optimizers.tabular.library_steps import LibraryColumns  # it imports scikit-learn
+
+            self.columns = columns = LibraryColumns(features, predictor, wanted)  # type: ignore[assignment]
+        if isinstance(scorer, Ensemble):
+            self.scorer = forest_of(scorer, predictor.width, columns.slots, columns.one_hots)
+            self.dtype, cells = scorer.base.dtype, len(scorer.base)
+        else:
+            is_relative = predictor.output == "prediction"
+            self.scorer = LayerScorer(scorer, columns.width, columns.slots, columns.one_hots, is_relative)
+            self.dtype, cells = np.dtype(float), sum(weights.shape[1] for weights in scorer.weights)
+        self._most_rows = max(256, MAX_CELLS // (columns.width + cells))
+
+    def run(self, inputs: Tensors, loop: int | None = None) -> Tensors:
+        """The predictor's output for one row or more, and "doubtful": the rows that it leaves to the library.
+
+        Unless that output is "prediction", "label" has each row's class, as its place among the classes.
+        """
+        blocks = [
+            self.from_slots(*block, loop=loop) for block in self.columns.blocks(inputs, self._most_rows)
+        ]
+        return blocks[0] if len(blocks) == 1 else join_rows(blocks)
+
+    def from_slots(self, slots: Array, doubtful: Array, *, loop: int | None = None) -> Tensors:
+        values = self.scorer(slots, doubtful, loop)
+        for link in self._links:
+            values = link(values)
+        found = {self.output: values, "doubtful": doubtful}
+        if self.output != "prediction":
+            found["label"] = best_classes(values, doubtful, self._lead)
+        return found
