@@ -62,3 +62,18 @@ def test_the_short_way_for_numbers_agrees_with_the_general_check(values):
             return "refused"
 
     assert outcome([{"tenure": value} for value in values]) == outcome({"tenure": values})
+
+
+@given(
+    st.lists(st.sampled_from(["a", "é", "", None, "\ud800", b"b", 1, np.str_("c")]), min_size=1, max_size=3)
+)
+def test_the_short_ways_for_strings_agree_with_the_general_check(values):
+    def outcome(inputs):
+        try:
+            return repr(Signature(SPECS[1:2], SPECS).check(inputs)["plan"].tolist())
+        except InvalidInput:
+            return "refused"
+
+    expected = outcome({"plan": values})
+    assert outcome([{"plan": value} for value in values]) == expected
+    assert outcome({"plan": np.array(values, object)}) == expected

@@ -57,6 +57,13 @@ def cast(value: object, dtype: np.dtype[Any], what: str, *, takes_none: bool = F
     return converted
 
 
+def are_plain_strings(items: list[Any]) -> bool:
+    """Whether every column of strings takes them as they are: they are ASCII, and none is empty."""
+    if len(items) == 1:
+        return type(item := items[0]) is str and item != "" and item.isascii()
+    return set(map(type, items)) == {str} and all(items) and "".join(items).isascii()
+
+
 def is_missing(value: object) -> bool:
     """Whether it is None, NaN or pandas' NA."""
     is_nan = isinstance(value, float | np.floating) and np.isnan(value)

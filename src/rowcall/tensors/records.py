@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
+from rowcall.tensors.casting import are_plain_strings
 
 if TYPE_CHECKING:
     from rowcall.tensors.signature import TensorSpec
@@ -72,12 +73,12 @@ def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
             (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
         )
     if spec._cell_type:  # a table's column, in the usual types, needs little of the general check
-        kinds, column = set(map(type, values)), spec.column
+        column = spec.column
         if spec._cell_type is str:
-            if kinds == {str} and not column.time and all(values) and "".join(values).isascii():
+            if not column.time and are_plain_strings(values):
                 return np.array(values, _OBJECT)
         elif (
-            kinds <= _NUMBERS
+            (kinds := set(map(type, values))) <= _NUMBERS
             and (column.takes_missing or _NONE not in kinds)
             and (int not in kinds or all(map(float(_EXACT).__gt__, map(abs, filter(None, values)))))
         ):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
-from rowcall.tensors.casting import cast, with_integers_as_text, with_missing_filled
+from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import JSON
@@ -146,6 +146,15 @@ class TensorSpec:
         """`value` as an array of this type and shape, with no value changed. It may share its memory."""
         if type(value) is Categorical and self.is_string and self.shape == (None,):
             return self._check_dictionary(value)  # type: ignore[return-value]
+        if (
+            self._cell_type is str
+            and type(value) is np.ndarray
+            and value.dtype.kind == "O"
+            and value.ndim == 1
+            and not self.column.time
+            and are_plain_strings(value.tolist())
+        ):
+            return value
         column, what = self.column, f"input {self.name!r}"
         if column.time:
             value = with_times_as_text(value)
@@ -180,6 +189,12 @@ def json_spec(name: str, sample: Sequence[object]) -> TensorSpec:
     return TensorSpec(name, JSON, (None,)).with_column(hints)
 
 
+def _with_rank_and_row(spec: TensorSpec) -> tuple[TensorSpec, int | None, tuple[int | None, ...]]:
+    """The rank is None unless type and shape alone show that an array is good."""
+    is_plain = spec.dtype.kind in "biuf" and spec.shape and spec.has_rows
+    return spec, len(spec.shape or ()) if is_plain else None, (spec.shape or ())[1:]
+
+
 @dataclass(frozen=True, init=False)
 class Signature:
     """A model's inputs and outputs, each in order."""
@@ -196,12 +211,8 @@ class Signature:
             object.__setattr__(self, side, specs)
         if not self.outputs:
             raise InvalidInput("a signature needs at least one output")
-        # For each input of numbers whose only free axis is the first: its type, its rank and its other axes.
-        plain = [s for s in self.inputs if s.dtype.kind in "biuf" and s.shape and s.has_rows]
-        self._plain: dict[str, tuple[np.dtype[Any], int, tuple[int | None, ...]]]
-        object.__setattr__(
-            self, "_plain", {s.name: (s.dtype, len(s.shape or ()), (s.shape or ())[1:]) for s in plain}
-        )
+        self._expected: list[tuple[TensorSpec, int | None, tuple[int | None, ...]]]
+        object.__setattr__(self, "_expected", list(map(_with_rank_and_row, self.inputs)))
 
     def check(self, inputs: object) -> Tensors:
         """A request's inputs in signature order, each checked.
@@ -220,19 +231,18 @@ class Signature:
             if len(specs) != 1:
                 raise WrongInputs(f"expected a dict of the inputs {listed(s.name for s in specs)}")
             return {specs[0].name: specs[0].check(inputs)}
-        if type(inputs) is dict and len(inputs) == len(specs) == len(self._plain):
+        checked: Tensors = {}
+        if type(inputs) is dict and len(inputs) == len(specs):
             # A table's row has dozens of inputs, and a call for each would take longer than its model.
-            checked: Tensors = {}
-            for key, (dtype, rank, row) in self._plain.items():
-                value = inputs.get(key)
-                if type(value) is not np.ndarray or value.dtype != dtype or value.ndim != rank:
+            for spec, rank, row in self._expected:
+                if (value := inputs.get(spec.name)) is None:
                     break
-                if row and value.shape[1:] != row:
-                    break
-                checked[key] = value
+                is_ready = type(value) is np.ndarray and value.ndim == rank and value.dtype == spec.dtype
+                checked[spec.name] = (
+                    value if is_ready and (not row or value.shape[1:] == row) else spec.check(value)
+                )
             else:
                 return checked
-        checked = {}
         for spec in specs:
             name = spec.name if spec.name in inputs else spec._name_in(inputs)
             if name is None or len(inputs) != len(specs):

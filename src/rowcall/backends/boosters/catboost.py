@@ -19,7 +19,7 @@ _CLASSIFIERS = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOne
 _SEVERAL_LABELS = ("MultiLogloss", "MultiCrossEntropy")
 # What CatBoostRegressor predicts, where that is not the raw value.
 _PREDICTIONS = {"Poisson": "Exponent", "Tweedie": "Exponent", "RMSEWithUncertainty": "RMSEWithUncertainty"}
-_WORTH_A_FRAME = 512  # rows
+_WORTH_A_FRAME = 768  # rows
 _CLEAR = 1e-6  # a probability that is ahead by this much is not ahead by rounding
 
 
@@ -94,6 +94,9 @@ class CatBoost(Booster):
         return bool(seen[1:3].any() and not seen[3:].any())
 
     def _rows(self, matrix: Array) -> Any:
+        if type(matrix) is np.ndarray and matrix.dtype == float and len(matrix) > 1:
+            with np.errstate(over="ignore"):  # CatBoost rounds the same way, and reads this form in place
+                matrix = np.asfortranarray(matrix, np.float32)
         texts = self._texts or None
         return self._pool(matrix, cat_features=self._categories, text_features=texts, thread_count=1)
 
@@ -141,7 +144,7 @@ class CatBoost(Booster):
             best, lead = probabilities.argmax(axis=1), ranked[:, -1] - ranked[:, -2]
         else:
             lead = probabilities[:, 1] - self._threshold
-            best = (lead > 0).view(np.uint8)
+            best = (lead > 0).astype(np.intp)
         return best if np.abs(lead).min() > _CLEAR else None
 
 
