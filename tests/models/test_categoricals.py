@@ -89,7 +89,7 @@ def test_huge_integers_are_told_apart_in_large_batches():
         ({"loss_function": "MultiClassOneVsAll"}, CODES + 0.5, None),
         ({"class_names": ["Gentoo", "Adelie", "Chinstrap"]}, SPECIES, None),
         ({"classes_count": 5}, CODES * 2, None),
-        ({"learning_rate": 1e-7}, HIGH, None),  # every row is nearly a tie
+        ({"l2_leaf_reg": 1e12}, HIGH, None),  # every row is nearly a tie
     ],
 )
 def test_catboost_gives_its_own_labels_and_probabilities(options, target, threshold):

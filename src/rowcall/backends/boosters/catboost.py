@@ -12,7 +12,7 @@ import numpy as np
 from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors, row_count
-from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.categorical import Categorical, labels_of
 from rowcall.tensors.column import BOOLEAN_DIGITS, Column, booleans_as_digits
 
 _CLASSIFIERS = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll")
@@ -131,7 +131,7 @@ class CatBoost(Booster):
         if wanted is not None and "label" not in wanted:
             return outputs
         if self._labels is not None and (best := self._clear_best(outputs["probabilities"])) is not None:
-            return {"label": self._labels.take(best), **outputs}
+            return {"label": labels_of(best, self._labels), **outputs}
         labels = run("Class")
         if self.classes is not None:
             labels = np.array(labels.ravel().tolist(), object if isinstance(self.classes[0], str) else None)
