@@ -11,6 +11,7 @@ import numpy as np
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.mapping import Feed, InputGroup
+from rowcall.data.columns.to_numpy import positions
 from rowcall.engine.independence import RowsCoupled
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
@@ -159,7 +160,7 @@ class Scorer:
                     errors[row] = kind(f"{batch.where(row)}: ", error)
                     errors[row].__cause__ = error.__cause__
             else:
-                yield np.arange(start, stop), self._rows.answer(outputs, stop - start)
+                yield positions(stop)[start:], self._rows.answer(outputs, stop - start)
 
     def _adjust_limit(self, pending: PendingBatch, groups: list[ScoredGroup]) -> None:
         """Limit the batch size for a slow model or wide outputs. A reader knows only the input's size."""

@@ -17,6 +17,9 @@ from rowcall.tensors.categorical import Categorical
 #: The name of the one column of a bare array or an .npy file.
 ARRAY_COLUMN = "data"
 
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+_TEXTS = {pa.string().id, pa.large_string().id, pa.string_view().id}
+
 
 def values_type(kind: pa.DataType) -> pa.DataType:
     """The type without dictionary encoding."""
@@ -24,12 +27,11 @@ def values_type(kind: pa.DataType) -> pa.DataType:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
-    return isinstance(kind, lists)
+    return isinstance(kind, _LISTS)
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind.id in _TEXTS
 
 
 def is_bytes(kind: pa.DataType) -> bool:

@@ -15,12 +15,20 @@ from rowcall.data.columns.file_columns import bytes_of, without_bytes
 from rowcall.data.columns.missing import fill_missing, taking_nan
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.columns.select_columns import Columns, check_order, choose_columns, is_numeric, row_shape
-from rowcall.data.columns.to_numpy import by_shape, dense, fitted, natural_dtype, objects_of
+from rowcall.data.columns.to_numpy import (
+    by_shape,
+    dense,
+    fitted,
+    natural_dtype,
+    numbers_of,
+    objects_of,
+    positions,
+)
 from rowcall.data.formats.pandas_frames import origin_of
-from rowcall.data.formats.parse_numbers import mark_of
+from rowcall.data.formats.parse_numbers import is_untyped, mark_of
 from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
-from rowcall.tensors import Array, Signature, Tensors, TensorSpec, shape_text
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, shape_text
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.json_values import json_rows, object_array, parsed
 
@@ -144,8 +152,10 @@ def _tensor(
 ) -> Pieces:
     if spec.is_json:
         return _json_values(batch, names[0], errors)
-    if spec.column.is_category and spec.shape == (None,) and (found := _category(batch, names, spec)):
-        return found
+    if spec.shape == (None,) and len(names) == 1:
+        quick = _category if spec.column.is_category and spec.is_string else _number
+        if found := quick(batch, names, spec):
+            return found
     pieces = []
     for rows, values in _stack_columns(batch, names, spec, errors, advise):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
@@ -157,6 +167,21 @@ def _tensor(
     return pieces
 
 
+def _number(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
+    """A table's usual column, in a few steps. Nothing if it is another, or if a row is bad."""
+    field = batch.columns.schema.field(names[0])
+    if spec.is_string or not (pa.types.is_integer(field.type) or pa.types.is_floating(field.type)):
+        return []
+    column = batch.columns.column(names[0])
+    column = fill_missing(column, field, spec) if column.null_count else column
+    if column.null_count or is_text(column.type):
+        return []
+    try:
+        return [(positions(len(batch)), cast(numbers_of(column), spec.dtype, ""))]
+    except InvalidInput:
+        return []
+
+
 def _category(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
     """A column of strings or integers as a `Categorical`. Nothing if it is another, or if a row is bad."""
     field = batch.columns.schema.field(names[0])
@@ -166,11 +191,12 @@ def _category(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
     if not (is_text(kind) or pa.types.is_integer(kind)):
         return []
     codes, values = encoded(batch.columns.column(field.name))
-    values = fill_missing(values.cast(pa.large_string()), field, spec)
+    values = values if is_text(kind) else values.cast(pa.string())
+    values = fill_missing(values, field, spec) if is_untyped(field) else values
     if values.null_count and not spec.column.takes_missing:
         return []
     column: Any = Categorical(codes, objects_of(values))
-    return [(np.arange(len(batch)), column)]
+    return [(positions(len(batch)), column)]
 
 
 def _json_values(batch: Batch, name: str, errors: dict[int, BadData]) -> Pieces:
@@ -183,7 +209,7 @@ def _json_values(batch: Batch, name: str, errors: dict[int, BadData]) -> Pieces:
             cell[:] = json_rows(parsed(cell, "text") if value and is_text(column.type) else cell, "value")
         except InvalidInput as error:
             errors.setdefault(row, BadData(f"{batch.where(row)}, column {name!r}: {error}"))
-    return [(np.arange(len(batch)), values)]
+    return [(positions(len(batch)), values)]
 
 
 def _stack_columns(
@@ -205,7 +231,7 @@ def _stack_columns(
             pass
         else:
             values = values.reshape(len(names), len(batch), -1).swapaxes(0, 1)
-            return [(np.arange(len(batch)), values.reshape(len(batch), -1))]
+            return [(positions(len(batch)), values.reshape(len(batch), -1))]
     converted = []
     for field, column in zip(fields, columns, strict=True):
         pieces, problems = by_shape(column, spec.dtype, mark_of(field), takes_none)
@@ -249,7 +275,7 @@ def _align(
     tensors: list[Pieces], count: int, errors: Mapping[int, BadData]
 ) -> list[tuple[Array, list[Array]]]:
     """The good rows in groups within which every tensor has one shape, with each tensor's values."""
-    good = np.delete(np.arange(count), list(errors)) if errors else np.arange(count)
+    good = np.delete(positions(count), list(errors)) if errors else positions(count)
     groups = [(good, [0] * len(tensors))] if len(good) else []
     for index, pieces in enumerate(tensors):
         if len(pieces) > 1:

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.data.columns.arrow_types import decoded, is_list, is_number, is_text
+from rowcall.data.columns.to_numpy import with_nan
 from rowcall.data.formats.parse_numbers import is_untyped, mark_of, parse_column
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.column import MISSING_NUMBER_WORDS, MISSING_WORDS, Column
@@ -52,7 +53,9 @@ def _numbers(column: pa.Array, field: pa.Field) -> pa.Array:
     if pa.types.is_decimal(kind) or (pa.types.is_integer(kind) and _has_huge_integer(column)):
         # As text, an integer that a float would round is still a bad row of its own.
         return column.cast(pa.string()).fill_null("nan")
-    return column.cast(pa.float64()).fill_null(float("nan"))
+    if kind in (pa.bool_(), pa.null()):
+        return column.cast(pa.float64()).fill_null(float("nan"))
+    return pa.Array.from_buffers(pa.float64(), len(column), [None, pa.py_buffer(with_nan(column))])
 
 
 def _has_huge_integer(column: pa.Array) -> bool:

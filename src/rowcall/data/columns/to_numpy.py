@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowcall.data.batch import MAX_ROWS
 from rowcall.data.columns.arrow_types import (
     decoded,
     element,
@@ -26,6 +27,13 @@ DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
 _MOST_AXES = 32
+_POSITIONS = np.arange(MAX_ROWS)
+_POSITIONS.flags.writeable = False
+
+
+def positions(count: int) -> Array:
+    """`np.arange(count)`, read-only. Every column of every batch needs it, so it is made once."""
+    return _POSITIONS[:count] if count <= len(_POSITIONS) else np.arange(count)
 
 
 def dense(column: pa.Array, dtype: DType, mark: Mark, takes_none: bool = False) -> Array:
@@ -80,7 +88,7 @@ def by_shape(
     convert = partial(dense, dtype=dtype, mark=mark, takes_none=takes_none)
     problems: dict[int, InvalidInput] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}
-    for rows, values in _pieces(column, np.arange(len(column)), convert, problems):
+    for rows, values in _pieces(column, positions(len(column)), convert, problems):
         shapes.setdefault(values.shape[1:], []).append((rows, values))
     merged = []
     for pieces in shapes.values():
@@ -135,6 +143,19 @@ def numbers_of(column: pa.Array) -> Array:
     # The memory may be the caller's own table, which a model must not be able to change.
     array.flags.writeable = False
     return array
+
+
+def with_nan(column: pa.Array) -> Array:
+    """A column of integers or floats as doubles, with NaN for each null."""
+    bits = np.unpackbits(
+        np.frombuffer(column.buffers()[0], np.uint8)[column.offset // 8 :],
+        count=column.offset % 8 + len(column),
+        bitorder="little",
+    )
+    with np.errstate(invalid="ignore"):  # any bits may lie under a null
+        values = numbers_of(column).astype(np.float64)
+    values[np.flatnonzero(bits[column.offset % 8 :] == 0)] = np.nan
+    return values
 
 
 def objects_of(column: pa.Array) -> Array:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
+from rowcall.data.batch import BATCH_BYTES, MAX_ROWS, Batch, rows_per_batch
 from rowcall.data.columns.arrow_types import is_text
 from rowcall.data.columns.names import name_list
 from rowcall.data.files import File
@@ -96,6 +96,9 @@ def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> 
             size -= len(repeating) * rows * (_STRING_BYTES - _CODE_BYTES)
             parquet = _open_parquet(file, raw, repeating)
         step = rows_per_batch(size / max(rows, 1))
+        if repeating and (largest := max(counts[groups.start : groups.stop])) > step:
+            # A batch ends with its row group's dictionary, so equal ones leave no short batch there.
+            step = min(-(-largest // round(largest / step)), MAX_ROWS)
         for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
             first, read = read + 1, read + columns.num_rows
             yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
@@ -143,7 +146,7 @@ def _repeating_strings(parquet: pq.ParquetFile, groups: range, leaves: list[int]
             return False
         chunks = [parquet.metadata.row_group(index).column(leaf) for index in groups]
         # Any plain string takes more than a code. pyarrow makes no dictionary from a delta encoding.
-        return all(
+        return bool(chunks) and all(
             chunk.total_uncompressed_size < _CODE_BYTES * chunk.num_values
             and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
             for chunk in chunks

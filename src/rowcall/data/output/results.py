@@ -10,6 +10,7 @@ from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text, values_type
 from rowcall.data.columns.file_columns import without_bytes
 from rowcall.data.columns.names import normalized
+from rowcall.data.columns.to_numpy import positions
 from rowcall.data.output.nested import as_declared, declared_type
 from rowcall.data.output.to_text import JsonText, as_text
 from rowcall.errors import BadData, ModelError, Option
@@ -82,7 +83,7 @@ class ResultTable:
 
 def _order(count: int, answers: OutputGroups) -> pa.Array | None:
     """Each row's place among the answers, or None if every row is in its own place."""
-    if len(answers) == 1 and np.array_equal(answers[0][0], np.arange(count)):
+    if len(answers) == 1 and np.array_equal(answers[0][0], positions(count)):
         return None
     origin, answered = np.full(count, -1), 0
     for rows, _ in answers:
