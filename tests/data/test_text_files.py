@@ -372,3 +372,11 @@ def test_a_number_with_an_exponent_has_no_thousands(read):
     for text, mark in (("1,634e2", Mark.PLAIN), ("1.634e2", Mark.COMMA)):
         with pytest.raises(InvalidInput, match="decimal mark"):
             parse_cell(text, mark)
+
+
+@given(st.text(',"\n\ra ', max_size=30))
+def test_the_quick_check_of_quotes_agrees_with_the_regex(tmp_path_factory, text):
+    (path := tmp_path_factory.getbasetemp() / "quotes.csv").write_text("a,b\n1,2\n")
+    reader, block = next(DataSet(path).parts()).open(), text.encode()
+    if end := csv_format._rows_with_regular_quotes(block, ","):
+        assert reader._rows.fullmatch(block[:end])

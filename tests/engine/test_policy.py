@@ -103,3 +103,16 @@ def test_deadlines_fall_in_order_and_spare_the_answered():
     assert (late.open, type(soon.error), answered.error) == (True, DeadlineExceeded, None)
     late.finish({})
     deadlines.close()
+
+
+@pytest.mark.parametrize(
+    ("fixed", "a_row", "row_bytes", "most"),
+    [(1e-4, 2e-7, 80, 65_536), (0.2, 1e-6, 80, 65_536), (0, 0.002, 80, 64), (1e-4, 2e-7, 1 << 16, 512)],
+)
+def test_in_bulk_only_cheap_narrow_rows_get_large_batches(fixed, a_row, row_bytes, most):
+    sizer, limits = BatchSizer(row_bytes, None, bulk=True), []
+    for _ in range(20):
+        sizer.record(sizer.limit, fixed + a_row * sizer.limit)
+        limits.append(sizer.limit)
+    assert max(limits) == most
+    assert limits.index(most) < (3 if fixed < 0.1 else 13)

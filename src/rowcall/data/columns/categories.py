@@ -36,9 +36,10 @@ def _without_views(column: pa.Array) -> pa.Array:
 
 def frame_columns(frame: Any, signature: Signature) -> object:
     """A frame's columns by input, with a `Categorical` for each category. Otherwise the frame as it is."""
-    present = set(column_names(frame) or ())
+    present = column_names(frame) or []
     names = [spec._name_in(present) for spec in signature.inputs]
-    if None in names or not hasattr(frame, "__len__") or len(frame) < _LEAST_ROWS:
+    is_large = hasattr(frame, "__len__") and len(frame) >= _LEAST_ROWS
+    if None in names or not is_large or not signature._takes_columns(present):
         return frame
     columns = {spec.name: frame[name] for spec, name in zip(signature.inputs, names, strict=True)}
     for spec in signature.inputs:

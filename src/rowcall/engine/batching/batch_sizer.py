@@ -23,8 +23,8 @@ def most_rows(row_bytes: int, *, on_gpu: bool) -> int:
 class BatchSizer:
     """Seconds a unit at each power-of-two batch size, or step. `limit` climbs and falls along the steps.
 
-    With `bulk`, cheap rows climb several steps at once and go past the usual most, for as long as a batch
-    stays short. That hides the fixed cost of a call.
+    With `bulk`, short batches climb several steps at once, and past the usual most. That hides the fixed cost
+    of a call.
     """
 
     def __init__(
@@ -75,8 +75,7 @@ class BatchSizer:
         if step < self._last_bulk and seconds < TARGET_SECONDS / 2:
             jump = int(math.log2(TARGET_SECONDS / max(seconds, 1e-9)))
             return min(self._last_bulk, step + min(jump, _LONGEST_JUMP))
-        most = max(self._last, min(step, self._last_bulk))
-        return max(0, min(most, step + self._direction(step)))
+        return max(0, min(max(self._last, self._last_bulk), step + self._direction(step)))
 
     def _direction(self, step: int) -> int:
         here, below, above = (self._cost.get(step + offset) for offset in (0, -1, 1))
