@@ -14,7 +14,7 @@ _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker ha
 _LONG_RUN = 0.01  # seconds
 _PAUSE = 0.05  # of a long run
 _LONGEST_PAUSE = 0.005  # seconds
-_FEW = 8  # rows
+_FEW, _LARGE = 8, 16_384  # rows
 _REMEMBERED_SHAPES = 1024
 
 
@@ -160,7 +160,9 @@ class Backlog:
             if (whole := group.requests[0].cost) > limit and len(group.requests) == 1 and not self._on_gpu:
                 # As many equal parts for each worker, so that none is left to finish alone.
                 limit = math.ceil(whole / (workers * math.ceil(whole / (workers * limit))))
-            share = -(-(group.cost + running_cost) // workers)
+            # A job's next request is on its way, and halving a large one would only double the fixed cost.
+            expected = 2 * whole if whole > _LARGE and group.requests[0].regrouped and self._bulk else 0
+            share = -(-max(group.cost + running_cost, expected) // workers)
             if share < limit and group.sizer.seconds(group.cost) > _WORTH_SHARING:
                 limit = share
         if self._on_gpu and _FEW < (ready := min(limit, group.cost)) < group.sizer.limit:
