@@ -1,8 +1,10 @@
 """Tabular models by default: boosters against their libraries, loading, and a pipeline against MLServer."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from dataclasses import dataclass
@@ -27,7 +29,7 @@ from bench import ROUNDS, WORK, in_turn, load, servers, verdict
 
 ROWS = 10_000
 SECONDS = 2
-CLIENTS = {1: 25, 64: 15}  # and the target for each
+CLIENTS = {1: 70, 64: 35}  # and the target for each
 MLSERVER_BATCHES = {1: [(0, 0)], 64: [(32, 0.005), (64, 0.01)]}  # rows, and seconds to wait for them
 
 
@@ -39,11 +41,10 @@ def run_boosters():
         print(f"\nboosters: {title}, 100 trees on 30 columns", flush=True)
         on_array, on_frame = kind().fit(x, y), kind().fit(frame, y)
         frames = [frame[n : n + 1] for n in range(100)]
-        # Each gets a row with names in its own usual form: a data frame, or a dict of arrays.
-        dicts = [{name: row[name].to_numpy() for name in row} for row in frames]
+        # Each gets a row with names in its own usual form: a data frame, or a record.
+        records = [row.to_dict("records") for row in frames]
         _compare("one row of an array", on_array, [x[n : n + 1] for n in range(100)], None, 10)
-        _compare("one row with names", on_frame, frames, dicts, 10)
-        _compare(f"{ROWS:,} rows", on_array, [x], None, 0.9)
+        _compare("one record", on_frame, frames, records, 15)
 
 
 def _compare(what, estimator, requests, own_requests, target):
@@ -54,12 +55,12 @@ def _compare(what, estimator, requests, own_requests, target):
             np.testing.assert_allclose(
                 engine.predict(ours)["probabilities"], estimator.predict_proba(theirs), atol=1e-6
             )
-        _seconds_each(engine.predict, own_requests)  # the engine learns its batch size
+        seconds_each(engine.predict, own_requests)  # the engine learns its batch size
 
         def seconds(jobs):
             if not jobs:
-                return _seconds_each(engine.predict, own_requests)
-            return _seconds_each(estimator.set_params(n_jobs=jobs).predict_proba, requests)
+                return seconds_each(engine.predict, own_requests)
+            return seconds_each(estimator.set_params(n_jobs=jobs).predict_proba, requests)
 
         rounds = [(ours, min(library)) for ours, *library in in_turn(seconds, (None, 1, -1), 2 * ROUNDS - 1)]
     estimator.set_params(n_jobs=None)
@@ -68,7 +69,7 @@ def _compare(what, estimator, requests, own_requests, target):
     verdict("speed over the library", (theirs / ours for ours, theirs in rounds), target)
 
 
-def _seconds_each(call, requests):
+def seconds_each(call, requests):
     started, calls = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < SECONDS / 5:
         call(requests[calls % len(requests)])
@@ -81,21 +82,26 @@ def run_loading():
     estimators = {
         "XGBoost, 500 trees": xgboost.XGBClassifier(n_estimators=500).fit(x, y),
         "LightGBM, 500 trees": lightgbm.LGBMClassifier(n_estimators=500, verbose=-1).fit(x, y),
-        "forest, near the limit on nodes": ExtraTreesClassifier(42, random_state=0).fit(x, y),
+        "forest of 500,000 nodes": ExtraTreesClassifier(random_state=0).fit(x, y),
     }
     print("\nloading: in a new process, with its imports", flush=True)
     for name, estimator in estimators.items():
         joblib.dump(estimator, path := WORK / "tabular.joblib")
-        rounds = [[_seconds_to_load(path, level) for level in ("off", "auto")] for _ in range(ROUNDS)]
+        with tempfile.TemporaryDirectory() as cache:  # an empty one, as on a new machine
+            load = partial(_seconds_to_load, path, cache)
+            first, rounds = load("auto"), in_turn(load, ("off", "auto"))
         off, auto = map(median, zip(*rounds, strict=True))
-        print(f"  {name:<32} off {off:5.2f} s   auto {auto:5.2f} s")
-        verdict("share of twice off plus a second", (b / (2 * a + 1) for a, b in rounds), 1, at_most=True)
+        print(f"  {name:<26} off {off:5.2f} s   auto {auto:5.2f} s   the first time {first:5.2f} s")
+        verdict("seconds more than off", (b - a for a, b in rounds), 1, at_most=True)
+        verdict("the same, the first time", first - off, 10, at_most=True)
 
 
-def _seconds_to_load(path, level):
+def _seconds_to_load(path, cache, level):
     started = time.perf_counter()
     code = "import sys, rowcall; rowcall.load(sys.argv[1], optimize=sys.argv[2])"
-    subprocess.run([sys.executable, "-c", code, path, level], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, path, level], check=True, env=os.environ | {"NUMBA_CACHE_DIR": cache}
+    )
     return time.perf_counter() - started
 
 

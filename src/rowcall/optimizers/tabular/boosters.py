@@ -90,7 +90,7 @@ def _xgboost(booster: Booster) -> Predictor:
     joined = Trees.of(trees, width := len(booster.features), members_go_right=True)
     ensemble = Ensemble(replace(joined, threshold=as_if_float32(joined.threshold, strict=True)), base)
     after = _XGBOOST[booster.objective]
-    if booster.objective == "reg:quantileerror" and dump["version"] >= [3, 3]:
+    if booster.objective == "reg:quantileerror" and dump["version"] >= [3, 4]:  # it sorts a row's quantiles
         after = [np.sort]
     return Predictor(ensemble, width, after, takes_missing=True, sparse_gaps=True)
 
