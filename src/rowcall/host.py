@@ -1,11 +1,13 @@
 """What the machine gives this process."""
 
 import ctypes
+import gc
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,18 @@ def cpu_quota(root: Path = Path("/")) -> float:
 def release_memory() -> None:
     """Hand freed pages back. glibc otherwise keeps what loading a model used, which is twice its size."""
     _call_glibc("malloc_trim", 0)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around a short piece of work that makes many objects, and little garbage in cycles."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def bound_heaps() -> None:

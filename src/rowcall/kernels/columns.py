@@ -1,6 +1,7 @@
 """A table's columns through imputers, scalers and lookups, one instruction at a time for a block of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numba
 import numpy as np
@@ -44,7 +45,7 @@ class Program:
         if numbers.shape != (self._numbers, rows) or len(keys) != len(self._key_counts):
             raise ValueError(f"got numbers of shape {numbers.shape}, and keys of shape {keys.shape}")
         features, doubtful = np.empty((self._features, rows)), np.zeros(rows, bool)
-        _run(self._instructions, self._tables, self._key_counts, numbers, keys, features, doubtful)
+        _compiled()(self._instructions, self._tables, self._key_counts, numbers, keys, features, doubtful)
         return features, doubtful
 
 
@@ -95,16 +96,15 @@ def _changed(code: int, value: float, operand: float) -> float:
     return operand if value > operand else value
 
 
-# The caller's numbers may have any layout, and may be read-only.
-_run = kernel(
-    _run_instructions,
-    (
+@cache
+def _compiled() -> Callable[..., None]:
+    """One form for all callers, whose numbers may have any layout, and may be read-only."""
+    numbers = types.Array(types.float64, 2, "A", readonly=True, aligned=False)
+    given = (
         numba.from_dtype(_INSTRUCTION)[::1],
         types.float64[::1],
         types.int64[::1],
-        types.Array(types.float64, 2, "A", readonly=True, aligned=False),
+        numbers,
         types.int32[:, ::1],
-        types.float64[:, ::1],
-        types.boolean[::1],
-    ),
-)
+    )
+    return kernel(_run_instructions, (*given, types.float64[:, ::1], types.boolean[::1]))

@@ -13,7 +13,7 @@ _CELLS_A_CUT, _MOST_CELLS = 8, 1 << 14  # of the grid that finds a number's bin
 _MOST_WORDS = 1 << 28  # 1 GiB of bits, one for each category and each set of them
 _BLOCK_CELLS = 1 << 18  # columns times rows. A large tree is read from memory once for each block
 _FEW_ROWS = 16  # for fewer, a level's fixed cost is more than the branches that it saves
-_SPLITS_A_STEP = 2.5  # one step of a walk takes as long as sweeping a whole block through so many splits
+_SPLITS_A_STEP = 1  # one step of a walk takes as long as sweeping a whole block through so many splits
 
 
 class Forest:
@@ -32,37 +32,24 @@ class Forest:
         table = np.zeros(len(counts), loops.TREE)
         table["target"], table["leaves"] = trees.targets, counts.cumsum() - counts
         leaf = (table["leaves"][tree_of] + first)[~is_split]
-        nodes["child"], nodes["bound"][~is_split] = (
-            np.where(is_split, trees.child, np.arange(len(nodes))),
-            leaf,
-        )
+        nodes["child"], nodes["bound"][~is_split] = trees.child.clip(0), leaf
         leaves = np.empty((len(leaf), trees.value.shape[1]), base.dtype)
         leaves[leaf] = trees.value[~is_split]
 
-        swept = np.flatnonzero(is_split & (counts.max() <= 256))
-        swept = swept[tree_of[swept].argsort(kind="stable")]
+        #: Those that can run these trees. The last is the fastest for many rows.
+        self.loops = [loops.WALK, loops.DESCEND, *[loops.SWEEP] * int(counts.max() <= 256)]
+        swept = _in_pairs(trees, tree_of) if loops.SWEEP in self.loops else np.empty(0, int)
         planes, splits = _bytes(nodes[swept])
         splits["first"], splits["right"] = first[swept], first[trees.child[swept] + 1]
         table["split_count"] = np.bincount(tree_of[swept], minlength=len(table))
         table["splits"] = table["split_count"].cumsum() - table["split_count"]
 
-        self.loops = [loops.WALK, loops.DESCEND, loops.SWEEP][: 3 if counts.max() <= 256 else 2]
-        steps = np.log2(counts).sum() + len(counts)
-        self._walked_rows = (len(splits) + 16 * self._columns) / (_SPLITS_A_STEP * steps)
-        self._walked_rows = self._walked_rows if loops.SWEEP in self.loops else _FEW_ROWS
-        self._base, self._planes = (base := np.array(base)), len(planes)
-        self._arrays = (
-            binned,
-            cuts,
-            coded,
-            np.concatenate([grid, words]),
-            table,
-            nodes,
-            planes,
-            splits,
-            leaves,
-            base,
-        )
+        # A walk adds a leaf for each tree too, and the sweep makes each plane for a whole block.
+        steps, sweep = np.log2(counts).sum() + len(counts), len(splits) + 8 * len(planes)
+        self._walked_rows = sweep / (_SPLITS_A_STEP * steps) if len(splits) else _FEW_ROWS
+        self._room = (len(planes) + 2) * loops.SWEPT_ROWS
+        self._base, integers = np.array(base), np.concatenate([grid, words])
+        self._arrays = binned, cuts, coded, integers, table, nodes, planes, splits, leaves, self._base
 
     def __call__(self, features: Array, doubtful: Array, loop: int | None = None) -> Array:
         """The scores, of shape [rows, scores], for float64 features of shape [features, rows].
@@ -74,16 +61,15 @@ class Forest:
             raise ValueError(f"expected {self.width} features for {rows} rows, got shape {features.shape}")
         if loop is None:
             loop = loops.WALK if rows <= self._walked_rows else self.loops[-1]
-        block = (
-            loops.SWEPT_ROWS if loop == loops.SWEEP else min(rows, 64 + _BLOCK_CELLS // (self._columns + 8))
+        block, room = min(rows, 64 + _BLOCK_CELLS // (self._columns + 8)) or 1, 0
+        if loop == loops.SWEEP:
+            block, room = loops.SWEPT_ROWS, self._room
+        width, dtype = len(self._base), self._base.dtype
+        columns = np.empty((self._columns + loops.SCRATCH_ROWS, block), np.uint32)
+        work = columns, np.empty(room, np.uint8), np.empty((width, block), dtype)
+        loops.add_trees[dtype](
+            features, doubtful, loop, *work, *self._arrays, scores := np.empty((rows, width), dtype)
         )
-        scores = np.empty((rows, len(self._base)), self._base.dtype)
-        room = (
-            np.empty((self._columns + 2, block or 1), np.uint32),
-            np.empty((self._planes + 1, block * (loop == loops.SWEEP)), np.uint8),
-            np.empty((len(self._base), block), self._base.dtype),
-        )
-        loops.add_trees[scores.dtype](features, doubtful, loop, *room, *self._arrays, scores)
         return scores
 
 
@@ -155,6 +141,17 @@ def _number_leaves(trees: Trees) -> tuple[Array, Array, Array]:
         first[left], first[left + 1] = first[splits], first[splits] + counts[left]
         tree_of[left] = tree_of[left + 1] = tree_of[splits]
     return tree_of, first, counts[:roots]
+
+
+def _in_pairs(trees: Trees, tree_of: Array) -> Array:
+    """The splits, by tree and by level. A level with an odd number has its last twice, which does no harm."""
+    levels = []
+    for splits in trees.splits_by_level():
+        counts, times = np.unique(tree_of[splits], return_counts=True)[1], np.ones(len(splits), int)
+        times[counts.cumsum() - 1] += counts % 2
+        levels.append(splits.repeat(times))
+    splits = np.concatenate(levels)
+    return splits[tree_of[splits].argsort(kind="stable")]
 
 
 def _bytes(nodes: Array) -> tuple[Array, Array]:

@@ -22,6 +22,8 @@ from rowcall.tensors import Array
 
 WALK, DESCEND, SWEEP = range(3)
 SWEPT_ROWS = 256  # the state of so many rows fits in a CPU's vector registers
+SCRATCH_ROWS = 5
+_BYTES = "mask", "bound", "first", "right"
 MAX_CODE = 1 << 24  # float32 holds the whole numbers up to this
 
 #: A feature that is compared with thresholds. `grid` and `cuts` are where its own start in those arrays.
@@ -35,16 +37,14 @@ BINNED = np.dtype(
 )
 #: A feature that is tested for sets. It has `width` words for each code up to `other`, and then for a gap.
 CODED = np.dtype([(name, "u4") for name in ("feature", "column", "width", "words", "other")], align=True)
-#: A split's children are `child` and the node after it. A leaf is its own child, and `bound` is its number.
+#: A split's children are `child` and the node after it. A leaf has no mask, and `bound` is its number.
 NODE = np.dtype([(name, "u4") for name in ("column", "mask", "bound", "child")], align=True)
 #: `splits` and `leaves` are where its own start. It adds to the score `target` and to those after it.
 TREE = np.dtype([(name, "u4") for name in ("target", "leaves", "splits", "split_count")], align=True)
 #: One byte of a column: `(column >> shift & mask) - start`, held between 0 and 255.
 PLANE = np.dtype([(name, "u4") for name in ("column", "shift", "mask", "start")], align=True)
 #: A split for the sweep. `first` and `right` number the leftmost leaves of it and of its right child.
-SPLIT = np.dtype(
-    [("plane", "u4"), *((name, "u1") for name in ("mask", "bound", "first", "right"))], align=True
-)
+SPLIT = np.dtype([("plane", "u4"), *((name, "u1") for name in _BYTES)], align=True)
 
 
 @kernels_by_type
@@ -53,7 +53,7 @@ def add_trees(
     doubtful: Array,
     loop: int,
     columns: Array,
-    tested: Array,
+    room: Array,
     totals: Array,
     binned: Array,
     cuts: Array,
@@ -69,10 +69,10 @@ def add_trees(
 ) -> None:
     """Fill `scores`, of shape [rows, scores], from `features`, of shape [features, rows].
 
-    `columns`, `tested` and `totals` are room for a block of rows. The first two end in spare rows.
+    `columns`, `room` and `totals` hold a block of rows while it works: `Forest` says how large they are.
     A row whose category is no code is marked in `doubtful`.
     """
-    rows, block, scratch = len(scores), columns.shape[1], columns[-2:]
+    rows, block, scratch = len(scores), columns.shape[1], columns[-SCRATCH_ROWS:]
     for begin in range(0, rows, block):
         end = min(rows, begin + block)
         count = uint64(end - begin)
@@ -87,7 +87,7 @@ def add_trees(
             for row in range(count):
                 totals[score, row] = base[score]
         if loop == SWEEP:
-            _sweep(columns, tested, planes, trees, splits, leaves, totals, count)
+            _sweep(columns, room, planes, trees, splits, leaves, totals, count)
         elif loop == DESCEND:
             _descend(columns, trees, nodes, leaves, totals, count, scratch)
         else:
@@ -150,30 +150,31 @@ def _descend(
     columns: Array, trees: Array, nodes: Array, leaves: Array, totals: Array, count: int, scratch: Array
 ) -> None:
     """All the rows go down one level at a time, with no branch to mispredict. Those at a leaf drop out."""
-    at, moving = scratch[0], scratch[1]
+    reached = scratch[0]
     for tree in range(uint64(len(trees))):
+        rows, at, next_rows, next_at = scratch[1], scratch[2], scratch[3], scratch[4]
         for row in range(count):
-            at[row], moving[row] = tree, row
-        left = count
-        while left:
+            rows[row], at[row] = row, tree
+        moving = count
+        while moving:
             kept = uint64(0)
-            for place in range(left):
-                row = moving[place]
-                node = nodes[at[row]]
-                at[row] = node.child + ((columns[node.column, row] & node.mask) > node.bound)
-                moving[kept] = row
-                kept += uint64(node.mask != 0)
-            left = kept
+            for place in range(moving):
+                row, node = rows[place], nodes[at[place]]
+                column, mask, bound, child = node.column, node.mask, node.bound, node.child
+                next_rows[kept], next_at[kept] = row, child + ((columns[column, row] & mask) > bound)
+                reached[row] = bound
+                kept += uint64(mask != 0)
+            moving, rows, at, next_rows, next_at = kept, next_rows, next_at, rows, at
         for score in range(uint64(leaves.shape[1])):
             total = totals[uint64(trees[tree].target) + score]
             for row in range(count):
-                total[row] += leaves[nodes[at[row]].bound, score]
+                total[row] += leaves[reached[row], score]
 
 
 @step
 def _sweep(
     columns: Array,
-    tested: Array,
+    room: Array,
     planes: Array,
     trees: Array,
     splits: Array,
@@ -186,24 +187,21 @@ def _sweep(
     A row's state is the leftmost leaf of the subtree that it has reached. Parents come before their children,
     so a row is at a split just when its state is that split's leftmost leaf.
     """
-    for n in range(uint64(len(planes))):
-        column, shift, mask, start = (
-            columns[planes[n].column],
-            planes[n].shift,
-            planes[n].mask,
-            planes[n].start,
-        )
+    tested = room[-np.int64(room.ctypes.data) & 63 :]  # a vector that spans two cache lines is read twice
+    for n, plane in enumerate(planes):
+        column, own = columns[plane.column], tested[n * SWEPT_ROWS :]
+        shift, mask, start = plane.shift, plane.mask, plane.start
         for row in range(uint64(SWEPT_ROWS)):
             value = uint32(uint32(column[row] >> shift) & mask)
-            tested[n, row] = min(uint32(max(value, start) - start), uint32(255))
-    at = tested[-1]
+            own[row] = min(uint32(max(value, start) - start), uint32(255))
+    at = tested[len(planes) * SWEPT_ROWS :]
     for tree in trees:
         _take_splits(tested, splits, tree.splits, tree.split_count, at)
-        own = leaves[tree.leaves :]
+        values = leaves[tree.leaves :]
         for score in range(uint64(leaves.shape[1])):
             total = totals[uint64(tree.target) + score]
             for row in range(count):
-                total[row] += own[at[row], score]
+                total[row] += values[at[row], score]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -211,10 +209,13 @@ def _take_splits(_: Any, tested: Any, splits: Any, start: Any, count: Any, at: A
     """The sweep's inner loop, for one tree. As Python, on vectors with a byte for each row, it is:
 
         at = 0
-        for split in splits[start : start + count]:
-            passes = (tested[split.plane] & split.mask) > split.bound
-            at = where(passes & (at == split.first), split.right, at)
+        for pair in splits[start : start + count].reshape(-1, 2):
+            before = at
+            for split in pair:
+                passes = (tested[split.plane] & split.mask) > split.bound
+                at = where(passes & (before == split.first), split.right, at)
 
+    Both splits of a pair are of one level, so the second need not wait for the first.
     Numba would keep `at` in memory, which takes four times as long. LLVM divides these vectors into whatever
     registers the CPU has.
     """
@@ -236,16 +237,15 @@ def _take_splits(_: Any, tested: Any, splits: Any, start: Any, count: Any, at: A
             return code.shuffle_vector(lone, lone, ir.VectorType(ir.IntType(32), SWEPT_ROWS)(None))
 
         state = cgutils.alloca_once_value(code, vector(None))
-        with cgutils.for_range(code, arguments[3]) as loop:
-            number, before = code.add(arguments[2], loop.index), code.load(state)
-            mask, bound, first, right = (
-                for_each_row(read(number, name)) for name in ("mask", "bound", "first", "right")
-            )
-            plane = code.load(code.gep(address(0, vector), [read(number, "plane")]), align=1)
-            passes = code.icmp_unsigned(">", code.and_(plane, mask), bound)
-            code.store(
-                code.select(code.and_(passes, code.icmp_unsigned("==", before, first)), right, before), state
-            )
+        start, end, two = arguments[2], code.add(arguments[2], arguments[3]), ir.IntType(64)(2)
+        with cgutils.for_range_slice(code, start, end, two) as (pair, _):
+            before = after = code.load(state)
+            for number in pair, code.add(pair, pair.type(1)):
+                mask, bound, first, right = (for_each_row(read(number, name)) for name in _BYTES)
+                plane = code.load(code.gep(address(0, vector), [read(number, "plane")]), align=1)
+                passes = code.icmp_unsigned(">", code.and_(plane, mask), bound)
+                after = code.select(code.and_(passes, code.icmp_unsigned("==", before, first)), right, after)
+            code.store(after, state)
         code.store(code.load(state), address(4, vector), align=1)
 
     return types.void(tested, splits, types.int64, types.int64, at), build

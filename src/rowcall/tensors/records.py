@@ -39,16 +39,20 @@ def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[
 
 def _from_one(specs: Sequence["TensorSpec"], record: dict[str, Any]) -> dict[str, NDArray[Any]]:
     """Most requests are one record, so its usual values are checked with no call at all."""
-    tensors, array = {}, np.array
+    tensors: dict[str, Any] = {}
+    names, numbers = [], []
     for spec in specs:
-        value, cell = record[spec.name], spec._cell_type
+        value, cell = record[name := spec.name], spec._cell_type
         kind = type(value)
         if cell is float and (kind is float or (kind is int and -_EXACT < value < _EXACT)):
-            tensors[spec.name] = array((value,), _FLOAT64)
+            tensors[name] = None  # it keeps its place among the inputs
+            names.append(name)
+            numbers.append(value)
         elif cell is str is kind and value and value.isascii() and not spec.column.time:
-            tensors[spec.name] = array((value,), _OBJECT)
+            tensors[name] = np.array((value,), _OBJECT)
         else:
-            tensors[spec.name] = _tensor(spec, [value])
+            tensors[name] = _tensor(spec, [value])
+    tensors.update(zip(names, np.array(numbers, _FLOAT64)[:, None], strict=True))
     return tensors
 
 

@@ -17,7 +17,7 @@ from rowcall.optimizers.tabular.plan import (
     Predictor,
     columns_in,
 )
-from rowcall.tensors import Array, Tensors, row_count, take_rows
+from rowcall.tensors import Array, Tensors, take_rows
 from rowcall.tensors.categorical import Categorical
 
 _REFUSED = -1  # the key of a value that is left to the library
@@ -89,14 +89,16 @@ class Columns:
 
     def blocks(self, inputs: Tensors, most_rows: int) -> Iterator[tuple[Array, Array]]:
         """The slots, of shape [slots, rows], and which rows are doubtful, for up to `most_rows` at a time."""
-        if (rows := row_count(inputs)) > most_rows:
+        if (rows := len(next(iter(inputs.values())))) > most_rows:
             for start in range(0, rows, most_rows):
                 yield from self.blocks(take_rows(inputs, slice(start, start + most_rows)), most_rows)
             return
-        if self._packed and self._names:
+        if not self._names:
+            numbers = np.empty((0, rows))
+        elif self._packed:
             numbers = inputs[self._packed].astype(float, copy=False).T
         else:
-            numbers = np.array([inputs[name] for name in self._names], float).reshape(-1, rows)
+            numbers = np.concatenate([*map(inputs.__getitem__, self._names)], dtype=float).reshape(-1, rows)
         keys = np.empty((len(self._finders), rows), np.int32)
         for place, (name, source, find) in enumerate(self._finders):
             keys[place] = find(inputs[name][:, source] if self._packed else inputs[name])
