@@ -154,6 +154,8 @@ def parquet_files():
         for table in (pa.table(columns), pa.table(columns)[:0]):
             pq.write_table(table, saved := io.BytesIO(), row_group_size=1, store_schema=False)
             yield saved.getvalue()
+    pq.write_table(pa.table({"s": ["é", None] * 200}), saved := io.BytesIO())  # read as a dictionary
+    yield saved.getvalue()
 
 
 @cache

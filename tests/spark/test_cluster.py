@@ -470,6 +470,20 @@ def test_unseen_categories_are_counted_in_the_drivers_notice(spark, colours, tmp
     assert re.findall(r"never saw.*: (\d+) cells", caplog.text) == ["10"] * 3
 
 
+def test_a_frames_categories_and_string_labels_cross_as_strings(spark):
+    rows = pd.DataFrame({"colour": ["red", "blue", "blue"] * 100, "label": ["hot", "cold", "cold"] * 100})
+    steps = OneHotEncoder(handle_unknown="ignore"), RandomForestClassifier(3, bootstrap=False)
+    model = rowcall.load(make_pipeline(*steps).fit(rows[["colour"]], rows["label"]))
+    frame = spark.createDataFrame(pa.table(rows))
+    answers = rowcall.spark.predict(model, frame).toArrow()
+    assert answers["predicted_label"].to_pylist() == answers["label"].to_pylist() == rows["label"].tolist()
+    report = rowcall.spark.evaluate(model, frame, label="label", by="colour", metrics=["accuracy"])
+    assert {name: (group.rows, group.metrics["accuracy"]) for name, group in report.groups.items()} == {
+        "blue": (200, 1),
+        "red": (100, 1),
+    }
+
+
 def test_tables_workbooks_and_stored_predictions_are_read_on_the_executors(spark, tmp_path):
     rows = pd.DataFrame({"guess": [0, 1, 1, 1], "label": [0, 1, 0, 1], "shop": ["a", "é", "a", "c"]})
     deltalake.write_deltalake(tmp_path / "table", pa.table(rows), partition_by="shop")
