@@ -198,13 +198,14 @@ class Version:
         for replica in self.replicas:
             replica.close()
         models = {id(replica.model): replica.model for replica in self.replicas}
-        for model in models.values():
-            if self._owned or model is not self.model:
-                try:
-                    model.close()
-                except Exception as error:
-                    log.warning("%r failed to close: %s", model, error)
-        host.release_memory()
+        ours = [model for model in models.values() if self._owned or model is not self.model]
+        for model in ours:
+            try:
+                model.close()
+            except Exception as error:
+                log.warning("%r failed to close: %s", model, error)
+        if ours:  # it takes milliseconds, which a short job with the caller's own model would notice
+            host.release_memory()
 
     def _answer(
         self, batch: list[Request], replica: Replica, sizer: BatchSizer | None, hang_factor: float = math.inf
