@@ -177,7 +177,9 @@ class IndependenceMonitor:
         # A graph's free axis need not count rows, so there the probe decides. In a signature that someone
         # wrote or that an example showed, it does.
         trusted = self._model.traits.trusted_io
-        if not self.verdict.row_for_row or (trusted and not self.independent):
+        if not self.verdict.row_for_row or (
+            trusted and (self.verdict.by_construction or not self.independent)
+        ):
             return
         counts = set(map(len, inputs.values()))
         if len(counts) != 1:

@@ -17,12 +17,13 @@ from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.model import title_of
+from rowcall.models.probe.verdict import verdict_of
 from rowcall.tensors import Array, Rows, Tensors, join_rows, size_in_bytes, take_rows
 from rowcall.tensors.categorical import plain
 
 _IN_FLIGHT = 3  # batches: the workers have the next ones while the caller uses the first
 _BATCH_SECONDS = 0.5  # so that the progress bar moves and a bad row is found soon
-_FIRST_ROWS = 64
+_FIRST_ROWS, _FIRST_CHEAP_ROWS = 64, 8192  # the second is for a kernel or a booster
 _GROWTH = 16  # from one batch to the next
 _MAX_REQUESTS = 1024  # for one batch
 
@@ -78,7 +79,7 @@ class Scorer:
         self._rows = RowSignature(engine.model)
         self.signature = self._rows.signature
         #: How many rows the next batch should have at most.
-        self.limit = _FIRST_ROWS
+        self.limit = _FIRST_CHEAP_ROWS if verdict_of(self.model).by_construction else _FIRST_ROWS
         self._began: float | None = None
         self._finished_rows = 0
 

@@ -16,44 +16,59 @@ _FLOAT64, _OBJECT, _NONE = np.dtype(float), np.dtype(object), type(None)
 _NUMBERS, _EXACT = {float, int, bool, _NONE}, 2**53
 
 
-def from_records(specs: Sequence["TensorSpec"], records: Sequence[Any]) -> dict[str, NDArray[Any]]:
-    """The checked inputs. Each record has every input's name and no other, and None is a missing value.
+class RecordReader:
+    """Turns records into the checked inputs of these specs."""
 
-    An error names the record, counted from 0, and the field.
-    """
-    if len(records) == 1 and type(record := records[0]) is dict and len(record) == len(specs):
+    def __init__(self, specs: Sequence["TensorSpec"]) -> None:
+        self._specs, self._blank = specs, dict.fromkeys(spec.name for spec in specs)
+        numbers = [spec for spec in specs if spec._cell_type is float]
+        self._numbers, self._others = (
+            [s.name for s in numbers],
+            [s for s in specs if s._cell_type is not float],
+        )
+        self._takes_missing = all(spec.column.takes_missing for spec in numbers)
+
+    def __call__(self, records: Sequence[Any]) -> dict[str, NDArray[Any]]:
+        """Each record has every input's name and no other, and None is a missing value.
+
+        An error names the record, counted from 0, and the field.
+        """
+        specs = self._specs
+        if len(records) == 1 and (tensors := self._from_one(records[0])):
+            return tensors
         try:
-            return _from_one(specs, record)
-        except (KeyError, InvalidInput):  # what follows knows other names, and says what is wrong
-            pass
-    try:
-        plain = set(map(type, records)) == {dict} and set(map(len, records)) == {len(specs)}
-        columns = [[record[spec.name] for record in records] for spec in specs] if plain else None
-    except KeyError:
-        columns = None
-    if columns is None:
-        rows = [_values(specs, record, number) for number, record in enumerate(records)]
-        columns = [[row[place] for row in rows] for place in range(len(specs))]
-    return {spec.name: _tensor(spec, values) for spec, values in zip(specs, columns, strict=True)}
+            plain = set(map(type, records)) == {dict} and set(map(len, records)) == {len(specs)}
+            columns = [[record[spec.name] for record in records] for spec in specs] if plain else None
+        except KeyError:
+            columns = None
+        if columns is None:
+            rows = [_values(specs, record, number) for number, record in enumerate(records)]
+            columns = [[row[place] for row in rows] for place in range(len(specs))]
+        return {spec.name: _tensor(spec, values) for spec, values in zip(specs, columns, strict=True)}
+
+    def _from_one(self, record: Any) -> dict[str, Any] | None:
+        """Most requests are one record. If its numbers are the usual kind, they are checked together."""
+        if type(record) is not dict or record.keys() != self._blank.keys():
+            return None
+        if not _are_plain_numbers(numbers := list(map(record.get, self._numbers)), self._takes_missing):
+            return None
+        tensors = self._blank.copy()
+        tensors.update(zip(self._numbers, np.array(numbers, _FLOAT64)[:, None], strict=False))
+        for spec in self._others:
+            value = record[spec.name]
+            is_plain = (
+                spec._cell_type is str is type(value) and value and value.isascii() and not spec.column.time
+            )
+            tensors[spec.name] = np.array((value,), _OBJECT) if is_plain else _tensor(spec, [value])
+        return tensors
 
 
-def _from_one(specs: Sequence["TensorSpec"], record: dict[str, Any]) -> dict[str, NDArray[Any]]:
-    """Most requests are one record, so its usual values are checked with no call at all."""
-    tensors: dict[str, Any] = {}
-    names, numbers = [], []
-    for spec in specs:
-        value, cell = record[name := spec.name], spec._cell_type
-        kind = type(value)
-        if cell is float and (kind is float or (kind is int and -_EXACT < value < _EXACT)):
-            tensors[name] = None  # it keeps its place among the inputs
-            names.append(name)
-            numbers.append(value)
-        elif cell is str is kind and value and value.isascii() and not spec.column.time:
-            tensors[name] = np.array((value,), _OBJECT)
-        else:
-            tensors[name] = _tensor(spec, [value])
-    tensors.update(zip(names, np.array(numbers, _FLOAT64)[:, None], strict=True))
-    return tensors
+def _are_plain_numbers(values: list[Any], takes_missing: bool) -> bool:
+    return (
+        (kinds := set(map(type, values))) <= _NUMBERS
+        and (takes_missing or _NONE not in kinds)
+        and (int not in kinds or all(map(float(_EXACT).__gt__, map(abs, filter(None, values)))))
+    )
 
 
 def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[Any]:
@@ -76,17 +91,11 @@ def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
         return np.empty(
             (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
         )
-    if spec._cell_type:  # a table's column, in the usual types, needs little of the general check
-        column = spec.column
-        if spec._cell_type is str:
-            if not column.time and are_plain_strings(values):
-                return np.array(values, _OBJECT)
-        elif (
-            (kinds := set(map(type, values))) <= _NUMBERS
-            and (column.takes_missing or _NONE not in kinds)
-            and (int not in kinds or all(map(float(_EXACT).__gt__, map(abs, filter(None, values)))))
-        ):
-            return np.array(values, _FLOAT64)
+    # A table's column, in the usual types, needs little of the general check.
+    if spec._cell_type is str and not spec.column.time and are_plain_strings(values):
+        return np.array(values, _OBJECT)
+    if spec._cell_type is float and _are_plain_numbers(values, spec.column.takes_missing):
+        return np.array(values, _FLOAT64)
     try:
         return spec.check(values)
     except InvalidInput as error:

@@ -91,13 +91,12 @@ class Rows:
 
 def row_count(tensors: Tensors) -> int:
     """The number of rows, which all the tensors must share."""
-    rows = -1
-    for array in tensors.values():
-        if not array.ndim or (rows >= 0 and len(array) != rows):
-            shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in tensors.items())
-            raise InvalidInput(f"expected the same number of rows in every input, got {shapes}")
-        rows = len(array)
-    return max(rows, 0)
+    try:
+        (rows,) = set(map(len, tensors.values())) or {0}
+    except (TypeError, ValueError):  # a scalar has no length
+        shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in tensors.items())
+        raise InvalidInput(f"expected the same number of rows in every input, got {shapes}") from None
+    return rows
 
 
 def loose_row_count(tensors: Tensors) -> int:

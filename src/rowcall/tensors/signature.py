@@ -14,7 +14,7 @@ from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_te
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import JSON
-from rowcall.tensors.records import from_records
+from rowcall.tensors.records import RecordReader
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 Array = NDArray[Any]
@@ -213,6 +213,8 @@ class Signature:
             raise InvalidInput("a signature needs at least one output")
         self._expected: list[tuple[TensorSpec, int | None, tuple[int | None, ...]]]
         object.__setattr__(self, "_expected", list(map(_with_rank_and_row, self.inputs)))
+        self._from_records: RecordReader
+        object.__setattr__(self, "_from_records", RecordReader(self.inputs))
 
     def check(self, inputs: object) -> Tensors:
         """A request's inputs in signature order, each checked.
@@ -223,9 +225,11 @@ class Signature:
         specs = self.inputs
         if type(inputs) is np.ndarray and len(specs) == 1:
             return {specs[0].name: specs[0].check(inputs)}
+        if type(inputs) is list and inputs and type(inputs[0]) is dict:  # tests for a `Mapping` are slow
+            return self._from_records(inputs)
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             if isinstance(inputs, list | tuple) and self._are_records(inputs):
-                return from_records(specs, inputs)
+                return self._from_records(inputs)
             if (columns := column_names(inputs)) is not None and self._takes_columns(columns):
                 return self._from_frame(inputs, columns)
             if len(specs) != 1:

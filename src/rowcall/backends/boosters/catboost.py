@@ -121,8 +121,8 @@ class CatBoost(Booster):
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
         rows, outputs = self._rows(matrix), {}
 
-        def run(kind: str) -> Array:
-            return np.asarray(self.native.predict(rows, prediction_type=kind, thread_count=1))
+        def run(kind: str, some: Any = rows) -> Array:
+            return np.asarray(self.native.predict(some, prediction_type=kind, thread_count=1))
 
         if self.classes is None and self.objective not in _SEVERAL_LABELS:
             return {"prediction": run(_PREDICTIONS.get(self.objective, "RawFormulaVal"))}
@@ -130,22 +130,26 @@ class CatBoost(Booster):
             outputs["probabilities"] = run("Probability")
         if wanted is not None and "label" not in wanted:
             return outputs
-        if self._labels is not None and (best := self._clear_best(outputs["probabilities"])) is not None:
+        if self._labels is not None:
+            best, close = self._best(outputs["probabilities"])
+            if len(close):
+                own = run("Class", self._rows(getattr(matrix, "iloc", matrix)[close])).ravel().tolist()
+                best[close] = list(map(self._labels.tolist().index, own))
             return {"label": labels_of(best, self._labels), **outputs}
         labels = run("Class")
         if self.classes is not None:
             labels = np.array(labels.ravel().tolist(), object if isinstance(self.classes[0], str) else None)
         return {"label": labels, **outputs}
 
-    def _clear_best(self, probabilities: Array) -> Array | None:
-        """The column of each row's label, unless rounding or a rule for ties decides one."""
+    def _best(self, probabilities: Array) -> tuple[Array, Array]:
+        """The column of each row's label, and the rows in which rounding or a rule for ties may decide it."""
         if self.objective.startswith("MultiClass"):
             ranked = np.sort(probabilities, axis=1)
             best, lead = probabilities.argmax(axis=1), ranked[:, -1] - ranked[:, -2]
         else:
             lead = probabilities[:, 1] - self._threshold
             best = (lead > 0).astype(np.intp)
-        return best if np.abs(lead).min() > _CLEAR else None
+        return best, np.flatnonzero(~(np.abs(lead) > _CLEAR))
 
 
 def _pandas_categorical(values: Categorical) -> Any:

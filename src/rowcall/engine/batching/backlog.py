@@ -56,8 +56,10 @@ class Group:
 class Backlog:
     """A batch is whatever queued while the workers were busy. Groups take turns, so none starves."""
 
-    def __init__(self, config: ModelConfig, *, on_gpu: bool = False, bulk: bool = False) -> None:
-        self._config, self._on_gpu, self._bulk = config, on_gpu, bulk
+    def __init__(
+        self, config: ModelConfig, *, on_gpu: bool = False, bulk: bool = False, is_cheap: bool = False
+    ) -> None:
+        self._config, self._on_gpu, self._bulk, self._is_cheap = config, on_gpu, bulk, is_cheap
         self._capacity = Capacity(config.max_queue)
         self._known: dict[Hashable | None, Group] = {}
         self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
@@ -182,7 +184,12 @@ class Backlog:
         row_bytes = request.checked.size // max(1, request.rows)
         row_cost = max(1, request.cost // max(1, request.rows))
         sizer = BatchSizer(
-            row_bytes, self._config.max_batch, on_gpu=self._on_gpu, row_cost=row_cost, bulk=self._bulk
+            row_bytes,
+            self._config.max_batch,
+            on_gpu=self._on_gpu,
+            row_cost=row_cost,
+            bulk=self._bulk,
+            is_cheap=self._is_cheap,
         )
         group = self._known[request.group] = Group(request.group, sizer)
         return group

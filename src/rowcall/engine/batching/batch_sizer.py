@@ -24,7 +24,7 @@ class BatchSizer:
     """Seconds a unit at each power-of-two batch size, or step. `limit` climbs and falls along the steps.
 
     With `bulk`, short batches climb several steps at once, and past the usual most. That hides the fixed cost
-    of a call.
+    of a call. With `is_cheap`, rows are known to take microseconds, and the climb starts at the usual most.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class BatchSizer:
         on_gpu: bool = False,
         row_cost: int = 1,
         bulk: bool = False,
+        is_cheap: bool = False,
     ) -> None:
         self._fixed = max_batch
         self._memory_limit: int | None = None
@@ -42,6 +43,7 @@ class BatchSizer:
         bulk_rows = min(_MOST_BULK_ROWS, _BATCH_BYTES // max(1, row_bytes))
         self._last_bulk = bulk_rows.bit_length() - 1 if bulk and not on_gpu else 0
         self._step = min(_FIRST_STEP + min(3, row_cost.bit_length() - 1), self._last)
+        self._step = self._last if is_cheap else self._step
         self._cost: dict[int, float] = {}
         self.limit = max_batch or 1 << self._step
 

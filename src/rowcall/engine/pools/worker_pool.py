@@ -27,10 +27,9 @@ class WorkerPool(Pool):
         super().__init__(version)
         # A server keeps its batches short for the sake of other callers. A larger batch of any other model
         # would have to be checked, which only a job has enough rows to repay.
-        bulk = policy.regroups_rows or (
-            version.independence.verdict.by_construction and not policy.on_event_loop
-        )
-        self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu, bulk=bulk)
+        is_cheap = version.independence.verdict.by_construction and not policy.on_event_loop
+        bulk = policy.regroups_rows or is_cheap
+        self._backlog = Backlog(config, on_gpu=version.model.traits.on_gpu, bulk=bulk, is_cheap=is_cheap)
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
         self._running_cost, self._sheds_load = 0, policy.sheds_load
@@ -94,10 +93,9 @@ class WorkerPool(Pool):
             return None
         version = self.version
         checked = version.signature.check(inputs)
-        for array in checked.values():
-            if len(array) != 1:
-                self._row_is_short = False  # so that a run of larger requests is not checked twice
-                return None
+        if set(map(len, checked.values())) != {1}:
+            self._row_is_short = False  # so that a run of larger requests is not checked twice
+            return None
         batch: list[Request] = []
         with self._lock:
             if self._running_inline or self._backlog.groups or self._retired:

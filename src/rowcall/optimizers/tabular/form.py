@@ -10,7 +10,7 @@ from rowcall.optimizers.tabular.plan import MAX_CELLS, Ensemble, Features, Plan
 from rowcall.optimizers.tabular.scorers import LayerScorer, forest_of
 from rowcall.tensors import Array, Tensors, join_rows
 
-_CLEAR = 1e-5  # two scores that are closer leave the label to the library
+_CLEAR = {4: 1e-5, 8: 1e-8}  # by the bytes of a float: two closer scores leave the label to the library
 
 
 class KernelForm:
@@ -22,7 +22,6 @@ class KernelForm:
     def __init__(self, plan: Plan) -> None:
         features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
         self.output, self._links = predictor.output, predictor.links
-        self._lead = 0.0 if predictor.exact_ties else _CLEAR
         wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
         if isinstance(features, Features):
             self.columns = columns = Columns(features, predictor, wanted)
@@ -37,6 +36,7 @@ class KernelForm:
             is_relative = predictor.output == "prediction"
             self.scorer = LayerScorer(scorer, columns.width, columns.slots, columns.one_hots, is_relative)
             self.dtype, cells = np.dtype(float), sum(weights.shape[1] for weights in scorer.weights)
+        self._lead = 0.0 if predictor.exact_ties else _CLEAR[self.dtype.itemsize]
         self._most_rows = max(256, MAX_CELLS // (columns.width + cells))
 
     def run(self, inputs: Tensors, loop: int | None = None) -> Tensors:

@@ -14,7 +14,6 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
-from rowcall.tensors.records import from_records
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_object_count
@@ -175,7 +174,7 @@ def gives_whole(model: ModelInfo) -> bool:
 
 def to_tensors(records: Sequence[Any], signature: Signature) -> Tensors:
     if not takes_whole(signature):
-        return from_records(signature.inputs, records)
+        return signature._from_records(records)
     if len(records) != 1 or type(records[0]) is not dict:
         raise InvalidInput(f"expected one record that holds all of {listed(map(str, signature.inputs))}")
     return signature.check(records[0])
