@@ -97,12 +97,10 @@ def run_loading():
 
 
 def _seconds_to_load(path, cache, level):
-    started = time.perf_counter()
-    code = "import sys, rowcall; rowcall.load(sys.argv[1], optimize=sys.argv[2])"
-    subprocess.run(
-        [sys.executable, "-c", code, path, level], check=True, env=os.environ | {"NUMBA_CACHE_DIR": cache}
-    )
-    return time.perf_counter() - started
+    code = "import sys, time; started = time.perf_counter(); import rowcall; "
+    code += "rowcall.load(sys.argv[1], optimize=sys.argv[2]); print(time.perf_counter() - started)"
+    command, variables = [sys.executable, "-c", code, path, level], {"NUMBA_CACHE_DIR": cache}
+    return float(subprocess.check_output(command, env=os.environ | variables))
 
 
 @dataclass
