@@ -23,6 +23,7 @@ from onnx.backend.test.case import node
 from tritonclient.utils import np_to_triton_dtype
 
 import rowcall
+from rowcall.models.model import verdict_of
 from tests.operator_cases import MODULES, cases_of
 from tests.serving import Running
 
@@ -147,7 +148,7 @@ def through_rowcall(case, model, inputs, expected, folder):
             return "refused for unequal rows, and right as the message advises"
         compare(case, first, expected)
         compare(case, engine.predict(inputs), expected)
-        verdict, stats = engine.replicas[0].independence, engine.stats()
+        verdict, stats = verdict_of(engine.replicas[0]), engine.stats()
         assert verdict.random or stats.cache_hits >= stats.rows / 2
     server = Running(path, grpc=True, max_batch=2)
     try:

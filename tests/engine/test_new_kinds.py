@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import rowcall
 from rowcall import Cache, Engine, Signature, TensorSpec
-from rowcall.engine.audit_budget import AuditBudget
-from rowcall.tensors.closeness import OTHER_BATCH, difference
+from rowcall.checks.budget import AuditBudget
+from rowcall.checks.closeness import OTHER_BATCH, difference
 from tests.graphs import save
 from tests.serving import Running, post, until
 
@@ -281,7 +281,7 @@ def test_rounding_and_ties_do_not_make_a_model_coupled():
     with Engine(model, cache=Cache()) as engine:
         for _ in range(20):
             engine.predict(rows)
-    assert model.independence == "independent", model.independence.reason
+    assert model.independence == "independent", model.independence_reason
 
 
 def test_a_model_that_fails_now_and_then_is_not_coupled():

@@ -12,7 +12,8 @@ from pyarrow import csv
 import rowcall
 from rowcall import InvalidInput, Signature, TensorSpec, Traits
 from rowcall.data.dataset import DataSet
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.model import set_verdict
+from rowcall.models.verdict import Verdict
 from rowcall.tensors import Rows, join_rows
 from rowcall.tensors.categorical import Categorical, labels_of
 from rowcall.tensors.column import Column
@@ -52,7 +53,7 @@ class Pricer(rowcall.Model):
         self.prices, self.fingerprint, self.took, self.gave, self.sizes = prices, "pricer", set(), set(), []
         if coded:
             self.traits = Traits(takes_categorical=True, trusted_io=True, predictable_time=True)
-            self.independence = Verdict("independent", by_construction=True)
+            set_verdict(self, Verdict("independent", by_construction=True))
 
     def run(self, inputs):
         plans = inputs["plan"]

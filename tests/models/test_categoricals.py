@@ -14,6 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import rowcall
 from rowcall.backends.unseen import UnseenCategories
+from rowcall.models.model import verdict_of
 from rowcall.tensors import take_rows
 from rowcall.tensors.categorical import Categorical
 from tests.models.test_boosters import (
@@ -100,7 +101,7 @@ def test_catboost_gives_its_own_labels_and_probabilities(options, target, thresh
     if threshold:
         fitted.set_probability_threshold(threshold)
     model, rows = rowcall.load(fitted), pd.concat([rows] * TIMES, ignore_index=True)
-    assert model.signature.inputs[0].column.is_category and model.independence.by_construction
+    assert model.signature.inputs[0].column.is_category and verdict_of(model).by_construction
     for inputs in forms(model, rows.astype({"year": str})):
         for part in (slice(None), slice(5)):
             got = model.run(take_rows(inputs, part))

@@ -46,7 +46,7 @@ class Wrapper(rowcall.Model):
 def test_a_wrapper_keeps_the_fast_path_and_the_verdict_but_is_not_trusted(digits):
     inner, given = rowcall.load(digits.path), digits.rows[:1].copy()
     wrapper = Wrapper(inner)
-    assert (wrapper.independence, wrapper.independence.reason) == ("independent", inner.independence.reason)
+    assert (wrapper.independence, wrapper.independence_reason) == ("independent", inner.independence_reason)
     with rowcall.Engine(wrapper) as engine:
         for _ in range(200):
             best = engine.predict(given)["best"]

@@ -69,7 +69,7 @@ def test_a_list_of_devices_shares_the_batches():
 def test_a_module(device):
     module, before = network(), torch.cuda.memory_allocated()
     model = rowcall.load(module, device=device)
-    assert model.independence == "independent", model.independence.reason
+    assert model.independence == "independent", model.independence_reason
     assert torch.cuda.memory_allocated() > before and module[0].weight.is_cpu
     np.testing.assert_allclose(row_by_row(model, IMAGES, "output"), expected(), atol=2e-3)  # TF32
     model.close()
@@ -114,7 +114,7 @@ def test_a_text_model(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
     texts = np.array([" ".join(words[5 + n % 7 : 6 + n]) for n in range(100)], object)
     on_gpu, on_cpu = (rowcall.load(tmp_path, device=device) for device in ("cuda", "cpu"))
-    assert "same answers" in on_gpu.independence.reason
+    assert "same answers" in on_gpu.independence_reason
     np.testing.assert_allclose(
         *(row_by_row(model, texts, "embedding") for model in (on_gpu, on_cpu)), atol=1e-5
     )

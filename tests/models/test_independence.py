@@ -6,6 +6,7 @@ import pytest
 
 import rowcall
 from rowcall import ModelError, Signature, TensorSpec
+from rowcall.models.model import verdict_of
 from tests.doubles import rows
 from tests.graphs import reference, save
 
@@ -110,7 +111,7 @@ def test_a_random_function_is_found():
     model = rowcall.load(lambda x: x + random.random(x.shape), signature=SIGNATURE)
     with rowcall.Engine(model) as engine:
         engine.predict(rows(1))
-    assert (model.independence, model.independence.random) == ("coupled", True)
+    assert (model.independence, verdict_of(model).random) == ("coupled", True)
 
 
 def test_a_bad_first_row_decides_nothing():

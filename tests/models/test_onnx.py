@@ -84,7 +84,7 @@ def test_an_export_for_one_row_takes_many(tmp_path, body, batched):
     path = save(tmp_path, "g (float[1,2] x) => (float[1,2] y) " + body)
     model = rowcall.load(path)
     assert (model.independence, model.signature.inputs[0].shape) == ("independent", (None, 2))
-    assert ("row by row" not in model.independence.reason) == batched
+    assert ("row by row" not in model.independence_reason) == batched
     expected = np.concatenate([reference(path, {"x": row[None]})["y"] for row in X])
     np.testing.assert_array_equal(predict(model, X)["y"], expected)
 

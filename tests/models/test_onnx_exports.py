@@ -56,7 +56,7 @@ def test_any_declared_output_shape_gives_a_true_signature(
     )
     expected = X[:rows] @ np.arange(3 * width).reshape(3, width)
     expected = expected[:, 0] if (last, width) == ("Squeeze", 1) else expected
-    assert model.independence == "independent" and "row by row" not in model.independence.reason
+    assert model.independence == "independent" and "row by row" not in model.independence_reason
     assert model.signature.outputs[0].fits(expected.shape)
     with rowcall.Engine(model) as engine:
         np.testing.assert_allclose(

@@ -9,6 +9,7 @@ from torch import nn
 
 import rowcall
 from rowcall import InvalidInput, ModelError, Signature, TensorSpec
+from rowcall.models.model import verdict_of
 
 ROWS = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
 Pair = namedtuple("Pair", "low high")
@@ -126,14 +127,14 @@ def test_a_program_with_keywords_constants_and_a_fixed_batch():
 
     example = torch.tensor(ROWS)
     model = rowcall.load(torch.export.export(Scaled(), (example, 3), {"shift": example + 1}))
-    assert model.independence == "coupled" and "dynamic_shapes" in model.independence.reason
+    assert model.independence == "coupled" and "dynamic_shapes" in model.independence_reason
     np.testing.assert_allclose(predict(model, {"x": ROWS, "shift": -ROWS})["y"], 2 * ROWS, atol=1e-6)
 
 
 def test_a_program_exported_while_training_is_random_however_rarely():
     layers = nn.Sequential(nn.Dropout(1e-9), nn.TransformerEncoderLayer(4, 1, 4, 0.0, batch_first=True))
     example = (torch.tensor(ROWS[None]),)
-    assert rowcall.load(torch.export.export(layers, example)).independence.random
+    assert verdict_of(rowcall.load(torch.export.export(layers, example))).random
     assert rowcall.load(torch.export.export(layers.eval(), example)).independence == "independent"
 
 

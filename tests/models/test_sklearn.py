@@ -48,6 +48,7 @@ from threadpoolctl import threadpool_limits
 
 import rowcall
 from rowcall import InvalidInput, ModelError, Signature, TensorSpec
+from rowcall.models.model import verdict_of
 from tests.jobs.harness import command
 from tests.serving import Running
 
@@ -319,7 +320,7 @@ def test_gaps_that_are_filled_from_other_rows_are_found_at_load(fill, word):
 def test_rows_that_depend_on_others_are_found_at_load():
     centred = make_pipeline(FunctionTransformer(lambda x: x - x.mean(axis=0), validate=True), Ridge())
     assert rowcall.load(centred.fit(NUMBERS, WHOLE["year"])).independence == "coupled"
-    assert rowcall.load(DummyClassifier(strategy="uniform").fit(NUMBERS, KINDS)).independence.random
+    assert verdict_of(rowcall.load(DummyClassifier(strategy="uniform").fit(NUMBERS, KINDS))).random
 
 
 def test_files_and_their_fingerprints(tmp_path, monkeypatch):

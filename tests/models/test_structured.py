@@ -12,7 +12,7 @@ import tritonclient.http as triton
 
 import rowcall
 from rowcall import InvalidInput, ModelError, Signature, TensorSpec
-from rowcall.tensors.closeness import OTHER_BATCH, differing_rows
+from rowcall.checks.closeness import OTHER_BATCH, differing_rows
 from rowcall.tensors.json_values import object_array
 from tests.serving import Running, get, post
 

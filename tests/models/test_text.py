@@ -58,7 +58,7 @@ def test_embeddings_agree_with_sentence_transformers(model, reference):
         "text: str [?]",
         "embedding: float32 [?, 384]",
     ]
-    assert model.independence == "independent" and "same answers" in model.independence.reason
+    assert model.independence == "independent" and "same answers" in model.independence_reason
     np.testing.assert_allclose(embed(model), reference.encode(TEXTS), atol=1e-5)
     assert model.run({"text": np.array([], object)})["embedding"].shape == (0, 384)
 
@@ -115,7 +115,7 @@ def test_a_saved_folder_says_how_to_pool_and_what_to_prompt(reference, tmp_path)
 
 def test_a_quantised_network_answers_each_text_as_if_alone():
     model = rowcall.load(f"{ONNX}/onnx/model_quantized.onnx")
-    assert model.independence == "independent" and "runs alone" in model.independence.reason
+    assert model.independence == "independent" and "runs alone" in model.independence_reason
     alone = [model.run({"text": np.array([text], object)})["embedding"][0] for text in TEXTS]
     np.testing.assert_array_equal(embed(model), alone)
 

@@ -163,4 +163,4 @@ def test_a_text_model_s_network(search, tmp_path):
     np.testing.assert_allclose(answer(model, texts), answer(original, texts), atol=1e-5)
     assert model.fingerprint == original.fingerprint and network_of(model).passed_on == 0
     assert model.traits.optimization.summary.endswith("onnxruntime form, checked on built-in sentences")
-    assert "alone and in batches" in model.independence.reason
+    assert "alone and in batches" in model.independence_reason

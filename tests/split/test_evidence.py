@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import rowcall
+from rowcall.models.model import verdict_of
 from tests.graph.harness import assert_same, random_graph, run
 from tests.graphs import parse, reference, save
 from tests.operator_cases import MODULES, cases_of
@@ -57,11 +58,11 @@ def test_onnx_operator_cases(tmp_path):
         split = rowcall.load(folder)
         assert (split.signature, split.independence) == (whole.signature, whole.independence), case.name
         got = split.run(inputs)
-        if whole.independence.random:
+        if verdict_of(whole).random:
             assert [a.shape for a in got.values()] == [a.shape for a in expected.values()], case.name
         else:
             assert_same(got, expected)
-        counts["random" if whole.independence.random else "equal"] += 1
+        counts["random" if verdict_of(whole).random else "equal"] += 1
     print(len(cases), "cases:", dict(counts))
     assert counts["equal"] > len(cases) / 3
 
@@ -138,7 +139,7 @@ def test_quantised_minilm_stays_coupled_and_keeps_its_bits(minilm, sentences, tm
     path = minilm("onnx/model_quantized.onnx")
     rowcall.split("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx", to=tmp_path / "cut", stages=3)
     model = rowcall.load(tmp_path / "cut")
-    assert (model.independence, model.independence.reason[:24]) == ("coupled", "24 DynamicQuantizeLinear")
+    assert (model.independence, model.independence_reason[:24]) == ("coupled", "24 DynamicQuantizeLinear")
     got, expected = model.run(sentences), reference(path, sentences)
     np.testing.assert_array_equal(got["last_hidden_state"], expected["last_hidden_state"])
 

@@ -125,11 +125,11 @@ def test_a_server_never_merges_or_splits_a_stages_tensors_wrongly(body, verdict,
     model = rowcall.load(parts, place={1: server.urls["http"]})
     assert model.independence == (verdict or rowcall.load(path).independence)
     assert_same(model.run(X), reference(path, X))
-    assert server.dispatcher.pool.version.independence.verdict == "coupled"
+    assert server.dispatcher.pool.version.independence.verdict.word == "coupled"
 
 
 def test_a_stage_whose_rows_are_the_models_is_batched_by_its_server(folder, serve):
-    assert serve(folder / "stage1.onnx").dispatcher.pool.version.independence.verdict == "independent"
+    assert serve(folder / "stage1.onnx").dispatcher.pool.version.independence.verdict.word == "independent"
 
 
 def test_a_bad_row_is_the_callers_fault_and_fails_alone(tmp_path):
@@ -154,7 +154,7 @@ def test_a_host_needs_only_its_own_stage(scheme, folder, serve, tmp_path):
     sent = pickle.dumps(model)
     shutil.rmtree(folder)
     copy = pickle.loads(sent)
-    assert (copy.fingerprint, copy.independence.reason) == (fingerprint, model.independence.reason)
+    assert (copy.fingerprint, copy.independence_reason) == (fingerprint, model.independence_reason)
     for each in (model, copy):
         assert_same(each.run(X), ANSWER)
 

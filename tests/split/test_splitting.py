@@ -11,6 +11,7 @@ import pytest
 
 import rowcall
 from rowcall import InvalidInput, ModelError
+from rowcall.models.model import verdict_of
 from rowcall.splitting import job
 from tests.graph.harness import assert_same, with_functions
 from tests.graphs import parse, reference, save
@@ -108,7 +109,7 @@ def test_a_random_model_stays_random_and_is_not_claimed_equal(tmp_path):
     path = save(tmp_path, "g (float[N,2] x) => (float[N,2] y) { a = RandomUniformLike(x) y = Add(x, a) }")
     report = rowcall.split(path, to=tmp_path / "cut", stages=2)
     assert report.difference is None and "not compared" in str(report)
-    assert rowcall.load(tmp_path / "cut").independence.random
+    assert verdict_of(rowcall.load(tmp_path / "cut")).random
 
 
 def test_a_model_that_runs_no_made_up_input_needs_an_example(tmp_path):

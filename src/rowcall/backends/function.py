@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.frames import as_output, frame_of, spec_like
+from rowcall.checks.closeness import OTHER_CONTAINER, difference
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, try_example
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import Model, set_verdict, try_example, verdict_of
 from rowcall.models.registry import instance
 from rowcall.models.traits import Traits
 from rowcall.models.wrappers import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
 from rowcall.tensors.casting import with_missing_filled
-from rowcall.tensors.closeness import OTHER_CONTAINER, difference
 from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import copied, is_nested, json_rows
 from rowcall.tensors.signature import json_spec
@@ -129,7 +128,7 @@ class FunctionModel(Adapter):
         self.signature = signature or Signature(inputs, self._learn(rows))
         self._outputs = [spec.name for spec in self.signature.outputs]
         self._json = {spec.name for spec in self.signature.outputs if spec.is_json}
-        self.independence = verdict_of(self)
+        set_verdict(self, verdict_of(self))
 
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
         result = self._invoke(inputs, config)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rowcall.checks.probe import Run
 from rowcall.errors import InvalidInput
-from rowcall.models.probe.experiment import Run
 from rowcall.tensors import Tensors, join_rows, misaligned, take_rows
 
 

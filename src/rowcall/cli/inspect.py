@@ -32,7 +32,7 @@ def inspect(
 
 def describe(model: "Model") -> str:
     """The signature, the classes and the verdict, as indented lines."""
-    from rowcall.models.probe.verdict import verdict_of
+    from rowcall.models.model import verdict_of
 
     lines = [("input", str(spec)) for spec in model.signature.inputs]
     lines += [("output", str(spec)) for spec in model.signature.outputs]
@@ -44,14 +44,14 @@ def describe(model: "Model") -> str:
         names = [repr(name) if "," in name else name for name in map(str, model.classes[:12])]
         lines.append(("classes", ", ".join(names) + more))
     verdict = verdict_of(model)
-    lines.append(("rows", f"{'undecided' if verdict == 'auto' else verdict}: {verdict.reason}"))
+    lines.append(("rows", f"{'undecided' if verdict.word == 'auto' else verdict.word}: {verdict.reason}"))
     if record := model.traits.optimization:
         lines += [("optimized", record.summary), *(("candidate", str(trial)) for trial in record.trials)]
     return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
 
 
 def _facts(model: "Model") -> dict[str, Any]:
-    from rowcall.models.probe.verdict import verdict_of
+    from rowcall.models.model import verdict_of
 
     sides = {"inputs": model.signature.inputs, "outputs": model.signature.outputs}
     verdict = verdict_of(model)

@@ -34,7 +34,7 @@ class JobEngine(Engine):
         version, rows = self._dispatcher.pool.version, None
         if not version.independence.coupled:
             checked = version.measure(version.signature.check(inputs))
-            if version.verdict_for(checked, as_request=not self._batched_rows) == "independent":
+            if version.verdict_for(checked, as_request=not self._batched_rows).independent:
                 rows = checked
         if self._batched_rows and rows is None:
             raise version.independence.error()

@@ -10,10 +10,11 @@ from functools import partial
 import numpy as np
 
 from rowcall import host
-from rowcall.engine.batching.batch_sizer import BatchSizer
+from rowcall.checks.monitor import IndependenceMonitor
+from rowcall.checks.probe import Run
+from rowcall.engine.batching.batch_sizer import TARGET_SECONDS, BatchSizer, most_rows
 from rowcall.engine.batching.bisect_failures import bisect_failure, fail
 from rowcall.engine.batching.oom_limits import OomLimits
-from rowcall.engine.independence import IndependenceMonitor
 from rowcall.engine.options import MAX_QUEUED_ROWS
 from rowcall.engine.replicas.hang_detector import WorkerHung
 from rowcall.engine.replicas.replica import Replica, replicate
@@ -22,8 +23,7 @@ from rowcall.engine.stats import Counters
 from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.probe.experiment import Run
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import raw_form_of, upstream_of
 from rowcall.tensors import (
     Rows,
@@ -62,7 +62,7 @@ class Version:
     ) -> None:
         self.model = model
         self.signature = model.signature
-        self.independence = IndependenceMonitor(model, config, counters)
+        self.independence = IndependenceMonitor(model, config, counters.revoked)
         self.upstream = upstream_of(model)
         self.predictable_time = model.traits.predictable_time and not config.processes
         self.all_outputs = self.signature.select(None)
@@ -145,7 +145,7 @@ class Version:
             elif request.needs_probe and monitor.needs_probe(request.inputs):
                 monitor.probe(run, request.inputs, request.config)
             if request.check_only and monitor.is_new_request(request.inputs, request.rows):
-                monitor.check_request(run, request.checked)
+                self._check_request(run, request.checked)
         except BaseException as error:
             fail([request], error)
         if request.check_only:
@@ -207,6 +207,10 @@ class Version:
         if ours:  # it takes milliseconds, which a short job with the caller's own model would notice
             host.release_memory()
 
+    def _check_request(self, run: Run, request: Rows) -> None:
+        most = most_rows(request.size // request.count, on_gpu=self.model.traits.on_gpu)
+        self.independence.check_request(run, request, most, TARGET_SECONDS)
+
     def _answer(
         self, batch: list[Request], replica: Replica, sizer: BatchSizer | None, hang_factor: float = math.inf
     ) -> None:
@@ -223,7 +227,7 @@ class Version:
         try:
             for whole in [r.whole for r in batch if r.whole and not r.start] if mixed else ():
                 if monitor.is_new_request(whole.inputs, whole.rows):
-                    monitor.check_request(run, whole.checked)
+                    self._check_request(run, whole.checked)
             if monitor.independent:
                 compute = partial(self._compute, run, sizer, cost / max(rows, 1), mixed)
                 # The sizer counts text by its cost, and a limit on memory counts rows.

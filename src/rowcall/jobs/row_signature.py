@@ -4,8 +4,7 @@ import logging
 
 from rowcall.data.columns.to_numpy import fitted
 from rowcall.errors import InvalidInput, ModelError, Option
-from rowcall.models.model import Model
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import Model, verdict_of
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, misaligned
 
 log = logging.getLogger("rowcall")

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowcall.checks.monitor import RowsCoupled
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.mapping import Feed, InputGroup
 from rowcall.data.columns.to_numpy import positions
-from rowcall.engine.independence import RowsCoupled
 from rowcall.engine.job_engine import JobEngine
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
-from rowcall.models.model import title_of
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import title_of, verdict_of
 from rowcall.tensors import Array, Rows, Tensors, join_rows, size_in_bytes, take_rows
 from rowcall.tensors.categorical import plain
 

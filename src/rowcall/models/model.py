@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from rowcall.errors import InvalidInput, ModelError, RowcallError
-from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict, declared, from_signature
 from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
 from rowcall.tensors.categorical import caller_takes_categorical, plain
 from rowcall.tensors.json_values import copied
@@ -24,8 +24,10 @@ class Model(ABC):
     signature: Signature
     fingerprint: str | None = None
     """A digest of all that decides its answers, or None where that cannot be known."""
-    independence: str | Verdict = "auto"
+    independence: str = "auto"
     """Either "independent", "coupled", or "auto" to have it probed on the first real rows."""
+    _rows_verdict: Verdict | None = None
+    """What rowcall has found: see `verdict_of`. It counts only while `independence` is its word."""
     classes: Sequence[Any] | None = None
     """The label of each column of its scores."""
     concurrency: int = 1
@@ -42,13 +44,19 @@ class Model(ABC):
         """By name. The first is `signature`; a model that also takes files or texts has a "raw" one."""
         return {"default": self.signature}
 
+    @property
+    def independence_reason(self) -> str:
+        """Why `independence` is what it is."""
+        return verdict_of(self).reason
+
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:
         """Every output of the signature, for a batch of checked inputs."""
 
     def inherit(self, inner: "Model") -> None:
         """For a wrapper: run as `inner` does. Its own code must be thread-safe, quick, and row by row."""
-        self.independence, self.traits = inner.independence, inner.traits.inherited()
+        self.independence, self._rows_verdict = inner.independence, inner._rows_verdict
+        self.traits = inner.traits.inherited()
         self.concurrency, self.thread_safe = inner.concurrency, inner.thread_safe
 
     def replicate(self) -> "Model":
@@ -60,6 +68,25 @@ class Model(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
+
+
+def verdict_of(model: Model) -> Verdict:
+    """The model's `independence` with its grounds. A word that rowcall did not find is a declaration."""
+    found = model._rows_verdict
+    if found is None or found.word != model.independence:
+        return declared(model.independence, model.signature)
+    # A wrapper may have copied the verdict, and added a tensor that has no row axis.
+    return found if found.coupled else from_signature(model.signature) or found
+
+
+def set_verdict(model: Model, verdict: Verdict) -> None:
+    """The grounds go last, so that a model whose `independence` is read-only stays as it was."""
+    model.independence, model._rows_verdict = verdict.word, verdict
+
+
+def verdict_state(model: Model) -> dict[str, object]:
+    """The state for a `__reduce__` whose copy keeps the verdict."""
+    return {"independence": model.independence, "_rows_verdict": model._rows_verdict}
 
 
 def fingerprint_of(digests: bytes, *facts: object) -> str:

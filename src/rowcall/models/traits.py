@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rowcall.tensors import Tensors
-from rowcall.tensors.closeness import LOW_PRECISION, OTHER_BATCH, Tolerance
 
 if TYPE_CHECKING:
     from rowcall.optimizers.record import Record
@@ -71,11 +70,6 @@ class Traits:
     """It is a `fast` form, for which a JPEG may be decoded at a smaller size."""
     optimization: "Record | None" = None
     """What was measured of its faster forms."""
-
-    @property
-    def tolerance(self) -> Tolerance:
-        """How far rounding may move a row's answer in another batch."""
-        return LOW_PRECISION if self.low_precision else OTHER_BATCH
 
     def inherited(self) -> "Traits":
         """Those that still hold for a wrapper, whose own code may change inputs and outputs."""

@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from rowcall import host
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, call, fingerprint_of
-from rowcall.models.probe.verdict import declared, verdict_of
+from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of, verdict_state
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import declared
 from rowcall.tensors import Signature, Tensors
 from rowcall.tensors.select_signature import first_that_fits
 
@@ -116,7 +116,7 @@ class WithRawForm(Adapter, Composite):
         self.wrapped.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return WithRawForm, (self.wrapped, self.make), {"independence": self.independence}
+        return WithRawForm, (self.wrapped, self.make), verdict_state(self)
 
     def __repr__(self) -> str:
         return repr(self.wrapped)
@@ -146,7 +146,7 @@ class WithOptions(Adapter, Composite):
         if model.fingerprint is not None and (facts := [f for f in (outputs, fingerprint_values) if f]):
             self.fingerprint = fingerprint_of(b"", model.fingerprint, *facts)
         if independence != "auto":
-            self.independence = declared(independence, self.signature, random=verdict_of(model).random)
+            set_verdict(self, declared(independence, self.signature, random=verdict_of(model).random))
 
     def run(self, inputs: Tensors, **config: str) -> Tensors:
         outputs = self.wrapped.run(inputs, **config)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rowcall.checks.closeness import OTHER_RUNTIME, first_difference
 from rowcall.models.model import Model
 from rowcall.optimizers.record import Difference
 from rowcall.tensors import Array, Tensors, TensorSpec
-from rowcall.tensors.closeness import OTHER_RUNTIME, first_difference
 
 MIN_COSINE = 0.999
 MIN_AGREEMENT = 0.995

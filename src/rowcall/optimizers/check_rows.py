@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.errors import RowcallError
 from rowcall.models.loading import read_example
 from rowcall.models.model import Model, call
-from rowcall.models.probe.made_up_rows import made_up_rows
 from rowcall.models.wrappers import form_taking, raw_form_of
 from rowcall.optimizers.network import network_of
 from rowcall.optimizers.sentences import partners, texts

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from rowcall.errors import ModelError
-from rowcall.models.model import Model, call, fingerprint_of
+from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of, verdict_state
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.wrappers import Adapter, Composite
 from rowcall.optimizers.candidates.candidate import Candidate
@@ -59,7 +59,8 @@ class FasterNetwork(Adapter):
         self.concurrency, self.thread_safe = self._runner.concurrency, self._runner.thread_safe
         self._in_original = nullcontext() if original.thread_safe else threading.Lock()
         self.signature, self.classes = original.signature, original.classes
-        self.independence, self.fingerprint = original.independence, original.fingerprint
+        self.fingerprint = original.fingerprint
+        set_verdict(self, verdict_of(original))
         self.traits = replace(original.traits, optimization=record)
         if candidate.level == "fast":
             self.traits = replace(
@@ -103,7 +104,7 @@ class FasterNetwork(Adapter):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process runs the same candidate, or fails to load."""
-        return FasterNetwork, (self.wrapped, *self._recipe), {"independence": self.independence}
+        return FasterNetwork, (self.wrapped, *self._recipe), verdict_state(self)
 
     def __repr__(self) -> str:
         return f"{repr(self.wrapped)[:-1]}, as {self._name}>"

@@ -13,8 +13,7 @@ from msgspec import structs
 from rowcall import host
 from rowcall.errors import ModelError, Option
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, title_of
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import Model, title_of, verdict_of
 from rowcall.models.registry import instance
 from rowcall.models.wrappers import WithOptions
 from rowcall.optimizers import is_tabular, store
@@ -82,7 +81,7 @@ class Search:
         self._candidates = candidates_of(model, self._level)
         self._built_here: dict[str, Model] = {}
         # A coupled model's tensors need not have rows.
-        self._coupled = verdict_of(self._network) == "coupled"
+        self._coupled = verdict_of(self._network).coupled
         example = example_rows(model, None if self._coupled else config.example)
         source = " and ".join(["the example"] * bool(example) + ["the data"] * bool(data))
         self.rows = check_rows(model, [] if self._coupled else [*example, *data], source)

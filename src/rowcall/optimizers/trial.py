@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
+from rowcall.checks.closeness import OTHER_BATCH, first_difference
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import Model, call
 from rowcall.models.wrappers import WithOptions
@@ -19,7 +20,6 @@ from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
 from rowcall.optimizers.record import Speed, Trial
 from rowcall.tensors import Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
-from rowcall.tensors.closeness import OTHER_BATCH, first_difference
 
 _SIZES = (1, 2, 3, 16)  # of the batches that are checked
 _EXACT_ROWS = 3 * sum(_SIZES)  # a wrong export shows on any row, where a lost label is rare

@@ -6,7 +6,7 @@ import numpy as np
 
 import rowcall
 from rowcall.engine.serving_engine import VersionHandle
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import verdict_of
 from rowcall.server.context import ServerContext
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.repository import NO_WORKER, Repository

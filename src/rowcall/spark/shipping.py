@@ -15,9 +15,8 @@ from pyspark.sql import SparkSession
 import rowcall
 from rowcall.cache.settings import as_cache
 from rowcall.engine.pools.cache_scope import require_identity
-from rowcall.models.model import Model
+from rowcall.models.model import Model, verdict_of
 from rowcall.models.pickling import pickled
-from rowcall.models.probe.verdict import verdict_of
 from rowcall.models.wrappers import Adapter
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END, is_connect
@@ -91,7 +90,8 @@ def _send(spark: SparkSession, model: Model) -> tuple[str, executor.Sent]:
     # A pipeline's fingerprint leaves out where its stages are.
     if model.traits.trusted_io and model.fingerprint and model.traits.platform != "pipeline":
         record = model.traits.optimization  # a faster form may have the original's fingerprint
-        key = f"{model.fingerprint} {verdict} {verdict.declared} {record and record.summary} {_layers(model)}"
+        rows = f"{verdict.word} {verdict.declared}"
+        key = f"{model.fingerprint} {rows} {record and record.summary} {_layers(model)}"
     else:  # a user's fingerprint may be stale, and the pickle is what the executors will run
         key = hashlib.sha256(payload := _pickled(model, repr(model))).hexdigest()
     connect = is_connect(spark)

@@ -7,12 +7,12 @@ import numpy as np
 
 from rowcall.backends.pipeline import PipelineModel
 from rowcall.backends.pipeline.stages import LoadedStage
+from rowcall.checks.closeness import OTHER_FUSION, Tolerance, difference
 from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import call
-from rowcall.models.probe.verdict import from_inputs
+from rowcall.models.verdict import from_inputs
 from rowcall.splitting.original import Original
 from rowcall.tensors import Array, Tensors, misaligned, row_count
-from rowcall.tensors.closeness import OTHER_FUSION, Tolerance, difference
 
 _TIMED_RUNS = 3
 _ENOUGH = 0.2  # seconds: a longer run is timed once

@@ -21,17 +21,16 @@ from rowcall.backends.onnx import graph as onnx_graph
 from rowcall.backends.onnx.model import OnnxModel
 from rowcall.backends.onnx.session import attach_weights
 from rowcall.backends.pipeline.plan import Whole
+from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.graph import place, placement, unmark_edges
 from rowcall.graph.markers import DOMAIN
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import open_model
-from rowcall.models.model import Model, call, title_of
+from rowcall.models.model import Model, call, title_of, verdict_of
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import HUB
-from rowcall.models.probe.made_up_rows import made_up_rows
-from rowcall.models.probe.verdict import verdict_of
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
 
 _PROFILED_RUNS = 5
@@ -45,7 +44,7 @@ class Original:
         if isinstance(model, OnnxModel):  # the caller's own stays open
             options["outputs"] = options["outputs"] or model.options.outputs
             if options["independence"] == "auto" and verdict_of(model).declared:
-                options["independence"] = str(model.independence)
+                options["independence"] = model.independence
             whole: Model = OnnxModel(model.source, ModelConfig(**options))
         elif isinstance(model, str) and model.startswith(HUB):
             whole = OnnxModel(_downloaded(model), ModelConfig(**options))

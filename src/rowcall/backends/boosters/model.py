@@ -17,10 +17,10 @@ from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import library_of
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, fingerprint_of, try_example
+from rowcall.models.model import Model, fingerprint_of, set_verdict, try_example
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_count, take_rows
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column, booleans_as_digits
@@ -83,8 +83,8 @@ class BoosterModel(Model):
         self._empty = take_rows(sample, slice(0))
         facts = booster.library, booster.version, features_text(features), signature_text(self.signature)
         self.fingerprint = fingerprint_of(hashlib.sha256(booster.data).digest(), *facts)
-        self.independence = Verdict(
-            "independent", f"{booster.title} predicts each row alone", by_construction=True
+        set_verdict(
+            self, Verdict("independent", f"{booster.title} predicts each row alone", by_construction=True)
         )
         self.concurrency = default_workers() if self.thread_safe else 1
         self.traits = Traits(

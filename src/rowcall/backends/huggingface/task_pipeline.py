@@ -15,10 +15,10 @@ from rowcall.backends.torch.transformer import TransformerModel, read_module, wi
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, RowcallError, needs_extra
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model import Model, fingerprint_of, set_verdict
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.probe.verdict import Verdict
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import WithRawForm, users_object
 from rowcall.tensors import Signature, Tensors, TensorSpec
 from rowcall.tensors.json_values import object_array
@@ -152,9 +152,9 @@ class PipelineModel(Model):
         self.signature = Signature([TensorSpec(task.input, bytes, (None,))], [task.output])
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in small_files.items()}
         self.fingerprint = fingerprint_of(source.whole_digest(), task.name, digests, device.kind)
-        self.independence = Verdict("independent", "each row runs alone", declared=True)
+        set_verdict(self, Verdict("independent", "each row runs alone", declared=True))
         if module.can_generate() and module.generation_config.do_sample:
-            self.independence = Verdict("coupled", "it samples its words", random=True, row_for_row=True)
+            set_verdict(self, Verdict("coupled", "it samples its words", random=True, row_for_row=True))
         self.traits = Traits(
             platform="pytorch",
             on_gpu=device.kind == "cuda",

@@ -14,10 +14,11 @@ import numpy as np
 from rowcall import host
 from rowcall.backends.huggingface.heads import Classifier, Embedder
 from rowcall.backends.huggingface.tokenizer import Tokenizer
+from rowcall.checks.closeness import batch_tolerance
+from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.model import Model, call, fingerprint_of
-from rowcall.models.probe.experiment import probe
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.column import Column
@@ -118,19 +119,20 @@ class TextModel(Composite):
     def _check_independence(self, group: tuple[int, int]) -> None:
         """If batching or padding would change a text's answer, each text runs alone."""
         verdict = verdict_of(self._network)
-        if verdict != "coupled" and "attention_mask" in self._inputs:
+        if not verdict.coupled and "attention_mask" in self._inputs:
             rows = map(self._rows, (_SUBJECTS, _NEIGHBOURS))
             try:
-                tolerance = self.traits.tolerance
+                tolerance = batch_tolerance(self.traits)
                 verdict = probe(self._run_as_one_batch, *rows, kind="made-up", tolerance=tolerance) or verdict
             except (InvalidInput, ModelError) as error:
                 verdict = Verdict("coupled", str(error))
-        self._group, self.independence = group, verdict
-        if verdict != "independent" or "attention_mask" not in self._inputs:
+        self._group = group
+        set_verdict(self, verdict)
+        if not verdict.independent or "attention_mask" not in self._inputs:
             self._group = 0, 0
             if not verdict.random:
-                cause = verdict.reason if verdict == "coupled" else "it is not known to ignore padding"
-                self.independence = Verdict("independent", f"each text runs alone, since {cause}")
+                cause = verdict.reason if verdict.coupled else "it is not known to ignore padding"
+                set_verdict(self, Verdict("independent", f"each text runs alone, since {cause}"))
 
     def _run_as_one_batch(self, inputs: Tensors) -> Tensors:
         return self._answer(self._encode(inputs))

@@ -13,8 +13,8 @@ import numpy as np
 from rowcall import host
 from rowcall.backends.images.preparation import Preparation
 from rowcall.errors import InvalidInput
-from rowcall.models.model import Model, call, fingerprint_of
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
 
@@ -64,15 +64,17 @@ class ImageModel(Composite):
             files=(*form.files, *network.traits.files),
         )
         verdict, self._batch = verdict_of(network), 1
-        if verdict == "independent" and network.traits.on_gpu:
-            self.independence, self._batch = verdict, _GPU_BATCH
-        elif verdict == "independent" and head:
+        if verdict.independent and network.traits.on_gpu:
+            set_verdict(self, verdict)
+            self._batch = _GPU_BATCH
+        elif verdict.independent and head:
             # No batch is of a new kind: each is smaller than the probe's, and has levels from 0 to 255.
-            self.independence, self._batch = replace(verdict, declared=True), _CPU_BATCH
-        elif verdict.random or (verdict == "coupled" and not verdict.row_for_row):
-            self.independence = verdict
+            set_verdict(self, replace(verdict, declared=True))
+            self._batch = _CPU_BATCH
+        elif verdict.random or (verdict.coupled and not verdict.row_for_row):
+            set_verdict(self, verdict)
         else:
-            self.independence = Verdict("independent", "each image runs alone", declared=True)
+            set_verdict(self, Verdict("independent", "each image runs alone", declared=True))
 
     @property
     def can_draft(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.verdict import Verdict
 
 _RANDOM = {
     "RandomNormal",

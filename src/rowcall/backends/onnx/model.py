@@ -19,14 +19,14 @@ from rowcall.backends.onnx.inputs import batch_axis_warnings, inputs_that_take_n
 from rowcall.backends.onnx.output_shapes import true_outputs, unsqueezed_fingerprint
 from rowcall.backends.onnx.session import open_session, plain
 from rowcall.backends.row_by_row import run_each, run_none
+from rowcall.checks.made_up_rows import made_up_rows
+from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, RowcallError
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import GPU_CALLS, Model, call, fingerprint_of
+from rowcall.models.model import GPU_CALLS, Model, call, fingerprint_of, set_verdict, verdict_state
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.probe.experiment import probe
-from rowcall.models.probe.made_up_rows import made_up_rows
-from rowcall.models.probe.verdict import UNDECIDED, Verdict, declared, from_inputs, without_rows
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import UNDECIDED, Verdict, declared, from_inputs, without_rows
 from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import (
     Signature,
@@ -104,8 +104,8 @@ class OnnxModel(Model):
             found = self._examine(forced)
         if options.independence != "auto":
             found = declared(options.independence, self.signature, random=found.random)
-        self.independence = found
-        if self._squeezed and found == "coupled":
+        set_verdict(self, found)
+        if self._squeezed and found.coupled:
             self.fingerprint = unsqueezed_fingerprint(self.fingerprint)
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -132,7 +132,7 @@ class OnnxModel(Model):
 
     def __reduce__(self) -> tuple[object, ...]:
         """It arrives with the same verdict, and one thread a run: the other process has its own budget."""
-        return OnnxModel, (self.source, self.options), {"independence": self.independence}
+        return OnnxModel, (self.source, self.options), verdict_state(self)
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._path}>"
@@ -161,14 +161,14 @@ class OnnxModel(Model):
             onnx_edits.free_batch_axis(file.proto.graph)
             with suppress(ModelError):
                 self._open(file)
-                if (found := self._examine(None)) == "independent":
+                if (found := self._examine(None)).independent:
                     return found
         self._session = None
         self._open(file, original)
         self.signature = Signature(_with_rows(self.signature.inputs), _with_rows(self.signature.outputs))
         self.row_by_row = True
         found = self._examine(forced if forced and forced.random else None)
-        if found != "coupled" and self._rows_known:
+        if not found.coupled and self._rows_known:
             return Verdict("independent", "it was exported for one row, and runs row by row")
         return found
 

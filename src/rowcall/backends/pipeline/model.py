@@ -13,10 +13,10 @@ from rowcall.backends.pipeline.stages import LoadedStage, devices_of, open_stage
 from rowcall.backends.row_by_row import run_each, run_none
 from rowcall.errors import InvalidInput
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model import Model, fingerprint_of, set_verdict
 from rowcall.models.names import PLAN
-from rowcall.models.probe.verdict import Verdict, declared
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict, declared
 from rowcall.tensors import Signature, Tensors, TensorSpec, listed, row_count
 from rowcall.tensors.column import Column
 
@@ -46,9 +46,9 @@ class PipelineModel(Model):
             self.signature = Signature(
                 map(self._with_column, whole.inputs), [specs[name] for name in self._names]
             )
-            self.independence = verdict = self._verdict(plan, options.independence)
+            set_verdict(self, verdict := self._verdict(plan, options.independence))
             undo.pop_all()
-        self._rows_known = verdict.row_for_row and verdict != "auto" and not verdict.declared
+        self._rows_known = verdict.row_for_row and verdict.word != "auto" and not verdict.declared
         self.classes = None if plan.model.classes is None else tuple(plan.model.classes)
         self.fingerprint = fingerprint_of(
             b"", "pipeline", [s.fingerprint for s in self.stages], options.outputs
@@ -126,7 +126,7 @@ class PipelineModel(Model):
         if {tensor.name for tensor in plan.model.outputs}.issuperset(self._names):
             return found
         # What was found for the outputs does not hold for a tensor between two stages.
-        if found == "coupled":
+        if found.coupled:
             return Verdict(found.word, found.reason, found.random)
         return declared("auto", self.signature)
 

@@ -11,9 +11,9 @@ from msgspec import Meta, Struct
 
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model import Model, fingerprint_of, verdict_of
 from rowcall.models.names import PLAN
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, TensorSpec, listed
 
 FORMAT = 1

@@ -13,9 +13,9 @@ from rowcall.backends.remote.client import Busy, Link, Settings
 from rowcall.backends.remote.optional_inputs import WithOptionalInputs
 from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, fingerprint_of
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import Replaceable
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 from rowcall.tensors.json_values import from_json_text, to_json_text
@@ -63,8 +63,8 @@ class RemoteModel(Replaceable):
                 self.fingerprint = fingerprint_of(b"", self.fingerprint, specs)
         if facts.get("independence", "auto") != "auto":
             reason = f"its server says that {facts['reason']}"
-            self.independence = Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"])
-        self.independence = verdict_of(self)
+            set_verdict(self, Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"]))
+        set_verdict(self, verdict_of(self))
         self._outputs = [spec.name for spec in self.signature.outputs]
 
     def run(self, inputs: Tensors) -> Tensors:

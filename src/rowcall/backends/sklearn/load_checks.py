@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from rowcall.backends.sklearn.input_schema import InputSchema, column_of, is_table
+from rowcall.checks.closeness import OTHER_CONTAINER, difference
+from rowcall.checks.probe import Run
 from rowcall.errors import InvalidInput, Option, RowcallError
-from rowcall.models.probe.experiment import Run
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.verdict import Verdict
 from rowcall.tensors import Tensors, row_count, take_rows
-from rowcall.tensors.closeness import OTHER_CONTAINER, difference
 from rowcall.tensors.signature import column_names
 
 _MOST_HOLES = 64  # columns that are tried one by one. More are tried all at once

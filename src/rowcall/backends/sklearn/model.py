@@ -22,14 +22,14 @@ from rowcall.backends.sklearn.input_schema import schema_of
 from rowcall.backends.sklearn.input_table import InputTable
 from rowcall.backends.sklearn.outputs import EstimatorOutputs
 from rowcall.backends.unseen import UnseenCategories
+from rowcall.checks.probe import SUBJECTS, probe
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, call
+from rowcall.models.model import Model, call, set_verdict
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.probe.experiment import SUBJECTS, probe
-from rowcall.models.probe.verdict import UNDECIDED, Verdict
 from rowcall.models.registry import is_booster
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
 
 _WORTH_JOBS = 1024  # rows. For fewer, starting `n_jobs` threads or processes takes longer than the work
@@ -87,7 +87,7 @@ class SklearnModel(Model):
                 self._compute(typical := self.table.typical_row())
                 self.traits = replace(self.traits, example=typical)
             self._describe(sample, options)
-            self.independence = verdict = self._examine(rows, parts, library_code)
+            set_verdict(self, verdict := self._examine(rows, parts, library_code))
             if real is not None and not verdict.random:
                 load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
         self.unseen = UnseenCategories(self._name, self.table.known)  # only now that no rows are made up

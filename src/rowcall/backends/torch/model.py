@@ -13,15 +13,15 @@ import torch
 
 from rowcall.backends.torch.conversion import Tensor, named
 from rowcall.backends.torch.devices import join_pinned, runner_on
+from rowcall.checks.closeness import OTHER_BATCH
+from rowcall.checks.made_up_rows import made_up_rows
+from rowcall.checks.probe import probe
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
-from rowcall.models.model import GPU_CALLS, Model, call
-from rowcall.models.probe.experiment import probe
-from rowcall.models.probe.made_up_rows import made_up_rows
-from rowcall.models.probe.verdict import UNDECIDED, from_inputs, without_rows
+from rowcall.models.model import GPU_CALLS, Model, call, set_verdict
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import UNDECIDED, from_inputs, without_rows
 from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
-from rowcall.tensors.closeness import OTHER_BATCH
 
 
 class TorchModel(Model):
@@ -95,8 +95,8 @@ class TorchModel(Model):
                 found = probe(run, *rows, kind="made-up", tolerance=tolerance)
             example = {name: array[:1].copy() for name, array in rows[0].items()}
             self.traits = replace(self.traits, example=example, not_warmed=False)
-        self.independence = found or UNDECIDED
-        self.traits = replace(self.traits, trusted_io=found == "independent")
+        set_verdict(self, found or UNDECIDED)
+        self.traits = replace(self.traits, trusted_io=self.independence == "independent")
 
     def _classify_error(self, error: Exception, inputs: Tensors) -> RowcallError:
         shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())

@@ -14,9 +14,9 @@ from rowcall.backends.torch.conversion import Tensor, named, numpy_type
 from rowcall.backends.torch.model import TorchModel
 from rowcall.errors import ModelError
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 
@@ -61,10 +61,10 @@ class ProgramModel(TorchModel):
         self._examine()
         if chance := _random_operator(program):
             reason = f"it is random: its graph holds {chance}. Was it exported without eval()?"
-            self.independence = Verdict("coupled", reason, random=True, row_for_row=True)
+            set_verdict(self, Verdict("coupled", reason, random=True, row_for_row=True))
         elif not all(spec.has_rows for spec in self.signature.inputs):
             reason = f"{verdict_of(self).reason}; export it with dynamic_shapes for batches"
-            self.independence = Verdict("coupled", reason)
+            set_verdict(self, Verdict("coupled", reason))
 
     def run(self, inputs: Tensors) -> Tensors:
         """A limit on the rows is met in several runs. That would change a coupled model's answers."""

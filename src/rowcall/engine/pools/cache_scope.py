@@ -12,7 +12,7 @@ from rowcall.cache.entries import Entry, entries_of, keys_of, model_id
 from rowcall.cache.store import Store
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.model import Model, title_of
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import users_object
 from rowcall.tensors import Signature
 
@@ -34,7 +34,7 @@ class CacheScope:
     def model_id(self, verdict: Verdict) -> bytes:
         # Rows cached while the model was treated as independent must not be served once it is known to be
         # coupled, nor to a user who did not declare it independent.
-        grounds = "coupled" if verdict == "coupled" else "declared" if verdict.declared else "probed"
+        grounds = "coupled" if verdict.coupled else "declared" if verdict.declared else "probed"
         if grounds not in self._ids:
             self._ids[grounds] = model_id(self.signature, *self.identity, grounds)
             if self.on_disk:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rowcall.cache.entries import Entry, assemble, entries_of, keys_of
+from rowcall.checks.monitor import RowsCoupled
 from rowcall.engine.batching.backlog import Capacity
-from rowcall.engine.independence import RowsCoupled
 from rowcall.engine.options import Policy
 from rowcall.engine.pools.cache_scope import CacheScope
 from rowcall.engine.pools.pool import Pool, PoolWrapper
@@ -119,7 +119,7 @@ class CachedPool(PoolWrapper):
     def _look_up(self, lookup: _Lookup, *, accepted: bool) -> None:
         request, started = lookup.request, time.thread_time()
         verdict = self._monitor.verdict
-        lookup.by_row = verdict == "independent"
+        lookup.by_row = verdict.independent
         if request.regrouped and not lookup.by_row:
             request.fail(self._monitor.error())
             return

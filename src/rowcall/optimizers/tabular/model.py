@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.boosters.model import BoosterModel, default_workers
-from rowcall.models.model import Model
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.model import Model, set_verdict
 from rowcall.models.traits import uncounted
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import Adapter
 from rowcall.optimizers.tabular.checks import Faults, Run, compare
 from rowcall.optimizers.tabular.form import KernelForm
@@ -52,9 +52,7 @@ class OptimizedModel(Adapter):
         seconds = perf_counter() - started
         self._faults, self._until_audit = Faults(self), seconds / _AUDIT_SHARE
         if self.is_whole:
-            self.independence = Verdict(
-                "independent", "its kernel takes each row alone", by_construction=True
-            )
+            set_verdict(self, Verdict("independent", "its kernel takes each row alone", by_construction=True))
             self.concurrency = default_workers() if self.thread_safe else 1
             self.traits = replace(self.traits, predictable_time=seconds < _MAX_STALL)
 

@@ -3,7 +3,7 @@
 from importlib.resources import files
 from typing import Any
 
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import verdict_of
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.endpoint import Endpoint

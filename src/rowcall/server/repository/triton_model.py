@@ -4,8 +4,8 @@ import math
 from dataclasses import astuple, replace
 
 from rowcall.errors import ModelError
-from rowcall.models.model import Model, fingerprint_of
-from rowcall.models.probe.verdict import Verdict
+from rowcall.models.model import Model, fingerprint_of, set_verdict
+from rowcall.models.verdict import Verdict
 from rowcall.models.wrappers import Adapter
 from rowcall.server.repository.triton_config import FILE, Reshape, TensorSettings
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
@@ -31,7 +31,7 @@ class ConfiguredModel(Adapter):
         self.traits = replace(model.traits, join_rows=None, example=None if self._inputs else example)
         self.classes = self._labels() or model.classes
         if settings.reshapes and not settings.has_batch_axis:
-            self.independence = Verdict("coupled", f"{FILE} reshapes its tensors, and has no max_batch_size")
+            set_verdict(self, Verdict("coupled", f"{FILE} reshapes its tensors, and has no max_batch_size"))
         self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, astuple(settings))
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -15,7 +15,7 @@ import msgspec
 from rowcall import host
 from rowcall.engine.serving_engine import Request, VersionHandle
 from rowcall.errors import EngineClosed, InvalidInput, Overloaded, RowcallError, Unavailable
-from rowcall.models.probe.verdict import verdict_of
+from rowcall.models.model import verdict_of
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered
@@ -162,7 +162,7 @@ class Shadow:
         if (
             rest > 0
             and _is_in_rows(request)
-            and verdict_of(self._handle_for(request.inputs).model) == "independent"
+            and verdict_of(self._handle_for(request.inputs).model).independent
         ):
             request, later = _split(request, [self._turn_rows, rest], shares_time=True)
             self._opened.appendleft(later)

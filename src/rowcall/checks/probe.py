@@ -4,10 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.probe.verdict import Verdict
-from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, take_rows
-from rowcall.tensors.closeness import (
+from rowcall.checks.closeness import (
     IDENTICAL,
     OTHER_BATCH,
     Tolerance,
@@ -15,6 +12,9 @@ from rowcall.tensors.closeness import (
     first_difference,
     floats_of,
 )
+from rowcall.errors import InvalidInput, ModelError
+from rowcall.models.verdict import Verdict
+from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, take_rows
 
 Run = Callable[[Tensors], Tensors]
 

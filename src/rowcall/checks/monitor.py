@@ -5,22 +5,18 @@ import math
 import random
 import threading
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from time import monotonic
 
 import numpy as np
 
-from rowcall.engine.audit_budget import AuditBudget
-from rowcall.engine.batching.batch_sizer import TARGET_SECONDS, most_rows
-from rowcall.engine.stats import Counters
-from rowcall.errors import InvalidInput, ModelError, Option
-from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model
-from rowcall.models.probe.experiment import Run
-from rowcall.models.probe.kinds import Kind, Kinds, checks_needed, input_kinds, output_kinds
-from rowcall.models.probe.real_rows import RealRowProbe
-from rowcall.models.probe.recheck import (
+from rowcall.checks.budget import AuditBudget
+from rowcall.checks.closeness import batch_tolerance
+from rowcall.checks.kinds import Kind, Kinds, checks_needed, input_kinds, output_kinds
+from rowcall.checks.probe import Run
+from rowcall.checks.real_rows import RealRowProbe
+from rowcall.checks.recheck import (
     SHAPE_VARIES,
     Finding,
     parts_of,
@@ -28,8 +24,11 @@ from rowcall.models.probe.recheck import (
     recheck_request,
     recheck_row,
 )
-from rowcall.models.probe.verdict import Verdict, verdict_of
+from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.models.config import ModelConfig
+from rowcall.models.model import Model, set_verdict, verdict_of
 from rowcall.models.traits import uncounted
+from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Rows, Tensors, misaligned, row_count, row_shapes, take_rows
 
 log = logging.getLogger("rowcall")
@@ -58,13 +57,13 @@ class IndependenceMonitor:
     independent: bool
     coupled: bool
 
-    def __init__(self, model: Model, config: ModelConfig, counters: Counters) -> None:
-        self._model, self._config, self._counters = model, config, counters
-        self._real_rows, self._changing = RealRowProbe(model.traits.tolerance), threading.Lock()
+    def __init__(self, model: Model, config: ModelConfig, on_revoked: Callable[[], None]) -> None:
+        self._model, self._config, self._on_revoked = model, config, on_revoked
+        self._real_rows, self._changing = RealRowProbe(batch_tolerance(model.traits)), threading.Lock()
         #: Why an earlier verdict or answer no longer holds. After a failed audit, nothing is cached.
         self.revoked: str | None = None
         self.failed_audit = False
-        tolerance = model.traits.tolerance
+        tolerance = batch_tolerance(model.traits)
         self._tolerance = tolerance.no_finer_than(2) if model.traits.on_gpu else tolerance  # for TF32
         self._checked_kinds: set[Kind] = set()
         self._checks: Counter[Kind] = Counter()
@@ -98,9 +97,9 @@ class IndependenceMonitor:
         if self.coupled:  # all that is left to learn is whether it is random
             with suppress(InvalidInput, ModelError):  # the request meets the same failure when it runs
                 self.verdict = self._real_rows.repeat(run, inputs) or self.verdict
-        elif (verdict := self._real_rows.examine(run, inputs, config)) == "auto":
+        elif (verdict := self._real_rows.examine(run, inputs, config)) is UNDECIDED:
             return
-        elif self.independent and verdict == "coupled" and not verdict.random:
+        elif self.independent and verdict.coupled and not verdict.random:
             # Answers have been given by now, so rounding and ties must be ruled out first.
             rows = self._real_rows.last_rows(inputs, config)
             with suppress(InvalidInput, ModelError):
@@ -116,11 +115,10 @@ class IndependenceMonitor:
         return _is_larger(rows, self._checked_request_rows) or bool(self._new(input_kinds(inputs)))
 
     @uncounted()
-    def check_request(self, run: Run, request: Rows) -> None:
-        """Run as much of a new kind of request as the limits on a batch allow, whole and in parts."""
+    def check_request(self, run: Run, request: Rows, most: int, target_seconds: float) -> None:
+        """Run a new kind of request whole and in parts: as much of it as a batch's rows and time allow."""
         inputs, rows = request.tensors, request.count
         witnesses = [row for pair in self._new(input_kinds(inputs)).values() for row in pair]
-        most = most_rows(request.size // rows, on_gpu=self._model.traits.on_gpu)
         most = max(_PROBED_ROWS, min(most, self._config.max_batch or most))
         wanted = min(rows, most if _is_larger(rows, self._checked_request_rows) else _PROBED_ROWS)
         count, before = min(wanted, _FIRST_SAMPLE), 0.0
@@ -131,10 +129,10 @@ class IndependenceMonitor:
                 chosen = [*dict.fromkeys(witnesses + spread)][: max(count, min(most, 64))]
                 sample = take_rows(inputs, sorted(chosen))
                 outputs, seconds = _timed(run, sample)
-                if count < wanted and TARGET_SECONDS < seconds - before < _SLOW:  # it may have been a pause
+                if count < wanted and target_seconds < seconds - before < _SLOW:  # it may have been a pause
                     seconds = min(seconds, _timed(run, sample)[1])
                 # A fixed delay is no cost of the rows, so the second sample is larger in any case.
-                growth = min(16, 2 * TARGET_SECONDS / max(seconds - before, 1e-6))
+                growth = min(16, 2 * target_seconds / max(seconds - before, 1e-6))
                 growth = max(growth, 4) if not before and seconds < _SLOW else growth
                 if count >= wanted or growth < 2:
                     break
@@ -205,7 +203,7 @@ class IndependenceMonitor:
         if failed_audit and not self.failed_audit:
             self.failed_audit, self.revoked = True, reason
             if not self.independent:
-                self._counters.revoked()
+                self._on_revoked()
             if self._config.cache is not None:
                 log.warning("%r is no longer cached: %s.", self._model, reason)
         self._real_rows.repeatable = False  # it may be random, which the next request will show
@@ -254,15 +252,15 @@ class IndependenceMonitor:
         with self._changing:
             if self.coupled:
                 return
-            if self.independent and verdict == "coupled":
+            if self.independent and verdict.coupled:
                 self.revoked = self.revoked or verdict.reason
-                self._counters.revoked()
+                self._on_revoked()
             with suppress(AttributeError):  # the user's class may have a read-only property
-                self._model.independence = verdict  # before any worker can answer by it
+                set_verdict(self._model, verdict)  # before any worker can answer by it
             self._adopt(verdict)
 
     def _adopt(self, verdict: Verdict) -> None:
-        self.verdict, self.independent, self.coupled = verdict, verdict == "independent", verdict == "coupled"
+        self.verdict, self.independent, self.coupled = verdict, verdict.independent, verdict.coupled
         self._checking = self.independent and not (verdict.declared or verdict.by_construction)
         if self.coupled and not verdict.declared:
             notice = "%r is coupled: %s. Each request will run alone and whole."

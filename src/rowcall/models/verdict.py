@@ -2,19 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import INDEPENDENCE
 from rowcall.tensors import Signature, TensorSpec, listed
 
-if TYPE_CHECKING:
-    from rowcall.models.model import Model
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Verdict:
-    """`word` is "independent", "coupled" or "auto" (not known yet). A verdict compares equal to its word."""
+    """`word` is "independent", "coupled" or "auto" (not known yet)."""
 
     word: str
     reason: str = ""
@@ -24,19 +20,15 @@ class Verdict:
     by_construction: bool = False  # the code that runs it takes each row alone, so nothing is checked
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "row_for_row", self.row_for_row or self.word != "coupled")
+        object.__setattr__(self, "row_for_row", self.row_for_row or not self.coupled)
 
-    def __eq__(self, other: object) -> bool:
-        return self.word == (other.word if isinstance(other, Verdict) else other)
+    @property
+    def independent(self) -> bool:
+        return self.word == "independent"
 
-    def __hash__(self) -> int:
-        return hash(self.word)
-
-    def __str__(self) -> str:
-        return self.word
-
-    def __format__(self, form: str) -> str:
-        return format(self.word, form)
+    @property
+    def coupled(self) -> bool:
+        return self.word == "coupled"
 
 
 UNDECIDED = Verdict("auto", "it will be probed on the first real rows")
@@ -56,24 +48,15 @@ def from_inputs(signature: Signature) -> Verdict | None:
     return without_rows(signature.inputs, "input")
 
 
-def _without_rows(signature: Signature) -> Verdict | None:
+def from_signature(signature: Signature) -> Verdict | None:
     return from_inputs(signature) or without_rows(signature.outputs, "output")
-
-
-def verdict_of(model: "Model") -> Verdict:
-    """The model's `independence` with its grounds, also where a user set it to a plain word."""
-    word = model.independence
-    if not isinstance(word, Verdict):
-        return declared(word, model.signature)
-    # A wrapper may have copied the verdict, and added a tensor that has no row axis.
-    return word if word == "coupled" else _without_rows(model.signature) or word
 
 
 def declared(word: str, signature: Signature, *, random: bool = False) -> Verdict:
     """What the user said, checked against the signature."""
     if word not in INDEPENDENCE:
         raise InvalidInput(Option("independence"), f": expected one of {listed(INDEPENDENCE)}, got {word!r}")
-    rowless = _without_rows(signature)
+    rowless = from_signature(signature)
     if word == "auto":
         return rowless or UNDECIDED
     if word == "independent" and rowless:

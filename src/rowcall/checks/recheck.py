@@ -11,11 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError, OutOfMemory
-from rowcall.models.probe.experiment import Run
-from rowcall.models.probe.kinds import Witness
-from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
-from rowcall.tensors.closeness import (
+from rowcall.checks.closeness import (
     CANCELLATION,
     IDENTICAL,
     SAME_BATCH,
@@ -24,6 +20,10 @@ from rowcall.tensors.closeness import (
     first_difference,
     largest_share,
 )
+from rowcall.checks.kinds import Witness
+from rowcall.checks.probe import Run
+from rowcall.errors import InvalidInput, ModelError, OutOfMemory
+from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
 
 SHAPE_VARIES = "the shape of its outputs differs from row to row"
 _TIES = 200  # one row in so many may be a tie that rounding decides

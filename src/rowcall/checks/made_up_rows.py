@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from rowcall.checks.probe import SUBJECTS, Run
 from rowcall.errors import RowcallError
-from rowcall.models.probe.experiment import SUBJECTS, Run
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, take_rows
 
 # The subjects' magnitudes, then their neighbours'. The second subject has no negative value, for models

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rowcall.models.traits import Traits
 from rowcall.tensors.json_values import split_floats
 from rowcall.tensors.signature import Array, Tensors
 
@@ -47,6 +48,11 @@ OTHER_RUNTIME = Tolerance(1e-2, 1e-4, 1e-9, by_row=True)
 LOW_PRECISION = Tolerance(1e-1, 1e-1, 1e-1, by_row=True, verb="moved", floats_only=True)
 # The same estimator, given the same values in another container.
 OTHER_CONTAINER = Tolerance(1e-2, 1e-4, 1e-6)
+
+
+def batch_tolerance(traits: Traits) -> Tolerance:
+    """How far rounding may move a row's answer from this model in another batch."""
+    return LOW_PRECISION if traits.low_precision else OTHER_BATCH
 
 
 def difference(expected: Array, got: Array, tolerance: Tolerance) -> str | None:

@@ -5,11 +5,11 @@ import threading
 import msgspec
 import numpy as np
 
+from rowcall.checks.closeness import OTHER_BATCH, Tolerance
+from rowcall.checks.probe import SUBJECTS, Run, probe, repeats
 from rowcall.errors import InvalidInput, ModelError
-from rowcall.models.probe.experiment import SUBJECTS, Run, probe, repeats
-from rowcall.models.probe.verdict import UNDECIDED, Verdict
+from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
-from rowcall.tensors.closeness import OTHER_BATCH, Tolerance
 from rowcall.tensors.json_values import length_array
 
 _ALIKE = 1.25
@@ -66,7 +66,7 @@ class RealRowProbe:
             verdict = probe(run, rows, take_rows(rows, [-1, 0, -1]), kind="real", tolerance=self._tolerance)
             self._inconclusive += 1
             sizes = _magnitudes(rows)
-            alike = verdict == "independent" and sizes.max() / _ALIKE < sizes.min()
+            alike = verdict and verdict.independent and sizes.max() / _ALIKE < sizes.min()
             self.only_magnitude = (
                 float(sizes.max()) if alike and self._inconclusive < self._MOST_INCONCLUSIVE else 0.0
             )

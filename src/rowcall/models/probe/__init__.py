@@ -1,1 +1,0 @@
-"""The check of whether a row's answer depends on the other rows of its batch."""
