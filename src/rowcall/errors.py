@@ -78,6 +78,14 @@ class WrongInputs(InvalidInput):
     """A request is not meant for this signature: it names other inputs."""
 
 
+class UnsuitedOption(InvalidInput):
+    """The option named `option` is valid, but not for this model."""
+
+    def __init__(self, option: str, *parts: object) -> None:
+        super().__init__(*parts)
+        self.option = option
+
+
 class BadData(InvalidInput):
     """The data's fault: the call was right, but a row is bad or a file cannot be read."""
 

@@ -4,7 +4,7 @@ import inspect
 import pickle
 import re
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,7 @@ from rowcall.cache.entries import keys_of
 from rowcall.cli import app
 from rowcall.errors import BadData, Option, with_flags
 from rowcall.models import registry
-from rowcall.models.config import EngineOptions, LoadOptions, ModelConfig, declarations, option
-from rowcall.models.loading import open_model
+from rowcall.models.config import EngineOptions, LoadOptions, ModelConfig, declarations
 from tests.doubles import Scaler, rows
 
 COMMANDS = typer.main.get_command(app).commands
@@ -91,12 +90,11 @@ def test_outputs_of_another_type_are_converted_even_if_they_are_trusted():
         assert [engine.predict(rows(3))["y"].tolist() for _ in range(2)] == [[[6, 6]]] * 2
 
 
-def test_a_model_may_have_its_own_use_for_the_name_traits():
+def test_traits_of_another_type_are_refused():
     model = Scaler()
     model.traits = ["height", "colour"]
-    with rowcall.Engine(model) as engine:
-        assert engine.predict(rows(3))["y"].tolist() == [[6, 6]]
-    assert model.traits == ["height", "colour"]
+    with pytest.raises(rowcall.ModelError, match="Scaler must set `traits` to a rowcall"):
+        rowcall.load(model)
 
 
 def test_each_option_is_a_keyword_and_a_flag():
@@ -105,24 +103,6 @@ def test_each_option_is_a_keyword_and_a_flag():
     assert {Option(name).flag for name, d in declarations(ModelConfig).items() if d.flag} <= FLAGS["serve"]
     with pytest.raises(TypeError, match=r"load\(\) .* 'workers'"):
         rowcall.load("model.onnx", workers=2)
-
-
-def test_a_new_option_enters_the_fingerprint_only_if_it_says_so(digits, tmp_path):
-    @dataclass(frozen=True, kw_only=True)
-    class Extended(ModelConfig):
-        precision: str = option("full", fingerprint="value")
-        verbose: bool = option(False, fingerprint="no")
-
-    plain, verbose, half = (
-        open_model(digits.path, Extended(**given)) for given in ({}, {"verbose": True}, {"precision": "half"})
-    )
-    assert rowcall.load(digits.path).fingerprint == plain.fingerprint == verbose.fingerprint
-    assert plain.fingerprint != half.fingerprint == pickle.loads(pickle.dumps(half)).fingerprint
-    (tmp_path / "named.py").write_text(f"path = {str(digits.path)!r}")
-    assert (
-        open_model(f"{tmp_path / 'named.py'}:path", Extended(precision="half")).fingerprint
-        == half.fingerprint
-    )
 
 
 def test_a_backend_must_say_whether_it_runs_code(tmp_path, monkeypatch):

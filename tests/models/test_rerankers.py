@@ -59,7 +59,7 @@ def test_one_server_for_the_clients_of_openai_and_cohere():
 
 
 @pytest.mark.parametrize("kind", ["old mark", "no mark", "saved", "saved with settings"])
-def test_each_way_to_save_one_keeps_its_first_signature(tmp_path, kind):
+def test_each_way_to_save_one(tmp_path, kind):
     import torch
     from sentence_transformers import CrossEncoder
 
@@ -70,10 +70,8 @@ def test_each_way_to_save_one_keeps_its_first_signature(tmp_path, kind):
         saved = CrossEncoder(str(folder), device="cpu", **(options if "settings" in kind else {}))
         saved.save(str(folder := tmp_path / "saved"), create_model_card=False)
     model = rowcall.load(folder)
-    assert model.signature.inputs[0].name == ("text" if kind == "no mark" else "input_ids")
-    assert ('"query"' in curl_line("http://h/v2/models/m/infer", model, with_key=False)) == (
-        kind != "no mark"
-    )
+    assert model.signature.inputs[0].name == "input_ids"
+    assert '"query"' in curl_line("http://h/v2/models/m/infer", model, with_key=False)
     raw = model.signatures["raw"]
     assert list(map(str, raw.inputs + raw.outputs)) == [
         "query: str [?]",
@@ -81,6 +79,15 @@ def test_each_way_to_save_one_keeps_its_first_signature(tmp_path, kind):
         "score: float32 [?]",
     ]
     np.testing.assert_allclose(scores(model), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
+
+
+def test_a_problem_type_makes_one_label_a_score_of_one_text(tmp_path):
+    folder = tiny_bert(tmp_path, "Sequence", problem_type="regression")
+    (signature,) = rowcall.load(folder).signatures.values()
+    assert [spec.name for spec in signature.inputs] == ["text"]
+    expected = cross_encoder_scores(folder, QUERIES, DOCUMENTS)
+    change(folder / "config.json", sentence_transformers={})
+    np.testing.assert_allclose(scores(folder), expected, atol=1e-5)
 
 
 @pytest.fixture(scope="module", params=["right", "left"])
@@ -146,12 +153,11 @@ def test_one_that_cannot_be_followed_keeps_its_tensors_and_says_why(tmp_path, ca
     assert "takes no pairs of texts" in caplog.text and cause in caplog.text
 
 
-def test_a_job_that_leaves_the_query_unread_says_so(tmp_path, caplog):
+def test_a_job_reads_a_lone_text_column_only_if_it_is_named(tmp_path):
     model, table = rowcall.load(tiny_bert(tmp_path, "Sequence")), pa.table({"query": ["a"], "text": ["b"]})
     assert "score" in rowcall.predict(model, table, inputs={"document": "text"}).column_names
-    assert "reads only" not in caplog.text
-    rowcall.predict(model, table)
-    assert "reads only 'text', and not 'query'" in caplog.text
+    with pytest.raises(rowcall.InvalidInput, match="document"):
+        rowcall.predict(model, table)
 
 
 def test_the_tokenizer_enters_only_the_raw_fingerprint(tmp_path):

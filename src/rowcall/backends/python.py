@@ -6,7 +6,6 @@ from rowcall.models.loading import open_model
 from rowcall.models.model import Model
 from rowcall.models.python_code import imported
 from rowcall.models.traits import Traits
-from rowcall.models.wrappers import WithOptions
 from rowcall.tensors import Signature
 
 
@@ -17,6 +16,7 @@ def load_name(name: str, config: ModelConfig) -> Model:
 
 def load_model(given: Model | type[Model], config: ModelConfig) -> Model:
     model = given if isinstance(given, Model) else given()
-    if not isinstance(getattr(model, "signature", None), Signature):
-        raise ModelError(f"{type(model).__name__} must set `signature` to a rowcall.Signature")
-    return model if isinstance(model.traits, Traits) else WithOptions(model)
+    for name, kind in (("signature", Signature), ("traits", Traits)):
+        if not isinstance(getattr(model, name, None), kind):
+            raise ModelError(f"{type(model).__name__} must set `{name}` to a rowcall.{kind.__name__}")
+    return model

@@ -1,6 +1,5 @@
 """Which of a model's signatures a job's columns feed."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,17 +7,13 @@ import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
-from rowcall.errors import Option
 from rowcall.jobs.job import Inputs, Job
 from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
 from rowcall.models.wrappers import raw_form_of
-from rowcall.tensors import listed
 from rowcall.tensors.select_signature import first_that_fits
-
-log = logging.getLogger("rowcall")
 
 
 def form_for(
@@ -34,13 +29,7 @@ def form_for(
     def columns_of(form: Model) -> ColumnMap:
         return ColumnMap(schema, RowSignature(form).signature, inputs=inputs, label=label, by=by)
 
-    form, columns = first_that_fits(columns_of, model, raw)
-    fed = {name for names in columns.inputs.values() for name in names}
-    wanted = [spec.name for spec in raw.signature.inputs]
-    if form is model and inputs is None and len(wanted) > 1 and (unread := {*wanted} & {*schema.names} - fed):
-        notice = "the model reads only %s, and not %s. To feed it %s, name their columns with %s"
-        log.warning(notice, listed(sorted(fed)), listed(sorted(unread)), listed(wanted), Option("inputs"))
-    return form
+    return first_that_fits(columns_of, model, raw)[0]
 
 
 def form_for_job(model: Model, job: Job[Any, Any], schemas: Iterable[pa.Schema]) -> Model:

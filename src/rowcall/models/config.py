@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rowcall.device import Device
-from rowcall.errors import InvalidInput, Option
+from rowcall.errors import InvalidInput, Option, UnsuitedOption
 from rowcall.models import option_values as values
 
 if TYPE_CHECKING:
@@ -34,9 +34,6 @@ class Flag:
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
-    fingerprint: Literal["no", "value", "effect"]
-    """Whether it enters the fingerprint, which only a load option can. `load` adds a "value" that is not the
-    default. For "effect", the backend's own fingerprint covers what the option did."""
     check: values.Check | None = None
     flag: Flag | None = None
     only_for: str | None = None
@@ -61,34 +58,29 @@ def checked(name: str, check: values.Check, value: object) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """The keywords of `load`."""
+    """The keywords of `load`. A backend's fingerprint must cover each one that changes its answers."""
 
     outputs: Iterable[str] | str | None = option(
-        fingerprint="effect",
         check=values.names,
         flag=Flag(list[str], "An output or inner tensor to keep. Repeat it for several.", "NAME"),
     )
     device: str | Device | Sequence[str | Device] | None = option(
-        fingerprint="effect",
         check=values.devices,
         flag=Flag(list[str], "cpu, cuda or cuda:1. Repeat it for several.", "KIND"),
         only_for="an ONNX, PyTorch or text model that rowcall loads itself",
     )
     independence: str = option(
         "auto",
-        fingerprint="no",  # the cache's keys cover the verdict
         check=values.one_of(INDEPENDENCE),
         flag=Flag(Literal[INDEPENDENCE], "Whether rows may be merged, split and cached one by one."),
     )
     signature: "Signature | None" = option(
-        fingerprint="effect", check=values.signature, only_for="a callable, a module, an estimator or a URL"
+        check=values.signature, only_for="a callable, a module, an estimator or a URL"
     )
     example: object = option(
-        fingerprint="effect",
-        flag=Flag(Path, "A few real rows (.npy, .npz or .parquet), to learn a signature from.", "FILE"),
+        flag=Flag(Path, "A few real rows (.npy, .npz or .parquet), to learn a signature from.", "FILE")
     )
     place: Mapping[str | int, str | Device] | None = option(
-        fingerprint="effect",
         check=values.expect(lambda value: isinstance(value, Mapping), "a dict from stages to devices"),
         flag=Flag(
             list[str],
@@ -99,67 +91,55 @@ class LoadOptions:
         only_for="a folder written by `rowcall split`",
     )
     pooling: str | None = option(
-        fingerprint="effect",
         check=values.one_of(POOLINGS),
         flag=Flag(str, f"One of {', '.join(POOLINGS)}. [default: from the model's files]", "KIND"),
         only_for="an embedding model",
     )
     normalize: bool | None = option(
-        fingerprint="effect",
         check=values.boolean,
         flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
         only_for="an embedding model",
     )
     image_size: int | Sequence[int] | str | None = option(
-        fingerprint="effect",
         check=values.image_size,
         flag=Flag(str, "Take image files, resized to N or HxW. With a crop, N is the short side.", "N"),
     )
     image_crop: int | Sequence[int] | str | None = option(
-        fingerprint="effect",
-        check=values.image_size,
-        flag=Flag(str, "Then cut out the centre: N or HxW pixels.", "N"),
+        check=values.image_size, flag=Flag(str, "Then cut out the centre: N or HxW pixels.", "N")
     )
     image_mean: float | Sequence[float] | str | None = option(
-        fingerprint="effect",
         check=values.by_channel,
         flag=Flag(str, "Subtract this from pixels that go from 0 to 1. [default: 0]", "R,G,B"),
     )
     image_std: float | Sequence[float] | str | None = option(
-        fingerprint="effect",
         check=partial(values.by_channel, above=0),
         flag=Flag(str, "Then divide by this. [default: 1]", "R,G,B"),
     )
     image_layout: str | None = option(
-        fingerprint="effect",
         check=values.one_of(LAYOUTS),
         flag=Flag(str, f"One of {', '.join(LAYOUTS)}. [default: from the input's shape]", "AXES"),
     )
     optimize: str = option(
         "auto",
-        fingerprint="effect",
         check=values.one_of(OPTIMIZE),
         flag=Flag(Literal[OPTIMIZE], "Whether to run a faster form of the model, with its answers checked."),
     )
     min_cosine: float | None = option(
-        fingerprint="effect",
         check=values.share,
         flag=Flag(
             float, "For fast: the least cosine to the original's embedding. [default: 0.999]", "COSINE"
         ),
     )
     min_agreement: float | None = option(
-        fingerprint="effect",
         check=values.share,
         flag=Flag(float, "For fast: the least share of labels to keep. [default: 0.995]", "SHARE"),
     )
     max_difference: float | None = option(
-        fingerprint="effect",
         check=values.amount,
         flag=Flag(float, "For fast: the most that a value may move. [default: 1% of its range]", "AMOUNT"),
     )
-    api_key: str | None = option(fingerprint="no", only_for="a URL")
-    timeout: float | None = option(fingerprint="no", check=values.seconds, only_for="a URL")
+    api_key: str | None = option(only_for="a URL")
+    timeout: float | None = option(check=values.seconds, only_for="a URL")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,34 +147,28 @@ class EngineOptions:
     """The keywords of `Engine`."""
 
     workers: int | None = option(
-        fingerprint="no",
-        check=values.count,
-        flag=Flag(int, "Threads or processes a model. [default: from the usable CPUs]"),
+        check=values.count, flag=Flag(int, "Threads or processes a model. [default: from the usable CPUs]")
     )
     mode: str = option(
         "batched",
-        fingerprint="no",
         check=values.one_of(("batched", "sequential", "inplace")),
         flag=Flag(Literal["batched", "sequential"], "Merge requests, or not."),
     )
-    balance: str = option("fifo", fingerprint="no", check=values.one_of(("fifo", "round_robin")))
+    balance: str = option("fifo", check=values.one_of(("fifo", "round_robin")))
     max_batch: int | None = option(
-        fingerprint="no", check=values.count, flag=Flag(int, "Rows a batch. [default: from run time]")
+        check=values.count, flag=Flag(int, "Rows a batch. [default: from run time]")
     )
-    max_wait: float = option(
-        0.0, fingerprint="no", check=values.wait, flag=Flag(float, "Seconds to wait for a fuller batch.")
-    )
+    max_wait: float = option(0.0, check=values.wait, flag=Flag(float, "Seconds to wait for a fuller batch."))
     max_queue: int | None = option(
-        fingerprint="no", check=values.count, flag=Flag(int, "Waiting rows a model. [default: 1,048,576]")
+        check=values.count, flag=Flag(int, "Waiting rows a model. [default: 1,048,576]")
     )
     processes: bool = option(
         False,
-        fingerprint="no",
         check=values.expect(lambda value: isinstance(value, bool), "True or False (`workers` says how many)"),
         flag=Flag(bool, "Run the model in worker processes: it holds the GIL, or may crash."),
     )
-    max_run: float | None = option(fingerprint="no", check=values.seconds)
-    cache: object = option(fingerprint="no", flag=Flag(Path, "Keep each row's result in this folder.", "DIR"))
+    max_run: float | None = option(check=values.seconds)
+    cache: object = option(flag=Flag(Path, "Keep each row's result in this folder.", "DIR"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,11 +176,10 @@ class CacheOptions:
     """What Python callers say with a `Cache`."""
 
     cache_size: int | None = option(
-        fingerprint="no",
-        flag=Flag(str, "The most disk it may take. [default: 4GiB]", "SIZE", values.size_in_bytes),
+        flag=Flag(str, "The most disk it may take. [default: 4GiB]", "SIZE", values.size_in_bytes)
     )
     cache_namespace: str | None = option(
-        fingerprint="no", flag=Flag(str, "Stands for a model that has no fingerprint.", "NAME")
+        flag=Flag(str, "Stands for a model that has no fingerprint.", "NAME")
     )
 
 
@@ -266,12 +239,9 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
         for name, value in self.given().items():
             only_for = declarations(self)[name].only_for
             if only_for and name not in allowed and not (name == "device" and on_cpu):
-                raise InvalidInput(
-                    Option(name, False if value is False else None), f" is for {only_for}, got {model}"
+                raise UnsuitedOption(
+                    name, Option(name, False if value is False else None), f" is for {only_for}, got {model}"
                 )
-
-    def fingerprint_values(self) -> dict[str, Any]:
-        return {n: v for n, v in self.given().items() if declarations(self)[n].fingerprint == "value"}
 
     def without_search(self) -> "ModelConfig":
         """For loading the original, whose candidates are tried later."""

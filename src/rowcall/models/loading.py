@@ -74,8 +74,8 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
 
     left = {name: value for name, value in config.given().items() if name not in backend.options}
     outputs, independence = left.get("outputs"), left.get("independence", "auto")
-    if (values := config.fingerprint_values()) or outputs or independence != "auto":
-        loaded = WithOptions(loaded, outputs, independence, values)
+    if outputs or independence != "auto":
+        loaded = WithOptions(loaded, outputs, independence)
     if named:
         host.release_memory()
     if (example := config.example if for_raw else left.get("example")) is not None:

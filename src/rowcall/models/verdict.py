@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rowcall.errors import InvalidInput, Option
+from rowcall.errors import InvalidInput, Option, UnsuitedOption
 from rowcall.models.config import INDEPENDENCE
 from rowcall.tensors import Signature, TensorSpec, listed
 
@@ -60,5 +60,5 @@ def declared(word: str, signature: Signature, *, random: bool = False) -> Verdic
     if word == "auto":
         return rowless or UNDECIDED
     if word == "independent" and rowless:
-        raise InvalidInput(f"the model cannot be independent: {rowless.reason}")
+        raise UnsuitedOption("independence", f"the model cannot be independent: {rowless.reason}")
     return Verdict(word, "it was declared so", random=random, declared=True)

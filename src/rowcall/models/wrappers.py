@@ -10,7 +10,6 @@ from rowcall import host
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of, verdict_state
-from rowcall.models.traits import Traits
 from rowcall.models.verdict import declared
 from rowcall.tensors import Signature, Tensors
 from rowcall.tensors.select_signature import first_that_fits
@@ -128,23 +127,19 @@ class WithOptions(Adapter, Composite):
     wrapped: Model
 
     def __init__(
-        self,
-        model: Model,
-        outputs: Sequence[str] | None = None,
-        independence: str = "auto",
-        fingerprint_values: Mapping[str, object] | None = None,
+        self, model: Model, outputs: Sequence[str] | None = None, independence: str = "auto"
     ) -> None:
-        self.wrapped, self.options = model, (outputs, independence, fingerprint_values)
+        self.wrapped, self.options = model, (outputs, independence)
         _copy_attributes(model, self)
         if raw := raw_form_of(model):  # `outputs` is for the first signature that has them
             own = outputs if _has_outputs(raw, outputs) and not _has_outputs(model, outputs) else None
-            self.raw = WithOptions(raw, own, independence, fingerprint_values)
+            self.raw = WithOptions(raw, own, independence)
             outputs = None if own else outputs
         specs = {spec.name: spec for spec in model.signature.outputs}
         self._names = model.signature.select(outputs)
         self.signature = Signature(model.signature.inputs, [specs[name] for name in self._names])
-        if model.fingerprint is not None and (facts := [f for f in (outputs, fingerprint_values) if f]):
-            self.fingerprint = fingerprint_of(b"", model.fingerprint, *facts)
+        if model.fingerprint is not None and outputs:
+            self.fingerprint = fingerprint_of(b"", model.fingerprint, outputs)
         if independence != "auto":
             set_verdict(self, declared(independence, self.signature, random=verdict_of(model).random))
 
@@ -229,5 +224,3 @@ def _has_outputs(model: Model, names: Sequence[str] | None) -> bool:
 def _copy_attributes(source: Model, target: Model) -> None:
     for name in Model.__annotations__:
         setattr(target, name, getattr(source, name))
-    if not isinstance(target.traits, Traits):  # a user's class may have its own use for the name
-        target.traits = Traits()

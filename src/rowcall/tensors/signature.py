@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rowcall.errors import InvalidInput, WrongInputs
+from rowcall.errors import InvalidInput, UnsuitedOption, WrongInputs
 from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column
@@ -278,5 +278,5 @@ class Signature:
         names = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs or ()))
         for name in names:
             if name not in known:
-                raise InvalidInput(f"unknown output {name!r}: the model has {listed(known)}")
+                raise UnsuitedOption("outputs", f"unknown output {name!r}: the model has {listed(known)}")
         return names or known

@@ -54,17 +54,17 @@ def open_folder(
         if pipeline := open_pipeline(files, source, config, inner, title):
             return pipeline
         network = TransformerModel(source, config, inner, headless=task == "embedding")
-    texts = partial(with_raw_texts, files=files, config=config, title=title, graph=weights.endswith(GRAPHS))
+    if not _reads_text(files, config):
+        return with_images(network, files, config, title)
     if sentence is None:
-        return texts(network) if _reads_text(files, config) else with_images(network, files, config, title)
+        return with_raw_texts(network, files, config, title, graph=weights.endswith(GRAPHS))
     from rowcall.backends.huggingface.heads import Classifier, Embedder
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
     head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
     tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
-    model = TextModel(title, tokenizer, network, head, files.paths())
-    return model if task == "embedding" else texts(model)
+    return TextModel(title, tokenizer, network, head, files.paths())
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:

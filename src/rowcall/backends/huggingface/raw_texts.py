@@ -14,7 +14,7 @@ from rowcall.backends.huggingface.sentence_config import (
 from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.wrappers import Composite, WithRawForm
+from rowcall.models.wrappers import WithRawForm
 
 if TYPE_CHECKING:
     from rowcall.backends.huggingface.text_model import TextModel
@@ -28,21 +28,19 @@ def with_raw_texts(
 ) -> Model:
     """If the files cannot be followed, a notice says why, and the model keeps its first signature alone."""
     (architecture, *_) = config.get("architectures") or [""]
-    head, marked = Classifier.read(config), is_cross_encoder(files, config)
+    head, reranks = Classifier.read(config), is_cross_encoder(files, config)
     tags = architecture.endswith("ForTokenClassification")
-    if not (
-        tags or marked or (architecture.endswith("ForSequenceClassification") and len(head.classes) == 1)
-    ):
+    if not (tags or reranks):
         return model
     try:
         from rowcall.backends.huggingface.entities import OVERLAP, EntityTagger
         from rowcall.backends.huggingface.reranker import Reranker
         from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
-        sentence = read_sentence_config(files, cross_encoder=marked)
+        sentence = read_sentence_config(files, cross_encoder=reranks)
         tokenizer = read_tokenizer(files, config, sentence, by_transformers=not graph, overlap=OVERLAP * tags)
         if not tags:
-            _check_scores_pairs(_network_of(model), config, head)
+            _check_scores_pairs(model, config, head)
         head = Classifier(head.classes, "softmax" if tags else read_activation(files, config))
         kind = EntityTagger if tags else Reranker
         return WithRawForm(model, partial(_raw_form, kind, title, tokenizer, head, files.paths()))
@@ -59,17 +57,12 @@ def _check_scores_pairs(network: Model, config: dict[str, Any], head: Classifier
         raise ModelError("without token_type_ids, its network cannot tell the query from the document")
 
 
-def _network_of(model: Model) -> Model:
-    """A reranker that is not marked as one has the signature of a text classifier first."""
-    return model.parts[0] if isinstance(model, Composite) else model
-
-
 def _raw_form(
     kind: type["TextModel"],
     title: str,
     tokenizer: "Tokenizer",
     head: Classifier,
     files: tuple[Path, ...],
-    model: Model,
+    network: Model,
 ) -> Model:
-    return kind(title, tokenizer, _network_of(model), head, files)
+    return kind(title, tokenizer, network, head, files)

@@ -89,12 +89,13 @@ class SentenceConfig:
 
 
 def is_cross_encoder(files: ModelFiles, config: dict[str, Any]) -> bool:
-    """Each release has marked them in another place."""
+    """Whether sentence-transformers marked it so, or it has one label and states no `problem_type`."""
+    if files.json(_MODEL_FILE, optional=True).get("model_type") == "CrossEncoder":
+        return True
     marked = "sbert_ce_default_activation_function" in config or "sentence_transformers" in config
+    one_label = (len(config.get("id2label") or ()) or config.get("num_labels")) == 1
     classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    return (marked and classifies) or files.json(_MODEL_FILE, optional=True).get(
-        "model_type"
-    ) == "CrossEncoder"
+    return classifies and (marked or (one_label and not config.get("problem_type")))
 
 
 def read_activation(files: ModelFiles, config: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 
 from rowcall.backends.onnx.graph import fed_inputs, nearest_names, reads
-from rowcall.errors import InvalidInput
+from rowcall.errors import UnsuitedOption
 from rowcall.tensors import listed
 
 
@@ -40,7 +40,9 @@ def keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     known = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
     for name in names:
         if name not in makers and name not in known:
-            raise InvalidInput(f"unknown output {name!r}: the model has {listed(nearest_names(graph, name))}")
+            raise UnsuitedOption(
+                "outputs", f"unknown output {name!r}: the model has {listed(nearest_names(graph, name))}"
+            )
     kept = [
         onnx.ValueInfoProto(name=name, type=known[name].type if name in known else None) for name in names
     ]

@@ -11,7 +11,7 @@ from rowcall import host
 from rowcall.backends.pipeline import plan as plans
 from rowcall.backends.pipeline.stages import LoadedStage, devices_of, open_stage
 from rowcall.backends.row_by_row import run_each, run_none
-from rowcall.errors import InvalidInput
+from rowcall.errors import UnsuitedOption
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, fingerprint_of, set_verdict
 from rowcall.models.names import PLAN
@@ -135,7 +135,7 @@ def _needed(plan: plans.Plan, outputs: Sequence[str]) -> list[plans.Stage]:
     """The stages that these outputs depend on."""
     known = dict.fromkeys(name for stage in reversed(plan.stages) for name in stage.outputs)
     if unknown := [name for name in outputs if name not in known]:
-        raise InvalidInput(f"unknown output {unknown[0]!r}: the stages give {listed(known)}")
+        raise UnsuitedOption("outputs", f"unknown output {unknown[0]!r}: the stages give {listed(known)}")
     wanted, stages = set(outputs), []
     for stage in reversed(plan.stages):
         if wanted.intersection(stage.outputs):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rowcall.cache.settings import Cache
-from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.errors import InvalidInput, Option, RowcallError, UnsuitedOption
 from rowcall.models.config import CacheOptions, EngineOptions, ModelConfig, declarations
 from rowcall.models.loading import open_model
 from rowcall.models.model import Model
@@ -83,13 +83,6 @@ def needs_new_engine(old: Source, new: Source) -> bool:
 
 def _refused_option(error: InvalidInput, candidates: set[str]) -> str | None:
     """Only loading tells what a model takes: a name in Python, or a hub folder, may hold any kind."""
-    message = str(error)
-    for name in sorted(candidates):
-        only_for = declarations(ModelConfig)[name].only_for
-        if only_for and message.startswith(f"{name}=") and f" is for {only_for}" in message:
-            return name
-    if "outputs" in candidates and message.startswith("unknown output"):
-        return "outputs"
-    if "independence" in candidates and message.startswith("the model cannot be independent"):
-        return "independence"
+    if isinstance(error, UnsuitedOption) and error.option in candidates:
+        return error.option
     return "example" if "example" in candidates else None  # if it then loads, the example was another's
