@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import rowcall
 from rowcall import InvalidInput, ModelError
 from tests.doubles import WAIT, Scaler, occupied, rows
+from tests.serving import until
 
 
 def test_waiting_requests_merge_by_shape_up_to_max_batch():
@@ -184,3 +186,52 @@ def test_a_lone_short_row_skips_the_queue_and_is_still_checked_and_counted(digit
         assert engine.predict(digits.rows[:1])["y"] == 1
     with pytest.raises(rowcall.EngineClosed):
         engine.predict(digits.rows[:1])
+
+
+class Predictable(rowcall.Model):
+    """Not thread-safe. It takes `seconds` of CPU time, and a row of -1 stays inside until `gate` opens."""
+
+    independence = "independent"
+    signature = rowcall.Signature(*([rowcall.TensorSpec(name, "float32", (None, 2))] for name in "xy"))
+    traits = rowcall.Traits(predictable_time=True, trusted_io=True)
+
+    def __init__(self):
+        self.seconds, self.thread, self.entered, self.gate = 0, None, threading.Event(), threading.Event()
+
+    def run(self, inputs):
+        self.thread, end = threading.current_thread(), time.thread_time() + self.seconds
+        while time.thread_time() < end:
+            pass
+        if (inputs["x"] == -1).any():
+            self.entered.set()
+            assert self.gate.wait(WAIT)
+        return {"y": inputs["x"] * 2}
+
+    def runs_inline(self, engine):
+        engine.predict(rows(1))
+        return self.thread is threading.current_thread()
+
+
+@pytest.mark.parametrize("same_engine", [True, False])
+def test_an_inline_run_never_waits_for_a_model_that_is_in_use(monkeypatch, same_engine):
+    monkeypatch.setattr("rowcall.engine.engine.INLINE_BUDGET", 1e9)
+    model = Predictable()
+    with rowcall.Engine(model) as engine, rowcall.Engine(model) as other:
+        until(lambda: model.runs_inline(engine))
+        (engine if same_engine else other).submit(rows(-1))
+        assert model.entered.wait(WAIT)
+        assert engine._dispatcher.pool.run_row(rows(1)) is None
+        request = engine._dispatcher.offer(rows(1), None, lambda _: None, inline_budget=1e9)
+        assert request.open
+        model.gate.set()
+    np.testing.assert_array_equal(request.result["y"], rows(2))
+
+
+def test_a_lone_row_that_has_become_slow_leaves_the_callers_thread_until_it_is_short_again():
+    model = Predictable()
+    with rowcall.Engine(model) as engine:
+        until(lambda: model.runs_inline(engine))
+        model.seconds = 0.02
+        assert [model.runs_inline(engine) for _ in range(5)][2:] == [False] * 3
+        model.seconds = 0
+        until(lambda: model.runs_inline(engine))

@@ -35,8 +35,8 @@ class Pool(ABC):
     def waiting_rows(self) -> int:
         return 0
 
-    def run_inline(self, request: Request, inline_budget: float) -> bool:
-        """Answer on this thread, if nothing waits and that will take at most `inline_budget` seconds."""
+    def run_inline(self, request: Request, budget: float) -> bool:
+        """Answer on this thread, if nothing waits, the model is free, and it takes at most `budget` seconds."""
         return False
 
     def run_row(self, inputs: object, counted: bool = True) -> Tensors | None:

@@ -14,12 +14,9 @@ from rowcall.errors import Overloaded
 from rowcall.models.config import ModelConfig
 from rowcall.tensors import Tensors
 
-_TIMEOUT_SHARE = (
-    0.7  # the share of a timeout that a forecast may take, since it leaves out transport and noise
-)
-_RESTART_PAUSE = (
-    0.02  # seconds for which a worker whose process is being replaced leaves the backlog to others
-)
+# The share of a timeout that a forecast may take, since it leaves out transport and noise.
+_TIMEOUT_SHARE = 0.7
+_RESTART_PAUSE = 0.02  # seconds for which a worker whose process is down leaves the backlog to others
 
 
 class WorkerPool(Pool):
@@ -35,12 +32,14 @@ class WorkerPool(Pool):
         self._running_cost, self._sheds_load = 0, policy.sheds_load
         self._alive = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
-        self._running_inline = self._stopped_waiting = False
+        self._inline_replica = version.replicas[0]
+        self._inline: tuple[Request, ...] | None = None  # what runs on a caller's thread now
+        self._stopped_waiting = False
         # Then every row takes as long as the last, and the model needs no copy of it.
         self._rows_are_alike = version.model.traits.trusted_io and all(
             spec.shape and None not in spec.shape[1:] for spec in version.signature.inputs
         )
-        self._row_is_short = False
+        self._row_budget = 0.0  # seconds that a lone row may take in `run_row`, or 0 while that is shut
         self._threads = [
             threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True)
             for replica in version.replicas
@@ -67,56 +66,63 @@ class WorkerPool(Pool):
     def waiting_rows(self) -> int:
         return self._backlog.rows
 
-    def run_inline(self, request: Request, inline_budget: float) -> bool:
-        if not self._may_run_inline or request.group is None:
+    def run_inline(self, request: Request, budget: float) -> bool:
+        sizer = self._backlog.sizer(request) if self._may_run_inline and request.group is not None else None
+        if sizer is None or request.cost > sizer.limit or sizer.seconds(request.cost) > budget:
             return False
-        batch = [request]
-        with self._lock:
-            # Only one request runs inline at a time, so those that come meanwhile are still merged.
-            if self._running_inline or self._backlog.groups or self._retired:
-                return False
-            sizer = self._backlog.sizer(request)
-            if sizer is None or request.cost > sizer.limit or sizer.seconds(request.cost) > inline_budget:
-                return False
-            self._running_inline = True
-            self._running[id(batch)] = batch
+        if not self._enter_inline((request,)):
+            return False
         try:
-            self.version.run(batch, self.version.replicas[0], sizer)
+            self.version.run([request], self._inline_replica, sizer)
         finally:
-            self._end_inline(batch)
-        if request.rows == 1:
-            self._row_is_short = self._rows_are_alike and not self.raw and request.error is None
+            self._leave_inline()
+        if request.rows == 1 and self._rows_are_alike and not self.raw:
+            is_short = request.error is None and sizer.seconds(request.cost) <= budget
+            self._row_budget = budget if is_short else 0.0
         return True
 
     def run_row(self, inputs: object, counted: bool = True) -> Tensors | None:
-        if not self._row_is_short:
+        if not self._row_budget:
             return None
         version = self.version
         checked = version.signature.check(inputs)
         if set(map(len, checked.values())) != {1}:
-            self._row_is_short = False  # so that a run of larger requests is not checked twice
+            self._row_budget = 0.0  # so that a run of larger requests is not checked twice
             return None
-        batch: list[Request] = []
-        with self._lock:
-            if self._running_inline or self._backlog.groups or self._retired:
-                return None
-            self._running_inline = True
-            self._running[id(batch)] = batch
+        began = monotonic()
+        if not self._enter_inline(()):
+            return None
         try:
             if counted:
                 version.counters.accepted(1)
-            began = monotonic()
-            outputs = version.replicas[0].run(checked)
+            outputs = self._inline_replica.run(checked)
             version.independence.check_outputs(checked, outputs, "")
-            version.counters.computed(1, monotonic() - began)
-            return outputs
         finally:
-            self._end_inline(batch)
+            self._leave_inline()
+            # This clock also counts the wait for the GIL. So `run_inline` times the next row, and decides.
+            if (seconds := monotonic() - began) > self._row_budget:
+                self._row_budget = 0.0
+        version.counters.computed(1, seconds)
+        return outputs
 
-    def _end_inline(self, batch: list[Request]) -> None:
+    def _enter_inline(self, requests: tuple[Request, ...]) -> bool:
+        """The gate for every run on a caller's thread. It never waits for the model.
+
+        Only one run is inline at a time, so the requests that come meanwhile are still merged.
+        """
         with self._lock:
-            self._running_inline = False
-            del self._running[id(batch)]
+            if self._inline is not None or self._backlog.groups or self._retired:
+                return False
+            if (model_lock := self._inline_replica.lock) and not model_lock.acquire(blocking=False):
+                return False
+            self._inline = requests
+        return True
+
+    def _leave_inline(self) -> None:
+        if model_lock := self._inline_replica.lock:
+            model_lock.release()
+        with self._lock:
+            self._inline = None
             if self._retired:
                 self._wake.notify_all()
 
@@ -140,7 +146,8 @@ class WorkerPool(Pool):
 
     def unfinished(self) -> list[Request]:
         with self._lock:
-            return [*self._backlog.requests(), *(r for batch in self._running.values() for r in batch)]
+            running = (request for batch in self._running.values() for request in batch)
+            return [*self._backlog.requests(), *running, *(self._inline or ())]
 
     def _work(self, replica: Replica) -> None:
         while self._work_once(replica):
@@ -158,7 +165,7 @@ class WorkerPool(Pool):
             while (
                 group := self._backlog.next_group(math.inf if self._stopped_waiting else monotonic())
             ) is None:
-                if self._retired and not self._running:
+                if self._retired and not self._running and self._inline is None:
                     return False
                 due = self._backlog.next_due()
                 self._wake.wait(None if due is None else due - monotonic())

@@ -16,7 +16,7 @@ log = logging.getLogger("rowcall")
 
 # Keyed by the user's own object, which a replica keeps alive: two engines, or the two sides of a swap,
 # may hold the same one.
-_locks: "WeakValueDictionary[int, threading.Lock]" = WeakValueDictionary()
+_locks: "WeakValueDictionary[int, threading.RLock]" = WeakValueDictionary()
 _locks_lock = threading.Lock()
 
 
@@ -28,11 +28,12 @@ class Replica:
     def __init__(self, model: Model, *, for_job: bool = False) -> None:
         self.model = model
         self._call = call_for_job if for_job else call
-        self._lock = None
+        #: Held during a run. A thread may take it earlier, to be sure that its run will not wait.
+        self.lock = None
         if not _is_thread_safe(model):
             own = users_object(model)  # a method's state is its object's
             with _locks_lock:
-                self._lock = _locks.setdefault(id(getattr(own, "__self__", own)), threading.Lock())
+                self.lock = _locks.setdefault(id(getattr(own, "__self__", own)), threading.RLock())
 
     @property
     def ready(self) -> bool:
@@ -41,10 +42,10 @@ class Replica:
 
     def wait_until_free(self, timeout: float | None) -> bool:
         """Returns False if another engine's thread is still in the model after `timeout` seconds."""
-        if self._lock is not None and timeout is not None:
-            if not self._lock.acquire(timeout=max(0.0, timeout)):
+        if self.lock is not None and timeout is not None:
+            if not self.lock.acquire(timeout=max(0.0, timeout)):
                 return False
-            self._lock.release()
+            self.lock.release()
         return True
 
     def run(
@@ -55,9 +56,9 @@ class Replica:
         hang_factor: float = math.inf,
     ) -> Tensors:
         """The run may be stopped when it is overdue and a caller has left, or `hang_factor` times overdue."""
-        if self._lock is None:
+        if self.lock is None:
             return self._call(self.model, inputs, config)
-        with self._lock:
+        with self.lock:
             return self._call(self.model, inputs, config)
 
     def for_raw_form(self) -> "Replica":
@@ -65,7 +66,7 @@ class Replica:
         raw = raw_form_of(self.model)
         assert raw is not None
         replica = Replica(raw)
-        replica._lock = self._lock or replica._lock
+        replica.lock = self.lock or replica.lock
         return replica
 
     def begin_close(self) -> None:
