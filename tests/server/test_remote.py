@@ -69,6 +69,23 @@ def test_a_proxy_follows_its_upstream_and_never_answers_for_the_old_model(serve,
     assert upstream.dispatcher.stats().rows == (2 if cached else 5)
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": "inplace"}, {"cache": "cache"}])
+def test_an_engine_follows_its_upstream_to_other_outputs_and_inputs(serve, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    upstream = serve(Scaler(2, "y"))
+    with rowcall.Engine(upstream.urls["http"], **options) as engine:
+        assert engine.predict(rows(1))["y"][0, 0] == 2
+        upstream.dispatcher.swap(Scaler(3, "yz"))
+        assert {name: a[0, 0] for name, a in engine.predict(rows(1)).items()} == {"y": 3, "z": 2}
+        upstream.dispatcher.swap(rowcall.load(lambda x: {"y": -x}, example=rows(1)))
+        assert engine.submit(rows(1), outputs="y", timeout=20).result()["y"][0, 0] == -1
+        assert engine.stats().requests == 3
+        upstream.dispatcher.swap(rowcall.load(lambda x: {"y": -x}, example=rows(1, width=3)))
+        with pytest.raises(InvalidInput, match="expected shape"):
+            engine.predict(rows(1, width=3))
+        until(lambda: engine.replicas[0].signature.inputs[0].shape == (None, 3))
+
+
 FORKED = """
 import multiprocessing, sys, numpy as np, rowcall
 model = rowcall.load(sys.argv[1], timeout=5)

@@ -5,8 +5,9 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 
 from rowcall.cache.settings import cache_of
 from rowcall.engine.deadlines import Deadlines
@@ -15,8 +16,8 @@ from rowcall.engine.pools.cache_scope import CacheScope, CacheScopes
 from rowcall.engine.pools.cached_pool import CachedPool
 from rowcall.engine.pools.inplace_pool import InplacePool
 from rowcall.engine.pools.pool import Pool
-from rowcall.engine.pools.remote_swap import RemoteSwapPool
 from rowcall.engine.pools.worker_pool import WorkerPool
+from rowcall.engine.relay import Relay
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Counters, Stats
 from rowcall.engine.version import Version
@@ -24,6 +25,7 @@ from rowcall.errors import (
     DeadlineExceeded,
     EngineClosed,
     InvalidInput,
+    ModelChanged,
     ModelError,
     Option,
     Overloaded,
@@ -32,7 +34,7 @@ from rowcall.errors import (
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
-from rowcall.models.wrappers import reloaded
+from rowcall.models.wrappers import Replaceable, reloaded
 from rowcall.tensors import Rows, Tensors
 from rowcall.tensors.select_signature import first_that_fits
 from rowcall.tensors.signature import column_names
@@ -55,6 +57,7 @@ class Dispatcher:
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
         self._swapping = threading.RLock()
+        self._asking_upstream = threading.Lock()
         self.closed: str | None = None
         cache = cache_of(config)
         self._scopes = cache and CacheScopes(cache, waits_for_disk=policy.waits_for_disk)
@@ -121,7 +124,8 @@ class Dispatcher:
                 else:
                     tensors = _check(inputs, pool)
             except InvalidInput:
-                pool.on_invalid_input()
+                if self._policy.follows_remote:
+                    self.on_invalid_input()
                 raise
             checked = pool.version.measure({n: a.copy() for n, a in tensors.items()} if copy else tensors)
         version = pool.version
@@ -182,6 +186,25 @@ class Dispatcher:
             if old is new:
                 raise EngineClosed("the engine was closed during the swap")
 
+    def follow(self, replaced: Model) -> Pool:
+        """Swap in what has replaced a remote model, unless that is done. This may be slow.
+
+        A request that finds its model replaced fails with `ModelChanged`. Its caller then calls this, and
+        starts over on the pool that is returned, as after any swap.
+        """
+        with self._swapping:
+            if self.closed is not None:
+                raise EngineClosed(self.closed)
+            if self.pool.version.model is replaced:
+                self.swap(Owned(reloaded(replaced)))
+            return self.pool
+
+    def on_invalid_input(self) -> None:
+        """The caller may be using a new signature, so ask in the background if a remote model has changed."""
+        version = self.pool.version
+        if version.upstream and self._asking_upstream.acquire(blocking=False):
+            threading.Thread(target=self._ask, args=(version.upstream, version.model), daemon=True).start()
+
     def close(self, timeout: float | None) -> None:
         with self._lock:
             self.closed = self.closed or "the engine is closed"
@@ -215,23 +238,25 @@ class Dispatcher:
         if self._scopes:
             self._scopes.store.close(timeout)
 
-    def _swap_in_replacement(self, pool: Pool) -> Pool:
-        with self._swapping:
-            if self.closed is not None:
-                raise EngineClosed(self.closed)
-            if self.pool is pool:  # the first of its callers does it for all
-                self.swap(Owned(reloaded(pool.version.model)))
-            return self.pool
+    def _ask(self, upstream: Replaceable, model: Model) -> None:
+        with suppress(RowcallError):
+            try:
+                upstream.check_unchanged()
+            except ModelChanged:
+                self.follow(model)
+        sleep(1)  # bad requests must not turn into as many calls
+        self._asking_upstream.release()
 
     def _queue(self, pool: Pool, request: Request, timeout: float | None) -> bool:
+        relay = pool.version.upstream and self._policy.follows_remote and Relay(request, timeout, self.follow)
         if timeout is None or self.config.mode == "inplace":
-            queued = pool.offer(request, timeout)
+            queued = relay.offer(pool) if relay else pool.offer(request, timeout)
             if timeout is not None and queued and request.open:  # it waits for another caller's rows
                 self._deadlines.watch(request, timeout)
             return queued
         forget = self._deadlines.watch(request, timeout)
         try:
-            queued = pool.offer(request, timeout)
+            queued = relay.offer(pool) if relay else pool.offer(request, timeout)
         except Overloaded:
             if forget():
                 raise
@@ -267,11 +292,7 @@ class Dispatcher:
             pool = InplacePool(version, self.config)
         else:
             pool = WorkerPool(version, self.config, policy=self._policy)
-        if scope:
-            pool = CachedPool(pool, scope, self.config, self._policy)
-        if version.upstream and self._policy.follows_remote:
-            pool = RemoteSwapPool(pool, self._swap_in_replacement)
-        return pool
+        return CachedPool(pool, scope, self.config, self._policy) if scope else pool
 
 
 def _both(pool: Pool) -> list[Pool]:

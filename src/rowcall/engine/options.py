@@ -18,12 +18,12 @@ class Policy:
     on_event_loop: bool = False  # callers must not be kept busy, so large lookups are left to a worker
     regroups_rows: bool = False  # a request is some rows of a data set, cut off anywhere
     takes_categorical: bool = False  # an output of strings may be a `Categorical`
-    follows_remote: bool = True  # when a remote model is replaced, requests go on to the new one
+    follows_remote: bool = False  # the dispatcher itself starts a request over if a remote model is replaced
 
 
-IN_PROCESS = Policy()
+IN_PROCESS = Policy(follows_remote=True)
 SERVING = Policy(sheds_load=True, on_event_loop=True)
-BATCH_JOB = Policy(waits_for_disk=True, regroups_rows=True, takes_categorical=True, follows_remote=False)
+BATCH_JOB = Policy(waits_for_disk=True, regroups_rows=True, takes_categorical=True)
 
 
 def checked_timeout(timeout: float | None) -> float | None:

@@ -8,7 +8,7 @@ from rowcall.engine.deadlines import timed_out
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
-from rowcall.engine.pools.remote_swap import MAX_SUCCESSORS, RemoteSwapPool
+from rowcall.engine.relay import MAX_SUCCESSORS
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
 from rowcall.models.config import ModelConfig
@@ -95,6 +95,8 @@ class ServingEngine:
         self.dispatch = self._dispatcher.dispatch
         #: Counts the rows and the requests of a joined request that was answered.
         self.count_joined = self._dispatcher.counters.accepted
+        #: For a proxy, whose remote model may be replaced.
+        self.follow, self.on_invalid_input = self._dispatcher.follow, self._dispatcher.on_invalid_input
         self._new_handle()
 
     def current(self) -> VersionHandle:
@@ -106,16 +108,6 @@ class ServingEngine:
     def swap(self, model: Model) -> None:
         self._dispatcher.swap(Owned(model))
         self._new_handle()  # the old one would keep its model in memory
-
-    def follow_upstream(self, handle: VersionHandle) -> None:
-        """Swap in the model that replaced a proxy's remote model, unless that is done. This may be slow."""
-        pool = self._dispatcher.pool
-        if isinstance(pool, RemoteSwapPool) and pool.version.model is handle.model:
-            pool.renew()
-
-    def on_invalid_input(self) -> None:
-        """A proxy then asks whether its remote model has changed."""
-        self._dispatcher.pool.on_invalid_input()
 
     def close(self, timeout: float | None) -> None:
         self._dispatcher.close(timeout)
@@ -143,8 +135,8 @@ class ServingEngine:
         return handle
 
     def _handle_of(self, pool: Pool) -> VersionHandle:
-        v, own = pool.version, pool.this_version_only if isinstance(pool, RemoteSwapPool) else pool
+        v = pool.version
         raw = msgspec.structs.replace(self._handle_of(pool.raw), is_raw=True) if pool.raw else None
         return VersionHandle(
-            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, own, raw
+            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, pool, raw
         )

@@ -99,7 +99,7 @@ class Endpoint:
                     )
             elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
                 successors += 1
-                yield from self._run_in_thread(call, 0, self.engine.follow_upstream, handle)
+                yield from self._run_in_thread(call, 0, self.engine.follow, handle.model)
             else:
                 self._fail(call, request.error)
 

@@ -43,9 +43,6 @@ class Pool(ABC):
         """`run_inline` for one row whose caller waits, with no `Request`. None if it must be offered."""
         return None
 
-    def on_invalid_input(self) -> None:  # noqa: B027
-        """Note that a request did not fit the signature."""
-
     def dispatch(self) -> None:  # noqa: B027
         """Wake the workers for what was offered."""
 
