@@ -1,5 +1,8 @@
 """Every kind of model in the engine, a swap, the cache, the server and a file job; tests/spark has Spark."""
 
+import gc
+import weakref
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -8,7 +11,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 import rowcall
 from tests.backends import KINDS
-from tests.serving import Running
+from tests.serving import Running, until
 
 
 @pytest.fixture(scope="module", params=KINDS, ids=lambda kind: kind.__name__)
@@ -62,6 +65,18 @@ def test_the_server(case):
                 ]
                 case.check(client.infer("m", tensors).as_numpy(case.output))
     finally:
+        server.stop()
+
+
+def test_unloading_frees_a_model_that_was_there_at_the_start(case):
+    server = Running(case.source, **case.options)
+    try:
+        gc.freeze()  # as `rowcall serve` does
+        model = weakref.ref(server.dispatcher.pool.version.model)
+        server.repository.unload("m")
+        until(lambda: model() is None or model() is case.source)
+    finally:
+        gc.unfreeze()
         server.stop()
 
 

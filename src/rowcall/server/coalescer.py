@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -48,35 +49,32 @@ class _Group(msgspec.Struct):
     waiting: _Waiting | None = None
 
 
-class Coalescer:
-    """Runs on the event loop's thread, except for `deliver_soon`.
+class Coalescer(ABC):
+    """The base of `Endpoint`. It runs on the event loop's thread, except for `_deliver_soon`.
 
     The engine is started only after every ready socket has been read, so those requests form one batch.
     Small requests to a cheap model are also joined before the engine sees them, and their replies
     are encoded together. If a joined request fails for any reason, each of its requests starts over on the
     endpoint's main path, which reports errors.
+
+    The two paths call each other. As two objects they would form a cycle, which would keep an unloaded model
+    in memory: the collector never looks at what was there when the server started.
     """
 
-    def __init__(
-        self,
-        engine: ServingEngine,
-        stats: RequestStats,
-        observers: list[Observer],
-        infer_alone: Callable[[Call, Any, float, bool], None],
-        reply_alone: Callable[[Call, VersionHandle, DecodedRequest, Tensors, float], None],
-    ) -> None:
-        self._engine, self._stats, self._observers = engine, stats, observers
-        self._infer_alone, self._reply_alone = infer_alone, reply_alone
+    def __init__(self, engine: ServingEngine) -> None:
+        self.engine, self.stats = engine, RequestStats()
+        #: Each is told of every answered request.
+        self.observers: list[Observer] = []
         self._templates = TemplateCache()
         self._groups: dict[RequestTemplate, _Group] = {}  # those that wait for the next dispatch
         self._handle: VersionHandle | None = None  # the version that they were matched for
         self._finished: deque[tuple[Callable[[Any, Request], None], Any, Request]] = deque()
         self._will_dispatch = self._will_deliver = False
-        self.loop: asyncio.AbstractEventLoop  # set before anything is submitted
+        self._loop: asyncio.AbstractEventLoop  # set before anything is submitted
 
     def infer(self, call: Call, body: Any) -> None:
-        """Take the request onto the fast path, or else hand it to the endpoint's main path."""
-        handle, match = self._handle or self._engine.current(), None
+        """Answer the call, now or later: on the fast path, or else on the main path."""
+        handle, match = self._handle or self.engine.current(), None
         if handle.cheap_rows and not call.fingerprint:
             try:
                 match = call.codec.match(body, call.json_size, handle, self._templates)
@@ -97,21 +95,31 @@ class Coalescer:
                 handle, template, monotonic(), [call], [body], [values], [request_id]
             )
             self._handle = handle
-            self.dispatch_soon()
+            self._dispatch_soon()
 
-    def dispatch_soon(self) -> None:
+    @abstractmethod
+    def _infer_alone(self, call: Call, body: Any, began: float, is_retry: bool) -> None:
+        """The main path."""
+
+    @abstractmethod
+    def _reply_alone(
+        self, call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors, began: float
+    ) -> None:
+        """The main path's last step."""
+
+    def _dispatch_soon(self) -> None:
         """Start the engine when every ready socket has been read."""
         if not self._will_dispatch:
-            self._will_dispatch, self.loop = True, asyncio.get_running_loop()
+            self._will_dispatch, self._loop = True, asyncio.get_running_loop()
             self._will_deliver = True  # the dispatch ends with a delivery, so no wake-up is needed
-            self.loop.call_soon(self._dispatch)
+            self._loop.call_soon(self._dispatch)
 
-    def deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Any) -> None:
+    def _deliver_soon(self, callback: Callable[[T, Request], None], waiter: T, request: Any) -> None:
         """From any thread, have the event loop call `callback`. One wake-up serves a whole batch."""
         self._finished.append((callback, waiter, request))
-        if not self._will_deliver and not self.loop.is_closed():
+        if not self._will_deliver and not self._loop.is_closed():
             self._will_deliver = True
-            self.loop.call_soon_threadsafe(self._deliver)
+            self._loop.call_soon_threadsafe(self._deliver)
 
     def _dispatch(self) -> None:
         groups, self._groups, self._handle = self._groups, {}, None
@@ -124,7 +132,7 @@ class Coalescer:
                     submitted = False
                 if not submitted:
                     self._start_over(group)
-            self._engine.dispatch()
+            self.engine.dispatch()
         finally:
             self._will_dispatch = self._will_deliver = False
             if self._finished:
@@ -140,10 +148,10 @@ class Coalescer:
         timeout = template.request.timeout
         if calls[0].timeout:  # the transport has deadlines of its own
             timeout = min([call.timeout or math.inf for call in calls] + [timeout or math.inf])
-        done = partial(self.deliver_soon, self._reply, group)
+        done = partial(self._deliver_soon, self._reply, group)
         request = group.handle.submit_joined(inputs, names, done, timeout)
         if request is not None and request.open:
-            waiting = _Waiting(request, len(calls), self._stats)
+            waiting = _Waiting(request, len(calls), self.stats)
             for call in calls:
                 call.request = waiting
             group.waiting = waiting
@@ -171,7 +179,7 @@ class Coalescer:
         if replies:
             for index, (text, blobs) in enumerate(replies):
                 calls[index].reply(text, blobs)
-            self._stats.answered(
+            self.stats.answered(
                 group.waiting.callers if group.waiting else len(calls), monotonic() - group.began
             )
         else:
@@ -179,11 +187,11 @@ class Coalescer:
                 decoded = msgspec.structs.replace(template.request, id=group.ids[index])
                 rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
                 self._reply_alone(call, group.handle, decoded, rows, group.began)
-        self._engine.count_joined(template.rows * len(calls), len(calls))
-        if self._observers:
+        self.engine.count_joined(template.rows * len(calls), len(calls))
+        if self.observers:
             counts, seconds = [template.rows] * len(calls), monotonic() - group.began
             notify(
-                self._observers,
+                self.observers,
                 Answered(group.handle, inputs, outputs, calls, counts, seconds, "", group.ids),
             )
 

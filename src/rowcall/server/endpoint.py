@@ -23,8 +23,7 @@ from rowcall.models.model import Model
 from rowcall.server.call import Call, Steps
 from rowcall.server.coalescer import Coalescer
 from rowcall.server.errors import Cancelled, origin_of
-from rowcall.server.observers import Answered, Observer, notify
-from rowcall.server.request_stats import RequestStats
+from rowcall.server.observers import Answered, notify
 from rowcall.tensors import Tensors
 from rowcall.tensors.select_signature import first_that_fits
 from rowcall.wire.codec import DecodedRequest, Reply
@@ -35,7 +34,7 @@ log = logging.getLogger("rowcall")
 T = TypeVar("T")
 
 
-class Endpoint:
+class Endpoint(Coalescer):
     """Everything here runs on the event loop's thread.
 
     A request's steps are a generator, which yields when it has to wait and is continued by `_resume`. That
@@ -43,16 +42,8 @@ class Endpoint:
     """
 
     def __init__(self, name: str, version: str, model: Model, config: ModelConfig) -> None:
+        super().__init__(ServingEngine(name, version, model, config))
         self.name, self.version, self.config = name, version, config
-        self.engine = ServingEngine(name, version, model, config)
-        self.stats = RequestStats()
-        #: Each is told of every answered request. Change this list in place: the coalescer has it too.
-        self.observers: list[Observer] = []
-        self._coalescer = Coalescer(
-            self.engine, self.stats, self.observers, self._infer_alone, self._reply_alone
-        )
-        #: Takes a call and its body, and answers the call, now or later.
-        self.infer = self._coalescer.infer
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
         self._threads = ThreadPoolExecutor(2, "rowcall-codec")
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
@@ -60,7 +51,7 @@ class Endpoint:
 
     def _infer(self, call: Call, body: Any, began: float, is_retry: bool) -> Steps:
         """The main path: decode, check, submit, encode. After a swap it starts over, with the new version."""
-        self._coalescer.loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         done, successors = partial(self._on_done, call, get_ident()), 0
         while call.data is None:  # otherwise it timed out, or the client left
             handle = self.engine.current()
@@ -86,7 +77,7 @@ class Endpoint:
             is_proxy = handle.fingerprint is None
             if call.request is not request:  # otherwise it was short, and has run already
                 call.request, body = request, body if is_proxy else None  # the body may be large
-                self._coalescer.dispatch_soon()
+                self._dispatch_soon()
                 yield  # until the engine calls `done`
 
             if request.error is None:
@@ -104,11 +95,11 @@ class Endpoint:
                 self._fail(call, request.error)
 
     def _on_done(self, call: Call, loop_thread: int, request: Request) -> None:
-        """From any thread. One that ran inside `submit` goes straight on. A cache always needs a dispatch."""
+        """From any thread. A request that ended inside `submit` needs no wake-up, unless it has a cache."""
         if call.steps.gi_running and get_ident() == loop_thread and self.config.cache is None:
             call.request = request
         else:
-            self._coalescer.deliver_soon(self._resume, call, request)
+            self._deliver_soon(self._resume, call, request)
 
     def _encode_and_reply(
         self, call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors, began: float
@@ -146,7 +137,7 @@ class Endpoint:
             raise Overloaded("too many large requests wait to be decoded")
         self._undecoded_bytes += size
         future = self._threads.submit(lambda: work(*arguments) if call.data is None else None)
-        future.add_done_callback(partial(self._coalescer.deliver_soon, self._resume, call))
+        future.add_done_callback(partial(self._deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size
         if call.data is not None:

@@ -36,7 +36,7 @@ class Pool(ABC):
         return 0
 
     def run_inline(self, request: Request, budget: float) -> bool:
-        """Answer on this thread, if nothing waits, the model is free, and it takes at most `budget` seconds."""
+        """Answer on this thread, if nothing waits, the model is free, and `budget` seconds are enough."""
         return False
 
     def run_row(self, inputs: object, counted: bool = True) -> Tensors | None:
