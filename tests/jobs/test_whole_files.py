@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowcall
+from rowcall.data import path_column
 from rowcall.data.batch import BATCH_BYTES
 from rowcall.data.dataset import DataSet
-from rowcall.data.formats import whole_files
 from rowcall.errors import BadData, InvalidInput
 from tests.jobs.harness import command
 
@@ -54,7 +54,7 @@ def test_each_image_is_a_row_with_its_path_and_folder(folder, caplog):
 
 
 def test_a_bad_file_fails_alone_and_is_named(folder, monkeypatch):
-    monkeypatch.setattr(whole_files, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(path_column, "MAX_FILE_BYTES", 10)
     folder({f"p/{n}.jpg": "cat" for n in range(40)} | {"p/7.jpg": "broken", "p/35.jpg": "x" * 11})
     os.mkfifo("p/40.jpg")
     with pytest.raises(BadData, match=r"^p/7\.jpg: expected an image"):

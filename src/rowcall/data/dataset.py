@@ -17,8 +17,9 @@ from rowcall.data.formats import FORMATS
 from rowcall.data.formats.csv_sniff import CsvDialect
 from rowcall.data.formats.pandas_frames import origin_of, with_index_marked, with_origin
 from rowcall.data.formats.parse_numbers import content_of, text_field, widen_field
-from rowcall.data.formats.whole_files import PathColumn, in_runs
+from rowcall.data.formats.whole_files import in_runs
 from rowcall.data.part import Part
+from rowcall.data.path_column import PathColumn
 from rowcall.data.readahead import read_in_order
 from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of, with_head
 from rowcall.errors import BadData, InvalidInput, Option

@@ -12,7 +12,7 @@ from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
 from rowcall.data.formats import PartReader
 from rowcall.data.formats.csv_sniff import CsvDialect
-from rowcall.data.formats.whole_files import PathColumn
+from rowcall.data.path_column import PathColumn
 from rowcall.errors import BadData, InvalidInput, Option
 
 log = logging.getLogger("rowcall")

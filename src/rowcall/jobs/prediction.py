@@ -1,47 +1,15 @@
 """`rowcall.predict`"""
 
-import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
 
-import numpy as np
-import pyarrow as pa
-
-from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
-from rowcall.data.files import File
 from rowcall.data.output.frames import result_for, without_nameless_index
-from rowcall.data.output.nested import with_nested_columns
-from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
-from rowcall.data.output.writer import OutputWriter, names_a_folder
-from rowcall.errors import BadData, ModelError, Option
-from rowcall.jobs.job import Inputs, Job, ScoredByModel
+from rowcall.data.output.writer import names_a_folder
 from rowcall.jobs.local import run_locally
-from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
-from rowcall.jobs.top_k import class_picker
-from rowcall.metrics import Options
-from rowcall.tensors import TensorSpec, take_rows
-
-log = logging.getLogger("rowcall")
-
-
-class Written(NamedTuple):
-    """`rows` includes the `bad_rows`."""
-
-    rows: int
-    bad_rows: int
-
-
-class WrittenPart(NamedTuple):
-    """What the notices count, over one part or several."""
-
-    rows: int
-    bad_rows: int
-    nan_rows: int
-    escaped_cells: int
+from rowcall.jobs.predict_job import PredictJob, TableJob
 
 
 def predict(
@@ -80,7 +48,7 @@ def predict(
     A `to` that ends in a slash is a folder of parts, and `resume` keeps those that a killed job finished.
     """
     dataset = DataSet(without_nameless_index(data) if to is None else data, **reading)
-    job = (_TableJob if to is None else PredictJob)(
+    job = (TableJob if to is None else PredictJob)(
         to or "",
         inputs,
         label,
@@ -97,154 +65,11 @@ def predict(
         scores=scores,
     )
     if names_a_folder(job.to, resume):
-        from rowcall.jobs.parts.prediction import FolderJob, predict_locally  # which extends `PredictJob`
+        from rowcall.jobs.parts.prediction import FolderJob, predict_locally
 
         job = FolderJob(job, dataset, reading, resume)
         return predict_locally(job, model, dataset, progress, processes=processes, cache=cache)
     written = run_locally(job, [model], [dataset], processes=processes, cache=cache, progress=progress)
-    if isinstance(job, _TableJob):
+    if isinstance(job, TableJob):
         return result_for(data, dataset.schema.names, job.table, len(job.kept))
     return written
-
-
-@dataclass
-class PredictJob(Job[WrittenPart, Written]):
-    to: str | os.PathLike[str]
-    inputs: Inputs
-    label: Selector | None
-    keep: Selector | None
-    on_error: str
-    top_k: int | None
-    output: str | None
-    classes: Sequence[object] | str | None
-    #: Files that the output must not replace.
-    input_files: Sequence[File] = ()
-    missing_as_nan: bool = False
-    escape_formulas: bool = True
-    threshold: float | None = None
-    positive: object = None
-    scores: str = "auto"
-
-    def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
-        (scorer,), ((dataset, schema),) = scorers, schemas.items()
-        columns = ColumnMap(
-            schema,
-            scorer.signature,
-            inputs=self.inputs,
-            label=self.label,
-            keep=self.keep,
-            missing_as_nan=self.missing_as_nan,
-        )
-        self.maps, self.kept = {dataset: columns}, columns.kept
-        options = Options(
-            output=self.output,
-            classes=self.classes,
-            threshold=self.threshold,
-            positive=self.positive,
-            scores=self.scores,
-        )
-        self._top = class_picker(self.top_k, scorer.signature.outputs, scorer.classes, options)
-        self.outputs: Sequence[TensorSpec] = (self._top or scorer.signature).outputs
-        log.info("%s", columns)
-
-    def output_path(self, part: int) -> str | os.PathLike[str]:
-        return self.to
-
-    def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
-        rows = bad_rows = nan_rows = 0
-        with OutputWriter(
-            self.output_path(part),
-            self.kept,
-            self.outputs,
-            inputs=self.input_files,
-            errors=self.on_error == "keep",
-            escape_formulas=self.escape_formulas,
-            is_part=self.output_path(part) != self.to,
-        ) as writer:
-            for (scored,) in results:
-                answers = self.outputs_of(scored)
-                writer.write(scored.batch, answers, scored.errors)
-                rows, bad_rows = rows + len(scored.batch), bad_rows + len(scored.errors)
-                nan_rows += count_nan_rows(answers)
-        return WrittenPart(rows, bad_rows, nan_rows, writer.escaped)
-
-    def outputs_of(self, scored: Scored) -> OutputGroups:
-        """What to write. A row whose scores cannot be ranked is added to `scored.errors`, or raises."""
-        if self._top is None:
-            return [(group.rows, group.outputs) for group in scored.groups]
-        groups = []
-        for rows, outputs, _, _ in scored.groups:
-            bad = self._top.nan_rows(outputs)
-            for row in rows[bad].tolist():
-                scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
-                if self.on_error != "keep":
-                    raise BadData(scored.errors[row], *KEEP_HINT)
-            if not bad.all():
-                good = take_rows(outputs, ~bad) if bad.any() else outputs
-                groups.append((rows[~bad], self._top.apply(good)))
-        return groups
-
-    def merge(self, a: WrittenPart, b: WrittenPart) -> WrittenPart:
-        return WrittenPart(*map(sum, zip(a, b, strict=True)))
-
-    def finish(self, total: WrittenPart) -> Written:
-        log.info("wrote %s to %s", f"{total.rows:,} row{'s' * (total.rows != 1)}", self.to)
-        if total.bad_rows:
-            log.warning("bad rows, written with their error and no outputs: %s", f"{total.bad_rows:,}")
-        report_nan_rows(total.nan_rows)
-        if total.escaped_cells:
-            log.warning(
-                "cells that got an apostrophe in front, so that a spreadsheet does not run them: %s. To "
-                "write them as they are, give %s",
-                f"{total.escaped_cells:,}",
-                Option("escape_formulas", False),
-            )
-        return Written(total.rows, total.bad_rows)
-
-
-class _TableJob(PredictJob):
-    """Gathers the rows in `table`, in place of a file."""
-
-    def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
-        pieces = []
-        for (scored,) in results:
-            # Only the columns that pass through stay in memory.
-            batch = replace(scored.batch, columns=scored.batch.columns.select(self.kept.names))
-            pieces.append((batch, self.outputs_of(scored), scored.errors))
-        answers = [group for _, groups, _ in pieces for group in groups]
-        outputs = [as_answered(spec, answers) for spec in self.outputs]
-        result = ResultTable(self.kept, outputs, errors=self.on_error == "keep")
-        tables = [pa.Table.from_batches([result.rows(*piece)]) for piece in pieces]
-        try:
-            empty = pa.Table.from_batches([], result.schema)
-            table = pa.concat_tables([empty, *tables], promote_options="default")
-        except pa.ArrowException as error:
-            raise ModelError(f"an output changed its type or rank: {error}") from None
-        self.table = with_nested_columns(table)
-        return WrittenPart(
-            len(self.table), sum(len(errors) for *_, errors in pieces), count_nan_rows(answers), 0
-        )
-
-    def finish(self, total: WrittenPart) -> Written:
-        if total.bad_rows:
-            log.warning("bad rows, returned with their error and no outputs: %s", f"{total.bad_rows:,}")
-        report_nan_rows(total.nan_rows)
-        return Written(total.rows, total.bad_rows)
-
-
-def count_nan_rows(answers: OutputGroups) -> int:
-    count = 0
-    for rows, outputs in answers:
-        gaps = [np.isnan(array) for array in outputs.values() if array.dtype.kind == "f"]
-        by_row = [gap.reshape(len(rows), -1).any(axis=1) for gap in gaps if gap.any()]
-        count += int(np.count_nonzero(np.any(by_row, axis=0)))
-    return count
-
-
-def report_nan_rows(count: int) -> None:
-    if count:
-        log.warning(
-            "rows with NaN in an output: %s. A label beside such scores means nothing; look for NaN or "
-            "infinity in those rows' inputs",
-            f"{count:,}",
-        )

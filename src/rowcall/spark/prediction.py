@@ -16,7 +16,7 @@ from rowcall.data.output.results import ResultTable
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.jobs.parts.prediction import FixedTypesJob, FolderJob
 from rowcall.jobs.parts.shares import divide
-from rowcall.jobs.prediction import PredictJob, Written, WrittenPart, count_nan_rows, report_nan_rows
+from rowcall.jobs.predict_job import PredictJob, Written, WrittenPart, count_nan_rows, report_nan_rows
 from rowcall.jobs.scorer import Scorer
 from rowcall.spark import session
 from rowcall.spark.frames import DATA, FrameColumns, numbered, schema_of, spark_type

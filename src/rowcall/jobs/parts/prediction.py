@@ -21,7 +21,7 @@ from rowcall.jobs.local import planned, reporting
 from rowcall.jobs.parts.folder import PartsFolder
 from rowcall.jobs.parts.manifest import SAMPLE_ROWS, Manifest, manifest_of
 from rowcall.jobs.parts.shares import Share, ShareSize, divide, pieces_of, share_count, shares_of
-from rowcall.jobs.prediction import PredictJob, Written, WrittenPart
+from rowcall.jobs.predict_job import PredictJob, Written, WrittenPart
 from rowcall.jobs.scorer import Scorer
 from rowcall.tensors import TensorSpec
 
