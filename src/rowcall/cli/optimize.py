@@ -1,6 +1,5 @@
 """`rowcall optimize`"""
 
-import signal
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -10,7 +9,7 @@ import rowcall
 from rowcall.cli import job_options as job
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import AsJson, ModelName, load_named
-from rowcall.cli.terminal import show
+from rowcall.cli.terminal import show, unwind_on_sigterm
 from rowcall.models.config import LoadOptions, ModelConfig
 
 
@@ -30,8 +29,7 @@ def optimize(
     reading: job.DataFlags,
 ) -> None:
     """Build, check and time faster forms of a model, and store the best for --optimize."""
-    # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the candidates' files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_sigterm()
     report = rowcall.optimize(
         load_named(model, replace(config.without_search(), optimize="off")),
         data or None,

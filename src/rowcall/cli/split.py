@@ -1,6 +1,5 @@
 """`rowcall split`"""
 
-import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,6 +7,7 @@ import typer
 
 import rowcall
 from rowcall.cli.groups import ConfigFlags
+from rowcall.cli.terminal import unwind_on_sigterm
 from rowcall.errors import InvalidInput
 from rowcall.models.config import ModelConfig
 
@@ -35,8 +35,7 @@ def split(
 
     if more and not at:
         raise InvalidInput(f"expected one MODEL, got also {' '.join(more)}")
-    # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished folder.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_sigterm()
     report = rowcall.split(
         model,
         to=to,

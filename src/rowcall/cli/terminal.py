@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from rowcall.metrics import ComparisonReport, Report
 
 
+def unwind_on_sigterm() -> None:
+    """A scheduler's SIGTERM then acts as Ctrl-C does, which removes the unfinished files."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 @contextmanager
 def job_function(name: str, master: str | None, **local_only: object) -> Iterator[Callable[..., Any]]:
     """The job's function, ready to run here or on Spark."""
@@ -34,15 +39,14 @@ def job_function(name: str, master: str | None, **local_only: object) -> Iterato
     from rowcall.spark.session import started
 
     with started(master):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        unwind_on_sigterm()
         yield getattr(rowcall.spark, name)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, float], None] | None]:
     """Held while a job runs. Gives a `progress` callback that draws a bar, if there is a terminal."""
-    # A scheduler's SIGTERM unwinds as Ctrl-C does, which removes the unfinished output.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_sigterm()
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return

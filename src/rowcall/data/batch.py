@@ -73,7 +73,7 @@ def _decoded_bytes(columns: pa.RecordBatch) -> int:
     for place, kind in enumerate(columns.schema.types):
         if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):
             column = columns.column(place)
-            lengths = pc.binary_length(column.dictionary.cast(without_views(kind.value_type)))
+            lengths = pc.binary_length(without_views(column.dictionary))
             longest = pc.max(lengths).as_py() or 0
             if longest > _SHORT:
                 size += pc.sum(lengths.take(column.indices)).as_py() or 0

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.columns.arrow_types import decoded, is_text
+from rowcall.data.columns.arrow_types import decoded, is_text, values_type
 from rowcall.data.columns.file_columns import is_file_struct
 from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
@@ -29,7 +29,7 @@ class PathColumn:
     def of(cls, schema: pa.Schema, selector: str) -> Self:
         names = ColumnNames(schema.names).select(selector, Option("path_column"))
         kind = schema.field(names[0]).type if len(names) == 1 else pa.null()
-        if not (is_file_struct(kind) or is_text(kind.value_type if pa.types.is_dictionary(kind) else kind)):
+        if not (is_file_struct(kind) or is_text(values_type(kind))):
             raise InvalidInput(
                 Option("path_column"), f": expected one column of text, got {name_list(names)}"
             )

@@ -15,7 +15,8 @@ from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
 from rowcall.data.columns.names import name_list
-from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.data.part import check_distinct
+from rowcall.errors import InvalidInput, Option
 
 DATA = "the data"  # what the local jobs call a table
 _SPARSE = 0  # the `type` of a pyspark.ml vector
@@ -32,9 +33,7 @@ _WIDER = {
 
 def schema_of(frame: DataFrame) -> pa.Schema:
     """The DataFrame's schema in Arrow's types, with each vector as a list."""
-    if len(set(frame.columns)) < len(frame.columns):
-        repeated = sorted({name for name in frame.columns if frame.columns.count(name) > 1})
-        raise BadData(f"more than one column is called {name_list(repeated)}; rename all but one")
+    check_distinct(frame.columns, DATA)
     vectors = _vectors(frame)
     kinds = {field.name: _arrow_type(field.dataType) for field in frame.schema}
     kinds |= dict.fromkeys(vectors, pa.list_(pa.float64()))

@@ -73,20 +73,24 @@ def leaves(path: tuple[str, ...], column: pa.Array) -> Iterator[tuple[tuple[str,
         yield path, column
 
 
-def without_views(kind: pa.DataType) -> pa.DataType:
+def _type_without_views(kind: pa.DataType) -> pa.DataType:
     """Arrow cannot take rows from views, which is how Polars hands text over."""
     if kind in (pa.string_view(), pa.binary_view()):
         return pa.large_string() if is_text(kind) else pa.large_binary()
-    if is_list(kind) and (inner := without_views(kind.value_type)) != kind.value_type:
+    if is_list(kind) and (inner := _type_without_views(kind.value_type)) != kind.value_type:
         return pa.large_list(inner)
     return kind
+
+
+def without_views(column: pa.Array) -> pa.Array:
+    return column if (kind := _type_without_views(column.type)) == column.type else column.cast(kind)
 
 
 def decoded(column: pa.Array) -> pa.Array:
     """A dictionary's values, row by row. Any other column as it is."""
     if not pa.types.is_dictionary(column.type):
         return column
-    return column.dictionary.cast(without_views(column.type.value_type)).take(column.indices)
+    return without_views(column.dictionary).take(column.indices)
 
 
 def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.data.columns.arrow_types import is_text, values_type
+from rowcall.data.columns.arrow_types import is_text, values_type, without_views
 from rowcall.data.columns.to_numpy import numbers_of, objects_of
 from rowcall.tensors import Array, Signature
 from rowcall.tensors.categorical import Categorical
@@ -19,8 +19,8 @@ _LEAST_ROWS = 256  # of a frame: fewer are quicker to check cell by cell
 def encoded(column: pa.Array) -> tuple[Array, pa.Array]:
     """Each row's code, and the values that the codes stand for. A null is one of the values."""
     if not pa.types.is_dictionary(column.type):
-        column = pc.dictionary_encode(_without_views(column))
-    codes, values = column.indices, _without_views(column.dictionary)
+        column = pc.dictionary_encode(without_views(column))
+    codes, values = column.indices, without_views(column.dictionary)
     codes = codes if codes.type == pa.int32() else codes.cast(pa.int32())
     if len(values) > len(codes):  # a slice of a table keeps the whole table's dictionary
         used = pc.dictionary_encode(codes)
@@ -28,10 +28,6 @@ def encoded(column: pa.Array) -> tuple[Array, pa.Array]:
     if codes.null_count:
         codes, values = codes.fill_null(len(values)), pa.concat_arrays([values, pa.nulls(1, values.type)])
     return numbers_of(codes) if len(codes) else np.empty(0, np.int32), values
-
-
-def _without_views(column: pa.Array) -> pa.Array:
-    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
 def frame_columns(frame: Any, signature: Signature) -> object:

@@ -83,8 +83,7 @@ def by_shape(
     column: pa.Array, dtype: DType, mark: Mark, takes_none: bool = False
 ) -> tuple[list[tuple[Array, Array]], dict[int, InvalidInput]]:
     """For each shape of row, the positions of those rows and their values; and the errors of the rest."""
-    if (kind := without_views(column.type)) != column.type:
-        column = column.cast(kind)
+    column = without_views(column)
     convert = partial(dense, dtype=dtype, mark=mark, takes_none=takes_none)
     problems: dict[int, InvalidInput] = {}
     shapes: dict[Shape, list[tuple[Array, Array]]] = {}

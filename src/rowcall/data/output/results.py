@@ -129,7 +129,7 @@ def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> 
 def _json_column(spec: TensorSpec, kind: pa.DataType, values: Array) -> pa.Array:
     if not isinstance(kind, JsonText) and declared_type(spec):
         return as_declared(spec, values.tolist())
-    text = pa.array(json_texts(values), pa.string())
+    text = column_of(spec, values)
     return kind.wrap_array(text) if isinstance(kind, JsonText) else text
 
 

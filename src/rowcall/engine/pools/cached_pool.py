@@ -13,7 +13,7 @@ from rowcall.checks.monitor import RowsCoupled
 from rowcall.engine.batching.backlog import Capacity
 from rowcall.engine.options import Policy
 from rowcall.engine.pools.cache_scope import CacheScope
-from rowcall.engine.pools.pool import Pool, PoolWrapper
+from rowcall.engine.pools.pool import Pool
 from rowcall.engine.request import Request
 from rowcall.errors import ModelError, Overloaded
 from rowcall.models.config import ModelConfig
@@ -52,11 +52,12 @@ class _Flight:
     request: Request | None = None  # until it ends
 
 
-class CachedPool(PoolWrapper):
-    """The inner pool retires only after the last lookup has ended, since any may yet need the model."""
+class CachedPool(Pool):
+    """The inner pool owns the version. It retires after the last lookup, since any may yet need the model."""
 
     def __init__(self, inner: Pool, scope: CacheScope, config: ModelConfig, policy: Policy) -> None:
-        super().__init__(inner)
+        super().__init__(inner.version)
+        self._inner, self.drained = inner, inner.drained
         self._scope, self._on_event_loop = scope, policy.on_event_loop
         self._inplace = config.mode == "inplace"
         self._capacity = Capacity(config.max_queue)
@@ -88,6 +89,16 @@ class CachedPool(PoolWrapper):
         if not request.open:  # it may have timed out before it could be withdrawn
             self._leave(lookup)
         return True
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._inner.waiting_rows
+
+    def dispatch(self) -> None:
+        self._inner.dispatch()
+
+    def is_worker_thread(self) -> bool:
+        return self._inner.is_worker_thread()
 
     def retire(self) -> None:
         with self._lock:

@@ -69,21 +69,3 @@ class Pool(ABC):
     def _free(self) -> None:
         self.version.free()
         self.drained.set()
-
-
-class PoolWrapper(Pool):
-    """A pool that stands in front of another, which owns the version."""
-
-    def __init__(self, inner: Pool) -> None:
-        super().__init__(inner.version)
-        self._inner, self.drained = inner, inner.drained
-
-    @property
-    def waiting_rows(self) -> int:
-        return self._inner.waiting_rows
-
-    def dispatch(self) -> None:
-        self._inner.dispatch()
-
-    def is_worker_thread(self) -> bool:
-        return self._inner.is_worker_thread()
