@@ -10,7 +10,8 @@ from pyarrow import parquet
 
 import rowcall
 from rowcall import InvalidInput, Signature, TensorSpec
-from rowcall.models.wrappers import WithRawForm
+from rowcall.models.with_method import WithMethod
+from rowcall.tensors.methods import RAW
 from tests.serving import Running, get, post, row
 
 
@@ -48,7 +49,7 @@ class OfText(rowcall.Model):
 
 
 def both(scale=1, **options):
-    return WithRawForm(Sum(scale), partial(OfText, **options))
+    return WithMethod(Sum(scale), RAW, partial(OfText, **options))
 
 
 def test_the_first_signature_and_its_fingerprint_stay():

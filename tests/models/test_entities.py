@@ -47,7 +47,10 @@ def test_its_signatures_and_a_text_that_is_too_long(tmp_path):
     raw = model.signatures["raw"]
     assert [spec.name for spec in model.signature.outputs] == ["logits"]
     assert list(map(str, raw.inputs + raw.outputs)) == ["text: str [?]", "entities: json [?]"]
-    assert model.raw.independence == "independent" and "same answers" in model.raw.independence_reason
+    assert (
+        model.methods["raw"].independence == "independent"
+        and "same answers" in model.methods["raw"].independence_reason
+    )
     with rowcall.Engine(model) as engine:
         long, short = engine.submit(["a " * 50_001]), engine.submit(["Oslo"])
         with pytest.raises(rowcall.InvalidInput, match="at most 100,000 characters"):

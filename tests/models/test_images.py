@@ -134,7 +134,7 @@ def test_an_encoder_takes_its_processors_size_and_keeps_its_tensor_signature(tmp
         transformers.BitImageProcessorPil(size=32, crop_size=side).save_pretrained(tmp_path)
         model = rowcall.load(tmp_path)
         assert (model.signature, model.fingerprint) == (before.signature, before.fingerprint)
-        fingerprints.add(model.raw.fingerprint)
+        fingerprints.add(model.methods["raw"].fingerprint)
     assert len(fingerprints) == 2
     expected = by_transformers(tmp_path, FILES, "image-feature-extraction")
     np.testing.assert_allclose(predict(model, FILES)["embedding"], expected, atol=1e-5)

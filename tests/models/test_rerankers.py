@@ -96,7 +96,7 @@ def cutters(request, tmp_path_factory):
 
     folder = tiny_bert(tmp_path_factory.mktemp("m"), "Sequence")
     change(folder / "tokenizer_config.json", truncation_side=request.param)
-    return rowcall.load(folder).raw, AutoTokenizer.from_pretrained(folder)
+    return rowcall.load(folder).methods["raw"], AutoTokenizer.from_pretrained(folder)
 
 
 @given(st.integers(0, 2 * LIMIT), st.integers(0, 2 * LIMIT))
@@ -164,7 +164,10 @@ def test_the_tokenizer_enters_only_the_raw_fingerprint(tmp_path):
     before = rowcall.load(folder := tiny_bert(tmp_path, "Sequence", **IDENTITY))
     (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 9}))
     after = rowcall.load(folder)
-    assert before.fingerprint == after.fingerprint and before.raw.fingerprint != after.raw.fingerprint
+    assert (
+        before.fingerprint == after.fingerprint
+        and before.methods["raw"].fingerprint != after.methods["raw"].fingerprint
+    )
 
 
 @pytest.mark.parametrize("family", ["Bert", "Camembert", "Electra", "Roberta", "XLMRoberta"])

@@ -143,9 +143,11 @@ def test_a_reranker_is_checked_and_run_on_pairs(search, tmp_path, level):
     original, model = rowcall.load(folder), rowcall.load(folder, optimize=level)
     assert only_trial(model).status == "kept" and only_trial(model).differences[0].output == "score"
     pairs = {"query": ["hello", "the cat", "1 " * 100], "document": ["the cat sat on the mat.", "", "cat"]}
-    np.testing.assert_allclose(answer(model.raw, pairs), answer(original.raw, pairs), atol=1e-4)
-    assert network_of(model.raw) is network_of(model) and network_of(model).passed_on == 0
-    assert (model.raw.fingerprint == original.raw.fingerprint) == (level == "exact")
+    np.testing.assert_allclose(
+        answer(model.methods["raw"], pairs), answer(original.methods["raw"], pairs), atol=1e-4
+    )
+    assert network_of(model.methods["raw"]) is network_of(model) and network_of(model).passed_on == 0
+    assert (model.methods["raw"].fingerprint == original.methods["raw"].fingerprint) == (level == "exact")
 
 
 def test_a_text_model_s_network(search, tmp_path):

@@ -15,7 +15,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, set_verdict, try_example, verdict_of
 from rowcall.models.registry import instance
 from rowcall.models.traits import Traits
-from rowcall.models.wrappers import Adapter
+from rowcall.models.wrapper import Adapter
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed, take_rows
 from rowcall.tensors.casting import with_missing_filled
 from rowcall.tensors.column import Column

@@ -34,7 +34,7 @@ from rowcall.errors import (
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
-from rowcall.models.wrappers import Replaceable, reloaded
+from rowcall.models.replaceable import Replaceable, reloaded
 from rowcall.tensors import Rows, Tensors
 from rowcall.tensors.select_signature import first_that_fits
 from rowcall.tensors.signature import column_names

@@ -23,8 +23,8 @@ from rowcall.engine.stats import Counters
 from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
+from rowcall.models.replaceable import upstream_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import raw_form_of, upstream_of
 from rowcall.tensors import (
     Rows,
     Tensors,
@@ -37,6 +37,7 @@ from rowcall.tensors import (
 )
 from rowcall.tensors.categorical import plain
 from rowcall.tensors.json_values import copied
+from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -95,7 +96,7 @@ class Version:
             # The cache and the checks of independence read outputs, and need them plain.
             unread = config.cache is None and self.independence.verdict.by_construction
             self.replicas = replicate(model, config.workers, for_job=takes_categorical and unread)
-        raw = raw_form_of(model)
+        raw = model.methods.get(RAW)
         self.raw: Version | None = Version(raw, config, counters, owned=False, owner=self) if raw else None
 
     def measure(self, inputs: Tensors) -> Rows:

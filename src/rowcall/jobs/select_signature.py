@@ -12,7 +12,7 @@ from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.config import ModelConfig
 from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
-from rowcall.models.wrappers import raw_form_of
+from rowcall.tensors.methods import RAW
 from rowcall.tensors.select_signature import first_that_fits
 
 
@@ -20,7 +20,7 @@ def form_for(
     model: Model, schema: pa.Schema, inputs: Inputs, label: Selector | None, by: Selector | None
 ) -> Model:
     """The model itself whenever the columns fit it, and otherwise its raw form."""
-    if (raw := raw_form_of(model)) is None:
+    if (raw := model.methods.get(RAW)) is None:
         return model
     if isinstance(inputs, Mapping):  # the rest may be another model's, and the job refuses unknown ones
         own = {spec.name for signature in model.signatures.values() for spec in signature.inputs}

@@ -3,7 +3,6 @@
 import os
 import pkgutil
 import zipfile
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from rowcall import host
 from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
 from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
 from rowcall.models.keywords import takes_keywords
-from rowcall.models.model import Model, try_example
+from rowcall.models.model import Model, method_taking, try_example
 from rowcall.models.names import PLAN
 from rowcall.models.registry import ONNX, Backend, as_source, backend_for
-from rowcall.models.wrappers import WithOptions, form_taking
-from rowcall.tensors.signature import column_names
+from rowcall.models.with_options import WithOptions
+from rowcall.tensors.methods import holds_strings
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))
-    # Files or texts are an example for the raw signature. They show nothing of a network's tensors.
+    # Files or texts are an example for the raw method. They show nothing of a network's tensors.
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
     loaded = backend.open(source, replace(config, example=None) if for_raw else config)
     if config.image_options:
@@ -79,21 +78,10 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if named:
         host.release_memory()
     if (example := config.example if for_raw else left.get("example")) is not None:
-        try_example(form_taking(loaded, example), example)
+        try_example(method_taking(loaded, example), example)
     if config.optimize in SEARCHED:
         loaded = pkgutil.resolve_name("rowcall.optimizers.search:fastest")(loaded, config)
     return loaded
-
-
-def holds_strings(value: object) -> bool:
-    """Judged by the first value of a dict, a list, an array or a data frame."""
-    if isinstance(value, Mapping):
-        return holds_strings(next(iter(value.values()), None))
-    if names := column_names(value):
-        return holds_strings(np.asarray(value[names[0]]))  # type: ignore[index]
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        return bool(len(value)) and holds_strings(value[0])
-    return isinstance(value, str | bytes)
 
 
 def read_example(path: Path) -> object:

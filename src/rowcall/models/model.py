@@ -5,7 +5,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from rowcall.errors import InvalidInput, ModelError, RowcallError
@@ -14,6 +13,7 @@ from rowcall.models.verdict import Verdict, declared, from_signature
 from rowcall.tensors import Signature, Tensors, cast, listed, shape_text
 from rowcall.tensors.categorical import caller_takes_categorical, plain
 from rowcall.tensors.json_values import copied
+from rowcall.tensors.methods import DEFAULT, method_for
 
 GPU_CALLS = 2  # in flight on one GPU: while it computes a batch, the next is joined and copied
 
@@ -39,10 +39,15 @@ class Model(ABC):
     traits: Traits = Traits()
     """What else it says about how it runs."""
 
-    @cached_property
+    @property
+    def methods(self) -> Mapping[str, "Model"]:
+        """The model that answers each method, the natural one first. This one answers "default"."""
+        return {DEFAULT: self}
+
+    @property
     def signatures(self) -> Mapping[str, Signature]:
-        """By name. The first is `signature`; a model that also takes files or texts has a "raw" one."""
-        return {"default": self.signature}
+        """Each method's, by name. A model that also takes files or texts has a "raw" one."""
+        return {name: method.signature for name, method in self.methods.items()}
 
     @property
     def independence_reason(self) -> str:
@@ -120,6 +125,10 @@ def call_for_job(model: Model, inputs: Tensors, config: str = "") -> Tensors:
         return call(model, inputs, config)
     finally:
         caller_takes_categorical.reset(token)
+
+
+def method_taking(model: Model, inputs: object) -> Model:
+    return model.methods[method_for(model.signatures, inputs)]
 
 
 def try_example(model: Model, example: object) -> Model:

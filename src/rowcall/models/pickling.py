@@ -19,7 +19,7 @@ import rowcall
 from rowcall.errors import InvalidInput, RowcallError
 from rowcall.models.model import Model
 from rowcall.models.python_code import FILE_MODULE
-from rowcall.models.wrappers import users_object
+from rowcall.models.wrapper import users_object
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
 _INSTALLED = tuple(map(os.path.realpath, (sys.prefix, sys.base_prefix, os.path.dirname(rowcall.__file__))))

@@ -12,11 +12,11 @@ import numpy as np
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.errors import RowcallError
 from rowcall.models.loading import read_example
-from rowcall.models.model import Model, call
-from rowcall.models.wrappers import form_taking, raw_form_of
+from rowcall.models.model import Model, call, method_taking
 from rowcall.optimizers.network import network_of
 from rowcall.optimizers.sentences import partners, texts
 from rowcall.tensors import Signature, Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
+from rowcall.tensors.methods import DEFAULT
 
 ENOUGH = 200  # different real rows, for a candidate that may change answers
 MOST = 1000
@@ -34,11 +34,8 @@ class CheckRows:
     """Those that are the user's."""
     digest: str
     """Of the user's rows. It is empty if there are none."""
-    raw: bool = False
-    """Whether they are for the model's raw signature."""
-
-    def form_of(self, model: Model) -> Model:
-        return (self.raw and raw_form_of(model)) or model
+    method: str = DEFAULT
+    """The one that they are for."""
 
     @property
     def count(self) -> int:
@@ -48,11 +45,11 @@ class CheckRows:
 def check_rows(model: Model, given: Sequence[Tensors], source: str) -> CheckRows:
     """Some of the user's rows, evenly spread. A text model that has too few gets the built-in sentences.
 
-    Unless the user's rows are tensors, a model with a raw signature is checked through that.
+    Unless the user's rows are tensors, a model is checked through its natural method.
     """
-    tensors = [rows for rows in given if form_taking(model, rows) is model]
-    raw = None if tensors else comparable_raw_form(model)
-    model, given = (raw, given) if raw else (model, tensors)
+    tensors = [rows for rows in given if method_taking(model, rows) is model]
+    method = DEFAULT if tensors else checked_method(model)
+    model, given = model.methods[method], tensors if method == DEFAULT else given
     size = sum(map(size_in_bytes, given)) / max(1, sum(map(row_count, given)))
     groups, digest = _different(given, int(np.clip(_MOST_BYTES / max(size, 1), ENOUGH * 1.1, MOST)))
     given, sources = groups, [source] if groups else []
@@ -62,15 +59,14 @@ def check_rows(model: Model, given: Sequence[Tensors], source: str) -> CheckRows
         built_in = {s.name: np.array(partners() if n else texts(), object) for n, s in enumerate(specs)}
         groups, _ = _different([*groups, built_in], MOST)
         sources.append("built-in sentences")
-    return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest, raw is not None)
+    return CheckRows(groups, " and ".join(sources) or "made-up rows", given, digest, method)
 
 
-def comparable_raw_form(model: Model) -> Model | None:
-    """One that runs the network as its part, and whose answers the bounds can judge."""
-    raw = raw_form_of(model)
-    if raw is None or network_of(raw) is not network_of(model):
-        return None
-    return raw if all(spec.dtype.kind in "biufU" for spec in raw.signature.outputs) else None
+def checked_method(model: Model) -> str:
+    """The natural method, if it runs the network as its part and the bounds can judge its answers."""
+    name, method = next(iter(model.methods.items()))
+    is_comparable = all(spec.dtype.kind in "biufU" for spec in method.signature.outputs)
+    return name if is_comparable and network_of(method) is network_of(model) else DEFAULT
 
 
 def example_rows(model: Model, example: object) -> list[Tensors]:
@@ -82,7 +78,7 @@ def example_rows(model: Model, example: object) -> list[Tensors]:
     if isinstance(example, tuple) and len(example) == len(signature.inputs):  # a module's arguments
         with suppress(RowcallError):
             return [signature.check({s.name: a for s, a in zip(signature.inputs, example, strict=True)})]
-    return [form_taking(model, example).signature.check(example)]
+    return [method_taking(model, example).signature.check(example)]
 
 
 def thinned(groups: Sequence[Tensors], most: int) -> list[Tensors]:

@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from rowcall.errors import ModelError
-from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of, verdict_state
+from rowcall.models.model import Model, call, fingerprint_of, verdict_state
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.wrappers import Adapter, Composite
+from rowcall.models.wrapper import Composite, Wrapper
 from rowcall.optimizers.candidates.candidate import Candidate
 from rowcall.optimizers.record import Record
 from rowcall.tensors import Tensors, join_rows, row_count, take_rows
@@ -35,14 +35,12 @@ def with_network(model: Model, make: Callable[[Model], Model]) -> Model:
     return made
 
 
-class FasterNetwork(Adapter):
+class FasterNetwork(Wrapper):
     """A candidate in the place of a network.
 
     The original stays loaded. It answers, or refuses, each row that the candidate was not built for or fails
     on, so errors are the original's.
     """
-
-    wrapped: Model
 
     def __init__(
         self,
@@ -54,13 +52,11 @@ class FasterNetwork(Adapter):
     ) -> None:
         if reason := candidate.unavailable(original):
             raise ModelError(f"{candidate.name} cannot run on {socket.gethostname()}, since {reason}")
-        self.wrapped, self._recipe, self._name = original, (candidate, files, record), candidate.name
+        super().__init__(original, candidate, files, record)
+        self._name = candidate.name
         self._runner = candidate.open(original, files, workers)
         self.concurrency, self.thread_safe = self._runner.concurrency, self._runner.thread_safe
         self._in_original = nullcontext() if original.thread_safe else threading.Lock()
-        self.signature, self.classes = original.signature, original.classes
-        self.fingerprint = original.fingerprint
-        set_verdict(self, verdict_of(original))
         self.traits = replace(original.traits, optimization=record)
         if candidate.level == "fast":
             self.traits = replace(
@@ -72,7 +68,7 @@ class FasterNetwork(Adapter):
         #: How many rows the original has answered.
         self.passed_on = 0
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors) -> Tensors:  # type: ignore[override]
         if (outputs := self._try(inputs)) is not None:
             return outputs
         # The other rows stay with the candidate, so that no row's answer depends on its neighbours.
@@ -98,9 +94,12 @@ class FasterNetwork(Adapter):
                     return outputs
         return None
 
+    def replicate(self) -> Model:
+        return self  # a copy of the original would not make the candidate any faster
+
     def close(self) -> None:
         self._runner.close()
-        self.wrapped.close()
+        super().close()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process runs the same candidate, or fails to load."""

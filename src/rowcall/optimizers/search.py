@@ -15,19 +15,20 @@ from rowcall.errors import ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, title_of, verdict_of
 from rowcall.models.registry import instance
-from rowcall.models.wrappers import WithOptions
+from rowcall.models.with_options import WithOptions
 from rowcall.optimizers import is_tabular, store
 from rowcall.optimizers.bounds import Bounds
 from rowcall.optimizers.candidates import CANDIDATES
 from rowcall.optimizers.candidates.candidate import Candidate
 from rowcall.optimizers.candidates.draft import Draft, decodes_large_images
-from rowcall.optimizers.check_rows import ENOUGH, check_rows, comparable_raw_form, example_rows
+from rowcall.optimizers.check_rows import ENOUGH, check_rows, checked_method, example_rows
 from rowcall.optimizers.child import trial_in_child
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
 from rowcall.optimizers.record import Record, Trial
 from rowcall.optimizers.trial import checked
 from rowcall.tensors import Tensors
+from rowcall.tensors.methods import DEFAULT
 
 log = logging.getLogger("rowcall")
 
@@ -57,8 +58,8 @@ def fastest(model: Model, config: ModelConfig, data: Sequence[Tensors] = ()) -> 
 
 
 def candidates_of(model: Model, level: str) -> dict[str, Candidate]:
-    candidates, raw = [*CANDIDATES], comparable_raw_form(model)
-    if raw and decodes_large_images(raw):
+    candidates = [*CANDIDATES]
+    if decodes_large_images(model.methods[checked_method(model)]):
         candidates += map(Draft, [None, *CANDIDATES])
     return {c.name: c for c in candidates if c.level in ("exact", level) and c.applies(network_of(model))}
 
@@ -100,7 +101,7 @@ class Search:
                 model = self._open(candidate, folder, record)
                 if self.rows.digest in ("", record.rows_digest):
                     return model
-                forms = self.rows.form_of(self.original), self.rows.form_of(model)
+                forms = self.original.methods[self.rows.method], model.methods[self.rows.method]
                 trial = checked(*forms, candidate, self.rows.given, self._bounds)
             except (KeyError, ModelError) as error:
                 log.warning("the stored result does not load, so the candidates are tried again: %s", error)
@@ -150,7 +151,7 @@ class Search:
             return unavailable(reason=reason)
         if self._coupled:
             return unavailable(reason=f"the original is coupled: {verdict_of(self._network).reason}")
-        if candidate.draft_images and not self.rows.raw:
+        if candidate.draft_images and self.rows.method == DEFAULT:
             return unavailable(reason="it must be checked on image files, and got tensors")
         if candidate.level == "fast" and self.rows.count < ENOUGH:
             return unavailable(reason=f"{_TOO_FEW_ROWS}, and got {self.rows.count}")
@@ -168,8 +169,9 @@ class Search:
             [*self._candidates],
             enough_rows or self._level == "exact",
         )
-        raw = [form.fingerprint for form in [comparable_raw_form(self.original)] if form]
-        return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings, *raw)
+        method = checked_method(self.original)
+        natural = [] if method == DEFAULT else [self.original.methods[method].fingerprint]
+        return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings, *natural)
 
 
 def _chosen(trials: Sequence[Trial]) -> tuple[Trial, ...]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rowcall.checks.closeness import OTHER_BATCH, first_difference
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import Model, call
-from rowcall.models.wrappers import WithOptions
+from rowcall.models.with_options import WithOptions
 from rowcall.optimizers import check_rows
 from rowcall.optimizers.bounds import Agreement, Bounds
 from rowcall.optimizers.candidates.candidate import Candidate
@@ -20,6 +20,7 @@ from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
 from rowcall.optimizers.record import Speed, Trial
 from rowcall.tensors import Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
+from rowcall.tensors.methods import DEFAULT
 
 _SIZES = (1, 2, 3, 16)  # of the batches that are checked
 _EXACT_ROWS = 3 * sum(_SIZES)  # a wrong export shows on any row, where a lost label is rare
@@ -30,7 +31,7 @@ def run_trial(
     model: Model, candidate: Candidate, rows: check_rows.CheckRows, bounds: Bounds, folder: Path
 ) -> Trial:
     try:
-        return _trial(rows.form_of(model), candidate, rows, bounds, folder)
+        return _trial(model.methods[rows.method], candidate, rows, bounds, folder)
     except Exception as error:
         status = "failed" if isinstance(error, OSError | MemoryError | OutOfMemory) else "rejected"
         return Trial(candidate=candidate.name, level=candidate.level, status=status, reason=_cause(error))
@@ -54,7 +55,7 @@ def _trial(
             )
         else:
             problem = _coupling(network_of(faster), batch)
-        if not problem and rows.raw and candidate.exact_network:
+        if not problem and rows.method != DEFAULT and candidate.exact_network:
             problem = _difference_in_tensors(network_of(model), network_of(faster), batch)
         trial = replace(trial, status="rejected", reason=problem) if problem else trial
     return timed(trial, model, faster, sample)
@@ -152,7 +153,7 @@ def _coupling(network: Model, batch: Tensors) -> str | None:
 
 
 def _difference_in_tensors(network: Model, faster: Model, batch: Tensors) -> str | None:
-    """The first signature gives callers the network itself, in batches and shapes that raw rows never had."""
+    """The default method gives callers the network itself, in batches and shapes that raw rows never had."""
     agreement = Agreement(network, None)
     others = check_rows.other_lengths(network.signature, _repeated(batch, 3))
     compare(network, faster, [_repeated(batch, 6), *others], agreement)

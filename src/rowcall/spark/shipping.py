@@ -17,7 +17,7 @@ from rowcall.cache.settings import as_cache
 from rowcall.engine.pools.cache_scope import require_identity
 from rowcall.models.model import Model, verdict_of
 from rowcall.models.pickling import pickled
-from rowcall.models.wrappers import Adapter
+from rowcall.models.wrapper import Adapter
 from rowcall.spark import executor
 from rowcall.spark.session import BEGIN, END, is_connect
 

@@ -10,8 +10,8 @@ from rowcall.backends.huggingface.folder import GRAPHS, open_folder
 from rowcall.errors import InvalidInput, ModelError, needs_extra
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
+from rowcall.models.multi_device import on_each_device
 from rowcall.models.names import HUB
-from rowcall.models.wrappers import on_each_device
 
 with needs_extra("text", "A model from the hub"):
     import huggingface_hub as hub

@@ -13,7 +13,7 @@ from rowcall.errors import ModelError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.model_files import Fetch, ModelFiles
-from rowcall.models.wrappers import on_each_device
+from rowcall.models.multi_device import on_each_device
 
 GRAPHS = (".onnx", ".ort")
 _ONNX = ("onnx/model.onnx", "model.onnx")

@@ -14,7 +14,8 @@ from rowcall.backends.huggingface.sentence_config import (
 from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.wrappers import WithRawForm
+from rowcall.models.with_method import WithMethod
+from rowcall.tensors.methods import RAW
 
 if TYPE_CHECKING:
     from rowcall.backends.huggingface.text_model import TextModel
@@ -43,7 +44,7 @@ def with_raw_texts(
             _check_scores_pairs(model, config, head)
         head = Classifier(head.classes, "softmax" if tags else read_activation(files, config))
         kind = EntityTagger if tags else Reranker
-        return WithRawForm(model, partial(_raw_form, kind, title, tokenizer, head, files.paths()))
+        return WithMethod(model, RAW, partial(_raw_form, kind, title, tokenizer, head, files.paths()))
     except RowcallError as error:
         log.warning("%s takes no %s: %s", title, "texts" if tags else "pairs of texts", error)
         return model

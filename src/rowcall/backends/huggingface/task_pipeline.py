@@ -19,9 +19,11 @@ from rowcall.models.model import Model, fingerprint_of, set_verdict
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import WithRawForm, users_object
+from rowcall.models.with_method import WithMethod
+from rowcall.models.wrapper import users_object
 from rowcall.tensors import Signature, Tensors, TensorSpec
 from rowcall.tensors.json_values import object_array
+from rowcall.tensors.methods import RAW
 from rowcall.tensors.signature import json_spec
 
 with needs_extra("torch", "A model with safetensors weights"):
@@ -119,7 +121,7 @@ def open_pipeline(
     except InvalidInput:  # it cannot describe its tensors
         return make()
     try:
-        return WithRawForm(network, make)
+        return WithMethod(network, RAW, make)
     except RowcallError as error:
         log.warning("%s takes only tensors: %s", title, error)
         return network

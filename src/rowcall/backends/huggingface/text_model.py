@@ -19,7 +19,7 @@ from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import Composite
+from rowcall.models.wrapper import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.column import Column
 

@@ -13,8 +13,9 @@ from rowcall.backends.images.processor_config import read_preparation
 from rowcall.errors import ModelError
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.wrappers import WithRawForm
+from rowcall.models.with_method import WithMethod
 from rowcall.tensors import Signature, Tensors, TensorSpec
+from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -60,7 +61,7 @@ def with_images(network: Model, files: ModelFiles, config: dict[str, Any], title
     except ModelError as error:
         log.warning("%s takes tensors but no image files: %s", title, error)
         return network
-    return WithRawForm(network, ImageForm(title, preparation, head, files.paths()))
+    return WithMethod(network, RAW, ImageForm(title, preparation, head, files.paths()))
 
 
 def _settings(files: ModelFiles) -> Any:

@@ -15,7 +15,7 @@ from rowcall.backends.images.preparation import Preparation
 from rowcall.errors import InvalidInput
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import Composite
+from rowcall.models.wrapper import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
 
 if TYPE_CHECKING:

@@ -5,18 +5,19 @@ from rowcall.backends.images.preparation import Size, Steps
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, title_of
-from rowcall.models.wrappers import WithRawForm, raw_form_of
+from rowcall.models.with_method import WithMethod
 from rowcall.tensors import TensorSpec, listed
+from rowcall.tensors.methods import RAW
 
 
 def with_images(network: Model, config: ModelConfig) -> Model:
     inputs, option = network.signature.inputs, Option(config.image_options[0])
-    if raw_form_of(network):
+    if RAW in network.methods:
         raise InvalidInput(option, f" is for a model that takes only tensors, got {title_of(network)}")
     if len(inputs) != 1 or inputs[0].is_string or len(inputs[0].shape or range(4)) != 4:
         came = listed(map(str, inputs))
         raise InvalidInput(option, f" is for a model with one input of four axes, got {came}")
-    return WithRawForm(network, ImageForm(title_of(network), _steps(inputs[0], config)))
+    return WithMethod(network, RAW, ImageForm(title_of(network), _steps(inputs[0], config)))
 
 
 def _steps(spec: TensorSpec, config: ModelConfig) -> Steps:

@@ -25,9 +25,9 @@ from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, Rowcal
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import GPU_CALLS, Model, call, fingerprint_of, set_verdict, verdict_state
 from rowcall.models.model_files import ModelFiles
+from rowcall.models.multi_device import on_each_device
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import UNDECIDED, Verdict, declared, from_inputs, without_rows
-from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import (
     Signature,
     Tensors,

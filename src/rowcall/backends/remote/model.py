@@ -14,9 +14,9 @@ from rowcall.backends.remote.optional_inputs import WithOptionalInputs
 from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
+from rowcall.models.replaceable import Replaceable
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import Replaceable
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 from rowcall.tensors.json_values import from_json_text, to_json_text
 

@@ -16,7 +16,8 @@ from rowcall.backends.torch.model import TorchModel, blank_samples
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, try_example
-from rowcall.models.wrappers import Adapter, on_each_device
+from rowcall.models.multi_device import on_each_device
+from rowcall.models.wrapper import Adapter
 from rowcall.tensors import Signature, Tensors, TensorSpec, listed, take_rows
 
 

@@ -16,8 +16,8 @@ from rowcall.errors import ModelError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.model_files import ModelFiles
+from rowcall.models.multi_device import on_each_device
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import on_each_device
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 
 

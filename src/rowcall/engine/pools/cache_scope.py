@@ -13,7 +13,7 @@ from rowcall.cache.store import Store
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.model import Model, title_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import users_object
+from rowcall.models.wrapper import users_object
 from rowcall.tensors import Signature
 
 log = logging.getLogger("rowcall")

@@ -19,8 +19,8 @@ from rowcall.errors import EngineClosed, ModelError, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.pickling import pickled
-from rowcall.models.wrappers import raw_form_of
 from rowcall.tensors import Tensors, loose_row_count
+from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -233,7 +233,7 @@ class _RawFormReplica(Replica):
     """The same process, asked for the model's second signature."""
 
     def __init__(self, process: ProcessReplica) -> None:
-        self.model, self._process = raw_form_of(process.model) or process.model, process
+        self.model, self._process = process.model.methods.get(RAW) or process.model, process
 
     @property
     def up(self) -> bool:  # type: ignore[override]

@@ -9,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from rowcall.engine.request import Request
 from rowcall.models.model import Model, call, call_for_job
-from rowcall.models.wrappers import raw_form_of, users_object
+from rowcall.models.wrapper import users_object
 from rowcall.tensors import Tensors
+from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -63,7 +64,7 @@ class Replica:
 
     def for_raw_form(self) -> "Replica":
         """The same weights behind the model's second signature. Only this replica is closed."""
-        raw = raw_form_of(self.model)
+        raw = self.model.methods.get(RAW)
         assert raw is not None
         replica = Replica(raw)
         replica.lock = self.lock or replica.lock

@@ -20,7 +20,7 @@ from rowcall.jobs.job import Job
 from rowcall.jobs.parts.shares import Piece, ShareSize
 from rowcall.jobs.scorer import Scorer
 from rowcall.models.python_code import FILE_MODULE
-from rowcall.models.wrappers import users_object
+from rowcall.models.wrapper import users_object
 
 #: Raise it when the meaning of a field changes, or the same options come to give other rows or columns.
 VERSION = 1

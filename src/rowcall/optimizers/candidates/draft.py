@@ -6,7 +6,7 @@ from pathlib import Path
 from rowcall.models.model import Model, call
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.registry import instance
-from rowcall.models.wrappers import Composite
+from rowcall.models.wrapper import Composite
 from rowcall.optimizers.candidates.candidate import Candidate, Runner
 from rowcall.tensors import Tensors
 

@@ -11,7 +11,7 @@ from rowcall.backends.boosters.model import BoosterModel, default_workers
 from rowcall.models.model import Model, set_verdict
 from rowcall.models.traits import uncounted
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import Adapter
+from rowcall.models.wrapper import Wrapper
 from rowcall.optimizers.tabular.checks import Faults, Run, compare
 from rowcall.optimizers.tabular.form import KernelForm
 from rowcall.optimizers.tabular.hard_rows import hard_features, hard_inputs
@@ -25,15 +25,14 @@ _AUDITED_ROWS = 16
 _MAX_STALL = 0.05  # seconds that the library may take for a row of a batch that runs on the event loop
 
 
-class OptimizedModel(Adapter):
+class OptimizedModel(Wrapper):
     """In all but speed it is the model that it wraps. Making it raises `Unsupported` or `Mismatch`."""
 
     wrapped: Any
 
     def __init__(self, original: Model, plan: Plan) -> None:
-        for name in Model.__annotations__:
-            setattr(self, name, getattr(original, name))
-        self.wrapped, self.form = original, KernelForm(plan)
+        super().__init__(original)
+        self.form = KernelForm(plan)
         self.is_whole = isinstance(plan.features, Features)  # or else the library runs the steps
         self._splits_batches = isinstance(plan.features, Features) or plan.features.are_known
         self._outputs = [(spec.name, len(spec.shape or ()) == 1) for spec in self.signature.outputs]
@@ -56,7 +55,7 @@ class OptimizedModel(Adapter):
             self.concurrency = default_workers() if self.thread_safe else 1
             self.traits = replace(self.traits, predictable_time=seconds < _MAX_STALL)
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors) -> Tensors:  # type: ignore[override]
         outputs: Tensors | None = None
         if "optimizer_mismatches" not in self._faults.counts and row_count(inputs):
             outputs = self._run_on_kernel(inputs)
@@ -67,18 +66,12 @@ class OptimizedModel(Adapter):
             self.wrapped.unseen.count(inputs if is_booster else self.wrapped.table.columns(inputs))
         return outputs
 
-    def close(self) -> None:
-        self.wrapped.close()
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         try:  # a new process may have to compile the kernel, which no request should wait for
             self.form.run(self.wrapped.traits.example)
         except Exception as error:
             self._faults.report_error(error)
-
-    def __repr__(self) -> str:
-        return repr(self.wrapped)
 
     def outputs_of(self, found: Tensors) -> Tensors:
         """The signature's outputs, from those of the form."""

@@ -1,21 +1,22 @@
 """A model with the shapes and the labels that its config.pbtxt gives it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import astuple, replace
 
 from rowcall.errors import ModelError
 from rowcall.models.model import Model, fingerprint_of, set_verdict
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrappers import Adapter
+from rowcall.models.wrapper import Wrapper
 from rowcall.server.repository.triton_config import FILE, Reshape, TensorSettings
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
+from rowcall.tensors.methods import DEFAULT
 
 
-class ConfiguredModel(Adapter):
-    wrapped: Model
-
+class ConfiguredModel(Wrapper):
     def __init__(self, model: Model, settings: TensorSettings) -> None:
-        self.wrapped, self._settings, self._batch = model, settings, int(settings.has_batch_axis)
+        super().__init__(model, settings)
+        self._settings, self._batch = settings, int(settings.has_batch_axis)
         self._inputs, self._outputs = (
             {each.name: each for each in settings.reshapes if each.side == side}
             for side in ("input", "output")
@@ -26,7 +27,6 @@ class ConfiguredModel(Adapter):
             [self._as_seen(spec, self._inputs.get(spec.name)) for spec in model.signature.inputs],
             [self._as_seen(spec, self._outputs.get(spec.name)) for spec in model.signature.outputs],
         )
-        self.inherit(model)
         example = model.traits.example
         self.traits = replace(model.traits, join_rows=None, example=None if self._inputs else example)
         self.classes = self._labels() or model.classes
@@ -34,21 +34,16 @@ class ConfiguredModel(Adapter):
             set_verdict(self, Verdict("coupled", f"{FILE} reshapes its tensors, and has no max_batch_size"))
         self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, astuple(settings))
 
-    def run(self, inputs: Tensors) -> Tensors:
+    @property
+    def methods(self) -> Mapping[str, Model]:
+        """The tensors come first, since Triton's clients expect the metadata to match the config."""
+        return {DEFAULT: self, **super().methods}
+
+    def run(self, inputs: Tensors, **config: str) -> Tensors:
         fed = {name: self._reshaped(inputs[name], r.dims, r.shape) for name, r in self._inputs.items()}
-        outputs = self.wrapped.run(inputs | fed)
+        outputs = self.wrapped.run(inputs | fed, **config)
         given = (r for r in self._outputs.values() if r.name in outputs)
         return outputs | {r.name: self._reshaped(outputs[r.name], r.shape, r.dims) for r in given}
-
-    def replicate(self) -> Model:
-        copy = self.wrapped.replicate()
-        return self if copy is self.wrapped else ConfiguredModel(copy, self._settings)
-
-    def close(self) -> None:
-        self.wrapped.close()
-
-    def __repr__(self) -> str:
-        return repr(self.wrapped)
 
     def _reshaped(self, array: Array, old: tuple[int, ...], new: tuple[int, ...]) -> Array:
         rows, rest = array.shape[: self._batch], array.shape[self._batch :]

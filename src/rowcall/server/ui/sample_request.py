@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rowcall.models.model import Model
-from rowcall.models.wrappers import raw_form_of
 from rowcall.tensors import Array, TensorSpec
 from rowcall.tensors.json_values import object_array, to_json_text
+from rowcall.tensors.methods import RAW
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
 from rowcall.wire.records.files import takes_a_file
@@ -38,7 +38,7 @@ def _request(model: Model) -> tuple[str, int]:
 
 def curl_line(url: str, model: Model, *, with_key: bool) -> str:
     """`url` is the model's tensor route. For columns, texts or files, the records route is shown."""
-    raw, key = raw_form_of(model) or model, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
+    raw, key = model.methods.get(RAW) or model, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
     plain = f"curl {shlex.quote(f'{address}/models/{name}/predict')}{key}"
     if record := _record(model) or _record(raw):

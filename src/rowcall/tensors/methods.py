@@ -1,0 +1,61 @@
+"""Which of a model's methods some inputs are for. Their names decide, and then whether they are strings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rowcall.tensors.signature import Signature, column_names
+
+DEFAULT = "default"  # the method that a model's own `signature` and `run` are
+RAW = "raw"  # the one that takes files or texts, in front of a network of tensors
+
+Signatures = Mapping[str, Signature]  # by the name of the method, the natural one first
+
+
+def method_named(signatures: Signatures, is_string: Mapping[Any, bool]) -> str:
+    """`is_string` has each name that came, or None for values without one. The earlier method wins a tie.
+
+    Inputs that fit no method get the nearest one, whose own check then says what is wrong.
+    """
+
+    def fit(method: str) -> tuple[bool, float, bool]:
+        specs = signatures[method].inputs
+        if not (named := [spec for spec in specs if spec.name in is_string]):
+            return False, 0, all(spec.is_string for spec in specs) in is_string.values()
+        same_kinds = all(spec.is_string == is_string[spec.name] for spec in named)
+        return len(named) == len(specs) == len(is_string), len(named) / len(specs), same_kinds
+
+    return max(signatures, key=fit) if len(signatures) > 1 else DEFAULT
+
+
+def method_for(signatures: Signatures, inputs: Any) -> str:
+    """For a dict, records, a data frame or a bare array."""
+    if len(signatures) == 1:
+        return DEFAULT
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        inputs = inputs[0]
+    if not (names := list(inputs) if isinstance(inputs, Mapping) else column_names(inputs)):
+        return method_named(signatures, {None: holds_strings(inputs)})
+    known = {spec.name for signature in signatures.values() for spec in signature.inputs}
+    read = known.intersection(names) or {names[0]}  # a frame may have many other columns
+    return method_named(signatures, {name: name in read and holds_strings(inputs[name]) for name in names})
+
+
+def holds_strings(value: Any) -> bool:
+    """Judged by the first value of a dict, a list, an array, a column or a data frame."""
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return True
+    if isinstance(value, Mapping):
+        return holds_strings(next(iter(value.values()), None))
+    if isinstance(value, list | tuple):
+        return bool(value) and holds_strings(value[0])
+    if names := column_names(value):
+        return holds_strings(value[names[0]])
+    if isinstance(value, np.ndarray):
+        if value.dtype.hasobject and value.size:
+            return holds_strings(value.flat[0])
+        return value.dtype.kind in "OSUT"
+    if hasattr(value, "to_numpy"):  # a column of pandas, Polars or Arrow
+        return holds_strings(np.asarray(value[:1]))
+    return False
