@@ -13,7 +13,6 @@ def config_pbtxt(data):
     with tempfile.TemporaryDirectory() as folder, suppress(RowcallError):
         Path(folder, triton_config.FILE).write_bytes(data)
         Path(folder, "labels").write_text("a\nb\n")
-        triton_config.keys_of(Path(folder))
         triton_config.read(Path(folder)).chosen([1, 2])
 
 

@@ -23,8 +23,8 @@ def index(server):
     return {(entry["name"], entry["version"]): (entry["state"], entry["reason"]) for entry in entries}
 
 
-def with_catalog(serve, arguments, config_file=None, follow_triton=False, **options):
+def with_catalog(serve, arguments, config_file=None, **options):
     """`serve`, with the catalog's own options too."""
-    catalog = partial(Catalog, config_file=config_file, follow_triton=follow_triton)
+    catalog = partial(Catalog, config_file=config_file)
     with mock.patch.object(serving, "Catalog", catalog):
         return serve(arguments, **options)

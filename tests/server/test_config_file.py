@@ -207,7 +207,7 @@ def test_the_command_passes_its_flags_on(toml, tmp_path, monkeypatch):
     monkeypatch.setattr("rowcall.host.bound_heaps", lambda: None)
     monkeypatch.setattr("rowcall.server.app.run", lambda served, config, _: started.extend([served, config]))
     origins = ["--cors", "https://a.example", "--cors", "https://b.example"]
-    cli.app(["serve", "--config", str(path), "--triton-config", *origins], standalone_mode=False)
+    cli.app(["serve", "--config", str(path), *origins], standalone_mode=False)
     assert (started[0].latest["m"].version, started[1].access.cors_origins) == ("3", tuple(origins[1::2]))
     with pytest.raises(InvalidInput, match="expected a MODEL to serve"):
         cli.app(["serve"], standalone_mode=False)

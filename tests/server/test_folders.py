@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from functools import partial
 
 import joblib
 import numpy as np
@@ -18,14 +17,9 @@ from rowcall.server.repository import repository, triton_config
 from rowcall.server.repository.catalog import Catalog
 from rowcall.server.router import Router
 from tests.graphs import save, times
-from tests.server.repositories import factor_of, index, put, with_catalog
+from tests.server.repositories import factor_of, index, put
 from tests.serving import get, post, row, until
 from tests.text_folder import text_folder
-
-
-@pytest.fixture
-def serve_catalog(serve):
-    return partial(with_catalog, serve)
 
 
 @pytest.fixture(autouse=True)
@@ -117,30 +111,28 @@ def test_code_that_takes_a_found_models_place_is_not_loaded(serve, tmp_path):
     assert "did not name it" in str(served._load(("m", "1"), served.entries["m", "1"].source))
 
 
-PRIMARY = ["a.onnx", "b/1/model.onnx", "b/3/model.onnx", "c/model.onnx", "7.skops"]
-OTHERS = [
-    *("a.ort", "a.joblib", "a/1/model.ort", "a/2/model.skops", "b.ort", "b/1/model.ort", "b/2/x.onnx"),
-    *("b/4/model.onnx/model.onnx", "c/1/model.ort", "c/5/model.ort", "c/model.ort", "2024/model.ort"),
-]
+@pytest.mark.parametrize("highest", ["3/model.onnx", "3/other.onnx", "3/model.onnx/model.onnx"])
+def test_the_highest_version_answers_in_any_layout(serve, tmp_path, highest):
+    put(tmp_path / "m/2/model.onnx", 2)
+    put(tmp_path / "m" / highest, 3)
+    assert factor_of(serve([tmp_path]).connect(), "m") == 3
 
 
-@given(st.sets(st.sampled_from(PRIMARY), min_size=1), st.sets(st.sampled_from(OTHERS)))
-def test_other_layouts_never_take_the_place_of_a_primary_one(tmp_path_factory, primary, others):
-    def served():
-        sources = (catalog := Catalog([str(folder)])).sources()
-        ranked = sorted(
-            sources.items(), key=lambda item: repository._rank(item[0], repository.Entry(item[1]))
-        )
-        return sources, {name: version for (name, version), _ in ranked}, catalog.skipped
+@pytest.mark.parametrize("other", ["a.ort", "a.skops", "a/model.ort", "a/1/model.onnx", "a/1/x.ort"])
+def test_a_clash_stops_the_start_and_names_both(tmp_path, other):
+    write(tmp_path, {"a.onnx": "", other: ""})
+    with pytest.raises(rowcall.InvalidInput, match="two models are named 'a'") as caught:
+        Catalog([str(tmp_path)])
+    assert str(tmp_path / "a.onnx") in str(caught.value) and str(tmp_path / other) in str(caught.value)
 
-    write(folder := tmp_path_factory.mktemp("models"), dict.fromkeys(primary, ""))
-    sources, defaults, _ = served()
-    write(folder, dict.fromkeys(others, ""))
-    now, new_defaults, skipped = served()
-    assert sources.items() <= now.items() and defaults.items() <= new_defaults.items()
-    told = " ".join([*skipped.values(), *(source.location for source in now.values())])
-    # A second file beside a version's model.onnx may be a part of it.
-    assert {name for name in others if str(folder / name) not in told} <= {"b/1/model.ort", "c/model.ort"}
+
+@pytest.mark.parametrize("file", ["model.onnx", "model.ort"])
+def test_a_folder_of_versions_is_one_model_and_lists_the_others(tmp_path, file):
+    others = ["a.onnx", "b/1/model.onnx", "c/model.ort", file]
+    write(tmp_path / "m", dict.fromkeys([f"7/{file}", "notes/a.md", *others], ""))
+    catalog = Catalog([str(tmp_path / "m")])
+    assert list(catalog.sources()) == [("m", "7")]
+    assert {name for name, _ in catalog.skipped} == {"a.onnx", "b", "c", f"m/{file}"}
 
 
 def test_a_served_model_keeps_its_name_when_a_clash_comes_later(serve, tmp_path):
@@ -184,18 +176,15 @@ def test_file_names_that_are_not_utf_8_stop_nothing(serve, tmp_path, monkeypatch
         ("\ufeffversion_policy: { specific: { versions: [1, 2,\r\n 9] } }\r\n", [1, 2]),
     ],
 )
-def test_a_version_policy_is_followed_on_request(serve_catalog, tmp_path, caplog, policy, versions):
+def test_a_version_policy_is_followed(serve, tmp_path, caplog, policy, versions):
     for version in (1, 2, 3):
         put(tmp_path / f"m/{version}/model.onnx", version)
     write(tmp_path, {"m/config.pbtxt": f"{policy}\ninstance_group [{{ count: 2, kind: KIND_CPU }}]"})
-    assert factor_of(serve_catalog([tmp_path]).connect(), "m") == 3
-    (notice,) = caplog.messages
-    assert "is ignored for m" in notice and "instance_group" in notice and "--triton-config" in notice
-    server = serve_catalog([tmp_path], follow_triton=True)
+    server = serve([tmp_path])
     assert [int(key[1]) for key, (state, _) in index(server).items() if state == "READY"] == versions
     assert all("version_policy" in reason for state, reason in index(server).values() if state != "READY")
     assert factor_of(server.connect(), "m") == versions[-1]
-    assert "these keys are ignored: instance_group." in caplog.messages[1]
+    assert "these keys are ignored: instance_group." in caplog.messages[0]
 
 
 SHAPES = """max_batch_size: 8
@@ -206,11 +195,11 @@ output [ { name: "y" dims: [ 1, 2 ] reshape { shape: 2 } label_filename: "labels
 
 
 @pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_file_name_shapes_and_labels_are_followed_and_watched(serve_catalog, tmp_path, processes):
+def test_the_file_name_shapes_and_labels_are_followed_and_watched(serve, tmp_path, processes):
     put(tmp_path / "m/1/model.onnx", 2)
     put(tmp_path / "m/1/other.onnx", 3)
     write(tmp_path, {"m/config.pbtxt": SHAPES, "m/labels.txt": "cat\r\ndog é\r\n"})
-    server = serve_catalog([tmp_path], follow_triton=True, watch=True, processes=processes)
+    server = serve([tmp_path], watch=True, processes=processes)
     client, inputs = (
         server.connect(),
         [{"name": "x", "datatype": "FP32", "shape": [2, 2, 1], "data": [1, 2, 4, 3]}],
@@ -244,11 +233,11 @@ def test_the_file_name_shapes_and_labels_are_followed_and_watched(serve_catalog,
         ('input { name: "z" dims: 1 reshape {} }', "which the model lacks"),
     ],
 )
-def test_a_configuration_that_cannot_be_followed_stops_only_its_model(serve_catalog, tmp_path, text, reason):
+def test_a_configuration_that_cannot_be_followed_stops_only_its_model(serve, tmp_path, text, reason):
     put(tmp_path / "m/1/model.onnx", 2)
     put(tmp_path / "good.onnx", 2)
     write(tmp_path, {"m/config.pbtxt": text, "m/one.txt": "a", "m/1/model.joblib": ""})
-    listed = index(serve_catalog([tmp_path], follow_triton=True))
+    listed = index(serve([tmp_path]))
     assert (listed["good", "1"][0], listed["m", "1"][0]) == ("READY", "UNAVAILABLE")
     assert reason in listed["m", "1"][1]
 

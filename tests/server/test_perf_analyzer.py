@@ -26,7 +26,7 @@ def test_it_measures_a_served_model(serve, digits, tmp_path, kind, protocol):
         (tmp_path / "m/config.pbtxt").write_text(
             'max_batch_size: 64 input { name: "text" dims: 1 reshape {} }'
         )
-        server = with_catalog(serve, [tmp_path / "m"], follow_triton=True, grpc=True)
+        server = with_catalog(serve, [tmp_path / "m"], grpc=True)
     # Any three windows of 20 requests count as stable, so the machine's load decides nothing.
     options = "-m m -b 2 --measurement-mode count_windows --measurement-request-count 20 -s 999 -f report.csv"
     options += " --string-data hello" * (kind == "text")

@@ -30,9 +30,6 @@ def serve(
         Path | None,
         typer.Option("--config", metavar="FILE", help="A rowcall.toml: models, each with its options."),
     ] = None,
-    triton_config: Annotated[
-        bool, typer.Option("--triton-config", help="Follow a folder's config.pbtxt files.")
-    ] = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Also serve gRPC there.")] = None,
@@ -101,7 +98,7 @@ def serve(
         allow_load=allow_load,
         cors_origins=tuple(cors or ()),
     )
-    catalog = Catalog(models or [], config_file, follow_triton=triton_config)
+    catalog = Catalog(models or [], config_file)
     repository = Repository(catalog, config, max_run=max(timeout, MAX_RUN))
 
     def announce(port: int, grpc_port: int | None) -> None:

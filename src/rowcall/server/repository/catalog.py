@@ -1,15 +1,14 @@
 """Which models the operator named: files, URLs, Python names, what is in folders, and rowcall.toml's."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from rowcall.errors import InvalidInput, Option, with_flags
+from rowcall.errors import InvalidInput
 from rowcall.models.names import HUB_ADDRESS, URL
 from rowcall.models.registry import backend_for
-from rowcall.server.repository import triton_config
 from rowcall.server.repository.config_file import read_config_file, refuse_unknown
 from rowcall.server.repository.folders import FolderReader, Found
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
@@ -18,10 +17,8 @@ from rowcall.server.repository.source import Key, Source, as_utf8, file_of
 class Catalog:
     """Folders are read again on every call of `sources`, so models that are added later are found too."""
 
-    def __init__(
-        self, arguments: Sequence[str], config_file: Path | None = None, *, follow_triton: bool = False
-    ) -> None:
-        self._arguments, self.config_file, self._follow_triton = arguments, config_file, follow_triton
+    def __init__(self, arguments: Sequence[str], config_file: Path | None = None) -> None:
+        self._arguments, self.config_file = arguments, config_file
         self.tables = read_config_file(config_file) if config_file else {}
         self.rollouts = {name: table.rollout for name, table in self.tables.items()}
         self._named: dict[str, str] = {}
@@ -39,17 +36,16 @@ class Catalog:
 
     def edited(self) -> "Catalog":
         """With rowcall.toml as it is now."""
-        catalog = Catalog(self._arguments, self.config_file, follow_triton=self._follow_triton)
+        catalog = Catalog(self._arguments, self.config_file)
         catalog._served = self._served
         return catalog
 
     def sources(self) -> dict[Key, Source]:
         """The versions to serve. In a clash, one that is served already keeps its place."""
-        reader = self._reader()
         held = {source.location for source in self._served.values()}
+        reader = FolderReader(held)
         found = sorted(
-            self._found(reader),
-            key=lambda each: (not each.source.named, each.source.secondary, each.source.location not in held),
+            self._found(reader), key=lambda each: (not each.source.named, each.source.location not in held)
         )
         served: dict[Key, Source] = {}
         unserved = [each for each in found if each.reason]
@@ -62,7 +58,7 @@ class Catalog:
         for each in unserved:
             skipped[_free_key(each, served.keys() | skipped.keys())] = as_utf8(each.reason)
         self._served, self.skipped = served, skipped
-        self.notices = [*self._triton_notice(reader.triton_folders), *_default_notices(served)]
+        self.notices = list(_triton_notice(reader.ignored_keys))
         return served
 
     def _add(self, own: str | None, location: str) -> None:
@@ -77,20 +73,18 @@ class Catalog:
         self._named[name] = location
 
     def _check_names(self) -> None:
-        found = list(self._found(self._reader()))
+        found = list(self._found(FolderReader(())))
         holders: dict[Key, str] = {}
-        for each in (each for each in found if not each.reason and not each.source.secondary):
+        for each in (each for each in found if not each.reason):
             name, location = each.source.name, each.source.location
-            if not _is_same(holders.setdefault((name, each.version), location), location):
-                raise InvalidInput(f"two models are named {name!r}: rename one")
+            if not _is_same(holder := holders.setdefault((name, each.version), location), location):
+                raise InvalidInput(
+                    as_utf8(f"two models are named {name!r}, {holder} and {location}: rename one")
+                )
         names = {each.source.name for each in found} | self._reserved.keys()
         refuse_unknown(
             self.tables, names, f"{self.config_file}: a table has no source, and no model is named "
         )
-
-    def _reader(self) -> FolderReader:
-        locations = {source.location for source in self._served.values()}
-        return FolderReader(locations, follow_triton=self._follow_triton)
 
     def _found(self, reader: FolderReader) -> Iterator[Found]:
         found = [Found("1", Source(name, location, named=True)) for name, location in self._named.items()]
@@ -98,10 +92,8 @@ class Catalog:
             for each in reader.read(folder, own):
                 # A name that rowcall.toml gives a source is that model's alone.
                 reserved = self._reserved.get(each.source.name)
-                if reserved is None:
+                if reserved is None or (own and str(folder) == reserved):
                     found.append(each)
-                elif own and str(folder) == reserved:
-                    found.append(replace(each, source=replace(each.source, secondary=False)))
                 elif not Path(each.source.location).resolve().is_relative_to(Path(reserved).resolve()):
                     reason = f"{each.source.location} has the name of a model in {self.config_file}"
                     found.append(replace(each, reason=reason))
@@ -113,21 +105,14 @@ class Catalog:
                 reason = f"the name of {source.location} is not UTF-8"
             yield Found(each.version, source, reason)
 
-    def _triton_notice(self, folders: list[Path]) -> Iterator[str]:
-        keys = {key for folder in folders for key in triton_config.keys_of(folder)}
-        followed = [key for key in triton_config.FOLLOWED if key in keys]
-        names = ", ".join(sorted({folder.resolve().name for folder in folders}))
-        if folders and not self._follow_triton:
-            flag = with_flags(Option("triton_config", True))
-            yield (
-                f"config.pbtxt is ignored for {names}, with the keys: {', '.join(sorted(keys))}. "
-                f"Give {flag} to follow {', '.join(followed or triton_config.FOLLOWED)}"
-            )
-        elif ignored := sorted(keys - {"name", "input", "output", *followed}):
-            yield (
-                f"in config.pbtxt for {names}, these keys are ignored: {', '.join(ignored)}. "
-                "Types, and shapes without a reshape, come from the model"
-            )
+
+def _triton_notice(ignored: Mapping[str, frozenset[str]]) -> Iterator[str]:
+    if names := sorted(name for name, keys in ignored.items() if keys):
+        keys = sorted(frozenset().union(*ignored.values()))
+        yield (
+            f"in config.pbtxt for {', '.join(names)}, these keys are ignored: {', '.join(keys)}. "
+            "Types, and shapes without a reshape, come from the model"
+        )
 
 
 def _free_key(found: Found, taken: set[Key]) -> Key:
@@ -136,17 +121,6 @@ def _free_key(found: Found, taken: set[Key]) -> Key:
     names = [found.source.name, *[path.name] * (path.stem == found.source.name), str(path)]
     keys = [(as_utf8(name), found.version) for name in names]
     return next((key for key in keys if key not in taken), keys[-1])
-
-
-def _default_notices(served: dict[Key, Source]) -> Iterator[str]:
-    for (name, version), source in served.items():
-        if source.secondary:
-            primary = [int(key[1]) for key, other in served.items() if key[0] == name and not other.secondary]
-            if primary and max(primary) < int(version):
-                yield (
-                    f"{name}: version {version} is in another layout than version {max(primary)}, which "
-                    "stays the default until it is removed, or rowcall.toml gives the model's source"
-                )
 
 
 def _is_same(one: str, other: str) -> bool:

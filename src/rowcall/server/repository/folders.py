@@ -1,8 +1,6 @@
 """What a served folder holds: its models and their versions, and why anything else is not served.
 
 Nothing here is ever a model that runs code: anyone who can write to the folder could otherwise run theirs.
-A *primary* layout keeps its name and its default version, whatever is put beside it: NAME.onnx, NAME.skops,
-a folder that is a model, NAME/model.onnx, and NAME/N/model.onnx.
 """
 
 import os
@@ -17,7 +15,6 @@ from rowcall.server.repository import triton_config
 from rowcall.server.repository.source import Source
 
 _ONNX = "model.onnx"
-_PRIMARY_FILES = (".onnx", ".skops")
 # Files that someone may expect to be served. Notes, data and external weights are passed over.
 _OTHER_MODELS = (
     ".py .pt .pth .ckpt .pickle .h5 .keras .pb .tflite .plan .engine .gguf .safetensors .ubj .xgb .cbm"
@@ -37,24 +34,18 @@ class Found:
 class FolderReader:
     """For one reading. A half-written file at one of the `served` locations still counts as a model."""
 
-    def __init__(self, served: Collection[str], *, follow_triton: bool) -> None:
-        self._served, self._follow_triton = served, follow_triton
-        self.triton_folders: list[Path] = []  # those with a config.pbtxt
+    def __init__(self, served: Collection[str]) -> None:
+        self._served = served
+        self.ignored_keys: dict[str, frozenset[str]] = {}  # of each model's config.pbtxt
 
     def read(self, folder: Path, name: str | None) -> list[Found]:
         """A folder is one model if the operator gave it a name, or if it holds versions or their settings."""
-        numbered = _numbered(folder)
-        configured = self._follow_triton and (folder / triton_config.FILE).is_file()
-        if not name and not configured and not any((child / _ONNX).exists() for child in numbered):
-            found = [each for child in _children(folder) for each in self._child(child)]
-            if any(not each.reason and not each.source.secondary for each in found):
-                return found
-            if not any(self._models_in(child) for child in numbered):
-                return found
+        if not (name or (folder / triton_config.FILE).is_file() or self._holds_versions(folder)):
+            return [each for child in _children(folder) for each in self._child(child)]
         versions = self._versions(folder, name or folder.resolve().name)
-        known = {each.source.location for each in versions}
+        known = {Path(each.source.location) for each in versions} | {*_numbered(folder)}
         others = [
-            c for c in _children(folder) if c.is_file() and self._looks_like_model(c) and str(c) not in known
+            child for child in _children(folder) if child not in known and self._is_or_holds_model(child)
         ]
         beside = f"is not in a numbered folder, and {folder} is served as one model"
         return versions + [_skipped(child.name, "1", child, beside) for child in others]
@@ -62,8 +53,7 @@ class FolderReader:
     def _child(self, path: Path) -> list[Found]:
         name = path.stem if path.is_file() else path.name
         if self._is_model(path):
-            primary = path.is_dir() or path.suffix.lower() in _PRIMARY_FILES
-            return [Found("1", Source(name, str(path), secondary=not primary))]
+            return [Found("1", Source(name, str(path)))]
         if path.is_dir():
             return self._versions(path, name)
         return [_skipped(name, "1", path, _why_not(path))] if self._looks_like_model(path) else []
@@ -71,13 +61,11 @@ class FolderReader:
     def _versions(self, folder: Path, name: str) -> list[Found]:
         if not (folder / triton_config.FILE).is_file():
             return list(self._laid_out(folder, name, None))
-        self.triton_folders.append(folder)
-        if not self._follow_triton:
-            return list(self._laid_out(folder, name, None))
         try:
             config = triton_config.read(folder)
         except ModelError as error:
             return [replace(each, reason=str(error)) for each in self._laid_out(folder, name, None)]
+        self.ignored_keys[name] = config.ignored
         found = list(self._laid_out(folder, name, config.filename))
         chosen = config.chosen([int(each.version) for each in found if not each.reason])
         policy = f"the version_policy of {folder / triton_config.FILE}"
@@ -85,7 +73,7 @@ class FolderReader:
         return [
             Found(
                 each.version,
-                replace(each.source, secondary=False, tensors=config.tensors),
+                replace(each.source, tensors=config.tensors),
                 each.reason or ("" if int(each.version) in chosen else f"{policy} leaves it out"),
             )
             for each in found
@@ -96,17 +84,13 @@ class FolderReader:
         numbered = _numbered(folder)
         for child in numbered:
             yield self._version(child, name, str(int(child.name)), filename)
-        in_numbered = any((child / _ONNX).exists() for child in numbered)
-        if (folder / _ONNX).exists() and in_numbered:
-            yield _skipped(f"{name}/{_ONNX}", "1", folder / _ONNX, "lies beside numbered versions")
-        elif (folder / _ONNX).exists():
+        lone = [c for c in _children(folder) if c.name == _ONNX or (c.stem == "model" and self._is_model(c))]
+        if lone and self._holds_versions(folder):
+            yield from (_skipped(f"{name}/{c.name}", "1", c, "lies beside numbered versions") for c in lone)
+        elif lone:
             yield self._version(folder, name, "1", None)
         elif not numbered:
-            models = [path for path in self._models_in(folder) if path.stem == "model"]
-            if len(models) == 1:
-                yield Found("1", Source(name, str(models[0]), secondary=True))
-            else:
-                yield _skipped(name, "1", folder, _why_not(folder))
+            yield _skipped(name, "1", folder, _why_not(folder))
 
     def _version(self, folder: Path, name: str, version: str, filename: str | None) -> Found:
         path = folder / (filename or _ONNX)
@@ -115,12 +99,11 @@ class FolderReader:
             if len(models) > 1:
                 return _skipped(name, version, folder, f"holds several models: {_names(models)}")
             path = models[0] if models else folder
-        primary = path.name == _ONNX
         if path.name.endswith(".onnx") and (path / _ONNX).is_file() and not self._is_model(path):
-            path, primary = path / _ONNX, False  # Triton's layout for a graph with external weights
+            path /= _ONNX  # Triton's layout for a graph with external weights
         if not self._is_model(path):
             return _skipped(name, version, path, _why_not(path))
-        return Found(version, Source(name, str(path), secondary=not primary))
+        return Found(version, Source(name, str(path)))
 
     def _models_in(self, folder: Path) -> list[Path]:
         """The folder itself, or else its files named model.*, or if there are none, its other files."""
@@ -132,6 +115,14 @@ class FolderReader:
         return list(
             filter(self._is_model, [child for child in children if child.stem == "model"] or children)
         )
+
+    def _holds_versions(self, folder: Path) -> bool:
+        return any((child / _ONNX).exists() or self._models_in(child) for child in _numbered(folder))
+
+    def _is_or_holds_model(self, path: Path) -> bool:
+        if path.is_dir():
+            return bool(self._models_in(path)) or self._holds_versions(path)
+        return self._looks_like_model(path)
 
     def _is_model(self, path: Path) -> bool:
         known = registry.backend_for(path) or str(path) in self._served

@@ -236,7 +236,7 @@ class Repository:
     def _publish(self, changes: dict[Key, Entry | None]) -> None:
         entries = {key: entry for key, entry in (self.entries | changes).items() if entry is not None}
         versions: dict[str, dict[str, Endpoint]] = {}
-        for (name, version), entry in sorted(entries.items(), key=lambda item: _rank(*item)):
+        for (name, version), entry in sorted(entries.items(), key=lambda item: int(item[0][1])):
             if entry.endpoint:
                 versions.setdefault(name, {})[version] = entry.endpoint
         self.entries = entries
@@ -366,11 +366,6 @@ class Repository:
             self._check_rollouts(catalog, kept | loaded.keys())
             undo.pop_all()
         return loaded
-
-
-def _rank(key: Key, entry: Entry) -> tuple[bool, int]:
-    """The version that ranks highest is the newest, and the default unless rowcall.toml says otherwise."""
-    return not (entry.source and entry.source.secondary), int(key[1])
 
 
 @contextmanager

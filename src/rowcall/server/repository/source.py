@@ -18,7 +18,6 @@ class Source:
     name: str
     location: str  # what `load` takes
     named: bool = False  # the operator named this very model: it must load, and it may run code
-    secondary: bool = False  # it gives way to others of its name: in a clash, and as the default version
     options: Mapping[str, Any] = field(default_factory=dict)  # from rowcall.toml
     tensors: TensorSettings | None = None  # from config.pbtxt
 

@@ -11,7 +11,7 @@ from rowcall.errors import ModelError
 from rowcall.server.repository import pbtxt
 
 FILE = "config.pbtxt"
-FOLLOWED = ("version_policy", "default_model_filename", "reshape", "label_filename")
+_READ = ("name", "input", "output", "version_policy", "default_model_filename")
 
 
 @dataclass(frozen=True)
@@ -37,40 +37,21 @@ class TritonConfig:
     latest: int | None  # how many of the highest versions are served
     specific: frozenset[int] | None
     tensors: TensorSettings | None
+    ignored: frozenset[str]  # keys
 
     def chosen(self, versions: Collection[int]) -> Collection[int]:
         return sorted(versions, reverse=True)[: self.latest] if self.specific is None else self.specific
 
 
-def keys_of(folder: Path) -> set[str]:
-    """The keys at the file's top, and those within its tensors that can be followed."""
-    try:
-        message = _parsed(folder)
-    except ModelError:
-        return set()
-    tensors = [
-        each for side in ("input", "output") for each in message.get(side, ()) if isinstance(each, dict)
-    ]
-    return {*message, *(key for tensor in tensors for key in tensor if key in FOLLOWED)}
-
-
 def read(folder: Path) -> TritonConfig:
-    message = _parsed(folder)
     try:
-        return _config(folder, message)
+        return _config(folder, pbtxt.parse((folder / FILE).read_text("utf-8-sig")))
     except (AttributeError, TypeError):
         raise ModelError(
             f"{folder / FILE} is not a Triton configuration: a key has a value of another kind"
         ) from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{folder / FILE}: {error}") from None
-
-
-def _parsed(folder: Path) -> pbtxt.Message:
-    try:
-        return pbtxt.parse((folder / FILE).read_text("utf-8-sig"))
     except (OSError, ValueError, ParseError, RecursionError) as error:
-        raise ModelError(f"cannot read {folder / FILE}: {error}") from None
+        raise ModelError(f"cannot follow {folder / FILE}: {error}") from None
 
 
 def _config(folder: Path, message: pbtxt.Message) -> TritonConfig:
@@ -94,7 +75,8 @@ def _config(folder: Path, message: pbtxt.Message) -> TritonConfig:
     }
     tensors = TensorSettings(int(_one(message, "max_batch_size", 0)) > 0, reshapes, labels)
     filename = _file_name(message, "default_model_filename")
-    return TritonConfig(filename, latest, specific, tensors if reshapes or labels else None)
+    ignored = frozenset(message.keys() - _READ)
+    return TritonConfig(filename, latest, specific, tensors if reshapes or labels else None, ignored)
 
 
 def _one(message: pbtxt.Message, key: str, default: object = None) -> Any:
