@@ -224,12 +224,12 @@ def test_a_join_that_repeats_a_column_is_refused_by_name():
         rowcall.predict(model_of(total), duckdb.sql("select 1.5 a, 2 b, 'x' id, 'y' id"))
 
 
-def test_periods_and_sparse_columns_read_as_pandas_shows_them(tmp_path):
+def test_periods_bins_and_sparse_columns_read_as_pandas_shows_them(tmp_path):
     frame = pd.DataFrame({"a": pd.arrays.SparseArray([0.0, 1.0], fill_value=0), "b": [2.0, 3.0]})
-    frame = frame.assign(month=pd.PeriodIndex(["2020-01", None], freq="M"))
+    frame = frame.assign(month=pd.PeriodIndex(["2020-01", None], freq="M"), bin=pd.cut([1, 7], [0, 5, 10]))
     for name, read in (("out.csv", pd.read_csv), ("out.jsonl", lambda path: pd.read_json(path, lines=True))):
         rowcall.predict(model_of(total), frame, to=tmp_path / name, inputs="a,b")
         rows = read(tmp_path / name).fillna("").to_numpy().tolist()
-        assert rows == [["2020-01", 2], ["", 4]]
-    report = rowcall.evaluate("column://a", frame, label="b", by="month", task="regression")
-    assert set(report.groups) == {"2020-01", None}
+        assert rows == [["2020-01", "(0, 5]", 2], ["", "(5, 10]", 4]]
+    report = rowcall.evaluate("column://a", frame, label="b", by="month,bin", task="regression")
+    assert set(report.groups) == {("2020-01", "(0, 5]"), (None, "(5, 10]")}

@@ -33,7 +33,7 @@ def as_text(column: pa.Array) -> pa.Array:
     """Lists and structs as JSON, bytes as base64, and everything else as Arrow prints it."""
     if column.type == pa.uuid():
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
-    if _is_period(column.type):
+    if _is_of_pandas(column.type):
         return pa.array(column.to_pandas().astype(object).map(str, na_action="ignore"), pa.string())
     if isinstance(column.type, pa.BaseExtensionType):
         return as_text(column.storage)
@@ -50,9 +50,9 @@ def as_text(column: pa.Array) -> pa.Array:
     return text
 
 
-def _is_period(kind: pa.DataType) -> bool:
-    """pandas stores the month 2020-01 as 600."""
-    return getattr(kind, "extension_name", "") == "pandas.period"
+def _is_of_pandas(kind: pa.DataType) -> bool:
+    """A period or an interval, which reads best as pandas shows it: the month 2020-01 is stored as 600."""
+    return getattr(kind, "extension_name", "") in ("pandas.period", "pandas.interval")
 
 
 def as_json(column: pa.Array) -> pa.Array:
@@ -60,7 +60,7 @@ def as_json(column: pa.Array) -> pa.Array:
     kind = column.type
     if isinstance(kind, JsonText):
         return column.storage.fill_null("null")
-    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid() and not _is_period(kind):
+    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid() and not _is_of_pandas(kind):
         return as_json(column.storage)
     if pa.types.is_dictionary(kind):
         return as_json(decoded(column))
