@@ -81,7 +81,7 @@ class WrongInputs(InvalidInput):
 class UnsuitedOption(InvalidInput):
     """The option named `option` is valid, but not for this model."""
 
-    def __init__(self, option: str, *parts: object) -> None:
+    def __init__(self, *parts: object, option: str | None = None) -> None:
         super().__init__(*parts)
         self.option = option
 

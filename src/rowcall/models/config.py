@@ -240,7 +240,9 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
             only_for = declarations(self)[name].only_for
             if only_for and name not in allowed and not (name == "device" and on_cpu):
                 raise UnsuitedOption(
-                    name, Option(name, False if value is False else None), f" is for {only_for}, got {model}"
+                    Option(name, False if value is False else None),
+                    f" is for {only_for}, got {model}",
+                    option=name,
                 )
 
     def without_search(self) -> "ModelConfig":

@@ -60,5 +60,5 @@ def declared(word: str, signature: Signature, *, random: bool = False) -> Verdic
     if word == "auto":
         return rowless or UNDECIDED
     if word == "independent" and rowless:
-        raise UnsuitedOption("independence", f"the model cannot be independent: {rowless.reason}")
+        raise UnsuitedOption(f"the model cannot be independent: {rowless.reason}", option="independence")
     return Verdict(word, "it was declared so", random=random, declared=True)

@@ -278,5 +278,7 @@ class Signature:
         names = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs or ()))
         for name in names:
             if name not in known:
-                raise UnsuitedOption("outputs", f"unknown output {name!r}: the model has {listed(known)}")
+                raise UnsuitedOption(
+                    f"unknown output {name!r}: the model has {listed(known)}", option="outputs"
+                )
         return names or known

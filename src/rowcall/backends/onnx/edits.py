@@ -41,7 +41,8 @@ def keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     for name in names:
         if name not in makers and name not in known:
             raise UnsuitedOption(
-                "outputs", f"unknown output {name!r}: the model has {listed(nearest_names(graph, name))}"
+                f"unknown output {name!r}: the model has {listed(nearest_names(graph, name))}",
+                option="outputs",
             )
     kept = [
         onnx.ValueInfoProto(name=name, type=known[name].type if name in known else None) for name in names

@@ -135,7 +135,9 @@ def _needed(plan: plans.Plan, outputs: Sequence[str]) -> list[plans.Stage]:
     """The stages that these outputs depend on."""
     known = dict.fromkeys(name for stage in reversed(plan.stages) for name in stage.outputs)
     if unknown := [name for name in outputs if name not in known]:
-        raise UnsuitedOption("outputs", f"unknown output {unknown[0]!r}: the stages give {listed(known)}")
+        raise UnsuitedOption(
+            f"unknown output {unknown[0]!r}: the stages give {listed(known)}", option="outputs"
+        )
     wanted, stages = set(outputs), []
     for stage in reversed(plan.stages):
         if wanted.intersection(stage.outputs):
