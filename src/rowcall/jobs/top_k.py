@@ -1,24 +1,24 @@
-"""A row of scores as its k best classes."""
+"""How a job turns scores into classes."""
 
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.threshold import Threshold
 from rowcall.metrics import Options
 from rowcall.metrics.task.labels import Classes, to_python, value_list
 from rowcall.metrics.task.sanity_checks import count_contradictions
 from rowcall.metrics.task.task import width_of
 from rowcall.tensors import Array, Tensors, TensorSpec
-from rowcall.wire.records.top_k import score_outputs, top_names
+from rowcall.tensors.top_k import TopK
 
 log = logging.getLogger("rowcall")
 
 
-class TopK:
-    """Replaces the scores with `top_class` and `top_score`, best first. Ties keep the model's order.
+class CheckedTopK(TopK):
+    """For a job: it knows its `outputs` before any row, and warns if they contradict the model's label.
 
     `own` are the model's classes, and `given` the user's names for them.
     """
@@ -36,53 +36,35 @@ class TopK:
             Classes(given).check_order(Classes(own))
         if not isinstance(k, int | np.integer) or k < 1:
             raise InvalidInput(Option("top_k"), f": expected a whole number from 1 up, got {k!r}")
-        found = [spec for spec in score_outputs(specs) if output in (None, spec.name)]
-        if len(found) != 1:
-            got = f": expected one output with a score for each class, got {'; '.join(map(str, specs))}"
-            hint = ". Choose one with ", Option("output", "NAME")
-            raise InvalidInput(Option("top_k"), got, *(hint if found or output else ()))
-        self._k, self._scores = k, found[0]
-        self._classes = None if classes is None else np.array([to_python(name) for name in classes])
-        width = width_of(self._scores) or (0 if classes is None else len(classes))
+        names = None if classes is None else np.array([to_python(name) for name in classes])
+        super().__init__(k, specs, names, output, Option("top_k"))
+        width = width_of(self.scores) or (0 if classes is None else len(classes))
         if classes is not None and width != len(classes):
             raise InvalidInput(
                 Option("top_k"),
-                f": the output {self._scores} scores {width} classes, but {len(classes)} are named "
+                f": the output {self.scores} scores {width} classes, but {len(classes)} are named "
                 f"({value_list(list(classes))}); see ",
                 Option("classes"),
                 " and ",
                 Option("output"),
             )
         shape = (None, min(k, width) or None)
-        others = [spec for spec in specs if spec is not self._scores]
+        others = [spec for spec in specs if spec is not self.scores]
         labels = [spec for spec in others if spec.dtype.kind != "f" and width_of(spec) == 1]
         self._label_output = labels[0].name if len(labels) == 1 else None
         self._emitted = classes if own is None and self._label_output and labels[0].is_string else own
         self._rows = self._contradicted = 0
-        self._names = top_names(specs, self._scores)
         #: The outputs that `apply` gives.
         self.outputs = [
             *others,
-            TensorSpec(self._names[0], np.int64 if self._classes is None else self._classes.dtype, shape),
-            TensorSpec(self._names[1], self._scores.dtype, shape),
+            TensorSpec(self.names[0], np.int64 if names is None else names.dtype, shape),
+            TensorSpec(self.names[1], self.scores.dtype, shape),
         ]
 
-    def nan_rows(self, outputs: Tensors) -> Array:
-        """The rows that have a NaN among their scores."""
-        scores = outputs[self._scores.name]
-        return np.asarray(np.isnan(scores.reshape(len(scores), -1)).any(axis=1))
-
     def apply(self, outputs: Tensors) -> Tensors:
-        scores = outputs[self._scores.name]
-        scores = scores.reshape(len(scores), -1)
-        if self._classes is not None and scores.shape[1] != len(self._classes):
-            raise ModelError(
-                f"output {self._scores.name!r}: expected {len(self._classes)} scores, got {scores.shape[1]}"
-            )
-        self._check_label_output(outputs, scores)
-        best = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
-        ranked = best if self._classes is None else self._classes[best], np.take_along_axis(scores, best, 1)
-        return outputs | dict(zip(self._names, ranked, strict=True))
+        ranked = super().apply(outputs)
+        self._check_label_output(outputs, self.table(outputs))
+        return ranked
 
     def _check_label_output(self, outputs: Tensors, scores: Array) -> None:
         if self._label_output is None:
@@ -97,7 +79,7 @@ class TopK:
                 "%s: the scores in %r contradict the model's own %r in %d of the first %d rows, "
                 "so do not trust the top classes",
                 Option("top_k"),
-                self._scores.name,
+                self.scores.name,
                 self._label_output,
                 self._contradicted,
                 self._rows,
@@ -107,7 +89,7 @@ class TopK:
 
 def class_picker(
     top_k: int | None, specs: Sequence[TensorSpec], own: Sequence[object] | None, options: Options
-) -> TopK | Threshold | None:
+) -> CheckedTopK | Threshold | None:
     """What turns a job's scores into classes, if an option asks for that."""
     top, cut = Option("top_k"), Option("threshold")
     if options.threshold is not None:
@@ -117,7 +99,7 @@ def class_picker(
     if options.positive is not None or options.scores != "auto":
         raise InvalidInput(Option("positive"), " and ", Option("scores"), " go with ", cut)
     if top_k is not None:
-        return TopK(top_k, specs, own, options.class_names, options.output)
+        return CheckedTopK(top_k, specs, own, options.class_names, options.output)
     if options.output is not None or options.classes is not None:
         hint = "; to choose outputs, give ", Option("outputs")
         raise InvalidInput(Option("output"), " and ", Option("classes"), " go with ", top, " or ", cut, *hint)

@@ -7,6 +7,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError, WrongInputs
 from rowcall.tensors import Signature, Tensors
+from rowcall.tensors.top_k import best_columns
 from rowcall.wire import json_text
 from rowcall.wire.codec import LOGITS, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.openai import MAX_TEXTS
@@ -119,7 +120,7 @@ class RerankCodec(JsonCodec):
         body, passages, scores = request.envelope, request.inputs["document"], outputs["score"].astype(float)
         if scores.shape != passages.shape or not np.isfinite(scores).all():
             raise ModelError("expected a finite score for each document")
-        order = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
+        order = best_columns(scores[None], body.top_n)[0].tolist()
         if request.config and not body.raw_scores:  # both APIs promise scores from 0 to 1
             scores = np.exp(-np.logaddexp(0, -scores))
         if body.documents is None:

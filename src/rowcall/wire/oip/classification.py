@@ -7,6 +7,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Tensors
+from rowcall.tensors.top_k import best_columns
 
 MAX_RANKED = 1 << 20  # classes in one output of a reply
 
@@ -28,7 +29,8 @@ def top_classes(
             raise InvalidInput(f"output {name!r}: expected numbers to classify, got {array.dtype}")
         rows = array.shape[: has_batch_axis(name, array.ndim)]
         table = array.reshape(math.prod(rows), math.prod(array.shape[len(rows) :]))
-        best = best_columns(name, table, count)
+        check_ranked(name, table, count)
+        best = best_columns(table, count)
         form = "{:f}:{}" if array.dtype.kind == "f" else "{}:{}"
         labels = classes if classes is not None and len(classes) == table.shape[1] else None
         pairs = zip(np.take_along_axis(table, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True)
@@ -37,15 +39,12 @@ def top_classes(
     return result
 
 
-def best_columns(name: str, table: Array, count: int) -> Array:
-    """The places of each row's `count` largest values, largest first."""
+def check_ranked(name: str, table: Array, count: int) -> None:
     if (ranked := len(table) * min(count, table.shape[1])) > MAX_RANKED:
         raise InvalidInput(
             f"output {name!r}: expected at most {MAX_RANKED:,} classes in a reply, got {ranked:,}: "
             "ask for fewer, or send fewer rows"
         )
-    # Ties keep their order, NaN comes last, and no integer is negated.
-    return np.argsort(-table if table.dtype.kind == "f" else ~table, axis=1, kind="stable")[:, :count]
 
 
 def _utf8(label: object) -> str:

@@ -14,11 +14,12 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
+from rowcall.tensors.top_k import TopK
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_object_count
+from rowcall.wire.oip.classification import check_ranked
 from rowcall.wire.oip.json_tensors import check_reply_size
-from rowcall.wire.records.top_k import scores_of, with_top_k
 from rowcall.wire.template import Match, RequestTemplate, TemplateCache
 
 MAX_VALUES = 1 << 22  # in a request; each becomes a Python object
@@ -66,7 +67,7 @@ class RecordsCodec(JsonCodec):
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         signature = model.signature
         if self.top_k:
-            scores_of(signature)
+            TopK(self.top_k, signature.outputs)  # refused before the model runs
         records, envelope = self.read(body, signature)
         return DecodedRequest(to_tensors(records, signature), records=len(records), envelope=envelope)
 
@@ -95,7 +96,7 @@ class RecordsCodec(JsonCodec):
                 )
             outputs = {name: array[None] for name, array in outputs.items()}
         if self.top_k:
-            outputs = with_top_k(outputs, model, self.top_k)
+            outputs = _with_top_k(outputs, model, self.top_k)
         values = sum([array.size for array in outputs.values()])
         check_reply_size(values)
         if envelope.by_column:
@@ -147,14 +148,14 @@ class _Template(RequestTemplate):
 
     def join(self, values: Sequence[list[Any]], signature: Signature) -> Tensors:
         if self._codec.top_k:
-            scores_of(signature)
+            TopK(self._codec.top_k, signature.outputs)
         return to_tensors(list(chain.from_iterable(values)), signature)
 
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
         if gives_whole(model):
             return None
         codec, envelope, step = self._codec, self.request.envelope, self.rows
-        rows = codec.to_rows(with_top_k(outputs, model, codec.top_k) if codec.top_k else outputs, envelope)
+        rows = codec.to_rows(_with_top_k(outputs, model, codec.top_k) if codec.top_k else outputs, envelope)
         before, after, encode = envelope.before, envelope.after, json_text.encode_utf8
         return [(before + encode(rows[i : i + step])[1:-1] + after, ()) for i in range(0, len(rows), step)]
 
@@ -186,3 +187,14 @@ def wrap(rows: Sequence[bytes], envelope: Envelope) -> bytes:
 
 def _each(convert: Callable[[Any], object], array: Array) -> Array:
     return np.fromiter(map(convert, array.ravel().tolist()), object, array.size).reshape(array.shape)
+
+
+def _with_top_k(outputs: Tensors, model: ModelInfo, k: int) -> Tensors:
+    classes = None if model.classes is None else np.fromiter(model.classes, object)
+    top = TopK(k, model.signature.outputs, classes)
+    if not len(outputs[name := top.scores.name]):
+        return {other: array for other, array in outputs.items() if other != name}
+    if (unranked := top.nan_rows(outputs)).any():
+        raise InvalidInput(f"record {unranked.argmax()}: expected scores to rank in {name!r}, got NaN")
+    check_ranked(name, top.table(outputs), k)
+    return top.apply(outputs)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rowcall.tensors import TensorSpec
+from rowcall.tensors.top_k import TopK, score_outputs
 from rowcall.wire.codec import ModelInfo, ModelSchema
 from rowcall.wire.records.codec import gives_whole, takes_whole
 from rowcall.wire.records.files import takes_a_file
-from rowcall.wire.records.top_k import score_outputs, top_names
 
 JsonSchema = dict[str, Any]
 
@@ -23,7 +23,7 @@ def records(model: ModelInfo) -> ModelSchema:
     record, answer, query = _input_record(model), _output_record(model), {}
     if len(scores := score_outputs(model.signature.outputs)) == 1:
         query["top_k"] = _TOP_K
-        top_class, top_score = top_names(model.signature.outputs, scores[0])
+        top_class, top_score = TopK(1, model.signature.outputs).names
         ranked = {
             top_class: _list({"type": ["string", "number", "boolean"]}),
             top_score: _list({"type": "number"}),
