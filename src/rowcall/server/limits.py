@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from rowcall.errors import Option
+from rowcall.server.errors import TooLarge
+from rowcall.wire import compression
+from rowcall.wire.codec import Body
+
 MAX_HEAD = 64 << 10
 MAX_PIPELINED = 64  # unanswered requests on one connection, after which reading from it pauses
 DISCARD_TIMEOUT = 10.0  # seconds to read and drop a refused upload, so that the client can read the error
@@ -26,10 +31,14 @@ class Limits:
         """Bytes of replies that wait for their clients, after which slow readers are disconnected."""
         return max(256 << 20, 2 * self.max_body)
 
-    def max_expanded(self, compressed: int) -> int:
-        """The bytes that a compressed body of this size may expand to."""
-        return min(self.max_body, max(16 << 20, 100 * compressed))
+    def expanded(self, body: Body, coding: bytes) -> bytes:
+        """Decompress a body or a gRPC message, within a bound that grows with its size."""
+        limit = min(self.max_body, max(16 << 20, 100 * len(body)))
+        if (data := compression.decompress(body, coding, limit)) is None:
+            hint = (" (", Option("max_body"), ")") if limit == self.max_body else (": send it uncompressed",)
+            raise TooLarge(f"expected a body that expands to at most {limit:,} bytes, got more", *hint)
+        return data
 
     def max_strings(self, compressed: int) -> int:
-        """Of its values, those that may become Python objects, each of which costs far more than its text."""
+        """Of a compressed body's values, those that may become Python objects, which cost far more."""
         return max(1 << 18, 16 * compressed)

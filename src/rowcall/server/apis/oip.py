@@ -1,6 +1,5 @@
 """The Open Inference Protocol, with Triton's extensions."""
 
-import asyncio
 from functools import partial
 from typing import Any, NotRequired, TypedDict
 
@@ -60,13 +59,7 @@ def _index(server: ServerContext, _: Exchange, request: RepositoryRequest) -> ob
 def _change(
     action: str, server: ServerContext, exchange: Exchange, request: RepositoryRequest, name: str
 ) -> None:
-    def reply(change: asyncio.Future[None]) -> None:
-        if error := change.exception():
-            exchange.fail(error)
-        else:
-            exchange.reply(b"")
-
-    change_model(server, action, name, request.parameters).add_done_callback(reply)
+    exchange.reply_after(change_model(server, action, name, request.parameters))
 
 
 ROUTES = [

@@ -27,16 +27,11 @@ def _status(server: ServerContext, _: Exchange, __: Body, name: str) -> RolloutS
 
 
 def _act(server: ServerContext, exchange: Exchange, request: RolloutRequest, name: str) -> None:
-    def reply(change: asyncio.Future[None]) -> None:
-        if error := change.exception():
-            exchange.fail(error)
-        else:
-            exchange.reply(json_text.encode(status_of(server.repository, name)))
-
     check_allowed(server, request.action)
     server.router.versions_of(name)
     act = server.repository.rollouts.act
-    asyncio.get_running_loop().run_in_executor(None, act, name, request.action).add_done_callback(reply)
+    change = asyncio.get_running_loop().run_in_executor(None, act, name, request.action)
+    exchange.reply_after(change, lambda: json_text.encode(status_of(server.repository, name)))
 
 
 ROUTES = [

@@ -10,7 +10,7 @@ from typing import Any
 from rowcall.errors import DeadlineExceeded, Option, RowcallError
 from rowcall.server.access_log import Entry, safe_text
 from rowcall.server.call import Pending
-from rowcall.server.errors import Cancelled, TooLarge, logged_status, message_of
+from rowcall.server.errors import Cancelled, logged_status, message_of
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
 from rowcall.server.limits import MAX_PIPELINED, Limits
@@ -161,18 +161,10 @@ def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
         limit = min(SMALL_MESSAGE, limits.max_body, _QUICK_EXPANSION * size)
         if size > limit or (data := compression.decompress(message, rpc.coding, limit)) is None:
             return LargeRequest(
-                message, partial(_expand, message, rpc.coding, limits), limits.max_strings(size)
+                message, partial(limits.expanded, message, rpc.coding), limits.max_strings(size)
             )
         message = data
     return LargeRequest(message) if len(message) > SMALL_MESSAGE else parse("ModelInferRequest", message)
-
-
-def _expand(message: Body, coding: bytes, limits: Limits) -> bytes:
-    limit = limits.max_expanded(len(message))
-    if (data := compression.decompress(message, coding, limit)) is None:
-        hint = (" (", Option("max_body"), ")") if limit == limits.max_body else (": send it uncompressed",)
-        raise TooLarge(f"expected a message that expands to at most {limit:,} bytes, got more", *hint)
-    return data
 
 
 def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: float) -> None:

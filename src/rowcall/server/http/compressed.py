@@ -3,8 +3,7 @@
 import copy
 from typing import Any
 
-from rowcall.errors import Option
-from rowcall.server.errors import HttpError, TooLarge
+from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.limits import Limits
 from rowcall.wire import compression
@@ -32,12 +31,7 @@ class _Decompressing:
     """One request's codec. It expands the body as part of decoding, so no expanded body waits in a queue."""
 
     def __init__(self, codec: Any, coding: bytes, size: int, limits: Limits) -> None:
-        self._codec, self._coding, self._limit = (
-            copy.copy(codec),
-            coding,
-            limits.max_expanded(size),
-        )
-        self._is_max_body = self._limit == limits.max_body
+        self._codec, self._coding, self._limits = copy.copy(codec), coding, limits
         self._codec.max_objects = limits.max_strings(size)
         self.encode, self.encode_error = codec.encode, codec.encode_error
 
@@ -48,8 +42,6 @@ class _Decompressing:
         return len(body)
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        if (data := compression.decompress(body, self._coding, self._limit)) is None:
-            hint = (" (", Option("max_body"), ")") if self._is_max_body else (": send it uncompressed",)
-            raise TooLarge(f"expected a body that expands to at most {self._limit:,} bytes, got more", *hint)
+        data = self._limits.expanded(body, self._coding)
         request: DecodedRequest = self._codec.decode(data, json_size, model)
         return request

@@ -1,5 +1,6 @@
 """One HTTP request and its reply."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -82,6 +83,10 @@ class Exchange(msgspec.Struct, eq=False):
             self.data = head + text
         self.request = None
         self.on_reply()
+
+    def reply_after(self, change: "asyncio.Future[None]", text: Callable[[], bytes] = bytes) -> None:
+        """Reply once work on another thread is done, or fail with its error."""
+        change.add_done_callback(lambda _: self.fail(e) if (e := change.exception()) else self.reply(text()))
 
     def fail(self, error: BaseException) -> None:
         self.failure = logged_status(error)

@@ -43,10 +43,9 @@ class FolderReader:
         if not (name or (folder / triton_config.FILE).is_file() or self._holds_versions(folder)):
             return [each for child in _children(folder) for each in self._child(child)]
         versions = self._versions(folder, name or folder.resolve().name)
-        known = {Path(each.source.location) for each in versions} | {*_numbered(folder)}
-        others = [
-            child for child in _children(folder) if child not in known and self._is_or_holds_model(child)
-        ]
+        paths = [Path(each.source.location) for each in versions]
+        known = {*paths, *(parent for path in paths for parent in path.parents)}
+        others = [c for c in _children(folder) if c not in known and self._is_or_holds_model(c)]
         beside = f"is not in a numbered folder, and {folder} is served as one model"
         return versions + [_skipped(child.name, "1", child, beside) for child in others]
 
