@@ -344,7 +344,18 @@ def test_a_large_batch_goes_through_a_wrappers_trees_once(estimator, monkeypatch
 def test_two_labels_a_row_are_not_taken_for_two_classes():
     x, y = numbers(4)
     estimator = xgb.XGBClassifier(**XGB).fit(x, np.stack([y % 2, y // 2], axis=1))
-    assert_as_library(rowcall.load(estimator).run({"X": x}), estimator, x, exact=True)
+    for model in converted(estimator), converted(estimator.get_booster()):
+        assert_as_library(answered(model, {"X": x})[0], estimator, x, exact=True)
+        rows = np.concatenate([x, [[2.0**128 - 2.0**105, 0, 0, 0]]])  # the last is doubtful
+        assert_as_library(model.run({"X": rows}), estimator, rows, exact=True)
+
+
+def test_histogram_boosting_that_was_trained_on_infinities():
+    x, y = numbers(1)
+    x[:, 3] = np.where(y > 1, np.inf, -np.inf)
+    estimator = ensemble.HistGradientBoostingRegressor(**HIST).fit(x, y)
+    x[::2, 3] = 0
+    assert_as_library(converted(estimator).run({"X": x}), estimator, x, exact=True)
 
 
 def test_tied_votes_get_the_librarys_label():

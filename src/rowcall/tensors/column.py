@@ -55,8 +55,8 @@ class Column:
 
     @cached_property
     def empty_is_missing(self) -> bool:
-        """Some protocols have no null, so "" stands for one unless the model was trained on ""."""
-        return self.takes_missing and "" not in self.known_strings
+        """Some protocols have no null, so "" stands for one unless it is a text or a known category."""
+        return self.takes_missing and self.kind != "text" and "" not in self.known_strings
 
     def to_numpy(self, values: Any, what: str) -> NDArray[Any]:
         """A checked tensor with the types and the missing values of training. It may be the same array."""

@@ -34,6 +34,7 @@ class Inferred(Column):
     is_float32: bool = False  # and its numbers are matched against those of training
     is_integer: bool = False
     reaches_user_code: bool = False  # unconverted, and that code may tell 2 from 2.0
+    feeds_vectorizer: bool = False  # by way of that code, so its strings are texts, and "" is one
     example_decides: bool = False  # a booster takes it in several types
     dtype: Any = None  # its tensor's, once that is chosen
 
@@ -43,10 +44,12 @@ class Inferred(Column):
 
     def settled(self) -> "Inferred":
         """With the fields that hang on all of its uses."""
+        kind = "text" if self.kind == "category" and self.feeds_vectorizer else self.kind
         return replace(
             self,
-            categories=self.values * (self.kind == "category"),
-            is_category=self.is_category or self.kind == "category",
+            kind=kind,
+            categories=self.values * (kind == "category"),
+            is_category=self.is_category or kind == "category",
             missing_values=self.missing_values or (self.imputer_marker,),
         )
 
@@ -68,6 +71,8 @@ def steps_of(estimator: Any) -> list[Any]:
 def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = None) -> list[Inferred]:
     """Its `count` columns. `after` are those of the step that takes its output, where that is known."""
     passed_on = list(after[:count]) if after and len(after) >= count else [_any_of(after)] * count
+    feeds_vectorizer = all(column.kind == "text" or column.feeds_vectorizer for column in after or [UNKNOWN])
+    exposed = replace(EXPOSED, feeds_vectorizer=feeds_vectorizer)
     if estimator is None or isinstance(estimator, str):
         return [UNUSED] * count if estimator == "drop" else passed_on
     if isinstance(estimator, Pipeline):
@@ -77,13 +82,13 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
     if not is_library_code(estimator):
         # Another library's predictor can have been given only numbers in an array, but anything in a frame.
         plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
-        return [EXPOSED if hasattr(estimator, "transform") else NUMBER if plain else UNKNOWN] * count
+        return [exposed if hasattr(estimator, "transform") else NUMBER if plain else UNKNOWN] * count
     if isinstance(estimator, ColumnTransformer):
         return _by_branch(estimator, count, after)
     if isinstance(estimator, FunctionTransformer):
         if estimator.validate or isinstance(estimator.func, np.ufunc):
             return [NUMBER] * count
-        return passed_on if estimator.func is None else [EXPOSED] * count
+        return passed_on if estimator.func is None else [exposed] * count
     if isinstance(estimator, CountVectorizer | HashingVectorizer):
         words = [word for word, _ in zip(getattr(estimator, "vocabulary_", ()), range(32), strict=False)]
         return [Inferred(kind="text", values=tuple(" ".join(words[start::8]) for start in range(8)))] * count
@@ -236,7 +241,8 @@ def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
     columns = []
     for place, later in enumerate(after):
         if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
-            later = replace(of_values(fills[place : place + 1]), reaches_user_code=later.reaches_user_code)
+            uses = {name: getattr(later, name) for name in ("reaches_user_code", "feeds_vectorizer")}
+            later = replace(of_values(fills[place : place + 1]), **uses)
         # It leaves alone the gaps that are not its marker, None for one, and the next step learns them.
         if later.missing_values and imputer.strategy == "constant" and fills[place] in later.values:
             later = replace(later, missing_values=_distinct([gap, *later.missing_values]))

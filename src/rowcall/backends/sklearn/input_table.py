@@ -102,7 +102,11 @@ class InputTable:
         """A row of missing values, for the inputs that have a way to hold one."""
         shape = (1, len(self.names)) if self._packed else (1,)
         gaps = {s.name: np.full(shape, np.nan, s.dtype) for s in self.specs if s.dtype.kind == "f"}
-        texts = (s for s in self.specs if all(c.kind in ("category", "time") for c in self._within(s)))
+        texts = (
+            s
+            for s in self.specs
+            if s.is_string and all(c.kind != "text" or c.feeds_vectorizer for c in self._within(s))
+        )
         return gaps | {spec.name: np.full(shape, None, object) for spec in texts}
 
     def allow_missing(self, names: Collection[str]) -> None:

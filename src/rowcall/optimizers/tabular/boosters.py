@@ -66,6 +66,8 @@ def predictor_of(booster: Booster, classifies: bool) -> Predictor:
     predictor = _READERS[booster.library](booster)
     if not classifies:
         return predictor
+    if booster.classes is None and booster.objective == "binary:logistic":
+        return replace(predictor, output="probabilities", has_several_labels=True)
     require(booster.classes, "it does not choose one of several classes")
     after = list(predictor.links)
     if after[-1:] == [links.sigmoid] and booster.objective != "multiclassova":

@@ -86,7 +86,10 @@ def _histogram_tree(tree: Any, target: int) -> Tree:
     for n in np.flatnonzero(nodes["is_categorical"] > nodes["is_leaf"]).tolist():
         members[n] = codes_in(tree.raw_left_cat_bitsets[nodes["bitset_idx"][n]])
     left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(int))
-    splits = nodes["feature_idx"], nodes["num_threshold"], nodes["missing_go_to_left"]
+    threshold = np.fmax(
+        nodes["num_threshold"], -np.inf
+    )  # NaN, between two infinities, has nothing on its left
+    splits = nodes["feature_idx"], threshold, nodes["missing_go_to_left"]
     return Tree(left, nodes["right"].astype(int), *splits, nodes["value"][:, None], target, members)
 
 

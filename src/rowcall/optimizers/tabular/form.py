@@ -6,10 +6,11 @@ import numpy as np
 
 from rowcall.kernels.links import best_classes
 from rowcall.optimizers.tabular.columns import Columns
-from rowcall.optimizers.tabular.plan import MAX_CELLS, Ensemble, Features, Plan
+from rowcall.optimizers.tabular.plan import Ensemble, Features, Plan
 from rowcall.optimizers.tabular.scorers import LayerScorer, forest_of
 from rowcall.tensors import Array, Tensors, join_rows
 
+_BLOCK_CELLS = 1 << 19  # features and scores times rows: a block stays in the cache, and reuses its memory
 _CLEAR = {4: 1e-5, 8: 1e-8}  # by the bytes of a float: two closer scores leave the label to the library
 
 
@@ -21,6 +22,7 @@ class KernelForm:
 
     def __init__(self, plan: Plan) -> None:
         features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
+        self.has_several_labels = predictor.has_several_labels
         self.output, self._links = predictor.output, predictor.links
         wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
         if isinstance(features, Features):
@@ -37,7 +39,7 @@ class KernelForm:
             self.scorer = LayerScorer(scorer, columns.width, columns.slots, columns.one_hots, is_relative)
             self.dtype, cells = np.dtype(float), sum(weights.shape[1] for weights in scorer.weights)
         self._lead = 0.0 if predictor.exact_ties else _CLEAR[self.dtype.itemsize]
-        self._most_rows = max(256, MAX_CELLS // (columns.width + cells))
+        self._most_rows = max(256, _BLOCK_CELLS // (columns.width + cells))
 
     def run(self, inputs: Tensors, loop: int | None = None) -> Tensors:
         """The predictor's output for one row or more, and "doubtful": the rows that it leaves to the library.
@@ -54,6 +56,9 @@ class KernelForm:
         for link in self._links:
             values = link(values)
         found = {self.output: values, "doubtful": doubtful}
-        if self.output != "prediction":
+        if self.has_several_labels:
+            found["label"] = (values > 0.5).astype(np.int32)
+            doubtful |= (np.abs(values - 0.5) < self._lead).any(axis=1)
+        elif self.output != "prediction":
             found["label"] = best_classes(values, doubtful, self._lead)
         return found

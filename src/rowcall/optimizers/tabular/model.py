@@ -38,8 +38,9 @@ class OptimizedModel(Wrapper):
         self._outputs = [(spec.name, len(spec.shape or ()) == 1) for spec in self.signature.outputs]
         for spec in self.signature.outputs:
             if spec.name == "label" and self.form.output != "prediction":
-                require(len(self.classes or ()) > 1, "it does not choose one of several classes")
-                self._labels = np.array(self.classes, object if spec.is_string else spec.dtype)
+                classes = [0, 1] if self.form.has_several_labels else self.classes
+                require(len(classes or ()) > 1, "it does not choose one of several classes")
+                self._labels = np.array(classes, object if spec.is_string else spec.dtype)
             else:
                 require(spec.name == self.form.output, f"it has the output {spec.name!r}")
                 require(spec.dtype == self.form.dtype, f"it gives {spec.name!r} as {spec.dtype}")
@@ -108,7 +109,7 @@ class OptimizedModel(Wrapper):
         for name, answers in self._library(take_rows(inputs, rows)).items():
             if name == "label":
                 places = {label: place for place, label in enumerate(self._labels.tolist())}
-                found[name][rows] = [places[label] for label in answers.tolist()]
+                found[name][rows] = np.vectorize(places.__getitem__, otypes=[int])(answers)
             else:
                 found[name][rows] = answers.reshape(len(rows), -1)
         return self.outputs_of(found)

@@ -1,5 +1,6 @@
 """The plan of a scikit-learn estimator or pipeline: all of it, or else only its last step."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from sklearn.compose import ColumnTransformer
+from sklearn.preprocessing import OneHotEncoder
 
 from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.columns import steps_of
@@ -20,6 +23,7 @@ from rowcall.optimizers.tabular.steps import by_branch, traced
 from rowcall.optimizers.tabular.tracing import Trace, features_of, with_categories
 from rowcall.tensors import Tensors
 
+_WIDE = 1000  # features
 _MOST_FEATURES = 20_000  # from the library's steps. Its own trees are faster on a wider, sparse matrix
 
 
@@ -53,7 +57,8 @@ def plan_of(model: Any) -> Plan:
         traces = by_branch(encoder, traces, unchanged="numerical") if encoder else traces
         traces = with_categories(traces, categories) if categories else traces
         require(len(traces) == predictor.width, "its steps do not give the features that it takes")
-        features = features_of(model.signature.inputs, traces, partial(_matrix, library), library.example)
+        tabulated = _with_sparse_one_hots(library) if predictor.width > _WIDE else library
+        features = features_of(model.signature.inputs, traces, partial(_matrix, tabulated), library.example)
     except Unsupported:
         # A linear model's steps take the time, and a booster's categories are known only to its library.
         if is_linear or categories or predictor.width > _MOST_FEATURES:
@@ -62,6 +67,21 @@ def plan_of(model: Any) -> Plan:
     if is_sparse and predictor.sparse_gaps:
         predictor = replace(predictor, zero_gaps=dict.fromkeys(range(predictor.width), 0.0))
     return Plan(features, predictor)
+
+
+def _with_sparse_one_hots(library: Steps) -> Steps:
+    """Steps that give the same features, if possible without a cell for each pair of categories."""
+    own = replace(library, steps=copy.deepcopy(library.steps))
+    for part in parts_of(own.steps):
+        if type(part) in (OneHotEncoder, ColumnTransformer):
+            part.sparse_output = part.sparse_output_ = True
+            part._sklearn_output_config = {"transform": "default"}
+    try:
+        traced(own.steps, [Trace(n, True) for n in range(own.first(own.example).shape[1])])
+        own.transform(own.example)
+    except Exception:  # a later step needs the dense matrix, or its columns' names
+        return library
+    return own
 
 
 def _matrix(library: Steps, inputs: Tensors) -> Any:

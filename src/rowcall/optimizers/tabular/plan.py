@@ -40,6 +40,7 @@ class Predictor:
     width: int
     links: Sequence[Link] = ()  # applied to the raw scores in turn
     output: str = "prediction"  # or "probabilities" or "scores", which come with a "label"
+    has_several_labels: bool = False  # each probability gives a label of its own, 0 or 1
     takes_missing: bool = False
     exact_ties: bool = False  # its probabilities have the library's bits, and the library takes their argmax
     sparse_gaps: bool = False  # what a sparse matrix leaves out is missing, and not 0

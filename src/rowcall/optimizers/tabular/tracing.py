@@ -65,7 +65,7 @@ def features_of(
         tables = {source: _Table(columns[source], own, only_known) for source, own in encoded.items()}
         with suppress(Exception):  # then gaps and unseen categories are left to the library
             rows = max(len(table.keys) for table in tables.values())
-            step = max(1, MAX_CELLS // len(traces)) if not traces[0].sparse else rows
+            step = max(1, MAX_CELLS // len(traces)) if isinstance(library(example), np.ndarray) else rows
             for start in range(0, rows, step):
                 places = range(start, min(rows, start + step))
                 keys = {n: [t.keys[place % len(t.keys)] for place in places] for n, t in tables.items()}
