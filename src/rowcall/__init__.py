@@ -48,7 +48,7 @@ _HOMES = {
     "compare": "rowcall.jobs.comparison",
     "evaluate": "rowcall.jobs.evaluation",
     "joint": "rowcall.data.joint",
-    "load": "rowcall.models.loading",
+    "load": "rowcall.loading",
     "optimize": "rowcall.jobs.optimization",
     "predict": "rowcall.jobs.prediction",
     "split": "rowcall.splitting",
@@ -64,8 +64,8 @@ if TYPE_CHECKING:
     from rowcall.jobs.evaluation import evaluate
     from rowcall.jobs.optimization import optimize
     from rowcall.jobs.prediction import predict
+    from rowcall.loading import load
     from rowcall.metrics import Metric, Report
-    from rowcall.models.loading import load
     from rowcall.models.model import Model
     from rowcall.models.traits import Traits
     from rowcall.splitting import split

@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -11,25 +12,23 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.errors import ModelError, RowcallError
-from rowcall.models.config import ModelConfig
-from rowcall.models.loading import open_model
 from rowcall.models.model import Model
 from rowcall.models.model_files import fetching
 
 
-def load(uri: str, config: ModelConfig) -> Model:
+def load(uri: str, open_model: Callable[[object], Model]) -> Model:
     shown = re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)  # without keys
     folder = tempfile.TemporaryDirectory(prefix="rowcall-")
     try:
         filesystem, path = fs.FileSystem.from_uri(uri)
         if isinstance(filesystem, fs.LocalFileSystem):
             folder.cleanup()
-            return open_model(Path(path), config)
+            return open_model(Path(path))
         store = _Store(filesystem, PurePosixPath(path), Path(folder.name))
         if not store.copy():
             raise ModelError(f"{shown}: no such file or folder")
         with fetching(store.fetch):  # an ONNX file names its external weights only as it is read
-            model = open_model(store.local, config)
+            model = open_model(store.local)
     except (RowcallError, pa.ArrowException, OSError, ValueError, ImportError) as error:
         folder.cleanup()
         if not isinstance(error, RowcallError):

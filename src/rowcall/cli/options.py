@@ -10,7 +10,7 @@ from rowcall.models.config import SEARCHED, CacheOptions, LoadOptions, ModelConf
 from rowcall.models.names import COLUMN
 
 if TYPE_CHECKING:
-    from rowcall.models.loading import Owned
+    from rowcall.loading import Owned
 
 MODEL_HELP = (
     "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split, MLflow "
@@ -23,7 +23,7 @@ JobConfig = Annotated[ModelConfig, ConfigFlags("cache", CacheOptions, LoadOption
 
 
 def load_named(name: str, config: ModelConfig) -> "Owned":
-    from rowcall.models.loading import Owned, open_model
+    from rowcall.loading import Owned, open_model
 
     return Owned(open_model(name, config))
 
@@ -42,7 +42,7 @@ def load_for_job(
     if config.optimize not in SEARCHED:
         return load_named(name, config)
     from rowcall.jobs.optimization import open_for_job
-    from rowcall.models.loading import Owned
+    from rowcall.loading import Owned
 
     keywords = reading.keywords()
     del keywords["on_error"]  # a bad row is left to the job

@@ -31,7 +31,7 @@ def split(
     ] = None,
 ) -> None:
     """Cut an ONNX model into stages that can run on different devices and hosts."""
-    from rowcall.models.loading import read_example
+    from rowcall.models.example_file import read_example
 
     if more and not at:
         raise InvalidInput(f"expected one MODEL, got also {' '.join(more)}")

@@ -31,8 +31,8 @@ from rowcall.errors import (
     Overloaded,
     RowcallError,
 )
+from rowcall.loading import Owned, is_owned, open_model
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
 from rowcall.models.replaceable import Replaceable, reloaded
 from rowcall.tensors import Rows, Tensors

@@ -11,8 +11,8 @@ from rowcall.engine.pools.pool import Pool
 from rowcall.engine.relay import MAX_SUCCESSORS
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
+from rowcall.loading import Owned
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import Owned
 from rowcall.models.model import Model
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors

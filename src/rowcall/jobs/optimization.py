@@ -18,10 +18,10 @@ from rowcall.jobs.judging import JudgingSettings, split_settings
 from rowcall.jobs.optimization_report import OptimizationReport
 from rowcall.jobs.row_signature import RowSignature
 from rowcall.jobs.select_signature import form_for
+from rowcall.loading import open_model
 from rowcall.metrics import Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.models.config import SEARCHED, ModelConfig, checked
-from rowcall.models.loading import open_model
 from rowcall.models.model import Model
 from rowcall.models.option_values import one_of
 from rowcall.optimizers.record import ORIGINAL

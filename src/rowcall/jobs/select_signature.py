@@ -9,8 +9,8 @@ from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.jobs.job import Inputs, Job
 from rowcall.jobs.row_signature import RowSignature
+from rowcall.loading import Owned, is_owned, open_model
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import Owned, is_owned, open_model
 from rowcall.models.model import Model
 from rowcall.tensors.methods import RAW
 from rowcall.tensors.select_signature import first_that_fits

@@ -24,6 +24,7 @@ from rowcall.models.names import (
 )
 
 Recognise = Callable[[Any], object]
+Open = Callable[[object], Model]  # loads a model with every option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Backend:
     """What such a model is called in messages."""
     recognises: Recognise
     """Gets a `Path` for a file or a folder, a `str` for a URL or a Python name, or the user's object."""
-    load: str | Callable[[Any, ModelConfig], Model]
+    load: str | Callable[[Any, Any], Model]
     """The function that makes the model, or "module:name" for one in `rowcall.backends`."""
     runs_code: bool
     """Whether loading runs its author's code, as a pickle does. Only the local user may name such a model:
@@ -41,9 +42,9 @@ class Backend:
     """The options that it applies. `load` applies `outputs`, `independence` and `example` for a backend that
     does not list them, and refuses those that are only for other models."""
     delegates: bool = False
-    """It only finds the model and calls `open_model` with it, which applies every option."""
+    """It only finds the model. In place of the config, `load` gets an `Open` to call with what it found."""
 
-    def open(self, source: object, config: ModelConfig) -> Model:
+    def open(self, source: object, config: ModelConfig | Open) -> Model:
         load = (
             pkgutil.resolve_name(f"rowcall.backends.{self.load}") if isinstance(self.load, str) else self.load
         )

@@ -3,25 +3,16 @@
 import logging
 
 from rowcall import host
+from rowcall.backends.kinds import TabularModel
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.registry import instance
 
 log = logging.getLogger("rowcall")
-
-_TABULAR = (
-    instance("rowcall.backends.sklearn.model", "SklearnModel"),
-    instance("rowcall.backends.boosters.model", "BoosterModel"),
-)
-
-
-def is_tabular(model: Model) -> bool:
-    return any(recognises(model) for recognises in _TABULAR)
 
 
 def optimized(model: Model, config: ModelConfig) -> Model:
     """What `config.optimize` makes of a model that a backend has just loaded."""
-    if not is_tabular(model):
+    if not isinstance(model, TabularModel):
         return model
     with host.collector_paused():  # it would scan the libraries' objects several times as Numba is imported
         try:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.errors import RowcallError
-from rowcall.models.loading import read_example
+from rowcall.models.example_file import read_example
 from rowcall.models.model import Model, call, method_taking
 from rowcall.optimizers.network import network_of
 from rowcall.optimizers.sentences import partners, texts

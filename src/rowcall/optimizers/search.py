@@ -11,12 +11,13 @@ from pathlib import Path
 from msgspec import structs
 
 from rowcall import host
+from rowcall.backends.kinds import TabularModel
 from rowcall.errors import ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, title_of, verdict_of
-from rowcall.models.registry import instance
 from rowcall.models.with_options import WithOptions
-from rowcall.optimizers import is_tabular, store
+from rowcall.models.wrapper import Wrapper
+from rowcall.optimizers import store
 from rowcall.optimizers.bounds import Bounds
 from rowcall.optimizers.candidates import CANDIDATES
 from rowcall.optimizers.candidates.candidate import Candidate
@@ -34,8 +35,6 @@ log = logging.getLogger("rowcall")
 
 MARGIN = 1.1  # how many times as fast a candidate must be as the best before it
 _TOO_FEW_ROWS = f"it must be checked on {ENOUGH} different real rows"
-# By name, since that package needs SciPy, which only a tabular model's library brings.
-_is_converted = instance("rowcall.optimizers.tabular.model", "OptimizedModel")
 
 
 def fastest(model: Model, config: ModelConfig, data: Sequence[Tensors] = ()) -> Model:
@@ -113,7 +112,7 @@ class Search:
 
     def run(self) -> Record:
         trials = _chosen([self._try(candidate) for candidate in self._candidates.values()])
-        if is_tabular(self._network):
+        if isinstance(self._network, TabularModel):
             from rowcall.optimizers.tabular_trial import tabular_trial
 
             trial, faster = tabular_trial(self.original, self.rows.groups)
@@ -172,6 +171,11 @@ class Search:
         method = checked_method(self.original)
         natural = [] if method == DEFAULT else [self.original.methods[method].fingerprint]
         return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings, *natural)
+
+
+def _is_converted(network: Model) -> bool:
+    """Whether it is a tabular model that already runs on a kernel."""
+    return isinstance(network, Wrapper) and isinstance(network.wrapped, TabularModel)
 
 
 def _chosen(trials: Sequence[Trial]) -> tuple[Trial, ...]:

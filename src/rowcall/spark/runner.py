@@ -20,7 +20,7 @@ from rowcall.jobs.job import Job, Partial, Result
 from rowcall.jobs.parts.shares import Share
 from rowcall.jobs.scorer import Scorer
 from rowcall.jobs.select_signature import form_for_job
-from rowcall.models.loading import load
+from rowcall.loading import load
 from rowcall.spark import executor, session
 from rowcall.spark.frames import FrameColumns
 from rowcall.spark.shipping import portable, with_model

@@ -26,8 +26,8 @@ from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.graph import place, placement, unmark_edges
 from rowcall.graph.markers import DOMAIN
+from rowcall.loading import open_model
 from rowcall.models.config import ModelConfig
-from rowcall.models.loading import open_model
 from rowcall.models.model import Model, call, title_of, verdict_of
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import HUB

@@ -13,6 +13,7 @@ from rowcall import host
 from rowcall.backends.boosters.booster import Booster, Categories, cause_of
 from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
 from rowcall.backends.fingerprint_texts import features_text, signature_text
+from rowcall.backends.kinds import TabularModel
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import library_of
@@ -48,7 +49,7 @@ def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None)
     return try_example(model, config.example)
 
 
-class BoosterModel(Model):
+class BoosterModel(TabularModel):
     """It predicts from `matrix(inputs)`, which spares the library a data frame."""
 
     def __init__(self, booster: Booster, outputs: list[str] | None = None) -> None:

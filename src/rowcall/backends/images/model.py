@@ -6,20 +6,17 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rowcall import host
+from rowcall.backends.images.head import Head
 from rowcall.backends.images.preparation import Preparation
 from rowcall.errors import InvalidInput
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
 from rowcall.models.wrapper import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
-
-if TYPE_CHECKING:
-    from rowcall.backends.images.hub import Head
 
 _MOST_DECODERS = 16
 _CPU_BATCH, _GPU_BATCH = 4, 64  # on a CPU, a larger batch is no faster
@@ -31,7 +28,7 @@ class ImageForm:
 
     title: str
     preparation: Preparation
-    head: "Head | None" = None
+    head: Head | None = None
     files: tuple[Path, ...] = ()
 
     def __call__(self, network: Model) -> "ImageModel":

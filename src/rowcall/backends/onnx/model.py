@@ -12,6 +12,7 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from rowcall import host
+from rowcall.backends.kinds import OnnxNetwork
 from rowcall.backends.onnx import edits as onnx_edits
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.backends.onnx import graph as onnx_graph
@@ -62,7 +63,7 @@ def cpu_budget(workers: int | None) -> tuple[int, int]:
     return concurrency, max(1, cpus - (workers or concurrency) + 1)
 
 
-class OnnxModel(Model):
+class OnnxModel(OnnxNetwork):
     """One thread-safe session: every replica is this object, and there is one copy of the weights."""
 
     thread_safe = True

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from rowcall.backends.boosters import model as boosters
 from rowcall.backends.boosters.libraries import kind_of
 from rowcall.backends.fingerprint_texts import estimator_text
+from rowcall.backends.kinds import TabularModel
 from rowcall.backends.sklearn import files, load_checks
 from rowcall.backends.sklearn.input_schema import schema_of
 from rowcall.backends.sklearn.input_table import InputTable
@@ -47,7 +48,7 @@ def load(source: Any, options: ModelConfig) -> Model:
     return SklearnModel(estimator, options, file, len(data))
 
 
-class SklearnModel(Model):
+class SklearnModel(TabularModel):
     """One worker by default: small batches hold the GIL, so a second would only halve their size."""
 
     traits = Traits(trusted_io=True, takes_categorical=True, platform="sklearn")

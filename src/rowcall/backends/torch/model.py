@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rowcall.backends.kinds import TorchNetwork
 from rowcall.backends.torch.conversion import Tensor, named
 from rowcall.backends.torch.devices import join_pinned, runner_on
 from rowcall.checks.closeness import OTHER_BATCH
@@ -18,13 +19,13 @@ from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.checks.probe import probe
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
-from rowcall.models.model import GPU_CALLS, Model, call, set_verdict
+from rowcall.models.model import GPU_CALLS, call, set_verdict
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import UNDECIDED, from_inputs, without_rows
 from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
 
 
-class TorchModel(Model):
+class TorchModel(TorchNetwork):
     """A subclass sets `_module` and `signature`, and then calls `_examine`."""
 
     _module: Any

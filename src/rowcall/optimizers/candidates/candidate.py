@@ -5,11 +5,8 @@ from pathlib import Path
 
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.registry import instance
 from rowcall.tensors import Tensors
 
-is_pytorch = instance("rowcall.backends.torch.model", "TorchModel")
-is_onnx = instance("rowcall.backends.onnx.model", "OnnxModel")
 ON_GPU = "it is for a CPU, and the model is on a GPU"
 ON_CPU = "it is for a GPU, and the model is on the CPU"
 

@@ -3,20 +3,18 @@
 from importlib.metadata import version
 from pathlib import Path
 
+from rowcall.backends.images.model import ImageModel
 from rowcall.models.model import Model, call
 from rowcall.models.model_files import ModelFiles
-from rowcall.models.registry import instance
 from rowcall.models.wrapper import Composite
 from rowcall.optimizers.candidates.candidate import Candidate, Runner
 from rowcall.tensors import Tensors
 
-_is_image_model = instance("rowcall.backends.images.model", "ImageModel")
-
 
 def decodes_large_images(model: Model) -> bool:
     """Whether it makes its images smaller, so that detail which is never decoded is hardly missed."""
-    if _is_image_model(model):
-        return bool(model.can_draft)  # type: ignore[attr-defined]
+    if isinstance(model, ImageModel):
+        return model.can_draft
     return isinstance(model, Composite) and decodes_large_images(model.parts[0])
 
 

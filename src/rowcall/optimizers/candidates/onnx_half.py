@@ -5,9 +5,10 @@ from typing import Any
 
 import onnx
 
+from rowcall.backends.kinds import OnnxNetwork
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.optimizers.candidates.candidate import ON_CPU, Runner, is_onnx
+from rowcall.optimizers.candidates.candidate import ON_CPU, Runner
 from rowcall.optimizers.candidates.onnx_runtime import OnnxRuntime, SessionRunner
 from rowcall.optimizers.graph.candidate import GRAPH
 from rowcall.tensors import Tensors
@@ -17,7 +18,7 @@ class OnnxHalf(OnnxRuntime):
     name, level = "onnxruntime-float16", "fast"
 
     def applies(self, network: Model) -> bool:
-        return bool(is_onnx(network))
+        return isinstance(network, OnnxNetwork)
 
     def unavailable(self, network: Model) -> str | None:
         return None if network.traits.on_gpu else ON_CPU

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import onnxruntime
 
+from rowcall.backends.kinds import TorchNetwork
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.backends.onnx.session import open_session
 from rowcall.device import Device
 from rowcall.models.model import GPU_CALLS, Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.optimizers.candidates.candidate import ON_GPU, Runner, is_pytorch
+from rowcall.optimizers.candidates.candidate import ON_GPU, Runner
 from rowcall.optimizers.graph.candidate import GraphCandidate, GraphRunner
 from rowcall.tensors import Array, Tensors
 
@@ -18,7 +19,7 @@ class OnnxRuntime(GraphCandidate):
     name, level = "onnxruntime", "exact"
 
     def applies(self, network: Model) -> bool:
-        return bool(is_pytorch(network))
+        return isinstance(network, TorchNetwork)
 
     def unavailable(self, network: Model) -> str | None:
         return ON_GPU if network.traits.on_gpu else None

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from rowcall import host
+from rowcall.backends.kinds import OnnxNetwork, TorchNetwork
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.errors import MissingExtra, ModelError, needs_extra
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.optimizers.candidates.candidate import ON_GPU, Runner, is_onnx, is_pytorch
+from rowcall.optimizers.candidates.candidate import ON_GPU, Runner
 from rowcall.optimizers.graph.candidate import GRAPH, GraphCandidate, GraphRunner
 from rowcall.tensors import Array, Tensors
 
@@ -43,7 +44,7 @@ class OpenVino(GraphCandidate):
 
     def applies(self, network: Model) -> bool:
         specs = (*network.signature.inputs, *network.signature.outputs)
-        return bool(is_pytorch(network) or is_onnx(network)) and not any(spec.is_string for spec in specs)
+        return isinstance(network, TorchNetwork | OnnxNetwork) and not any(spec.is_string for spec in specs)
 
     def unavailable(self, network: Model) -> str | None:
         if network.traits.on_gpu:

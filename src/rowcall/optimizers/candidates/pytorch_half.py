@@ -2,9 +2,10 @@
 
 from importlib.metadata import version
 
+from rowcall.backends.kinds import TorchNetwork
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.optimizers.candidates.candidate import ON_CPU, Candidate, Runner, is_pytorch
+from rowcall.optimizers.candidates.candidate import ON_CPU, Candidate, Runner
 from rowcall.tensors import Tensors
 
 
@@ -15,7 +16,7 @@ class PytorchHalf(Candidate):
         self.name, self._precision = f"pytorch-{precision}", precision
 
     def applies(self, network: Model) -> bool:
-        return bool(is_pytorch(network))
+        return isinstance(network, TorchNetwork)
 
     def unavailable(self, network: Model) -> str | None:
         return None if network.traits.on_gpu else ON_CPU

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 
+from rowcall.backends.kinds import TorchNetwork
 from rowcall.backends.onnx import edits
 from rowcall.backends.onnx import file as onnx_file
 from rowcall.backends.onnx.graph import fed_inputs
@@ -18,7 +19,7 @@ from rowcall.backends.onnx.model import cpu_budget
 from rowcall.errors import missing_extra
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
-from rowcall.optimizers.candidates.candidate import Candidate, Runner, is_pytorch
+from rowcall.optimizers.candidates.candidate import Candidate, Runner
 from rowcall.optimizers.graph import shapes
 from rowcall.optimizers.graph.indices import count_bad_indices
 from rowcall.tensors import Array, Tensors
@@ -34,7 +35,7 @@ def files_in(folder: Path) -> ModelFiles:
 
 class GraphCandidate(Candidate):
     def cannot_build(self, network: Model) -> str | None:
-        if is_pytorch(network) and not find_spec("onnxscript"):
+        if isinstance(network, TorchNetwork) and not find_spec("onnxscript"):
             return str(missing_extra("torch", "the export", "onnxscript"))
         return None
 
@@ -73,7 +74,7 @@ class GraphRunner(Runner):
 
 
 def _write(network: Model, batch: Tensors, folder: Path) -> None:
-    if is_pytorch(network):
+    if isinstance(network, TorchNetwork):
         from rowcall.optimizers.graph.export import export
 
         file, conditions = export(network, batch)

@@ -6,6 +6,7 @@ A reader for each library gives a `Plan`, `KernelForm` runs it, and `OptimizedMo
 import warnings
 
 from rowcall.backends.boosters.model import BoosterModel
+from rowcall.backends.kinds import TabularModel
 from rowcall.kernels.trees import BadTrees
 from rowcall.models.model import Model
 from rowcall.optimizers.tabular import boosters
@@ -39,7 +40,7 @@ def faster_model(model: Model) -> Model | str:
 def plan_of(model: Model) -> Plan:
     if isinstance(model, BoosterModel):
         return boosters.plan_of(model)
-    require(type(model).__name__ == "SklearnModel", "it is not a scikit-learn estimator or a booster")
+    require(isinstance(model, TabularModel), "it is not a scikit-learn estimator or a booster")
     from rowcall.optimizers.tabular import pipelines  # it imports scikit-learn
 
     return pipelines.plan_of(model)

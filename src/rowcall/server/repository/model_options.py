@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rowcall.cache.settings import Cache
 from rowcall.errors import InvalidInput, Option, RowcallError, UnsuitedOption
+from rowcall.loading import open_model
 from rowcall.models.config import CacheOptions, EngineOptions, ModelConfig, declarations
-from rowcall.models.loading import open_model
 from rowcall.models.model import Model
 from rowcall.server.repository.source import Source
 

@@ -1,22 +1,21 @@
 """From whatever names a model to a `Model`."""
 
 import os
-import pkgutil
-import zipfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rowcall import host
-from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
+from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
+from rowcall.models.example_file import read_example
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model, method_taking, try_example
 from rowcall.models.names import PLAN
 from rowcall.models.registry import ONNX, Backend, as_source, backend_for
 from rowcall.models.with_options import WithOptions
+from rowcall.optimizers import optimized
 from rowcall.tensors.methods import holds_strings
 
 
@@ -58,7 +57,7 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if backend.runs_code and not may_run_code:
         raise ModelError(f"{source} runs code when it is loaded, and the operator did not name it")
     if backend.delegates:
-        return backend.open(source, config)
+        return backend.open(source, partial(open_model, config=config))
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))
@@ -66,10 +65,12 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
     loaded = backend.open(source, replace(config, example=None) if for_raw else config)
     if config.image_options:
-        loaded = pkgutil.resolve_name("rowcall.backends.images.plain:with_images")(loaded, config)
+        from rowcall.backends.images.plain import with_images
+
+        loaded = with_images(loaded, config)
     # A model that is already loaded keeps the form that it was given then.
     if config.optimize != "off" and not (config.optimize == "auto" and isinstance(source, Model)):
-        loaded = pkgutil.resolve_name("rowcall.optimizers:optimized")(loaded, config)
+        loaded = optimized(loaded, config)
 
     left = {name: value for name, value in config.given().items() if name not in backend.options}
     outputs, independence = left.get("outputs"), left.get("independence", "auto")
@@ -80,22 +81,10 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if (example := config.example if for_raw else left.get("example")) is not None:
         try_example(method_taking(loaded, example), example)
     if config.optimize in SEARCHED:
-        loaded = pkgutil.resolve_name("rowcall.optimizers.search:fastest")(loaded, config)
+        from rowcall.optimizers.search import fastest
+
+        loaded = fastest(loaded, config)
     return loaded
-
-
-def read_example(path: Path) -> object:
-    try:
-        if path.suffix.lower() == ".parquet":  # an estimator wants its columns' pandas types
-            with needs_extra("sklearn", "An example in Parquet"):
-                import pandas
-
-            return pandas.read_parquet(path)
-        loaded = np.load(path)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        problem = f": expected .parquet, or a .npy or .npz file of plain arrays, got {path}: {error}"
-        raise InvalidInput(Option("example"), problem) from None
 
 
 def _backend_of(source: object) -> Backend:

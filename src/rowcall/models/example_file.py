@@ -1,0 +1,22 @@
+"""The option `example`, given as a file."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from rowcall.errors import InvalidInput, Option, needs_extra
+
+
+def read_example(path: Path) -> object:
+    try:
+        if path.suffix.lower() == ".parquet":  # an estimator wants its columns' pandas types
+            with needs_extra("sklearn", "An example in Parquet"):
+                import pandas
+
+            return pandas.read_parquet(path)
+        loaded = np.load(path)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        problem = f": expected .parquet, or a .npy or .npz file of plain arrays, got {path}: {error}"
+        raise InvalidInput(Option("example"), problem) from None
