@@ -1,7 +1,8 @@
-"""Whether two answers are the same apart from float rounding."""
+"""The one comparer of answers, and the tolerances that it is given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,17 +10,21 @@ from rowcall.models.traits import Traits
 from rowcall.tensors.json_values import split_floats
 from rowcall.tensors.signature import Array, Tensors
 
+NOT_FINITE = "differs where it is not finite"
+_TINY = np.finfo(float).eps
 _COLUMN_SLACK = 10  # a tiny probability is rounded more coarsely, for its size, than the largest one
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far a float of each width may move, as a share of the largest value of its output."""
+    """How far a float of each width may move, as a share of its `scale`."""
 
     half: float
     single: float
     double: float
-    by_row: bool = False  # judge each row and each column on its own scale, so that a huge one hides nothing
+    scale: Literal["output", "row", "value"] = "output"
+    """The largest value of the output; that of each row and each column, so that a huge one hides nothing;
+    or each value itself, but at least 1."""
     verb: str = "differs"  # for messages
     floats_only: bool = False  # rounding is so coarse that it decides many labels
 
@@ -34,20 +39,43 @@ class Tolerance:
 
 # Kernels sum in another order at another batch size. These bounds lie well above that noise, and well below
 # what batch statistics or quantisation do.
-OTHER_BATCH = Tolerance(1e-2, 1e-4, 1e-5, by_row=True, verb="moved")
+OTHER_BATCH = Tolerance(1e-2, 1e-4, 1e-5, scale="row", verb="moved")
 # The most that another batch size can do where large terms cancel.
-CANCELLATION = Tolerance(1e-1, 1e-2, 1e-3, by_row=True)
+CANCELLATION = Tolerance(1e-1, 1e-2, 1e-3, scale="row")
 # The same request again, perhaps on another machine.
 SAME_BATCH = Tolerance(1e-2, 1e-4, 1e-10)
 IDENTICAL = Tolerance(0, 0, 0)
 # A cut changes which nodes the runtime fuses, and so how it rounds.
 OTHER_FUSION = Tolerance(1e-2, 1e-4, 1e-9)
 # The same network in another runtime.
-OTHER_RUNTIME = Tolerance(1e-2, 1e-4, 1e-9, by_row=True)
+OTHER_RUNTIME = Tolerance(1e-2, 1e-4, 1e-9, scale="row")
 # Another batch size, for a network that computes in 16 bits. Each layer rounds to two or three digits.
-LOW_PRECISION = Tolerance(1e-1, 1e-1, 1e-1, by_row=True, verb="moved", floats_only=True)
+LOW_PRECISION = Tolerance(1e-1, 1e-1, 1e-1, scale="row", verb="moved", floats_only=True)
 # The same estimator, given the same values in another container.
 OTHER_CONTAINER = Tolerance(1e-2, 1e-4, 1e-6)
+# A tabular model's kernel, which computes as its library does.
+KERNEL = Tolerance(0, 1e-6, 1e-9, scale="value")
+
+
+class Gaps(NamedTuple):
+    """How two outputs differ, value by value, as matrices with a row for each of their rows."""
+
+    sizes: Array  # absolute differences, infinite where a text, a label or a NaN differs
+    beyond: Array  # whether each is more than the tolerance
+
+    @property
+    def close_rows(self) -> Array:
+        return np.asarray(~self.beyond.any(axis=1))
+
+    @property
+    def largest(self) -> Array:
+        """For each row."""
+        return np.asarray(self.sizes.max(axis=1, initial=0))
+
+
+def users_tolerance(share: float) -> Tolerance:
+    """The option `tolerance` of `compare` and of a shadow."""
+    return Tolerance(share, share, share, scale="value")
 
 
 def batch_tolerance(traits: Traits) -> Tolerance:
@@ -55,28 +83,55 @@ def batch_tolerance(traits: Traits) -> Tolerance:
     return LOW_PRECISION if traits.low_precision else OTHER_BATCH
 
 
+def compare(expected: Array, got: Array, tolerance: Tolerance) -> Gaps:
+    """For two arrays of one shape. NaN equals NaN."""
+    rows = len(expected) if expected.ndim else 1
+    a, b = (array.reshape(rows, array.size // max(rows, 1)) for array in (expected, got))
+    unequal = np.asarray(a != b)
+    if not unequal.any():
+        return Gaps(np.zeros(a.shape), unequal)
+    kinds = {a.dtype.kind, b.dtype.kind}
+    if kinds == {"O"} and not all(isinstance(value, str | bytes) for value in a[unequal]):
+        return _compare_json(a, b, unequal, tolerance)
+    if kinds == {"f"} or (tolerance.scale == "value" and kinds <= set("biuf")):
+        return _compare_numbers(a, b, tolerance)
+    return Gaps(np.where(unequal, np.inf, 0), unequal & (not tolerance.floats_only))
+
+
 def difference(expected: Array, got: Array, tolerance: Tolerance) -> str | None:
-    """How `got` differs by more than the tolerance, in words. NaN equals NaN."""
+    """How `got` differs by more than the tolerance, in words."""
     if expected.shape != got.shape:
         return "has another shape"
-    if not _differing(expected, got, tolerance).any():
+    gaps = compare(expected, got, tolerance)
+    if not gaps.beyond.any():
         return None
     if expected.dtype.kind != "f" or got.dtype.kind != "f":
         return "differs"
-    finite = np.isfinite(expected) & np.isfinite(got)
-    if not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
-        return "differs where it is not finite"
-    return f"{tolerance.verb} by {np.abs(expected[finite].astype(np.float64) - got[finite]).max():.3g}"
+    return NOT_FINITE if np.isinf(gaps.sizes).any() else f"{tolerance.verb} by {gaps.sizes.max():.3g}"
+
+
+def first_difference(expected: Tensors, got: Tensors, tolerance: Tolerance) -> str | None:
+    """The first output that differs, and how."""
+    for name, array in expected.items():
+        if how := difference(array, got[name], tolerance):
+            return f"output {name!r} {how}"
+    return None
+
+
+def differing_rows(expected: Tensors, got: Tensors, tolerance: Tolerance) -> Array:
+    """For outputs of the same shapes: whether each row differs in any of them."""
+    close = [compare(array, got[name], tolerance).close_rows for name, array in expected.items()]
+    return np.asarray(~np.all(close, axis=0))
 
 
 def largest_share(expected: Tensors, got: Tensors) -> float:
-    """The largest gap between two floats, as a share of their output's largest value."""
+    """The largest gap between two finite floats, as a share of their output's largest value."""
     shares = [0.0]
     for name, array in expected.items():
         if array.shape == got[name].shape and not np.array_equal(array, got[name]):
-            for pair in floats_of([array, got[name]]):
-                a, b = (np.nan_to_num(each.astype(float), nan=0, posinf=0, neginf=0) for each in pair)
-                shares.append(np.abs(a - b).max() / max(np.abs(a).max(), np.finfo(float).eps))
+            for a, b in floats_of([array, got[name]]):
+                gaps, sizes = _gaps_and_sizes(a, b)
+                shares.append(gaps.max(initial=0, where=gaps < np.inf) / sizes.max(initial=_TINY))
     return max(shares)
 
 
@@ -106,45 +161,40 @@ def _by_field(arrays: Sequence[Array]) -> tuple[Array, list[Sequence[Array]]]:
     return unlike, [list(narrow if np.array_equal(wide, narrow) else wide) for wide, narrow in pairs]
 
 
-def differing_rows(expected: Tensors, got: Tensors, tolerance: Tolerance) -> Array:
-    """For outputs of the same shapes, and a tolerance `by_row`: whether each row differs in any of them."""
-    differing = [_differing(array, got[name], tolerance).any(axis=1) for name, array in expected.items()]
-    return np.asarray(np.any(differing, axis=0))
+def _compare_json(a: Array, b: Array, unequal: Array, tolerance: Tolerance) -> Gaps:
+    unlike, fields = _by_field([a, b])
+    sizes, beyond = np.where(unlike, np.inf, 0), unlike & (not tolerance.floats_only)
+    for gaps in (compare(x, y, tolerance) for x, y in fields):
+        sizes, beyond = np.maximum(sizes, gaps.largest), beyond | ~gaps.close_rows
+    return Gaps(np.where(unequal, sizes.reshape(a.shape), 0), unequal & beyond.reshape(a.shape))
 
 
-def first_difference(expected: Tensors, got: Tensors, tolerance: Tolerance) -> str | None:
-    """The first output that differs, and how."""
-    for name, array in expected.items():
-        if how := difference(array, got[name], tolerance):
-            return f"output {name!r} {how}"
-    return None
-
-
-def _differing(expected: Array, got: Array, tolerance: Tolerance) -> Array:
-    """Which elements differ, as a matrix with a row for each row that is judged by itself."""
-    rows = len(expected) if tolerance.by_row and expected.ndim else 1
-    a, b = (array.reshape(rows, array.size // max(rows, 1)) for array in (expected, got))
-    unequal = np.asarray(a != b)
-    if a.dtype.hasobject and b.dtype.hasobject and unequal.any():
-        unlike, fields = _by_field([a, b])
-        moved = [_differing(x, y, tolerance).reshape(a.size, -1).any(axis=1) for x, y in fields]
-        unequal &= np.any([unlike & (not tolerance.floats_only), *moved], axis=0).reshape(a.shape)
-        return unequal
-    if a.dtype.kind != "f" or b.dtype.kind != "f" or not unequal.any():
-        return np.zeros_like(unequal) if tolerance.floats_only else unequal
-    finite = np.isfinite(a) & np.isfinite(b)
-    beyond: Array = unequal & ~finite & ~(np.isnan(a) & np.isnan(b))
-    limit = tolerance.of(min(a.itemsize, b.itemsize))
-    a, b = (np.where(finite, array, 0).astype(np.float64) for array in (a, b))
-    size, gap = np.abs(a), np.abs(a - b)
+def _compare_numbers(a: Array, b: Array, tolerance: Tolerance) -> Gaps:
+    (gap, size), limit = _gaps_and_sizes(a, b), tolerance.of(min(a.itemsize, b.itemsize))
+    if tolerance.scale != "row":
+        return Gaps(gap, gap > limit * (np.maximum(size, 1) if tolerance.scale == "value" else size.max()))
     scale = size.max(axis=1, keepdims=True)
+    if not len(usual := np.sort(scale[scale > 0])):
+        return Gaps(gap, gap > 0)
     # The median is a floor for a row whose output is small only because its terms cancel.
-    usual = np.sort(scale[scale > 0])
-    scale = np.maximum(scale, usual[(len(usual) - 1) // 2] if len(usual) else 0)
-    beyond |= gap > limit * scale
-    if tolerance.by_row and len(usual):
-        # A column may be small for the same reason. Its gaps are then like those of the other columns.
-        in_column, share = gap > _COLUMN_SLACK * limit * size.max(axis=0), gap / scale
-        rounding = share[~in_column & ~beyond].max(initial=0)
-        beyond |= in_column & (share > max(16 * rounding, 1e-15))
-    return beyond
+    scale = np.maximum(scale, usual[(len(usual) - 1) // 2])
+    beyond = gap > limit * scale
+    # A column may be small for the same reason. Its gaps are then like those of the other columns.
+    in_column, share = gap > _COLUMN_SLACK * limit * size.max(axis=0), gap / scale
+    rounding = share[~in_column & ~beyond].max(initial=0)
+    return Gaps(gap, beyond | (in_column & (share > max(16 * rounding, 1e-15))))
+
+
+def _gaps_and_sizes(a: Array, b: Array) -> tuple[Array, Array]:
+    """The absolute differences of numbers, and the sizes of `a` that they are relative to."""
+    if a.dtype.kind in "iu" and a.dtype == b.dtype:
+        # Doubles cannot tell large identifiers apart, and a tolerance must not grow with them.
+        gaps = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+        return gaps.astype(np.float64), np.zeros(())
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.abs(a - b)
+    if (finite := np.isfinite(gaps)).all():
+        return gaps, np.abs(a)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(finite, gaps, np.where(same, 0, np.inf)), np.where(finite, np.abs(a), 0)

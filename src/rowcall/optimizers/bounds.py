@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rowcall.checks.closeness import OTHER_RUNTIME, first_difference
+from rowcall.checks.closeness import IDENTICAL, NOT_FINITE, OTHER_RUNTIME, compare, first_difference
 from rowcall.models.model import Model
 from rowcall.optimizers.record import Difference
 from rowcall.tensors import Array, Tensors, TensorSpec
@@ -74,19 +74,18 @@ class _Output:
             return f"output {self.spec.name!r} has another shape"
         if not expected.size:
             return None
+        gaps = compare(expected, got, IDENTICAL)
         if not self._is_float:
             self.count += len(expected)
-            self._agreeing += int((expected == got).reshape(len(expected), -1).all(axis=1).sum())
+            self._agreeing += int(gaps.close_rows.sum())
             return None
-        finite = np.isfinite(expected) & np.isfinite(got)
-        if not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
-            return f"output {self.spec.name!r} differs where it is not finite"
-        a, b = (
-            np.where(finite, x, 0).astype(np.float64).reshape(-1, len(self._gaps)) for x in (expected, got)
-        )
+        if np.isinf(gaps.sizes).any():
+            return f"output {self.spec.name!r} {NOT_FINITE}"
+        shape = -1, len(self._gaps)
+        a, b = (np.where(np.isfinite(x), x, 0).astype(np.float64).reshape(shape) for x in (expected, got))
         self.count += len(a)
         self._agreeing += int((a.argmax(axis=1) == b.argmax(axis=1)).sum())
-        self._gaps = np.maximum(self._gaps, np.abs(a - b).max(axis=0))
+        self._gaps = np.maximum(self._gaps, gaps.sizes.reshape(shape).max(axis=0))
         self._low, self._high = np.minimum(self._low, a.min(axis=0)), np.maximum(self._high, a.max(axis=0))
         lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
         cosines = np.divide((a * b).sum(axis=1), lengths, out=1.0 * (a == b).all(axis=1), where=lengths > 0)

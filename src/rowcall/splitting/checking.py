@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-import numpy as np
-
 from rowcall.backends.pipeline import PipelineModel
 from rowcall.backends.pipeline.stages import LoadedStage
+from rowcall.checks import closeness
 from rowcall.checks.closeness import OTHER_FUSION, Tolerance, difference
 from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import call
 from rowcall.models.verdict import from_inputs
 from rowcall.splitting.original import Original
-from rowcall.tensors import Array, Tensors, misaligned, row_count
+from rowcall.tensors import Tensors, misaligned, row_count
 
 _TIMED_RUNS = 3
 _ENOUGH = 0.2  # seconds: a longer run is timed once
@@ -62,7 +61,9 @@ def compare(pipeline: PipelineModel, original: Original) -> float | None:
             if got[name].dtype != array.dtype or got[name].ndim != array.ndim:
                 raise _refusal(f"output {name!r} has another type or rank")
             if not original.facts.random:
-                gaps.append(_gap(name, array, got[name], tolerance))
+                if how := difference(array, got[name], tolerance):
+                    raise _refusal(f"output {name!r} {how}")
+                gaps.append(float(closeness.compare(array, got[name], tolerance).sizes.max(initial=0)))
     return None if original.facts.random else max(gaps)
 
 
@@ -82,15 +83,6 @@ def _timed(stage: LoadedStage, tensors: Tensors, runs: int) -> tuple[float, Tens
         times.append(perf_counter() - began)
         if len(times) == runs or sum(times) > _ENOUGH:
             return min(times), outputs
-
-
-def _gap(name: str, expected: Array, got: Array, tolerance: Tolerance) -> float:
-    if how := difference(expected, got, tolerance):
-        raise _refusal(f"output {name!r} {how}")
-    if expected.dtype.kind != "f":
-        return 0.0
-    finite = np.isfinite(expected)
-    return float(np.abs(expected[finite].astype(np.float64) - got[finite]).max(initial=0))
 
 
 def _refusal(problem: str) -> ModelError:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from rowcall.checks.closeness import compare, users_tolerance
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.task.labels import NO_CLASS, Label, as_matrix
 from rowcall.metrics.task.predictions import row_text
 from rowcall.metrics.task.reader import CheckedBatch
 from rowcall.tensors import Array, listed
 from rowcall.tensors.categorical import plain
-from rowcall.tensors.json_values import is_nested, split_floats
 
 
 class Differences:
@@ -16,62 +16,19 @@ class Differences:
 
     def __init__(self, a: CheckedBatch, b: CheckedBatch, tolerance: float) -> None:
         self._pairs = _paired(a, b)
+        self._gaps = [compare(first, second, users_tolerance(tolerance)) for first, second in self._pairs]
         self.largest: Array | None = None
         self.close = np.ones(a.rows, bool)
-        for first, second in self._pairs:
-            close, largest = compare_rows(first, second, tolerance)
-            self.close &= close
-            self.largest = largest if self.largest is None else np.maximum(self.largest, largest)
+        for gaps in self._gaps:
+            self.close &= gaps.close_rows
+            self.largest = gaps.largest if self.largest is None else np.maximum(self.largest, gaps.largest)
 
     def describe(self, row: int) -> tuple[Label, Label]:
         """The two values that are furthest apart in a row."""
-        gaps = [_gaps(first[row], second[row])[0] for first, second in self._pairs]
-        pair = int(np.argmax([gap.max(initial=0) for gap in gaps]))
-        column = int(gaps[pair].argmax())
+        pair = int(np.argmax([gaps.sizes[row].max(initial=0) for gaps in self._gaps]))
+        column = int(self._gaps[pair].sizes[row].argmax())
         first, second = (row_text(matrix[row, column : column + 1]) for matrix in self._pairs[pair])
         return first, second
-
-
-def compare_rows(first: Array, second: Array, tolerance: float) -> tuple[Array, Array]:
-    """For two matrices of one shape: which rows are close, and each row's largest difference."""
-    gaps, sizes = _gaps(first, second)
-    close = np.asarray((gaps <= tolerance * np.maximum(sizes, 1)).all(axis=1))
-    return close, gaps.max(axis=1, initial=0)
-
-
-def _gaps(first: Array, second: Array) -> tuple[Array, Array]:
-    """Absolute differences, infinite where text or a NaN differs, and the sizes that they are relative to."""
-    if first.dtype.kind not in "biuf" or second.dtype.kind not in "biuf":
-        return _object_gaps(first.astype(object), second.astype(object))
-    if first.dtype.kind in "iu" and first.dtype == second.dtype:
-        # Doubles cannot tell large identifiers apart, and a tolerance must not grow with them.
-        gaps = np.maximum(first, second).astype(np.uint64) - np.minimum(first, second).astype(np.uint64)
-        return gaps.astype(np.float64), np.zeros(())
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    with np.errstate(invalid="ignore", over="ignore"):
-        gaps = np.abs(first - second)
-    if np.isfinite(gaps).all():
-        return gaps, np.abs(first)
-    same = (first == second) | (np.isnan(first) & np.isnan(second))
-    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps)), np.where(
-        np.isfinite(first), abs(first), 0
-    )
-
-
-def _object_gaps(first: Array, second: Array) -> tuple[Array, Array]:
-    gaps, sizes = np.where(first == second, 0, np.inf), np.zeros(first.shape)
-    for place in map(tuple, np.argwhere(gaps)) if is_nested(first) else ():
-        gaps[place], sizes[place] = _json_gap(first[place], second[place])
-    return gaps, sizes
-
-
-def _json_gap(first: object, second: object) -> tuple[float, float]:
-    """For values that differ only in their floats, the float that is furthest off for its size."""
-    (outline, ours), (other, theirs) = split_floats(first), split_floats(second)
-    pairs = (pair for path in ours for pair in zip(ours[path], theirs[path], strict=True))
-    if outline != other or not ours:
-        return np.inf, 0
-    return max(((abs(a - b), abs(a)) for a, b in pairs), key=lambda gap: gap[0] / max(gap[1], 1))
 
 
 def _paired(a: CheckedBatch, b: CheckedBatch) -> list[tuple[Array, Array]]:

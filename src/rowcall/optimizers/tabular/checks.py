@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rowcall.checks.closeness import IDENTICAL, KERNEL, difference
 from rowcall.errors import Option
 from rowcall.models.model import Model, title_of
 from rowcall.optimizers.tabular.signals import Mismatch
@@ -15,8 +16,6 @@ from rowcall.tensors import Tensors
 log = logging.getLogger("rowcall")
 
 Run = Callable[[Tensors], Tensors]
-
-_TOLERANCES = {np.dtype(np.float64): 1e-9, np.dtype(np.float32): 1e-6}  # relative, for values above 1
 
 
 def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:
@@ -31,11 +30,8 @@ def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:
         for got in (np.asarray(outputs[name]) for outputs in answers):
             if (got.dtype, got.shape) != (right.dtype, right.shape):
                 raise Mismatch(f"{name!r} is {got.dtype}{[*got.shape]}, not {right.dtype}{[*right.shape]}")
-            same = got == right
-            if name != "label" and (tolerance := _TOLERANCES.get(right.dtype)):
-                same |= np.abs(got - right) <= tolerance * np.maximum(np.abs(right), 1)
-            if not same.all():
-                raise Mismatch(f"{name!r} has {got[~same][0]}, not {right[~same][0]}")
+            if how := difference(right, got, IDENTICAL if name == "label" else KERNEL):
+                raise Mismatch(f"{name!r} {how}")
 
 
 class Faults:

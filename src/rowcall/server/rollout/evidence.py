@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from rowcall.cache.entries import keys_of
+from rowcall.checks.closeness import compare, users_tolerance
 from rowcall.engine.serving_engine import VersionHandle
 from rowcall.errors import RowcallError
-from rowcall.metrics.accumulators.differences import compare_rows
 from rowcall.metrics.comparison import Comparison
 from rowcall.metrics.options import Options
-from rowcall.metrics.task.labels import as_matrix
 from rowcall.server.rollout.policy import Figures
 from rowcall.server.rollout.settings import PromotionRule
 from rowcall.tensors import Array, Tensors, TensorSpec, loose_row_count, misaligned, shape_text, take_rows
@@ -122,11 +121,13 @@ class Evidence:
         """
         if a.shape != b.shape:
             raise RowcallError
-        close, largest = compare_rows(as_matrix(a), as_matrix(b), self._rule.tolerance)
-        self._differ_elsewhere += int((agree & ~close).sum())
+        gaps = compare(a, b, users_tolerance(self._rule.tolerance))
+        self._differ_elsewhere += int((agree & ~gaps.close_rows).sum())
         if not _has_objects(a, b):
-            self._largest_elsewhere[name] = float(largest.max(initial=self._largest_elsewhere.get(name, 0)))
-        return agree & close
+            self._largest_elsewhere[name] = float(
+                gaps.sizes.max(initial=self._largest_elsewhere.get(name, 0))
+            )
+        return agree & gaps.close_rows
 
     def _comparison(
         self, default: VersionHandle, shadow: VersionHandle, outputs: Tensors, whole: bool, rows: int
