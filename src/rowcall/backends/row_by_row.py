@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowcall.checks.probe import Run
+from rowcall.checks.neighbours import Run
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Tensors, join_rows, misaligned, take_rows
 

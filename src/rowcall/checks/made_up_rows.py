@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from rowcall.checks.probe import SUBJECTS, Run
+from rowcall.checks.neighbours import Run
+from rowcall.checks.probe import SUBJECTS
 from rowcall.errors import RowcallError
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, take_rows
 

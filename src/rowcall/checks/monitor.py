@@ -14,10 +14,10 @@ import numpy as np
 from rowcall.checks.budget import AuditBudget
 from rowcall.checks.closeness import batch_tolerance
 from rowcall.checks.kinds import Kind, Kinds, checks_needed, input_kinds, output_kinds
-from rowcall.checks.probe import Run
+from rowcall.checks.neighbours import Run
+from rowcall.checks.probe import SHAPE_VARIES
 from rowcall.checks.real_rows import RealRowProbe
 from rowcall.checks.recheck import (
-    SHAPE_VARIES,
     Finding,
     parts_of,
     recheck_batch,

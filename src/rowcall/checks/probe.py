@@ -1,25 +1,23 @@
 """The probe: the same rows run alone and in batches, and their answers are compared."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from rowcall.checks.closeness import (
     IDENTICAL,
     OTHER_BATCH,
     Tolerance,
-    difference,
     first_difference,
     floats_of,
 )
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.checks.neighbours import Misaligned, Run, neighbour_effect, run_rows
+from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.verdict import Verdict
-from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, take_rows
-
-Run = Callable[[Tensors], Tensors]
+from rowcall.tensors import Array, Tensors, join_rows, row_count, row_shapes, take_rows
 
 SUBJECTS = 4
+SHAPE_VARIES = "the shape of its outputs differs from row to row"
 _DRIFT_RUNS = 8
+_MOST_HOLES = 64  # columns that are tried one by one. More are tried all at once
 
 
 def probe(
@@ -30,47 +28,83 @@ def probe(
     Returns None if the rows agree but all got one answer, which shows nothing. An error from a row that
     runs alone is the caller's to handle.
     """
+    try:
+        return _probe(run, subjects, neighbours, kind, tolerance)
+    except Misaligned as problem:
+        return Verdict("coupled", str(problem))
+
+
+def _probe(
+    run: Run, subjects: Tensors, neighbours: Tensors, kind: str, tolerance: Tolerance
+) -> Verdict | None:
     count = row_count(subjects)
-    singles = [run(take_rows(subjects, [index])) for index in range(count)]
-    if problem := next(filter(None, (misaligned(single, 1) for single in singles)), None):
-        return Verdict("coupled", problem)
+    singles = [run_rows(run, subjects, [index]) for index in range(count)]
     if verdict := repeats(run, take_rows(subjects, [0]), singles[0]):
         return verdict
-    if any(a.shape != singles[0][name].shape for single in singles for name, a in single.items()):
-        return Verdict("coupled", "the shape of its outputs differs from row to row", row_for_row=True)
-    alone = join_rows(singles)
-    everyone = join_rows([subjects, neighbours])
+    if len(set(map(row_shapes, singles))) > 1:
+        return _coupled(SHAPE_VARIES)
+    alone, everyone = join_rows(singles), join_rows([subjects, neighbours])
     extra = list(range(count, row_count(everyone)))
     # Every subject changes place and gets a neighbour on each side in one batch or the other.
-    for order in ([*range(count)], [*extra[::2], *reversed(range(count)), *extra[1::2]]):
+    for batch in ([*range(count)], [*extra[::2], *reversed(range(count)), *extra[1::2]]):
+        places = [batch.index(index) for index in range(count)]
         try:
-            together = run(take_rows(everyone, order))
+            change = neighbour_effect(run, everyone, alone, batch, places, tolerance)
         except (InvalidInput, ModelError) as error:
-            if len(order) > count:
+            if len(batch) > count:
                 run(neighbours)  # raises if the neighbours are at fault, not the batching
-            return Verdict("coupled", f"rows that run alone fail together: {error}", row_for_row=True)
-        if problem := misaligned(together, len(order)):
-            return Verdict("coupled", problem)
-        places = [order.index(index) for index in range(count)]
-        if change := first_difference(alone, take_rows(together, places), tolerance):
-            reason = f"{change} when {kind} rows ran in a batch of {len(order)} instead of alone"
-            return Verdict("coupled", reason, row_for_row=True)
-    if all(difference(a, np.broadcast_to(a[:1], a.shape), OTHER_BATCH) is None for a in alone.values()):
+            return _coupled(f"rows that run alone fail together: {error}")
+        if change:
+            return _coupled(f"{change} when {kind} rows ran in a batch of {len(batch)} instead of alone")
+    if not first_difference(alone, take_rows(alone, [0] * count), OTHER_BATCH):
         return None
     return Verdict("independent", f"{kind} rows got the same answers alone and in batches of two sizes")
 
 
-def repeats(run: Run, inputs: Tensors, first: Tensors) -> Verdict | None:
+def probe_missing(run: Run, rows: Tensors, missing: Tensors, tolerance: Tolerance) -> Verdict | None:
+    """The verdict on a model that fills a missing value from the rows beside it.
+
+    `missing` is a row of missing values, for the inputs that can hold one.
+    """
+    holes = [[(name, at)] for name, row in missing.items() for at in np.ndindex(row.shape[1:])]
+    for hole in holes if len(holes) <= _MOST_HOLES else [[(name, ()) for name in missing]]:
+        batch = take_rows(rows, [place % row_count(rows) for place in range(7)])
+        for name, at in hole:
+            batch[name][(slice(1, None, 2), *at)] = missing[name].flat[0]
+        reason, together = (
+            f"the answer for a row that lacks {hole[0][0]!r} depends on the rows beside it",
+            None,
+        )
+        try:
+            together = run_rows(run, batch, [*range(7)])
+            for row in (1, 3, 5):
+                if neighbour_effect(run, batch, together, [row], [0], tolerance):
+                    single = take_rows(batch, [row])
+                    return repeats(run, single, run(single), tolerance) or _coupled(reason)
+        except Misaligned:
+            return _coupled(reason)
+        except RowcallError:
+            if together is not None:  # otherwise it only refuses such a missing value
+                return _coupled(reason)
+    return None
+
+
+def _coupled(reason: str, *, random: bool = False) -> Verdict:
+    """For a model that does give one answer for each row."""
+    return Verdict("coupled", reason, random=random, row_for_row=True)
+
+
+def repeats(run: Run, inputs: Tensors, first: Tensors, tolerance: Tolerance = OTHER_BATCH) -> Verdict | None:
     """The verdict on a model that answers the same input differently the second time."""
     answers = [first, run(inputs)]
-    if change := first_difference(first, answers[1], OTHER_BATCH):
-        return Verdict("coupled", f"it is random: {change} when a row ran twice", True, row_for_row=True)
+    if change := first_difference(first, answers[1], tolerance):
+        return _coupled(f"it is random: {change} when a row ran twice", random=True)
     if first_difference(first, answers[1], IDENTICAL):
         # Threads that sum in any order move an answer up and down. A clock or a counter moves it one way.
         answers += [run(inputs) for _ in range(_DRIFT_RUNS - 2)]
         for name in first:
             if _drifts([answer[name] for answer in answers]):
-                return Verdict("coupled", f"its output {name!r} changes over time", True, row_for_row=True)
+                return _coupled(f"its output {name!r} changes over time", random=True)
     return None
 
 

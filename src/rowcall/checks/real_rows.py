@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from rowcall.checks.closeness import OTHER_BATCH, Tolerance
-from rowcall.checks.probe import SUBJECTS, Run, probe, repeats
+from rowcall.checks.neighbours import Run
+from rowcall.checks.probe import SUBJECTS, probe, repeats
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows

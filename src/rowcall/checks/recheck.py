@@ -21,11 +21,11 @@ from rowcall.checks.closeness import (
     largest_share,
 )
 from rowcall.checks.kinds import Witness
-from rowcall.checks.probe import Run
+from rowcall.checks.neighbours import Misaligned, Run, run_rows
+from rowcall.checks.probe import SHAPE_VARIES
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
 
-SHAPE_VARIES = "the shape of its outputs differs from row to row"
 _TIES = 200  # one row in so many may be a tie that rounding decides
 _COPIES = (3, 16)  # batch sizes that use other kernels than one row does
 _ROUNDING_SLACK = 30  # times the most rounding that was seen
@@ -38,10 +38,6 @@ class Finding(NamedTuple):
     rounding: float = 0.0  # how much the answers showed, as a share of the largest
 
 
-class _ShapeVaries(Exception):
-    pass
-
-
 def recheck_batch(
     run: Run, inputs: Tensors, outputs: Tensors, parts: Sequence[Array], tolerance: Tolerance
 ) -> Finding:
@@ -49,11 +45,11 @@ def recheck_batch(
 
     def rerun(rows: Sequence[int] | Array) -> Tensors:
         try:
-            answer = run(take_rows(inputs, rows))
+            answer = run_rows(run, inputs, rows)
         except (InvalidInput, ModelError):  # a model that fails now and then is not coupled
-            answer = run(take_rows(inputs, rows))
-        if misaligned(answer, len(rows)) or row_shapes(answer) != row_shapes(outputs):
-            raise _ShapeVaries
+            answer = run_rows(run, inputs, rows)
+        if row_shapes(answer) != row_shapes(outputs):
+            raise Misaligned
         return answer
 
     def copies_agree(row: int, answer: Tensors, place: int) -> bool:
@@ -81,7 +77,7 @@ def recheck_batch(
             row = int(rows[index])
             if not (copies_agree(row, outputs, row) and copies_agree(row, *places[index])):
                 return Finding(reason)
-    except _ShapeVaries:
+    except Misaligned:
         return Finding(SHAPE_VARIES)
     except OutOfMemory:
         return Finding(doubt="it ran out of memory")

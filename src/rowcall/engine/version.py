@@ -11,7 +11,7 @@ import numpy as np
 
 from rowcall import host
 from rowcall.checks.monitor import IndependenceMonitor
-from rowcall.checks.probe import Run
+from rowcall.checks.neighbours import Run
 from rowcall.engine.batching.batch_sizer import TARGET_SECONDS, BatchSizer, most_rows
 from rowcall.engine.batching.bisect_failures import bisect_failure, fail
 from rowcall.engine.batching.oom_limits import OomLimits

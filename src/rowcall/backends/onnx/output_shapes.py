@@ -1,6 +1,6 @@
 """The shapes that a graph's outputs really have. Exporters declare wrong ones, and the runtime allows it."""
 
-from rowcall.checks.probe import Run
+from rowcall.checks.neighbours import Run
 from rowcall.models.model import fingerprint_of
 from rowcall.tensors import Signature, Tensors, TensorSpec, take_rows
 

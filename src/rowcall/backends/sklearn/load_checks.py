@@ -9,34 +9,22 @@ import pandas as pd
 
 from rowcall.backends.sklearn.input_schema import InputSchema, column_of, is_table
 from rowcall.checks.closeness import OTHER_CONTAINER, difference
-from rowcall.checks.probe import Run
-from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.checks.neighbours import Run
+from rowcall.checks.probe import probe_missing
+from rowcall.errors import InvalidInput, Option
 from rowcall.models.verdict import Verdict
-from rowcall.tensors import Tensors, row_count, take_rows
+from rowcall.tensors import Tensors, row_count
 from rowcall.tensors.signature import column_names
 
-_MOST_HOLES = 64  # columns that are tried one by one. More are tried all at once
 
+def fills_from_others(run: Run, rows: Tensors, missing: Tensors) -> Verdict | None:
+    def run_with_row_axis(inputs: Tensors) -> Tensors:  # some estimators drop it for a single row
+        single = row_count(inputs) == 1
+        return {
+            name: a.reshape(1, -1) if single else a.reshape(len(a), -1) for name, a in run(inputs).items()
+        }
 
-def fills_from_others(run: Run, rows: Tensors, gaps: Tensors) -> Verdict | None:
-    """The verdict on a model whose answer for a row with a missing value depends on the rows beside it."""
-    holes = [[(name, at)] for name, gap in gaps.items() for at in np.ndindex(gap.shape[1:])]
-    for hole in holes if len(holes) <= _MOST_HOLES else [[(name, ()) for name in gaps]]:
-        batch = take_rows(rows, [place % row_count(rows) for place in range(7)])
-        for name, at in hole:
-            batch[name][(slice(1, None, 2), *at)] = gaps[name].flat[0]
-        if (together := _tried(run, batch)) is None:
-            continue
-        for place in (1, 3, 5):
-            alone = _tried(run, single := take_rows(batch, [place]))
-            if alone is None or _changed(alone, {n: a[place : place + 1] for n, a in together.items()}):
-                if alone is not None and _changed(alone, run(single)):
-                    return Verdict(
-                        "coupled", "it is random: a row that ran twice got two answers", True, True
-                    )
-                reason = f"the answer for a row that lacks {hole[0][0]!r} depends on the rows beside it"
-                return Verdict("coupled", reason, row_for_row=True)
-    return None
+    return probe_missing(run_with_row_axis, rows, missing, OTHER_CONTAINER)
 
 
 def check_example(answers: Callable[[Any], Tensors], schema: InputSchema, example: Any, handed: Any) -> None:
@@ -90,13 +78,6 @@ def _cause(schema: InputSchema, own: Any, handed: Any) -> str:
     ]
     # Another value is a likelier cause than the same one in another type.
     return min(changes, key=lambda change: change[0] is True, default=(False, ""))[1]
-
-
-def _tried(run: Run, rows: Tensors) -> Tensors | None:
-    try:
-        return run(rows)
-    except RowcallError:
-        return None
 
 
 def _changed(before: Tensors, after: Tensors) -> str | None:
