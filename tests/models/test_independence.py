@@ -31,12 +31,10 @@ AXIS = "<int64[1] a = {0}, int64 z = {0}, float big = {500}, float p = {0.5}, bo
     ],
 )  # fmt: skip
 def test_a_coupled_graph_is_found(tmp_path, body, reason):
-    verdict = rowcall.load(
-        save(tmp_path, f"g (float[N,2] x) => (float[A,B] y) {AXIS} {{ {body} }}")
-    ).independence
-    assert verdict == "coupled"
-    assert reason in verdict.reason
-    assert verdict.random == (reason == "random")
+    model = rowcall.load(save(tmp_path, f"g (float[N,2] x) => (float[A,B] y) {AXIS} {{ {body} }}"))
+    assert model.independence == "coupled" and type(model.independence) is str
+    assert reason in model.independence_reason
+    assert verdict_of(model).random == (reason == "random")
 
 
 @pytest.mark.parametrize("body", ["y = Softmax<axis=1>(x)", "y = Log(x)", "y = Exp(x)", "y = Dropout(x, p)"])
