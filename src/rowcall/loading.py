@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from rowcall import host
+from rowcall.backends.builtin import ONNX, as_source, backend_for
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
 from rowcall.models.example_file import read_example
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model, method_taking, try_example
 from rowcall.models.names import PLAN
-from rowcall.models.registry import ONNX, Backend, as_source, backend_for
+from rowcall.models.registry import Backend
 from rowcall.models.with_options import WithOptions
 from rowcall.optimizers import optimized
 from rowcall.tensors.methods import holds_strings
@@ -57,13 +58,13 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if backend.runs_code and not may_run_code:
         raise ModelError(f"{source} runs code when it is loaded, and the operator did not name it")
     if backend.delegates:
-        return backend.open(source, partial(open_model, config=config))
+        return backend.load(source, partial(open_model, config=config))
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
     if isinstance(config.example, Path):
         config = replace(config, example=read_example(config.example))
     # Files or texts are an example for the raw method. They show nothing of a network's tensors.
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
-    loaded = backend.open(source, replace(config, example=None) if for_raw else config)
+    loaded = backend.load(source, replace(config, example=None) if for_raw else config)
     if config.image_options:
         from rowcall.backends.images.plain import with_images
 

@@ -13,6 +13,7 @@ import typer
 
 import rowcall
 from rowcall import InvalidInput, Signature, TensorSpec, Traits
+from rowcall.backends import builtin
 from rowcall.cache.entries import keys_of
 from rowcall.cli import app
 from rowcall.errors import BadData, Option, with_flags
@@ -109,11 +110,11 @@ def test_a_backend_must_say_whether_it_runs_code(tmp_path, monkeypatch):
     from rowcall.server.repository.catalog import Catalog
 
     with pytest.raises(TypeError, match="runs_code"):
-        registry.Backend(name="a pickle", recognises=registry.suffix(".dill"), load="none:load")
+        registry.Backend(name="a pickle", recognises=registry.suffix(".dill"), load=builtin.ONNX.load)
     (tmp_path / "m.dill").touch()
     for runs_code, served in ((True, []), (False, [("m", "1")])):
-        row = replace(registry.ONNX, recognises=registry.suffix(".dill"), runs_code=runs_code)
-        monkeypatch.setattr(registry, "BACKENDS", [row])
+        row = replace(builtin.ONNX, recognises=registry.suffix(".dill"), runs_code=runs_code)
+        monkeypatch.setattr(registry, "REGISTERED", [row])
         assert list(Catalog([str(tmp_path)]).sources()) == served
 
 

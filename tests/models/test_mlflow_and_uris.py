@@ -21,7 +21,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import rowcall
 from rowcall import InvalidInput, ModelError
-from rowcall.models.registry import runs_code
+from rowcall.backends.builtin import runs_code
 from tests import backends
 
 pytestmark = pytest.mark.slow

@@ -1,1 +1,1 @@
-"""One folder or file for each kind of model. `models/registry.py` lists them."""
+"""One folder or file for each kind of model. `builtin.py` lists them."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from rowcall.backends.builtin import backend_for
 from rowcall.errors import InvalidInput
 from rowcall.models.names import HUB_ADDRESS, URL
-from rowcall.models.registry import backend_for
 from rowcall.server.repository.config_file import read_config_file, refuse_unknown
 from rowcall.server.repository.folders import FolderReader, Found
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of

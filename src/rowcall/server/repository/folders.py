@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rowcall.backends import builtin
 from rowcall.errors import ModelError
-from rowcall.models import registry
 from rowcall.server.repository import triton_config
 from rowcall.server.repository.source import Source
 
@@ -106,7 +106,7 @@ class FolderReader:
 
     def _models_in(self, folder: Path) -> list[Path]:
         """The folder itself, or else its files named model.*, or if there are none, its other files."""
-        if registry.backend_for(folder):
+        if builtin.backend_for(folder):
             return [folder] if self._is_model(folder) else []
         if (folder / "model.py").exists():  # what lies beside it is only a part of that model
             return []
@@ -124,18 +124,18 @@ class FolderReader:
         return self._looks_like_model(path)
 
     def _is_model(self, path: Path) -> bool:
-        known = registry.backend_for(path) or str(path) in self._served
+        known = builtin.backend_for(path) or str(path) in self._served
         return bool(known) and os.path.exists(path) and not may_run_code(path)
 
     def _looks_like_model(self, file: Path) -> bool:
-        return file.suffix.lower() in _OTHER_MODELS.split() or registry.backend_for(file) is not None
+        return file.suffix.lower() in _OTHER_MODELS.split() or builtin.backend_for(file) is not None
 
 
 def may_run_code(path: Path) -> bool:
     """A file's content may change after it was looked at, so a pickle's suffix counts whatever it holds."""
     if path.is_dir():
-        return registry.runs_code(path)
-    return any(backend.runs_code and backend.recognises(path) for backend in registry.BACKENDS)
+        return builtin.runs_code(path)
+    return any(backend.runs_code and backend.recognises(path) for backend in builtin.all_backends())
 
 
 def _skipped(name: str, version: str, path: Path, predicate: str) -> Found:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from rowcall.backends.builtin import runs_code
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, with_flags
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
-from rowcall.models.registry import runs_code
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
 from rowcall.server.observers import Observer
