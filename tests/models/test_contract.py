@@ -114,7 +114,7 @@ def test_a_backend_must_say_whether_it_runs_code(tmp_path, monkeypatch):
     (tmp_path / "m.dill").touch()
     for runs_code, served in ((True, []), (False, [("m", "1")])):
         row = replace(builtin.ONNX, recognises=registry.suffix(".dill"), runs_code=runs_code)
-        monkeypatch.setattr(registry, "REGISTERED", [row])
+        monkeypatch.setattr(builtin, "BACKENDS", [row])
         assert list(Catalog([str(tmp_path)]).sources()) == served
 
 
