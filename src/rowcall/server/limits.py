@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from rowcall.errors import Option
 from rowcall.server.errors import TooLarge
 from rowcall.wire import compression
-from rowcall.wire.codec import Body
 
 MAX_HEAD = 64 << 10
 MAX_PIPELINED = 64  # unanswered requests on one connection, after which reading from it pauses
@@ -31,7 +30,7 @@ class Limits:
         """Bytes of replies that wait for their clients, after which slow readers are disconnected."""
         return max(256 << 20, 2 * self.max_body)
 
-    def expanded(self, body: Body, coding: bytes) -> bytes:
+    def expanded(self, body: bytes | memoryview, coding: bytes) -> bytes:
         """Decompress a body or a gRPC message, within a bound that grows with its size."""
         limit = min(self.max_body, max(16 << 20, 100 * len(body)))
         if (data := compression.decompress(body, coding, limit)) is None:
