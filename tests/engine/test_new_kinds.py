@@ -235,19 +235,13 @@ def test_an_audit_finds_a_dependence_that_no_kind_shows():
 
 
 def test_audits_keep_to_a_hundredth_of_the_time():
-    budget, audits = AuditBudget(now=0), 0.0
+    budget, audits = AuditBudget(), 0.0
     for _ in range(10_000):
-        budget.earn(0.01)
-        if budget.allows_batch(row_seconds=0.001):
-            budget.spent_on_batch(0.005)
+        if budget.allows(0.01, least_cost=0.002):
+            assert not budget.allows(0)  # another thread, while this audit runs
+            budget.spent(0.005)
             audits += 0.005
     assert 0.9 <= audits <= 1.005
-    spent = 0.0
-    for now in np.arange(0, 100, 0.001):
-        if budget.allows_hit(10, now):
-            budget.spent_on_hit(0.02, now)
-            spent += 0.02
-    assert 0.9 <= spent <= 1.02
 
 
 def test_a_declared_model_sees_each_row_once():

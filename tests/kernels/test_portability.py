@@ -12,6 +12,7 @@ import pytest
 import xgboost
 
 import rowcall
+from rowcall.checks.budget import AuditBudget
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +88,7 @@ def test_after_a_fork_and_in_worker_processes(folder):
         rowcall.load(folder / "model.ubj"),
         *map(np.load, (folder / "rows.npy", folder / "right.npy")),
     )
-    model.wrapped, model._until_audit = Unusable(model.wrapped), np.inf
+    model.wrapped, model._budget = Unusable(model.wrapped), AuditBudget(np.inf)
 
     def answers(**options):
         with rowcall.Engine(model, **options) as engine:

@@ -20,6 +20,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import rowcall
+from rowcall.checks.budget import AuditBudget
 from rowcall.kernels.forest import Forest
 from rowcall.kernels.trees import as_if_float32
 from rowcall.optimizers.tabular import boosters, estimators, faster_model, plan_of
@@ -540,7 +541,7 @@ def test_only_the_doubtful_rows_go_to_the_library(monkeypatch):
     model, sizes = converted(estimator), []
     run = model.wrapped.run
     monkeypatch.setattr(model.wrapped, "run", lambda rows: sizes.append(row_count(rows)) or run(rows))
-    model._until_audit, model.form._most_rows = np.inf, 64
+    model._budget, model.form._most_rows = AuditBudget(np.inf), 64
     x[[3, 150], 0] = np.inf, -1e300
     assert_as_library(model.run({"X": x}), estimator, x, exact=True)
     assert sizes == [2]
@@ -564,7 +565,7 @@ def test_a_kernels_rows_are_not_probed(forest_file):
 
 
 def always_audited(model):
-    model._until_audit = 0
+    model._budget = AuditBudget(0)
     return model
 
 
@@ -573,7 +574,7 @@ def test_unseen_categories_are_counted_once(forest_file, caplog):
     assert model.traits.counters() == {"unseen_categories": 0} and not caplog.records
     model.run(inputs_of(model, table(3)[0][:2].assign(shop="new")))
     assert model.traits.counters() == {"unseen_categories": 2} and "'new'" in caplog.text
-    assert model._until_audit > 0
+    assert not model._budget.allows(0)  # the audit ran
 
 
 def test_a_mismatch_in_the_audit_falls_back_for_good(forest_file, caplog):

@@ -11,7 +11,7 @@ from time import monotonic
 
 import numpy as np
 
-from rowcall.checks.budget import AuditBudget
+from rowcall.checks.budget import SHARE, AuditBudget
 from rowcall.checks.closeness import batch_tolerance
 from rowcall.checks.kinds import Kind, Kinds, checks_needed, input_kinds, output_kinds
 from rowcall.checks.neighbours import Run
@@ -73,7 +73,8 @@ class IndependenceMonitor:
         shapes = [spec.shape for spec in model.signature.outputs]
         self._shapes_may_vary = model.traits.loose_shapes or any(s is None or None in s[1:] for s in shapes)
         self._rounding = 1e-7 if model.traits.trusted_io else 0.0  # a label hides its scores' rounding
-        self._budget, self._doubts = AuditBudget(monotonic()), deque[bool](maxlen=_AMONG)
+        self._batch_budget, self._hit_budget = AuditBudget(), AuditBudget()
+        self._hits, self._hits_earned_at, self._doubts = 0, monotonic(), deque[bool](maxlen=_AMONG)
         self._adopt(verdict_of(model))
 
     @property
@@ -146,16 +147,25 @@ class IndependenceMonitor:
         if not self._checking or rows < 2:
             return
         kinds = self._kinds(inputs, outputs)
-        self._budget.earn(seconds)
         if _is_larger(rows, self._checked_rows) or not self._checked_kinds.issuperset(kinds):
             self._check(run, inputs, outputs, kinds)
-        elif self._budget.allows_batch(seconds / rows):
+        elif self._batch_budget.allows(seconds, least_cost=2 * seconds / rows):
             self._audit_batch(run, inputs, outputs, [row for row, _ in kinds.values()])
 
     def wants_audit(self, hits: int) -> bool:
-        """Count hits of the cache, and say whether one of them should run again."""
-        watched = self._checking or not (self.independent or self._model.traits.trusted_io)
-        return watched and self._budget.allows_hit(hits, monotonic())
+        """Count hits of the cache, and say whether one of them should run again.
+
+        Hits take none of the model's time. So at most one in a hundred does, for a share of the elapsed time.
+        """
+        if not self._checking and (self.independent or self._model.traits.trusted_io):
+            return False
+        self._hits += hits
+        if self._hits < 1 / SHARE:
+            return False
+        before, self._hits_earned_at = self._hits_earned_at, monotonic()
+        if due := self._hit_budget.allows(self._hits_earned_at - before):
+            self._hits = 0
+        return due
 
     @uncounted()
     def audit_hit(self, run: Run, inputs: Tensors, cached: Tensors) -> None:
@@ -168,7 +178,7 @@ class IndependenceMonitor:
                 finding = recheck_request(run, inputs, cached, self._tolerance)
             self._doubts.append(finding.doubt is not None)
             self._note(Finding(finding.doubt) if sum(self._doubts) >= _DOUBTS else finding, audit=True)
-        self._budget.spent_on_hit(monotonic() - began, monotonic())
+        self._hit_budget.spent(monotonic() - began)
 
     def check_outputs(self, inputs: Tensors, outputs: Tensors, config: str) -> None:
         """For every run: the outputs have a row for each row, and a shape that the inputs' shape decides."""
@@ -241,7 +251,7 @@ class IndependenceMonitor:
         began, rows = monotonic(), row_count(inputs)
         parts = [np.array([row]) for row in {random.randrange(rows), random.choice(witnesses or [0])}]
         self._note(recheck_batch(run, inputs, outputs, parts, self._tolerance), audit=True)
-        self._budget.spent_on_batch(monotonic() - began)
+        self._batch_budget.spent(monotonic() - began)
 
     def _note(self, finding: Finding, *, audit: bool = False) -> None:
         self._rounding = max(self._rounding, finding.rounding)

@@ -2,20 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rowcall.checks.closeness import IDENTICAL, KERNEL, difference
+from rowcall.checks.neighbours import Run
 from rowcall.errors import Option
 from rowcall.models.model import Model, title_of
 from rowcall.optimizers.tabular.signals import Mismatch
 from rowcall.tensors import Tensors
 
 log = logging.getLogger("rowcall")
-
-Run = Callable[[Tensors], Tensors]
 
 
 def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.boosters.model import BoosterModel, default_workers
+from rowcall.checks.budget import AuditBudget
+from rowcall.checks.neighbours import Run
 from rowcall.models.model import Model, set_verdict
 from rowcall.models.traits import uncounted
 from rowcall.models.verdict import Verdict
 from rowcall.models.wrapper import Wrapper
-from rowcall.optimizers.tabular.checks import Faults, Run, compare
+from rowcall.optimizers.tabular.checks import Faults, compare
 from rowcall.optimizers.tabular.form import KernelForm
 from rowcall.optimizers.tabular.hard_rows import hard_features, hard_inputs
 from rowcall.optimizers.tabular.plan import Features, Plan
@@ -20,7 +22,6 @@ from rowcall.optimizers.tabular.signals import Mismatch, require
 from rowcall.tensors import Array, Tensors, row_count, take_rows
 from rowcall.tensors.categorical import labels_of, plain
 
-_AUDIT_SHARE = 0.01  # of the time that the kernel runs
 _AUDITED_ROWS = 16
 _MAX_STALL = 0.05  # seconds that the library may take for a row of a batch that runs on the event loop
 
@@ -50,7 +51,7 @@ class OptimizedModel(Wrapper):
         started = perf_counter()
         self._library(self.wrapped.traits.example)
         seconds = perf_counter() - started
-        self._faults, self._until_audit = Faults(self), seconds / _AUDIT_SHARE
+        self._faults, self._budget = Faults(self), AuditBudget(seconds)
         if self.is_whole:
             set_verdict(self, Verdict("independent", "its kernel takes each row alone", by_construction=True))
             self.concurrency = default_workers() if self.thread_safe else 1
@@ -93,11 +94,10 @@ class OptimizedModel(Wrapper):
         except Exception as error:
             self._faults.report_error(error)
             return None
-        self._until_audit -= perf_counter() - started
         doubtful = found["doubtful"]
         if (doubts := np.count_nonzero(doubtful)) and (doubts == len(doubtful) or not self._splits_batches):
             return None
-        if self._until_audit < 0 and not self._passes_audit(inputs, found):
+        if self._budget.allows(perf_counter() - started) and not self._passes_audit(inputs, found):
             return None
         return (
             self._with_library_rows(found, inputs, np.flatnonzero(doubtful))
@@ -120,7 +120,7 @@ class OptimizedModel(Wrapper):
             return plain(self.wrapped.run(inputs))
 
     def _passes_audit(self, inputs: Tensors, found: Tensors) -> bool:
-        self._until_audit, started = 1.0, perf_counter()  # other threads go on meanwhile
+        started = perf_counter()
         rows = np.flatnonzero(~found["doubtful"])
         rows = rows[:: -(-len(rows) // _AUDITED_ROWS)]
         try:
@@ -128,7 +128,7 @@ class OptimizedModel(Wrapper):
         except Mismatch as mismatch:
             self._faults.report_mismatch(mismatch)
             return False
-        self._until_audit = (perf_counter() - started) / _AUDIT_SHARE
+        self._budget.spent(perf_counter() - started)
         return True
 
     def _check(self, plan: Plan) -> None:
