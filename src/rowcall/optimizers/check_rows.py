@@ -1,27 +1,24 @@
 """The rows on which candidates are checked."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.errors import RowcallError
 from rowcall.models.example_file import read_example
-from rowcall.models.model import Model, call, method_taking
+from rowcall.models.model import Model, method_taking
 from rowcall.optimizers.network import network_of
 from rowcall.optimizers.sentences import partners, texts
-from rowcall.tensors import Signature, Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
+from rowcall.tensors import Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
 from rowcall.tensors.methods import DEFAULT
 
 ENOUGH = 200  # different real rows, for a candidate that may change answers
 MOST = 1000
 _MOST_BYTES = 32 << 20
-_LENGTH, _SIDE = 64, 224  # of made-up sequences, and of made-up images
 
 
 @dataclass(frozen=True)
@@ -91,39 +88,6 @@ def thinned(groups: Sequence[Tensors], most: int) -> list[Tensors]:
         for start, n in zip(starts, counts, strict=False)
     ]
     return [take_rows(group, rows) for group, rows in zip(groups, places, strict=True) if len(rows)]
-
-
-def made_up(model: Model) -> list[Tensors]:
-    """Rows for a model that came without any, at a usual size if it runs that."""
-    if model.traits.example and any(spec.dtype.kind == "S" for spec in model.signature.inputs):
-        return [model.traits.example]  # random bytes are no file
-    run = partial(call, model)
-    if not (found := made_up_rows(run, model.signature, {})):
-        return []
-    rows = join_rows(found)
-    images = any((spec.shape or ())[1:].count(None) > 1 for spec in model.signature.inputs)
-    usual = resized(model.signature, rows, lambda _: _SIDE if images else _LENGTH)
-    try:
-        run(take_rows(usual, [0]))
-    except RowcallError:
-        return [rows]
-    return [usual]
-
-
-def other_lengths(signature: Signature, rows: Tensors) -> list[Tensors]:
-    """The same rows cut short and repeated along their free axes, if they have any."""
-    if not any(None in (spec.shape or ())[1:] for spec in signature.inputs):
-        return []
-    return [resized(signature, rows, length) for length in (lambda n: n // 2 + 1, lambda n: n * 3 // 2 + 1)]
-
-
-def resized(signature: Signature, rows: Tensors, length: Callable[[int], int]) -> Tensors:
-    rows = dict(rows)
-    for spec in signature.inputs:
-        for axis, fixed in enumerate(spec.shape or ()):
-            if axis and fixed is None and (now := rows[spec.name].shape[axis]):
-                rows[spec.name] = rows[spec.name].take(np.arange(length(now)) % now, axis)
-    return rows
 
 
 def _different(groups: Sequence[Tensors], most: int) -> tuple[list[Tensors], str]:

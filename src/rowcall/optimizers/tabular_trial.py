@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from rowcall.checks.made_up_rows import usual_rows
 from rowcall.models.model import Model
 from rowcall.optimizers.bounds import Agreement
-from rowcall.optimizers.check_rows import made_up
 from rowcall.optimizers.network import network_of, with_network
 from rowcall.optimizers.record import Trial
 from rowcall.optimizers.tabular import faster_model
@@ -20,7 +20,7 @@ def tabular_trial(model: Model, groups: Sequence[Tensors]) -> tuple[Trial, Model
     if isinstance(made, str):
         return Trial(candidate=_NAME, level=_LEVEL, status="unavailable", reason=made), None
     faster, agreement = with_network(model, lambda _: made), Agreement(model, None)
-    groups = groups or made_up(model)
+    groups = groups or usual_rows(model)
     rows, problem = compare(model, faster, groups, agreement), agreement.problem()
     trial = Trial(
         candidate=_NAME,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -9,7 +10,9 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
-from rowcall.checks.closeness import OTHER_BATCH, first_difference
+from rowcall.checks.closeness import OTHER_BATCH
+from rowcall.checks.made_up_rows import other_lengths, usual_rows
+from rowcall.checks.neighbours import neighbour_effect
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import Model, call
 from rowcall.models.with_options import WithOptions
@@ -40,13 +43,13 @@ def run_trial(
 def _trial(
     model: Model, candidate: Candidate, rows: check_rows.CheckRows, bounds: Bounds, folder: Path
 ) -> Trial:
-    groups = list(rows.groups) or check_rows.made_up(model)
+    groups = list(rows.groups) or usual_rows(model)
     sample = sample_of(model, groups)
     batch = _network_batch(model, sample)
     candidate.build(network_of(model), batch, folder)
     faster = with_network(model, lambda network: FasterNetwork(network, candidate, files_in(folder)))
     others = [_repeated(sample, sum(_SIZES))] if row_count(sample) < sum(_SIZES) else []
-    others += check_rows.other_lengths(model.signature, _repeated(sample, 3))
+    others += other_lengths(model.signature, _repeated(sample, 3))
     trial = checked(model, faster, candidate, groups, bounds, others)
     if trial.status == "passed":
         if candidate.level == "fast" and trial.rows < check_rows.ENOUGH:
@@ -144,10 +147,9 @@ def _cause(error: BaseException) -> str:
 
 def _coupling(network: Model, batch: Tensors) -> str | None:
     """Rounding depends on a batch's shape, however coarse it is, but not on the other rows' values."""
-    count, together = row_count(batch), call(network, batch)
+    run, count, together = partial(call, network), row_count(batch), call(network, batch)
     for row in {0, count // 2, count - 1}:
-        copies = call(network, take_rows(batch, [row] * count))
-        if change := first_difference(take_rows(together, [row]), take_rows(copies, [row]), OTHER_BATCH):
+        if change := neighbour_effect(run, batch, together, [row] * count, [row], OTHER_BATCH):
             return f"it couples rows: {change} when a row got other neighbours"
     return None
 
@@ -155,7 +157,7 @@ def _coupling(network: Model, batch: Tensors) -> str | None:
 def _difference_in_tensors(network: Model, faster: Model, batch: Tensors) -> str | None:
     """The default method gives callers the network itself, in batches and shapes that raw rows never had."""
     agreement = Agreement(network, None)
-    others = check_rows.other_lengths(network.signature, _repeated(batch, 3))
+    others = other_lengths(network.signature, _repeated(batch, 3))
     compare(network, faster, [_repeated(batch, 6), *others], agreement)
     return agreement.problem()
 

@@ -4,11 +4,9 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
@@ -21,9 +19,9 @@ from rowcall.backends.onnx import graph as onnx_graph
 from rowcall.backends.onnx.model import OnnxModel
 from rowcall.backends.onnx.session import attach_weights
 from rowcall.backends.pipeline.plan import Whole
-from rowcall.checks.made_up_rows import made_up_rows
+from rowcall.checks.made_up_rows import made_up_requests
 from rowcall.device import Device
-from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.graph import place, placement, unmark_edges
 from rowcall.graph.markers import DOMAIN
 from rowcall.loading import open_model
@@ -31,7 +29,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call, title_of, verdict_of
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import HUB
-from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
+from rowcall.tensors import Tensors, take_rows
 
 _PROFILED_RUNS = 5
 
@@ -56,7 +54,8 @@ class Original:
             self._source, self._outputs, self.path = whole.source, whole.options.outputs, whole.source.path
             self.facts = Whole.of(whole, row_by_row=whole.row_by_row)
             #: Inputs that it runs. The last is the most like real work.
-            self.samples = _made_up(whole) + ([] if example is None else [whole.signature.check(example)])
+            self.samples = made_up_requests(whole, whole.categories)
+            self.samples += [] if example is None else [whole.signature.check(example)]
             if not self.samples:
                 raise InvalidInput(
                     f"{self.path} runs none of the inputs that were made up to check its stages: give real "
@@ -188,29 +187,3 @@ def _marked(path: Path) -> onnx.ModelProto | None:
             proto = onnx.load_model_from_string(path.read_bytes())
             return proto if any(opset.domain == DOMAIN for opset in proto.opset_import) else None
     return None
-
-
-def _made_up(model: OnnxModel) -> list[Tensors]:
-    run, specs = partial(call, model), model.signature.inputs
-    with_rows = specs and all(spec.has_rows for spec in specs)
-    if with_rows and (rows := made_up_rows(run, model.signature, model.categories)):
-        candidates = [take_rows(rows[0], [1]), rows[0]]
-    else:
-        random = np.random.default_rng(0)
-        candidates = [{spec.name: _values(spec, length, random) for spec in specs} for length in (1, 3, 64)]
-    samples: list[Tensors] = []
-    for candidate in candidates:
-        with suppress(RowcallError):
-            if len(samples) < 2:
-                run(candidate)
-                samples.append(candidate)
-    return samples
-
-
-def _values(spec: TensorSpec, length: int, random: np.random.Generator) -> Array:
-    """Values that most operators take: above 0 for roots, and 0 or 1 for indices."""
-    shape = [length if n is None else n for n in ((None,) if spec.shape is None else spec.shape)]
-    values = np.asarray(random.uniform(0.1, 1.9, shape))
-    if spec.is_string:
-        return np.where(values > 1, "a", "the cat").astype(object)
-    return np.asarray(values if spec.dtype.kind == "f" else values > 1, spec.dtype)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from rowcall.backends.kinds import TorchNetwork
@@ -113,11 +112,3 @@ class TorchModel(TorchNetwork):
         ):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"{self._title} failed on {shapes}: {cause}")
-
-
-def blank_samples(inputs: Sequence[TensorSpec], length: int = 64) -> list[Tensors]:
-    """Two batches of ones that differ along every free axis."""
-    return [
-        {s.name: np.ones([rows, *(n or free for n in (s.shape or ())[1:])], s.dtype) for s in inputs}
-        for rows, free in ((1, length), (2, 2 * length))
-    ]
