@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import rowcall
 from rowcall import Cache, Engine, Signature, TensorSpec
 from rowcall.checks.budget import AuditBudget
-from rowcall.checks.closeness import OTHER_BATCH, difference
+from rowcall.checks.closeness import KERNEL, OTHER_BATCH, difference
 from tests.graphs import save
 from tests.serving import Running, post, until
 
@@ -195,6 +195,20 @@ def test_a_column_that_is_only_rounding_noise_is_no_difference():
     expected = np.array([[1.0, 3e-8], [2.0, -1e-7]], np.float32)
     assert not difference(expected, np.array([[1.0000001, -5e-8], [2.0, 1e-7]], np.float32), OTHER_BATCH)
     assert difference(expected, np.array([[1.0, 3e-6], [2.0, -1e-7]], np.float32), OTHER_BATCH)
+
+
+@pytest.mark.parametrize(
+    ("expected", "got", "differs"),
+    [
+        (1e6, 1e6 + 1e-4, False),
+        (1e6, 1e6 + 1e-2, True),
+        (0, 1e-10, False),
+        (0, 1e-8, True),
+        (np.inf, 1, True),
+    ],
+)
+def test_a_kernel_is_judged_value_by_value(expected, got, differs):
+    assert bool(difference(np.array([1e12, expected]), np.array([1e12, got]), KERNEL)) == differs
 
 
 def test_a_clock_in_an_output_is_not_cached():

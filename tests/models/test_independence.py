@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,8 @@ import pytest
 
 import rowcall
 from rowcall import ModelError, Signature, TensorSpec
-from rowcall.models.model import verdict_of
+from rowcall.models.model import set_verdict, verdict_of
+from rowcall.models.verdict import Verdict
 from tests.doubles import rows
 from tests.graphs import reference, save
 
@@ -129,6 +131,15 @@ def test_the_override_leaves_the_callers_model_alone(tmp_path):
     model = rowcall.load(save(tmp_path, "g (float[N,2] x) => (float[N,2] y) { y = Softmax<axis=0>(x) }"))
     assert rowcall.load(model, independence="independent").independence == "independent"
     assert model.independence == "coupled"
+
+
+def test_the_grounds_of_a_verdict_outlast_options_and_pickling_but_not_another_word(tmp_path):
+    model = rowcall.load(save(tmp_path, "g (float[N,2] x) => (float[N,2] y) { y = Neg(x) }"))
+    set_verdict(model, found := Verdict("independent", "it was built so", by_construction=True))
+    wrapped = rowcall.load(model, outputs=["y"])
+    assert verdict_of(pickle.loads(pickle.dumps(wrapped))) == verdict_of(wrapped) == found
+    model.independence = "coupled"
+    assert verdict_of(model).declared and not verdict_of(model).by_construction
 
 
 def test_integer_rows_are_probed_at_different_magnitudes(tmp_path):

@@ -5,8 +5,7 @@ from time import perf_counter
 
 from rowcall.backends.pipeline import PipelineModel
 from rowcall.backends.pipeline.stages import LoadedStage
-from rowcall.checks import closeness
-from rowcall.checks.closeness import OTHER_FUSION, Tolerance, difference
+from rowcall.checks.closeness import OTHER_FUSION, Tolerance, compare, difference
 from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import call
 from rowcall.models.verdict import from_inputs
@@ -49,7 +48,7 @@ def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
     return trials
 
 
-def compare(pipeline: PipelineModel, original: Original) -> float | None:
+def largest_difference(pipeline: PipelineModel, original: Original) -> float | None:
     """The largest difference from the whole model. None for a random one, whose values must differ."""
     gaps, tolerance = [0.0], _tolerance(pipeline)
     for sample, expected in zip(original.samples, original.answers, strict=True):
@@ -63,7 +62,7 @@ def compare(pipeline: PipelineModel, original: Original) -> float | None:
             if not original.facts.random:
                 if how := difference(array, got[name], tolerance):
                     raise _refusal(f"output {name!r} {how}")
-                gaps.append(float(closeness.compare(array, got[name], tolerance).sizes.max(initial=0)))
+                gaps.append(float(compare(array, got[name], tolerance).sizes.max(initial=0)))
     return None if original.facts.random else max(gaps)
 
 

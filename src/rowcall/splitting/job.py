@@ -68,12 +68,12 @@ def split(
         plan = plans.Plan(plans.FORMAT, written, original.facts)
         with closing(_loaded(plan, folder)) as pipeline:
             trials = checking.try_stages(pipeline, original)
-            gap = checking.compare(pipeline, original)
+            gap = checking.largest_difference(pipeline, original)
         if unsafe := [stage for stage, trial in zip(written, trials, strict=True) if trial.merges_wrongly]:
             for stage in unsafe:
                 _forbid_merging(stage, folder)
             with closing(_loaded(plan, folder)) as pipeline:
-                gap = checking.compare(pipeline, original)
+                gap = checking.largest_difference(pipeline, original)
 
         for stage, device in zip(written, devices, strict=True):
             stage.device = device
