@@ -24,7 +24,7 @@ class Case:
     output: str
     expected: np.ndarray
     options: dict = field(default_factory=dict)  # the engine's and the jobs'
-    names: tuple = ()  # the inputs of a raw signature, one for each column of `rows`
+    names: tuple = ()  # the inputs of a raw method, one for each column of `rows`
 
     def request(self, rows=slice(None)):
         return dict(zip(self.names, self.rows[rows].T, strict=True)) if self.names else self.rows[rows]

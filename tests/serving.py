@@ -14,6 +14,8 @@ from types import SimpleNamespace
 
 import rowcall
 from rowcall.models.config import ModelConfig
+from rowcall.models.row_axis import RowAxis
+from rowcall.models.verdict import UNDECIDED
 from rowcall.server import app
 from rowcall.server.access import Access
 from rowcall.server.limits import Limits
@@ -25,9 +27,14 @@ from tests.doubles import WAIT
 def model_info(shape, dtype="float32"):
     """What a codec knows about a model "m", which takes and gives one tensor "x"."""
     specs = [rowcall.TensorSpec("x", dtype, shape)]
-    return SimpleNamespace(
-        name="m", version="1", signature=rowcall.Signature(specs, specs), classes=None, row_for_row=True
-    )
+    return info_of(rowcall.Signature(specs, specs))
+
+
+def info_of(signature, **traits):
+    info = SimpleNamespace(name="m", version="1", signature=signature, classes=None, method=lambda _: info)
+    info.choices, info.row_axis = {"default": signature}, RowAxis(signature, UNDECIDED)
+    info.traits = rowcall.Traits(**traits)
+    return info
 
 
 class Running:

@@ -14,19 +14,17 @@ import rowcall
 from rowcall import InvalidInput, TensorSpec
 from rowcall.backends.audio_file import decode_audio
 from rowcall.backends.image_file import FORMATS, decode_image
-from rowcall.models.traits import Traits
 from rowcall.wire.records.files import FileCodec
 from rowcall.wire.rerank import EitherRerankRequest, RerankCodec
 from tests.images import saved
-from tests.serving import model_info
+from tests.serving import info_of, model_info
 
 NOISE = np.random.default_rng(0)
-FORM, TAKES_A_FILE = "multipart/form-data; boundary=b", model_info((None,), bytes).signature
-RERANK, RERANKER = RerankCodec(), model_info((None,))
-RERANKER.traits = Traits(gives_logits=True)
-RERANKER.signature = rowcall.Signature(
+FORM, TAKES_A_FILE = "multipart/form-data; boundary=b", model_info((None,), bytes).choices
+_PAIRS = rowcall.Signature(
     [TensorSpec(name, str, [None]) for name in ("query", "document")], [TensorSpec("score", "f4", [None])]
 )
+RERANK, RERANKER = RerankCodec(), info_of(_PAIRS, gives_logits=True)
 
 
 def image_file(data):
@@ -62,7 +60,7 @@ def form(data):
     with suppress(InvalidInput):
         FileCodec(None, content_type.decode("latin-1")).read(body, TAKES_A_FILE)
     body, content_type = encode_multipart_formdata([("a", ("a.jpg", data)), ("x", data[::-1])])
-    assert FileCodec(None, content_type).read(body, TAKES_A_FILE)[0] == [{"x": data}, {"x": data[::-1]}]
+    assert FileCodec(None, content_type).read(body, TAKES_A_FILE)[1] == [{"x": data}, {"x": data[::-1]}]
 
 
 def forms():

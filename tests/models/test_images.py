@@ -23,6 +23,7 @@ from rowcall import InvalidInput
 from rowcall.backends.image_file import decode_image
 from rowcall.backends.images.preparation import Steps
 from rowcall.backends.images.processor_config import DEFAULTS, PROCESSORS, read_preparation
+from rowcall.models.description import describe
 from rowcall.server.ui.sample_request import curl_line
 from tests import graphs, images
 from tests.images import by_transformers, jpegs, photo, saved
@@ -248,7 +249,9 @@ def test_a_request_carries_bytes_base64_or_a_form(folder, tmp_path):
             answer = json.loads(subprocess.check_output(command, cwd=tmp_path))
             assert answer["top_class"][0] == answer["label"] == ["cat", "dog", "hen"][expected[0].argmax()]
             np.testing.assert_allclose(answer["top_score"], np.sort(expected[0])[:0:-1], atol=1e-5)
-        line = curl_line(f"http://{server.address}/v2/models/m/infer", rowcall.load(folder), with_key=False)
+        line = curl_line(
+            f"http://{server.address}/v2/models/m/infer", describe(rowcall.load(folder)), with_key=False
+        )
         printed = subprocess.check_output(line.replace("photo.jpg", "cat.jpg"), shell=True, cwd=tmp_path)
         assert json.loads(printed)["label"] == answer["label"]
         for value in (text, f"data:image/jpeg;base64,{text}"):

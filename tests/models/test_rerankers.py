@@ -11,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rowcall
+from rowcall.models.description import describe
 from rowcall.server.ui.sample_request import curl_line
 from tests.serving import Running, post
 from tests.tiny_bert import LIMIT, change, cross_encoder_scores, tiny_bert
@@ -71,7 +72,7 @@ def test_each_way_to_save_one(tmp_path, kind):
         saved.save(str(folder := tmp_path / "saved"), create_model_card=False)
     model = rowcall.load(folder)
     assert model.signature.inputs[0].name == "input_ids"
-    assert '"query"' in curl_line("http://h/v2/models/m/infer", model, with_key=False)
+    assert '"query"' in curl_line("http://h/v2/models/m/infer", describe(model), with_key=False)
     raw = model.signatures["raw"]
     assert list(map(str, raw.inputs + raw.outputs)) == [
         "query: str [?]",

@@ -18,7 +18,7 @@ from rowcall import Signature, TensorSpec
 from rowcall.server.capture import capture, folder
 from rowcall.wire.oip.grpc_codec import encode_request
 from tests.doubles import WAIT, Scaler, rows
-from tests.engine.test_signatures import both
+from tests.engine.test_methods import both
 from tests.graphs import save, times
 from tests.http2 import STREAM
 from tests.server.test_routes import Embedder

@@ -15,7 +15,7 @@ from rowcall.server.capture.capture import Capture
 from rowcall.server.request_stats import RequestStats, quantile
 from rowcall.server.ui import history
 from tests.doubles import WAIT, Scaler
-from tests.engine.test_signatures import both
+from tests.engine.test_methods import both
 from tests.server.repositories import put, with_catalog
 from tests.serving import command, get, post, row, until
 

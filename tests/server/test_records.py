@@ -13,6 +13,7 @@ import pytest
 import requests
 
 import rowcall
+from rowcall.models.description import describe
 from rowcall.server.access import Access
 from rowcall.server.ui.sample_request import curl_line
 from rowcall.wire.records import codec
@@ -218,7 +219,9 @@ def test_invocations_needs_one_model_and_health_needs_no_key(serve, digits):
 
 def test_the_curl_line_of_a_table_is_a_record_that_works(serve, churn):
     server = serve(churn.model)
-    line = curl_line(f"http://{server.address}/v2/models/m/infer", rowcall.load(churn.model), with_key=False)
+    line = curl_line(
+        f"http://{server.address}/v2/models/m/infer", describe(rowcall.load(churn.model)), with_key=False
+    )
     assert PREDICT in line and re.search('"plan": "(free|pro)"', line)
     answer = json.loads(subprocess.run(line, shell=True, capture_output=True, timeout=WAIT).stdout)
     assert answer["label"] in churn.model.classes_
@@ -298,5 +301,7 @@ def test_the_curl_line_of_a_pipeline_has_values_like_those_of_training():
     rows = pd.DataFrame({"depth": [15.0, 17, 19.5], "mass": [3000, None, 5000], "other": [4, 5, 6]})
     steps = (StandardScaler(), ["depth"]), (SimpleImputer(), ["mass"])
     pipeline = make_pipeline(make_column_transformer(*steps, remainder="passthrough"), Ridge())
-    line = curl_line("/v2/models/m/infer", rowcall.load(pipeline.fit(rows, [1, 2, 3])), with_key=False)
+    line = curl_line(
+        "/v2/models/m/infer", describe(rowcall.load(pipeline.fit(rows, [1, 2, 3]))), with_key=False
+    )
     assert '{"depth": 17.17, "mass": 4000, "other": 1}' in line

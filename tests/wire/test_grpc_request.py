@@ -17,11 +17,7 @@ MANY = 100_000
 
 
 def decode(body, dtype="float32", shape=(None, None)):
-    model = model_info(shape)
-    model.signature = type(model.signature)(
-        [type(model.signature.inputs[0])("x", dtype, shape)], model.signature.outputs
-    )
-    return GrpcCodec().decode(body, None, model)
+    return GrpcCodec().decode(body, None, model_info(shape, dtype))
 
 
 def typed(datatype="FP32", shape=(1, MANY), name="x", **values):

@@ -10,7 +10,7 @@ from rowcall.models.config import LoadOptions, ModelConfig
 from rowcall.text import printable as printable
 
 if TYPE_CHECKING:
-    from rowcall.models.model import Model
+    from rowcall.models.description import Description, Method
 
 
 def inspect(
@@ -20,50 +20,53 @@ def inspect(
     config: Annotated[ModelConfig, ConfigFlags(LoadOptions)],
 ) -> None:
     """Show a model's signature, fingerprint and size, and whether its rows are independent."""
+    from rowcall.models.description import describe
+
     require_stdout()
-    loaded = load_named(model, config).model
+    description = describe(load_named(model, config).model)
     if as_json:
-        print(json.dumps(_facts(loaded), indent=2, default=lambda label: label.item()))
+        print(json.dumps(_facts(description), indent=2, default=lambda label: label.item()))
     else:
-        size = "unknown" if loaded.traits.size_bytes is None else f"{loaded.traits.size_bytes:,} bytes"
-        print(printable(model), describe(loaded), sep="\n")
-        print(f"  fingerprint  {loaded.fingerprint or 'none'}\n  size         {size}")
+        fingerprint, size = description.default.fingerprint, description.default.traits.size_bytes
+        print(printable(model), lines_of(description), f"  fingerprint  {fingerprint or 'none'}", sep="\n")
+        print("  size         " + ("unknown" if size is None else f"{size:,} bytes"))
 
 
-def describe(model: "Model") -> str:
-    """The signature, the classes and the verdict, as indented lines."""
-    from rowcall.models.model import verdict_of
-
-    lines = [("input", str(spec)) for spec in model.signature.inputs]
-    lines += [("output", str(spec)) for spec in model.signature.outputs]
-    if raw := model.signatures.get("raw"):
-        lines += [("raw input", str(spec)) for spec in raw.inputs]
-        lines += [("raw output", str(spec)) for spec in raw.outputs]
-    if model.classes is not None:
-        more = f" and {len(model.classes) - 12:,} more" if len(model.classes) > 12 else ""
-        names = [repr(name) if "," in name else name for name in map(str, model.classes[:12])]
+def lines_of(description: "Description") -> str:
+    """Each method's signature, then the classes and the verdict of the natural one, as indented lines."""
+    lines, classes, verdict = [], description.natural.classes, description.natural.verdict
+    for method in description.methods:
+        lines += [("method", method.name)] * (len(description.methods) > 1)
+        lines += [("input", str(spec)) for spec in method.signature.inputs]
+        lines += [("output", str(spec)) for spec in method.signature.outputs]
+    if classes is not None:
+        more = f" and {len(classes) - 12:,} more" if len(classes) > 12 else ""
+        names = [repr(name) if "," in name else name for name in map(str, classes[:12])]
         lines.append(("classes", ", ".join(names) + more))
-    verdict = verdict_of(model)
     lines.append(("rows", f"{'undecided' if verdict.word == 'auto' else verdict.word}: {verdict.reason}"))
-    if record := model.traits.optimization:
+    if record := description.default.traits.optimization:
         lines += [("optimized", record.summary), *(("candidate", str(trial)) for trial in record.trials)]
     return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
 
 
-def _facts(model: "Model") -> dict[str, Any]:
-    from rowcall.models.model import verdict_of
-
-    sides = {"inputs": model.signature.inputs, "outputs": model.signature.outputs}
-    verdict = verdict_of(model)
+def _facts(description: "Description") -> dict[str, Any]:
+    natural, default = description.natural, description.default
+    methods = {each.name: {**_tensors(each), "fingerprint": each.fingerprint} for each in description.methods}
     return {
-        **{
-            side: [{"name": s.name, "dtype": s.type_name, "shape": s.shape} for s in sides[side]]
-            for side in sides
-        },
-        "classes": None if model.classes is None else list(model.classes),
-        "fingerprint": model.fingerprint,
-        "size_bytes": model.traits.size_bytes,
-        "independence": verdict.word,
-        "reason": verdict.reason,
-        **({"optimization": record.to_dict()} if (record := model.traits.optimization) else {}),
+        **_tensors(natural),
+        "classes": natural.classes,
+        "fingerprint": default.fingerprint,
+        "size_bytes": default.traits.size_bytes,
+        "independence": natural.verdict.word,
+        "reason": natural.verdict.reason,
+        **({"methods": methods} if len(methods) > 1 else {}),
+        **({"optimization": record.to_dict()} if (record := default.traits.optimization) else {}),
+    }
+
+
+def _tensors(method: "Method") -> dict[str, Any]:
+    sides = {"inputs": method.signature.inputs, "outputs": method.signature.outputs}
+    return {
+        side: [{"name": s.name, "dtype": s.type_name, "shape": s.shape} for s in specs]
+        for side, specs in sides.items()
     }

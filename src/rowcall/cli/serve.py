@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from rowcall.cli.groups import ConfigFlags
-from rowcall.cli.inspect import describe, printable
+from rowcall.cli.inspect import lines_of, printable
 from rowcall.cli.logs import log_as_json, log_through
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
@@ -107,9 +107,9 @@ def serve(
         lines = [f"Serving on {address}", f"Dashboard at {address}/ui"]
         lines += [f"gRPC on {place}:{grpc_port}"] if grpc_port else []
         for name, endpoint in repository.latest.items():
-            model = endpoint.engine.current().model
-            lines += ["", printable(name), describe(model), ""]
-            lines.append(curl_line(address + infer_path(name), model, with_key=api_key is not None))
+            description = endpoint.engine.current().describe()
+            lines += ["", printable(name), lines_of(description), ""]
+            lines.append(curl_line(address + infer_path(name), description, with_key=api_key is not None))
         print("\n".join(lines), flush=True)
 
     with closing(repository), ExitStack() as stack:

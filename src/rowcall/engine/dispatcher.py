@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from time import monotonic, sleep
 
 from rowcall.cache.settings import cache_of
@@ -36,7 +35,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.replaceable import Replaceable, reloaded
 from rowcall.tensors import Rows, Tensors
-from rowcall.tensors.select_signature import first_that_fits
+from rowcall.tensors.methods import method_for
 from rowcall.tensors.signature import column_names
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
@@ -66,7 +65,7 @@ class Dispatcher:
         except BaseException:
             self._close_cache(None)
             raise
-        self._pools = _both(self.pool)  # the current one, and those that still drain
+        self._pools = _with_others(self.pool)  # the current one, and those that still drain
         _dispatchers.add(self)
 
     def offer(
@@ -80,10 +79,13 @@ class Dispatcher:
         inline_budget: float = 0.0,
         config: str = "",
     ) -> Request:
-        """`offer_to` the current version."""
+        """`offer_to` the method of the current version that the inputs are for."""
         while True:
+            pool = self.pool
+            if pool.others and type(inputs) is not Rows:
+                pool = pool.others.get(method_for(pool.version.choices, inputs), pool)
             request = self.offer_to(
-                self.pool,
+                pool,
                 inputs,
                 outputs,
                 done,
@@ -119,10 +121,7 @@ class Dispatcher:
             checked = inputs
         else:
             try:
-                if pool.raw:
-                    pool, tensors = first_that_fits(partial(_check, inputs), pool, pool.raw)
-                else:
-                    tensors = _check(inputs, pool)
+                tensors = _check(inputs, pool)
             except InvalidInput:
                 if self._policy.follows_remote:
                     self.on_invalid_input()
@@ -167,8 +166,9 @@ class Dispatcher:
     def dispatch(self) -> None:
         pool = self.pool
         pool.dispatch()
-        if pool.raw:
-            pool.raw.dispatch()
+        if pool.others:
+            for other in pool.others.values():
+                other.dispatch()
 
     def swap(self, model: object) -> None:
         with self._swapping:
@@ -179,9 +179,12 @@ class Dispatcher:
                 old = new
                 if self.closed is None:
                     old, self.pool = self.pool, new
-                    self._pools = [*(pool for pool in self._pools if not pool.drained.is_set()), *_both(new)]
+                    self._pools = [
+                        *(pool for pool in self._pools if not pool.drained.is_set()),
+                        *_with_others(new),
+                    ]
                     old.version.hand_over(new.version)
-            for pool in _both(old):
+            for pool in _with_others(old):
                 pool.retire()
             if old is new:
                 raise EngineClosed("the engine was closed during the swap")
@@ -282,8 +285,10 @@ class Dispatcher:
                 replica.abandon()
             raise
         pool = self._pool_of(version, scope)
-        if raw := version.raw:
-            pool.raw = self._pool_of(raw, scope.for_raw_form(raw.model) if scope else None)
+        pool.others = {
+            method: self._pool_of(other, scope and scope.for_method(method, other.model))
+            for method, other in version.others.items()
+        }
         return pool
 
     def _pool_of(self, version: Version, scope: CacheScope | None) -> Pool:
@@ -295,8 +300,8 @@ class Dispatcher:
         return CachedPool(pool, scope, self.config, self._policy) if scope else pool
 
 
-def _both(pool: Pool) -> list[Pool]:
-    return [pool, pool.raw] if pool.raw else [pool]
+def _with_others(pool: Pool) -> list[Pool]:
+    return [pool, *pool.others.values()]
 
 
 def _check(inputs: object, pool: Pool) -> Tensors:
@@ -316,13 +321,13 @@ def _check_config(model: Model, text: str) -> None:
 
 
 def _take_over(version: Version, serving: Version) -> None:
-    """Each signature is tried on the rows that it answered last, or keeps them for the next swap."""
+    """Each method is tried on the rows that it answered last, or keeps them for the next swap."""
     if version.model.traits.not_warmed:
         _warm_up(version, serving)
     elif version.signature.inputs == serving.signature.inputs:
         version.earlier_sample = serving.sample or serving.earlier_sample
-    if version.raw and serving.raw:
-        _take_over(version.raw, serving.raw)
+    for method in version.others.keys() & serving.others.keys():
+        _take_over(version.others[method], serving.others[method])
 
 
 def _warm_up(version: Version, serving: Version) -> None:

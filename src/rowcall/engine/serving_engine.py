@@ -1,6 +1,6 @@
 """The engine as the server sees it. The server uses nothing else of this package but `Request`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -13,9 +13,12 @@ from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
 from rowcall.loading import Owned
 from rowcall.models.config import ModelConfig
+from rowcall.models.description import Description, describe
 from rowcall.models.model import Model
+from rowcall.models.row_axis import RowAxis
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors
+from rowcall.tensors.methods import DEFAULT, Signatures
 
 __all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle", "timed_out"]
 
@@ -23,45 +26,47 @@ _INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because b
 
 
 class VersionHandle(msgspec.Struct, frozen=True, eq=False):
-    """One loaded model. A request holds one handle from decoding to encoding, so a swap cannot mix two."""
+    """One method of a loaded model. A request holds it until its reply, so a swap cannot mix two models."""
 
     name: str
     version: str
     model: Model
     signature: Signature
+    #: The methods that a request can pick by its inputs.
+    choices: Signatures
     #: Identifies this model to remote callers. A proxy does not report its upstream model's fingerprint.
     fingerprint: str | None
     #: Whether, in the last batch, a row took less time to compute than a request takes to handle.
     cheap_rows: bool
     _dispatcher: Dispatcher
     _pool: Pool
-    #: The same version's second signature, if it has one.
-    raw: "VersionHandle | None" = None
-    is_raw: bool = False
+    _others: Mapping[str, "VersionHandle"]
+
+    def method(self, name: str) -> "VersionHandle":
+        return self if name == DEFAULT else self._others[name]
+
+    @property
+    def methods(self) -> dict[str, "VersionHandle"]:
+        return {name: self.method(name) for name in self.model.methods}
+
+    @property
+    def method_name(self) -> str:
+        return self._pool.version.method
 
     @property
     def classes(self) -> Sequence[object] | None:
         return self.model.classes
 
     @property
-    def row_for_row(self) -> bool:
-        """False if the model was seen not to give one output row for each input row."""
-        verdict = self._pool.version.independence.verdict
-        return verdict.row_for_row or verdict.declared
-
-    @property
-    def loose_shapes(self) -> bool:
-        return self.model.traits.loose_shapes
+    def row_axis(self) -> RowAxis:
+        return self._pool.version.row_axis
 
     @property
     def traits(self) -> Traits:
         return self.model.traits
 
-    def has_batch_axis(self, output: str, rank: int) -> bool:
-        """Whether axis 0 of an output counts rows. The only axis of a coupled model's output does not."""
-        (spec,) = [spec for spec in self.signature.outputs if spec.name == output]
-        independence = self._pool.version.independence
-        return independence.independent or (spec.has_rows and rank > independence.coupled)
+    def describe(self) -> Description:
+        return describe(self.model)
 
     def submit(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str
@@ -100,6 +105,7 @@ class ServingEngine:
         self._new_handle()
 
     def current(self) -> VersionHandle:
+        """That of the default method, which leads to the others."""
         pool, (known, handle) = self._dispatcher.pool, self._current
         if pool is known and handle.cheap_rows is pool.version.cheap_rows:
             return handle
@@ -120,7 +126,7 @@ class ServingEngine:
     @property
     def waiting_rows(self) -> int:
         pool = self._dispatcher.pool
-        return pool.waiting_rows + (pool.raw.waiting_rows if pool.raw else 0)
+        return sum(each.waiting_rows for each in (pool, *pool.others.values()))
 
     def stats(self) -> Stats:
         return self._dispatcher.stats()
@@ -135,8 +141,6 @@ class ServingEngine:
         return handle
 
     def _handle_of(self, pool: Pool) -> VersionHandle:
-        v = pool.version
-        raw = msgspec.structs.replace(self._handle_of(pool.raw), is_raw=True) if pool.raw else None
-        return VersionHandle(
-            self._name, self._version, v.model, v.signature, v.pin, v.cheap_rows, self._dispatcher, pool, raw
-        )
+        v, others = pool.version, {name: self._handle_of(other) for name, other in pool.others.items()}
+        facts = v.model, v.signature, v.choices, v.pin, v.cheap_rows
+        return VersionHandle(self._name, self._version, *facts, self._dispatcher, pool, others)

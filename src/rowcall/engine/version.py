@@ -24,6 +24,7 @@ from rowcall.errors import InvalidInput, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.replaceable import upstream_of
+from rowcall.models.row_axis import RowAxis
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import (
     Rows,
@@ -37,7 +38,7 @@ from rowcall.tensors import (
 )
 from rowcall.tensors.categorical import plain
 from rowcall.tensors.json_values import copied
-from rowcall.tensors.methods import RAW
+from rowcall.tensors.methods import DEFAULT, choices_among
 
 log = logging.getLogger("rowcall")
 
@@ -48,7 +49,7 @@ _LARGEST_SAMPLE = 64 << 20  # bytes
 class Version:
     """A request is bound to one version from its check to its answer, which makes a swap all or nothing.
 
-    A model's second signature is a version of its own, `raw`, which borrows the replicas of its `owner`.
+    It answers the default method. Each of the `others` is a version that borrows its `owner`'s replicas.
     """
 
     def __init__(
@@ -59,11 +60,14 @@ class Version:
         *,
         owned: bool,
         owner: "Version | None" = None,
+        method: str = DEFAULT,
         takes_categorical: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self.method = model, method
         self.signature = model.signature
+        self.choices = choices_among(model.signatures)
         self.independence = IndependenceMonitor(model, config, counters.revoked)
+        self._row_axis = RowAxis(self.signature, self.independence.verdict)
         self.upstream = upstream_of(model)
         self.predictable_time = model.traits.predictable_time and not config.processes
         self.all_outputs = self.signature.select(None)
@@ -87,7 +91,7 @@ class Version:
         self._owner, self._drained = owner, itertools.count(1)
         self.replicas: list[Replica]
         if owner and (config.processes or not model.thread_safe):
-            self.replicas = [replica.for_raw_form() for replica in owner.replicas]
+            self.replicas = [replica.for_method(method) for replica in owner.replicas]
         elif config.processes:
             from rowcall.engine.replicas.process_replica import in_processes  # it imports only on Linux
 
@@ -96,8 +100,18 @@ class Version:
             # The cache and the checks of independence read outputs, and need them plain.
             unread = config.cache is None and self.independence.verdict.by_construction
             self.replicas = replicate(model, config.workers, for_job=takes_categorical and unread)
-        raw = model.methods.get(RAW)
-        self.raw: Version | None = Version(raw, config, counters, owned=False, owner=self) if raw else None
+        self.others: dict[str, Version] = {
+            name: Version(other, config, counters, owned=False, owner=self, method=name)
+            for name, other in model.methods.items()
+            if name != DEFAULT
+        }
+
+    @property
+    def row_axis(self) -> RowAxis:
+        """By the verdict as it is now."""
+        if self._row_axis.verdict is not self.independence.verdict:
+            self._row_axis = RowAxis(self.signature, self.independence.verdict)
+        return self._row_axis
 
     def measure(self, inputs: Tensors) -> Rows:
         """For inputs that passed the signature's check."""
@@ -192,7 +206,7 @@ class Version:
             owner, self._owner = self._owner, None
             owner.free()
             return
-        if self.raw and next(self._drained) < 2:  # the other signature still has requests
+        if next(self._drained) <= len(self.others):  # another method still has requests
             return
         for replica in self.replicas:
             replica.begin_close()

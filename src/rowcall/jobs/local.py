@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 from rowcall.data.batch import Batch
 from rowcall.data.dataset import DataSet
@@ -9,8 +10,10 @@ from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.counters import counters_of, report_counters
 from rowcall.jobs.interleave import interleave
 from rowcall.jobs.job import Job, OnBatch, Partial, Progress, Result
+from rowcall.jobs.method import method_for_job
 from rowcall.jobs.scorer import Scorer
-from rowcall.jobs.select_signature import open_form
+from rowcall.loading import Owned, is_owned, open_model
+from rowcall.models.config import ModelConfig
 
 
 def run_locally(
@@ -43,8 +46,8 @@ def planned(
 ) -> Iterator[list[Scorer]]:
     """Plans the job, and gives a scorer for each model."""
     with ExitStack() as stack:
-        forms = (open_form(model, job, (dataset.schema for dataset in datasets)) for model in models)
-        engines = [stack.enter_context(JobEngine(m, processes=processes, cache=cache)) for m in forms]
+        methods = (_opened(model, job, datasets) for model in models)
+        engines = [stack.enter_context(JobEngine(m, processes=processes, cache=cache)) for m in methods]
         scorers = [Scorer(engine, job.on_error) for engine in engines]
         job.plan(scorers, {dataset.name: dataset.schema for dataset in datasets})
         before = {scorer: counters_of(scorer.model) for scorer in scorers}
@@ -65,3 +68,8 @@ def reporting(progress: Progress | None, end: float = 1) -> OnBatch | None:
         progress(rows, done)
 
     return report
+
+
+def _opened(source: object, job: Job[Any, Any], datasets: Sequence[DataSet]) -> object:
+    method = method_for_job(open_model(source, ModelConfig()), job, (each.schema for each in datasets))
+    return Owned(method) if is_owned(source) else method

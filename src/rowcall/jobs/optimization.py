@@ -15,9 +15,9 @@ from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.evaluation import evaluate
 from rowcall.jobs.job import Inputs
 from rowcall.jobs.judging import JudgingSettings, split_settings
+from rowcall.jobs.method import method_for_columns
 from rowcall.jobs.optimization_report import OptimizationReport
 from rowcall.jobs.row_signature import RowSignature
-from rowcall.jobs.select_signature import form_for
 from rowcall.loading import open_model
 from rowcall.metrics import Metric
 from rowcall.metrics.options import RowLoss
@@ -134,7 +134,7 @@ def rows_of(
 ) -> list[Tensors]:
     """The good rows at the start of the data, as the model's inputs."""
     dataset = DataSet(data, **reading)
-    signature = RowSignature(form_for(model, dataset.schema, inputs, label, by)).signature
+    signature = RowSignature(method_for_columns(model, dataset.schema, inputs, label, by)).signature
     columns = ColumnMap(
         dataset.schema, signature, inputs=inputs, label=label, by=by, keep=[], missing_as_nan=missing_as_nan
     )

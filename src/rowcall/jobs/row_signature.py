@@ -5,6 +5,7 @@ import logging
 from rowcall.data.columns.to_numpy import fitted
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.model import Model, verdict_of
+from rowcall.models.row_axis import RowAxis
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, misaligned
 
 log = logging.getLogger("rowcall")
@@ -18,8 +19,8 @@ class RowSignature:
 
     def __init__(self, model: Model) -> None:
         inputs, outputs = model.signature.inputs, model.signature.outputs
-        self._whole_inputs = {spec.name for spec in inputs if _lacks_rows(spec)}
-        self._whole_outputs = {spec.name for spec in outputs if _lacks_rows(spec)}
+        self._whole_inputs = {spec.name for spec in inputs if spec.is_whole}
+        self._whole_outputs = {spec.name for spec in outputs if spec.is_whole}
         verdict = verdict_of(model)
         if warning := model.traits.batch_axis_warning:
             if not verdict.declared:
@@ -31,9 +32,7 @@ class RowSignature:
                     Option("independence", "coupled"),
                 )
             log.warning("%s", warning)
-        probed = not verdict.declared and not model.traits.not_warmed
-        if probed and not verdict.row_for_row and all(spec.has_rows for spec in (*inputs, *outputs)):
-            # The probe saw a free axis that counts something else, such as the boxes found in an image.
+        if not model.traits.not_warmed and RowAxis(model.signature, verdict).outputs_count_something_else:
             self._whole_outputs = {spec.name for spec in outputs}
         self.signature = Signature(
             [_with_rows(spec, spec.name in self._whole_inputs) for spec in inputs],
@@ -70,10 +69,6 @@ def _in_rank(array: Array, spec: TensorSpec, rows: int) -> Array:
     if shape is None or [n for n in shape if n != 1] != [n for n in own if n != 1]:
         return array
     return array.reshape(rows, *shape)
-
-
-def _lacks_rows(spec: TensorSpec) -> bool:
-    return not spec.has_rows and (spec.shape or ())[:1] != (1,)
 
 
 def _with_rows(spec: TensorSpec, whole: bool) -> TensorSpec:

@@ -217,7 +217,7 @@ class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
 
     @property
     def image_options(self) -> list[str]:
-        """Any of these gives a model of tensors a raw signature."""
+        """Any of these gives a model of tensors a raw method."""
         return [name for name in self.given() if name.startswith("image_")]
 
     @property

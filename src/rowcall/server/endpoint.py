@@ -25,7 +25,6 @@ from rowcall.server.coalescer import Coalescer
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered, notify
 from rowcall.tensors import Tensors
-from rowcall.tensors.select_signature import first_that_fits
 from rowcall.wire.codec import DecodedRequest, Reply
 from rowcall.wire.oip.classification import top_classes
 
@@ -59,11 +58,10 @@ class Endpoint(Coalescer):
                 raise ModelChanged("the model has been replaced since its metadata was read")
 
             if size := call.codec.slow_size(body, call.json_size):
-                handle, decoded = yield from self._run_in_thread(call, size, _pick, call, body, handle)
-            elif handle.raw:
-                handle, decoded = _pick(call, body, handle)
+                decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
+            handle = handle.method(decoded.method)
 
             # `submit` checks the inputs against the signature, and queues them.
             timeout = decoded.timeout or call.timeout
@@ -155,12 +153,6 @@ class Endpoint(Coalescer):
         call.fail(error)
 
 
-def _pick(call: Call, body: Any, handle: VersionHandle) -> tuple[VersionHandle, DecodedRequest]:
-    """The handle of the signature that the request is for, and the checked request."""
-    decode = partial(_decode_and_check, call, body)
-    return first_that_fits(decode, handle, handle.raw) if handle.raw else (handle, decode(handle))
-
-
 def _time_left(timeout: float, began: float) -> float:
     if (left := timeout - (monotonic() - began)) <= 0:
         raise timed_out(timeout)
@@ -170,11 +162,14 @@ def _time_left(timeout: float, began: float) -> float:
 def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRequest:
     """Checking may convert large arrays. When `submit` checks again, nothing is left to convert."""
     decoded = call.codec.decode(body, call.json_size, handle)
-    decoded.inputs = handle.signature.check(decoded.inputs)
+    decoded.inputs = handle.method(decoded.method).signature.check(decoded.inputs)
     return decoded
 
 
 def _encode(call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors) -> Reply:
     if decoded.top:
-        outputs, decoded.top = top_classes(outputs, decoded.top, handle.classes, handle.has_batch_axis), None
+        outputs, decoded.top = (
+            top_classes(outputs, decoded.top, handle.classes, handle.row_axis.of_output),
+            None,
+        )
     return call.codec.encode(handle, decoded, outputs)

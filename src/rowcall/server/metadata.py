@@ -5,8 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 
 import rowcall
-from rowcall.engine.serving_engine import VersionHandle
-from rowcall.models.model import verdict_of
+from rowcall.models.description import Description, Method
 from rowcall.server.context import ServerContext
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.repository import NO_WORKER, Repository
@@ -107,13 +106,13 @@ SERVER: ServerMetadata = {
 }
 
 
-def model(server: ServerContext, handle: VersionHandle) -> ModelMetadata:
+def model(server: ServerContext, name: str, method: Method) -> ModelMetadata:
     return {
-        "name": handle.name,
-        "versions": sorted((each.version for each in server.repository.endpoints(handle.name)), key=int),
-        "platform": handle.model.traits.platform,
-        "inputs": [tensor(spec) for spec in handle.signature.inputs],
-        "outputs": [tensor(spec) for spec in handle.signature.outputs],
+        "name": name,
+        "versions": sorted((each.version for each in server.repository.endpoints(name)), key=int),
+        "platform": method.traits.platform,
+        "inputs": [tensor(spec) for spec in method.signature.inputs],
+        "outputs": [tensor(spec) for spec in method.signature.outputs],
     }
 
 
@@ -122,12 +121,17 @@ def tensor(spec: TensorSpec) -> TensorMetadata:
     return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
 
 
-def facts(handle: VersionHandle) -> Facts:
-    verdict, classes = verdict_of(handle.model), handle.model.classes
-    sides = handle.signature.inputs, handle.signature.outputs
+def classes(method: Method) -> list[Any] | None:
+    return None if method.classes is None else list(map(_json_label, method.classes))
+
+
+def facts(description: Description, pin: str | None) -> Facts:
+    """Those of the default method, so that a model has one `signature` whether it is local or remote."""
+    method = description.default
+    verdict, sides = method.verdict, (method.signature.inputs, method.signature.outputs)
     return {
-        "fingerprint": handle.fingerprint,
-        "classes": None if classes is None else list(map(_json_label, classes)),
+        "fingerprint": pin,
+        "classes": classes(method),
         "signature": [[(spec.name, spec.type_name, spec.shape) for spec in side] for side in sides],
         "independence": verdict.word,
         "reason": verdict.reason,
@@ -138,8 +142,8 @@ def facts(handle: VersionHandle) -> Facts:
 
 def triton_config(endpoint: Endpoint) -> TritonConfig:
     """Where there is a batch axis, `dims` leaves it out."""
-    handle, config = endpoint.engine.current(), endpoint.config
-    batches = verdict_of(handle.model).word != "coupled"
+    method, config = endpoint.engine.current().describe().natural, endpoint.config
+    batches = not method.verdict.coupled
 
     def described(spec: TensorSpec) -> TritonTensor:
         full = tensor(spec)
@@ -147,12 +151,12 @@ def triton_config(endpoint: Endpoint) -> TritonConfig:
         return {"name": spec.name, "data_type": kind, "dims": full["shape"][batches:]}
 
     document: TritonConfig = {
-        "name": handle.name,
-        "platform": handle.model.traits.platform,
+        "name": endpoint.name,
+        "platform": method.traits.platform,
         "backend": "rowcall",
         "max_batch_size": _ANY_BATCH * batches,
-        "input": [described(spec) for spec in handle.signature.inputs],
-        "output": [described(spec) for spec in handle.signature.outputs],
+        "input": [described(spec) for spec in method.signature.inputs],
+        "output": [described(spec) for spec in method.signature.outputs],
     }
     if batches and config.mode == "batched":
         document["dynamic_batching"] = {"max_queue_delay_microseconds": round(config.max_wait * 1e6)}

@@ -55,7 +55,7 @@ class Router:
             suitable = [
                 each
                 for each, endpoint in latest.items()
-                if any(map(suits, endpoint.engine.current().model.signatures.values()))
+                if any(map(suits, endpoint.engine.current().choices.values()))
             ]
             name = suitable[0] if len(suitable) == 1 else ""
         return self.find(name)

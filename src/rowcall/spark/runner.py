@@ -17,9 +17,9 @@ from pyspark.sql.types import StructType
 from rowcall.engine.job_engine import JobEngine
 from rowcall.jobs.counters import counters_of, report_counters
 from rowcall.jobs.job import Job, Partial, Result
+from rowcall.jobs.method import method_for_job
 from rowcall.jobs.parts.shares import Share
 from rowcall.jobs.scorer import Scorer
-from rowcall.jobs.select_signature import form_for_job
 from rowcall.loading import load
 from rowcall.spark import executor, session
 from rowcall.spark.frames import FrameColumns
@@ -42,7 +42,7 @@ class SparkRunner(Generic[Partial, Result]):
     def __init__(
         self, job: Job[Partial, Result], model: object, schemas: Mapping[str, pa.Schema], cache: object
     ) -> None:
-        self._job, self._model, self._cache = job, form_for_job(load(model), job, schemas.values()), cache
+        self._job, self._model, self._cache = job, method_for_job(load(model), job, schemas.values()), cache
         with JobEngine(self._model, workers=1) as engine:
             job.plan([Scorer(engine, job.on_error)], schemas)
 

@@ -1,16 +1,27 @@
 """Which of a model's methods some inputs are for. Their names decide, and then whether they are strings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rowcall.errors import ModelError
 from rowcall.tensors.signature import Signature, column_names
 
 DEFAULT = "default"  # the method that a model's own `signature` and `run` are
 RAW = "raw"  # the one that takes files or texts, in front of a network of tensors
 
 Signatures = Mapping[str, Signature]  # by the name of the method, the natural one first
+
+
+def choices_among(signatures: Signatures) -> Signatures:
+    """A method that has the inputs of an earlier one is left out: only its name or its route picks it."""
+    first: dict[object, str] = {}
+    for method, signature in signatures.items():
+        first.setdefault(frozenset((spec.name, spec.is_string) for spec in signature.inputs), method)
+    if DEFAULT not in first.values():
+        raise ModelError(f"a method that has the inputs of {DEFAULT!r} must come after it")
+    return {method: signatures[method] for method in first.values()}
 
 
 def method_named(signatures: Signatures, is_string: Mapping[Any, bool]) -> str:
@@ -40,6 +51,11 @@ def method_for(signatures: Signatures, inputs: Any) -> str:
     known = {spec.name for signature in signatures.values() for spec in signature.inputs}
     read = known.intersection(names) or {names[0]}  # a frame may have many other columns
     return method_named(signatures, {name: name in read and holds_strings(inputs[name]) for name in names})
+
+
+def method_that(signatures: Signatures, suits: Callable[[Signature], bool]) -> str | None:
+    """For a route that serves only one kind of signature."""
+    return next((method for method, signature in signatures.items() if suits(signature)), None)
 
 
 def holds_strings(value: Any) -> bool:

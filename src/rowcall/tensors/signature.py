@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import msgspec
@@ -125,6 +126,11 @@ class TensorSpec:
         """Whether axis 0 is free, and so may count rows."""
         return self.shape is None or self.shape[:1] == (None,)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has no axis for rows, not even one that is fixed at 1."""
+        return not self.has_rows and (self.shape or ())[:1] != (1,)
+
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
@@ -215,6 +221,11 @@ class Signature:
         object.__setattr__(self, "_expected", list(map(_with_rank_and_row, self.inputs)))
         self._from_records: RecordReader
         object.__setattr__(self, "_from_records", RecordReader(self.inputs))
+
+    @cached_property
+    def takes_whole(self) -> bool:
+        """Whether some input has no axis for rows. One record then holds each input whole."""
+        return any(spec.is_whole for spec in self.inputs)
 
     def check(self, inputs: object) -> Tensors:
         """A request's inputs in signature order, each checked.

@@ -8,9 +8,11 @@ import msgspec
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, size_in_bytes
+from rowcall.tensors.methods import DEFAULT, Signatures
 from rowcall.wire import json_text
 
 if TYPE_CHECKING:
+    from rowcall.models.row_axis import RowAxis
     from rowcall.models.traits import Traits
     from rowcall.wire.template import Match, TemplateCache
 
@@ -37,6 +39,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     tokens: int = 0  # in the input texts, for a protocol that reports usage
     records: int = 0  # for a protocol of records, with what goes around the rows of its reply
     envelope: Any = None
+    method: str = DEFAULT  # the one that is to answer
 
     def wants_binary(self, output: str) -> bool:
         return self.binary if self.outputs is None else self.outputs[output]
@@ -57,7 +60,10 @@ class DecodedRequest(msgspec.Struct, gc=False):
 
 
 class ModelInfo(Protocol):
-    """What a codec may know about the model version that answers a request."""
+    """What a codec may know about one method of a model's version.
+
+    `match` and `decode` get the default method, and `encode` gets the one that `decode` named.
+    """
 
     @property
     def name(self) -> str: ...
@@ -72,13 +78,16 @@ class ModelInfo(Protocol):
     def classes(self) -> Sequence[object] | None: ...
 
     @property
-    def row_for_row(self) -> bool: ...
-
-    @property
-    def loose_shapes(self) -> bool: ...
+    def row_axis(self) -> "RowAxis": ...
 
     @property
     def traits(self) -> "Traits": ...
+
+    @property
+    def choices(self) -> Signatures:
+        """The methods that a request can pick by its inputs."""
+
+    def method(self, name: str) -> "ModelInfo": ...
 
 
 class InferenceCodec(Protocol):

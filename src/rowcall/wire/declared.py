@@ -8,10 +8,18 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, TensorSpec, listed
+from rowcall.tensors.methods import DEFAULT, Signatures, method_named
 
 TensorHeader = tuple[str, np.dtype[Any], Sequence[int]]  # a tensor's name, type and shape
 
 SMALL_BODY = 1024  # bytes; up to here, decoding first costs next to nothing
+
+
+def method_of(signatures: Signatures, tensors: Sequence[Any]) -> str:
+    """For the tensors of the Open Inference Protocol, which have a `name` and a `datatype`."""
+    if len(signatures) == 1:
+        return DEFAULT
+    return method_named(signatures, {tensor.name: tensor.datatype == "BYTES" for tensor in tensors})
 
 
 def check_declared(

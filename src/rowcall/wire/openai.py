@@ -10,6 +10,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError, WrongInputs
 from rowcall.tensors import Array, Signature, Tensors, listed
+from rowcall.tensors.methods import method_that
 from rowcall.wire import json_text
 from rowcall.wire.codec import PROMPT, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.json_tensors import check_reply_size
@@ -107,18 +108,19 @@ class EmbeddingsCodec(JsonCodec):
         return size if size > _SLOW_TEXT else 0
 
     def decode(self, body: EmbeddingsRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        signature, texts = model.signature, body.texts
-        if not is_embedder(signature):
+        if (method := method_that(model.choices, is_embedder)) is None:
             raise WrongInputs("expected a model from one input of texts to an output named 'embedding'")
+        signature, traits, texts = model.choices[method], model.method(method).traits, body.texts
         (width,) = [(spec.shape or ())[1] for spec in signature.outputs if spec.name == "embedding"]
         _check_dimensions(body.dimensions, width)
-        config, count = _prompt_config(body, model.traits.prompts or {}), model.traits.count_tokens
+        config, count = _prompt_config(body, traits.prompts or {}), traits.count_tokens
         return DecodedRequest(
             {signature.inputs[0].name: np.array(texts, object)},
             {"embedding": body.encoding_format == "base64"},
             config=config,
             tokens=0 if count is None else count(texts, config) if config else count(texts),
             envelope=body.dimensions,
+            method=method,
         )
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError, WrongInputs
 from rowcall.tensors import Signature, Tensors
+from rowcall.tensors.methods import method_that
 from rowcall.tensors.top_k import best_columns
 from rowcall.wire import json_text
 from rowcall.wire.codec import LOGITS, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
@@ -106,14 +107,15 @@ class RerankCodec(JsonCodec):
         return size if size > SLOW_BYTES else 0
 
     def decode(self, body: RerankRequest, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        if not is_reranker(model.signature):
+        if (method := method_that(model.choices, is_reranker)) is None:
             raise WrongInputs("expected a model from the texts 'query' and 'document' to a 'score'")
-        passages = body.passages
+        passages, traits = body.passages, model.method(method).traits
         return DecodedRequest(
             {"query": np.array([body.query] * len(passages), object), "document": np.array(passages, object)},
             {"score": False},
-            config=f"{LOGITS}{body.max_tokens_per_doc or ''}" if model.traits.gives_logits else "",
+            config=f"{LOGITS}{body.max_tokens_per_doc or ''}" if traits.gives_logits else "",
             envelope=body,
+            method=method,
         )
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:

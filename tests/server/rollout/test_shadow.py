@@ -9,7 +9,7 @@ from rowcall import Signature, TensorSpec
 from rowcall.server.capture.capture import Capture
 from rowcall.server.rollout import shadow
 from tests.doubles import Scaler
-from tests.engine.test_signatures import both
+from tests.engine.test_methods import both
 from tests.graphs import save
 from tests.serving import first_value, get, post, row, until
 

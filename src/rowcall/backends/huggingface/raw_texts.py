@@ -1,4 +1,4 @@
-"""The raw signature of a reranker or a token classifier."""
+"""The raw method of a reranker or a token classifier."""
 
 import logging
 from functools import partial
@@ -27,7 +27,7 @@ log = logging.getLogger("rowcall")
 def with_raw_texts(
     model: Model, files: ModelFiles, config: dict[str, Any], title: str, *, graph: bool
 ) -> Model:
-    """If the files cannot be followed, a notice says why, and the model keeps its first signature alone."""
+    """If the files cannot be followed, a notice says why, and the model takes only tensors."""
     (architecture, *_) = config.get("architectures") or [""]
     head, reranks = Classifier.read(config), is_cross_encoder(files, config)
     tags = architecture.endswith("ForTokenClassification")
@@ -44,7 +44,7 @@ def with_raw_texts(
             _check_scores_pairs(model, config, head)
         head = Classifier(head.classes, "softmax" if tags else read_activation(files, config))
         kind = EntityTagger if tags else Reranker
-        return WithMethod(model, RAW, partial(_raw_form, kind, title, tokenizer, head, files.paths()))
+        return WithMethod(model, RAW, partial(_raw_method, kind, title, tokenizer, head, files.paths()))
     except RowcallError as error:
         log.warning("%s takes no %s: %s", title, "texts" if tags else "pairs of texts", error)
         return model
@@ -58,7 +58,7 @@ def _check_scores_pairs(network: Model, config: dict[str, Any], head: Classifier
         raise ModelError("without token_type_ids, its network cannot tell the query from the document")
 
 
-def _raw_form(
+def _raw_method(
     kind: type["TextModel"],
     title: str,
     tokenizer: "Tokenizer",

@@ -107,7 +107,7 @@ TASKS = (
 def open_pipeline(
     files: ModelFiles, source: ModelFiles, config: dict[str, Any], options: ModelConfig, title: str
 ) -> Model | None:
-    """None for a model of no such task. One whose tensors are known takes those first."""
+    """None for a model of no such task. One whose tensors are known takes those too."""
     (architecture, *_) = config.get("architectures") or [""]
     task = next((task for task in TASKS if architecture in task.architectures), None)
     if task is None or not any(map(files.has, _PROCESSORS)):

@@ -1,1 +1,1 @@
-"""The raw signature of an image model: a file's bytes in, through the steps that it was trained with."""
+"""The raw method of an image model: a file's bytes in, through the steps that it was trained with."""

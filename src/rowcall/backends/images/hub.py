@@ -19,7 +19,7 @@ _CLASS_TOKEN_FIRST = ("vit", "dinov2", "dinov2_with_registers")
 
 
 def with_images(network: Model, files: ModelFiles, config: dict[str, Any], title: str) -> Model:
-    """The network with a raw signature, if it classifies or encodes images. Otherwise it stays as it is."""
+    """The network with a raw method, if it classifies or encodes images. Otherwise it stays as it is."""
     if [spec.name for spec in network.signature.inputs] != ["pixel_values"]:
         return network
     if (head := _head(config, {spec.name for spec in network.signature.outputs})) is None:

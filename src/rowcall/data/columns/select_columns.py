@@ -134,6 +134,11 @@ def cell_shape(field: pa.Field) -> tuple[int | None, ...]:
     return (None,) if content_of(field) == "lists" else element(field.type)[1]
 
 
+def holds_strings(field: pa.Field) -> bool:
+    """Texts or files, and not the numbers of a text file."""
+    return _is_string(field) and not is_numeric(field)
+
+
 def _is_string(field: pa.Field) -> bool:
     kind = element(field.type)[0]
     return is_text(kind) or is_bytes(kind) or is_file_struct(kind)
@@ -199,7 +204,7 @@ def _infer_columns(
     elif spec.is_json:
         usable = [field for field in free if pa.types.is_nested(field.type)]
     elif spec.is_string:
-        usable = [field for field in free if _is_string(field) and not is_numeric(field)]
+        usable = [field for field in free if holds_strings(field)]
         usable = _likeliest_strings(usable, spec)
     else:
         usable = [field for field in free if is_numeric(field)]

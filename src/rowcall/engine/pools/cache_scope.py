@@ -15,6 +15,7 @@ from rowcall.models.model import Model, title_of
 from rowcall.models.verdict import Verdict
 from rowcall.models.wrapper import users_object
 from rowcall.tensors import Signature
+from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -61,13 +62,12 @@ class CacheScope:
         """It is stored as a row with no inputs, which no request has."""
         return keys_of(model_id(self.signature, *self.identity, "probed"), {}, None)[0]
 
-    def for_raw_form(self, raw: Model) -> "CacheScope":
-        """Without a fingerprint, what stands for the model also stands for its second signature."""
+    def for_method(self, method: str, model: Model) -> "CacheScope":
+        """Without a fingerprint, what stands for the whole model also stands for its other methods."""
         name, namespace = self.identity
-        label = f"{self.label}, raw"
-        return CacheScope(
-            self.store, raw.signature, (raw.fingerprint or name, namespace), label, self.on_disk
-        )
+        # Two methods may have one signature and one fingerprint. The raw one's stored keys lack its name.
+        identity = model.fingerprint or name, namespace, *[method] * (method != RAW)
+        return CacheScope(self.store, model.signature, identity, f"{self.label}, {method}", self.on_disk)
 
     def first_warning(self) -> bool:
         first, self._warned = not self._warned, True

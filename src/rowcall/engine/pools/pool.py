@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
@@ -15,8 +16,8 @@ class Pool(ABC):
     `_lock` guards all state. No request is ended, and no model is called, while it is held.
     """
 
-    raw: "Pool | None" = None
-    """That of the model's second signature. The dispatcher starts and retires the two together."""
+    others: Mapping[str, "Pool"] = {}
+    """Those of the model's other methods. The dispatcher starts and retires them together with this one."""
 
     def __init__(self, version: Version) -> None:
         self.version = version

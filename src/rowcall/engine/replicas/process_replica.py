@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -20,7 +20,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.pickling import pickled
 from rowcall.tensors import Tensors, loose_row_count
-from rowcall.tensors.methods import RAW
+from rowcall.tensors.methods import DEFAULT
 
 log = logging.getLogger("rowcall")
 
@@ -35,7 +35,7 @@ def in_processes(model: Model, config: ModelConfig, *, owned: bool) -> list[Repl
     payload = CodeSnapshot.take(), pickled(model, repr(model), "a worker process", loaded_by_name=owned)
     # Each process would hold its own copy of the weights on every GPU.
     count = config.workers or (1 if model.traits.on_gpu else host.usable_cpus())
-    hangs = HangDetector(), HangDetector()  # one for each signature, whose rows may cost more or less
+    hangs = {method: HangDetector() for method in model.methods}  # their rows may cost more or less
     threads, max_run = max(1, host.usable_cpus() // count), config.max_run or MAX_RUN
     replicas: list[ProcessReplica] = []
     try:
@@ -56,7 +56,7 @@ class ProcessReplica(Replica):
     """
 
     def __init__(
-        self, model: Model, payload: object, threads: int, hangs: Sequence[HangDetector], max_run: float
+        self, model: Model, payload: object, threads: int, hangs: Mapping[str, HangDetector], max_run: float
     ) -> None:
         self.model, self.up = model, False
         self._payload, self._threads, self._hangs, self._max_run = payload, threads, hangs, max_run
@@ -98,21 +98,21 @@ class ProcessReplica(Replica):
         config: str = "",
         callers: Sequence[Request] = (),
         hang_factor: float = math.inf,
-        is_raw: bool = False,
+        method: str = DEFAULT,
     ) -> Tensors:
         for last in (False, True):
             with self._turn:
                 child = self._await_child(callers)
                 with suppress(WorkerDied):
-                    return self._run_on(child, inputs, config, callers, hang_factor, is_raw)
+                    return self._run_on(child, inputs, config, callers, hang_factor, method)
             child.ended.wait()
             # An operator or the kernel may have killed it, so these rows get a second try.
             if last or not child.was_signalled_to_end:
                 break
         raise WorkerDied(f"the model's worker process {child.exit_reason}")
 
-    def for_raw_form(self) -> Replica:
-        return _RawFormReplica(self)
+    def for_method(self, method: str) -> Replica:
+        return _MethodReplica(self, method)
 
     def begin_close(self) -> None:
         with self._changed:
@@ -153,9 +153,9 @@ class ProcessReplica(Replica):
         config: str,
         callers: Sequence[Request],
         hang_factor: float,
-        is_raw: bool,
+        method: str,
     ) -> Tensors:
-        rows, started, hangs = self._running = loose_row_count(inputs), monotonic(), self._hangs[is_raw]
+        rows, started, hangs = self._running = loose_row_count(inputs), monotonic(), self._hangs[method]
 
         def check() -> None:
             seconds = monotonic() - started
@@ -166,7 +166,7 @@ class ProcessReplica(Replica):
                 raise WorkerHung(f"the model hung: no answer within {self._max_run:g} s (max_run)")
 
         try:
-            outputs: Tensors = child.ask((inputs, config, is_raw), check)
+            outputs: Tensors = child.ask((inputs, config, method), check)
         finally:
             self._running = None
             with self._changed:
@@ -229,11 +229,11 @@ class ProcessReplica(Replica):
             log.error("%r: %s. It will be tried again", self.model, self._error)
 
 
-class _RawFormReplica(Replica):
-    """The same process, asked for the model's second signature."""
+class _MethodReplica(Replica):
+    """The same process, asked for another of the model's methods."""
 
-    def __init__(self, process: ProcessReplica) -> None:
-        self.model, self._process = process.model.methods.get(RAW) or process.model, process
+    def __init__(self, process: ProcessReplica, method: str) -> None:
+        self.model, self._process, self._method = process.model.methods[method], process, method
 
     @property
     def up(self) -> bool:  # type: ignore[override]
@@ -249,7 +249,7 @@ class _RawFormReplica(Replica):
         callers: Sequence[Request] = (),
         hang_factor: float = math.inf,
     ) -> Tensors:
-        return self._process.run(inputs, config, callers, hang_factor, is_raw=True)
+        return self._process.run(inputs, config, callers, hang_factor, self._method)
 
     def abandon(self) -> None:
         self._process.abandon()

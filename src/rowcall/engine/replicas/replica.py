@@ -11,7 +11,6 @@ from rowcall.engine.request import Request
 from rowcall.models.model import Model, call, call_for_job
 from rowcall.models.wrapper import users_object
 from rowcall.tensors import Tensors
-from rowcall.tensors.methods import RAW
 
 log = logging.getLogger("rowcall")
 
@@ -62,11 +61,9 @@ class Replica:
         with self.lock:
             return self._call(self.model, inputs, config)
 
-    def for_raw_form(self) -> "Replica":
-        """The same weights behind the model's second signature. Only this replica is closed."""
-        raw = self.model.methods.get(RAW)
-        assert raw is not None
-        replica = Replica(raw)
+    def for_method(self, method: str) -> "Replica":
+        """The same weights behind another of the model's methods. Only this replica is closed."""
+        replica = Replica(self.model.methods[method])
         replica.lock = self.lock or replica.lock
         return replica
 

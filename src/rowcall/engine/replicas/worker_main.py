@@ -8,7 +8,6 @@ from rowcall import host
 from rowcall.engine.replicas.shared_memory import SharedMemory
 from rowcall.engine.replicas.worker_error import WorkerError
 from rowcall.models.model import Model, call
-from rowcall.tensors.methods import RAW
 
 
 def main(channel_descriptor: int, memory_descriptor: int) -> None:
@@ -37,7 +36,7 @@ def main(channel_descriptor: int, memory_descriptor: int) -> None:
 
 def _answer(model: Model, memory: SharedMemory) -> None:
     try:
-        inputs, config, is_raw = memory.take()
-        memory.put(call((is_raw and model.methods.get(RAW)) or model, inputs, config))
+        inputs, config, method = memory.take()
+        memory.put(call(model.methods[method], inputs, config))
     except BaseException as error:
         memory.put(WorkerError.of(error, "the model raised"))

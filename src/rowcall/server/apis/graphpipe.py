@@ -57,9 +57,10 @@ def _post(
         return
     exchange.codec = _JSON  # GraphPipe's metadata reply has no field for an error
     handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
-    description = json_text.encode({"rowcall": metadata.facts(handle)}).decode()
+    description = handle.describe()
+    facts = json_text.encode({"rowcall": metadata.facts(description, handle.fingerprint)}).decode()
     exchange.reply(
-        b"", [encode_metadata(handle.name, handle.version, _SERVER, description, handle.signature)]
+        b"", [encode_metadata(handle.name, handle.version, _SERVER, facts, description.natural.signature)]
     )
 
 
@@ -67,13 +68,14 @@ def _get(
     server: ServerContext, _: Exchange, __: Body, name: str | None, version: str | None
 ) -> GraphPipeMetadata:
     handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
+    signature = handle.describe().natural.signature
     return {
         "name": handle.name,
         "version": handle.version,
         "server": _SERVER,
         "description": "",
-        "inputs": [_tensor(spec) for spec in handle.signature.inputs],
-        "outputs": [_tensor(spec) for spec in handle.signature.outputs],
+        "inputs": [_tensor(spec) for spec in signature.inputs],
+        "outputs": [_tensor(spec) for spec in signature.outputs],
     }
 
 

@@ -35,9 +35,13 @@ class ModelMetadataWithFacts(metadata.ModelMetadata):
 
 def _model(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> object:
     handle = server.router.find(name, version).engine.current()
-    facts = metadata.facts(handle)
-    classes = {} if facts["classes"] is None else {"classes": facts["classes"]}
-    return {**metadata.model(server, handle), **classes, "rowcall": facts}
+    description = handle.describe()
+    classes = metadata.classes(description.natural)
+    return {
+        **metadata.model(server, name, description.natural),
+        **({} if classes is None else {"classes": classes}),
+        "rowcall": metadata.facts(description, handle.fingerprint),
+    }
 
 
 def _ready(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> ModelReady:

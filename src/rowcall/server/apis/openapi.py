@@ -1,6 +1,7 @@
 """The OpenAPI description of the routes, made from their table and from the served models."""
 
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -38,9 +39,7 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
             takes, gives = content.get(schema.takes), content.get(schema.gives)
             query: Mapping[str, object] = {}
             if handle and schema.of_model:
-                own = schema.of_model(handle)
-                if handle.raw:
-                    own = _either(own, schema.of_model(handle.raw))
+                own = _any_of([schema.of_model(handle.method(name)) for name in handle.choices])
                 takes, gives, query = (
                     {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()},
                     {_JSON: {"schema": own.gives}},
@@ -65,9 +64,11 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
     }
 
 
-def _either(a: ModelSchema, b: ModelSchema) -> ModelSchema:
-    takes, gives = {"anyOf": [a.takes, b.takes]}, {"anyOf": [a.gives, b.gives]}
-    return ModelSchema(takes, gives, {**a.query, **b.query}, {**a.files, **b.files})
+def _any_of(schemas: Sequence[ModelSchema]) -> ModelSchema:
+    if len(schemas) == 1:
+        return schemas[0]
+    takes, gives, queries, files = map(list, zip(*schemas, strict=True))
+    return ModelSchema({"anyOf": takes}, {"anyOf": gives}, ChainMap(*queries), ChainMap(*files))
 
 
 def _paths(route: Route, handles: Sequence[VersionHandle]) -> Iterator[tuple[str, VersionHandle | None]]:

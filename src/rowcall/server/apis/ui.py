@@ -3,7 +3,6 @@
 from importlib.resources import files
 from typing import Any
 
-from rowcall.models.model import verdict_of
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.endpoint import Endpoint
@@ -44,12 +43,13 @@ def _models(server: ServerContext, _: Exchange, __: Body) -> list[_Document]:
 
 def _served(server: ServerContext, endpoint: Endpoint) -> _Document:
     handle, capture, key = endpoint.engine.current(), server.capture, (endpoint.name, endpoint.version)
-    signatures = handle.model.signatures.values()
+    description = handle.describe()
+    signatures = [method.signature for method in description.methods]
     return {
         "default": server.repository.latest.get(endpoint.name) is endpoint,
         "revision": str(hash((id(handle.model), handle.fingerprint, *signatures))),  # a swap changes it
         "signatures": [[list(map(str, each.inputs)), list(map(str, each.outputs))] for each in signatures],
-        "independence": verdict_of(handle.model).word,
+        "independence": description.natural.verdict.word,
         "queued": endpoint.engine.waiting_rows,
         "cached": endpoint.config.cache is not None,
         "recent": server.history.recent(endpoint),
@@ -59,7 +59,7 @@ def _served(server: ServerContext, endpoint: Endpoint) -> _Document:
 
 
 def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str) -> _Document:
-    return form_of(server.router.find(name, version).engine.current())
+    return form_of(server.router.find(name, version).engine.current().describe().natural)
 
 
 ROUTES = [

@@ -19,7 +19,6 @@ from rowcall.server.capture.table import Captured, Origin, to_table
 from rowcall.server.errors import origin_of
 from rowcall.server.observers import Answered
 from rowcall.tensors import Tensors, misaligned, row_shapes, size_in_bytes, take_rows
-from rowcall.wire.records.codec import gives_whole, takes_whole
 
 log = logging.getLogger("rowcall")
 
@@ -64,7 +63,7 @@ class Capture:
                 self.dropped[handle.name, handle.version] += sum(rows)
                 return
             self._waiting_bytes += size
-        origin = Origin(handle.name, handle.version, handle.fingerprint, handle.signature, handle.is_raw)
+        origin = Origin(handle.name, handle.version, handle.fingerprint, handle.signature, handle.method_name)
         ids = [self._id_of(answered, n) for n in chosen]
         self._waiting.append(
             (Captured(origin, time.time() - answered.seconds, ids, rows, inputs, outputs), size)
@@ -152,9 +151,9 @@ def _rows_of(answered: Answered, chosen: list[int]) -> tuple[Tensors, Tensors, l
         ends = list(accumulate(rows))
         places = np.array([place for n in chosen for place in range(ends[n] - rows[n], ends[n])])
         return take_rows(inputs, places), take_rows(outputs, places), [rows[n] for n in chosen]
-    if takes_whole(handle.signature) or misaligned(inputs, rows[0]):
+    if handle.signature.takes_whole or misaligned(inputs, rows[0]):
         return _detached(inputs, whole=True), _detached(outputs, whole=True), [1]
-    if gives_whole(handle) or misaligned(outputs, rows[0]):  # no part of the answer is one row's
+    if handle.row_axis.gives_whole or misaligned(outputs, rows[0]):  # no part of the answer is one row's
         return _detached(inputs), _detached(outputs, whole=True) if rows[0] == 1 else {}, list(rows)
     return _detached(inputs), _detached(outputs), list(rows)
 

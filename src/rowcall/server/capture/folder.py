@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from rowcall.errors import InvalidInput, Option
 from rowcall.server.capture.table import Origin
+from rowcall.tensors.methods import DEFAULT
 
 _BLOCK = 4096  # a file takes whole blocks
 _SCAN_INTERVAL = 10.0  # seconds, after which others may have added or removed files
@@ -36,7 +37,7 @@ class CaptureFolder:
     def place_of(self, origin: Origin) -> Path:
         name = quote(origin.name, safe="", errors="surrogateescape")
         name = f"%2E{name[1:]}" if name.startswith(".") else name
-        return self.root / (name + "+raw" * origin.is_raw) / origin.version
+        return self.root / (name if origin.method == DEFAULT else f"{name}+{origin.method}") / origin.version
 
     def write(self, place: Path, table: pa.Table) -> int:
         """Write one file with as many of the first requests as there is room for. Returns its rows."""

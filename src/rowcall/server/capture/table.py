@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     version: str
     fingerprint: str | None
     signature: Signature
-    is_raw: bool
+    method: str
 
 
 class Captured(NamedTuple):

@@ -41,7 +41,9 @@ def _model_ready(server: ServerContext, request: Any) -> object:
 
 def _model_metadata(server: ServerContext, request: Any) -> object:
     handle = server.router.find(request.name, request.version).engine.current()
-    return {**metadata.model(server, handle), "rowcall": json.dumps(metadata.facts(handle))}
+    description = handle.describe()
+    facts = json.dumps(metadata.facts(description, handle.fingerprint))
+    return {**metadata.model(server, handle.name, description.natural), "rowcall": facts}
 
 
 def _model_config(server: ServerContext, request: Any) -> object:

@@ -59,7 +59,7 @@ class Evidence:
     ) -> None:
         """`a` is the default's answer to `inputs`, and `b` is the shadow's."""
         rows = loose_row_count(inputs)
-        if whole := not default.row_for_row or bool(misaligned(inputs, rows) or misaligned(a, rows)):
+        if whole := not default.row_axis.row_for_row or bool(misaligned(inputs, rows) or misaligned(a, rows)):
             inputs, a, b, rows = _as_one_row(inputs), _as_one_row(a), _as_one_row(b), 1
         if (comparison := self._comparison(default, shadow, a, whole, rows)) is None:
             return

@@ -22,6 +22,7 @@ from rowcall.server.observers import Answered
 from rowcall.server.rollout.policy import Figures
 from rowcall.server.rollout.settings import PromotionRule
 from rowcall.tensors import Tensors, join_rows, misaligned, row_shapes, size_in_bytes, take_rows
+from rowcall.tensors.methods import method_for
 
 log = logging.getLogger("rowcall")
 
@@ -53,7 +54,7 @@ class Shadow:
 
         self._default, self._endpoint, self._on_turn = default, endpoint, on_turn
         self._evidence, self._cpus = Evidence(rule, keeps_rows), host.usable_cpus()
-        self._fingerprints = {handle.fingerprint for handle in _handles(default)}
+        self._fingerprints = {handle.fingerprint for handle in default.engine.current().methods.values()}
         self._waiting = deque[tuple[Answered, int]]()  # each with its size
         self._opened = deque[Answered]()  # what is left of the one that was taken last, request by request
         self._bytes_in = self._bytes_out = self._skipped = self._observed = 0  # one thread writes each
@@ -133,7 +134,7 @@ class Shadow:
         groups, rows = defaultdict[object, list[Answered]](list), 0
         while rows < self._turn_rows and (request := self._next_request()):
             kind = *request.inputs, row_shapes(request.inputs), *request.outputs, row_shapes(request.outputs)
-            groups[*kind, request.config].append(request)
+            groups[*kind, request.config, request.handle.method_name].append(request)
             rows += request.rows[0]
         for number, requests in enumerate(groups.values()):
             try:
@@ -159,17 +160,13 @@ class Shadow:
             return None
         request = self._opened.popleft()
         rest = request.rows[0] - self._turn_rows
-        if (
-            rest > 0
-            and _is_in_rows(request)
-            and verdict_of(self._handle_for(request.inputs).model).independent
-        ):
+        if rest > 0 and _is_in_rows(request) and verdict_of(self._handle_for(request).model).independent:
             request, later = _split(request, [self._turn_rows, rest], shares_time=True)
             self._opened.appendleft(later)
         return request
 
     def _mirror(self, answered: Answered, *, timed: bool = False) -> None:
-        handle, ended, began = self._handle_for(answered.inputs), SimpleQueue[Request](), time.monotonic()
+        handle, ended, began = self._handle_for(answered), SimpleQueue[Request](), time.monotonic()
         try:
             request = handle.submit(answered.inputs, answered.outputs, ended.put, None, answered.config)
             if request is None:
@@ -192,7 +189,7 @@ class Shadow:
         first, ended = requests[0], SimpleQueue[Request]()
         if first.config or not all(map(_is_in_rows, requests)):
             return False
-        inputs, handle = join_rows([each.inputs for each in requests]), self._handle_for(first.inputs)
+        inputs, handle = join_rows([each.inputs for each in requests]), self._handle_for(first)
         if not handle.submit_joined(inputs, first.outputs, ended.put, None):
             return False
         if (request := self._await(ended, sum(each.rows[0] for each in requests))).error:
@@ -221,23 +218,18 @@ class Shadow:
                     self._on_turn(self)
         raise Cancelled
 
-    def _handle_for(self, inputs: Tensors) -> VersionHandle:
-        """The signature with these inputs' names. If there is none, the first one refuses them."""
-        handles = _handles(self._endpoint)
-        fitting = (h for h in handles if {spec.name for spec in h.signature.inputs} == inputs.keys())
-        return next(fitting, handles[0])
-
-
-def _handles(endpoint: Endpoint) -> list[VersionHandle]:
-    """One for each of its model's signatures."""
-    handle = endpoint.engine.current()
-    return [handle, handle.raw] if handle.raw else [handle]
+    def _handle_for(self, answered: Answered) -> VersionHandle:
+        """The method that the same request would have reached in this version."""
+        handle, method = self._endpoint.engine.current(), answered.handle.method_name
+        if method in handle.choices or method not in handle.methods:
+            method = method_for(handle.choices, answered.inputs)
+        return handle.method(method)
 
 
 def _is_in_rows(answered: Answered) -> bool:
     rows = answered.rows[0]
     return (
-        answered.handle.row_for_row
+        answered.handle.row_axis.row_for_row
         and not misaligned(answered.inputs, rows)
         and not misaligned(answered.outputs, rows)
     )

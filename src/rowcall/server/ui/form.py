@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.engine.serving_engine import VersionHandle
-from rowcall.models.model import Model
+from rowcall.models.description import Method
 from rowcall.server import metadata
 from rowcall.server.ui.sample_request import example_of, plain_values
 from rowcall.tensors import TensorSpec
 from rowcall.wire import json_text
-from rowcall.wire.records.codec import takes_whole
 from rowcall.wire.records.files import takes_a_file
 
 _MAX_VALUES = 1024  # in a sample. The page makes a larger one itself, from its shape
@@ -19,23 +17,20 @@ _MEDIA = ("image", "audio")
 _KINDS = {"U": "text", "S": "text", "b": "bool", "i": "number", "u": "number", "f": "number"}
 
 
-def form_of(handle: VersionHandle) -> dict[str, Any]:
-    """For the raw signature if there is one, since people have pictures and texts at hand, not tensors."""
-    handle = handle.raw or handle
-    whole = takes_whole(handle.signature)
+def form_of(method: Method) -> dict[str, Any]:
     return {
-        "fields": [_field(handle.model, spec, whole) for spec in handle.signature.inputs],
-        "classes": metadata.facts(handle)["classes"],
+        "fields": [_field(method, spec) for spec in method.signature.inputs],
+        "classes": metadata.classes(method),
     }
 
 
-def _field(model: Model, spec: TensorSpec, whole: bool) -> dict[str, Any]:
+def _field(method: Method, spec: TensorSpec) -> dict[str, Any]:
     """`sample` is what the field holds at first: text as it is, and any other value as JSON."""
-    hints = spec.column
+    hints, whole = spec.column, method.signature.takes_whole
     field = {"name": spec.name, "type": spec.type_name, "optional": hints.takes_missing, "sample": ""}
-    if takes_a_file(model.signature):
+    if takes_a_file(method.signature):
         return field | {"kind": "file", "type": "file", "accept": f"{spec.name}/*" * (spec.name in _MEDIA)}
-    rows = example_of(model, spec)
+    rows = example_of(method, spec)
     rows = rows[None] if whole else rows[:1]
     shape = rows.shape[1:]
     if rows.size > _MAX_VALUES:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.models.model import Model
+from rowcall.models.description import Description, Method
 from rowcall.tensors import Array, TensorSpec
 from rowcall.tensors.json_values import object_array, to_json_text
-from rowcall.tensors.methods import RAW
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
 from rowcall.wire.records.files import takes_a_file
@@ -19,11 +18,11 @@ _MAX_FIELD_VALUES, _MAX_TENSOR_VALUES = 32, 100
 _FILES = {"image": "photo.jpg", "audio": "speech.wav"}  # by the name of the input
 
 
-def _request(model: Model) -> tuple[str, int]:
+def _request(method: Method) -> tuple[str, int]:
     """The JSON, and how many zero bytes follow it for the tensors that are too large to write out."""
     tensors, zeros = [], 0
-    for spec in model.signature.inputs:
-        array = to_json_text({spec.name: example_of(model, spec)}, [spec])[spec.name]
+    for spec in method.signature.inputs:
+        array = to_json_text({spec.name: example_of(method, spec)}, [spec])[spec.name]
         tensor: dict[str, Any] = {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
         if array.size <= _MAX_TENSOR_VALUES and spec.dtype.kind != "S":
             tensor["data"] = list(map(_short, json.loads(json_tensors.encode(array))))
@@ -36,16 +35,16 @@ def _request(model: Model) -> tuple[str, int]:
     return json.dumps({"inputs": tensors}, separators=(",", ":")), zeros
 
 
-def curl_line(url: str, model: Model, *, with_key: bool) -> str:
+def curl_line(url: str, description: Description, *, with_key: bool) -> str:
     """`url` is the model's tensor route. For columns, texts or files, the records route is shown."""
-    raw, key = model.methods.get(RAW) or model, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
+    method, key = description.natural, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
     plain = f"curl {shlex.quote(f'{address}/models/{name}/predict')}{key}"
-    if record := _record(model) or _record(raw):
+    if record := _record(method):
         return f"{plain} -d {shlex.quote(json.dumps(record))}"
-    if takes_a_file(raw.signature) and (file := _FILES.get(raw.signature.inputs[0].name)):
+    if takes_a_file(method.signature) and (file := _FILES.get(method.signature.inputs[0].name)):
         return f"{plain} --data-binary @{file}"
-    command, (text, zeros) = f"curl {shlex.quote(url)}{key}", _request(model)
+    command, (text, zeros) = f"curl {shlex.quote(url)}{key}", _request(description.default)
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
     header = shlex.quote(f"Inference-Header-Content-Length: {len(text)}")
@@ -54,10 +53,10 @@ def curl_line(url: str, model: Model, *, with_key: bool) -> str:
     )
 
 
-def _record(model: Model) -> dict[str, Any] | None:
+def _record(method: Method) -> dict[str, Any] | None:
     record = {}
-    for spec in model.signature.inputs:
-        rows = example_of(model, spec)
+    for spec in method.signature.inputs:
+        rows = example_of(method, spec)
         if not (rows.ndim and spec.has_rows and spec.dtype.kind != "S"):
             return None
         rows = rows[:1]
@@ -84,9 +83,9 @@ def _short(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
 
 
-def example_of(model: Model, spec: TensorSpec) -> Array:
-    if model.traits.example:
-        return model.traits.example[spec.name]
+def example_of(method: Method, spec: TensorSpec) -> Array:
+    if method.traits.example:
+        return method.traits.example[spec.name]
     if spec.is_json:
         return object_array(json.loads(spec.column.json_sample)[:1] or [{}])
     shape = [1 if n is None else n for n in (spec.shape if spec.shape is not None else [None])]

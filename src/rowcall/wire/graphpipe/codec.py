@@ -10,6 +10,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
 from rowcall.tensors.json_values import from_json_text, to_json_text
+from rowcall.tensors.methods import DEFAULT, Signatures, method_named
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build
@@ -19,6 +20,7 @@ from rowcall.wire.tensor_template import TensorTemplate, split_evenly
 
 _TYPES: list[np.dtype[Any] | None] = [None, *map(np.dtype, "u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 O".split())]  # noqa: SIM905
 _INFER, _METADATA = 1, 2
+_STRING = 12
 _MAX_TENSORS = 1024
 
 METADATA_REQUEST = build(FlatTable([_METADATA, FlatTable([])]))[0]
@@ -34,7 +36,7 @@ class _Tensor(NamedTuple):
 
 def type_number(dtype: np.dtype[Any]) -> int:
     """GraphPipe has no bool type, so a bool is sent as uint8."""
-    return 12 if dtype.kind in "OUS" else 1 if dtype.kind == "b" else _TYPES.index(dtype, 1)
+    return _STRING if dtype.kind in "OUS" else 1 if dtype.kind == "b" else _TYPES.index(dtype, 1)
 
 
 def is_text(body: Body) -> bool:
@@ -50,16 +52,19 @@ def is_metadata_request(body: Body) -> bool:
 class _Template(TensorTemplate):
     """`frames` are the bytes around a request's values. A body with the same frames has the same template."""
 
-    def __init__(self, body: bytes, signature: Signature) -> None:
+    def __init__(self, body: bytes, model: ModelInfo) -> None:
         reader = FlatReader(body)
         reader.reads = []
-        request, tensors = _request_without_values(reader, signature)
+        request, tensors = _request_without_values(reader, model.choices)
         super().__init__([(name, t.dtype, t.shape) for name, t in tensors.items()], request)
-        self.signature, self.spans = signature, [(t.start, t.start + t.size) for t in tensors.values()]
+        self.signature, self.spans = model.signature, [(t.start, t.start + t.size) for t in tensors.values()]
         overlap = any(a < stop and start < b for a, b in reader.reads for start, stop in self.spans)
         if overlap or request.config or self.sizes != [t.size for t in tensors.values()]:
             raise ValueError
-        if len(body) - sum(t.size for t in tensors.values()) > MAX_TEMPLATE_BYTES:
+        if (
+            request.method != DEFAULT
+            or len(body) - sum(t.size for t in tensors.values()) > MAX_TEMPLATE_BYTES
+        ):
             raise ValueError
         self.frames = [(start, body[start:stop]) for start, stop in _gaps(self.spans, len(body))]
         self._reply: tuple[object, list[bytes]] = None, []
@@ -94,7 +99,7 @@ class GraphPipeCodec(JsonCodec):
             else:
                 return template, [body[start:stop] for start, stop in template.spans], None
         try:
-            templates.add(key, _Template(body, model.signature))
+            templates.add(key, _Template(body, model))
         except ValueError:
             return None
         return self.match(body, json_size, model, templates)
@@ -104,16 +109,17 @@ class GraphPipeCodec(JsonCodec):
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         reader = FlatReader(body)
-        request, tensors = _request_without_values(reader, model.signature)
+        request, tensors = _request_without_values(reader, model.choices)
+        signature = model.choices[request.method]
         if len(body) > SMALL_BODY:
             declared = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-            check_declared(model.signature, declared, self.max_objects)
+            check_declared(signature, declared, self.max_objects)
         for name, tensor in tensors.items():
             try:
                 request.inputs[name] = _values(reader, tensor)
             except ValueError as error:
                 raise InvalidInput(f"input {name!r}: {error}") from None
-        request.inputs = from_json_text(request.inputs, model.signature.inputs)
+        request.inputs = from_json_text(request.inputs, signature.inputs)
         return request
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
@@ -167,7 +173,7 @@ def decode_metadata(body: bytes) -> tuple[Signature, str]:
 
 
 def _request_without_values(
-    reader: FlatReader, signature: Signature
+    reader: FlatReader, signatures: Signatures
 ) -> tuple[DecodedRequest, dict[str, _Tensor]]:
     root = reader.root()
     if (kind := reader.byte(root, 0)) != _INFER or (message := reader.child(root, 1)) is None:
@@ -176,7 +182,9 @@ def _request_without_values(
         [reader.text(p) for p in reader.children(message, slot, _MAX_TENSORS)] for slot in (1, 3)
     )
     tables = reader.children(message, 2, _MAX_TENSORS)
-    names = names if any(names) else [spec.name for spec in signature.inputs]
+    strings = (reader.byte(table, 0) == _STRING for table in tables)
+    method = method_named(signatures, dict(zip(names if any(names) else [None], strings, strict=False)))
+    names = names if any(names) else [spec.name for spec in signatures[method].inputs]
     if len(set(names)) != len(tables) or len(names) != len(tables):
         raise InvalidInput(f"expected one tensor for each of {listed(names)}, got {len(tables)}")
     if len(set(outputs)) < len(outputs):
@@ -188,7 +196,8 @@ def _request_without_values(
         except InvalidInput as error:
             raise InvalidInput(f"input {name!r}: {error}") from None
     wanted = dict.fromkeys(outputs, True) if any(outputs) else None
-    return DecodedRequest({}, wanted, True, config=reader.text(reader.child(message, 0))), tensors
+    config = reader.text(reader.child(message, 0))
+    return DecodedRequest({}, wanted, True, config=config, method=method), tensors
 
 
 def _dtype(number: int) -> np.dtype[Any]:

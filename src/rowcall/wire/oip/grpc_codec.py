@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors import Array, Tensors, cast, shape_text
+from rowcall.tensors import Array, Signature, Tensors, cast, shape_text
 from rowcall.tensors.json_values import from_json_text, to_json_text
+from rowcall.tensors.methods import DEFAULT
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
-from rowcall.wire.declared import SMALL_BODY, check_declared
+from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
@@ -86,7 +87,7 @@ class GrpcCodec:
         template: _Template | None = templates.get(key)
         if template is None:
             request = self.decode(body, None, model)
-            if request.top or len(str(key)) > 4 * MAX_TEMPLATE_BYTES:
+            if request.top or request.method != DEFAULT or len(str(key)) > 4 * MAX_TEMPLATE_BYTES:
                 raise ValueError
             headers = [(name, array.dtype, array.shape) for name, array in request.inputs.items()]
             empty = DecodedRequest({}, request.outputs, True, timeout=timeout / 1e6 if timeout else None)
@@ -97,15 +98,15 @@ class GrpcCodec:
         return len(body.data) if type(body) is LargeRequest else 0
 
     def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        if type(body) is LargeRequest:
+        if is_large := type(body) is LargeRequest:
             max_strings, (body, raw, typed) = body.max_strings, body.split()
-            _check_inputs(body.inputs, model, max_strings)
         else:
-            raw, typed = body.raw_input_contents, []
-            if body.ByteSize() > SMALL_BODY:
-                _check_inputs(body.inputs, model, math.inf)
-        inputs = from_json_text(_tensors(body.inputs, raw, "input", typed), model.signature.inputs)
-        request = DecodedRequest(inputs, binary=True, id=body.id)
+            max_strings, raw, typed = math.inf, body.raw_input_contents, []
+        signature = model.choices[method := method_of(model.choices, body.inputs)]
+        if is_large or body.ByteSize() > SMALL_BODY:
+            _check_inputs(body.inputs, signature, max_strings)
+        inputs = from_json_text(_tensors(body.inputs, raw, "input", typed), signature.inputs)
+        request = DecodedRequest(inputs, binary=True, id=body.id, method=method)
         request.timeout = _count_parameter(body.parameters, "timeout") / 1e6 or None
         request.outputs = {output.name: True for output in body.outputs} or None
         request.top = {
@@ -178,14 +179,14 @@ def _count_parameter(parameters: Any, name: str) -> int:
     return value
 
 
-def _check_inputs(inputs: Sequence[Any], model: ModelInfo, max_strings: float) -> None:
+def _check_inputs(inputs: Sequence[Any], signature: Signature, max_strings: float) -> None:
     declared = []
     for tensor in inputs:
         try:
             declared.append((tensor.name, *_declared(tensor)))
         except InvalidInput as error:
             raise InvalidInput(f"input {tensor.name!r}: {error}") from None
-    check_declared(model.signature, declared, max_strings)
+    check_declared(signature, declared, max_strings)
 
 
 def _declared(tensor: Any) -> tuple[np.dtype[Any], list[int]]:

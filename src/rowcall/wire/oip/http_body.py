@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -12,9 +13,10 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
 from rowcall.tensors.json_values import from_json_text, to_json_text
+from rowcall.tensors.methods import method_named, method_that
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
-from rowcall.wire.declared import SMALL_BODY, check_declared
+from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors, json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, DTYPES, dtype_named
 
@@ -91,15 +93,18 @@ def decode_request(
     body: Body, json_size: int | None, model: ModelInfo, max_objects: float = math.inf
 ) -> DecodedRequest:
     """`json_size` is the Inference-Header-Content-Length."""
-    specs = model.signature.inputs
     if json_size == 0:
-        return DecodedRequest(from_json_text(_raw_input(body, model.signature), specs), binary=True)
+        is_tensor = method_that(model.choices, partial(_is_row_of_numbers, len(body)))
+        signature = model.choices[method := is_tensor or method_named(model.choices, {None: True})]
+        inputs = from_json_text(_raw_input(body, signature), signature.inputs)
+        return DecodedRequest(inputs, binary=True, method=method)
     message = _json_part(_DECODER, body, json_size)
+    signature = model.choices[method := method_of(model.choices, message.inputs)]
     if len(body) > SMALL_BODY and all(tensor.datatype in DTYPES for tensor in message.inputs):
         declared = [(tensor.name, DTYPES[tensor.datatype], tensor.shape) for tensor in message.inputs]
-        check_declared(model.signature, declared, max_objects)
-    inputs = from_json_text(_tensors(message.inputs, body, json_size, "input"), specs)
-    request = DecodedRequest(inputs, id=message.id)
+        check_declared(signature, declared, max_objects)
+    inputs = from_json_text(_tensors(message.inputs, body, json_size, "input"), signature.inputs)
+    request = DecodedRequest(inputs, id=message.id, method=method)
     if parameters := message.parameters:
         request.binary = parameters.binary_data_output is True
         request.timeout = parameters.timeout / 1e6 if parameters.timeout else None
@@ -202,6 +207,14 @@ def _with_name(problem: str, text: bytes) -> str:
             if name := json_text.decode(msgspec.json.Decoder(_Names), text).inputs[int(place[1])].name:
                 return f"input {name!r}: {problem}"
     return f"not an inference request: {problem}"
+
+
+def _is_row_of_numbers(size: int, signature: Signature) -> bool:
+    """A body with no JSON has no name and no type, so only its size tells a tensor from a file."""
+    if len(signature.inputs) != 1 or (spec := signature.inputs[0]).is_string or not spec.shape:
+        return False
+    fixed, free = spec.dtype.itemsize * math.prod(n or 1 for n in spec.shape), spec.shape[1:].count(None)
+    return size == fixed or (free == 1 and size % fixed == 0)
 
 
 def _raw_input(body: Body, signature: Signature) -> Tensors:

@@ -14,6 +14,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
+from rowcall.tensors.methods import DEFAULT, Signatures, method_for
 from rowcall.tensors.top_k import TopK
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
@@ -53,7 +54,9 @@ class RecordsCodec(JsonCodec):
     ) -> Match | None:
         if len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
             return None
-        records, envelope = self.read(body, model.signature)
+        method, records, envelope = self.read(body, model.choices)
+        if method != DEFAULT:
+            return None
         key: Any = "records", type(self), self.top_k, envelope, len(records)
         if (template := templates.get(key)) is None:
             if envelope.by_column or not 0 < len(records) <= _MAX_JOINED_RECORDS:
@@ -65,15 +68,18 @@ class RecordsCodec(JsonCodec):
         return len(body) if len(body) > SLOW_BYTES >> 2 else 0
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        signature = model.signature
+        method, records, envelope = self.read(body, model.choices)
+        signature = model.choices[method]
         if self.top_k:
             TopK(self.top_k, signature.outputs)  # refused before the model runs
-        records, envelope = self.read(body, signature)
-        return DecodedRequest(to_tensors(records, signature), records=len(records), envelope=envelope)
+        inputs = to_tensors(records, signature)
+        return DecodedRequest(inputs, records=len(records), envelope=envelope, method=method)
 
-    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
+    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
+        """The method that the request is for, its records, and the envelope of its reply."""
         document = self.parse_json(body)
-        return (document, RECORDS) if type(document) is list else ([document], ONE_RECORD)
+        method = method_for(signatures, document)
+        return (method, document, RECORDS) if type(document) is list else (method, [document], ONE_RECORD)
 
     def parse_json(self, body: Body) -> Any:
         text = bytes(body)
@@ -89,7 +95,7 @@ class RecordsCodec(JsonCodec):
 
     def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
         count, envelope = request.records, request.envelope
-        if not envelope.by_column and (gives_whole(model) or misaligned(outputs, count)):
+        if not envelope.by_column and (model.row_axis.gives_whole or misaligned(outputs, count)):
             if count != 1:
                 raise InvalidInput(
                     f"expected one record, got {count:,}: this model's outputs are not row for row"
@@ -152,7 +158,7 @@ class _Template(RequestTemplate):
         return to_tensors(list(chain.from_iterable(values)), signature)
 
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
-        if gives_whole(model):
+        if model.row_axis.gives_whole:
             return None
         codec, envelope, step = self._codec, self.request.envelope, self.rows
         rows = codec.to_rows(_with_top_k(outputs, model, codec.top_k) if codec.top_k else outputs, envelope)
@@ -160,21 +166,8 @@ class _Template(RequestTemplate):
         return [(before + encode(rows[i : i + step])[1:-1] + after, ()) for i in range(0, len(rows), step)]
 
 
-def takes_whole(signature: Signature) -> bool:
-    """Whether some input has no axis for the records. One record then holds each input whole."""
-    return not all(spec.has_rows or (spec.shape or ())[:1] == (1,) for spec in signature.inputs)
-
-
-def gives_whole(model: ModelInfo) -> bool:
-    """Whether its outputs have no row for each record. One record then gets each output whole."""
-    signature = model.signature
-    return takes_whole(signature) or (
-        not model.row_for_row and all(spec.has_rows for spec in signature.inputs)
-    )
-
-
 def to_tensors(records: Sequence[Any], signature: Signature) -> Tensors:
-    if not takes_whole(signature):
+    if not signature.takes_whole:
         return signature._from_records(records)
     if len(records) != 1 or type(records[0]) is not dict:
         raise InvalidInput(f"expected one record that holds all of {listed(map(str, signature.inputs))}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, listed
+from rowcall.tensors.methods import Signatures, method_that
 from rowcall.wire.codec import Body
 from rowcall.wire.records.codec import ONE_RECORD, RECORDS, Envelope, RecordsCodec
 
@@ -33,19 +34,19 @@ class FileCodec(RecordsCodec):
     def match(self, *_: Any) -> None:
         return None
 
-    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
+    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
         if is_json(body):  # it was compressed
-            return super().read(body, signature)
-        if not takes_a_file(signature):
-            inputs = listed(spec.name for spec in signature.inputs[:20])
+            return super().read(body, signatures)
+        if (method := method_that(signatures, takes_a_file)) is None:
+            inputs = listed(spec.name for spec in next(iter(signatures.values())).inputs[:20])
             raise WrongInputs(
                 f"expected UTF-8 JSON, as a record of {inputs} or a list of them, got {bytes(body[:16])!r}"
             )
-        name = signature.inputs[0].name
+        name = signatures[method].inputs[0].name
         if self._header.get_content_type() != "multipart/form-data":
-            return [{name: bytes(body)}], ONE_RECORD
+            return method, [{name: bytes(body)}], ONE_RECORD
         files = _files_in(bytes(body), self._header.get_boundary(), name)
-        return [{name: file} for file in files], ONE_RECORD if len(files) == 1 else RECORDS
+        return method, [{name: file} for file in files], ONE_RECORD if len(files) == 1 else RECORDS
 
 
 def _files_in(body: bytes, boundary: str | None, input_name: str) -> list[bytes]:

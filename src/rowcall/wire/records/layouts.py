@@ -6,7 +6,6 @@ from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
-from rowcall.wire.records.codec import takes_whole
 
 
 def only_key(document: Any, forms: Collection[str], optional: Collection[str]) -> str:
@@ -40,7 +39,7 @@ def from_inputs(inputs: Any, signature: Signature) -> list[Any]:
         if len(signature.inputs) != 1 or (type(inputs) is list and inputs and type(inputs[0]) is dict):
             return from_instances(inputs, signature)
         inputs = {signature.inputs[0].name: inputs}
-    if takes_whole(signature) or list not in map(type, inputs.values()):
+    if signature.takes_whole or list not in map(type, inputs.values()):
         return [inputs]
     lengths = {name: len(values) if type(values) is list else None for name, values in inputs.items()}
     first = next(name for name, length in lengths.items() if length is not None)

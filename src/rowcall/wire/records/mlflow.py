@@ -8,6 +8,7 @@ import msgspec
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
+from rowcall.tensors.methods import Signatures, method_for
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, Reply
 from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
@@ -32,14 +33,21 @@ class _Split(msgspec.Struct, forbid_unknown_fields=True):
     index: Any = None
 
 
-def _from_split(value: Any, signature: Signature) -> list[Any]:
+def _from_frame(columns: list[Any], rows: list[Any], signatures: Signatures) -> tuple[str, list[Any]]:
+    first = rows[0] if rows and isinstance(rows[0], list | tuple) else ()
+    method = method_for(signatures, dict(zip(columns, first, strict=False)))
+    return method, from_table(columns, rows, signatures[method])
+
+
+def _from_split(value: Any, signatures: Signatures) -> tuple[str, list[Any]]:
     try:
         frame = msgspec.convert(value, _Split)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"dataframe_split: {error}") from None
     if frame.columns is None or frame.columns == list(range(len(frame.columns))):  # pandas' default names
-        return from_instances(frame.data, signature)
-    return from_table(frame.columns, frame.data, signature)
+        method = method_for(signatures, frame.data)
+        return method, from_instances(frame.data, signatures[method])
+    return _from_frame(frame.columns, frame.data, signatures)
 
 
 def _from_records(records: Any, signature: Signature) -> list[Any]:
@@ -53,21 +61,18 @@ def _from_records(records: Any, signature: Signature) -> list[Any]:
     )
 
 
-_FORMS = {
-    "dataframe_split": _from_split,
-    "dataframe_records": _from_records,
-    "instances": from_instances,
-    "inputs": from_inputs,
-}
+_LAYOUTS = {"dataframe_records": _from_records, "instances": from_instances, "inputs": from_inputs}
+_FORMS = "dataframe_split", *_LAYOUTS
 
 
 class MlflowCodec(RecordsCodec):
     nan, infinity = b"NaN", b"Infinity"
     error_type = MlflowError
 
-    def read(self, body: Body, signature: Signature) -> tuple[list[Any], Envelope]:
-        binary = [spec.name for spec in signature.inputs if spec.dtype.kind == "S"]
-        return with_bytes(self._records(body, signature), binary, lambda text: text), PREDICTIONS
+    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
+        method, records = self._records(body, signatures)
+        binary = [spec.name for spec in signatures[method].inputs if spec.dtype.kind == "S"]
+        return method, with_bytes(records, binary, lambda text: text), PREDICTIONS
 
     def bytes_to_json(self, name: str, value: bytes) -> object:
         return base64.b64encode(value).decode()
@@ -75,24 +80,27 @@ class MlflowCodec(RecordsCodec):
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         return status, (json_text.encode(MlflowError(_CODES.get(status, "BAD_REQUEST"), message)), ())
 
-    def _records(self, body: Body, signature: Signature) -> list[Any]:
+    def _records(self, body: Body, signatures: Signatures) -> tuple[str, list[Any]]:
         document = self.parse_json(body)
         key = only_key(document, _FORMS, ["params"])
         if document.get("params") not in (None, {}):
             raise InvalidInput(
                 f"params: expected none, since the model takes none, got {document['params']!r:.80}"
             )
-        return _FORMS[key](document[key], signature)
+        if key == "dataframe_split":
+            return _from_split(document[key], signatures)
+        method = method_for(signatures, document[key])
+        return method, _LAYOUTS[key](document[key], signatures[method])
 
 
 class CsvCodec(MlflowCodec):
-    def _records(self, body: Body, signature: Signature) -> list[Any]:
+    def _records(self, body: Body, signatures: Signatures) -> tuple[str, list[Any]]:
         import pyarrow as pa
         from pyarrow import csv
 
         text = bytes(body).rstrip(b"\r\n") + b"\n"
         self.check_count(text.count(b",") + text.count(b"\n"))
-        strings = [spec.name for spec in signature.inputs if spec.is_string]
+        strings = [spec.name for each in signatures.values() for spec in each.inputs if spec.is_string]
         try:
             table = csv.read_csv(
                 pa.BufferReader(text),
@@ -106,7 +114,7 @@ class CsvCodec(MlflowCodec):
             ]
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise InvalidInput(f"expected UTF-8 CSV with a header: {error}") from None
-        return from_table(table.column_names, list(zip(*columns, strict=True)), signature)
+        return _from_frame(table.column_names, list(zip(*columns, strict=True)), signatures)
 
 
 def _number(value: object) -> object:

@@ -9,7 +9,6 @@ import numpy as np
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.top_k import TopK, score_outputs
 from rowcall.wire.codec import ModelInfo, ModelSchema
-from rowcall.wire.records.codec import gives_whole, takes_whole
 from rowcall.wire.records.files import takes_a_file
 
 JsonSchema = dict[str, Any]
@@ -59,12 +58,12 @@ def _predictions(model: ModelInfo) -> JsonSchema:
 
 
 def _input_record(model: ModelInfo) -> JsonSchema:
-    whole = takes_whole(model.signature)
+    whole = model.signature.takes_whole
     return _object({spec.name: _field(spec, _input_value(spec), whole) for spec in model.signature.inputs})
 
 
 def _output_record(model: ModelInfo) -> JsonSchema:
-    whole, loose = gives_whole(model), model.loose_shapes
+    whole, loose = model.row_axis.gives_whole, model.traits.loose_shapes
     return _object(
         {
             spec.name: {} if loose else _field(spec, {"type": _types(spec, spec.dtype.kind in "fUS")}, whole)
@@ -74,7 +73,7 @@ def _output_record(model: ModelInfo) -> JsonSchema:
 
 
 def _rows(model: ModelInfo, record: JsonSchema) -> JsonSchema:
-    many = model.row_for_row and all(spec.has_rows for spec in model.signature.inputs)
+    many = model.row_axis.takes_many_rows
     return _list(record, None if many else 1)
 
 

@@ -1,0 +1,44 @@
+"""Which of a model's methods a job's columns feed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from rowcall.data.columns.names import ColumnNames, Selector
+from rowcall.data.columns.select_columns import holds_strings
+from rowcall.errors import Option
+from rowcall.jobs.job import Inputs, Job
+from rowcall.models.model import Model
+from rowcall.tensors.methods import choices_among, method_named
+
+
+def method_for_columns(
+    model: Model, schema: pa.Schema, inputs: Inputs, label: Selector | None, by: Selector | None
+) -> Model:
+    """The one that `inputs` names, else the one that the columns name, else the first of their kind."""
+    if len(choices := choices_among(model.signatures)) == 1:
+        return model
+    names, known = ColumnNames(schema.names), {spec.name for each in choices.values() for spec in each.inputs}
+    columns: Mapping[str | None, Sequence[str]]
+    if inputs is not None and not isinstance(inputs, Mapping):
+        columns = {None: names.select(inputs, Option("inputs"))}
+    # Other names may be those of the model with which this one is compared.
+    elif given := {name: selector for name, selector in (inputs or {}).items() if name in known}:
+        columns = {name: names.select(selector, Option("inputs")) for name, selector in given.items()}
+    else:
+        labels = () if label is None else names.select(label, Option("label"))
+        groups = () if by is None else names.select(by, Option("by"))
+        input_of = {column: name for name, column in names.match(list(known)).items()}
+        columns = {
+            input_of.get(column, column): [column]
+            for column in schema.names
+            if column not in labels and (column in input_of or column not in groups)
+        }
+    is_string = {name: any(holds_strings(schema.field(each)) for each in columns[name]) for name in columns}
+    return model.methods[method_named(choices, is_string)]
+
+
+def method_for_job(model: Model, job: Job[Any, Any], schemas: Iterable[pa.Schema]) -> Model:
+    """The first data set decides."""
+    return method_for_columns(model, next(iter(schemas)), job.inputs, job.label, getattr(job, "by", None))
