@@ -2,8 +2,10 @@ import os
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 import rowcall
@@ -28,6 +30,22 @@ def test_importing_turns_telemetry_off_and_loads_nothing_heavy():
     )
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"1 set()\n"
+
+
+def test_no_files_import_each_other():
+    """Imports inside a function or under TYPE_CHECKING count too. The package itself only lists names."""
+    graph = grimp.build_graph("rowcall", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules - {"rowcall"}}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules)
+
+
+def test_nothing_of_rowcall_is_reached_by_a_string():
+    """That would hide an import. A table of lazy imports names only modules of its own package."""
+    sources = {path: path.read_text() for path in (ROOT / "src/rowcall").rglob("*.py")}
+    classes = {name for text in sources.values() for name in re.findall(r"^class (\w+)", text, re.MULTILINE)}
+    for path, text in sources.items():
+        assert not re.findall(r'(?:instance|resolve_name)\(\s*f?"rowcall.*', text), path
+        assert classes.isdisjoint(re.findall(r'\)\.__name__ [=!]= "(\w+)"', text)), path
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import rowcall
 from rowcall import ModelError, Signature, TensorSpec
 from rowcall.data.output import writer
 from rowcall.data.output.nested import as_declared, declared_type
-from rowcall.tensors.signature import json_spec
+from rowcall.tensors.spec import json_spec
 
 BOXES = [[], [], [{"label": '=é"', "score": 1}], None, [{"score": 0.5, "at": [1, 2]}, {}]]
 

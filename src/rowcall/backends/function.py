@@ -20,7 +20,7 @@ from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, listed,
 from rowcall.tensors.casting import with_missing_filled
 from rowcall.tensors.column import Column
 from rowcall.tensors.json_values import copied, is_nested, json_rows
-from rowcall.tensors.signature import json_spec
+from rowcall.tensors.spec import json_spec
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 _is_frame = instance("pandas", "DataFrame")

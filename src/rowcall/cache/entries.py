@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, loose_row_count
-from rowcall.tensors.json_values import from_json_text, to_json_text
+from rowcall.tensors.spec import from_json_text, to_json_text
 
 Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each output's values
 

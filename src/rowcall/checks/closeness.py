@@ -8,7 +8,7 @@ import numpy as np
 
 from rowcall.models.traits import Traits
 from rowcall.tensors.json_values import split_floats
-from rowcall.tensors.signature import Array, Tensors
+from rowcall.tensors.spec import Array, Tensors
 
 NOT_FINITE = "differs where it is not finite"
 _TINY = np.finfo(float).eps

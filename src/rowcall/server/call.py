@@ -1,11 +1,33 @@
-"""What an endpoint needs from a transport."""
+"""What an endpoint needs from a transport and from its codec."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
-from rowcall.wire.codec import InferenceCodec
+from rowcall.tensors import Tensors
+from rowcall.wire.codec import DecodedRequest, ModelInfo, Reply
+from rowcall.wire.template import Match, TemplateCache
 
 Steps = Generator[None, None, None]
+
+
+class InferenceCodec(Protocol):
+    """One protocol's inference request and reply. A codec does not change.
+
+    `body` is what the transport received: bytes, or a message that had to be parsed to find the model.
+    `json_size` is HTTP's Inference-Header-Content-Length.
+    """
+
+    def match(
+        self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache
+    ) -> Match | None:
+        """The fast path. None for a request that is unusual or wrong: only `decode` reports errors."""
+
+    def slow_size(self, body: Any, json_size: int | None) -> int:
+        """The size of a body that is too slow to decode on an event loop, and 0 for any other."""
+
+    def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest: ...
+
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply: ...
 
 
 class Pending(Protocol):

@@ -11,7 +11,8 @@ from rowcall.tensors.rows import (
     size_in_bytes,
     take_rows,
 )
-from rowcall.tensors.signature import Array, Signature, Tensors, TensorSpec, listed, shape_text
+from rowcall.tensors.signature import Signature, listed
+from rowcall.tensors.spec import Array, Tensors, TensorSpec, shape_text
 
 __all__ = [
     "Array",

@@ -4,7 +4,7 @@ import math
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,9 +12,6 @@ from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors.categorical import Categorical
-
-if TYPE_CHECKING:
-    from rowcall.tensors.signature import TensorSpec
 
 Path = tuple[str, ...]  # the keys that lead to a value
 
@@ -73,20 +70,6 @@ def length_array(array: NDArray[Any]) -> NDArray[Any]:
 
 def json_texts(array: NDArray[Any]) -> list[bytes]:
     return list(map(_encode, array.tolist()))
-
-
-def to_json_text(tensors: dict[str, NDArray[Any]], specs: Iterable["TensorSpec"]) -> dict[str, NDArray[Any]]:
-    """The tensors, with each value of type `json` as the bytes of its text."""
-    names = [spec.name for spec in specs if spec.is_json and spec.name in tensors]
-    return tensors | {name: object_array(json_texts(tensors[name])) for name in names}
-
-
-def from_json_text(
-    tensors: dict[str, NDArray[Any]], specs: Iterable["TensorSpec"]
-) -> dict[str, NDArray[Any]]:
-    """The reverse of `to_json_text`."""
-    names = [spec.name for spec in specs if spec.is_json and spec.name in tensors]
-    return tensors | {name: parsed(tensors[name], f"tensor {name!r}") for name in names}
 
 
 def parsed(texts: NDArray[Any], what: str) -> NDArray[Any]:

@@ -1,16 +1,14 @@
 """Records, each a dict that holds one row, as tensors."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors.casting import are_plain_strings
-
-if TYPE_CHECKING:
-    from rowcall.tensors.signature import TensorSpec
+from rowcall.tensors.spec import TensorSpec
 
 _FLOAT64, _OBJECT, _NONE = np.dtype(float), np.dtype(object), type(None)
 _NUMBERS, _EXACT = {float, int, bool, _NONE}, 2**53
@@ -19,7 +17,7 @@ _NUMBERS, _EXACT = {float, int, bool, _NONE}, 2**53
 class RecordReader:
     """Turns records into the checked inputs of these specs."""
 
-    def __init__(self, specs: Sequence["TensorSpec"]) -> None:
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs, self._blank = specs, dict.fromkeys(spec.name for spec in specs)
         numbers = [spec for spec in specs if spec._cell_type is float]
         self._numbers, self._others = (
@@ -71,7 +69,7 @@ def _are_plain_numbers(values: list[Any], takes_missing: bool) -> bool:
     )
 
 
-def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[Any]:
+def _values(specs: Sequence[TensorSpec], record: object, number: int) -> list[Any]:
     if not isinstance(record, Mapping):
         raise InvalidInput(f"record {number}: expected fields with names, got a {type(record).__name__}")
     fields = [spec._name_in(record) for spec in specs]
@@ -86,7 +84,7 @@ def _values(specs: Sequence["TensorSpec"], record: object, number: int) -> list[
     return [record[field] for field in fields]
 
 
-def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
+def _tensor(spec: TensorSpec, values: list[Any]) -> NDArray[Any]:
     if not values:
         return np.empty(
             (0, *(n or 0 for n in (spec.shape or ())[1:])), object if spec.is_string else spec.dtype
@@ -102,7 +100,7 @@ def _tensor(spec: "TensorSpec", values: list[Any]) -> NDArray[Any]:
         return _row_by_row(spec, values, error)
 
 
-def _row_by_row(spec: "TensorSpec", values: list[Any], error: InvalidInput) -> NDArray[Any]:
+def _row_by_row(spec: TensorSpec, values: list[Any], error: InvalidInput) -> NDArray[Any]:
     """Finds the record at fault. There may be none: values that are good alone are good together."""
     rows: list[NDArray[Any]] = []
     for number, value in enumerate(values):

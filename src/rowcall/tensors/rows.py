@@ -8,7 +8,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.json_values import length_array, text_lengths
-from rowcall.tensors.signature import Array, Tensors, shape_text
+from rowcall.tensors.spec import Array, Tensors, shape_text
 
 _UNIT = 16  # characters, or about four tokens
 _LONGEST = 4096  # characters of a row that count, since a text model cuts longer texts

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowcall.errors import InvalidInput, ModelError, Option
-from rowcall.tensors.signature import Array, Tensors, TensorSpec
+from rowcall.tensors.spec import Array, Tensors, TensorSpec
 
 
 def best_columns(table: Array, k: int | None) -> Array:

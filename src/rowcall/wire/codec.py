@@ -1,4 +1,4 @@
-"""What every protocol decodes a request to, and what the server needs from each protocol's codec."""
+"""What every protocol decodes a request to, and what a codec may know."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,6 @@ from rowcall.wire import json_text
 if TYPE_CHECKING:
     from rowcall.models.row_axis import RowAxis
     from rowcall.models.traits import Traits
-    from rowcall.wire.template import Match, TemplateCache
 
 Body = bytes | memoryview
 Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the binary parts after it
@@ -88,26 +87,6 @@ class ModelInfo(Protocol):
         """The methods that a request can pick by its inputs."""
 
     def method(self, name: str) -> "ModelInfo": ...
-
-
-class InferenceCodec(Protocol):
-    """One protocol's inference request and reply. A codec does not change.
-
-    `body` is what the transport received: bytes, or a message that had to be parsed to find the model.
-    `json_size` is HTTP's Inference-Header-Content-Length.
-    """
-
-    def match(
-        self, body: Any, json_size: int | None, model: ModelInfo, templates: "TemplateCache"
-    ) -> "Match | None":
-        """The fast path. None for a request that is unusual or wrong: only `decode` reports errors."""
-
-    def slow_size(self, body: Any, json_size: int | None) -> int:
-        """The size of a body that is too slow to decode on an event loop, and 0 for any other."""
-
-    def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest: ...
-
-    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply: ...
 
 
 class ModelSchema(NamedTuple):

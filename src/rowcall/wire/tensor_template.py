@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.tensors import Array, Signature, Tensors
-from rowcall.tensors.json_values import from_json_text
+from rowcall.tensors.spec import from_json_text
 from rowcall.wire.codec import DecodedRequest
 from rowcall.wire.declared import TensorHeader
 from rowcall.wire.oip import binary_tensors

@@ -14,7 +14,7 @@ from rowcall.backends.huggingface.text_model import TextModel
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Tensors, TensorSpec
 from rowcall.tensors.json_values import object_array
-from rowcall.tensors.signature import json_spec
+from rowcall.tensors.spec import json_spec
 
 Entity = dict[str, Any]
 

@@ -24,7 +24,7 @@ from rowcall.models.wrapper import users_object
 from rowcall.tensors import Signature, Tensors, TensorSpec
 from rowcall.tensors.json_values import object_array
 from rowcall.tensors.methods import RAW
-from rowcall.tensors.signature import json_spec
+from rowcall.tensors.spec import json_spec
 
 with needs_extra("torch", "A model with safetensors weights"):
     import transformers

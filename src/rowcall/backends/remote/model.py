@@ -18,7 +18,7 @@ from rowcall.models.replaceable import Replaceable
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
-from rowcall.tensors.json_values import from_json_text, to_json_text
+from rowcall.tensors.spec import from_json_text, to_json_text
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from rowcall.errors import DeadlineExceeded, Option, RowcallError
 from rowcall.server.access_log import Entry, safe_text
-from rowcall.server.call import Pending
+from rowcall.server.call import InferenceCodec, Pending
 from rowcall.server.errors import Cancelled, logged_status, message_of
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
 from rowcall.server.limits import MAX_PIPELINED, Limits
 from rowcall.wire import compression
-from rowcall.wire.codec import Body, InferenceCodec
+from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_stream_reply
 from rowcall.wire.oip.grpc_messages import parse
 from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest

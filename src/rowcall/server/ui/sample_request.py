@@ -9,7 +9,8 @@ import numpy as np
 
 from rowcall.models.description import Description, Method
 from rowcall.tensors import Array, TensorSpec
-from rowcall.tensors.json_values import object_array, to_json_text
+from rowcall.tensors.json_values import object_array
+from rowcall.tensors.spec import to_json_text
 from rowcall.wire.oip import json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES
 from rowcall.wire.records.files import takes_a_file

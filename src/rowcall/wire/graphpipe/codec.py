@@ -9,8 +9,8 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, shape_text
-from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.tensors.methods import DEFAULT, Signatures, method_named
+from rowcall.tensors.spec import from_json_text, to_json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared
 from rowcall.wire.graphpipe.flatbuffers import FlatReader, FlatTable, FlatVector, build

@@ -9,8 +9,8 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, cast, shape_text
-from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.tensors.methods import DEFAULT
+from rowcall.tensors.spec import from_json_text, to_json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors

@@ -12,8 +12,8 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, Tensors, listed
-from rowcall.tensors.json_values import from_json_text, to_json_text
 from rowcall.tensors.methods import method_named, method_that
+from rowcall.tensors.spec import from_json_text, to_json_text
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of

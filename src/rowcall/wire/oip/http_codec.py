@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rowcall.tensors import Tensors
-from rowcall.tensors.json_values import to_json_text
+from rowcall.tensors.spec import to_json_text
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, SLOW_COPY, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
