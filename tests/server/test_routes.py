@@ -187,3 +187,16 @@ def test_each_phase_of_the_statistics_counts_every_request(serve):
     stats = client.ask(get("/v2/models/m/stats")).json["model_stats"][0]["inference_stats"]
     assert {stats[name]["count"] for name in stats if name == "queue" or "compute" in name} == {3}
     assert b'rowcall_verdicts_revoked_total{model="m",version="1"} 0' in client.ask(get("/metrics")).body
+
+
+def test_the_metadata_shows_the_verdict_of_a_model_that_cannot_store_it(serve):
+    class ReadOnly(rowcall.Model):
+        signature = rowcall.Signature(*([rowcall.TensorSpec(name, "float64", (None,))] for name in "xy"))
+        independence = property(lambda self: "auto")
+
+        def run(self, inputs):
+            return {"y": inputs["x"] - inputs["x"].mean()}
+
+    client = serve(ReadOnly()).connect()
+    client.ask(post({"inputs": [{"name": "x", "datatype": "FP64", "shape": [2], "data": [1, 5]}]}))
+    assert client.ask(get("/v2/models/m")).json["rowcall"]["independence"] == "coupled"

@@ -1,6 +1,7 @@
 """The engine as the server sees it. The server uses nothing else of this package but `Request`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import msgspec
 
@@ -17,6 +18,7 @@ from rowcall.models.description import Description, describe
 from rowcall.models.model import Model
 from rowcall.models.row_axis import RowAxis
 from rowcall.models.traits import Traits
+from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors
 from rowcall.tensors.methods import DEFAULT, Signatures
 
@@ -58,6 +60,10 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self.model.classes
 
     @property
+    def verdict(self) -> Verdict:
+        return self._pool.version.independence.verdict
+
+    @property
     def row_axis(self) -> RowAxis:
         return self._pool.version.row_axis
 
@@ -66,7 +72,8 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self.model.traits
 
     def describe(self) -> Description:
-        return describe(self.model)
+        methods = describe(self.model).methods
+        return Description(tuple(replace(each, verdict=self.method(each.name).verdict) for each in methods))
 
     def submit(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str

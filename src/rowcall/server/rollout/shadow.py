@@ -15,7 +15,6 @@ import msgspec
 from rowcall import host
 from rowcall.engine.serving_engine import Request, VersionHandle
 from rowcall.errors import EngineClosed, InvalidInput, Overloaded, RowcallError, Unavailable
-from rowcall.models.model import verdict_of
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered
@@ -160,7 +159,7 @@ class Shadow:
             return None
         request = self._opened.popleft()
         rest = request.rows[0] - self._turn_rows
-        if rest > 0 and _is_in_rows(request) and verdict_of(self._handle_for(request).model).independent:
+        if rest > 0 and _is_in_rows(request) and self._handle_for(request).verdict.independent:
             request, later = _split(request, [self._turn_rows, rest], shares_time=True)
             self._opened.appendleft(later)
         return request
