@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import rowcall
+from rowcall.models.optimization_record import Record
 from rowcall.optimizers import store as stored
 from rowcall.optimizers.candidates.openvino import OpenVino
-from rowcall.optimizers.record import Record
 from tests.optimizers.harness import ROWS, WEIGHTS, OnnxHalfOnCpu, answer, linear, only_trial
 
 

@@ -23,8 +23,8 @@ from rowcall.metrics import Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.models.config import SEARCHED, ModelConfig, checked
 from rowcall.models.model import Model
+from rowcall.models.optimization_record import ORIGINAL
 from rowcall.models.option_values import one_of
-from rowcall.optimizers.record import ORIGINAL
 from rowcall.optimizers.search import candidates_of, fastest, searching
 from rowcall.tensors import Tensors, row_count, size_in_bytes
 from rowcall.tensors.categorical import plain

@@ -8,7 +8,7 @@ from typing import Any
 from rowcall.metrics import Report, Table
 from rowcall.metrics.report.tables import cell, table
 from rowcall.models.model import Model
-from rowcall.optimizers.record import ORIGINAL, Record, Trial
+from rowcall.models.optimization_record import ORIGINAL, Record, Trial
 
 
 @dataclass(frozen=True, repr=False)

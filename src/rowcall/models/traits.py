@@ -5,12 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rowcall.models.optimization_record import Record
 from rowcall.tensors import Tensors
-
-if TYPE_CHECKING:
-    from rowcall.optimizers.record import Record
 
 counting = ContextVar("counting", default=True)
 
@@ -68,7 +65,7 @@ class Traits:
     """The name of the 16-bit form that it runs in, in the place of its own."""
     draft_images: bool = False
     """It is a `fast` form, for which a JPEG may be decoded at a smaller size."""
-    optimization: "Record | None" = None
+    optimization: Record | None = None
     """What was measured of its faster forms."""
 
     def inherited(self) -> "Traits":

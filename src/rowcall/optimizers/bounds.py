@@ -7,7 +7,7 @@ import numpy as np
 
 from rowcall.checks.closeness import IDENTICAL, NOT_FINITE, OTHER_RUNTIME, compare, first_difference
 from rowcall.models.model import Model
-from rowcall.optimizers.record import Difference
+from rowcall.models.optimization_record import Difference
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 MIN_COSINE = 0.999

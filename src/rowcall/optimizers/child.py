@@ -14,11 +14,11 @@ import msgspec
 from rowcall.errors import RowcallError
 from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
+from rowcall.models.optimization_record import Trial
 from rowcall.models.pickling import pickled
 from rowcall.optimizers.bounds import Bounds
 from rowcall.optimizers.candidates.candidate import Candidate
 from rowcall.optimizers.check_rows import CheckRows
-from rowcall.optimizers.record import Trial
 from rowcall.optimizers.trial import run_trial
 
 TIMEOUT = 1800  # seconds

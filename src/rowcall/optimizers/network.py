@@ -13,9 +13,9 @@ import numpy as np
 from rowcall.errors import ModelError
 from rowcall.models.model import Model, call, fingerprint_of, verdict_state
 from rowcall.models.model_files import ModelFiles
+from rowcall.models.optimization_record import Record
 from rowcall.models.wrapper import Composite, Wrapper
 from rowcall.optimizers.candidates.candidate import Candidate
-from rowcall.optimizers.record import Record
 from rowcall.tensors import Tensors, join_rows, row_count, take_rows
 
 log = logging.getLogger("rowcall")

@@ -15,6 +15,7 @@ from rowcall.backends.kinds import TabularModel
 from rowcall.errors import ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, title_of, verdict_of
+from rowcall.models.optimization_record import Record, Trial
 from rowcall.models.with_options import WithOptions
 from rowcall.models.wrapper import Wrapper
 from rowcall.optimizers import store
@@ -26,7 +27,6 @@ from rowcall.optimizers.check_rows import ENOUGH, check_rows, checked_method, ex
 from rowcall.optimizers.child import trial_in_child
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
-from rowcall.optimizers.record import Record, Trial
 from rowcall.optimizers.trial import checked
 from rowcall.tensors import Tensors
 from rowcall.tensors.methods import DEFAULT

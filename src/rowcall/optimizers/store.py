@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 
 import rowcall
-from rowcall.optimizers.record import Record
+from rowcall.models.optimization_record import Record
 
 log = logging.getLogger("rowcall")
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rowcall.checks.made_up_rows import usual_rows
 from rowcall.models.model import Model
+from rowcall.models.optimization_record import Trial
 from rowcall.optimizers.bounds import Agreement
 from rowcall.optimizers.network import network_of, with_network
-from rowcall.optimizers.record import Trial
 from rowcall.optimizers.tabular import faster_model
 from rowcall.optimizers.trial import compare, sample_of, timed
 from rowcall.tensors import Tensors

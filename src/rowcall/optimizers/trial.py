@@ -15,13 +15,13 @@ from rowcall.checks.made_up_rows import other_lengths, usual_rows
 from rowcall.checks.neighbours import neighbour_effect
 from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import Model, call
+from rowcall.models.optimization_record import Speed, Trial
 from rowcall.models.with_options import WithOptions
 from rowcall.optimizers import check_rows
 from rowcall.optimizers.bounds import Agreement, Bounds
 from rowcall.optimizers.candidates.candidate import Candidate
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
-from rowcall.optimizers.record import Speed, Trial
 from rowcall.tensors import Tensors, join_rows, row_count, row_shapes, size_in_bytes, take_rows
 from rowcall.tensors.methods import DEFAULT
 

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from rowcall.errors import InvalidInput
+from rowcall.models.row_axis import RowAxis
+from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, size_in_bytes
 from rowcall.tensors.methods import DEFAULT, Signatures
 from rowcall.wire import json_text
-
-if TYPE_CHECKING:
-    from rowcall.models.row_axis import RowAxis
-    from rowcall.models.traits import Traits
 
 Body = bytes | memoryview
 Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the binary parts after it
@@ -77,10 +75,10 @@ class ModelInfo(Protocol):
     def classes(self) -> Sequence[object] | None: ...
 
     @property
-    def row_axis(self) -> "RowAxis": ...
+    def row_axis(self) -> RowAxis: ...
 
     @property
-    def traits(self) -> "Traits": ...
+    def traits(self) -> Traits: ...
 
     @property
     def choices(self) -> Signatures:
