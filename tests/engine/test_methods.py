@@ -25,6 +25,8 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.description import describe
 from rowcall.models.with_method import WithMethod
 from rowcall.models.wrapper import Wrapper
+from rowcall.server.repository.triton_config import TensorSettings
+from rowcall.server.repository.triton_model import ConfiguredModel
 from rowcall.tensors.methods import DEFAULT, RAW
 from tests.doubles import WAIT
 from tests.serving import Running, get, post, row
@@ -116,6 +118,7 @@ def test_the_error_is_that_of_the_method_that_was_named():
             ({"text": [1]}, "^input 'text': expected str"),
             ({"x": [[1, 2, 3]]}, r"^input 'x': expected shape[^.]*$"),
             ({"z": [1]}, "^expected the inputs 'x', got 'z'"),
+            (pd.DataFrame([[1, 2, 3]], columns=["z"] * 3), "^input 'x': expected shape"),
             ({"z": ["a"]}, "^expected the inputs 'text', got 'z'"),
         ]:
             with pytest.raises(InvalidInput, match=message):
@@ -145,6 +148,23 @@ def test_a_method_with_the_same_inputs_is_reached_by_name_and_has_its_own_cached
     assert engine.stats().cache_hits == 2 and not model.wrapped.wrapped.closed
     engine.close(WAIT)
     assert model.wrapped.wrapped.closed
+
+
+def test_a_triton_config_keeps_the_other_methods_behind_the_tensors():
+    model = ConfiguredModel(both(), TensorSettings(has_batch_axis=True, reshapes=(), labels={}))
+    assert describe(model).natural.signature == Sum.signature
+    with rowcall.Engine(model) as engine:
+        assert engine.predict(["abc"])["size"] == 6
+
+
+def test_a_remote_network_with_a_method_in_front_is_followed_when_it_is_replaced():
+    server = Running(Sum(1))
+    try:
+        with rowcall.Engine(WithMethod(rowcall.load(server.urls["http"]), RAW, OfText)) as engine:
+            server.repository.latest["m"].engine.swap(Sum(10))
+            assert (engine.predict([[1, 2]])["y"], engine.predict(["abc"])["size"]) == (30, 60)
+    finally:
+        server.stop()
 
 
 def test_a_description_outlives_its_model_and_can_be_pickled():

@@ -11,6 +11,8 @@ from rowcall.tensors.signature import Signature, column_names
 DEFAULT = "default"  # the method that a model's own `signature` and `run` are
 RAW = "raw"  # the one that takes files or texts, in front of a network of tensors
 
+_MAX_DEPTH = 64  # no array has more axes
+
 Signatures = Mapping[str, Signature]  # by the name of the method, the natural one first
 
 
@@ -60,18 +62,19 @@ def method_that(signatures: Signatures, suits: Callable[[Signature], bool]) -> s
 
 def holds_strings(value: Any) -> bool:
     """Judged by the first value of a dict, a list, an array, a column or a data frame."""
-    if isinstance(value, str | bytes | bytearray | memoryview):
-        return True
-    if isinstance(value, Mapping):
-        return holds_strings(next(iter(value.values()), None))
-    if isinstance(value, list | tuple):
-        return bool(value) and holds_strings(value[0])
-    if names := column_names(value):
-        return holds_strings(value[names[0]])
-    if isinstance(value, np.ndarray):
-        if value.dtype.hasobject and value.size:
-            return holds_strings(value.flat[0])
-        return value.dtype.kind in "OSUT"
-    if hasattr(value, "to_numpy"):  # a column of pandas, Polars or Arrow
-        return holds_strings(np.asarray(value[:1]))
-    return False
+    for _ in range(_MAX_DEPTH):
+        if isinstance(value, Mapping):
+            value = next(iter(value.values()), None)
+        elif isinstance(value, list | tuple):
+            value = value[0] if value else None
+        elif names := column_names(value):
+            value = value[names[0]]
+        elif hasattr(value, "to_numpy"):  # a column of pandas, Polars or Arrow
+            value = np.asarray(value[:1])
+        elif not isinstance(value, np.ndarray):
+            break
+        elif value.dtype.kind == "O" and value.size:
+            value = value.flat[0]
+        else:
+            return value.dtype.kind in "OSUT"
+    return isinstance(value, str | bytes | bytearray | memoryview)

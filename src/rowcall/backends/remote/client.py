@@ -16,7 +16,7 @@ class Busy(Exception):
 
 
 @dataclass(frozen=True)
-class Description:
+class Metadata:
     signature: Signature | None  # some servers declare none
     facts: Mapping[str, Any] = field(default_factory=dict)  # what only a rowcall server reports
 
@@ -32,7 +32,7 @@ class Settings:
 class Link(Protocol):
     """Safe for any number of threads. Its methods raise `Busy` or one of rowcall's errors."""
 
-    def describe(self) -> Description: ...
+    def describe(self) -> Metadata: ...
 
     def settings(self) -> Settings: ...
 

@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, unquote
 import grpc
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from rowcall.backends.remote.client import PIN, Description, Settings, failure, signature_of
+from rowcall.backends.remote.client import PIN, Metadata, Settings, failure, signature_of
 from rowcall.errors import InvalidInput, ModelError, RowcallError, Unavailable
 from rowcall.tensors import Tensors
 from rowcall.wire.oip import grpc_codec
@@ -42,10 +42,10 @@ class GrpcLink:
         else:
             self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
 
-    def describe(self) -> Description:
+    def describe(self) -> Metadata:
         reply = self._call("ModelMetadata", MESSAGES["ModelMetadataRequest"](**self._model))
         tensors = ([(t.name, t.datatype, t.shape) for t in side] for side in (reply.inputs, reply.outputs))
-        return Description(signature_of(tensors), json.loads(reply.rowcall or "{}"))
+        return Metadata(signature_of(tensors), json.loads(reply.rowcall or "{}"))
 
     def settings(self) -> Settings:
         request = MESSAGES["ModelConfigRequest"](**self._model)

@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from ssl import SSLCertVerificationError
 from urllib.parse import SplitResult, quote
 
-from rowcall.backends.remote.client import PIN, Busy, Description, Settings, failure, signature_of
+from rowcall.backends.remote.client import PIN, Busy, Metadata, Settings, failure, signature_of
 from rowcall.errors import ModelError, RowcallError, Unavailable
 from rowcall.tensors import Tensors
 from rowcall.wire.graphpipe import codec as graphpipe
@@ -80,7 +80,7 @@ class HttpLink(_ConnectionPool):
         self.path = self.path.removesuffix("/infer")
         self._binary: bool | None = None
 
-    def describe(self) -> Description:
+    def describe(self) -> Metadata:
         data = self.exchange(self.path)[1]
         with _parsing_reply():
             document = json.loads(data)
@@ -88,7 +88,7 @@ class HttpLink(_ConnectionPool):
                 [(t["name"], t["datatype"], t["shape"]) for t in document.get(s) or ()]
                 for s in ("inputs", "outputs")
             )
-            return Description(signature_of(tensors), document.get("rowcall", {}))
+            return Metadata(signature_of(tensors), document.get("rowcall", {}))
 
     def settings(self) -> Settings:
         with suppress(
@@ -114,12 +114,12 @@ class HttpLink(_ConnectionPool):
 
 
 class GraphPipeLink(_ConnectionPool):
-    def describe(self) -> Description:
+    def describe(self) -> Metadata:
         data = self.exchange(self.path, graphpipe.METADATA_REQUEST)[1]
         with _parsing_reply():
             signature, description = graphpipe.decode_metadata(data)
             ours = description.startswith('{"rowcall"')
-            return Description(signature, json.loads(description)["rowcall"] if ours else {})
+            return Metadata(signature, json.loads(description)["rowcall"] if ours else {})
 
     def settings(self) -> Settings:
         return Settings()

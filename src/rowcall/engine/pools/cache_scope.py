@@ -66,7 +66,7 @@ class CacheScope:
         """Without a fingerprint, what stands for the whole model also stands for its other methods."""
         name, namespace = self.identity
         # Two methods may have one signature and one fingerprint. The raw one's stored keys lack its name.
-        identity = model.fingerprint or name, namespace, *[method] * (method != RAW)
+        identity = (model.fingerprint or name, namespace) + (() if method == RAW else (method,))
         return CacheScope(self.store, model.signature, identity, f"{self.label}, {method}", self.on_disk)
 
     def first_warning(self) -> bool:
