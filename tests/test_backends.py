@@ -10,7 +10,7 @@ import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
 
 import rowcall
-from tests.backends import KINDS
+from tests.backends import KINDS, program
 from tests.serving import Running, until
 
 
@@ -78,6 +78,17 @@ def test_unloading_frees_a_model_that_was_there_at_the_start(case):
     finally:
         gc.unfreeze()
         server.stop()
+
+
+def test_closing_a_program_frees_its_weights_without_the_collector(tmp_path):
+    model = rowcall.load(program(tmp_path, 0).source)
+    try:
+        gc.freeze()
+        weights = [weakref.ref(weight) for weight in model._module.parameters()]
+        model.close()
+        assert [weight() for weight in weights] == [None] * 4
+    finally:
+        gc.unfreeze()
 
 
 def test_a_file_job(case, tmp_path):

@@ -89,6 +89,12 @@ class ProgramModel(TorchModel):
             for name, shape in shapes.items()
         ]
 
+    def close(self) -> None:
+        """The graph's module refers to itself, so only the collector would free its weights."""
+        if self._module is not None:
+            self._module.to("meta")
+        super().close()
+
     def __reduce__(self) -> tuple[object, ...]:
         return ProgramModel, self._recipe
 
