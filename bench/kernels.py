@@ -61,7 +61,8 @@ def run():
             np.testing.assert_array_equal(engine.predict(rows)["probabilities"], right)
             routes = {"rowcall": partial(seconds_each, engine.predict, [rows])}
             routes["the library"] = partial(seconds_each, estimator.predict_proba, [rows])
-            for name in ["oneDAL"] if is_xgboost else environments:
+            # lleaves reads only LightGBM, and compiles a thousand trees for longer than all the rest takes.
+            for name in ["oneDAL"] if is_xgboost or estimator.n_estimators > 100 else environments:
                 routes[name] = _peer(stack, environments[name], name, path, rows, right[:, 1])
             routes["rowcall"]()  # the engine learns its batch size
             rounds = by_name(lambda route: route(), routes)

@@ -47,7 +47,7 @@ class Forest:
         # A walk adds a leaf for each tree too, and the sweep makes each plane for a whole block.
         steps, sweep = np.log2(counts).sum() + len(counts), len(splits) + 8 * len(planes)
         self._walked_rows = sweep / (_SPLITS_A_STEP * steps) if len(splits) else _FEW_ROWS
-        self._room = (len(planes) + 2) * loops.SWEPT_ROWS
+        self._room = (len(planes) + 5) * loops.SWEPT_ROWS
         self._base, integers = np.array(base), np.concatenate([grid, words])
         self._arrays = binned, cuts, coded, integers, table, nodes, planes, splits, leaves, self._base
 

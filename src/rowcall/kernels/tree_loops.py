@@ -194,14 +194,28 @@ def _sweep(
         for row in range(uint64(SWEPT_ROWS)):
             value = uint32(uint32(column[row] >> shift) & mask)
             own[row] = min(uint32(max(value, start) - start), uint32(255))
-    at = tested[len(planes) * SWEPT_ROWS :]
-    for tree in trees:
-        _take_splits(tested, splits, tree.splits, tree.split_count, at)
-        values = leaves[tree.leaves :]
+    at, n = tested[len(planes) * SWEPT_ROWS :], 0
+    while n < len(trees):
+        # Four trees of one score are added in one pass, which spares the totals three loads and three stores.
+        group = trees[n : n + 4]
+        if len(group) < 4 or not group[0].target == group[1].target == group[2].target == group[3].target:
+            group = group[:1]
+        for place, tree in enumerate(group):
+            _take_splits(tested, splits, tree.splits, tree.split_count, at[place * SWEPT_ROWS :])
         for score in range(uint64(leaves.shape[1])):
-            total = totals[uint64(tree.target) + score]
+            total, first = totals[uint64(group[0].target) + score], leaves[group[0].leaves :, score]
+            if len(group) == 1:
+                for row in range(count):
+                    total[row] += first[at[row]]
+                continue
+            second, third = leaves[group[1].leaves :, score], leaves[group[2].leaves :, score]
+            fourth, apart = leaves[group[3].leaves :, score], uint64(SWEPT_ROWS)
             for row in range(count):
-                total[row] += values[at[row], score]
+                partial = (
+                    total[row] + first[at[row]] + second[at[row + apart]] + third[at[row + apart + apart]]
+                )
+                total[row] = partial + fourth[at[row + apart + apart + apart]]
+        n += len(group)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
