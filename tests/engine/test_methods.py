@@ -1,6 +1,7 @@
 """A model with several methods, in the engine, the server and the jobs."""
 
 import gc
+import io
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from graphpipe import remote as graphpipe
+from PIL import Image
 from pyarrow import parquet
 
 import rowcall
@@ -259,3 +261,30 @@ def test_a_job_takes_the_natural_method_unless_the_tensors_are_named(tmp_path):
     ]:
         rowcall.predict(both(), pa.table(data), to=path, **options)
         assert parquet.read_table(path)[output].to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "is_file"),
+    [
+        (["id", "x"], False),
+        (["image as names", "pixels"], False),
+        (["image as numbers"], False),
+        (["id", "count", "photo"], True),
+        (["image", "pixels"], True),
+    ],
+)
+def test_only_files_take_a_job_from_the_tensors_of_an_image_model(columns, is_file):
+    def colours(pixels):
+        return pixels.mean(axis=(2, 3))
+
+    Image.new("RGB", (4, 4), "red").save(file := io.BytesIO(), "png")
+    model = rowcall.load(colours, example=np.ones((2, 3, 2, 2), np.float32), image_size=2)
+    grey, red = [[0.5] * 12], [file.getvalue()]
+    values = {"id": ["a"], "names": ["a.png"], "count": [1], "photo": red, "image": red}
+    table = pa.table({name.split()[0]: values.get(name.split()[-1], grey) for name in columns})
+    assert rowcall.predict(model, table)["output"].to_pylist() == [[1, 0, 0] if is_file else [0.5] * 3]
+
+
+def test_an_empty_list_goes_to_the_natural_method():
+    with rowcall.Engine(both()) as engine:
+        assert engine.predict([])["size"].shape == (0,)

@@ -46,7 +46,18 @@ def method_for(signatures: Signatures, inputs: Any) -> str:
     """For a dict, records, a data frame or a bare array."""
     if len(signatures) == 1:
         return DEFAULT
-    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+    if type(inputs) is np.ndarray and inputs.dtype.kind in "biuf":  # the usual requests, settled quickly
+        return next(
+            (m for m, each in signatures.items() if not any(s.is_string for s in each.inputs)),
+            next(iter(signatures)),
+        )
+    if type(inputs) is dict:
+        named = [m for m, each in signatures.items() if inputs.keys() == {spec.name for spec in each.inputs}]
+        if len(named) == 1:
+            return named[0]
+    if isinstance(inputs, list | tuple) and not inputs:
+        return next(iter(signatures))
+    if isinstance(inputs, list | tuple) and isinstance(inputs[0], Mapping):
         inputs = inputs[0]
     if not (names := list(inputs) if isinstance(inputs, Mapping) else column_names(inputs)):
         return method_named(signatures, {None: holds_strings(inputs)})

@@ -204,7 +204,9 @@ class Repository:
 
     def _open(self, source: Source) -> Model:
         model = self._options.open(source)
-        return ConfiguredModel(model, source.tensors) if source.tensors else model
+        if (tensors := source.tensors) and (tensors.reshapes or tensors.labels or len(model.methods) > 1):
+            return ConfiguredModel(model, tensors)
+        return model
 
     def _put_in(self, key: Key, loaded: _Loaded) -> None:
         old = self.entries.get(key, Entry()).endpoint

@@ -36,7 +36,7 @@ class TritonConfig:
     filename: str | None
     latest: int | None  # how many of the highest versions are served
     specific: frozenset[int] | None
-    tensors: TensorSettings | None
+    tensors: TensorSettings
     ignored: frozenset[str]  # keys
 
     def chosen(self, versions: Collection[int]) -> Collection[int]:
@@ -76,7 +76,7 @@ def _config(folder: Path, message: pbtxt.Message) -> TritonConfig:
     tensors = TensorSettings(int(_one(message, "max_batch_size", 0)) > 0, reshapes, labels)
     filename = _file_name(message, "default_model_filename")
     ignored = frozenset(message.keys() - _READ)
-    return TritonConfig(filename, latest, specific, tensors if reshapes or labels else None, ignored)
+    return TritonConfig(filename, latest, specific, tensors, ignored)
 
 
 def _one(message: pbtxt.Message, key: str, default: object = None) -> Any:

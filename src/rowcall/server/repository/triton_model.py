@@ -32,7 +32,8 @@ class ConfiguredModel(Wrapper):
         self.classes = self._labels() or model.classes
         if settings.reshapes and not settings.has_batch_axis:
             set_verdict(self, Verdict("coupled", f"{FILE} reshapes its tensors, and has no max_batch_size"))
-        self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, astuple(settings))
+        if model.fingerprint and (settings.reshapes or settings.labels):
+            self.fingerprint = fingerprint_of(b"", model.fingerprint, astuple(settings))
 
     @property
     def methods(self) -> Mapping[str, Model]:
