@@ -68,6 +68,13 @@ class Dispatcher:
         self._pools = _with_others(self.pool)  # the current one, and those that still drain
         _dispatchers.add(self)
 
+    def pool_for(self, inputs: object) -> Pool:
+        """That of the current version's method that the inputs are for."""
+        pool = self.pool
+        if pool.others and type(inputs) is not Rows:
+            return pool.others.get(method_for(pool.version.choices, inputs), pool)
+        return pool
+
     def offer(
         self,
         inputs: object,
@@ -81,11 +88,8 @@ class Dispatcher:
     ) -> Request:
         """`offer_to` the method of the current version that the inputs are for."""
         while True:
-            pool = self.pool
-            if pool.others and type(inputs) is not Rows:
-                pool = pool.others.get(method_for(pool.version.choices, inputs), pool)
             request = self.offer_to(
-                pool,
+                self.pool_for(inputs),
                 inputs,
                 outputs,
                 done,

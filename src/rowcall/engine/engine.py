@@ -45,7 +45,7 @@ class Engine:
     ) -> Tensors:
         """The outputs for a dict of arrays, or for a bare array if the model has one input."""
         plain = outputs is None and timeout is None and self._dispatcher.closed is None
-        if plain and (result := self._dispatcher.pool.run_row(inputs)) is not None:
+        if plain and (result := self._dispatcher.pool_for(inputs).run_row(inputs)) is not None:
             return result
         ended = threading.Lock()
         ended.acquire()

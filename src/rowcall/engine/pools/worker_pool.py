@@ -76,7 +76,7 @@ class WorkerPool(Pool):
             self.version.run([request], self._inline_replica, sizer)
         finally:
             self._leave_inline()
-        if request.rows == 1 and self._rows_are_alike and len(self.version.choices) == 1:
+        if request.rows == 1 and self._rows_are_alike:
             is_short = request.error is None and sizer.seconds(request.cost) <= budget
             self._row_budget = budget if is_short else 0.0
         return True
