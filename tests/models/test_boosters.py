@@ -136,8 +136,8 @@ def test_an_unseen_category_is_missing_and_is_counted(regressor, caplog):
             check(model.run(model.signature.check(given)), regressor, gaps, VALUE)
         assert model.traits.counters() == {"unseen_categories": 6}
         (notice,) = caplog.messages
-        assert "'island' has 'dream', and was trained on 'Biscoe', 'Dream'" in notice
-        assert "'year' has 2010" in notice
+        assert "'island'" in notice and "'year'" in notice
+        assert not any(value in notice for value in ("ream", "Biscoe", "2010"))
 
 
 def test_the_engines_checks_are_not_counted(regressor):

@@ -196,7 +196,7 @@ def test_an_encoders_unseen_categories_are_counted(caplog):
         model.run(model.signature.check(odd))
     assert model.traits.counters() == {"unseen_categories": 2 * len(odd) + odd["sex"].count()}
     (notice,) = caplog.messages
-    assert "'sex' has 'Male', 'Female', and was trained on 'female', 'male'" in notice and len(notice) < 500
+    assert "'sex'" in notice and "male" not in notice.lower() and len(notice) < 500
 
 
 def test_a_step_that_cannot_be_imported_gets_a_remedy(tmp_path, monkeypatch):

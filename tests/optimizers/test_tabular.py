@@ -554,7 +554,8 @@ def test_a_kernel_that_raises_is_counted_and_logged(forest_file, caplog):
     for _ in range(2):
         np.testing.assert_equal(model.run(inputs), model.wrapped.run(inputs))
     assert model.traits.counters()["kernel_errors"] == 2
-    assert [record.levelno for record in caplog.records] == [logging.ERROR] and "999 features" in caplog.text
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+    assert "raised ValueError" in caplog.text and "999" not in caplog.text.partition("raised")[2]
 
 
 def test_a_kernels_rows_are_not_probed(forest_file):
@@ -573,7 +574,8 @@ def test_unseen_categories_are_counted_once(forest_file, caplog):
     model = always_audited(rowcall.load(forest_file))
     assert model.traits.counters() == {"unseen_categories": 0} and not caplog.records
     model.run(inputs_of(model, table(3)[0][:2].assign(shop="new")))
-    assert model.traits.counters() == {"unseen_categories": 2} and "'new'" in caplog.text
+    assert model.traits.counters() == {"unseen_categories": 2}
+    assert "never saw" in caplog.text and "'new'" not in caplog.text
     assert not model._budget.allows(0)  # the audit ran
 
 

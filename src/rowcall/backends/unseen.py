@@ -1,7 +1,6 @@
 """Categories that a model never saw. Most libraries answer for them without a word."""
 
 import logging
-import reprlib
 import threading
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from rowcall.tensors.categorical import Categorical
 
 log = logging.getLogger("rowcall")
 
-_MOST_NAMED = 3  # columns in the notice, and values of each
+_MOST_NAMED = 3  # columns in the notice
 _FEW_ROWS = 64  # up to here, it is quicker to look at every value than to find the distinct ones
 _counting = threading.Lock()  # not in the counter, which is pickled with its model
 
@@ -46,18 +45,13 @@ class UnseenCategories:
         with _counting:
             first, self._count = not self._count, self._count + sum(map(len, found.values()))
         if first:
+            # A category may be a person's name or address, so the log gets only the columns.
             log.warning(
-                "%s never saw some categories, and its answers for those rows may be poor: %s; "
+                "%s never saw some categories in %s, and its answers for those rows may be poor; "
                 "others are only counted",
                 self._title,
-                "; ".join(
-                    self._describe(name, rows.tolist()) for name, rows in list(found.items())[:_MOST_NAMED]
-                ),
+                ", ".join(map(repr, list(found)[:_MOST_NAMED])) + ", ..." * (len(found) > _MOST_NAMED),
             )
-
-    def _describe(self, name: str, values: list[Any]) -> str:
-        new, known = list(dict.fromkeys(values)), sorted(self._known[name] - {"", None}, key=str)
-        return f"{name!r} has {_some(new)}, and was trained on {_some(known)}"
 
 
 def _distinct(values: Any) -> Any:
@@ -77,7 +71,3 @@ def _rows_with(wanted: set[Any], values: Any) -> Any:
 
 def _among(wanted: set[Any], values: Any) -> Any:
     return np.fromiter(map(wanted.__contains__, values.tolist()), bool, len(values))
-
-
-def _some(values: list[Any]) -> str:
-    return ", ".join(map(reprlib.repr, values[:_MOST_NAMED])) + ", ..." * (len(values) > _MOST_NAMED)

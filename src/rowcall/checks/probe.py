@@ -53,7 +53,9 @@ def _probe(
         except (InvalidInput, ModelError) as error:
             if len(batch) > count:
                 run(neighbours)  # raises if the neighbours are at fault, not the batching
-            return _coupled(f"rows that run alone fail together: {error}")
+            # The reason is logged and shown to every caller, and the message may quote a row.
+            cause = type(error.__cause__ or error).__name__
+            return _coupled(f"rows that run alone fail together, with {cause}")
         if change:
             return _coupled(f"{change} when {kind} rows ran in a batch of {len(batch)} instead of alone")
     if not first_difference(alone, take_rows(alone, [0] * count), OTHER_BATCH):

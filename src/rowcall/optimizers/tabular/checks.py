@@ -1,4 +1,7 @@
-"""Holds the kernel against the library, and counts its faults."""
+"""Holds the kernel against the library, and counts its faults.
+
+What is said here is logged, so it leaves out an error's message, which may quote a caller's values.
+"""
 
 import logging
 from collections import Counter
@@ -24,7 +27,7 @@ def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:
     except MemoryError:
         return
     except Exception as error:
-        raise Mismatch(f"the library refused a row that was answered ({error})") from error
+        raise Mismatch(f"the library refused a row that was answered ({type(error).__name__})") from error
     for name, right in expected.items():
         for got in (np.asarray(outputs[name]) for outputs in answers):
             if (got.dtype, got.shape) != (right.dtype, right.shape):
@@ -55,7 +58,7 @@ class Faults:
             text = (
                 "The kernel of %s raised %s. Its library answers instead, and later errors are only counted."
             )
-            self._log(text, f"{type(error).__name__}: {error}")
+            self._log(text, type(error).__name__)
 
     def _log(self, text: str, cause: object) -> None:
         remedy = " This is a fault in rowcall. To load the model without its kernel, give %s"
