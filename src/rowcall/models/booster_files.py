@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+#: XGBoost's binary format: 136 bytes of parameters, then the objective's name after its length.
+OLD_XGBOOST = re.compile(rb"(binf)?.{136}.\0{7}(binary|count|multi|rank|reg|survival):", re.DOTALL)
 _STARTS = {
     # XGBoost sorts its keys. What `save_config` writes has a learner too, but no attributes.
     "xgboost": re.compile(
@@ -21,4 +23,6 @@ def library_of(path: object) -> str | None:
             start = file.read(256)
     except OSError:
         return None
+    if OLD_XGBOOST.match(start):
+        return "xgboost"
     return next((library for library, pattern in _STARTS.items() if pattern.match(start)), None)

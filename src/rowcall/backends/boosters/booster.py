@@ -9,7 +9,7 @@ from rowcall.errors import ModelError, RowcallError, needs_extra
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
 
-Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training
+Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training. Other columns have none
 
 
 class Booster(ABC):
@@ -33,6 +33,8 @@ class Booster(ABC):
     thread_safe = True
     unknown_because = ""
     """Why some features are "unknown"."""
+    maybe_codes: Sequence[str] = ()
+    """Features that are read as plain numbers, but may be the codes of categories that the file lost."""
 
     def __init__(self, data: bytes, name: str, categories: Categories | None = None) -> None:
         """`categories` are those of the user's example, for a model that does not tell its own."""

@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster, Categories
+from rowcall.backends.boosters.tree_checks import check_lightgbm, lightgbm_blocks
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
+
+# Python ends a file with its categories. Old files, and those saved again from them, have no parameters.
+_END = re.compile(r"\nend of parameters\n|\npandas_categorical:(null|\[.*\])\s*\Z")
 
 
 class LightGBM(Booster):
@@ -23,11 +27,13 @@ class LightGBM(Booster):
 
     def _read(self, module: Any, given: Categories) -> None:
         text = self.data.decode().replace("\r\n", "\n")
-        if "\nend of trees\n" not in text or "\nend of parameters\n" not in text:
-            raise ModelError(f"cannot load {self.name}: it is cut short")
+        if not _END.search(text):
+            old = ", or is from an old LightGBM: load it with lightgbm.Booster, and save it again"
+            raise ModelError(f"cannot load {self.name}: it is cut short" + old * ("\nversion=v2\n" in text))
+        header, *trees = lightgbm_blocks(text)
+        check_lightgbm(header, trees)
         # With the trees' sizes it parses them in parallel, and there any fault aborts the process.
         self.native = module.Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
-        header = dict(re.findall(r"^(\w+)=(.*)", text.partition("\nTree=")[0], re.MULTILINE))
         self.objective = header.get("objective", "custom").split()[0]
         if self.objective in ("binary", "multiclass", "multiclassova"):
             self.classes = list(range(max(2, int(header["num_class"]))))
@@ -36,11 +42,13 @@ class LightGBM(Booster):
         self.named = names != [f"Column_{n}" for n in range(len(names))]
         names = names if self.named else [f"x{n}" for n in range(len(names))]
         self.features = [Column(name, "number") for name in names]
-        if not (lists := self.native.pandas_categorical):
+        ranges, lists = header["feature_infos"].split(" "), self.native.pandas_categorical
+        given = {name.replace(" ", "_"): categories for name, categories in given.items()}
+        if lists is None and self.named:
+            self._take_categories_from(given, ranges)
+        if not lists:
             return
-        ranges = header["feature_infos"].split(" ")
-        shown = {name.replace(" ", "_") for name in given}
-        places: Sequence[int] | None = [place for place, name in enumerate(names) if name in shown]
+        places: Sequence[int] | None = [place for place, name in enumerate(names) if given.get(name)]
         if len(places or ()) != len(lists):
             declared = re.search(r"\n\[categorical_feature: ([\d,]*)\]", text)
             places = _places(
@@ -54,6 +62,18 @@ class LightGBM(Booster):
         for place, categories in zip(places or (), lists, strict=False):
             self.features[place] = Column(names[place], "category", tuple(categories))
 
+    def _take_categories_from(self, given: Categories, ranges: list[str]) -> None:
+        """A binary Dataset keeps a frame's codes and loses its categories, so only an example can tell."""
+        self.unknown_because = (
+            "LightGBM stores none after training from a file or an array "
+            "(if training had plain integers there, give those in the example)"
+        )
+        for place, (feature, seen) in enumerate(zip(self.features, ranges, strict=True)):
+            if (categories := given.get(feature.name)) and _could_be(seen, categories):
+                self.features[place] = Column(feature.name, "category", tuple(categories))
+            elif categories or (categories is None and _is_categorical(seen)):
+                self.maybe_codes = [*self.maybe_codes, feature.name]
+
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
         values = self.native.predict(matrix, num_threads=1)
         if self.classes is None:
@@ -62,10 +82,22 @@ class LightGBM(Booster):
         return {"label": both.argmax(axis=1), "probabilities": both}
 
 
+def _values(seen: str) -> list[float]:
+    """A column's values in training: "[0:2]" is a range, "-1:0:2:1" are categories, and "none" is unused."""
+    return [] if seen == "none" else list(map(float, seen.removeprefix("-1:").strip("[]").split(":")))
+
+
+def _is_categorical(seen: str) -> bool:
+    return seen != "none" and not seen.startswith("[")
+
+
+def _span(seen: str) -> float:
+    return max(values) - min(values) if (values := _values(seen)) else 0
+
+
 def _could_be(seen: str, categories: Sequence[Any]) -> bool:
-    """Whether a column's values in training ("[0:2]", "-1:0:2:1" or "none") can be their codes."""
-    codes = [] if seen == "none" else map(float, seen.removeprefix("-1:").strip("[]").split(":"))
-    return all(code.is_integer() and 0 <= code < len(categories) for code in codes)
+    """Whether a column's values in training can be their codes."""
+    return all(code.is_integer() and 0 <= code < len(categories) for code in _values(seen))
 
 
 def _places(lists: list[list[Any]], ranges: list[str], declared: set[int]) -> tuple[int, ...] | None:
@@ -75,7 +107,7 @@ def _places(lists: list[list[Any]], ranges: list[str], declared: set[int]) -> tu
     an ordered category is not declared, and a column of integers may be. So this takes the one
     assignment that fits the values of training and uses the most declared columns.
     """
-    declared |= {place for place, seen in enumerate(ranges) if seen != "none" and not seen.startswith("[")}
+    declared |= {place for place, seen in enumerate(ranges) if _is_categorical(seen)}
     # For the first n lists: the best score so far, and its places unless several have that score.
     best: dict[int, tuple[int, tuple[int, ...] | None]] = {0: (0, ())}
     for place, seen in enumerate(ranges):
@@ -84,4 +116,14 @@ def _places(lists: list[list[Any]], ranges: list[str], declared: set[int]) -> tu
                 score, rival = score + (place in declared), best.get(n + 1, (-1, None))[0]
                 if score >= rival:
                     best[n + 1] = score, None if score == rival or places is None else (*places, place)
-    return best.get(len(lists), (0, None))[1]
+    if (places := best.get(len(lists), (0, None))[1]) is None:
+        return None
+    # Strings in the wrong column are refused when rows come. Numbers would pass, so they need more proof:
+    # no other column in reach may fill the list's codes as well as the chosen one does.
+    bounds = (-1, *places, len(ranges))
+    for categories, before, place, after in zip(lists, bounds, places, bounds[2:], strict=False):
+        if categories != list(range(len(categories))) and not any(isinstance(c, str) for c in categories):
+            rivals = [ranges[n] for n in range(before + 1, after) if n != place and ranges[n] != "none"]
+            if any(_could_be(seen, categories) and _span(seen) >= _span(ranges[place]) for seen in rivals):
+                return None
+    return places

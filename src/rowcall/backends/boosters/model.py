@@ -55,7 +55,7 @@ class BoosterModel(TabularModel):
     def __init__(self, booster: Booster, outputs: list[str] | None = None) -> None:
         self.booster, self.classes, self.thread_safe = booster, booster.classes, booster.thread_safe
         features = booster.features
-        if unknown := [feature.name for feature in features if feature.kind == "unknown"]:
+        if unknown := [f.name for f in features if f.kind == "unknown" or f.name in booster.maybe_codes]:
             raise InvalidInput(
                 f"{booster.name} does not tell the categories of {listed(unknown)}: "
                 f"{booster.unknown_because}. Load it with ",
@@ -170,4 +170,4 @@ def _sample(feature: Column, spec: TensorSpec) -> tuple[str, Array]:
 
 def _categories_of(example: Any) -> Categories:
     kinds = {str(name): getattr(example[name], "dtype", None) for name in column_names(example) or ()}
-    return {name: kind.categories.tolist() for name, kind in kinds.items() if hasattr(kind, "categories")}  # type: ignore[union-attr]
+    return {name: getattr(kind, "categories", np.empty(0)).tolist() for name, kind in kinds.items()}

@@ -1,24 +1,25 @@
 """XGBoost's boosters."""
 
 import json
-import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from rowcall.backends.boosters import ubjson
 from rowcall.backends.boosters.booster import Booster, Categories
+from rowcall.backends.boosters.tree_checks import check_xgboost
 from rowcall.errors import ModelError
+from rowcall.models.booster_files import OLD_XGBOOST
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
-
-_LAST_KEY = re.compile(rb"\x07version\[.+\}\s*\Z", re.DOTALL)  # of a UBJSON file
 
 
 class XGBoost(Booster):
     library, title = "xgboost", "XGBoost"
     unknown_because = (
-        "XGBoost stores categories only since 3.1, from a data frame, and damages non-ASCII ones"
+        "XGBoost stores categories only since 3.1, from a data frame, and damages non-ASCII ones before 3.4"
     )
 
     @staticmethod
@@ -26,8 +27,14 @@ class XGBoost(Booster):
         return bytes((model.get_booster() if hasattr(model, "get_booster") else model).save_raw("ubj"))
 
     def _read(self, module: Any, given: Categories) -> None:
-        if self.data.startswith(b"{L") and not _LAST_KEY.search(self.data[-64:]):
-            raise ModelError(f"cannot load {self.name}: it is cut short")  # XGBoost would read past its end
+        if OLD_XGBOOST.match(self.data):
+            raise ModelError(
+                f"{self.name} is in XGBoost's old binary format: load it with an XGBoost before 3.1, and "
+                "save it again as a .ubj or .json file"
+            )
+        document = ubjson.Reader(self.data).value() if self.data[:2] == b"{L" else json.loads(self.data)
+        check_xgboost(document["learner"])
+        self._stores_utf8 = list(document["version"]) >= [3, 4]
         self.native = native = module.Booster({"nthread": 1}, model_file=bytearray(self.data))
         native.set_param({"nthread": 1})
         learner = json.loads(native.save_config())["learner"]
@@ -71,11 +78,14 @@ class XGBoost(Booster):
         if stored is not None and "string" not in str(stored.type):
             values = stored.to_numpy()
             return Column(name, "category", tuple(values.tolist()), values.dtype.name)
-        # For pandas, XGBoost cuts the categories' UTF-8 at offsets that count characters.
+        # For pandas, XGBoost before 3.4 cuts the categories' UTF-8 at offsets that count characters.
         raw = [] if stored is None else stored.view("binary").to_pylist()
         if raw and all(map(bytes.isascii, raw)):
             return Column(name, "category", tuple(map(bytes.decode, raw)))
-        if (own := given.get(name)) is None:
+        if not (own := given.get(name)):
+            with suppress(UnicodeDecodeError):  # an older model that was saved again
+                if raw and self._stores_utf8:
+                    return Column(name, "category", tuple(map(bytes.decode, raw)))
             return Column(name, "unknown")
         if raw and (len(own) != len(raw) or not "".join(map(str, own)).encode().startswith(b"".join(raw))):
             return Column(name, "unknown")

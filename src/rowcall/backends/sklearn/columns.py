@@ -142,7 +142,12 @@ def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:
         names = list(first.feature_names_)
         return (None if names == list(map(str, range(len(names)))) else names), len(names)
     trained = getattr(first, "feature_names_in_", None)
-    return None if trained is None else list(map(str, trained)), getattr(first, "n_features_in_", None)
+    count = getattr(first, "n_features_in_", None)
+    if trained is None or count == 0:  # an estimator around CatBoost repeats what that says of itself
+        for names, own in map(trained_on, _inner(first)):
+            if own and (count == 0 or (names and count == own)):
+                return names, own
+    return None if trained is None else list(map(str, trained)), count
 
 
 def _of_feature(feature: Column, named: bool) -> Inferred:
@@ -258,7 +263,13 @@ def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
     if "estimators_features_" in own:
         subsets = zip(own["estimators_"], own["estimators_features_"], strict=True)
         return [*subsets, (MissingIndicator(), range(count))]  # it wants the columns that none drew, too
-    members: Iterable[Any] = ()
+    return [(m, range(count)) for m in _inner(estimator) if trained_on(m)[1] in (None, count)]
+
+
+def _inner(estimator: Any) -> Iterable[Any]:
+    """The fitted estimators within it."""
+    own = getattr(estimator, "__dict__", {})
+    members: Iterable[Any]
     if isinstance(estimator, FeatureUnion):
         members = [member for _, member in estimator.transformer_list]
     elif "calibrated_classifiers_" in own:
@@ -270,7 +281,7 @@ def _members(estimator: Any, count: int) -> list[tuple[Any, Sequence[int]]]:
     else:
         names = ("best_estimator_", "regressor_", "estimator_")
         members = [own[name] for name in names if own.get(name) is not None]
-    return [(m, range(count)) for m in members if trained_on(m)[1] in (None, count)]
+    return members
 
 
 def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Inferred]]]) -> list[Inferred]:

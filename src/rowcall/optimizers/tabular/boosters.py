@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster
+from rowcall.backends.boosters.tree_checks import lightgbm_blocks
 from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
 from rowcall.optimizers.tabular import links
 from rowcall.optimizers.tabular.plan import Ensemble, Link, Plan, Predictor, columns_in
@@ -123,11 +124,7 @@ def _xgboost_tree(tree: dict[str, Any], target: int) -> Tree:
 
 
 def _lightgbm(booster: Booster) -> Predictor:
-    text = booster.data.decode().replace("\r\n", "\n").partition("\nend of trees\n")[0]
-    header, *blocks = (
-        {name: value for name, _, value in (line.partition("=") for line in block.split("\n"))}
-        for block in text.split("\nTree=")
-    )
+    header, *blocks = lightgbm_blocks(booster.data.decode().replace("\r\n", "\n"))
     known = booster.objective in _LIGHTGBM and "sqrt" not in header["objective"]
     require(known, f"its objective is {header.get('objective', 'its own')}")
     require(blocks, "it has no trees")
