@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 from pyarrow import fs
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -23,6 +24,7 @@ import rowcall
 from rowcall import InvalidInput, ModelError
 from rowcall.backends.builtin import runs_code
 from tests import backends
+from tests.serving import Running, post
 
 pytestmark = pytest.mark.slow
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -109,6 +111,114 @@ def test_without_all_of_a_signature_it_needs_an_example(tmp_path):
         assert answers(folder, rows, example=rows[:2])["prediction"] == pytest.approx(
             ridge.predict(rows), abs=1e-5
         )
+
+
+TABLE = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40.0) % 3})
+
+
+def save_python(model, folder, output, params=None, **options):
+    import mlflow.pyfunc
+
+    signature = mlflow.models.infer_signature(TABLE, output, params)
+    mlflow.pyfunc.save_model(folder, python_model=model, signature=signature, pip_requirements=[], **options)
+    return folder
+
+
+def test_each_model_runs_its_own_code_whenever_it_imports_it(tmp_path):
+    import mlflow.pyfunc
+
+    class Own(mlflow.pyfunc.PythonModel):
+        def load_context(self, context):
+            from shop import early
+
+            self.factor = early.FACTOR
+
+        def predict(self, context, model_input, params=None):
+            from shop import late
+
+            return model_input["a"].to_numpy() * self.factor + late.FACTOR
+
+    loaded = []
+    for factor in (2, 3):
+        (package := tmp_path / f"source{factor}" / "shop").mkdir(parents=True)
+        for name in ("__init__", "early", "late"):
+            (package / f"{name}.py").write_text(f"FACTOR = {factor}")
+        folder = save_python(Own(), tmp_path / str(factor), np.ones(1), code_paths=[str(package)])
+        path = list(sys.path)
+        loaded.append(rowcall.load(folder))
+        assert sys.path == path
+    loaded.append(pickle.loads(pickle.dumps(loaded[0])))
+    assert [answers(model, TABLE[1:2])["prediction"][0] for model in loaded * 2] == [4, 6, 4] * 2
+    assert "shop" not in sys.modules
+
+
+def test_what_a_model_returns_overrules_its_declared_outputs(tmp_path):
+    import mlflow.pyfunc
+    from mlflow.models import infer_signature
+
+    whole, words = (TABLE["a"] * 1.4).astype(int), np.where(TABLE["a"] > 9, "yes", "no")
+    ridge, classifier = Ridge().fit(TABLE, whole), LogisticRegression().fit(TABLE, words)
+    folder = save(ridge, tmp_path / "ridge", signature=infer_signature(TABLE, whole))
+    assert answers(folder, TABLE)["a"] == pytest.approx(ridge.predict(TABLE))
+    options = {"signature": infer_signature(TABLE, words), "pyfunc_predict_fn": "predict_proba"}
+    folder = save(classifier, tmp_path / "classifier", **options)
+    assert answers(folder, TABLE)["prediction"] == pytest.approx(classifier.predict_proba(TABLE))
+
+    class Halves(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return model_input["a"].to_numpy() / 2
+
+    folder = save_python(Halves(), tmp_path / "own", whole.to_numpy())
+    with pytest.raises(ModelError, match=r"signature in MLmodel.*example="):
+        answers(folder, TABLE)
+    assert answers(folder, TABLE, example=TABLE[:1])["prediction"][1] == 0.5
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_booster_with_category_columns_needs_its_training_frame(library, tmp_path):
+    import lightgbm
+    import mlflow
+    import xgboost
+
+    rows = TABLE.assign(b=pd.Categorical(TABLE["b"].astype(int) * 10 + 10))
+    if library == "xgboost":
+        fitted = xgboost.XGBRegressor(n_estimators=3, n_jobs=1, enable_categorical=True).fit(rows, TABLE["b"])
+    else:
+        options = {"verbose": -1, "num_threads": 1, "min_data_per_group": 2, "min_data_in_leaf": 2}
+        fitted = lightgbm.train(options, lightgbm.Dataset(rows, TABLE["b"]), 3)
+    getattr(mlflow, library).save_model(fitted, tmp_path / "m", signature=False, pip_requirements=[])
+    for example in (None, TABLE):
+        with pytest.raises(InvalidInput, match=r"category columns.*example="):
+            rowcall.load(tmp_path / "m", example=example)
+    got = answers(tmp_path / "m", rows[["b", "a"]], example=rows[:2])
+    assert got["prediction"] == pytest.approx(fitted.predict(rows))
+
+
+def test_requests_are_answered_as_mlflow_does_or_refused(tmp_path):
+    import mlflow.pyfunc
+    import tritonclient.grpc as triton
+
+    class Scaled(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return pd.DataFrame({"score": model_input["a"] * params["factor"]})
+
+    folder = save_python(Scaled(), tmp_path / "m", pd.DataFrame({"score": [1.0]}), {"factor": 2.0})
+    server = Running(folder, grpc=True)
+    try:
+        client, body = server.connect(), {"dataframe_records": [{"id": "c7", "a": 3.0, "b": 0.0}]}
+        assert client.ask(post(body, path="/invocations")).json == {"predictions": [{"score": 6}]}
+        assert client.ask(post(body | {"params": {"factor": 9}}, path="/invocations")).status == 400
+        inputs = [{"name": name, "datatype": "FP64", "shape": [1], "data": [3]} for name in "ab"]
+        assert client.ask(post({"inputs": inputs, "parameters": {"priority": 1}})).status == 200
+        reply = client.ask(post({"inputs": inputs, "parameters": {"factor": 9}}))
+        assert reply.status == 400 and "'factor'" in reply.json["error"]
+        tensors = [triton.InferInput(name, [1], "FP64").set_data_from_numpy(np.ones(1)) for name in "ab"]
+        with triton.InferenceServerClient(server.grpc_address) as other:
+            assert other.infer("m", tensors).as_numpy("score") == [2]
+            with pytest.raises(triton.InferenceServerException, match="'factor'"):
+                other.infer("m", tensors, parameters={"factor": 9})
+    finally:
+        server.stop()
 
 
 @pytest.fixture(scope="module")

@@ -3,28 +3,36 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rowcall.backends import function
+from rowcall.backends.frames import spec_like
+from rowcall.backends.own_modules import OwnModules
 from rowcall.backends.unseen import UnseenCategories
-from rowcall.errors import InvalidInput, ModelError, Option, needs_extra
+from rowcall.checks.made_up_rows import made_up_rows
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, needs_extra
 from rowcall.models.config import ModelConfig
-from rowcall.models.model import Model, try_example
+from rowcall.models.model import Model, call, try_example
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import MLMODEL
-from rowcall.tensors import Signature, TensorSpec
+from rowcall.models.traits import uncounted
+from rowcall.tensors import Signature, Tensors, TensorSpec, cast
 from rowcall.tensors.column import Column
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 with needs_extra("mlflow", "An MLflow model"):
     import pandas
-    from mlflow import pyfunc
+    from mlflow import models, pyfunc
 
 _UNNAMED = "prediction"
+# These flavours only compute, so they may be tried on made-up rows.
+_LIBRARIES = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm", "mlflow.catboost")
 _TYPES = {
     "boolean": "bool",
     "integer": "int32",
@@ -45,13 +53,14 @@ def load(folder: Path, config: ModelConfig) -> Model:
     predict = _Predict(files, names, folder)
     inputs, outputs = predict.schemas()
     example = config.example
+    _check_categories(predict, inputs, example)
     if inputs is None:
         example = predict.model.input_example if example is None else example
         if example is None:
             raise InvalidInput(
                 f"{folder} declares no signature: load it with ", Option("example"), ", a few real rows"
             )
-        model = function.load(predict, ModelConfig(example=example))
+        model = _by_example(predict, example)
     else:
         model = _by_signature(predict, inputs, outputs, example)
     model.traits = replace(
@@ -60,14 +69,40 @@ def load(folder: Path, config: ModelConfig) -> Model:
         size_bytes=size,
         files=files.paths(),
         counters=predict.unseen.counters,
+        fixed_parameters=tuple(each.name for each in predict.model.metadata.get_params_schema() or ()),
     )
     return model
 
 
+def _check_categories(predict: "_Predict", inputs: Any, example: Any) -> None:
+    """MLflow stores no category columns, and a booster would take their plain values for codes."""
+    if predict.loader not in _LIBRARIES or (inputs is not None and inputs.is_tensor_spec()):
+        return
+    raw = predict.model.get_raw_model()
+    booster = raw.get_booster() if hasattr(raw, "get_booster") else getattr(raw, "booster_", raw)
+    types = getattr(booster, "feature_names", None) and getattr(booster, "feature_types", None)
+    if not (count := len(getattr(booster, "pandas_categorical", None) or ()) or list(types or ()).count("c")):
+        return
+    cause = f"{predict.__qualname__} was trained on category columns, which MLflow does not store"
+    if inputs is not None:
+        raise ModelError(f"{cause}. Save the booster with its own save_model, and load that file")
+    if sum(hasattr(kind, "categories") for kind in getattr(example, "dtypes", ())) != count:
+        raise InvalidInput(
+            f"{cause}: load it in Python with ", Option("example"), ", a few rows of the training frame"
+        )
+
+
+def _by_example(predict: "_Predict", example: Any) -> Model:
+    """A frame's named columns are found by name, even if the model would take them as a matrix."""
+    if not isinstance(example, pandas.DataFrame) or not all(isinstance(name, str) for name in example):
+        return function.load(predict, ModelConfig(example=example))
+    specs = [spec_like(label, values) for label, values in example.items()]
+    return _as_learned(predict, specs, Signature(specs, specs).check(example), takes_frame=True)
+
+
 def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) -> Model:
     specs, takes_frame = _specs(inputs, "X", predict), not inputs.is_tensor_spec()
-    loader = predict.model.metadata.flavors["python_function"]["loader_module"]
-    if takes_frame and loader == "mlflow.sklearn":
+    if takes_frame and predict.loader == "mlflow.sklearn":
         specs = _as_encoded(specs, predict)
     predict.takes_array = not takes_frame and not inputs.has_input_names()
     if outputs is None:
@@ -78,11 +113,86 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
                 ", a few real rows",
             )
         rows = Signature(specs, specs).check(example)
-        return function.FunctionModel(predict, None, rows, specs, takes_frame=takes_frame)
-    results = [TensorSpec(s.name, s.dtype, s.shape) for s in _specs(outputs, _UNNAMED, predict)]
-    predict.outputs = results
-    model = function.FunctionModel(predict, Signature(specs, results), None, takes_frame=takes_frame)
+        return _as_learned(predict, specs, rows, takes_frame=takes_frame)
+    declared, learned = _specs(outputs, _UNNAMED, predict), None
+    predict.unnamed = declared[0].name if len(declared) == 1 else _UNNAMED
+    with uncounted(), suppress(RowcallError):
+        if (rows := _trial_rows(predict, specs, example, takes_frame)) is not None:
+            learned = _as_learned(predict, specs, rows, takes_frame=takes_frame)
+    in_frame = predict.gave_frame if learned else declared[0].column.by_name
+    predict.outputs = [_output(spec, in_frame) for spec in declared]
+    model = _AsDeclared(predict, Signature(specs, predict.outputs), None, takes_frame=takes_frame)
+    if learned and rows is not None and not _describes(model, learned, rows):
+        predict.outputs = None
+        return try_example(learned, example)
     return try_example(model, example)
+
+
+def _trial_rows(
+    predict: "_Predict", specs: list[TensorSpec], example: Any, takes_frame: bool
+) -> Tensors | None:
+    """Rows that show what the model returns. MLflow never holds it to its declared outputs."""
+    signature = Signature(specs, specs)
+    if example is not None:
+        return signature.check(example)
+    with suppress(Exception):  # the stored example may be missing, or in any form
+        return signature.check(predict.model.input_example)
+    if predict.loader not in _LIBRARIES:
+        return None
+    known = {spec.name: [spec.column.categories] for spec in specs if spec.column.categories}
+    rows = made_up_rows(
+        lambda rows: _as_learned(predict, specs, rows, takes_frame=takes_frame).answers, signature, known
+    )
+    return rows[0] if rows else None
+
+
+def _as_learned(
+    predict: "_Predict", specs: list[TensorSpec], rows: Tensors, *, takes_frame: bool
+) -> function.FunctionModel:
+    model = function.FunctionModel(predict, None, rows, specs, takes_frame=takes_frame)
+    model.signature = Signature(
+        specs, [_output(spec, predict.gave_frame) for spec in model.signature.outputs]
+    )
+    return model
+
+
+def _output(spec: TensorSpec, in_frame: bool) -> TensorSpec:
+    """MLflow's server gives a frame as records, even if it has only one column."""
+    return (
+        spec
+        if spec.is_json
+        else TensorSpec(spec.name, spec.dtype, spec.shape).with_column(Column(by_name=in_frame))
+    )
+
+
+def _describes(declared: Model, learned: Model, rows: Tensors) -> bool:
+    """Floats do not fit another declared type, even if those of these rows happen to be whole."""
+    real = {spec.name: spec for spec in learned.signature.outputs}
+    if {spec.name for spec in declared.signature.outputs} < real.keys():
+        return False
+    for spec, in_its_place in zip(declared.signature.outputs, cycle(real.values())):
+        if real.get(spec.name, in_its_place).dtype.kind == "f" and spec.dtype.kind != "f":
+            return False
+    with uncounted(), suppress(RowcallError):
+        return bool(call(declared, rows))
+    return False
+
+
+class _AsDeclared(function.FunctionModel):
+    def run(self, inputs: Tensors, config: str = "") -> Tensors:
+        outputs = super().run(inputs, config)
+        try:
+            for spec in self.signature.outputs:
+                if spec.name in outputs:
+                    what = f"output {spec.name!r}"
+                    outputs[spec.name] = cast(outputs[spec.name], spec.dtype, what, takes_none=True)
+        except InvalidInput as error:
+            raise ModelError(
+                f"{error}. The signature in {MLMODEL} does not describe what the model returns: load it with ",
+                Option("example"),
+                ", rows like these",
+            ) from None
+        return outputs
 
 
 def _as_encoded(specs: list[TensorSpec], predict: "_Predict") -> list[TensorSpec]:
@@ -144,13 +254,15 @@ def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
 class _Predict:
     """Its pickle carries the folder's files, which another process loads from a folder of its own."""
 
-    takes_array = False
+    takes_array = gave_frame = False
+    unnamed = _UNNAMED  # the name of a result that has none
     outputs: list[TensorSpec] | None = None
 
     def __init__(self, files: ModelFiles, names: list[str], folder: Path) -> None:
         self._files, self._names, self.__qualname__ = files, names, str(folder)
         self.unseen = UnseenCategories(self.__qualname__, {})
         self._load(folder)
+        self.loader = self.model.metadata.flavors["python_function"]["loader_module"]
 
     def schemas(self) -> list[Any]:
         """Those of the inputs and the outputs. MLflow writes "Any" where it could not infer one."""
@@ -158,13 +270,15 @@ class _Predict:
         return [None if s is None or type(s.inputs[0].type).__name__ == "AnyType" else s for s in both]
 
     def __call__(self, rows: Any, /) -> Any:
-        result = self.model.predict(next(iter(rows.values())) if self.takes_array else rows)
+        with self._modules.in_place():
+            result = self.model.predict(next(iter(rows.values())) if self.takes_array else rows)
         self.unseen.count(rows)
         if isinstance(result, list) and result and isinstance(result[0], Mapping):
             result = pandas.DataFrame(result)
+        self.gave_frame = isinstance(result, pandas.DataFrame)
         if not isinstance(result, Mapping | pandas.DataFrame):
             if self.outputs is None:
-                return {_UNNAMED: result}
+                return {self.unnamed: result}
             if len(self.outputs) > 1:
                 return tuple(np.asarray(result).T)
         elif isinstance(result, pandas.DataFrame) and self.outputs and result.shape[1] == len(self.outputs):
@@ -174,7 +288,9 @@ class _Predict:
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("model", "_copy")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("model", "_copy", "_modules")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -186,7 +302,12 @@ class _Predict:
 
     def _load(self, folder: Path) -> None:
         try:
-            self.model = pyfunc.load_model(str(folder.absolute()))
+            flavors = models.Model.load(str(folder.absolute())).flavors.values()
+            self._modules = OwnModules(
+                [folder / code for code in {each.get("code") for each in flavors} if code]
+            )
+            with self._modules.in_place():
+                self.model = pyfunc.load_model(os.path.abspath(folder))
         except Exception as error:
             remedy = ". Install what its requirements.txt lists" * isinstance(error, ImportError)
             raise ModelError(

@@ -11,7 +11,7 @@ from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, cast, shape_text
 from rowcall.tensors.methods import DEFAULT
 from rowcall.tensors.spec import from_json_text, to_json_text
-from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply, check_parameters
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
@@ -76,6 +76,8 @@ class GrpcCodec:
         return template, pieces, request_id
 
     def _template(self, body: Any, model: ModelInfo, templates: TemplateCache) -> _Template:
+        if model.traits.fixed_parameters:
+            check_parameters(body.parameters, model)
         # Slicing protobuf's containers takes half as long as iterating over them.
         inputs, outputs = body.inputs[:], [output.SerializeToString() for output in body.outputs[:]]
         if body.raw_input_contents:
@@ -107,6 +109,7 @@ class GrpcCodec:
             _check_inputs(body.inputs, signature, max_strings)
         inputs = from_json_text(_tensors(body.inputs, raw, "input", typed), signature.inputs)
         request = DecodedRequest(inputs, binary=True, id=body.id, method=method)
+        check_parameters(body.parameters, model)
         request.timeout = _count_parameter(body.parameters, "timeout") / 1e6 or None
         request.outputs = {output.name: True for output in body.outputs} or None
         request.top = {

@@ -15,7 +15,7 @@ from rowcall.tensors import Signature, Tensors, listed
 from rowcall.tensors.methods import method_named, method_that
 from rowcall.tensors.spec import from_json_text, to_json_text
 from rowcall.wire import json_text
-from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply, check_parameters
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors, json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, DTYPES, dtype_named
@@ -67,6 +67,10 @@ class _Names(msgspec.Struct):
     inputs: list[_Named]
 
 
+class _AnyParameters(msgspec.Struct):
+    parameters: dict[str, msgspec.Raw]
+
+
 class OutputTensor(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
@@ -87,6 +91,7 @@ class _RemoteResponse(msgspec.Struct):
 
 
 _DECODER = msgspec.json.Decoder(InferRequest)
+_PARAMETERS = msgspec.json.Decoder(_AnyParameters)
 
 
 def decode_request(
@@ -106,6 +111,8 @@ def decode_request(
     inputs = from_json_text(_tensors(message.inputs, body, json_size, "input"), signature.inputs)
     request = DecodedRequest(inputs, id=message.id, method=method)
     if parameters := message.parameters:
+        if model.traits.fixed_parameters:
+            check_parameters(_json_part(_PARAMETERS, body, json_size).parameters, model)
         request.binary = parameters.binary_data_output is True
         request.timeout = parameters.timeout / 1e6 if parameters.timeout else None
     if message.outputs:

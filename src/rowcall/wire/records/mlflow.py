@@ -61,6 +61,20 @@ def _from_records(records: Any, signature: Signature) -> list[Any]:
     )
 
 
+def _without_extras(records: list[Any], signature: Signature) -> list[Any]:
+    """MLflow leaves out the columns that a signature of named columns lacks."""
+    if not records or type(records[0]) is not dict or len(records[0]) <= len(signature.inputs):
+        return records
+    if not all(spec.column.by_name for spec in signature.inputs):
+        return records
+    names = {spec.name for spec in signature.inputs}
+    return [
+        {name: record[name] for name in names} if type(record) is dict and record.keys() > names else record
+        for record in records
+    ]
+
+
+_FRAME = Envelope(PREDICTIONS.before, PREDICTIONS.after)
 _LAYOUTS = {"dataframe_records": _from_records, "instances": from_instances, "inputs": from_inputs}
 _FORMS = "dataframe_split", *_LAYOUTS
 
@@ -72,7 +86,8 @@ class MlflowCodec(RecordsCodec):
     def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
         method, records = self._records(body, signatures)
         binary = [spec.name for spec in signatures[method].inputs if spec.dtype.kind == "S"]
-        return method, with_bytes(records, binary, lambda text: text), PREDICTIONS
+        records = with_bytes(_without_extras(records, signatures[method]), binary, lambda text: text)
+        return method, records, _FRAME if signatures[method].outputs[0].column.by_name else PREDICTIONS
 
     def bytes_to_json(self, name: str, value: bytes) -> object:
         return base64.b64encode(value).decode()
@@ -84,9 +99,7 @@ class MlflowCodec(RecordsCodec):
         document = self.parse_json(body)
         key = only_key(document, _FORMS, ["params"])
         if document.get("params") not in (None, {}):
-            raise InvalidInput(
-                f"params: expected none, since the model takes none, got {document['params']!r:.80}"
-            )
+            raise InvalidInput("params: expected none, since a model's parameters keep their defaults")
         if key == "dataframe_split":
             return _from_split(document[key], signatures)
         method = method_for(signatures, document[key])
