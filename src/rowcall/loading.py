@@ -8,6 +8,7 @@ from typing import Any
 
 from rowcall import host
 from rowcall.backends.builtin import ONNX, as_source, backend_for
+from rowcall.backends.other_kinds import other_kind
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
 from rowcall.models.example_file import read_example
@@ -95,7 +96,7 @@ def _backend_of(source: object) -> Backend:
         raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {type(source).__name__}")
     if source.is_dir():
         raise ModelError(
-            f"{source} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
+            other_kind(source) or f"{source} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
         )
     if source.suffix.lower() in (".json", ".ubj", ".txt", ".cbm") and source.is_file():
         raise ModelError(

@@ -84,6 +84,8 @@ USUAL = {
         (NETWORK, {"tokenizer_name_or_path": "o/r"}, "tokenizer_name_or_path"),
         (NETWORK, {"max_seq_length": "8"}, "max_seq_length = '8'"),
         ("sentence_xlnet_config.json", {"tokenizer_args": {"add_eos_token": True}}, "add_eos_token"),
+        (NETWORK, {"query_length": 4}, "query_length"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "has an adapter"),
         (MODEL, {"model_type": "SparseEncoder"}, "SparseEncoder"),
         ("1/config.json", {"pooling_mode": "median"}, "expected a pooling"),
         ("2/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),

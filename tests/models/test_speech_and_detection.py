@@ -73,6 +73,8 @@ def test_a_tag_after_an_mp3_is_no_more_sound():
         (flac_that_claims(2**32 - 1), "at most 1,200 seconds"),
         (flac_that_claims(2**28, 384_000), "samples in all channels"),
         (flac_that_claims(0), "states its length"),
+        (encoded(noise(0), format="FLAC") * 2, "joined files"),
+        (encoded(noise(0), format="WAV") * 2, "joined files"),
         (MP3 + MP3, "more than the 3.2 seconds"),
         (MP3 + TAG + MP3, "more than the 3.2 seconds"),
         (MP3[MP3.index(MP3[:2], 100) :], "got more than the"),  # without the frame that states its length
@@ -199,3 +201,8 @@ def test_a_detector_keeps_its_tensors_and_gains_images(tmp_path):
         assert engine.predict({"image": [portrait()] * 2})["objects"].tolist() == [expected] * 2 != [[], []]
         with pytest.raises(InvalidInput, match="after resizing"):
             engine.predict({"image": [saved(Image.new("RGB", (9000, 1)), "PNG")]})
+
+
+def test_a_codec_that_cannot_seek_is_read():
+    file = encoded(tone(8000), 8000, "WAV", subtype="GSM610")
+    assert len(decode_audio(file, 8000)) >= len(tone(8000))

@@ -3,6 +3,7 @@
 import io
 import re
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -18,7 +19,11 @@ MIN_SECONDS, MAX_SECONDS = 0.1, 1200
 MAX_SAMPLES = 1 << 27  # of all channels, which is 20 minutes of stereo at 48 kHz
 _UNKNOWN = 1 << 62  # libsndfile gives the largest length for a stream that states none
 _ID3V1 = re.compile(rb"\ATAG.{125}", re.DOTALL)  # a tag at the end of an MP3 file
-_OGG_START = b"OggS\0\2"
+_STARTS = {
+    "OGG": re.compile(rb"OggS\x00\x02"),
+    "FLAC": re.compile(rb"fLaC[\x00\x80]\x00\x00\x22"),
+    **dict.fromkeys(("WAV", "WAVEX"), re.compile(rb"RIFF....WAVE(?:fmt |JUNK|bext|LIST)", re.DOTALL)),
+}
 
 
 def decode_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
@@ -27,11 +32,13 @@ def decode_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Ar
     try:
         with soundfile.SoundFile(stream := io.BytesIO(data)) as file:
             _check_length(file, max_seconds)
-            samples, own_rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+            # A codec that cannot seek, such as GSM, must be told how much to read.
+            samples = file.read(file.frames, dtype="float32", always_2d=True).mean(axis=1)
+            own_rate = file.samplerate
             if _goes_on(file.format, stream):
                 raise InvalidInput(
                     f"expected audio that states its length, got more than the {file.frames / own_rate:,.1f} "
-                    "seconds that it states: convert it to WAV or FLAC"
+                    "seconds that it states: send joined files one by one, and convert a stream to WAV"
                 )
     except soundfile.LibsndfileError as error:
         came = f"{len(data):,} bytes that start with {data[:16]!r}" if data else "an empty file"
@@ -63,4 +70,4 @@ def _goes_on(format: str, stream: io.BytesIO) -> bool:
         with suppress(soundfile.LibsndfileError):
             rest = soundfile.info(io.BytesIO(_ID3V1.sub(b"", stream.read())))
             return bool(rest.duration > MIN_SECONDS)
-    return format == "OGG" and stream.getvalue().count(_OGG_START) > 1
+    return format in _STARTS and len(list(islice(_STARTS[format].finditer(stream.getvalue()), 2))) > 1

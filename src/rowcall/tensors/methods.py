@@ -32,12 +32,15 @@ def method_named(signatures: Signatures, is_string: Mapping[Any, bool]) -> str:
     Inputs that fit no method get the nearest one, whose own check then says what is wrong.
     """
 
-    def fit(method: str) -> tuple[bool, float, bool]:
+    def fit(method: str) -> tuple[bool, float, bool, bool]:
         specs = signatures[method].inputs
         if not (named := [spec for spec in specs if spec.name in is_string]):
-            return False, 0, all(spec.is_string for spec in specs) in is_string.values()
+            return False, 0, all(spec.is_string for spec in specs) in is_string.values(), False
         same_kinds = all(spec.is_string == is_string[spec.name] for spec in named)
-        return len(named) == len(specs) == len(is_string), len(named) / len(specs), same_kinds
+        # A method that reads all of another's inputs and more must win, or those would be dropped.
+        names = {spec.name for spec in named}
+        extends = any({spec.name for spec in other.inputs} < names for other in signatures.values())
+        return len(named) == len(specs) == len(is_string), len(named) / len(specs), same_kinds, extends
 
     return max(signatures, key=fit) if len(signatures) > 1 else DEFAULT
 

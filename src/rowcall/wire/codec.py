@@ -19,6 +19,7 @@ Reply = tuple[bytes, Sequence[bytes]]  # the JSON, which may be empty, and the b
 # What a codec asks of a hub model, as the start of a `config`. The cache is keyed by the config too.
 PROMPT = "prompt:"  # then the text that replaces the default prompt
 LOGITS = "logits:"  # scores before the activation; then the most tokens of a document, or nothing
+UNCUT = ":uncut"  # may end that: a pair over the model's limit is refused
 
 SLOW_BYTES = 1 << 18  # from this size up, converting values one by one takes milliseconds
 SLOW_COPY = 4 << 20  # the same, for copying or casting whole arrays

@@ -26,13 +26,15 @@ _INPUT_TYPES = {
 }
 
 
-class EmbeddingsRequest(msgspec.Struct):
+class EmbeddingsRequest(msgspec.Struct, forbid_unknown_fields=True):
     input: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
     model: str = ""
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
     prompt_name: str | None = None
     input_type: str | None = None
+    truncate: bool | str | None = None
+    user: str | None = None  # it changes no answer
 
     @property
     def texts(self) -> list[str]:
@@ -113,6 +115,8 @@ class EmbeddingsCodec(JsonCodec):
         signature, traits, texts = model.choices[method], model.method(method).traits, body.texts
         (width,) = [(spec.shape or ())[1] for spec in signature.outputs if spec.name == "embedding"]
         _check_dimensions(body.dimensions, width)
+        if body.truncate not in (None, True, "END"):
+            raise InvalidInput("truncate: expected true or 'END', since a text is always cut at the model's limit")
         config, count = _prompt_config(body, traits.prompts or {}), traits.count_tokens
         return DecodedRequest(
             {signature.inputs[0].name: np.array(texts, object)},

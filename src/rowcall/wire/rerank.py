@@ -10,7 +10,7 @@ from rowcall.tensors import Signature, Tensors
 from rowcall.tensors.methods import method_that
 from rowcall.tensors.top_k import best_columns
 from rowcall.wire import json_text
-from rowcall.wire.codec import LOGITS, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
+from rowcall.wire.codec import LOGITS, SLOW_BYTES, UNCUT, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.openai import MAX_TEXTS
 from rowcall.wire.template import TemplateCache
 
@@ -24,7 +24,7 @@ class Document(msgspec.Struct):
     text: str
 
 
-class RerankRequest(msgspec.Struct):
+class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
     query: Annotated[str, msgspec.Meta(max_length=_MAX_QUERY)]
     documents: Annotated[list[str | Document], _AT_MOST] | None = None
     model: str | None = None
@@ -32,6 +32,9 @@ class RerankRequest(msgspec.Struct):
     return_documents: bool | None = None
     max_tokens_per_doc: _Count | None = None
     raw_scores: bool = False
+    truncate: bool | None = None
+    priority: int | None = None  # this and `user` change no answer
+    user: str | None = None
     # Any other value of these would change the answer, so it is refused and not ignored.
     rank_fields: list[Literal["text"]] | None = None
     max_chunks_per_doc: Literal[1] | None = None
@@ -40,7 +43,7 @@ class RerankRequest(msgspec.Struct):
     @property
     def passages(self) -> list[str]:
         if self.documents is None:
-            raise InvalidInput("expected `documents`; only /rerank takes `texts` in their place")
+            raise InvalidInput("expected `documents`")
         return [each if isinstance(each, str) else each.text for each in self.documents]
 
 
@@ -110,10 +113,15 @@ class RerankCodec(JsonCodec):
         if (method := method_that(model.choices, is_reranker)) is None:
             raise WrongInputs("expected a model from the texts 'query' and 'document' to a 'score'")
         passages, traits = body.passages, model.method(method).traits
+        most = body.max_tokens_per_doc
+        if most and not traits.gives_logits and any(len(text.encode()) > most for text in passages):
+            raise InvalidInput(
+                "max_tokens_per_doc: rowcall cannot count this model's tokens. Leave it out, or cut the documents"
+            )
         return DecodedRequest(
             {"query": np.array([body.query] * len(passages), object), "document": np.array(passages, object)},
             {"score": False},
-            config=f"{LOGITS}{body.max_tokens_per_doc or ''}" if traits.gives_logits else "",
+            config=f"{LOGITS}{most or ''}{UNCUT * (body.truncate is False)}" if traits.gives_logits else "",
             envelope=body,
             method=method,
         )

@@ -31,11 +31,18 @@ def open_folder(
     """An embedder or a classifier of text takes strings. Any other model takes its own tensors."""
     files = ModelFiles(folder / "config.json", fetch=fetch)
     config = files.json("config.json") if files.has("config.json") else {}
+    if files.has("adapter_config.json") and not (weights or "").endswith(GRAPHS):
+        raise ModelError(
+            f"{title} has an adapter, which transformers would apply and rowcall cannot. "
+            "Save the result of PEFT's merge_and_unload() to a new folder, and load that"
+        )
     task = _task(files, config, options)
     options.allow(title, ["device", *["pooling", "normalize"] * (task == "embedding")])
     sentence = read_sentence_config(files) if task else None  # it may refuse, so before any download
     # ONNX Runtime is the lighter on a CPU, and PyTorch the one that is usually installed for a GPU.
-    choices = (*_ONNX, *_SAFETENSORS) if options.one_device.kind == "cpu" else (*_SAFETENSORS, *_ONNX)
+    named = config.get("transformers_weights")  # transformers reads this file in the place of the usual ones
+    tensors = (str(named),) if named else _SAFETENSORS
+    choices = (*_ONNX, *tensors) if options.one_device.kind == "cpu" else (*tensors, *_ONNX)
     weights = weights or next(filter(files.has, choices), None)
     if weights is None:
         raise ModelError(f"{title} has no model.onnx or model.safetensors; pickled weights are not loaded")
@@ -59,12 +66,14 @@ def open_folder(
     if sentence is None:
         return with_raw_texts(network, files, config, title, graph=weights.endswith(GRAPHS))
     from rowcall.backends.huggingface.heads import Classifier, Embedder
+    from rowcall.backends.huggingface.text_classifier import TextClassifier
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
     head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
     tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
-    return TextModel(title, tokenizer, network, head, files.paths())
+    kind = TextModel if task == "embedding" else TextClassifier
+    return kind(title, tokenizer, network, head, files.paths())
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:

@@ -12,9 +12,9 @@ from rowcall.backends.huggingface.text_model import TextModel
 from rowcall.backends.huggingface.tokenizer import Tokenizer
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Tensors
-from rowcall.wire.codec import LOGITS
+from rowcall.wire.codec import LOGITS, UNCUT
 
-_CONFIG = re.compile(rf"(?:{LOGITS}(\d{{0,9}}))?")
+_CONFIG = re.compile(rf"(?:{LOGITS}(\d{{0,9}})({UNCUT})?)?")
 
 
 class Reranker(TextModel):
@@ -39,7 +39,13 @@ class Reranker(TextModel):
         if not (asked := _CONFIG.fullmatch(config)):
             raise InvalidInput(f"expected no config, or {LOGITS!r}, got {config[:40]!r}")
         most = int(asked[1]) if asked[1] else None
-        return self._pairs.encode(inputs["query"].tolist(), inputs["document"].tolist(), most)
+        pairs = self._pairs.encode(inputs["query"].tolist(), inputs["document"].tolist(), most)
+        if asked[2] and any(pair.overflowing for pair in pairs):
+            raise InvalidInput(
+                f"expected at most {self._tokenizer.limit} tokens in the query and a document together, "
+                "since `truncate` is false"
+            )
+        return pairs
 
     def _answer(self, encodings: Any) -> Tensors:
         return {"score": self._forward(encodings)[0].astype(np.float32).reshape(len(encodings))}

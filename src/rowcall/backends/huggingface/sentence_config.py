@@ -52,7 +52,7 @@ _NETWORK = {
     **dict.fromkeys(("tokenizer_args", "processor_kwargs"), _LOADING | {"model_max_length": int}),
     **dict.fromkeys(("model_args", "model_kwargs"), _WEIGHTS),
     **dict.fromkeys(("config_args", "config_kwargs"), _LOADING),
-    **dict.fromkeys(("unpad_inputs", "backend", "query_length", "document_length"), object),
+    **dict.fromkeys(("unpad_inputs", "backend"), object),
 }
 _MODEL = {
     "model_type": ["SentenceTransformer"],

@@ -46,6 +46,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
 }
+# Beside `_COMMON`, the keys that are followed or change no pixel. Any other is left to transformers.
+_KNOWN = {
+    *("crop_pct", "image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb"),
+    *("do_reduce_labels", "reduce_labels", "data_format", "disable_grouping", "return_tensors", "device"),
+}
 #: By model type, for a file that does not name its processor.
 PROCESSORS = {
     **dict.fromkeys(("vit", "vit_mae", "vit_msn", "swin", "swinv2"), "ViT"),
@@ -73,7 +78,7 @@ def read_preparation(settings: dict[str, Any], model_type: str) -> Preparation:
 
 
 def _steps(name: str, settings: dict[str, Any]) -> Steps:
-    if settings.get("do_pad"):
+    if any(settings[key] for key in settings.keys() - _COMMON.keys() - _KNOWN if not key.startswith("_")):
         raise ValueError
     square = settings["default_to_square"]
     size = _size(settings["size"], square) if settings["do_resize"] else None

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from rowcall.backends.onnx.graph import all_nodes, subgraphs
 from rowcall.backends.onnx.session import ort_as_onnx
+from rowcall.backends.other_kinds import other_kind
 from rowcall.errors import ModelError
 from rowcall.models.model_files import ModelFiles
 
@@ -36,6 +37,8 @@ def read(source: ModelFiles) -> OnnxFile:
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.graph.output:
+        if path.suffix.lower() not in (".onnx", ".ort"):
+            raise ModelError(other_kind(path) or f"{path} is not a model of any kind that rowcall runs")
         cause = (
             "a Git LFS pointer"
             if data.startswith(b"version https://git-lfs")

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rowcall.tensors import TensorSpec
+from rowcall.checks.made_up_rows import batches_of_ones
+from rowcall.tensors import Tensors, TensorSpec
 
 
 def inputs(module: Any, first_name: str, floats: np.dtype[Any]) -> list[TensorSpec]:
@@ -32,9 +33,16 @@ def inputs(module: Any, first_name: str, floats: np.dtype[Any]) -> list[TensorSp
     return []
 
 
-def trial_length(module: Any) -> int:
+def trial_batches(module: Any, specs: list[TensorSpec]) -> list[Tensors]:
     """A free axis must outlast an image model's strides, and stay within a text model's positions."""
-    return 4 if getattr(module, "main_input_name", None) == "input_ids" else 64
+    if getattr(module, "main_input_name", None) != "input_ids":
+        return batches_of_ones(specs, 64)
+    batches = batches_of_ones(specs, 4)
+    # The classifiers of BART and its relatives read the token that ends a text.
+    if isinstance(end := getattr(module.config, "eos_token_id", None), int) and module.config.is_encoder_decoder:
+        for batch in batches:
+            batch["input_ids"][:, -1] = end
+    return batches
 
 
 def classes(module: Any) -> list[str] | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rowcall.backends.kinds import TorchNetwork
+from rowcall.backends.onnx.output_shapes import true_outputs
 from rowcall.backends.torch.conversion import Tensor, named
 from rowcall.backends.torch.devices import join_pinned, runner_on
 from rowcall.checks.closeness import OTHER_BATCH
@@ -21,13 +22,14 @@ from rowcall.errors import InvalidInput, ModelError, OutOfMemory, RowcallError
 from rowcall.models.model import GPU_CALLS, call, set_verdict
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import UNDECIDED, from_inputs, without_rows
-from rowcall.tensors import Signature, Tensors, TensorSpec, shape_text
+from rowcall.tensors import Signature, Tensors, TensorSpec, row_count, shape_text, take_rows
 
 
 class TorchModel(TorchNetwork):
     """A subclass sets `_module` and `signature`, and then calls `_examine`."""
 
     _module: Any
+    _squeezed: Sequence[str] = ()  # the outputs that lose their row axis in a batch of one row
 
     def __init__(self, title: str, device: Device) -> None:
         self._title, self._device, self._runner = title, device, runner_on(device)
@@ -47,7 +49,10 @@ class TorchModel(TorchNetwork):
             raise ModelError(f"{self._title} has been closed")
         try:
             with torch.inference_mode():
-                return self._runner.run(lambda tensors: named(self._apply(tensors)), inputs)
+                outputs = self._runner.run(lambda tensors: named(self._apply(tensors)), inputs)
+            if self._squeezed and row_count(inputs) == 1:
+                outputs |= {name: outputs[name][None] for name in self._squeezed}
+            return outputs
         except RowcallError:
             raise
         except Exception as error:
@@ -88,7 +93,7 @@ class TorchModel(TorchNetwork):
         """Decide on independence. Running made-up rows also warms the module."""
         found = from_inputs(self.signature) or without_rows(self.signature.outputs, "output")
         run = partial(call, self)
-        if found is None and (rows := made_up_rows(run, self.signature, {})):
+        if found is None and (rows := self._made_up_rows()):
             with suppress(RowcallError):
                 # On a GPU, PyTorch computes in TF32 by default, which is about as precise as float16.
                 tolerance = OTHER_BATCH.no_finer_than(2) if self.traits.on_gpu else OTHER_BATCH
@@ -97,6 +102,23 @@ class TorchModel(TorchNetwork):
             self.traits = replace(self.traits, example=example, not_warmed=False)
         set_verdict(self, found or UNDECIDED)
         self.traits = replace(self.traits, trusted_io=self.independence == "independent")
+
+    def _made_up_rows(self) -> tuple[Tensors, Tensors] | None:
+        """They also show which outputs end in `squeeze()`. Until that is known, no shape is an error."""
+        run, traits = partial(call, self), self.traits
+        self.traits = replace(traits, loose_shapes=True)
+        if rows := made_up_rows(run, self.signature, {}):
+            with suppress(RowcallError):
+                outputs, self._squeezed = true_outputs(run, self.signature, rows[0])
+                if self._squeezed:
+                    self.signature = Signature(self.signature.inputs, outputs)
+        self.traits = traits
+        try:
+            if rows and not traits.loose_shapes:
+                run(take_rows(rows[0], [0]))
+        except RowcallError:
+            return None
+        return rows
 
     def _classify_error(self, error: Exception, inputs: Tensors) -> RowcallError:
         shapes = ", ".join(f"{name!r} of shape {shape_text(a.shape)}" for name, a in inputs.items())

@@ -13,7 +13,6 @@ import torch
 from rowcall.backends.torch import guess_inputs
 from rowcall.backends.torch.conversion import Tensor, as_array, named, numpy_type, widened
 from rowcall.backends.torch.model import TorchModel
-from rowcall.checks.made_up_rows import batches_of_ones
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, try_example
@@ -87,7 +86,7 @@ class ModuleModel(TorchModel, Adapter):
         else:
             first = next((n for n, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD), "x")
             inputs = guess_inputs.inputs(self._module, first, numpy_type(self._floats or torch.float32))
-            samples = batches_of_ones(inputs, guess_inputs.trial_length(self._module))
+            samples = guess_inputs.trial_batches(self._module, inputs)
         self._names = [spec.name for spec in inputs]
         open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
         self._by_name = set(self._names) <= set(parameters) or (open_ended and isinstance(example, Mapping))
