@@ -52,3 +52,18 @@ def test_nothing_of_rowcall_is_reached_by_a_string():
 def test_the_demo_serves_the_answers_of_scikit_learn(tmp_path):
     output = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True, cwd=tmp_path)
     assert '-> {"label": "Adelie"' in output and re.search(r"in a probability +0\n", output)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("evaluate", "metric", "metrics"),
+        ("compare", "treshold", "threshold"),
+        ("predict", "delimeter", "delimiter"),
+        ("load", "devices", "device"),
+        ("Engine", "worker", "workers"),
+    ],
+)
+def test_a_misspelt_keyword_gets_the_nearest_name(name, typed, meant):
+    with pytest.raises(TypeError, match=f"{name}.*{typed!r}. Did you mean {meant!r}"):
+        getattr(rowcall, name)("m.onnx", **{typed: 1})

@@ -96,7 +96,8 @@ def _backend_of(source: object) -> Backend:
         raise InvalidInput(f"expected a path, a callable or a rowcall.Model, got a {type(source).__name__}")
     if source.is_dir():
         raise ModelError(
-            other_kind(source) or f"{source} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
+            other_kind(source)
+            or f"{source} is a folder with no {PLAN}, and no config.json beside weights or a tokenizer"
         )
     if source.suffix.lower() in (".json", ".ubj", ".txt", ".cbm") and source.is_file():
         raise ModelError(

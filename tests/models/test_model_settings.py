@@ -21,7 +21,9 @@ def test_a_classifier_reads_the_second_text_of_a_pair(tmp_path):
     own = pipeline("text-classification", str(tmp_path), top_k=None, truncation=True, device="cpu")
     pairs = rows[["text", "text_pair"]].to_dict("records")
     for given, data in ((pairs, rows), (list(rows["text"]), rows[["id", "text"]])):
-        expected = [[each["score"] for each in sorted(row, key=lambda each: each["label"])] for row in own(given)]
+        expected = [
+            [each["score"] for each in sorted(row, key=lambda each: each["label"])] for row in own(given)
+        ]
         np.testing.assert_allclose(np.stack(rowcall.predict(model, data)["scores"]), expected, atol=1e-5)
 
 
@@ -38,7 +40,9 @@ def test_a_bart_classifier_answers_as_transformers_does(tmp_path):
     (bart := transformers.BartForSequenceClassification(config).eval()).save_pretrained(folder)
     tokenizer, texts = transformers.BertTokenizer.from_pretrained(folder), ["hello", "the cat sat on the mat"]
     with torch.no_grad():
-        expected = [bart(tokenizer(text, return_tensors="pt").input_ids).logits.softmax(1)[0] for text in texts]
+        expected = [
+            bart(tokenizer(text, return_tensors="pt").input_ids).logits.softmax(1)[0] for text in texts
+        ]
     with rowcall.Engine(folder) as engine:
         np.testing.assert_allclose(engine.predict(texts)["scores"], np.stack(expected), atol=1e-4)
 
@@ -68,7 +72,12 @@ def test_an_image_setting_that_rowcall_does_not_know_is_left_to_transformers():
 
     from rowcall.backends.images.processor_config import read_preparation
 
-    settings = {"image_processor_type": "CLIPImageProcessor", "size": 32, "crop_size": 32, "use_square_size": True}
+    settings = {
+        "image_processor_type": "CLIPImageProcessor",
+        "size": 32,
+        "crop_size": 32,
+        "use_square_size": True,
+    }
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 90, 3), dtype="u1"))
     own = transformers.CLIPImageProcessorPil.from_dict(dict(settings))(image, return_tensors="np")
     np.testing.assert_allclose(read_preparation(settings, "")(image), own["pixel_values"][0], atol=1e-5)
@@ -95,7 +104,12 @@ def test_a_request_that_forbids_truncation_gets_no_answer_for_a_cut_text(tmp_pat
     cases = [("a cat", False), ("a cat " * 40, True), ("a cat " * 40, False)]
     bodies = [{"query": "cat", "texts": [text], "truncate": cut} for text, cut in cases]
     assert statuses(tiny_bert(tmp_path / "ranker", "Sequence"), "/rerank", bodies) == [200, 200, 400]
-    fields = [{"user": "u", "truncate": "END"}, {"truncate": False}, {"truncate": "START"}, {"normalize": False}]
+    fields = [
+        {"user": "u", "truncate": "END"},
+        {"truncate": False},
+        {"truncate": "START"},
+        {"normalize": False},
+    ]
     bodies = [{"model": "m", "input": "the cat"} | each for each in fields]
     assert statuses(text_folder(tmp_path / "embedder"), "/v1/embeddings", bodies) == [200, 400, 400, 400]
 

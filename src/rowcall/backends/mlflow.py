@@ -112,8 +112,7 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
                 Option("example"),
                 ", a few real rows",
             )
-        rows = Signature(specs, specs).check(example)
-        return _as_learned(predict, specs, rows, takes_frame=takes_frame)
+        return _as_learned(predict, specs, Signature(specs, specs).check(example), takes_frame=takes_frame)
     declared, learned = _specs(outputs, _UNNAMED, predict), None
     predict.unnamed = declared[0].name if len(declared) == 1 else _UNNAMED
     with uncounted(), suppress(RowcallError):
@@ -188,7 +187,7 @@ class _AsDeclared(function.FunctionModel):
                     outputs[spec.name] = cast(outputs[spec.name], spec.dtype, what, takes_none=True)
         except InvalidInput as error:
             raise ModelError(
-                f"{error}. The signature in {MLMODEL} does not describe what the model returns: load it with ",
+                f"{error}. The signature in {MLMODEL} does not fit the model's answers: load it with ",
                 Option("example"),
                 ", rows like these",
             ) from None

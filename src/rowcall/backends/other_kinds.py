@@ -16,7 +16,10 @@ _KINDS = {
     (".mlmodel", ".mlpackage"): ("a Core ML model", _FUNCTION),
     (".engine", ".plan", ".trt"): ("a TensorRT engine", "Name the ONNX file that it was built from"),
     (".rds", ".rdata"): ("an R object", "Export the model to ONNX, or a booster in its library's own format"),
-    (".pickle", ".sav"): ("a pickle", "If it holds a scikit-learn estimator that you trust, rename it to .pkl"),
+    (".pickle", ".sav"): (
+        "a pickle",
+        "If it holds a scikit-learn estimator that you trust, rename it to .pkl",
+    ),
     (".zip", ".tar", ".gz", ".tgz", ".mar"): ("an archive", "Unpack it, and name the model inside"),
 }
 _FOLDERS = {

@@ -34,11 +34,13 @@ from rowcall.jobs.scorer import Scored, Scorer, within_limits
 from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Comparison, ComparisonReport, Metric, Options
 from rowcall.metrics.options import RowLoss
+from rowcall.models.keywords import checks_keywords
 from rowcall.tensors import Array, Signature, listed, take_rows
 
 log = logging.getLogger("rowcall")
 
 
+@checks_keywords
 def compare(
     model_a: object,
     model_b: object,

@@ -30,10 +30,12 @@ from rowcall.jobs.scorer import Scorer
 from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
+from rowcall.models.keywords import checks_keywords
 
 log = logging.getLogger("rowcall")
 
 
+@checks_keywords
 def evaluate(
     model: object,
     data: object,

@@ -52,7 +52,7 @@ class JudgingSettings(ReadOptions, total=False):
 def split_settings(
     metrics: Sequence[str | Metric | RowLoss] | None, settings: JudgingSettings, **own: Any
 ) -> tuple[Options, ReadOptions]:
-    """The options for metrics, and those for reading files. `DataSet` refuses an unknown keyword."""
+    """The options for metrics, and those for reading files."""
     metrics = [_imported(metric) for metric in as_list(metrics)]
     reading: Any = dict(settings)
     shared = [field.name for field in fields(Options) if field.name in JudgingSettings.__annotations__]

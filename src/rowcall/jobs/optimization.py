@@ -22,6 +22,7 @@ from rowcall.loading import open_model
 from rowcall.metrics import Metric
 from rowcall.metrics.options import RowLoss
 from rowcall.models.config import SEARCHED, ModelConfig, checked
+from rowcall.models.keywords import checks_keywords
 from rowcall.models.model import Model
 from rowcall.models.optimization_record import ORIGINAL
 from rowcall.models.option_values import one_of
@@ -52,6 +53,7 @@ def _each_notice_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
+@checks_keywords
 def optimize(
     model: object,
     data: object = None,

@@ -10,8 +10,10 @@ from rowcall.data.output.frames import result_for, without_nameless_index
 from rowcall.data.output.writer import names_a_folder
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.predict_job import PredictJob, TableJob
+from rowcall.models.keywords import checks_keywords
 
 
+@checks_keywords
 def predict(
     model: object,
     data: object,

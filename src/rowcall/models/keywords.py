@@ -1,9 +1,10 @@
-"""A function's `**options` shown as the fields of a class of options, to people and to type checkers."""
+"""The keywords that a function's `**options` stand for, as people and type checkers see them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from difflib import get_close_matches
 from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,11 +28,30 @@ class takes_keywords(Generic[P]):
 
         @wraps(function)
         def checked(*arguments: object, **keywords: object) -> object:
-            if unknown := [name for name in keywords if name not in signature.parameters]:
-                raise TypeError(
-                    f"{function.__qualname__}() got an unexpected keyword argument {unknown[0]!r}"
-                )
+            _check(function, keywords, signature.parameters)
             return function(*arguments, **keywords)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return checked
+
+
+def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a function whose `**options`, if it has them, are annotated as `Unpack[a TypedDict]`."""
+    known: list[str] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_rest = parameter.kind == parameter.VAR_KEYWORD
+        known += get_args(parameter.annotation)[0].__annotations__ if is_rest else [name]
+
+    @wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
+        _check(function, keywords, known)
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+def _check(function: Callable[..., object], keywords: Iterable[str], known: Collection[str]) -> None:
+    for name in keywords:
+        if name not in known:
+            hint = "".join(f". Did you mean {near!r}?" for near in get_close_matches(name, known, n=1))
+            raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}{hint}")

@@ -12,12 +12,14 @@ from rowcall.jobs.parts.shares import divide, pieces_of, shares_of
 from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Metric, Report
 from rowcall.metrics.options import RowLoss
+from rowcall.models.keywords import checks_keywords
 from rowcall.spark import session
 from rowcall.spark.frames import DATA, schema_of
 from rowcall.spark.runner import SparkRunner
 from rowcall.spark.sources import is_frame, task_count
 
 
+@checks_keywords
 def evaluate(
     model: object,
     df: object,

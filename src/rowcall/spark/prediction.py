@@ -18,12 +18,14 @@ from rowcall.jobs.parts.prediction import FixedTypesJob, FolderJob
 from rowcall.jobs.parts.shares import divide
 from rowcall.jobs.predict_job import PredictJob, Written, WrittenPart, count_nan_rows, report_nan_rows
 from rowcall.jobs.scorer import Scorer
+from rowcall.models.keywords import checks_keywords
 from rowcall.spark import session
 from rowcall.spark.frames import DATA, FrameColumns, numbered, schema_of, spark_type
 from rowcall.spark.runner import SparkRunner
 from rowcall.spark.sources import is_frame, task_count
 
 
+@checks_keywords
 def predict(
     model: object,
     df: object,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from pyspark.sql import SparkSession
 
-from rowcall.data.dataset import ReadOptions
 from rowcall.errors import InvalidInput
 from rowcall.jobs.parts.shares import Piece, share_count
 from rowcall.spark import session
@@ -14,8 +13,6 @@ from rowcall.tensors import listed
 
 def is_frame(data: object, **for_files: object) -> bool:
     """False for paths. Anything else is refused, as is an option that does not suit the data."""
-    if unknown := for_files.keys() - {"to", "resume", "partitions", *ReadOptions.__annotations__}:
-        raise TypeError(f"unexpected keyword argument {listed(sorted(unknown))}")
     if hasattr(type(data), "mapInArrow"):
         if given := [name for name, value in for_files.items() if value is not None]:
             raise InvalidInput(f"{listed(given)}: expected with paths only, got a DataFrame")

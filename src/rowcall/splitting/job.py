@@ -17,6 +17,7 @@ from rowcall.graph import cut, placement, unmark_edges
 from rowcall.graph.markers import DECLARE, EXPORT, markers, value_of
 from rowcall.graph.seams import is_sendable
 from rowcall.models.config import ModelConfig
+from rowcall.models.keywords import checks_keywords
 from rowcall.splitting import checking, destination
 from rowcall.splitting.drawing import draw
 from rowcall.splitting.original import Original
@@ -28,6 +29,7 @@ _INLINE_BELOW = 1 << 30  # bytes of weights; an ONNX file cannot pass 2 GiB
 _APART_FROM = 4096  # bytes of one weight: shape inference reads smaller ones
 
 
+@checks_keywords
 def split(
     model: object,
     *,

@@ -92,7 +92,7 @@ def check_parameters(given: Container[str], model: ModelInfo) -> None:
     for name in model.traits.fixed_parameters:
         if name in given:
             raise InvalidInput(
-                f"parameter {name!r}: a request cannot set it. Leave it out, or save the model with that default"
+                f"parameter {name!r}: a request cannot set it. Save the model with that value as its default"
             )
 
 

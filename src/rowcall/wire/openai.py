@@ -116,7 +116,9 @@ class EmbeddingsCodec(JsonCodec):
         (width,) = [(spec.shape or ())[1] for spec in signature.outputs if spec.name == "embedding"]
         _check_dimensions(body.dimensions, width)
         if body.truncate not in (None, True, "END"):
-            raise InvalidInput("truncate: expected true or 'END', since a text is always cut at the model's limit")
+            raise InvalidInput(
+                "truncate: expected true or 'END', since a text is always cut at the model's limit"
+            )
         config, count = _prompt_config(body, traits.prompts or {}), traits.count_tokens
         return DecodedRequest(
             {signature.inputs[0].name: np.array(texts, object)},

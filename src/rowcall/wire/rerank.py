@@ -116,7 +116,7 @@ class RerankCodec(JsonCodec):
         most = body.max_tokens_per_doc
         if most and not traits.gives_logits and any(len(text.encode()) > most for text in passages):
             raise InvalidInput(
-                "max_tokens_per_doc: rowcall cannot count this model's tokens. Leave it out, or cut the documents"
+                "max_tokens_per_doc: rowcall cannot count this model's tokens. Cut the documents yourself"
             )
         return DecodedRequest(
             {"query": np.array([body.query] * len(passages), object), "document": np.array(passages, object)},

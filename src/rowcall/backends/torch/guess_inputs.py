@@ -39,7 +39,10 @@ def trial_batches(module: Any, specs: list[TensorSpec]) -> list[Tensors]:
         return batches_of_ones(specs, 64)
     batches = batches_of_ones(specs, 4)
     # The classifiers of BART and its relatives read the token that ends a text.
-    if isinstance(end := getattr(module.config, "eos_token_id", None), int) and module.config.is_encoder_decoder:
+    if (
+        isinstance(end := getattr(module.config, "eos_token_id", None), int)
+        and module.config.is_encoder_decoder
+    ):
         for batch in batches:
             batch["input_ids"][:, -1] = end
     return batches
