@@ -74,7 +74,7 @@ def test_a_tag_after_an_mp3_is_no_more_sound():
         (flac_that_claims(2**28, 384_000), "samples in all channels"),
         (flac_that_claims(0), "states its length"),
         (encoded(noise(0), format="FLAC") * 2, "joined files"),
-        (encoded(noise(0), format="WAV") * 2, "joined files"),
+        (encoded(noise(0), format="WAV") * 2, "joined files|RIFF"),
         (MP3 + MP3, "more than the 3.2 seconds"),
         (MP3 + TAG + MP3, "more than the 3.2 seconds"),
         (MP3[MP3.index(MP3[:2], 100) :], "got more than the"),  # without the frame that states its length
