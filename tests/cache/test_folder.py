@@ -298,3 +298,39 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     shutil.copytree(Path(__file__).parent / "format_1_folder", tmp_path, dirs_exist_ok=True)
     assert not upkeep.survey(tmp_path, thorough=True).problems
     assert ask_everything(tmp_path) == 0
+
+
+EMPTIED = """
+import os, sys
+from pathlib import Path
+from rowcall.cache.folder import Folder
+
+folder, pattern, first = Path(sys.argv[1]), *sys.argv[2:]
+cache = Folder(folder, 64 << 20, lambda: None)
+records = [(b"key %04d" % n, bytes(200)) for n in range(1000)]
+assert cache.put(records, []) == 0
+for path in folder.glob(pattern):
+    os.truncate(path, 0)
+if first == "get":
+    assert not list(cache.get([b"key 0500"]))
+if first != "close":
+    assert cache.put(records, []) == 0
+    assert cache.fresh([b"key 0500"]) == {b"key 0500"}
+cache.close()
+"""
+
+
+@pytest.mark.parametrize(
+    ("pattern", "first"),
+    [("*.mdb", "get"), ("*.mdb", "put"), ("*-lock", "get"), ("*", "put"), ("*", "close")],
+)
+def test_files_that_are_emptied_while_open_cost_only_their_rows(pattern, first, tmp_path):
+    result = subprocess.run([sys.executable, "-c", EMPTIED, tmp_path, pattern, first], capture_output=True)
+    assert (result.returncode, b"truncated" in result.stderr) == (0, first != "close"), result.stderr
+
+
+def test_a_file_that_everyone_could_read_becomes_private(tmp_path):
+    session(tmp_path, 0, 10)
+    (file,) = data_files(tmp_path)
+    file.chmod(0o644)
+    assert (session(tmp_path, 0, 10), file.stat().st_mode & 0o777) == (0, 0o600)

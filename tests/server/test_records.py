@@ -251,7 +251,7 @@ def test_cors(serve):
     ]
     for access, status, allowed in [
         ({"cors_origins": ("https://app.example",)}, 403, None),
-        ({}, 405, None),
+        ({}, 403, None),
         ({"cors_origins": ("*",)}, 200, "https://app.example.org"),
     ]:
         other = (

@@ -6,12 +6,14 @@ import struct
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import lmdb
+
+from rowcall.file_modes import mode_for_rows
 
 LOCK_SIZE = 16_384  # LMDB's table of readers: 254 at once
 DAMAGE = (
@@ -32,16 +34,43 @@ class Damaged(Exception):
     pass
 
 
+class Truncated(lmdb.CorruptedError):
+    """A file was cut short while it was open."""
+
+
 @dataclass(eq=False)
 class Environment:
     """A transaction is made under `reading` or `writing`, so that a fork can wait for it to end."""
 
     handle: lmdb.Environment
     file: BinaryIO
-    writable: bool
+    lock_file: BinaryIO | None  # held to the end, since closing any descriptor drops LMDB's locks on it
+    size: int = 0  # the largest that the file was seen to have
+    lost_lock: bool = False
     users: int = 0
     reading: threading.Lock = field(default_factory=threading.Lock)
     writing: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def writable(self) -> bool:
+        return self.lock_file is not None
+
+    def check_sizes(self) -> None:
+        """Before each use. Both files are mapped, and touching a page past their ends kills the process."""
+        known = self.size  # read first, since another thread may see the file grow meanwhile
+        if (size := os.fstat(self.file.fileno()).st_size) < known:
+            raise Truncated(f"it is truncated to {size:,} of {known:,} bytes")
+        self.size = size
+        if self._restore_lock_file():
+            raise Truncated("its lock file is truncated")
+
+    def _restore_lock_file(self) -> bool:
+        """Whether it was ever cut short. LMDB touches it even to close, so it gets its length back."""
+        if self.lock_file and os.fstat(self.lock_file.fileno()).st_size < LOCK_SIZE:
+            self.lost_lock = True
+            with suppress(OSError):
+                self.lock_file.truncate(LOCK_SIZE)
+        return self.lost_lock
 
     @contextmanager
     def flocked(self, how: int) -> Iterator[None]:
@@ -56,8 +85,11 @@ class Environment:
             fcntl.flock(self.file, fcntl.LOCK_UN)
 
     def close(self) -> None:
+        self._restore_lock_file()
         self.handle.close()
         self.file.close()
+        if self.lock_file:
+            self.lock_file.close()
 
 
 _open: dict[Path, Environment] = {}
@@ -71,9 +103,13 @@ _left_by_fork: list[Environment] = []
 def acquire(user: object, path: Path, capacity: int, *, writable: bool, new: bool) -> Environment:
     """The file's one environment in this process, open for as long as some `user` lives."""
     with _opening:
-        environment = _open.get(path) or Environment(
-            _opened(path, capacity, writable, new), path.open("rb", buffering=0), writable
-        )
+        if (environment := _open.get(path)) is None:
+            environment = Environment(
+                _opened(path, capacity, writable, new),
+                path.open("rb", buffering=0),
+                Path(f"{path}-lock").open("r+b", buffering=0) if writable else None,  # noqa: SIM115
+            )
+            environment.check_sizes()
         environment.users += 1
         _open[path] = environment
     weakref.finalize(user, _release, path, environment).atexit = False
@@ -91,7 +127,11 @@ def _release(path: Path, environment: Environment) -> None:
 def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Environment:
     if not new:
         _check_header(path)
-    lock = Path(f"{path}-lock")
+    lock, mode = Path(f"{path}-lock"), mode_for_rows(path.parent)
+    if writable and not new:
+        with suppress(OSError):  # earlier releases let everyone read it
+            if (before := path.stat().st_mode & 0o777) & ~mode:
+                path.chmod(before & mode)
     if writable and (not lock.exists() or lock.stat().st_size < LOCK_SIZE):
         # LMDB maps this file. Were it sparse, the first touch on a full disk would kill the process.
         with lock.open("ab") as file:
@@ -106,7 +146,7 @@ def _opened(path: Path, capacity: int, writable: bool, new: bool) -> lmdb.Enviro
             metasync=False,  # a power cut may lose the last commit, but leaves the file whole
             # Reading ahead saves most page faults while the cache fits in memory, and wastes it otherwise.
             readahead=8 * capacity < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            mode=0o666,
+            mode=mode,
             lib_version=0,
         )
     except lmdb.LockError:  # LMDB tells processes apart by their ids

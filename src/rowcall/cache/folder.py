@@ -11,9 +11,10 @@ from pathlib import Path
 import lmdb
 
 from rowcall.cache.entries import Entry
-from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged
+from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged, Truncated
 from rowcall.cache.generation import NAME, Generation, new_name, parse_name
 from rowcall.errors import Option
+from rowcall.file_modes import PRIVATE_FOLDER
 
 log = logging.getLogger("rowcall")
 
@@ -66,7 +67,7 @@ class Folder:
         self._refreshing = threading.Lock()
         self._warned: set[str] = set()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             with guarded(self.path):
                 self._refresh()
         except OSError as error:
@@ -124,7 +125,7 @@ class Folder:
                     self._turn(generation)
                     continue
                 except DAMAGE as error:
-                    if not generation.count:
+                    if not isinstance(error, Truncated) and not generation.count:
                         raise
                     self._discard(generation.path.name, error)
                     self._turn(generation)
@@ -207,7 +208,7 @@ class Folder:
 
     def _turn(self, full: Generation | None) -> None:
         """Begin a generation after `full`, unless another writer has, and evict the oldest to make room."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with guarded(self.path):
             self._refresh()
             if self._generations and self._generations[0] is not full:

@@ -50,6 +50,7 @@ class Generation:
 
     @property
     def count(self) -> int:
+        self._shared.check_sizes()
         return int(self._env.stat()["entries"])
 
     def get(self, keys: Sequence[bytes]) -> tuple[dict[bytes, Entry], int, int]:
@@ -76,9 +77,11 @@ class Generation:
     def put(self, records: Iterable[tuple[bytes, bytes]]) -> None:
         """All of them or none. Raises `lmdb.MapFullError` at its capacity."""
         with self._shared.writing, self._shared.flocked(fcntl.LOCK_EX):
+            self._shared.check_sizes()
             self._env.reader_check()  # a killed reader would keep old pages from being used again
             with self._env.begin(write=True) as transaction:
                 transaction.cursor().putmulti(records)
+            self._shared.check_sizes()  # which notes how far it has grown
 
     def records(self) -> Iterator[tuple[bytes, bytes]]:
         with self._env.begin() as transaction:
@@ -97,5 +100,7 @@ class Generation:
     def _look_up(self, keys: Sequence[bytes], flags: int, *, values: bool) -> Any:
         shared = self._shared
         apart = nullcontext() if shared.writable else shared.flocked(fcntl.LOCK_SH | flags)
-        with shared.reading, apart, self._env.begin() as transaction:
-            return transaction.cursor().getmulti(keys, values=values)  # type: ignore[call-overload]
+        with shared.reading, apart:
+            shared.check_sizes()
+            with self._env.begin() as transaction:
+                return transaction.cursor().getmulti(keys, values=values)  # type: ignore[call-overload]

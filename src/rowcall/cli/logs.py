@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -49,3 +50,15 @@ def log_through(stream: Any) -> Iterator[None]:
 def log_as_json() -> None:
     for handler in log.handlers:
         handler.setFormatter(_JsonLines())
+
+
+def log_warnings_without_messages() -> None:
+    """A library's warning may quote the values that it was given. Each kind and place is logged once."""
+    seen: set[tuple[type, str, int]] = set()
+
+    def show(message: object, category: type, filename: str, lineno: int, *_: object, **__: object) -> None:
+        if (category, filename, lineno) not in seen:
+            seen.add((category, filename, lineno))
+            log.warning("%s at %s:%d", category.__name__, filename, lineno)
+
+    warnings.showwarning = show

@@ -1,5 +1,6 @@
 """`rowcall serve`"""
 
+import os
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,7 +10,7 @@ import typer
 
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import lines_of, printable
-from rowcall.cli.logs import log_as_json, log_through
+from rowcall.cli.logs import log_as_json, log_through, log_warnings_without_messages
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
@@ -41,6 +42,10 @@ def serve(
     cors: Annotated[
         list[str] | None,
         typer.Option(metavar="ORIGIN", help="Let its pages call from a browser. Repeat it for several."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A proxy's host name for this server. Repeat it for several."),
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
@@ -91,12 +96,15 @@ def serve(
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
+    if api_key is None and os.environ.get("ROWCALL_API_KEY") == "":  # typer takes it for no variable
+        raise InvalidInput("ROWCALL_API_KEY is empty: set it to the key, or unset it to serve without one")
     access = Access(
         api_key=api_key,
         certificate=tls_cert,
         private_key=tls_key,
         allow_load=allow_load,
         cors_origins=tuple(cors or ()),
+        host_names=(*(allow_host or ()), *[host] * (":" not in host and host != "")),
     )
     catalog = Catalog(models or [], config_file)
     repository = Repository(catalog, config, max_run=max(timeout, MAX_RUN))
@@ -124,7 +132,9 @@ def serve(
             max_bytes = checked("capture_size", size_in_bytes, capture_size)
             captured = Capture(capture.expanduser(), share=capture_share, max_bytes=max_bytes)
             stack.callback(captured.close)
+        os.environ.setdefault("PYTHONWARNINGS", "ignore")  # for worker processes, which share the log
         repository.start(watch=watch)
+        log_warnings_without_messages()
         server_config = app.ServerConfig(
             host=host,
             port=port,

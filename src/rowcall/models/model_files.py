@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ Fetch = Callable[[Path], None]  # brings a file to its place, if there is such a
 
 _MOST_HELD = 32  # some exports have a file for each weight
 _fetch: ContextVar[Fetch | None] = ContextVar("fetch", default=None)
+_served: ContextVar[Path | None] = ContextVar("served", default=None)
 
 
 @contextmanager
@@ -26,6 +28,16 @@ def fetching(fetch: Fetch) -> Iterator[None]:
         yield
     finally:
         _fetch.reset(token)
+
+
+@contextmanager
+def confined_to(folder: Path | None) -> Iterator[None]:
+    """Around the load of a model from a served folder, whose writers must not reach other files."""
+    token = _served.set(folder and folder.absolute())
+    try:
+        yield
+    finally:
+        _served.reset(token)
 
 
 class ModelFiles:
@@ -44,6 +56,8 @@ class ModelFiles:
     ) -> None:
         self._fetch, self._keep = fetch or _fetch.get(), keep
         self.path, self._folder, self._carried = path, path.absolute().parent, carried
+        served = _served.get()  # a faster form's files lie elsewhere, and are rowcall's own
+        self._served = served if served and self._folder.is_relative_to(served) else None
         self._digests: dict[str, bytes] = {}
         self._sought: set[str] = set()
         self._held: dict[str, BinaryIO] = {}
@@ -111,13 +125,36 @@ class ModelFiles:
             with self._lock:
                 if name not in self._held:
                     if len(self._held) >= _MOST_HELD:
-                        return (self._folder / name).read_bytes()
-                    self._held[name] = (self._folder / name).open("rb", buffering=0)
+                        with self._open(name) as file:
+                            return file.read()
+                    self._held[name] = self._open(name)
                 elif self._held[name].seekable():
                     self._held[name].seek(0)
                 return self._held[name].read()
         except OSError as error:
             raise ModelError(f"cannot read {self.path.parent / name}: {error.strerror}") from None
+
+    def _open(self, name: str) -> BinaryIO:
+        path = self._folder / name
+        if self._served is None:
+            return path.open("rb", buffering=0)
+        real, served = Path(os.path.realpath(path)), os.path.realpath(self._served)
+        if not real.is_relative_to(served):
+            raise ModelError(
+                f"{self.path.parent / name} is a link to a file outside the served folder {self._served}. "
+                "Copy that file in, or name the model itself, on the command line or in rowcall.toml"
+            )
+        if os.open not in os.supports_dir_fd:
+            return real.open("rb", buffering=0)
+        # One step at a time and through no link, in case one has been made since the path was resolved.
+        descriptor = os.open(served, os.O_RDONLY)
+        for part in real.relative_to(served).parts:
+            try:
+                inner = os.open(part, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=descriptor)
+            finally:
+                os.close(descriptor)
+            descriptor = inner
+        return open(path, "rb", buffering=0, opener=lambda *_: descriptor)
 
 
 def _close_all(files: dict[str, BinaryIO]) -> None:

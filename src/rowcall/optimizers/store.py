@@ -22,6 +22,7 @@ from pathlib import Path
 import msgspec
 
 import rowcall
+from rowcall.file_modes import mode_for_rows
 from rowcall.models.optimization_record import Record
 
 log = logging.getLogger("rowcall")
@@ -81,6 +82,7 @@ def write(key: str, record: Record, files: Path | None) -> None:
                 archive.writestr(_RECORD, msgspec.json.encode(_Entry(FORMAT, key, record)))
                 for file in sorted(files.iterdir()) if files else ():
                     archive.write(file, file.name)
+            Path(draft, path.name).chmod(mode_for_rows(path.parent))  # it may hold a private model's weights
             Path(draft, path.name).replace(path)
     except OSError as error:
         log.warning(

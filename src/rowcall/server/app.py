@@ -75,7 +75,8 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
     if config.capture:
         repository.observe(config.capture.observe)
         repository.rollouts.keeps_rows = True
-    connections = Connections(RouteTable(server, ROUTES), config.limits, config.access_log)
+    routes = RouteTable(server, ROUTES)
+    connections = Connections(routes, config.limits, config.access_log)
     http = LoggedConnection if config.access_log else Connection
     listeners, grpc_port, keeping_history = [], None, asyncio.create_task(history.keep())
     try:
@@ -88,6 +89,7 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
         listeners.append(await _listen(lambda: http(connections), config, config.port, "port"))
         addresses = [each.getsockname() for each in listeners[-1].sockets]
         if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
+            routes.checks_host = False
             log.warning(
                 "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
             )

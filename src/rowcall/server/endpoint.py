@@ -27,6 +27,7 @@ from rowcall.server.observers import Answered, notify
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, Reply
 from rowcall.wire.oip.classification import top_classes
+from rowcall.wire.reply_size import check_declared_size
 
 log = logging.getLogger("rowcall")
 
@@ -62,6 +63,7 @@ class Endpoint(Coalescer):
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
             handle = handle.method(decoded.method)
+            check_declared_size(decoded, handle)
 
             # `submit` checks the inputs against the signature, and queues them.
             timeout = decoded.timeout or call.timeout

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from rowcall.backends.pipeline import plan as plans
 from rowcall.errors import InvalidInput, ModelError, RowcallError
+from rowcall.file_modes import keep_access
 from rowcall.models.names import PLAN
 
 DRAWING = "plan.svg"
@@ -43,6 +44,7 @@ def _publish(draft: Path, target: Path) -> None:
     old, new = _replaceable(target), os.listdir(draft)
     # The plan goes last. Until then the old one refuses the new files, by their digests.
     for name in sorted(new, key=lambda name: name == PLAN):
+        keep_access(target / name, draft / name)
         (draft / name).replace(target / name)
     for name in old.difference(new):
         (target / name).unlink()

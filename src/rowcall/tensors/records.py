@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors.casting import are_plain_strings
-from rowcall.tensors.spec import TensorSpec
+from rowcall.tensors.spec import TensorSpec, names_for
 
 _FLOAT64, _OBJECT, _NONE = np.dtype(float), np.dtype(object), type(None)
 _NUMBERS, _EXACT = {float, int, bool, _NONE}, 2**53
@@ -72,9 +72,9 @@ def _are_plain_numbers(values: list[Any], takes_missing: bool) -> bool:
 def _values(specs: Sequence[TensorSpec], record: object, number: int) -> list[Any]:
     if not isinstance(record, Mapping):
         raise InvalidInput(f"record {number}: expected fields with names, got a {type(record).__name__}")
-    fields = [spec._name_in(record) for spec in specs]
+    taken = set(fields := names_for(specs, record))
     for field in record:
-        if field not in fields:
+        if field not in taken:
             known = ", ".join(repr(spec.name) for spec in specs[:20]) + ", ..." * (len(specs) > 20)
             raise WrongInputs(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
     for spec, field in zip(specs, fields, strict=True):

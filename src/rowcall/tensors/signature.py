@@ -9,7 +9,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput, UnsuitedOption, WrongInputs
 from rowcall.tensors.records import RecordReader
-from rowcall.tensors.spec import Tensors, TensorSpec
+from rowcall.tensors.spec import Tensors, TensorSpec, names_for
 
 
 def listed(names: Iterable[object]) -> str:
@@ -85,8 +85,7 @@ class Signature:
                 )
             else:
                 return checked
-        for spec in specs:
-            name = spec.name if spec.name in inputs else spec._name_in(inputs)
+        for spec, name in zip(specs, names_for(specs, inputs), strict=True):
             if name is None or len(inputs) != len(specs):
                 raise WrongInputs(
                     f"expected the inputs {listed(s.name for s in specs)}, got {listed(inputs)}"
@@ -105,10 +104,10 @@ class Signature:
         return spec.column.by_name or (spec.shape in ((None,), (None, 1)) and spec.name in columns)
 
     def _from_frame(self, frame: Any, columns: list[Any]) -> Tensors:
-        present = set(columns)
-        if absent := [spec.name for spec in self.inputs if spec._name_in(present) is None]:
+        named = list(zip(self.inputs, names_for(self.inputs, columns), strict=True))
+        if absent := [spec.name for spec, name in named if name is None]:
             raise WrongInputs(f"the data frame lacks {listed(absent)}; its columns are {listed(columns)}")
-        return {spec.name: spec.check(frame[spec._name_in(present)]) for spec in self.inputs}
+        return {spec.name: spec.check(frame[name]) for spec, name in named}
 
     def select(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:
         """The names of the outputs that a request asks for, each once. Naming none means all."""

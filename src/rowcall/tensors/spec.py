@@ -1,7 +1,7 @@
 """One tensor of a signature, and the check of a value against it."""
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -75,15 +75,6 @@ class TensorSpec:
         spec = copy.copy(self)
         object.__setattr__(spec, "column", column)
         return spec
-
-    def _name_in(self, names: Collection[Any]) -> Any:
-        """The one of the caller's names that stands for this input, if any."""
-        if self.name in names:
-            return self.name
-        if self.name.isdecimal() and int(self.name) in names:  # pandas numbers columns that have no names
-            return int(self.name)
-        alike = [n for n in names if str(n).replace(" ", "_") == self.name] if self.column.underscores else []
-        return alike[0] if len(alike) == 1 else None
 
     def _check_times(self, text: Array) -> None:
         time, what = self.column.time, f"input {self.name!r}"
@@ -193,3 +184,22 @@ def from_json_text(tensors: Tensors, specs: Iterable[TensorSpec]) -> Tensors:
     """The reverse of `to_json_text`."""
     names = [spec.name for spec in specs if spec.is_json and spec.name in tensors]
     return tensors | {name: parsed(tensors[name], f"tensor {name!r}") for name in names}
+
+
+def names_for(specs: Iterable[TensorSpec], names: Iterable[Any]) -> list[Any]:
+    """For each input, the one of the caller's names that stands for it, or None."""
+    present, found = set(names), list[Any]()
+    underscored: dict[str, Any] = {}
+    for spec in specs:
+        if spec.name in present:
+            found.append(spec.name)
+        elif spec.name.isdecimal() and int(spec.name) in present:  # pandas numbers columns that have no names
+            found.append(int(spec.name))
+        elif spec.column.underscores:
+            for name in () if underscored else present:
+                key = str(name).replace(" ", "_")
+                underscored[key] = None if key in underscored else name
+            found.append(underscored.get(spec.name))
+        else:
+            found.append(None)
+    return found

@@ -38,6 +38,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     records: int = 0  # for a protocol of records, with what goes around the rows of its reply
     envelope: Any = None
     method: str = DEFAULT  # the one that is to answer
+    is_reduced: bool = False  # the reply holds only each row's best classes
 
     def wants_binary(self, output: str) -> bool:
         return self.binary if self.outputs is None else self.outputs[output]

@@ -9,6 +9,7 @@ import numpy as np
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, TensorSpec, listed
 from rowcall.tensors.methods import DEFAULT, Signatures, method_named
+from rowcall.tensors.spec import names_for
 
 TensorHeader = tuple[str, np.dtype[Any], Sequence[int]]  # a tensor's name, type and shape
 
@@ -27,7 +28,7 @@ def check_declared(
 ) -> None:
     """Raises only for tensors that the signature would refuse whatever their values, or too many strings."""
     names = {name: None for name, _, _ in tensors}
-    specs = {spec._name_in(names): spec for spec in signature.inputs}
+    specs = dict(zip(names_for(signature.inputs, names), signature.inputs, strict=True))
     if specs.keys() != names.keys():
         raise WrongInputs(
             f"expected the inputs {listed(s.name for s in signature.inputs)}, got {listed(names)}"

@@ -12,6 +12,7 @@ from rowcall.data.columns.to_numpy import numbers_of, objects_of
 from rowcall.tensors import Array, Signature
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.signature import column_names
+from rowcall.tensors.spec import names_for
 
 _LEAST_ROWS = 256  # of a frame: fewer are quicker to check cell by cell
 
@@ -33,7 +34,7 @@ def encoded(column: pa.Array) -> tuple[Array, pa.Array]:
 def frame_columns(frame: Any, signature: Signature) -> object:
     """A frame's columns by input, with a `Categorical` for each category. Otherwise the frame as it is."""
     present = column_names(frame) or []
-    names = [spec._name_in(present) for spec in signature.inputs]
+    names = names_for(signature.inputs, present)
     is_large = hasattr(frame, "__len__") and len(frame) >= _LEAST_ROWS
     if None in names or not is_large or not signature._takes_columns(present):
         return frame

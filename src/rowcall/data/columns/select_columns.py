@@ -19,6 +19,7 @@ from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
+from rowcall.tensors.spec import names_for
 
 log = logging.getLogger("rowcall")
 
@@ -69,8 +70,8 @@ def choose_columns(
         )
     chosen: dict[str, Columns] = {}
     by_name = names.match([name for name in known if name not in selectors])
-    for spec in specs:
-        own = by_name.get(spec.name) or spec._name_in(schema.names)
+    for spec, alias in zip(specs, names_for(specs, schema.names), strict=True):
+        own = by_name.get(spec.name) or alias
         if spec.column.columns:
             columns = names.select(spec.column.columns, Option("inputs"))
             if reason := _mismatch(schema, columns, spec):

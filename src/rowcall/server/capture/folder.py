@@ -4,6 +4,7 @@ import os
 import secrets
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from urllib.parse import quote
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowcall.errors import InvalidInput, Option
+from rowcall.file_modes import PRIVATE_FOLDER, mode_for_rows
 from rowcall.server.capture.table import Origin
 from rowcall.tensors.methods import DEFAULT
 
@@ -25,7 +27,7 @@ class CaptureFolder:
     def __init__(self, root: Path, max_bytes: int) -> None:
         self.root, self._max_bytes = root, max_bytes
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         except OSError as error:
             raise InvalidInput(
                 Option("capture"), f": cannot make the folder {root}: {error.strerror}"
@@ -45,7 +47,8 @@ class CaptureFolder:
         while table.num_rows and room >= _BLOCK:
             pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
             if (size := _on_disk(sink.tell())) <= room:
-                _write_whole(place, sink.getvalue())
+                self.root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)  # it may have been moved away
+                _write_whole(place, sink.getvalue(), mode_for_rows(self.root))
                 self._used += size
                 return int(table.num_rows)
             times = table.column(0).to_numpy()  # in order, and the same for a request's rows
@@ -65,13 +68,13 @@ def _on_disk(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-def _write_whole(place: Path, data: pa.Buffer) -> None:
+def _write_whole(place: Path, data: pa.Buffer, mode: int) -> None:
     """A reader passes over the file until it is whole, since its name starts with a dot."""
     name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}.parquet"
     place.mkdir(parents=True, exist_ok=True)
     unfinished = place / f".{name}.tmp"
     try:
-        with unfinished.open("wb") as file:
+        with open(unfinished, "wb", opener=partial(os.open, mode=mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 
 import httptools
 
-from rowcall.errors import RowcallError
+from rowcall.errors import Option, RowcallError
 from rowcall.server.context import ServerContext
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError, origin_of
@@ -70,6 +70,9 @@ class RouteTable:
         self._routes = [(_pattern(route.path), route) for route in routes]
         self._recent_posts: dict[bytes, tuple[Route, _PathParts]] = {}  # by target, to skip the patterns
         self._has_key, self._has_cors = server.access.api_key is not None, bool(server.access.cors_origins)
+        #: Whether a foreign host name is refused. A server that has a key, or is public, has any name.
+        self.checks_host = not self._has_key
+        self._own_host: bytes | None = None  # the last that passed
         self._parsers = ThreadPoolExecutor(
             4, "rowcall-parse"
         )  # for large bodies whose model is not yet known
@@ -79,6 +82,7 @@ class RouteTable:
         if self._has_cors:
             cors.add_headers(exchange, self._server.access)
         try:
+            self._check_sender(exchange)
             self._check_key(exchange)
         except HttpError:
             with suppress(HttpError):
@@ -91,6 +95,8 @@ class RouteTable:
                 cors.add_headers(exchange, self._server.access)
                 if cors.answer_preflight(exchange):
                     return
+            if b"origin" in exchange.headers or exchange.headers.get(b"host") != self._own_host:
+                self._check_sender(exchange)
             recent = self._recent_posts.get(exchange.target) if exchange.method == b"POST" else None
             route, parts = recent or self._find(exchange)
             exchange.codec = route.codec
@@ -148,6 +154,19 @@ class RouteTable:
             raise HttpError(405, f"{path}: expected {other.method}, got {method}", headers=allow)
         paths = ", ".join(map(infer_path, self._server.repository.latest))
         raise HttpError(404, f"no route {path}; inference is at {paths}; /openapi.json lists all")
+
+    def _check_sender(self, exchange: Exchange) -> None:
+        """Keeps out the web pages that someone who can reach the server happens to have open."""
+        access, host = self._server.access, exchange.headers.get(b"host")
+        if host and self.checks_host and not access.is_own_host(host):
+            raise HttpError(
+                403,
+                f"the host name {host.decode('latin-1')!r:.100} is not this server's. Name a proxy's with ",
+                *(Option("allow_host"), ", or give ", Option("api_key")),
+            )
+        self._own_host = host
+        if b"origin" in exchange.headers:
+            cors.check_origin(exchange, access)
 
     def _check_key(self, exchange: Exchange) -> None:
         if not self._server.access.admits(exchange.headers.get(b"authorization", b"")):

@@ -93,7 +93,7 @@ class Catalog:
                 # A name that rowcall.toml gives a source is that model's alone.
                 reserved = self._reserved.get(each.source.name)
                 if reserved is None or (own and str(folder) == reserved):
-                    found.append(each)
+                    found.append(replace(each, source=replace(each.source, folder=folder)))
                 elif not Path(each.source.location).resolve().is_relative_to(Path(reserved).resolve()):
                     reason = f"{each.source.location} has the name of a model in {self.config_file}"
                     found.append(replace(each, reason=reason))

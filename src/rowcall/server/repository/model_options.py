@@ -9,6 +9,7 @@ from rowcall.errors import InvalidInput, Option, RowcallError, UnsuitedOption
 from rowcall.loading import open_model
 from rowcall.models.config import CacheOptions, EngineOptions, ModelConfig, declarations
 from rowcall.models.model import Model
+from rowcall.models.model_files import confined_to
 from rowcall.server.repository.source import Source
 
 log = logging.getLogger("rowcall")
@@ -39,7 +40,8 @@ class ModelOptions:
         refusals: dict[str, RowcallError] = {}
         while True:
             try:
-                model = open_model(location, config, may_run_code=source.named)
+                with confined_to(source.folder):
+                    model = open_model(location, config, may_run_code=source.named)
                 break
             except InvalidInput as error:
                 if (name := _refused_option(error, optional - refusals.keys())) is None:

@@ -20,6 +20,7 @@ class Source:
     named: bool = False  # the operator named this very model: it must load, and it may run code
     options: Mapping[str, Any] = field(default_factory=dict)  # from rowcall.toml
     tensors: TensorSettings | None = None  # from config.pbtxt
+    folder: Path | None = None  # the served folder that it was found in, which its files may not leave
 
 
 def file_of(location: str) -> Path | None:

@@ -73,7 +73,9 @@ class RecordsCodec(JsonCodec):
         if self.top_k:
             TopK(self.top_k, signature.outputs)  # refused before the model runs
         inputs = to_tensors(records, signature)
-        return DecodedRequest(inputs, records=len(records), envelope=envelope, method=method)
+        return DecodedRequest(
+            inputs, records=len(records), envelope=envelope, method=method, is_reduced=bool(self.top_k)
+        )
 
     def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
         """The method that the request is for, its records, and the envelope of its reply."""
