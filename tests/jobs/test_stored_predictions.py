@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import rowcall
 from rowcall.errors import BadData, InvalidInput
@@ -185,3 +185,36 @@ def test_mistakes_are_named():
         rowcall.evaluate("column://p", {"p": [0.5, None], "y": [0, 1]}, label="y")
     with pytest.raises(InvalidInput, match="only evaluate and compare"):
         rowcall.predict("column://risk", FRAME)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("label", ["pet", "rating", "rare"])
+def test_the_output_of_predict_is_judged_as_its_model_is(label, suffix, tmp_path):
+    rows = FRAME[["p_cat", "p_dog"]].assign(
+        pet=FRAME["guess"], rating=FRAME["code"] + 1, rare=np.where(FRAME["risk"] < 0.05, "fraud", "good")
+    )[["p_cat", "p_dog", label]]
+    trained = LogisticRegression().fit(rows[["p_cat", "p_dog"]], rows[label])
+    rowcall.predict(trained, rows, keep=label, to=(scored := tmp_path / f"scored.{suffix}"))
+    stored = rowcall.evaluate("column://label,probabilities*", scored, label=label)
+    assert stored.metrics == pytest.approx(rowcall.evaluate(trained, rows, label=label).metrics)
+
+
+def test_scores_that_do_not_decide_the_stored_class_get_no_names():
+    report = rowcall.evaluate("column://pet,vector", FRAME, label="guess")
+    assert report.metrics.keys() == {"accuracy", "f1_macro"}
+
+
+def test_a_regressors_several_values_are_not_scores_of_classes():
+    rows = FRAME[["risk", "kind"]]
+    trained = LinearRegression().fit(rows[["risk"]], SCORES)
+    with pytest.raises(InvalidInput, match="3 values a row, but the label has 1"):
+        rowcall.evaluate(trained, rows, label="kind")
+    with pytest.raises(InvalidInput, match="3 values a row, but the label has 1"):
+        rowcall.compare(trained, trained, rows, label="kind")
+
+    def median_error(outputs, labels):
+        return abs(outputs["prediction"][:, 1] - labels)
+
+    expected = metrics.mean_absolute_error(rows["kind"], trained.predict(rows[["risk"]])[:, 1])
+    report = rowcall.evaluate(trained, rows, label="kind", metrics=[median_error])
+    assert report["median_error"] == pytest.approx(expected)

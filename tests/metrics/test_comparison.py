@@ -140,3 +140,18 @@ def test_wrong_calls():
         compare(P[:0], P[:0])
     with pytest.raises(InvalidInput, match="got 3 and 2 values"):
         compare(P, P[:, :2], options=Options(task="regression"))
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_the_paired_test_follows_the_weights(task):
+    """A is right on many light rows, and B on a few heavy ones."""
+    y, weights = np.arange(210) % 2, np.repeat([1.0, 100.0, 0.0], [160, 40, 10])
+    a, b = named(y ^ (weights > 1)), named(y ^ (weights <= 1))
+    comparison = Comparison(specs_of(a), specs_of(b), options=Options(task=task, weight="w"), labelled=True)
+    comparison.update(a, b, y, weights=weights)
+    report, gains = comparison.report(), np.where(weights > 1, weights, -weights)[:200]
+    metric = report.test.metric
+    assert (report.test.better, metric) == ("b", "mse" if task == "regression" else "accuracy")
+    assert report.test.p_value == pytest.approx(stats.ttest_1samp(gains, 0).pvalue, rel=1e-9)
+    sign = -1 if task == "regression" else 1
+    assert report.test.change == pytest.approx(sign * gains.sum() / weights.sum())

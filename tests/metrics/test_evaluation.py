@@ -100,14 +100,13 @@ def test_a_bad_row_counts_nothing_or_is_skipped():
     assert re.search(r"In (.*?)</p>.*?<h3>(.*?)<", report.html(), re.DOTALL).groups() == ("f.csv", "row 105")
 
 
-def test_one_row_anywhere_makes_the_scores_logits():
-    scores, labels = np.vstack([P, [3, -1, 0]]), [*Y, 0]
+def test_one_row_anywhere_can_show_that_the_scores_are_logits():
+    scores, labels = np.vstack([P[:2], P[2:] / 2, [3, -1, 0]]), [*Y, 0]
     report = evaluate(scores, labels, batch=2)
     assert report.metrics == evaluate(scores, labels, scores="logits").metrics
-    assert "read as logits, as 1 of 5 rows do not" in report.notes[0]
+    assert "read as logits, as 3 of 5 rows do not" in report.notes[0]
     assert evaluate(P, Y).scores == "probabilities"
     assert evaluate(P.astype(np.float16), Y).scores == "probabilities"
-    assert evaluate(P / 2, Y).scores == "logits"
     assert evaluate(P, Y, scores="logits")["log_loss"] > evaluate(P, Y)["log_loss"]
 
 

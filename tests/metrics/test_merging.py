@@ -30,7 +30,7 @@ def case(name, rng):
         "wide logits": ({"y": rng.normal(size=(ROWS, 300))}, y, ["log_loss", "top5"]),
         "tied": ({"y": np.round(z[:, :3] / 3)}, y % 3, [*SCORED, "ndcg@2"]),
         "probabilities": ({"y": p}, y, SCORED),
-        "late logits": ({"y": np.where(odd[:, None], z, p)}, y, SCORED),
+        "late logits": ({"y": np.where(odd[:, None], z, p * (1 - (y[:, None] > 3) / 2))}, y, SCORED),
         "late logit": ({"y": np.where(odd, -2, p[:, 0])}, y % 2, None),
         "late regression": ({"y": p[:, 0]}, np.where(odd, 0.5, y % 2), None),
         "two classes": ({"y": p[:, 0]}, y % 2, ["thresholds", "calibration_error", "precision", "brier"]),

@@ -54,3 +54,15 @@ def test_the_models_own_classes_in_another_order():
     with pytest.raises(InvalidInput, match=r"another order.*positive="):
         evaluate(SIGMOID, text(*"fmmf"), model_classes=["f", "m"], classes="m,f")
     assert evaluate(SIGMOID, text(*"fmmf"), model_classes=["f", "m"], classes="f,m")["accuracy"] == 1
+
+
+def test_scores_that_may_be_probabilities_are_not_taken_for_logits():
+    labels, own = np.array([0, 1, 2, 0]), np.array([0.9, 0.8, 0.7, 0.6])
+    against_the_rest = np.where(np.eye(3)[labels], own[:, None], 0.3)
+    one_off = np.array([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.1, 0.1, 0.8], [-1, -1, -1]])
+    for scores, problem in [(against_the_rest, "do not sum to 1"), (one_off, "except in 1 of 4")]:
+        with pytest.raises(InvalidInput, match=f"{problem}.*scores='probabilities'"):
+            evaluate(scores, labels, batch=1)
+    assert evaluate(against_the_rest, labels, ["accuracy"])["accuracy"] == 1
+    report = evaluate(against_the_rest, labels, scores="probabilities")
+    assert report["log_loss"] == pytest.approx(-np.log(own).mean())

@@ -151,3 +151,24 @@ def test_a_bad_weight_makes_a_bad_row(weight):
     with pytest.raises(BadRow, match="column 'w': expected a weight from 0 up") as caught:
         evaluate([0.2, 0.7], [0, 1], weights=[1, weight])
     assert caught.value.position == 1
+
+
+@pytest.mark.parametrize("beside", [[], ["recall"]])
+@pytest.mark.parametrize("names", [np.array([3, 7]), np.array(["no", "yes"], object)])
+def test_a_metric_of_your_own_sees_the_class_that_the_threshold_picks(names, beside):
+    def wrong(outputs, labels):
+        return outputs["label"] != labels
+
+    p, truth = special.softmax(Z[:, :2], axis=1), SEVERAL[:, 1].astype(int)
+    outputs = {"label": names[p.argmax(axis=1)], "p": p}
+    report = evaluate(outputs, names[truth], [wrong, *beside], model_classes=list(names), threshold=0.1)
+    assert report["wrong"] == pytest.approx(np.mean((p[:, 1] >= 0.1) != truth))
+
+
+def test_a_metric_of_your_own_sees_the_labels_that_the_threshold_picks():
+    def wrong(outputs, labels):
+        return (outputs["label"] != labels).mean(axis=1)
+
+    outputs = {"label": (Z > 0).astype(int), "p": special.expit(Z)}
+    report = evaluate(outputs, SEVERAL, [wrong, "hamming_loss"], task="multilabel", threshold=0.2)
+    assert report["wrong"] == pytest.approx(sk.hamming_loss(SEVERAL, outputs["p"] >= 0.2))

@@ -23,6 +23,7 @@ from rowcall.jobs.judging import (
     JudgingSettings,
     RoleColumns,
     delivered,
+    for_regressors,
     label_type,
     match_labels,
     naming_bad_row,
@@ -105,7 +106,9 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
             output_b=self.output_b,
             tolerance=self.tolerance,
         )
-        options = replace(self.options, task=new(self.options).task)  # which checks them
+        options = replace(
+            self.options, task=new(for_regressors(self.options, scorers)).task
+        )  # which checks them
         classes = b.classes if a.classes is None else a.classes
         if (label := self.label) is not None:
             label, options = match_labels(schema, label, classes, options)

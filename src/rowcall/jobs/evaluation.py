@@ -19,6 +19,7 @@ from rowcall.jobs.judging import (
     JudgingSettings,
     RoleColumns,
     delivered,
+    for_regressors,
     label_type,
     match_labels,
     naming_bad_row,
@@ -95,9 +96,8 @@ class EvaluateJob(Job[Evaluation, Report]):
                 Option("label"), f": expected the column with the right answers, got {self.label!r}"
             )
         model = scorer.signature.outputs, scorer.classes
-        options = Evaluation(
-            *model, self.options
-        ).reader.options  # checked, and with the task that they imply
+        # Checked, and with the task that they imply.
+        options = Evaluation(*model, for_regressors(self.options, scorers)).reader.options
         label, options = match_labels(next(iter(schemas.values())), self.label, scorer.classes, options)
         self.maps, self._roles = _column_maps(
             schemas, scorer, self.inputs, label, self.by, options, self.missing_as_nan

@@ -23,12 +23,13 @@ from rowcall.data.dataset import ReadOptions
 from rowcall.data.formats.parse_numbers import content_of, mark_of
 from rowcall.errors import BadData, InvalidInput, ModelError, Option, RequirementNotMet, RowcallError
 from rowcall.jobs.row_values import columns_to_show, row_values
-from rowcall.jobs.scorer import KEEP_HINT
+from rowcall.jobs.scorer import KEEP_HINT, Scorer
 from rowcall.metrics import BadRow, ComparisonReport, Metric, Options, Report
 from rowcall.metrics.formulas.names import as_list
 from rowcall.metrics.options import RowLoss
 from rowcall.metrics.requirements import requirements
 from rowcall.metrics.task.labels import canonical
+from rowcall.metrics.task.task import width_of
 from rowcall.models.names import python_name
 from rowcall.models.python_code import imported
 from rowcall.tensors import Array, TensorSpec
@@ -122,6 +123,14 @@ def _numbers(batch: Batch, name: str) -> Array:
         if values.size == len(rows):
             numbers[rows] = values.ravel()
     return numbers
+
+
+def for_regressors(options: Options, scorers: Sequence[Scorer]) -> Options:
+    """Several values from a regressor, such as quantiles, are not the scores of classes."""
+    if options.metrics or options.task != "auto" or options.imply_classes or options.query:
+        return options
+    several = (s.is_regressor and any(width_of(spec) > 1 for spec in s.signature.outputs) for s in scorers)
+    return replace(options, task="regression") if any(several) else options
 
 
 def match_labels(

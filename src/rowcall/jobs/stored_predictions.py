@@ -18,7 +18,7 @@ from rowcall.data.formats.pandas_frames import with_origin
 from rowcall.data.formats.parse_numbers import Mark, is_missing, is_numeral, mark_of, parse_cell
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics import Options
-from rowcall.metrics.task.labels import canonical
+from rowcall.metrics.task.labels import canonical, sort_labels
 from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import COLUMN
 from rowcall.models.traits import Traits
@@ -91,9 +91,38 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
     if classes is None or classes == list(range(len(scores))):  # columns that count from 0 name no classes
         classes = None
         check_order(scores, selector, model)
+        if is_first_label and scores and options.class_names is None and isinstance(data, DataSet):
+            classes = _classes_of_top_scores(data, columns[0], scores, truth)
     specs = [_spec("label", first, (None,), columns[:1])] if first and is_first_label else []
     specs += [_numbers(schema, scores, np.float64)] if scores else []
     return StoredPredictions(model, specs, classes)
+
+
+def _classes_of_top_scores(
+    data: DataSet, label: str, scores: Columns, truth: list[object]
+) -> list[Any] | None:
+    """The class of each score, where the first rows show it: a row's label is the class of its top score.
+
+    A class that none of them was given needs the others to stand in sorted order, as libraries put them.
+    """
+    seen, width = set[tuple[int, Any]](), 0
+    for batch in data.head([label, *scores]):
+        answers, *cells = (_cells(batch.columns[n], mark_of(data.schema.field(n))) for n in (label, *scores))
+        for answer, *row in zip(answers, *cells, strict=True):
+            row = row[0] if isinstance(row[0], list) else row
+            is_whole = len(row) > 1 and all(isinstance(score, int | float) for score in row)
+            if is_whole and row.count(top := max(row)) == 1 and canonical(answer) is not None:
+                seen.add((row.index(top), canonical(answer)))
+                width = len(row)
+    classes = [name for _, name in sorted(seen, key=lambda pair: pair[0])]
+    if len(classes) < width:
+        classes = sort_labels({*classes, *map(canonical, truth)} - {None})
+    fits = width and len(set(classes)) == len(classes) == width and all(classes[n] == c for n, c in seen)
+    return classes if fits and classes != list(range(width)) else None
+
+
+def _cells(column: pa.Array, mark: Mark) -> list[Any]:
+    return [_parsed(v, mark) if isinstance(v, str) else v for v in decoded(column).to_pylist()]
 
 
 def _in_order_of(labels: Columns, columns: Columns) -> Columns:

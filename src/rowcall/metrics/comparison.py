@@ -154,9 +154,14 @@ class Comparison:
             flags[pair, "agree"] = agree
             sizes = (~agree).astype(np.float64) if differences.largest is None else differences.largest
             self._furthest[pair].add(sizes, source, places, describe, values)
-        gains = None
+        gains: dict[tuple[str, str], Array] = {}  # how much better B does in each row
         if self._evaluations and a.task.regresses and b.task.regresses:
-            gains = row_sums(a.view(VALUES).measure("squared", 0) - b.view(VALUES).measure("squared", 0))
+            squares = a.view(VALUES).measure("squared", 0) - b.view(VALUES).measure("squared", 0)
+            gains[_AS_VALUES] = row_sums(squares)
+        if (weights := roles.weights) is not None:
+            for pair in set(self._pairs()) - {_AS_VALUES}:
+                gains[pair] = flags[pair, "only_b"].astype(np.float64) - flags[pair, "only_a"]
+            gains = {pair: gain * weights for pair, gain in gains.items()}
 
         self._grouped |= roles.groups is not None
         for group, rows, size in split_rows(roles.groups, a.rows):
@@ -165,9 +170,12 @@ class Comparison:
             own.counts.update({key: int(flag[rows].sum()) for key, flag in flags.items()})
             if differences.largest is not None:
                 own.largest = max(own.largest or 0.0, float(differences.largest[rows].max()))
-            if gains is not None:
-                own.gains.add(gains[rows])
-                own.squared_gains.add(square_terms(gains[rows]))
+            if weights is not None:
+                own.weight.add(weights[rows])
+                own.weighed_rows += int(np.count_nonzero(weights[rows]))
+            for pair, gain in gains.items():
+                own.gains[pair].add(gain[rows])
+                own.squared_gains[pair].add(square_terms(gain[rows]))
         check_groups(self._groups)
         return flags[self._pairs()[0], "agree"]
 
@@ -252,17 +260,19 @@ class Comparison:
         )
 
     def _test(self, pair: tuple[str, str], own: "_Agreement") -> PairedTest | None:
-        rows = own.rows
-        if pair != _AS_VALUES:
+        is_weighted = self._readers[0].options.weight is not None
+        rows, weight = (own.weighed_rows, own.weight.totals()[0]) if is_weighted else (own.rows, own.rows)
+        if pair != _AS_VALUES and not is_weighted:
             only_a, only_b = own.counts[pair, "only_a"], own.counts[pair, "only_b"]
             return PairedTest("McNemar", "accuracy", (only_b - only_a) / rows, mcnemar(only_a, only_b))
         tasks = [reader.task for reader in self._readers if reader.task and reader.task.regresses]
-        if len(tasks) < 2:
+        if not rows or (pair == _AS_VALUES and len(tasks) < 2):
             return None
-        (total,), (squares,) = own.gains.totals(), own.squared_gains.totals()
-        return PairedTest(
-            "paired t", "mse", float(-total / rows / tasks[0].width), paired_t(rows, total, squares)
-        )
+        (total,), (squares,) = own.gains[pair].totals(), own.squared_gains[pair].totals()
+        p_value = paired_t(rows, total, squares)
+        if pair != _AS_VALUES:
+            return PairedTest("paired t", "accuracy", float(total / weight), p_value)
+        return PairedTest("paired t", "mse", float(-total / weight / tasks[0].width), p_value)
 
     def _notes(self, pair: tuple[str, str], whole: "_Agreement") -> list[str]:
         if pair == _AS_VALUES:
@@ -284,7 +294,7 @@ class Comparison:
             if self._shares_classes:
                 notes.append("One model lists no classes, and is taken to have the other's, in their order.")
         if self._readers[0].options.weight is not None:
-            notes.append("The agreement and the paired test count each row once, whatever its weight.")
+            notes.append("The agreement counts each row once, whatever its weight.")
         return [*notes, f"Bad rows left out: {self.skipped:,}."] if self.skipped else notes
 
 
@@ -296,14 +306,20 @@ class _Agreement:
         self.largest: float | None = None
         #: By pair of interpretations, and by what is counted.
         self.counts: Counter[tuple[tuple[str, str], str]] = Counter()
-        self.gains, self.squared_gains = ExactSum(), ExactSum()
+        self.weight, self.weighed_rows = ExactSum(), 0  # of the rows whose weight is above 0
+        #: By pair of interpretations. Each row's gain is multiplied by its weight.
+        self.gains: defaultdict[tuple[str, str], ExactSum] = defaultdict(ExactSum)
+        self.squared_gains: defaultdict[tuple[str, str], ExactSum] = defaultdict(ExactSum)
 
     def merge(self, other: "_Agreement") -> None:
         self.rows += other.rows
         self.largest = max((x for x in (self.largest, other.largest) if x is not None), default=None)
         self.counts.update(other.counts)
-        self.gains.merge(other.gains)
-        self.squared_gains.merge(other.squared_gains)
+        self.weight.merge(other.weight)
+        self.weighed_rows += other.weighed_rows
+        for pair, gains in other.gains.items():
+            self.gains[pair].merge(gains)
+            self.squared_gains[pair].merge(other.squared_gains[pair])
 
 
 class _PickedClasses:

@@ -30,6 +30,7 @@ from rowcall.metrics.task.labels import Label, sort_labels, value_list
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
 from rowcall.metrics.task.row_roles import RowRoles
 from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES, RANKS, VALUES, Task
+from rowcall.metrics.task.threshold import with_threshold
 from rowcall.tensors import Array, Tensors, TensorSpec
 from rowcall.text import quoted
 
@@ -63,6 +64,9 @@ class Evaluation:
         self.reader = OutputReader(outputs, classes, self._metrics.options, self._metrics.kinds)
         if task := self.reader.task_from_signature(label_width=1):
             self._metrics.check(task, label_known=False)
+        self._thresholds = None
+        if self._metrics.own and options.threshold is not None:
+            self._thresholds = OutputReader(outputs, classes, self._metrics.options, {CLASSES})
         # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
         self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
         self._keys_cache: dict[tuple[str, ...], list[TallyKey]] = {}
@@ -111,7 +115,11 @@ class Evaluation:
             self._metrics.check(task, label_known=True)
         self.reader.observe(batch)
         keys = self._keys(task)
-        feeds = {key: feed(key, batch, own, queries) for key in keys}
+        for_own = with_threshold(batch, self._thresholds) if self._thresholds else batch
+        feeds = {
+            key: feed(key, for_own if key.interpretation == USER_METRIC else batch, own, queries)
+            for key in keys
+        }
         self._grouped |= groups is not None
         for group, rows, size in split_rows(groups, batch.rows):
             self._cells[dataset, group].add(feeds, rows, size, weights)
@@ -150,6 +158,8 @@ class Evaluation:
         if not whole.weights.total:
             raise BadData("no rows to judge: every weight is 0")
         tallies = whole.by_key | self._for_page.by_key
+        if interpretation == LOGITS and any(key.interpretation == LOGITS for key in tallies):
+            self.reader.check_logits()
         scope = _scope(task, tallies) if interpretation not in ("", VALUES) else Scope((), None)
         by_dataset, by_group = defaultdict(list), defaultdict(list)
         for (dataset, group), own in self._cells.items():

@@ -65,6 +65,7 @@ class CheckedBatch:
         self.bad = np.zeros(self.rows, bool)
         self.first_bad: BadRow | None = None
         self.improbable_rows = 0
+        self.is_beyond_one = False  # Some score lies outside [0, 1].
         self.has_other_labels = has_other_labels  # A label was not a class, so this is a regressor.
         self._views: dict[str, Any] = {}
         if task.regresses and labels is not None:
@@ -110,12 +111,14 @@ class CheckedBatch:
         name = self.task.value_output
         values, targets = as_numbers(self._matrix(name)), as_numbers(labels)
         if targets.shape != values.shape:
+            own = ". To judge quantiles, give a function of your own with ", Option("metrics")
             raise InvalidInput(
                 f"the output {name!r} has {values.shape[1]} values a row, but the label has "
                 f"{targets.shape[1]}; see ",
                 Option("label"),
                 " and ",
                 Option("output"),
+                *(own if targets.shape[1] == 1 else ()),
             )
 
         def explain(row: int) -> InvalidInput:
@@ -204,6 +207,7 @@ class CheckedBatch:
             if self.task.options.scores == PROBABILITIES:
                 self._flag_output(~probable, name, "probabilities from 0 to 1", "; see ", Option("scores"))
                 return scores
+            self.is_beyond_one = not probable.all()
             if scores.shape[1] > 1 and not self.task.multilabel and probable.any():
                 with np.errstate(invalid="ignore", over="ignore"):
                     probable &= np.abs(row_sums(scores) - 1) <= _SUM_SLACK
@@ -235,7 +239,7 @@ class OutputReader:
         self.options, self._settings = options, (classes, options, asked)
         self.task: Task | None = None
         self.rows = self._improbable_rows = 0
-        self._has_other_labels = False
+        self._has_other_labels = self._is_beyond_one = False
         self.sanity_checks = SanityChecks()
 
     def task_from_signature(self, label_width: int) -> Task | None:
@@ -256,6 +260,7 @@ class OutputReader:
         self.task = batch.task
         self.rows += batch.rows
         self._improbable_rows += batch.improbable_rows
+        self._is_beyond_one |= batch.is_beyond_one
         self._has_other_labels |= batch.has_other_labels
         self.sanity_checks.add(batch.task, batch.outputs, batch.labels)
 
@@ -265,6 +270,7 @@ class OutputReader:
         self.task = self.task or other.task
         self.rows += other.rows
         self._improbable_rows += other._improbable_rows
+        self._is_beyond_one |= other._is_beyond_one
         self._has_other_labels |= other._has_other_labels
         self.sanity_checks.merge(other.sanity_checks)
 
@@ -281,6 +287,25 @@ class OutputReader:
         if self.options.scores != "auto":
             return [self.options.scores]
         return [LOGITS] if self._improbable_rows else [PROBABILITIES, LOGITS]
+
+    def check_logits(self) -> None:
+        """Refuse to take scores for logits unless the rows show it. A softmax of probabilities is wrong."""
+        task = self.task
+        if task is None or self.options.scores != "auto":
+            return
+        if not self._is_beyond_one:
+            why = f"lies in [0, 1], but {self._improbable_rows:,} of {self.rows:,} rows do not sum to 1"
+        elif task.width > 1 and not task.multilabel and 2 * self._improbable_rows < self.rows:
+            why = f"holds probabilities, except in {self._improbable_rows:,} of {self.rows:,} rows"
+        else:
+            return
+        raise InvalidInput(
+            f"the output {task.value_output!r} {why}. Give ",
+            Option("scores", PROBABILITIES),
+            " to judge the values as they are, as for a model of each class against the rest, or ",
+            Option("scores", LOGITS),
+            " to apply a softmax",
+        )
 
     def interpretations_for(self, kind: str) -> list[str]:
         """Those under which a metric of this kind is accumulated."""

@@ -165,7 +165,7 @@ class Task:
                 Option("output"),
             )
         self.classifies, self.width, self.value_output = True, width_of(flat[0]), (scores or answers)[0].name
-        self.label_output = answers[0].name if answers else None
+        self.label_output = self.model_label_output = answers[0].name if answers else None
         self.score_output = scores[0].name if scores else None
         given = self.options.class_names
         self.classes = Classes(given) if given else known or Classes(range(self.width))
