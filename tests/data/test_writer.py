@@ -143,6 +143,16 @@ def test_a_failed_job_leaves_the_old_output_and_nothing_else(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400])
+def test_a_replaced_file_keeps_its_readers(mode, tmp_path):
+    (path := tmp_path / "out.csv").touch()
+    path.chmod(mode)
+    with OutputWriter(path, IDS.columns.schema, SCORE, inputs=[]) as writer:
+        writer.write(IDS, SCORES)
+        assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [mode, mode]
+    assert path.stat().st_mode & 0o777 == mode and "score" in path.read_text()
+
+
 def test_an_input_is_never_replaced_under_any_name(tmp_path):
     path = tmp_path / "in.csv"
     path.write_text("a\n1\n")

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from rowcall.data.output.nested import NestingWriter
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.to_text import without_formulas
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
+from rowcall.file_modes import PRIVATE_FILE, keep_access
 from rowcall.tensors import TensorSpec
 
 # Rows are gathered to this size before they are written, which makes a row group of a useful size.
@@ -99,8 +101,13 @@ class OutputWriter:
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
+        replaces = isinstance(self._filesystem, fs.LocalFileSystem) and os.path.exists(self._path)
         try:
+            if replaces:  # nobody may open the new file who could not open the old one
+                Path(self._temporary).touch(PRIVATE_FILE)
             stream = self._filesystem.open_output_stream(self._temporary, compression=self._codec)
+            if replaces:
+                keep_access(self._path, self._temporary)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise InvalidInput(f"cannot write {self._name} in its folder: {reason}") from None

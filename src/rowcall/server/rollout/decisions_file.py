@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from rowcall.errors import InvalidInput
+from rowcall.file_modes import keep_access
 from rowcall.server.rollout.policy import Decisions
 
 FORMAT = 1
@@ -49,6 +50,7 @@ def write(path: Path, models: Mapping[str, Decisions]) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("xb") as file:
+            keep_access(path, draft)
             file.write(msgspec.json.format(msgspec.json.encode(_Document(FORMAT, dict(models)))) + b"\n")
             file.flush()
             os.fsync(file.fileno())
