@@ -1,6 +1,9 @@
 """From whatever names a model to a `Model`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +23,8 @@ from rowcall.models.with_options import WithOptions
 from rowcall.optimizers import optimized
 from rowcall.tensors.methods import holds_strings
 
+_files_read = ContextVar[list[tuple[Path, ...]] | None]("files_read", default=None)
+
 
 @dataclass(frozen=True)
 class Owned:
@@ -33,6 +38,16 @@ class Owned:
 
 def is_owned(source: object) -> bool:
     return isinstance(source, str | os.PathLike | Owned)
+
+
+@contextmanager
+def files_read() -> Iterator[list[tuple[Path, ...]]]:
+    """Collects the files of each model that this thread loads meanwhile, as a user's own code may."""
+    token = _files_read.set(found := list[tuple[Path, ...]]())
+    try:
+        yield found
+    finally:
+        _files_read.reset(token)
 
 
 @takes_keywords(LoadOptions)
@@ -66,6 +81,8 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     # Files or texts are an example for the raw method. They show nothing of a network's tensors.
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
     loaded = backend.load(source, replace(config, example=None) if for_raw else config)
+    if isinstance(source, Path) and (found := _files_read.get()) is not None:
+        found.append(loaded.traits.files)
     if config.image_options:
         from rowcall.backends.images.plain import with_images
 

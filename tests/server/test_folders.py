@@ -187,6 +187,16 @@ def test_a_version_policy_is_followed(serve, tmp_path, caplog, policy, versions)
     assert "these keys are ignored: instance_group." in caplog.messages[0]
 
 
+def test_a_leading_zero_is_ignored_only_in_tritons_layout(serve, tmp_path):
+    for name in ("triton", "plain"):
+        put(tmp_path / name / "1/model.onnx", 1)
+        put(tmp_path / name / "02/model.onnx", 2)
+    write(tmp_path, {"triton/config.pbtxt": ""})
+    server = serve([tmp_path])
+    assert [factor_of(server.connect(), name) for name in ("triton", "plain")] == [1, 2]
+    assert "leading zero" in index(server)["triton/02", "1"][1]
+
+
 SHAPES = """max_batch_size: 8
 default_model_filename: "other.onnx"
 input [ { name: "x", data_type: TYPE_FP32, dims: [ 2, 1 ], reshape: { shape: [ 2 ] } } ]

@@ -1,7 +1,7 @@
 """The running state of a comparison of two models on the same rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -95,8 +95,12 @@ class Comparison:
         positions: Array | int | None = None,
         values: ValuesByNumber | None = None,
         skip_bad: bool = False,
+        on_classes: Callable[["PickedClasses"], None] | None = None,
     ) -> Array:
-        """As `Evaluation.update`. Returns which rows agree. One that is bad for either model is left out."""
+        """As `Evaluation.update`. Returns which rows agree. One that is bad for either model is left out.
+
+        `on_classes` is called if the rows are compared by class.
+        """
         if (labels is not None) != bool(self._evaluations):
             raise InvalidInput("expected labels with every batch of a labelled comparison, and with no other")
         roles = RowRoles(groups, weights, queries)
@@ -107,6 +111,8 @@ class Comparison:
                 self._readers[0].rows + self.skipped if positions is None else positions, kept
             )
             agree[kept] = self._count(batches[0], batches[1], roles, source, places, values)
+            if on_classes and (pair := self._pairs()[0]) != _AS_VALUES:
+                on_classes(PickedClasses(batches[0].view(pair[0]), batches[1].view(pair[1])))
         self.skipped += len(agree) - len(kept)
         return agree
 
@@ -146,7 +152,7 @@ class Comparison:
             if pair == _AS_VALUES:
                 agree, describe = differences.close, differences.describe
             else:
-                answers = _PickedClasses(a.view(pair[0]), b.view(pair[1]))
+                answers = PickedClasses(a.view(pair[0]), b.view(pair[1]))
                 agree, describe = answers.agree, answers.describe
                 if self._evaluations:
                     flags[pair, "only_a"] = answers.a.correct & ~answers.b.correct
@@ -322,7 +328,7 @@ class _Agreement:
             self.squared_gains[pair].merge(other.squared_gains[pair])
 
 
-class _PickedClasses:
+class PickedClasses:
     """The classes that two models pick, matched by name."""
 
     def __init__(self, a: Any, b: Any) -> None:

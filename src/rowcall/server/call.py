@@ -45,7 +45,8 @@ class Call(Protocol):
     timeout: float | None
     fingerprint: str | None  # if set, only the model with this fingerprint may answer
     request_id: str  # its X-Request-Id, or empty
-    on_failure: Callable[[], None] | None  # a canary sets it, to count the failures of each version
+    #: A canary sets it. It gets the call, the error if one is known, and the `body` if that was kept.
+    on_failure: Callable[..., None] | None
     data: bytes | None  # None until the call has ended
 
     # The endpoint sets these.

@@ -199,5 +199,5 @@ class Coalescer(ABC):
         for call, body in zip(group.calls, group.bodies, strict=True):
             call.request = None
             if call.data is not None and call.on_failure:  # it timed out, or its client left
-                call.on_failure()
+                call.on_failure(call, None)
             self._infer_alone(call, body, group.began, True)

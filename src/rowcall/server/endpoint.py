@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar, cast
@@ -32,6 +33,8 @@ from rowcall.wire.reply_size import check_declared_size
 log = logging.getLogger("rowcall")
 
 T = TypeVar("T")
+
+_PATIENCE = 60.0  # seconds for a request that no caller waits for
 
 
 class Endpoint(Coalescer):
@@ -94,6 +97,23 @@ class Endpoint(Coalescer):
             else:
                 self._fail(call, request.error)
 
+    def would_answer(self, call: Call, body: Any) -> bool:
+        """Run a request without a reply, and wait for it. Unlike the rest, this is for another thread."""
+        handle, ended = self.engine.current(), SimpleQueue[Request]()
+        try:
+            decoded = _decode_and_check(call, body, handle)
+            handle = handle.method(decoded.method)
+            timeout = min(decoded.timeout or _PATIENCE, call.timeout or _PATIENCE)
+            if handle.submit(decoded.inputs, decoded.outputs, ended.put, timeout, decoded.config) is None:
+                return False
+            self.engine.dispatch()
+            if (request := ended.get(timeout=_PATIENCE)).error:
+                return False
+            _encode(call, handle, decoded, request.result)
+        except Exception:
+            return False
+        return True
+
     def _on_done(self, call: Call, loop_thread: int, request: Request) -> None:
         """From any thread. A request that ended inside `submit` needs no wake-up, unless it has a cache."""
         if call.steps.gi_running and get_ident() == loop_thread and self.config.cache is None:
@@ -113,6 +133,8 @@ class Endpoint(Coalescer):
             self.stats.answered(1, monotonic() - began)
 
     def _infer_alone(self, call: Call, body: Any, began: float, is_retry: bool) -> None:
+        if call.on_failure:
+            call.on_failure = partial(call.on_failure, body=body)
         call.steps = self._infer(call, body, began, is_retry)
         self._resume(call)
 
@@ -151,7 +173,7 @@ class Endpoint(Coalescer):
             self._last_failure = failure  # a repeated failure is logged once
             log.error("%s failed with %s", self.name, failure)
         if call.on_failure:
-            call.on_failure()
+            call.on_failure(call, error)
         call.fail(error)
 
 

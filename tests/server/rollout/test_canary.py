@@ -1,6 +1,7 @@
 """A canary's share, over every protocol, and its withdrawal."""
 
 import queue
+import re
 import socket
 import struct
 from collections import Counter
@@ -115,9 +116,8 @@ def test_a_larger_share_keeps_the_keys_that_it_had(site):
 @pytest.mark.parametrize("broken", [Double(lambda x: 1 / 0), Double(lambda x: x, name="other")])
 def test_one_that_fails_more_is_withdrawn_for_good(site, share, broken, caplog):
     site.start(CANARY(share), {2: 2, 3: broken})
-    failed = sum(site.client.ask(post(row(1))).status != 200 for _ in range(300))
-    until(lambda: site.states() == {2: "default", 3: "withdrawn"})
-    assert 0 < failed < 20 and f"version 3 is withdrawn: {failed} of its {failed} recent" in caplog.text
+    until(lambda: site.client.ask(post(row(1))) and site.states() == {2: "default", 3: "withdrawn"})
+    assert 0 < int(re.search(r"version 3 is withdrawn: (\d+) of its", caplog.text)[1]) < 40
     assert (site.restart().states()[3], site.status(2)["share"]) == ("withdrawn", 1)
     assert site.act("promote").json["default_version"] == "3"
 
@@ -146,6 +146,18 @@ def test_bad_requests_that_fail_anywhere_or_name_the_canary_withdraw_nothing(sit
         )
         assert site.client.ask(post(row(-1), path="/v2/models/m/versions/3/infer")).status == 500
     assert (site.status(3)["state"], site.status(3)["share"]) == ("canary", 0.5)
+
+
+@pytest.mark.parametrize("body", [b"{not json", row(-1)], ids=["malformed", "both models fail"])
+def test_requests_that_both_versions_refuse_count_for_neither(site, body):
+    site.start(CANARY(0.5), {2: Scaler(), 3: Scaler()})
+    assert [site.answering(f"Rowcall-Sticky: {user}") for user in ["ann"] * 30 + ["eve"]] == [2] * 30 + [3]
+    canary = site.server.repository.rollouts.by_name["m"].canary
+    for user, side, answered in [("eve", canary._own, 1), ("ann", canary._default, 30)]:
+        for _ in range(40):
+            assert site.client.ask(post(body, f"Rowcall-Sticky: {user}")).status >= 400
+        until(lambda side=side, answered=answered: (side.failures, side.requests) == (0, answered))
+    assert site.states()[3] == "canary"
 
 
 def test_a_rollback_withdraws_the_canary_first_and_a_promotion_takes_it_first(site):

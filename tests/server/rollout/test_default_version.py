@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from rowcall import InvalidInput
+from rowcall.server.rollout import decisions_file
 from tests.server.repositories import factor_of, index, with_catalog
 from tests.serving import get, post, row, until
 
@@ -106,14 +107,13 @@ def test_decisions_by_hand_last_until_default_version_is_edited(site):
     assert (site.decisions.exists(), site.restart("default_version = 7").answering()) == (False, 7)
 
 
-def test_where_nothing_can_be_written_a_restart_still_brings_no_held_version_back(site, caplog):
+def test_a_decision_that_cannot_be_written_is_refused(site, caplog):
     site.start("default_version = 7", VERSIONS)
     site.decisions.mkdir()  # root may write anywhere, but no file replaces a folder
-    assert (site.act("promote").status, site.answering()) == (200, 10)
+    for action in ("promote", "rollback"):
+        assert "a restart would undo it" in site.act(action).json["error"]
+        assert site.answering() == 7
     assert f"cannot write {site.decisions}" in caplog.text
-    assert (site.act("rollback").status, site.answering()) == (200, 7)
-    assert "edit default_version instead" in site.act("rollback").json["error"]
-    assert site.answering() == 7
     assert sorted(path.name for path in site.folder.iterdir()) == ["m", site.decisions.name, "rowcall.toml"]
 
 
@@ -126,8 +126,46 @@ def test_format_1_is_read_and_written_as_it_was(site):
     assert site.decisions.read_bytes() == stored
     site.decisions.write_bytes(b"\xef\xbb\xbf" + stored.replace(b"\n", b"\r\n"))
     assert site.restart().answering() == 7
-    shutil.rmtree(site.folder / "m/7")
-    assert site.restart().answering() == 2
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("?")])
+def test_a_restart_does_not_go_back_from_a_promoted_version_that_does_not_load(site, damage):
+    assert site.start("default_version = 7", VERSIONS).act("promote").status == 200
+    damage(site.folder / "m/10/model.onnx")
+    with pytest.raises(InvalidInput, match=r"expected version 10, the default by .*go back to 7"):
+        site.restart()
+    site.decisions.unlink()
+    assert site.start().answering() == 7
+
+
+def test_under_promote_the_defaults_files_are_not_replaced(site, caplog):
+    site.start("default_version = 7\npromote = {}", {7: 7}, watch=True).put(7, -1)
+    until(lambda: "needs a trial" in index(site.server)["m", "7"][1])
+    assert site.client.ask(post(b"", path="/v2/repository/models/m/load")).status != 200
+    assert factor_of(site.client, "m") == 7
+    site.put(7, 7)
+    until(lambda: index(site.server)["m", "7"] == ("READY", ""))
+    site.server.stop()
+    site.put(7, -1)
+    caplog.clear()
+    with pytest.raises(InvalidInput, match="expected the default_version, 7, to have loaded"):
+        site.start()
+    assert "start once without promote" in caplog.text
+    site.start("default_version = 7").restart("default_version = 7\npromote = {}")
+    assert factor_of(site.client, "m") == -1
+
+
+def test_promote_needs_a_place_for_its_decisions(site, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    site.start("default_version = 7\npromote = { rows = 1 }", {7: 7, 8: 7})
+    monkeypatch.setattr(decisions_file, "write", refuse)
+    site.answering()
+    until(lambda: site.states() == {7: "default", 8: "held"})
+    site.decisions.unlink()
+    with pytest.raises(InvalidInput, match="which cannot be written"):
+        site.restart()
 
 
 @pytest.mark.parametrize("text", ["", "{", '{"format": 2}', '{"format": 1, "models": {"m": 1}}'])

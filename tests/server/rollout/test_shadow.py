@@ -303,3 +303,54 @@ def test_one_that_fails_costs_callers_nothing_and_is_held(site, model, reason, c
     until(lambda: site.states()[2] == "held")
     assert reason in site.status(2)["reason"] and site.status(2)["shadow"]["errors"] > 0
     assert "secret" not in caplog.text + site.decisions.read_text()
+
+
+def outcome(site, default, other, rule="", **form):
+    site.start(
+        f"default_version = 1\npromote = {{ {rule} rows = 1000 }}",
+        {1: Double(default, **form), 2: Double(other, **form)},
+    )
+    records(site, [{"x": [value, value]} for value in range(1, 1001)])
+    until(lambda: site.states()[2] != "shadow")
+    return site.states()[2], site.status(2)["reason"]
+
+
+RARE = {
+    "scores": (lambda rare: np.where(rare[:, None], [0.1, 0.9], [0.9, 0.1]), {"classes": "ab"}),
+    "labels": (
+        lambda rare: np.where(rare[:, None], [0.9, 0.9], [0.9, 0.1]),
+        {"classes": "ab", "rule": 'task = "multilabel",'},
+    ),
+    "texts": (lambda rare: np.where(rare, "fraud", "ok").tolist(), {"shape": (None,), "dtype": str}),
+    "integers": (lambda rare: rare.astype(int), {"shape": (None,), "dtype": "int64"}),
+    "floats": (lambda rare: rare.astype("f"), {"shape": (None,)}),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "ours", "theirs", "reason"),
+    [
+        *((form, 2, 0, "never gives a class") for form in RARE),
+        ("scores", 10, 2, "only 2 of the 10"),
+        ("scores", 1, 9, "only 1 of the 9"),
+        ("scores", 50, 49, "promoted"),
+    ],
+)
+def test_each_class_must_agree(site, form, ours, theirs, reason):
+    answer, options = RARE[form]
+    state, said = outcome(
+        site, lambda x: answer(x[:, 0] <= ours), lambda x: answer(x[:, 0] <= theirs), **options
+    )
+    assert (state, reason in said) == ("default" if reason == "promoted" else "held", True), said
+
+
+@pytest.mark.parametrize(("factor", "state"), [(-1, "held"), (1.01, "held"), (1 + 1e-6, "default")])
+def test_a_column_of_small_values_is_judged_on_its_own_scale(site, factor, state):
+    assert outcome(site, lambda x: x * [5, 1e-9], lambda x: x * [5, factor * 1e-9])[0] == state
+
+
+def test_rounding_near_zero_is_no_disagreement(site):
+    def mostly_zero(x):
+        return np.maximum(x % 4 - 2, 0) / 100
+
+    assert outcome(site, mostly_zero, lambda x: mostly_zero(x) + 1e-9)[0] == "default"

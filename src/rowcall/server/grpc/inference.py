@@ -30,7 +30,7 @@ class _Inference:
     json_size: int | None = None
     timeout: float | None = None
     fingerprint: str | None = None
-    on_failure: Callable[[], None] | None = None
+    on_failure: Callable[..., None] | None = None
     request_id = ""
     entry: Entry | None = None
     request: Pending | None = None

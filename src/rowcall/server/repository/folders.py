@@ -65,10 +65,10 @@ class FolderReader:
         except ModelError as error:
             return [replace(each, reason=str(error)) for each in self._laid_out(folder, name, None)]
         self.ignored_keys[name] = config.ignored
-        found = list(self._laid_out(folder, name, config.filename))
+        found = list(self._laid_out(folder, name, config.filename, as_triton=True))
         chosen = config.chosen([int(each.version) for each in found if not each.reason])
         policy = f"the version_policy of {folder / triton_config.FILE}"
-        absent = set(chosen) - {int(each.version) for each in found}
+        absent = set(chosen) - {int(each.version) for each in found if each.source.name == name}
         return [
             Found(
                 each.version,
@@ -78,11 +78,16 @@ class FolderReader:
             for each in found
         ] + [_skipped(name, str(n), folder / str(n), f"is absent, though {policy} names it") for n in absent]
 
-    def _laid_out(self, folder: Path, name: str, filename: str | None) -> Iterator[Found]:
+    def _laid_out(
+        self, folder: Path, name: str, filename: str | None, *, as_triton: bool = False
+    ) -> Iterator[Found]:
         """One for each numbered folder, and one for a model that lies in no such folder."""
         numbered = _numbered(folder)
         for child in numbered:
-            yield self._version(child, name, str(int(child.name)), filename)
+            if as_triton and child.name != str(int(child.name)):
+                yield _skipped(f"{name}/{child.name}", "1", child, "has a leading zero, so Triton ignores it")
+            else:
+                yield self._version(child, name, str(int(child.name)), filename)
         lone = [c for c in _children(folder) if c.name == _ONNX or (c.stem == "model" and self._is_model(c))]
         if lone and self._holds_versions(folder):
             yield from (_skipped(f"{name}/{c.name}", "1", c, "lies beside numbered versions") for c in lone)

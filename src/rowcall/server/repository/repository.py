@@ -4,19 +4,22 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from rowcall.backends.builtin import runs_code
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, with_flags
+from rowcall.loading import files_read
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
+from rowcall.models.names import python_name
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
 from rowcall.server.observers import Observer
 from rowcall.server.repository.catalog import Catalog
 from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
-from rowcall.server.repository.stamps import Stamp, stamp_around, stamp_of
+from rowcall.server.repository.stamps import Stamp, digest_of, refuse_mix, stamp_around, stamp_of
 from rowcall.server.repository.triton_model import ConfiguredModel
 from rowcall.server.rollout.rollouts import Rollouts
 from rowcall.server.rollout.settings import NO_SETTINGS
@@ -40,6 +43,8 @@ class Entry:
     reason: str = ""
     stamp: Stamp | None = None  # the state of its files just before the last load
     skipped: bool = False  # it lies in a served folder, but is not to be loaded
+    served: Stamp = field(default_factory=dict)  # the state of the files that `endpoint` has its model from
+    digest: str = ""  # of those files, if the version may be part of a rollout
 
     @property
     def ready(self) -> bool:
@@ -54,6 +59,7 @@ class _Loaded:
     model: Model
     endpoint: Endpoint | None
     stamp: Stamp
+    digest: str
 
     def discard(self) -> None:
         self.endpoint.engine.close(CLOSE_TIMEOUT) if self.endpoint else self.model.close()
@@ -90,6 +96,7 @@ class Repository:
                 log.error("%s: %s", _describe(key), error)
         self._options.refuse_unused()
         self._check_rollouts(self._catalog, {(each.name, each.version) for each in self.endpoints()})
+        self.rollouts.check_saved()
         if watch:
             threading.Thread(target=self._watch, name="rowcall-watch", daemon=True).start()
         elif not self.latest:
@@ -115,7 +122,8 @@ class Repository:
             sources = self._sources_of(name)
             self._refuse_code(name)
             self._unloaded.discard(name)
-            if errors := [error for key, source in sources.items() if (error := self._reload(key, source))]:
+            results = [self._reload(key, source, on_request=True) for key, source in sources.items()]
+            if errors := [error for error in results if error]:
                 raise ModelError(as_utf8(with_flags(errors[0])))
             for key in [key for key in self.entries if key[0] == name and key not in sources]:
                 if not self._is_pinned(key):
@@ -173,34 +181,54 @@ class Repository:
         changes: dict[Key, Entry | None] = {key: None for key, e in self.entries.items() if e.skipped}
         self._publish(changes | {k: e for k, e in skipped.items() if not self.entries.get(k, e).endpoint})
 
-    def _load(self, key: Key, source: Source) -> RowcallError | None:
-        stamp = stamp_around(file_of(source.location))
+    def _load(self, key: Key, source: Source, *, on_request: bool = False) -> RowcallError | None:
+        stamp = self._stamp_around(key, source)
         try:
-            self._put_in(key, self._loaded(key, source, stamp))
+            self._put_in(key, self._loaded(key, source, stamp, self._catalog, on_request=on_request))
         except RowcallError as error:
-            endpoint = self.entries.get(key, Entry()).endpoint
-            self._publish({key: Entry(source, endpoint, as_utf8(with_flags(error)), stamp)})
+            entry, reason = self.entries.get(key, Entry()), as_utf8(with_flags(error))
+            self._publish({key: replace(entry, source=source, reason=reason, stamp=stamp, skipped=False)})
             return error
         return None
 
-    def _reload(self, key: Key, source: Source) -> RowcallError | None:
-        if error := self._load(key, source):
+    def _stamp_around(self, key: Key, source: Source) -> Stamp:
+        return stamp_around(file_of(source.location)) | stamp_of(self.entries.get(key, Entry()).served)
+
+    def _reload(self, key: Key, source: Source, *, on_request: bool = False) -> RowcallError | None:
+        if error := self._load(key, source, on_request=on_request):
             kept = "; the old one goes on serving" if self.entries[key].endpoint else ""
             log.error("%s did not load%s: %s", _describe(key), kept, error)
         else:
             log.info("loaded %s", _describe(key))
         return error
 
-    def _loaded(self, key: Key, source: Source, stamp: Stamp, *, after_edit: bool = False) -> _Loaded:
-        entry, endpoint = self.entries.get(key, Entry()), None
+    def _loaded(
+        self, key: Key, source: Source, stamp: Stamp, catalog: Catalog, *, on_request: bool = False
+    ) -> _Loaded:
+        """Whoever sends a request to load has said that the files are complete."""
+        entry, endpoint, digest = self.entries.get(key, Entry()), None, ""
         with _as_rowcall_error(source):
-            model = self._open(source)
+            with ExitStack() as undo:
+                with files_read() as inner:
+                    model = self._open(source)
+                if not python_name(source.location):  # code may give the very object that is being served
+                    undo.callback(model.close)
+                groups = _file_groups(source, model, inner)
+                own = {path: state for group in groups for path, state in group.items()}
+                if catalog.config_file and not source.named:
+                    digest = digest_of(own)
+                    self.rollouts.check_files(*key, digest, catalog.rollouts)
+                if entry.endpoint and not on_request:
+                    _check_whole(entry.served, stamp, groups)
+                    if entry.source == source and python_name(source.location):
+                        _check_read_again(entry.served, file_of(source.location), own, inner)
+                undo.pop_all()
             if entry.endpoint is None or entry.source is None or needs_new_engine(entry.source, source):
-                config = self._options.engine_config(source, model, after_edit=after_edit)
+                config = self._options.engine_config(source, model, after_edit=catalog is not self._catalog)
                 endpoint = Endpoint(*key, model, config)
                 endpoint.observers += self._observers
-        own = stamp_of(model.traits.files or list(stamp)[:1])
-        return _Loaded(source, model, endpoint, {path: stamp.get(path) or now for path, now in own.items()})
+        before = {path: stamp.get(path) or now for path, now in own.items()}
+        return _Loaded(source, model, endpoint, before, digest)
 
     def _open(self, source: Source) -> Model:
         model = self._options.open(source)
@@ -213,7 +241,8 @@ class Repository:
         if old and loaded.endpoint is None:
             with _as_rowcall_error(loaded.source):
                 old.engine.swap(loaded.model)
-        self._publish({key: Entry(loaded.source, loaded.endpoint or old, "", loaded.stamp)})
+        entry = Entry(loaded.source, loaded.endpoint or old, "", loaded.stamp)
+        self._publish({key: replace(entry, served=loaded.stamp, digest=loaded.digest)})
         if old and loaded.endpoint:
             self._retire(old, _HANDOVER)
 
@@ -242,7 +271,7 @@ class Repository:
             if entry.endpoint:
                 versions.setdefault(name, {})[version] = entry.endpoint
         self.entries = entries
-        self.rollouts.follow(versions)
+        self.rollouts.follow(versions, {key: entry.digest for key, entry in entries.items()})
 
     def _follow_rollouts(self) -> None:
         """From any thread, one at a time."""
@@ -273,9 +302,7 @@ class Repository:
             place = f"{catalog.config_file}, [models.{name}]"
             versions = sorted((version for own, version in keys if own == name), key=int)
             if not self.rollouts.has_default(name, catalog.rollouts, versions):
-                wanted = "a version besides the shadow and the canary"
-                if settings.default_version is not None:
-                    wanted = f"the default_version, {settings.default_version},"
+                wanted = self.rollouts.wanted_default(name, catalog.rollouts)
                 raise InvalidInput(
                     f"{place}: expected {wanted} to have loaded and not to be held; "
                     f"the versions that have loaded are {listed(versions)}"
@@ -303,11 +330,11 @@ class Repository:
     def _follow_files(self, before: dict[Key, tuple[Source, Stamp]]) -> dict[Key, tuple[Source, Stamp]]:
         sources, seen = self._scan(), {}
         for key, source in sources.items():
-            entry, file = self.entries.get(key, Entry()), file_of(source.location)
-            if file is None or key[0] in self._unloaded:
+            entry = self.entries.get(key, Entry())
+            if not (file_of(source.location) or entry.served) or key[0] in self._unloaded:
                 continue
             settled = entry.source == source and not entry.reason
-            seen[key] = source, stamp_of(entry.stamp or ()) if settled else stamp_around(file)
+            seen[key] = source, stamp_of(entry.stamp or ()) if settled else self._stamp_around(key, source)
             if before.get(key) == seen[key] != (entry.source, entry.stamp):
                 self._reload(key, source)
         # A version that is gone is dropped only once another can answer for its name.
@@ -339,7 +366,7 @@ class Repository:
                 log.info("loaded %s", _describe(key))
             except RowcallError as error:
                 log.error("%s did not load; the old one goes on serving: %s", _describe(key), error)
-                reason, stamp = as_utf8(with_flags(error)), stamp_around(file_of(each.source.location))
+                reason, stamp = as_utf8(with_flags(error)), self._stamp_around(key, each.source)
                 self._publish(
                     {key: replace(self.entries[key], source=each.source, reason=reason, stamp=stamp)}
                 )
@@ -353,8 +380,7 @@ class Repository:
         with ExitStack() as undo:
             for key, source in sources.items():
                 try:
-                    stamp = stamp_around(file_of(source.location))
-                    loaded[key] = self._loaded(key, source, stamp, after_edit=True)
+                    loaded[key] = self._loaded(key, source, self._stamp_around(key, source), catalog)
                     undo.callback(loaded[key].discard)
                 except RowcallError as error:
                     if self.entries.get(key, Entry()).endpoint:
@@ -368,6 +394,36 @@ class Repository:
             self._check_rollouts(catalog, kept | loaded.keys())
             undo.pop_all()
         return loaded
+
+
+def _file_groups(source: Source, model: Model, inner: list[tuple[Path, ...]]) -> list[Stamp]:
+    """The files that change together. Python code is one group, and so is each model that it loaded."""
+    file = file_of(source.location)
+    main = [file] if file else []
+    if not python_name(source.location):
+        return [stamp_of(model.traits.files or main)]
+    groups = [stamp_of(files) for files in (main, *inner)]
+    return [*groups, stamp_of(stamp_of(model.traits.files).keys() - set().union(*groups))]
+
+
+def _check_whole(served: Stamp, before: Stamp, groups: list[Stamp]) -> None:
+    """`groups` are the files of a model that has just loaded, and `before` is their state before it did."""
+    for group in groups:
+        for path, state in stamp_of(group).items():
+            if before.get(path, state) != state:
+                raise ModelError(f"{path} changed while it was loaded")
+        refuse_mix(served, group)
+
+
+def _check_read_again(served: Stamp, code: Path | None, own: Stamp, inner: list[tuple[Path, ...]]) -> None:
+    """Python imports a module once, so a model that is loaded by an import stays as it was."""
+    changed = {path for path, state in stamp_of(served).items() if state != served[path]}
+    read = own if code else stamp_of(path for files in inner for path in files)
+    if changed and changed.isdisjoint(read):
+        raise ModelError(
+            f"{min(changed)} has changed, but the module that loads it is imported only once: "
+            "restart the server, or load it in a Model class's __init__"
+        )
 
 
 @contextmanager

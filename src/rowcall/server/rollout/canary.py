@@ -1,24 +1,27 @@
 """Sends a share of a model's requests to another version, and watches how often each side fails."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from random import random
+from typing import Any
 
 from rowcall.server.call import Call
 from rowcall.server.endpoint import Endpoint
+from rowcall.server.errors import Cancelled
 from rowcall.server.rollout import policy
 from rowcall.server.rollout.settings import CanaryRule
 
 _WINDOW = 5000  # requests on the smaller side, after which all counts are halved, so that the past fades
+_MAX_SECOND_TRIES = 8  # at a time, for each side's failures
 
 
 class _Side:
-    def __init__(self, endpoint: Endpoint, on_failure: Callable[[], None]) -> None:
-        self.endpoint, self._on_failure = endpoint, on_failure
-        self.failures = self.requests = 0
-
-    def failed(self) -> None:
-        self.failures = min(self.failures + 1, self.requests)
-        self._on_failure()
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.failures = self.requests = self.second_tries = 0
 
 
 class Canary:
@@ -27,7 +30,7 @@ class Canary:
     def __init__(
         self, default: Endpoint, endpoint: Endpoint, rule: CanaryRule, withdraw: Callable[[str], None]
     ) -> None:
-        self._default, self._own = _Side(default, self._judge), _Side(endpoint, self._judge)
+        self._default, self._own = _Side(default), _Side(endpoint)
         self._header, self._withdraw = rule.header.lower().encode(), withdraw
         self._larger_side = self._own if rule.share > 0.5 else self._default
         self._window = _WINDOW * max(rule.share, 1 - rule.share) / max(min(rule.share, 1 - rule.share), 0.001)
@@ -43,8 +46,37 @@ class Canary:
             for each in (own, self._default):
                 each.failures, each.requests = each.failures // 2, each.requests // 2
         side.requests += 1
-        call.on_failure = side.failed
+        call.on_failure = partial(self._failed, side)
         return side.endpoint
+
+    def _failed(self, side: _Side, call: Call, error: BaseException | None, body: Any = None) -> None:
+        """A request that the other version cannot answer either says nothing, so it is tried there too."""
+        if body is None or isinstance(error, Cancelled):
+            self._count(side, is_fault=True)
+            return
+        if side.second_tries >= _MAX_SECOND_TRIES:
+            self._count(side, is_fault=False)
+            return
+        other, loop = self._default if side is self._own else self._own, asyncio.get_running_loop()
+
+        def finish(answers: bool) -> None:
+            side.second_tries -= 1
+            self._count(side, is_fault=answers)
+
+        def try_other() -> None:
+            answers = other.endpoint.would_answer(call, body)
+            with suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(finish, answers)
+
+        side.second_tries += 1
+        threading.Thread(target=try_other, name="rowcall-canary", daemon=True).start()
+
+    def _count(self, side: _Side, *, is_fault: bool) -> None:
+        if is_fault:
+            side.failures = min(side.failures + 1, side.requests)
+            self._judge()
+        else:
+            side.requests = max(side.requests - 1, side.failures)
 
     def _judge(self) -> None:
         own, default = self._own, self._default

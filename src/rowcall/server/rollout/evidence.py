@@ -1,6 +1,6 @@
 """Compares a shadow's answers with the default's, by the code of `compare`. Each distinct row counts once."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,10 +10,11 @@ from rowcall.cache.entries import keys_of
 from rowcall.checks.closeness import compare, users_tolerance
 from rowcall.engine.serving_engine import VersionHandle
 from rowcall.errors import RowcallError
-from rowcall.metrics.comparison import Comparison
+from rowcall.metrics.comparison import Comparison, PickedClasses
 from rowcall.metrics.options import Options
-from rowcall.server.rollout.policy import Figures
+from rowcall.server.rollout.policy import Figures, class_difference
 from rowcall.server.rollout.settings import PromotionRule
+from rowcall.server.rollout.tallies import ClassTally, Scale
 from rowcall.tensors import Array, Tensors, TensorSpec, loose_row_count, misaligned, shape_text, take_rows
 
 _REMEMBERED_ROWS = 100_000  # or as many as promotion needs. A row after those counts each time that it comes
@@ -34,6 +35,10 @@ class Evidence:
         self._bad_in_both = self._repeated = self._errors = self._skipped = 0
         # For the outputs that a comparison leaves out: the rows that differ only there, and by how much.
         self._differ_elsewhere, self._largest_elsewhere = 0, dict[str, float]()
+        self._scales = defaultdict[str, Scale](Scale)
+        self._classes = defaultdict[str | None, ClassTally](
+            ClassTally
+        )  # by output; None for the picked class
         self._timed, self._seconds = 0, np.zeros(2)
         #: About the last error. It is logged, so it quotes no value.
         self.failure = ""
@@ -71,9 +76,13 @@ class Evidence:
             if misaligned(b, rows):
                 raise RowcallError
             a, b, bad = take_rows(a, new), take_rows(b, new), comparison.skipped
-            agree = comparison.update(a, b, skip_bad=True)
+            picked: list[PickedClasses] = []
+            agree = comparison.update(a, b, skip_bad=True, on_classes=picked.append)
+            for each in picked:
+                self._count_classes(each)
+            on_values = not picked and comparison.skipped - bad < len(new)
             for name in [self._rule.output] if self._rule.output else a:
-                if not comparison.compares(name) or _has_objects(a[name], b[name]):
+                if on_values or not comparison.compares(name) or _has_objects(a[name], b[name]):
                     agree = self._compare_values(name, a[name], b[name], agree)
             differing = np.flatnonzero(~agree)
         except RowcallError:
@@ -99,6 +108,7 @@ class Evidence:
         disagreements = sum(report.disagreements for report in reports) + bad - self._bad_in_both
         disagreements += self._differ_elsewhere
         largest = [report.max_difference for report in reports if report.max_difference is not None]
+        classes = (class_difference(self._rule, each.counts()) for each in self._classes.values())
         default_seconds, seconds = (self._seconds / self._timed).tolist() if self._timed else (None, None)
         return Figures(
             rows=rows,
@@ -106,6 +116,7 @@ class Evidence:
             agreement=(rows - disagreements) / rows if rows else None,
             agreement_on=max(reports, key=lambda report: report.rows).agreement_on if reports else None,
             max_difference=max([*largest, *self._largest_elsewhere.values()], default=None),
+            class_difference=next(filter(None, classes), ""),
             errors=self._errors,
             skipped=self._skipped,
             repeated=self._repeated,
@@ -114,20 +125,33 @@ class Evidence:
             differing_rows=list(self._differing),
         )
 
+    def _count_classes(self, picked: PickedClasses) -> None:
+        a, b, tally = picked.a.answer, picked.b.answer, self._classes[None]
+        if a.ndim == 1:
+            tally.add(map(picked.describe, range(len(a))))
+        else:  # a row has several labels
+            places = np.argwhere(a | b).tolist()
+            tally.add((n if a[row, n] else None, n if b[row, n] else None) for row, n in places)
+
     def _compare_values(self, name: str, a: Array, b: Array, agree: Array) -> Array:
         """Returns which rows still agree.
 
         `compare` leaves some outputs out, and takes "007" and "7" for one class. Callers see both.
+        It also lets any two small values agree, where here each column has its own scale.
         """
         if a.shape != b.shape:
             raise RowcallError
         gaps = compare(a, b, users_tolerance(self._rule.tolerance))
-        self._differ_elsewhere += int((agree & ~gaps.close_rows).sum())
+        close = gaps.close_rows
+        if a.dtype.kind == "f":
+            close &= (gaps.sizes <= self._rule.tolerance * self._scales[name].sizes(a)).all(axis=1)
+        self._classes[name].add_values(a, b, close)
+        self._differ_elsewhere += int((agree & ~close).sum())
         if not _has_objects(a, b):
             self._largest_elsewhere[name] = float(
                 gaps.sizes.max(initial=self._largest_elsewhere.get(name, 0))
             )
-        return agree & gaps.close_rows
+        return np.asarray(agree & close)
 
     def _comparison(
         self, default: VersionHandle, shadow: VersionHandle, outputs: Tensors, whole: bool, rows: int

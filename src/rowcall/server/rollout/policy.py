@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -19,6 +19,8 @@ Loaded = Mapping[str, str | None]
 _MAX_CHOSEN = 20
 _EVIDENCE = 14  # the log of a likelihood ratio, which chance passes about once in a million times
 _ASSUMED_REQUESTS = 20  # without a failure, for a default that the canary leaves no requests
+_CLASS_ODDS = 100  # against holding a sound version for the bad luck of one of its classes
+_ROWS_A_CLASS = 10  # with fewer on average, the answers are free texts or counts, and many come only once
 
 
 class Hold(msgspec.Struct, frozen=True):
@@ -35,12 +37,24 @@ class Decisions(msgspec.Struct, frozen=True):
     default_version: int | None = None
     chosen: dict[str, str] = {}  # the versions that were made the default, in order, each with the reason
     held: dict[str, Hold] = {}
+    #: Under `promote`: a digest of the files with which each version was the default.
+    files: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
     def __bool__(self) -> bool:
-        return bool(self.chosen or self.held)
+        return bool(self.chosen or self.held or self.files)
 
     def holding(self, version: str, hold: Hold) -> "Decisions":
-        return replace(self, chosen=_without(self.chosen, version), held=self.held | {version: hold})
+        chosen, files = _without(self.chosen, version), _without(self.files or {}, version)
+        return replace(self, chosen=chosen, held=self.held | {version: hold}, files=files or msgspec.UNSET)
+
+    def with_files(self, version: str, digest: str) -> "Decisions":
+        files = [*_without(self.files or {}, version).items(), (version, digest)][-_MAX_CHOSEN:]
+        return replace(self, files=dict(files))
+
+    @property
+    def default(self) -> str:
+        """The version that must answer, where there is a `default_version`."""
+        return next(reversed(self.chosen), str(self.default_version))
 
     def choosing(self, version: str, reason: str) -> "Decisions":
         chosen = [*_without(self.chosen, version).items(), (version, reason)][-_MAX_CHOSEN:]
@@ -57,6 +71,14 @@ class Plan(NamedTuple):
     held: Mapping[str, Hold]
 
 
+class ClassCount(NamedTuple):
+    """The rows to which each version gives one class, and those to which both do."""
+
+    default: int
+    shadow: int
+    both: int
+
+
 class Figures(msgspec.Struct, frozen=True):
     """A shadow's comparison with the default, so far. All counts are of rows."""
 
@@ -65,6 +87,7 @@ class Figures(msgspec.Struct, frozen=True):
     agreement: float | None = None
     agreement_on: str | None = None
     max_difference: float | None = None
+    class_difference: str = ""
     errors: int = 0
     skipped: int = 0
     repeated: int = 0
@@ -85,7 +108,7 @@ def plan(settings: RolloutSettings, decisions: Decisions, loaded: Loaded, presen
     if settings.default_version is None:
         choices = [version for version in usable if version not in (canary, shadow)]
     else:
-        choices = [v for v in (present, str(settings.default_version), *decisions.chosen) if v in usable]
+        choices = [v for v in (present, decisions.default) if v in usable]
     if not choices:
         return Plan(None, None, frozenset(), None, held)
     default, newest = choices[-1], list(loaded)[-1]
@@ -99,7 +122,7 @@ def plan(settings: RolloutSettings, decisions: Decisions, loaded: Loaded, presen
 def after_edit(settings: RolloutSettings, decisions: Decisions, present: str | None) -> Decisions:
     """An edit of `default_version` ends the decisions. If it goes back, `promote` must not undo it."""
     if decisions.default_version == settings.default_version:
-        return decisions
+        return decisions if settings.promote else replace(decisions, files=msgspec.UNSET)
     fresh, pinned = Decisions(settings.default_version), settings.default_version
     was_pinned = decisions.default_version is not None
     if settings.promote and was_pinned and present and pinned is not None and int(present) > pinned:
@@ -116,7 +139,25 @@ def judge(rule: PromotionRule, figures: Figures, failure: str) -> tuple[bool | N
     if figures.agreement is None or figures.rows < rule.rows:
         return None, f"{figures.rows:,} of {rule.rows:,} distinct rows are compared"
     agreed = f"{figures.rows - figures.disagreements:,} of {figures.rows:,} distinct rows agree"
+    if figures.agreement >= rule.min_agreement and figures.class_difference:
+        return False, f"{agreed}, but {figures.class_difference}"
     return figures.agreement >= rule.min_agreement, f"{agreed}, and min_agreement is {rule.min_agreement}"
+
+
+def class_difference(rule: PromotionRule, classes: Sequence[ClassCount]) -> str:
+    """How the shadow fails one class of an output, or empty. It is logged, so it names no class."""
+    if not 0 < rule.min_agreement < 1:  # at 1, every row must agree anyway
+        return ""
+    are_classes = sum(each.default for each in classes) >= _ROWS_A_CLASS * len(classes)
+    for default, shadow, both in sorted(classes, reverse=True):
+        rows = default + shadow - both
+        if are_classes and not shadow:
+            return f"it never gives a class that the default gives to {default:,} of them"
+        if both < rule.min_agreement * rows:
+            allowed = both * math.log(rule.min_agreement) + (rows - both) * math.log1p(-rule.min_agreement)
+            if _log_likelihood(rows - both, rows) - allowed > math.log(_CLASS_ODDS * len(classes)):
+                return f"only {both:,} of the {rows:,} to which either version gives one of the classes"
+    return ""
 
 
 def promoted(settings: RolloutSettings, decisions: Decisions, loaded: Loaded) -> Decisions:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from rowcall.errors import InvalidInput, ModelError
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
 from rowcall.server.rollout import decisions_file, policy
@@ -17,6 +18,8 @@ from rowcall.server.rollout.settings import NO_SETTINGS, PromotionRule, RolloutS
 from rowcall.server.rollout.shadow import Shadow
 
 log = logging.getLogger("rowcall")
+
+_UNWRITTEN = "the decision cannot be written, so a restart would undo it"
 
 Action = Literal["promote", "rollback"]
 #: Each model's versions that have loaded, from the oldest to the newest.
@@ -74,6 +77,7 @@ class Rollouts:
         self._decisions = dict(self._saved)
         self.settings: Mapping[str, RolloutSettings] = {}
         self._versions: Versions = {}
+        self._digests: Mapping[tuple[str, str], str] = {}
         self._canaries: dict[Trial, Canary] = {}
         self._shadows: dict[Trial, Shadow] = {}
         self._closed = False
@@ -96,10 +100,42 @@ class Rollouts:
         loaded = {version: known.get(version) for version in versions}
         return policy.plan(settings[name], decisions, loaded).default is not None
 
-    def follow(self, versions: Versions) -> None:
-        """Call it whenever a version is loaded, swapped or dropped."""
+    def wanted_default(self, name: str, settings: Mapping[str, RolloutSettings]) -> str:
+        """In words, for an error."""
+        if (pinned := settings[name].default_version) is None:
+            return "a version besides the shadow and the canary"
         with self._lock:
-            self._versions = versions
+            decisions = self._after_edit(name, settings)
+        if not decisions.chosen:
+            return f"the default_version, {pinned},"
+        return (
+            f"version {decisions.default}, the default by {self._path} (delete that to go back to {pinned}),"
+        )
+
+    def check_files(
+        self, name: str, version: str, digest: str, settings: Mapping[str, RolloutSettings]
+    ) -> None:
+        """Under `promote`, a version that has been the default may load only with the files that it had."""
+        with self._lock:
+            files = self._after_edit(name, settings).files or {}
+        if files.get(version, digest) != digest:
+            raise ModelError(
+                f"the files of version {version} were replaced, and under promote a new model needs a trial: "
+                "restore them and put the new model in a higher version's folder, "
+                "or start once without promote"
+            )
+
+    def check_saved(self) -> None:
+        if self._decisions != self._saved and any(each.promote for each in self.settings.values()):
+            raise InvalidInput(
+                f"promote keeps its decisions in {self._path}, which cannot be written: "
+                "put the config in a folder that can"
+            )
+
+    def follow(self, versions: Versions, digests: Mapping[tuple[str, str], str]) -> None:
+        """Call it whenever a version is loaded, swapped or dropped. `digests` are of the versions' files."""
+        with self._lock:
+            self._versions, self._digests = versions, digests
             self._apply()
 
     def act(self, name: str, action: Action) -> None:
@@ -109,13 +145,7 @@ class Rollouts:
             change = policy.promoted if action == "promote" else policy.rolled_back
             decisions = change(settings, self._decisions_of(name), loaded)
             if not self._save(self._decisions | {name: decisions}):
-                saved = policy.after_edit(settings, self._saved.get(name, Decisions()), None)
-                if (restarted := policy.plan(settings, saved, loaded).default) in decisions.held:
-                    raise HttpError(
-                        409,
-                        f"the decision cannot be written, so a restart would bring version {restarted} back: "
-                        "edit default_version instead",
-                    )
+                raise HttpError(409, f"{_UNWRITTEN}: edit default_version or canary instead")
             self._decide(name, decisions)
 
     def close(self) -> None:
@@ -143,7 +173,11 @@ class Rollouts:
                 return
             agrees, reason = policy.judge(trial.rule, shadow.figures, shadow.failure)
             if agrees:
-                self._record(trial.name, rollout.decisions.choosing(trial.version, f"promoted: {reason}"))
+                decisions = rollout.decisions.choosing(trial.version, f"promoted: {reason}")
+                if self._save(self._decisions | {trial.name: decisions}):
+                    self._decide(trial.name, decisions)
+                else:
+                    self._hold(trial, "held", f"{reason}, but {_UNWRITTEN}")
             elif agrees is not None:
                 self._hold(trial, "held", reason)
 
@@ -159,11 +193,9 @@ class Rollouts:
 
     def _hold(self, trial: Trial, state: Literal["held", "withdrawn"], reason: str) -> None:
         hold = Hold(state, reason, trial.endpoints[1].engine.current().model.fingerprint)
-        self._record(trial.name, self._decisions_of(trial.name).holding(trial.version, hold))
-
-    def _record(self, name: str, decisions: Decisions) -> None:
-        self._save(self._decisions | {name: decisions})
-        self._decide(name, decisions)
+        decisions = self._decisions_of(trial.name).holding(trial.version, hold)
+        self._save(self._decisions | {trial.name: decisions})  # at worst, a restart tries the version again
+        self._decide(trial.name, decisions)
 
     def _decide(self, name: str, decisions: Decisions) -> None:
         for version, hold in decisions.held.items() - self._decisions_of(name).held.items():
@@ -176,9 +208,7 @@ class Rollouts:
         try:
             decisions_file.write(self._path, decisions)
         except OSError as error:
-            log.error(
-                "a restart will forget a rollout's decision: cannot write %s: %s", self._path, error.strerror
-            )
+            log.error("cannot write %s, which keeps the rollouts' decisions: %s", self._path, error.strerror)
             return False
         self._saved = decisions
         return True
@@ -201,6 +231,11 @@ class Rollouts:
         plan = policy.plan(settings, decisions, _loaded(versions), old.plan.default if old else None)
         if plan.default is None:
             return Rollout(settings, decisions, plan, versions, None, {}, {})
+        digest = self._digests.get((name, plan.default))
+        if settings.promote and digest and (decisions.files or {}).get(plan.default) != digest:
+            decisions = decisions.with_files(plan.default, digest)
+            self._decisions = self._decisions | {name: decisions}
+            self._save(self._decisions)
         default, canary, own_shadows = versions[plan.default], None, {}
 
         def trial_of(version: str, rule: object) -> Trial:
