@@ -104,8 +104,10 @@ def test_a_folder_is_read_in_natural_order_without_its_clutter(tmp_path, caplog)
     assert rows(DataSet(tmp_path)) == [{"i": 1}, {"i": 2}, {"i": 10}]
     assert not caplog.text
     save(tmp_path / "_old.parquet", pa.table({"i": [0]}))
-    assert len(rows(DataSet(tmp_path))) == 3
-    assert "_old.parquet" in caplog.text
+    with pytest.raises(InvalidInput, match=r"_old\.parquet may be data"):
+        DataSet(tmp_path)
+    assert len(rows(DataSet(tmp_path / "[!_]*"))) == 3
+    (tmp_path / "_old.parquet").unlink()
     (tmp_path / "more.docx").write_text("data")
     with pytest.raises(InvalidInput, match=r"more\.docx.*format="):
         DataSet(tmp_path)
@@ -131,12 +133,12 @@ def test_partition_folders_are_columns(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl", "arrow", "npz"])
-def test_later_files_are_matched_by_name(tmp_path, suffix, caplog):
+def test_later_files_are_matched_by_name(tmp_path, suffix):
     save(tmp_path / f"1.{suffix}", TABLE[:4])
     later = TABLE[4:].select(["c", "a", "b", "b"]).rename_columns(["C", " a", "b", "extra"])
     save(tmp_path / f"2.{suffix}", later)
     np.testing.assert_array_equal(features(DataSet(tmp_path)), X)
-    assert "left out 'extra'" in caplog.text
+    assert {batch.left_out for batch in DataSet(tmp_path).batches()} == {(), ("extra",)}
 
 
 def test_a_later_file_without_a_needed_column_is_named(tmp_path):

@@ -69,15 +69,14 @@ def test_a_broken_array_is_refused(text, message, tmp_path):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_each_line_is_a_row_as_it_was_typed(end, tmp_path, caplog):
+def test_each_line_is_a_row_as_it_was_typed(end, tmp_path):
     texts = ['"Open, with\ta tab', "  None ", "a\u2028b\x0c"]
     (tmp_path / "a.log").write_bytes(("\ufeff" + end.join([texts[0], "", *texts[1:]])).encode())
     data = DataSet(tmp_path / "a.log", format="lines")
     found = {
         b.number(i): text for b in data.batches() for i, text in enumerate(b.columns["text"].to_pylist())
     }
-    assert found == dict(zip([1, 3, 4], texts, strict=True))
-    assert "blank lines, skipped: 1" in caplog.text
+    assert found == dict(enumerate([texts[0], "", *texts[1:]], 1))
 
 
 def test_lines_feed_a_text_or_a_number(tmp_path):

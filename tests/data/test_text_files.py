@@ -300,7 +300,6 @@ def test_a_missing_value_is_not_a_name(read, first):
 def test_rows_that_are_not_read_as_data_get_a_notice(read, caplog):
     assert read("0,1\n1.5,2\n,\n,\n-3.25,4000\n")["x"] == VALUES
     assert "give header_row=0" in caplog.text
-    assert "rows without any value, skipped: 2" in caplog.text
     caplog.clear()
     read(CLEAN)
     assert not caplog.text

@@ -1,6 +1,7 @@
 """Workbooks as people keep them, written by openpyxl."""
 
 import datetime
+import re
 import zipfile
 
 import openpyxl
@@ -52,8 +53,8 @@ def table(path, **options):
 )
 def test_titles_blank_rows_and_margins_make_no_difference(rows, merged, numbers, save):
     path = save(rows, merged)
-    assert table(path).to_pydict() == EXPECTED
-    assert [b.number(row) for b in DataSet(path).batches() for row in range(len(b))] == numbers
+    (batch,) = (batch.without_blank_rows() for batch in DataSet(path).batches())
+    assert (batch.columns.to_pydict(), batch.numbers.tolist()) == (EXPECTED, numbers)
 
 
 def test_a_header_in_doubt_asks_for_its_row(save):
@@ -108,15 +109,48 @@ def test_a_cell_that_failed_is_not_taken_for_a_missing_value(save, caplog):
     assert "formulas that were never computed: 1" in caplog.text
 
 
-def test_a_row_of_totals_gets_a_notice_here_and_in_csv(save, tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("name;a\r\nann;1\r\nbob;2\r\nGrand Total;3\r\n;\r\n")
-    for path in (save([*ROWS, [], ["Total:", 4.5, 0]]), tmp_path / "a.csv"):
-        caplog.clear()
-        table(path)
-        assert "Total" in caplog.text
-    caplog.clear()
-    table(save([*ROWS, ["Total Recall", 4.5, 0]]))
-    assert not caplog.text
+def test_a_row_of_totals_is_a_bad_row_here_and_in_csv(save, tmp_path):
+    (tmp_path / "a.csv").write_text("name;a;b\r\nann;1;1\r\nbob;2;2\r\nGrand Total;3;3\r\n;;\r\n")
+    for path, row in ((save([*ROWS, [], ["Total:", 4.5, 0]]), 6), (tmp_path / "a.csv", 4)):
+        with pytest.raises(BadData, match=f"row {row}: the last row starts with"):
+            rowcall.predict(model_of(total), path)
+    for more in ([["Total Recall", 4.5, 0]], [["average", 1, 1]] * 2):
+        assert len(rowcall.predict(model_of(total), save([*ROWS, *more]))) == 3 + len(more)
+
+
+@pytest.mark.parametrize(
+    ("cell", "pattern", "replacement"),
+    [
+        ("#REF!", r"<(/?)(\w+)( xmlns(?==))?", lambda m: f"<{m[1]}s:{m[2]}" + " xmlns:s" * bool(m[3])),
+        ("#REF!", r' r="\w+"', ""),
+        ("#REF!", '"', "'"),
+        ("=1+1", r"><f>1\+1</f><v ?(/>|></v>)", ' t="str"><f>1+1</f>'),
+        ("=1+1", r"<v ?(/>|></v>)", "<v>0</v>"),
+    ],
+)
+def test_a_failed_cell_is_found_however_the_xml_is_spelled(cell, pattern, replacement, save):
+    with zipfile.ZipFile(path := save([["a", "b"], [1, 2], [cell]])) as archive:
+        members = {name: archive.read(name).decode() for name in archive.namelist()}
+    members[sheet], count = re.subn(pattern, replacement, members[sheet := "xl/worksheets/sheet1.xml"])
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    assert count and table(path)["a"].to_pylist() == ["1", cell]
+
+
+def test_an_opendocument_sheet(tmp_path):
+    spaces = " ".join(
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table")
+    )
+    cell = '<table:table-cell office:value-type="float" office:value="1.5"/>'
+    sheet = f'<table:table table:name="S"><table:table-row>{cell}</table:table-row></table:table>'
+    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml", f"<office:document-content {spaces}>{sheet}</office:document-content>"
+        )
+    assert table(path, header_row=0).to_pydict() == {"0": [1.5]}
 
 
 def test_a_cell_merged_down_is_the_value_of_each_row(save):

@@ -154,7 +154,7 @@ def test_calls_that_cannot_work(digits, frame, tmp_path):
     [
         (pa.array([b"a", b"a", b"\xff"]), "a"),
         (pa.array([bytes(16), bytes(16), b"\xff" * 16], pa.uuid()), "00000000-0000-0000-0000-000000000000"),
-        (pa.array(pd.cut([1, 2, 9], [0, 5, 10])), '{"left":0,"right":5}'),
+        (pa.array(pd.cut([1, 2, 9], [0, 5, 10])), "(0, 5]"),
     ],
 )
 def test_groups_of_any_type(column, first):

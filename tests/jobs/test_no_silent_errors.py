@@ -149,14 +149,10 @@ def test_full_width_digits_are_numbers(echo, tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["(-3,)", "(10000000000000,)", "((3,)", "'3'", "(2,)"])
-def test_a_wrong_npy_header_is_refused_or_noticed(shape, echo, tmp_path, caplog):
+def test_a_wrong_npy_header_is_refused(shape, echo, tmp_path):
     header = f"{{'descr': '<f8', 'fortran_order': False, 'shape': {shape}}}\n".encode()
     (tmp_path / "a.npy").write_bytes(b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header + bytes(24))
-    if shape == "(2,)":
-        assert len(predicted(echo, tmp_path / "a.npy", tmp_path)) == 2
-        assert "left out 8 bytes" in caplog.text
-        return
-    with pytest.raises(BadData, match="cannot be read as npy"):
+    with pytest.raises(BadData, match="8 bytes after" if shape == "(2,)" else "cannot be read as npy"):
         predicted(echo, tmp_path / "a.npy", tmp_path)
 
 
@@ -194,19 +190,19 @@ def test_a_graph_whose_second_axis_is_the_batch_needs_a_declaration(tmp_path, ca
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_numbered_columns_out_of_order_get_a_notice_unless_listed(seed, caplog):
+def test_numbered_columns_out_of_order_are_refused_unless_listed(seed):
     names = [f"pixel_{i}" for i in range(12)]
     shuffled = random.Random(seed).sample(names, 12) if seed else sorted(names)
     signature = Signature([TensorSpec("x", float, [None, 12])], [TensorSpec("y", float, [None])])
-    for order, inputs, noticed in [
+    for order, inputs, refused in [
         (shuffled, None, 1),
         (shuffled, "pixel*", 1),
         (shuffled, shuffled, 0),
+        (shuffled, f"{shuffled[0]}:{shuffled[-1]}", 0),
         (names, None, 0),
     ]:
-        caplog.clear()
-        ColumnMap(pa.schema((name, "double") for name in order), signature, inputs=inputs)
-        assert caplog.text.count("comes before") == noticed
+        with pytest.raises(InvalidInput, match="comes before") if refused else nullcontext():
+            ColumnMap(pa.schema((name, "double") for name in order), signature, inputs=inputs)
 
 
 def test_a_suggested_mapping_works_and_has_no_id_or_label():

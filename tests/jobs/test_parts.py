@@ -124,7 +124,7 @@ def test_the_counts_cover_the_parts_that_were_kept(caplog):
         (lambda: csv.write_csv(TABLE[::-1], "in.csv") or os.utime("in.csv", (1, 1)), r"in\.csv was modified"),
         (lambda: {"data": shutil.copy2("in.csv", "b.csv")}, r"in\.csv is gone; the input \S+b\.csv is new"),
         (lambda: Path("out/.job.json").write_text("{") and None, "does not say which job"),
-        (lambda: Path("out/.job.json").write_text('{"version": 2}') and None, "expected format 1, got 2"),
+        (lambda: Path("out/.job.json").write_text('{"version": 3}') and None, "expected format 2, got 3"),
     ],
 )
 def test_another_job_is_refused_by_what_changed_and_nothing_is_lost(change, named):
@@ -180,7 +180,7 @@ def test_other_rows_are_not_blamed_on_the_model():
 
 
 def test_resume_may_always_be_given_and_without_it_a_job_starts_afresh():
-    stop_early(resume=True, keep=[])
+    stop_early(resume=True)
     predict(afresh := Doubler())
     assert len(afresh.seen) == ROWS
     assert predict(idle := Doubler(), to=Path("out"), resume=True) == (ROWS, 0)
@@ -192,6 +192,47 @@ def test_resume_may_always_be_given_and_without_it_a_job_starts_afresh():
     os.remove("out/part-00000003.parquet")
     with pytest.raises(RowcallError, match="lacks 1 of its 32 parts"):
         predict(resume=True)
+
+
+def test_another_job_does_not_delete_the_finished_parts():
+    stop_early()
+    before = os.listdir("out")
+    for options in ({"keep": []}, {"doubler": Doubler(fingerprint="other")}, {"data": TABLE}):
+        with pytest.raises(InvalidInput, match="finished parts of another job"):
+            predict(**options)
+    assert os.listdir("out") == before
+
+
+@pytest.mark.parametrize("budget", [1 << 20, 1 << 13])
+def test_other_rows_of_the_same_size_and_time_are_noticed(budget, monkeypatch):
+    monkeypatch.setattr("rowcall.jobs.parts.manifest._DIGEST_BYTES", budget)
+    os.utime("in.csv", (1, 1))
+    stop_early()
+    Path("in.csv").write_text(Path("in.csv").read_text().replace("2999", "2998"))
+    os.utime("in.csv", (1, 1))
+    with pytest.raises(InvalidInput, match="was modified"):
+        predict(resume=True)
+
+
+def test_parts_are_synced_and_a_short_one_is_not_called_complete(monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    predict()
+    assert os.name != "posix" or {path.stat().st_ino for path in Path("out").iterdir()} <= synced
+    os.truncate("out/part-00000003.parquet", 0)
+    with pytest.raises(RowcallError, match=r"00003\.parquet was written with"):
+        predict(resume=True)
+
+
+def test_a_job_in_format_1_goes_on_skipping_blank_rows():
+    stop_early()
+    lines = Path("in.csv").read_text().splitlines(keepends=True)
+    Path("in.csv").write_text("".join([*lines[:5], ",\n", *lines[5:]]))
+    manifest, stat = json.loads(Path("out/.job.json").read_text()), os.stat("in.csv")
+    manifest["inputs"][0] |= {"size": stat.st_size, "modified": stat.st_mtime_ns, "digest": None}
+    Path("out/.job.json").write_text(json.dumps(manifest | {"version": 1}))
+    assert predict(resume=True) == (ROWS, 0)
+    assert_complete()
 
 
 def test_a_job_stops_writing_once_another_has_taken_over():

@@ -189,8 +189,8 @@ def test_a_frame_with_mixed_objects_bins_and_a_nameless_index(predicted, caplog)
     frame["bin"] = pd.cut([1, 2, 9], [0, 5, 10])
     found = predicted(model_of(total), frame)
     assert (found["c"], found["y"]) == (["x", "1", "y"], [2, 3, 4])
-    assert [interval["right"] for interval in found["bin"]] == [5, 5, 10]
-    assert "index has no name and is left out" in caplog.text
+    assert found["bin"] == ["(0, 5]", "(0, 5]", "(5, 10]"]
+    assert found["__index_level_0__"] == ["u", "v", "w"]
     assert frame["c"].tolist() == ["x", 1, "y"]
     assert predicted(model_of(total), frame, keep="") == {"y": [2, 3, 4]}
 
@@ -218,9 +218,13 @@ def test_top_k_does_not_rank_nan_or_swap_classes(predicted):
         predicted(model, rows, top_k=1, classes="m,f")
 
 
-@pytest.mark.parametrize(("sign", "notices"), [(1, 0), (-1, 1)])
-def test_top_k_says_when_the_scores_contradict_the_label_output(predicted, caplog, sign, notices):
-    rows = np.random.default_rng(0).normal(size=(500, 2))
-    model = rowcall.load(lambda x: {"label": x.argmax(axis=1), "scores": sign * x}, example=rows[:2])
-    predicted(model, rows, top_k=1)
-    assert caplog.text.count("contradict the model's own 'label'") == notices
+def test_top_k_refuses_scores_that_contradict_the_label_unless_they_are_probabilities(predicted):
+    rows = np.array([[0.2, 0.8], [0.6, 0.4]])
+
+    def top(scores):
+        model = rowcall.load(lambda x: {"label": x.argmax(axis=1), "scores": scores(x)}, example=rows)
+        return predicted(model, rows, top_k=1)["top_class"]
+
+    assert (top(np.log), top(lambda x: 1 - x)) == ([[1], [0]], [[0], [1]])
+    with pytest.raises(rowcall.InvalidInput, match="contradict the model's own 'label'"):
+        top(np.negative)

@@ -126,13 +126,14 @@ def test_what_a_library_has_selected_or_computed_is_what_is_read(model, tmp_path
         rowcall.predict(model, datasets.DatasetDict(train=hub, test=hub))
 
 
-def test_late_records_never_change_a_value_in_silence(model, caplog):
+def test_late_records_never_change_a_value_in_silence(model):
     def records(**last):
         return iter([{"a": 1, "b": 2, "code": 7}] * 24_000 + [{"a": 1, "b": 2, "code": 7} | last] * 34_000)
 
-    result = rowcall.predict(model, records(a=0.5, new=1), inputs="a,b")
+    result = rowcall.predict(model, records(a=0.5, new=1), inputs="a,b", keep="code")
     assert result.to_pylist()[::57_999] == [{"code": 7, "y": 3}, {"code": 7, "y": 2.5}]
-    assert caplog.text.count("left out 'new'") == 1
+    with pytest.raises(BadData, match="would lose 'new'"):
+        rowcall.predict(model, records(new=1), inputs="a,b")
     for code in ("007", 7.5):
         with pytest.raises(BadData, match=r"column 'code'.*keep="):
             rowcall.predict(model, records(code=code), inputs="a,b")

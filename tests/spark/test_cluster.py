@@ -277,6 +277,7 @@ def test_a_failure_in_a_task_is_one_readable_error(spark, digits, frame, parquet
         rowcall.spark.predict(model, frame).collect()
     assert "org.apache" not in str(caught.value)
 
+    shutil.rmtree(tmp_path / "out")
     assert rowcall.spark.predict(digits.path, parquet, to=tmp_path / "out").rows == 450
     assert pq.read_table(tmp_path / "out").num_rows == 450
     for taken in (tmp_path / "out", parquet):

@@ -8,6 +8,7 @@ from rowcall.cli import job_options as job
 from rowcall.cli.options import JobConfig, ModelName, load_for_job
 from rowcall.cli.terminal import job_function
 from rowcall.data.formats import output_suffixes
+from rowcall.errors import Option
 
 
 def predict(
@@ -54,7 +55,9 @@ def predict(
 ) -> None:
     """Write a model's outputs for every row, in the order of the input."""
     from rowcall.cache.settings import cache_of
+    from rowcall.data.files import check_not_read
 
+    check_not_read(to, Option("to"), [model, config.example])
     loaded = load_for_job(model, config, data, reading, label)
     with job_function("predict", spark, processes=config.processes) as run:
         run(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,6 +32,10 @@ class Batch:
     dataset: str | None = None
     #: Where each row is a whole file: their names, by row number.
     files: Mapping[int, str] | None = None
+    #: The numbers of the rows without any value. They keep their places, and are never bad rows.
+    blank: frozenset[int] = frozenset()
+    #: Columns that these rows have, and that the data set's first file or first rows do not.
+    left_out: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -52,6 +57,12 @@ class Batch:
             numbers=self.numbers + start if isinstance(self.numbers, int) else self.numbers[start:stop],
             problems={row - start: text for row, text in self.problems.items() if start <= row < stop},
         )
+
+    def without_blank_rows(self) -> "Batch":
+        numbers = self.numbers_of(np.arange(len(self)))
+        kept = np.flatnonzero(~np.isin(numbers, list(self.blank)))
+        problems = {int(kept.searchsorted(row)): text for row, text in self.problems.items()}
+        return replace(self, columns=self.columns.take(kept), numbers=numbers[kept], problems=problems)
 
     def split(self, since: float) -> Iterator["Batch"]:
         """The same rows in batches of bounded size. `since` is the fraction done before them."""

@@ -48,6 +48,7 @@ class DataSet:
     """A path, folder, glob or URI, a list of them, or any data in Python that `streams` knows.
 
     `schema` has the first file's columns, with types that hold the values of every file.
+    With `alone`, no other data set shares the options, so one that this data cannot use is refused.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class DataSet:
         encoding: str | None = None,
         sheet: str | None = None,
         path_column: str | None = None,
+        alone: bool = True,
     ) -> None:
         try:
             "a".encode(encoding or "utf-8")
@@ -84,10 +86,16 @@ class DataSet:
                 replace(file, encoding=encoding, sheet=None if sheet is None else str(sheet))
                 for file in found
             ]
-            self.schema = self._infer_schema(dialect)
         else:
             self.name, self._stream = NAME, stream_of(data)
-            self.schema = self._stream.schema
+        given = vars(dialect) | {"quotes": None if quotes else False, "encoding": encoding, "sheet": sheet}
+        given["format"] = None if self.files else format
+        used = {option for file in self.files for option in file.format.options}
+        #: The options that were given and that change nothing for this data.
+        self.unused = [name for name, value in given.items() if value is not None and name not in used]
+        if alone:
+            check_options_used([self])
+        self.schema = self._infer_schema(dialect) if self._stream is None else self._stream.schema
         if not self.schema.names:
             raise BadData(f"{self.name} is empty: it has no columns")
         self._paths = None if path_column is None else PathColumn.of(self.schema, path_column)
@@ -183,6 +191,16 @@ class DataSet:
         threads = min(usable_cpus(), _THREADS)
         with closing(read_in_order(map(read, self.parts()), threads=threads, depth=_DEPTH)) as batches:
             yield from batches
+
+
+def check_options_used(datasets: Sequence[DataSet]) -> None:
+    for name in datasets[0].unused:
+        if all(name in dataset.unused for dataset in datasets):
+            titles = dict.fromkeys(file.format.title for dataset in datasets for file in dataset.files)
+            option = Option(name, False) if name == "quotes" else Option(name)
+            raise InvalidInput(
+                option, f" does not apply to {' or '.join(titles) or 'data in Python'}: leave it out"
+            )
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """Paths, folders, globs and URIs, resolved to the files that they name."""
 
+import errno
+import hashlib
 import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,6 +28,9 @@ from rowcall.text import printable
 log = logging.getLogger("rowcall")
 
 _NOT_DATA = re.compile(r"[._]|~\$|(thumbs\.db|desktop\.ini|(readme|licen[sc]e)(\.(md|txt|rst))?)$", re.I)
+# What Spark, Delta Lake, macOS and Python leave beside the data.
+_BOOKKEEPING = re.compile(r"_(temporary|spark_metadata|delta_log|change_data|_MACOSX|_pycache__)")
+_DIGEST_BLOCK = 64 << 10
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -50,10 +57,53 @@ class File:
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
         """The text as UTF-8, `size` bytes at a time, each with the fraction of the file read so far."""
-        with self.open() as raw, pa.input_stream(raw, compression=format_of(self.path)[1]) as stream:
+        with self._unpacked() as (stream, done):
             text = pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
             while chunk := text.read(size):
-                yield chunk, min(raw.tell() / self.size, 1.0)
+                yield chunk, min(done(), 1.0)
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[tuple[pa.NativeFile, Callable[[], float]]]:
+        with self.open() as raw:
+            if (codec := format_of(self.path)[1]) != "zip":
+                with pa.input_stream(raw, compression=codec) as stream:
+                    yield stream, lambda: raw.tell() / self.size
+                return
+            try:
+                archive = zipfile.ZipFile(raw)
+                names = [name for name in archive.namelist() if not name.endswith("/")]
+                names = [name for name in names if not _NOT_DATA.match(posixpath.basename(name))] or names
+                if len(names) != 1:
+                    raise ValueError(f"expected one file in the archive, got {len(names)}: unpack it")
+                with archive.open(names[0]) as member:
+                    size = archive.getinfo(names[0]).file_size
+                    yield pa.PythonFile(member, "r"), lambda: member.tell() / size
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # or a password
+                raise ValueError(error) from None
+
+    def check_unchanged(self) -> None:
+        """Rows that were read while the file was written again may come from both versions of it."""
+        if self.format.files or self.format.row_column:  # never written twice, or read in one step
+            return
+        now = self.filesystem.get_file_info(self.path)
+        # Object storage may give whole seconds for one file, and finer times in a listing.
+        slack = 0 if isinstance(self.filesystem, fs.LocalFileSystem) else 10**9
+        if now.size != self.size or abs((now.mtime_ns or 0) - (self.modified or 0)) > slack:
+            raise BadData(f"{self.name} changed while the job ran. Run it again when the file is complete")
+
+    def digest(self, most_bytes: int) -> str:
+        """Of all the contents, or of about `most_bytes` in blocks that reach from the start to the end."""
+        digest, step = hashlib.sha256(), 16 * _DIGEST_BLOCK
+        starts: Iterable[int] = range(0, self.size, step)
+        if self.size > most_bytes:
+            step = min(_DIGEST_BLOCK, most_bytes // 2)
+            count = min(most_bytes // step, 64)
+            starts = ((self.size - step) * n // (count - 1) for n in range(count))
+        if self.size:
+            with suppress(OSError), self.open() as raw:  # the reader reports a file that does not open
+                for start in starts:
+                    digest.update(raw.read_at(step, start))
+        return digest.hexdigest()[:32]
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -84,6 +134,31 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
     except (pa.ArrowException, OSError, ValueError, ImportError) as error:
         raise InvalidInput(f"{location}: expected a URI that pyarrow can open: {error}") from None
     return filesystem, path.rstrip("/") or "/"
+
+
+def sync(filesystem: fs.FileSystem, path: str) -> None:
+    """Wait until a file and its name are on the disk. Object storage has both once the file is closed."""
+    if not isinstance(filesystem, fs.LocalFileSystem) or os.name != "posix":
+        return
+    for each in (path, posixpath.dirname(path)):
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def check_not_read(output: object, option: Option, sources: Iterable[object]) -> None:
+    """Refuse an output that is one of the local files among `sources`, such as the model or its example."""
+    if not isinstance(output, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(output)):
+        return
+    for source in sources:
+        own = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
+        if os.path.isfile(own) and os.path.samefile(own, path):
+            raise InvalidInput(f"the output {output} would replace {source}, which is read: change ", option)
 
 
 def check_utf8(path: str) -> str:
@@ -118,7 +193,8 @@ def find_files(location: str, format: Format | None) -> list[File]:
             info = filesystem.get_file_info(root or "/")
         if info.type != fs.FileType.Directory:
             raise InvalidInput(f"{location}: no such file or folder")
-        found = {info.path: info for info in _matches(filesystem, info, pattern)}
+        marked: list[str] = []
+        found = {info.path: info for info in _matches(filesystem, info, pattern, marked)}
     except OSError as error:
         raise InvalidInput(f"{location}: {error}") from None
     if table := _table_of(filesystem, found, format):
@@ -132,6 +208,13 @@ def find_files(location: str, format: Format | None) -> list[File]:
     for path in sorted(data_among(found, format, location), key=_natural_order):
         below = path[len(root) :].strip("/").split("/")
         files.append(_file(filesystem, found[path], "/".join(shown + below), format, below[:-1]))
+    # Beside images or audio, a table is no data of the job.
+    of_media = any(file.format.row_column for file in files)
+    if marked := [path for path in marked if media_format(path) or not of_media]:
+        raise InvalidInput(
+            f"{marked[0]} may be data, but some programs skip a file or folder whose name starts with '_'. "
+            "Leave such names out with the glob 'FOLDER/[!_]*', and to read them add 'FOLDER/_*'"
+        )
     if not files:
         raise InvalidInput(f"{location}: no data files {'match' if pattern else 'in this folder'}")
     return files
@@ -155,26 +238,30 @@ def _name_of(info: fs.FileInfo) -> str:
         return os.fsdecode(error.object)
 
 
-def _matches(filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str]) -> Iterator[fs.FileInfo]:
-    """The files that `pattern` names below `info`. A folder stands for all the files in it."""
+def _matches(
+    filesystem: fs.FileSystem, info: fs.FileInfo, pattern: list[str], marked: list[str]
+) -> Iterator[fs.FileInfo]:
+    """The files that `pattern` names below `info`. A folder stands for all the files in it.
+
+    Data files that are left out for a leading underscore are added to `marked`.
+    """
     if info.type != fs.FileType.Directory:
         if not pattern or pattern == ["**"]:
             yield info
         return
     if pattern[:1] == ["**"]:
-        yield from _matches(filesystem, info, pattern[1:])
+        yield from _matches(filesystem, info, pattern[1:], marked)
     segment, rest = (pattern[0], pattern[1:]) if pattern else ("*", [])
     for child in filesystem.get_file_info(fs.FileSelector(info.path)):
         name = _name_of(child)
         if not fnmatchcase(name, segment):
             continue
+        below = _matches(filesystem, child, pattern if segment == "**" else rest, marked)
         if not _NOT_DATA.match(name) or segment[0] == name[0] or (name[0] == "_" and media_format(name)):
             check_utf8(f"{info.path}/{name}")
-            yield from _matches(filesystem, child, pattern if segment == "**" else rest)
-        elif name[0] == "_" and (child.type == fs.FileType.Directory or format_of(name)[0]):
-            log.warning(
-                "skipped %s, because its name starts with '_'; name it to read it", f"{info.path}/{name}"
-            )
+            yield from below
+        elif name[0] == "_" and not _BOOKKEEPING.fullmatch(name):
+            marked += [each.path for each in below if format_of(each.path)[0]]
 
 
 def _file(

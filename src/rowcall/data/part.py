@@ -1,6 +1,5 @@
 """A piece of a data set that can be read independently."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +13,6 @@ from rowcall.data.formats import PartReader
 from rowcall.data.formats.csv_sniff import CsvDialect
 from rowcall.data.path_column import PathColumn
 from rowcall.errors import BadData, InvalidInput, Option
-
-log = logging.getLogger("rowcall")
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,26 @@ class Part:
     #: A schemaless file's schema, kept because finding it takes a pass over the file.
     schema: pa.Schema | None = None
     paths: PathColumn | None = None
+    #: False for a job that began when such rows were skipped, since its parts are counted in rows.
+    keeps_blank_rows: bool = True
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         """The part's rows. `done` is the fraction of the file."""
         if self.paths is None or self.paths.contents not in columns:
-            return self._stored_batches(columns)
-        batches = self._stored_batches(self.paths.stored(columns))
+            return self._unchanged_batches(columns)
+        batches = self._unchanged_batches(self.paths.stored(columns))
         return self.paths.read(
             batches, columns, self.file, from_start=not (self.row_groups and self.row_groups.start)
         )
+
+    def _unchanged_batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        try:
+            yield from self._stored_batches(columns)
+        except BadData:
+            self.file.check_unchanged()  # which would be the cause
+            raise
+        with self.file.naming_errors():
+            self.file.check_unchanged()
 
     def _stored_batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         file = self.file
@@ -48,15 +56,18 @@ class Part:
             reader = self.open()
             if not (present := reader.schema.names):
                 return
-            own = self._match(present, columns)
+            own, left_out = self._match(present, columns)
             since = None
             # Read at least one column to get the row count, even if all come from folder names.
             for batch in reader.batches(list(own.values()) or present[:1]):
+                file.check_unchanged()
+                if batch.blank and not self.keeps_blank_rows:
+                    batch = batch.without_blank_rows()
                 rows = batch.columns.rename_columns(list(own)) if own else batch.columns
                 for name in (name for name in columns if name not in own):
                     value = file.partition.get(name)
                     rows = rows.append_column(name, pa.repeat(value, len(batch)))
-                yield from replace(batch, columns=rows.select(columns)).split(
+                yield from replace(batch, columns=rows.select(columns), left_out=left_out).split(
                     batch.done * (self.row_groups is not None) if since is None else since
                 )
                 since = batch.done
@@ -67,8 +78,8 @@ class Part:
         check_distinct(reader.schema.names, self.file.name)
         return reader
 
-    def _match(self, present: list[str], columns: Sequence[str]) -> dict[str, str]:
-        """This file's name for each of the data set's `columns` that it holds."""
+    def _match(self, present: list[str], columns: Sequence[str]) -> tuple[dict[str, str], tuple[str, ...]]:
+        """This file's name for each of the data set's `columns` that it holds, and its extra columns."""
         # A column that matches one name exactly is never a loose match for another name.
         exact, known = set(present), set(self.columns)
         others = ColumnNames([name for name in present if name not in known])
@@ -86,12 +97,7 @@ class Part:
                 Option("keep"),
             )
         first = ColumnNames(self.columns)
-        extra = [name for name in present if name not in known and first.find(name) is None]
-        if extra and not (self.row_groups and self.row_groups.start):
-            log.warning(
-                "%s: left out %s, which the first file does not have", self.file.name, name_list(extra)
-            )
-        return own
+        return own, tuple(name for name in present if name not in known and first.find(name) is None)
 
 
 def check_distinct(names: Sequence[str], source: str) -> None:

@@ -3,7 +3,6 @@
 Each kind is a row of `_KINDS`. Only what is in memory already is held whole.
 """
 
-import logging
 import os
 import shutil
 import tempfile
@@ -25,8 +24,6 @@ from rowcall.data.formats.parse_numbers import text_field, widen_field
 from rowcall.data.part import check_distinct
 from rowcall.errors import BadData, InvalidInput
 from rowcall.models.registry import instance
-
-log = logging.getLogger("rowcall")
 
 NAME = "the data"
 # An iterator has no schema. Its first rows, up to either limit, give the columns and their types.
@@ -52,10 +49,13 @@ class Stream:
     def batches(self, names: list[str], source: str = NAME) -> Generator[Batch, None, None]:
         """Read on the caller's thread, as a database cursor may demand."""
         read, total = 0, self.rows or np.inf
+        known = set(self.schema.names)
         for chunk in self.read(names):
+            left_out = tuple(name for name in chunk.column_names if name not in known)
             for rows in _record_batches(chunk.select(names)):
                 before, read = read, read + rows.num_rows
-                yield from Batch(rows, source, before + 1, done=read / total).split(before / total)
+                batch = Batch(rows, source, before + 1, done=read / total, left_out=left_out)
+                yield from batch.split(before / total)
 
 
 def are_paths(data: object) -> bool:
@@ -217,11 +217,7 @@ def _iterator(items: Iterable[object]) -> Stream:
             break
 
     def read(names: list[str]) -> Iterator[Chunk]:
-        seen = set(fields)
         for chunk in head if is_list else chain((head.pop(0) for _ in range(len(head))), chunks):
-            if extra := [name for name in chunk.column_names if name not in seen]:
-                log.warning("%s: left out %s, which the first rows do not have", NAME, name_list(extra))
-                seen.update(extra)
             for name in set(names).difference(chunk.column_names):
                 chunk = chunk.append_column(name, pa.nulls(len(chunk), fields[name].type))
             yield chunk

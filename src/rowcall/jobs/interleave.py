@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from rowcall.data.batch import Batch
-from rowcall.data.dataset import Batches, DataSet, ReadOptions
+from rowcall.data.dataset import Batches, DataSet, ReadOptions, check_options_used
 from rowcall.data.joint import Uneven, joint
 from rowcall.data.streams import are_paths, are_records, rereadable
 from rowcall.errors import BadData, InvalidInput, Option
@@ -25,7 +25,8 @@ def open_datasets(data: object, reading: ReadOptions) -> list[DataSet]:
     if not isinstance(data, list | tuple) or not data or are_records(data):
         return [DataSet(data, **reading)]
     # Several are read on other threads, perhaps twice, which neither a cursor nor an iterator allows.
-    datasets = [DataSet(rereadable(item) if len(data) > 1 else item, **reading) for item in data]
+    datasets = [DataSet(rereadable(item) if len(data) > 1 else item, **reading, alone=False) for item in data]
+    check_options_used(datasets)
     names: set[str] = set()
     for number, (item, dataset) in enumerate(zip(data, datasets, strict=True), 1):
         if not are_paths(item):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rowcall.data.columns.mapping import ColumnMap
-from rowcall.data.columns.names import Selector
+from rowcall.data.batch import Batch
+from rowcall.data.columns.mapping import ColumnMap, Feed
+from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.files import File
 from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
@@ -20,7 +21,8 @@ from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
 from rowcall.jobs.top_k import class_picker
 from rowcall.metrics import Options
-from rowcall.tensors import TensorSpec, take_rows
+from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
+from rowcall.tensors.top_k import label_output
 
 log = logging.getLogger("rowcall")
 
@@ -79,7 +81,25 @@ class PredictJob(Job[WrittenPart, Written]):
         )
         self._top = class_picker(self.top_k, scorer.signature.outputs, scorer.classes, options)
         self.outputs: Sequence[TensorSpec] = (self._top or scorer.signature).outputs
+        label = label_output(scorer.signature.outputs)
+        self._has_label = label is not None and (scorer.classes is not None or "label" in label.name.lower())
+        self._names = schema.names
         log.info("%s", columns)
+
+    def feed(self, batch: Batch) -> Feed:
+        lost = batch.left_out
+        if lost and self.keep is not None:
+            kept = ColumnNames([*self._names, *lost]).select(
+                [] if self.keep == "" else self.keep, Option("keep")
+            )
+            lost = tuple(name for name in lost if name in kept)
+        if lost:
+            raise BadData(
+                f"{batch.source}: the output would lose {name_list(lost)}, which the first rows of the data "
+                "do not have. Give all rows the same columns, or name those to pass through with ",
+                Option("keep"),
+            )
+        return super().feed(batch)
 
     def output_path(self, part: int) -> str | os.PathLike[str]:
         return self.to
@@ -103,19 +123,19 @@ class PredictJob(Job[WrittenPart, Written]):
         return WrittenPart(rows, bad_rows, nan_rows, writer.escaped)
 
     def outputs_of(self, scored: Scored) -> OutputGroups:
-        """What to write. A row whose scores cannot be ranked is added to `scored.errors`, or raises."""
-        if self._top is None:
+        """What to write. A row with NaN among its class scores is added to `scored.errors`, or raises."""
+        if self._top is None and not self._has_label:
             return [(group.rows, group.outputs) for group in scored.groups]
         groups = []
         for rows, outputs, _, _ in scored.groups:
-            bad = self._top.nan_rows(outputs)
+            bad = _nan_rows(outputs, len(rows)) if self._top is None else self._top.nan_rows(outputs)
             for row in rows[bad].tolist():
                 scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
                 if self.on_error != "keep":
                     raise BadData(scored.errors[row], *KEEP_HINT)
             if not bad.all():
                 good = take_rows(outputs, ~bad) if bad.any() else outputs
-                groups.append((rows[~bad], self._top.apply(good)))
+                groups.append((rows[~bad], good if self._top is None else self._top.apply(good)))
         return groups
 
     def merge(self, a: WrittenPart, b: WrittenPart) -> WrittenPart:
@@ -166,19 +186,21 @@ class TableJob(PredictJob):
         return Written(total.rows, total.bad_rows)
 
 
+def _nan_rows(outputs: Tensors, count: int) -> Array:
+    rows = np.zeros(count, bool)
+    for array in outputs.values():
+        if array.dtype.kind == "f" and (gaps := np.isnan(array)).any():
+            rows |= gaps.reshape(count, -1).any(axis=1)
+    return rows
+
+
 def count_nan_rows(answers: OutputGroups) -> int:
-    count = 0
-    for rows, outputs in answers:
-        gaps = [np.isnan(array) for array in outputs.values() if array.dtype.kind == "f"]
-        by_row = [gap.reshape(len(rows), -1).any(axis=1) for gap in gaps if gap.any()]
-        count += int(np.count_nonzero(np.any(by_row, axis=0)))
-    return count
+    return sum(int(np.count_nonzero(_nan_rows(outputs, len(rows)))) for rows, outputs in answers)
 
 
 def report_nan_rows(count: int) -> None:
     if count:
         log.warning(
-            "rows with NaN in an output: %s. A label beside such scores means nothing; look for NaN or "
-            "infinity in those rows' inputs",
+            "rows with NaN in an output: %s. Look for NaN or infinity in those rows' inputs",
             f"{count:,}",
         )

@@ -6,8 +6,10 @@ from typing import Any, Unpack
 
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet, ReadOptions
+from rowcall.data.files import check_not_read
 from rowcall.data.output.frames import result_for, without_nameless_index
 from rowcall.data.output.writer import names_a_folder
+from rowcall.errors import Option
 from rowcall.jobs.local import run_locally
 from rowcall.jobs.predict_job import PredictJob, TableJob
 from rowcall.models.keywords import checks_keywords
@@ -49,6 +51,7 @@ def predict(
     input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
     A `to` that ends in a slash is a folder of parts, and `resume` keeps those that a killed job finished.
     """
+    check_not_read(to, Option("to"), [model])
     dataset = DataSet(without_nameless_index(data) if to is None else data, **reading)
     job = (TableJob if to is None else PredictJob)(
         to or "",

@@ -42,7 +42,7 @@ class ScoredGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Scored:
-    """Every row of the batch is in one of `groups` or in `errors`."""
+    """Every row is in one of `groups` or in `errors`, except blank rows that the model cannot take."""
 
     batch: Batch
     groups: list[ScoredGroup]

@@ -1,6 +1,5 @@
 """How a job turns scores into classes."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,16 +8,13 @@ from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.threshold import Threshold
 from rowcall.metrics import Options
 from rowcall.metrics.task.labels import Classes, to_python, value_list
-from rowcall.metrics.task.sanity_checks import count_contradictions
 from rowcall.metrics.task.task import width_of
-from rowcall.tensors import Array, Tensors, TensorSpec
+from rowcall.tensors import TensorSpec
 from rowcall.tensors.top_k import TopK
-
-log = logging.getLogger("rowcall")
 
 
 class CheckedTopK(TopK):
-    """For a job: it knows its `outputs` before any row, and warns if they contradict the model's label.
+    """For a job: it knows its `outputs` before any row.
 
     `own` are the model's classes, and `given` the user's names for them.
     """
@@ -50,41 +46,14 @@ class CheckedTopK(TopK):
             )
         shape = (None, min(k, width) or None)
         others = [spec for spec in specs if spec is not self.scores]
-        labels = [spec for spec in others if spec.dtype.kind != "f" and width_of(spec) == 1]
-        self._label_output = labels[0].name if len(labels) == 1 else None
-        self._emitted = classes if own is None and self._label_output and labels[0].is_string else own
-        self._rows = self._contradicted = 0
+        if own is not None or not (self._label and self._label.is_string):
+            self.labels = None if own is None else [to_python(name) for name in own]
         #: The outputs that `apply` gives.
         self.outputs = [
             *others,
             TensorSpec(self.names[0], np.int64 if names is None else names.dtype, shape),
             TensorSpec(self.names[1], self.scores.dtype, shape),
         ]
-
-    def apply(self, outputs: Tensors) -> Tensors:
-        ranked = super().apply(outputs)
-        self._check_label_output(outputs, self.table(outputs))
-        return ranked
-
-    def _check_label_output(self, outputs: Tensors, scores: Array) -> None:
-        if self._label_output is None:
-            return
-        classes = Classes(range(scores.shape[1]) if self._emitted is None else self._emitted)
-        if len(classes) != scores.shape[1]:
-            return
-        self._rows += len(scores)
-        self._contradicted += count_contradictions(outputs[self._label_output], scores, classes)
-        if 2 * self._contradicted > self._rows:
-            log.warning(
-                "%s: the scores in %r contradict the model's own %r in %d of the first %d rows, "
-                "so do not trust the top classes",
-                Option("top_k"),
-                self.scores.name,
-                self._label_output,
-                self._contradicted,
-                self._rows,
-            )
-            self._label_output = None  # Once is enough.
 
 
 def class_picker(

@@ -20,6 +20,13 @@ def score_outputs(outputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in floats if spec.shape is None or sum(n != 1 for n in spec.shape[1:]) == 1]
 
 
+def label_output(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
+    """The only output that may hold one class for each row."""
+    single = [spec for spec in outputs if spec.shape is not None and all(n == 1 for n in spec.shape[1:])]
+    found = [spec for spec in single if spec.dtype.kind != "f"]
+    return found[0] if len(found) == 1 else None
+
+
 class TopK:
     """Gives `top_class` and `top_score`, best first, from the one output among `specs` that has scores.
 
@@ -41,6 +48,9 @@ class TopK:
             hint = (". Choose one with ", Option("output", "NAME")) if can_choose else ()
             raise InvalidInput(option, got, *hint)
         self.k, self.classes, (self.scores,) = k, classes, found
+        self._option, self._label = option, label_output(specs)
+        #: What the label output calls each column of the scores, if not its number.
+        self.labels: Sequence[object] | None = None if classes is None else classes.tolist()
         prefix, taken = "top", {spec.name for spec in specs} - {self.scores.name}
         while taken & {f"{prefix}_class", f"{prefix}_score"}:  # a model's own outputs keep their names
             prefix = f"predicted_{prefix}"
@@ -61,6 +71,29 @@ class TopK:
                 f"output {self.scores.name!r}: expected {len(classes)} scores, got {scores.shape[1]}"
             )
         best = best_columns(scores, self.k)
+        self._check_label(outputs, scores)
         ranked = best if classes is None else classes[best], np.take_along_axis(scores, best, 1)
         others = {name: array for name, array in outputs.items() if name != self.scores.name}
         return others | dict(zip(self.names, ranked, strict=True))
+
+    def _check_label(self, outputs: Tensors, scores: Array) -> None:
+        """Probabilities may differ from the label by a threshold. Other scores that do are no ranking."""
+        if self._label is None or self._label.name not in outputs:
+            return
+        if self.labels is None and "label" not in self._label.name.lower():  # it may be a count or an id
+            return
+        rows = np.flatnonzero((scores.min(axis=1) < 0) | ~np.isclose(scores.sum(axis=1), 1, atol=0.01))
+        names = range(scores.shape[1]) if self.labels is None else self.labels
+        places = (
+            {name: place for place, name in zip(range(scores.shape[1]), names, strict=False)}
+            if len(rows)
+            else {}
+        )
+        labels = np.asarray(outputs[self._label.name]).reshape(-1)[rows].tolist()
+        own = np.array([places.get(label, -1) for label in labels], int)
+        if ((own >= 0) & (scores[rows, own] < scores[rows].max(axis=1))).any():
+            raise InvalidInput(
+                self._option,
+                f": the scores in {self.scores.name!r} contradict the model's own {self._label.name!r}, so "
+                "they do not rank the classes. Leave the option out, or use a model that gives probabilities",
+            )

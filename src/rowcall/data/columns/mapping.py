@@ -52,7 +52,7 @@ class InputGroup:
 
 @dataclass(frozen=True)
 class Feed:
-    """Every row of a batch is in one of `groups` or in `errors`."""
+    """Every row is in one of `groups` or in `errors`, except blank rows that the model cannot take."""
 
     groups: list[InputGroup]
     #: By position, ascending: an error that names the file, the row and the column.
@@ -136,7 +136,8 @@ class ColumnMap:
             inputs = dict(zip(self.inputs, arrays, strict=False))
             truth = arrays[-1] if len(arrays) > len(inputs) else None
             groups.append(InputGroup(rows, inputs, truth, None if by is None else by[rows]))
-        return Feed(groups, dict(sorted(errors.items())))
+        bad = [row for row in sorted(errors) if batch.number(row) not in batch.blank]
+        return Feed(groups, {row: errors[row] for row in bad})
 
 
 def _column_summary(names: Columns) -> str:

@@ -1,6 +1,5 @@
 """Which columns feed which input, decided from a schema alone."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,15 +12,14 @@ import pyarrow as pa
 from rowcall.data.columns.arrow_types import element, is_bytes, is_number, is_text
 from rowcall.data.columns.file_columns import is_file_struct, with_contents
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
-from rowcall.data.columns.suggestions import likely_features, likely_run, out_of_order
+from rowcall.data.columns.suggestions import likely_features, likely_run
 from rowcall.data.columns.to_numpy import fitted
 from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
+from rowcall.tensors.column_order import out_of_order
 from rowcall.tensors.spec import names_for
-
-log = logging.getLogger("rowcall")
 
 Columns = tuple[str, ...]
 
@@ -99,14 +97,15 @@ def choose_columns(
 
 
 def check_order(columns: Columns, selector: Selector | None, option: Option | str) -> None:
-    """Give a notice if numbered columns are out of order, unless the user listed them one by one."""
+    """Refuse numbered columns that are out of order, unless the user gave them by names or ranges."""
     terms = [selector] if isinstance(selector, str | int) else [] if selector is None else selector
-    if sum(len(str(term).split(",")) for term in terms) < len(columns) and (pair := out_of_order(columns)):
-        log.warning(
-            "the columns are taken in the data's order, in which %r comes before %r. If the model's order "
-            "is another, list them in that one with %s",
-            *pair,
+    is_stated = len(terms) and all(term in columns or not re.search(r"[*?[]", str(term)) for term in terms)
+    if not is_stated and (pair := out_of_order(columns)):
+        raise InvalidInput(
+            f"the order of the columns is in doubt, since {pair[0]!r} comes before {pair[1]!r} in the data. "
+            "List them in the model's order with ",
             option,
+            f". If that is the data's order, ranges such as '{columns[0]}:{columns[-1]}' will do",
         )
 
 
@@ -296,7 +295,9 @@ def _example(schema: pa.Schema, guesses: Sequence[Columns], spec: TensorSpec) ->
         if not columns or _mismatch(schema, columns, spec):
             continue
         spans = (
-            [f"{columns[0]}:{columns[-1]}", columns[0].rstrip("0123456789") + "*"] if len(columns) > 3 else []
+            [f"{columns[0]}:{columns[-1]}", columns[0].rstrip("0123456789") + "*"]
+            if len(columns) > 3 and not out_of_order(columns)
+            else []
         )
         for selector in [*spans, *([",".join(columns)] if len(columns) <= 12 else [])]:
             with suppress(InvalidInput):

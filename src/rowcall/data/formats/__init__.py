@@ -48,6 +48,8 @@ class Format:
     is_schemaless: bool = False
     #: Each file is one row, with its bytes in a column of this name.
     row_column: str | None = None
+    #: The reading options that it follows.
+    options: tuple[str, ...] = ()
 
     def load(self, member: str) -> Any:
         """The reader, parts or writer that this row names as "module:name"."""
@@ -73,6 +75,7 @@ FORMATS = {
             other_suffixes=(".tab", ".txt"),
             reader="csv:CsvReader",
             writer="csv:CsvWriter",
+            options=("delimiter", "decimal", "header_row", "quotes", "encoding"),
             is_text=True,
             is_flat=True,
         ),
@@ -81,6 +84,7 @@ FORMATS = {
             title="JSON Lines",
             suffixes=(".jsonl",),
             other_suffixes=(".ndjson",),
+            options=("encoding",),
             reader="json.lines:JsonReader",
             writer="json.lines:JsonLinesWriter",
             is_text=True,
@@ -92,13 +96,20 @@ FORMATS = {
             title="JSON",
             suffixes=(),
             other_suffixes=(".json",),
+            options=("encoding",),
             reader="json.lines:JsonReader",
             writer="json.lines:JsonLinesWriter",
             is_text=True,
             is_schemaless=True,
         ),
         Format(
-            name="lines", title="text", suffixes=(), reader="lines:LinesReader", is_text=True, is_flat=True
+            name="lines",
+            title="text",
+            suffixes=(),
+            reader="lines:LinesReader",
+            is_text=True,
+            is_flat=True,
+            options=("encoding",),
         ),
         Format(
             name="excel",
@@ -106,6 +117,7 @@ FORMATS = {
             suffixes=(".xlsx",),
             other_suffixes=(".xlsm", ".xlsb", ".xls", ".ods"),
             reader="workbook.sheet:WorkbookReader",
+            options=("sheet", "decimal", "header_row"),
         ),
         Format(
             name="delta",
@@ -157,7 +169,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 def format_of(path: str) -> tuple[Format | None, str | None]:
     """The format and the compression that a file's name declares."""
     stem, suffix = os.path.splitext(path.lower())
-    if codec := COMPRESSIONS.get(suffix):
+    if codec := "zip" if suffix == ".zip" else COMPRESSIONS.get(suffix):  # a zip file is only read
         suffix = os.path.splitext(stem)[1]
     return next((f for f in FORMATS.values() if suffix in f.suffixes + f.other_suffixes), None), codec
 

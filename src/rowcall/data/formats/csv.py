@@ -5,6 +5,7 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -14,7 +15,7 @@ from pyarrow import csv
 
 from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.files import File
-from rowcall.data.formats.csv_sniff import LONGEST_ROW, CsvLayout, find_layout, split_rows, total_notice
+from rowcall.data.formats.csv_sniff import LONGEST_ROW, CsvLayout, find_layout, split_rows, total_problem
 from rowcall.data.output.to_text import as_cells
 from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
@@ -44,7 +45,27 @@ class CsvReader:
         layout = self._layout
         if layout.notice:
             log.warning("%s: %s", self._file.name, layout.notice)
-        rest, tail, number, done, blank = b"", b"", 1, 0.0, 0
+        held: list[Batch] = []  # from a row that looks like totals, until it is known to be the last
+        problem = ""
+        for batch, tail in self._blocks(names):
+            if len(batch) > len(batch.blank):
+                yield from held
+                held = []
+                *above, last = tail.rstrip(layout.delimiter + ' "\t\r\n').splitlines() or [""]
+                problem = total_problem(self._cells(last), map(self._cells, above))
+            if problem:
+                held.append(batch)
+            else:
+                yield batch
+        if held:
+            batch = held[0]
+            row = next(row for row in reversed(range(len(batch))) if batch.number(row) not in batch.blank)
+            yield from (replace(batch, problems={**batch.problems, row: problem}), *held[1:])
+
+    def _blocks(self, names: Sequence[str]) -> Iterator[tuple[Batch, str]]:
+        """Each block's rows, with the end of its text."""
+        layout = self._layout
+        rest, number, done = b"", 1, 0.0
         # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
         # read. The last line may lack its line end.
         for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
@@ -58,9 +79,8 @@ class CsvReader:
             end = self._whole_rows(block)
             if end:
                 batch, count = self._parse(memoryview(block)[:end], number, names, done)
-                number, blank = number + count, blank + count - len(batch)
-                tail = block[max(end - _SAMPLE_BYTES, 0) : end]
-                yield batch
+                number += count
+                yield batch, block[max(end - _SAMPLE_BYTES, 0) : end].decode(errors="replace")
             if len(rest := block[end:]) > LONGEST_ROW:
                 raise _too_long(f"{self._file.name}, row {number}", self._quotes and b'"' in rest)
         if rest:
@@ -70,12 +90,6 @@ class CsvReader:
                 Option("quotes", False),
                 " if quotes are ordinary text in this file",
             )
-        last = tail.rstrip(layout.delimiter.encode() + b" \r\n").splitlines()[-1:]
-        if notice := total_notice(self._cells(b"".join(last).decode(errors="replace"))):
-            log.warning("%s: %s", self._file.name, notice)
-        if blank:
-            # pandas writes a row whose values are all missing in just this way.
-            log.warning("%s: rows without any value, skipped: %s", self._file.name, f"{blank:,}")
 
     def _whole_rows(self, block: bytes) -> int:
         if (not self._quotes or b'"' not in block) and (end := block.rfind(b"\n") + 1):
@@ -85,7 +99,7 @@ class CsvReader:
         return match.end() if (match := self._rows.match(block)) else 0
 
     def _parse(self, block: memoryview, first: int, names: Sequence[str], done: float) -> tuple[Batch, int]:
-        """The rows of a block, and how many it held, blank ones included."""
+        """The rows of a block, and how many it held, empty lines included."""
         width, named = self._layout.width, len(self.schema)
         uneven: list[csv.InvalidRow] = []
 
@@ -142,10 +156,16 @@ class CsvReader:
             return Batch(rows, self._file.name, first, done=done), count
         origin = np.full(count, -1)
         origin[places] = np.arange(len(places))
-        kept = np.union1d(places[filled], np.array(list(problems), dtype=int))
+        blank_rows = np.setdiff1d(places[~filled], list(problems))
+        if width > 1 and len(blank_rows):
+            # Delimiters alone are a row of missing values. So is an empty line, if there is one column.
+            lines = self._row.findall(bytes(block) + b"\n")
+            blank_rows = blank_rows[[bool(lines[place].strip(b" \r\n")) for place in blank_rows.tolist()]]
+        kept = np.union1d(places[filled], np.array([*problems, *blank_rows], dtype=int))
         rows = rows.take(pa.array(origin[kept], mask=origin[kept] < 0))
         problems = {int(kept.searchsorted(place)): text for place, text in problems.items()}
-        return Batch(rows, self._file.name, first + kept, problems, done), count
+        numbers = frozenset((first + blank_rows).tolist())
+        return Batch(rows, self._file.name, first + kept, problems, done, blank=numbers), count
 
     def _cells(self, line: str) -> list[str]:
         """The cells of a row that has too few or too many, by position."""

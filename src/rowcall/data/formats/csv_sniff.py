@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -109,12 +110,17 @@ def header_notice(rows: Rows, header_row: int, names: list[str], dialect: CsvDia
     return f"the header is row {header_row}, below {title!r}" if title else ""
 
 
-def total_notice(last_row: list[str]) -> str:
+def total_problem(last_row: list[str], above: Iterable[list[str]]) -> str:
     """A row of totals has numbers where the others do, so nothing else would show that it is no data."""
-    first = next((cell.strip() for cell in last_row if cell.strip()), "")
+    place, first = next(((i, cell.strip()) for i, cell in enumerate(last_row) if cell.strip()), (0, ""))
     if not _TOTAL.fullmatch(first) or not any(is_numeral(cell.strip()) for cell in last_row):
         return ""
-    return f"the last row starts with {first!r}, and is read as any other. If it sums up the rest, remove it"
+    # In a column of ratings, "average" is a value like any other.
+    if "total" not in first.lower() and any(row[place:] and row[place].strip() == first for row in above):
+        return ""
+    return (
+        f"the last row starts with {first!r}, as a row of totals does. Remove it, or move it up if it is data"
+    )
 
 
 def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
@@ -182,7 +188,7 @@ def _header_row(rows: Rows, name: str, delimited: bool) -> int:
     wide = (i for i, cells in filled.items() if len(cells) >= used and 2 * (1 + sum(cells[1:])) > used)
     first = min(filled)
     header = next(wide, first)
-    if header != first and _is_data(rows, header):
+    if header != first and is_data(rows, header):
         header = first
     if header != first and _filled(rows[header - 1]) and not _has_word_above_numbers(rows, header):
         if not any(filled[first][1:]):
@@ -195,7 +201,7 @@ def _header_row(rows: Rows, name: str, delimited: bool) -> int:
                 *(other if delimited else [" if it is the header"]),
             )
         header = first
-    if _is_data(rows, header):
+    if is_data(rows, header):
         raise InvalidInput(
             f"{name}: expected column names in row {header + 1}, got numbers. Give ",
             Option("header_row", 0),
@@ -224,7 +230,7 @@ def _header_row(rows: Rows, name: str, delimited: bool) -> int:
     return header + 1
 
 
-def _is_data(rows: Rows, index: int) -> bool:
+def is_data(rows: Rows, index: int) -> bool:
     """Whether a row has numbers where a header would have names."""
     cells = [cell.strip() for cell in rows[index] if cell.strip()]
     numbers = [cell for cell in cells if is_numeral(cell) and not cell.isalpha()]
@@ -233,7 +239,7 @@ def _is_data(rows: Rows, index: int) -> bool:
     if numbers == [str(i) for i in range(len(numbers))]:
         # pandas names columns 0, 1, 2 and so on. But a short row of integer data may look the same.
         below = (cell.strip() for row in rows[index + 1 :] for cell in row)
-        return len(numbers) < 3 and all(cell.isdigit() for cell in below if is_numeral(cell))
+        return len(numbers) < 8 and all(cell.isdigit() for cell in below if is_numeral(cell))
     return 2 * len(numbers) >= len(cells) or not _has_word_above_numbers(rows, index)
 
 

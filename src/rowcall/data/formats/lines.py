@@ -2,12 +2,10 @@
 
 import codecs
 import io
-import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from rowcall.data.batch import BATCH_BYTES, Batch
@@ -16,8 +14,6 @@ from rowcall.data.formats.csv_sniff import LONGEST_ROW
 from rowcall.data.formats.parse_numbers import content_of, text_field
 from rowcall.data.part import Part
 from rowcall.errors import InvalidInput
-
-log = logging.getLogger("rowcall")
 
 _COLUMN = "text"
 
@@ -35,14 +31,13 @@ class LinesReader:
         self.schema = pa.schema([field if is_numeric else pa.field(_COLUMN, pa.string())])
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        first, blank = 1, 0
+        first = 1
         for lines, done in self._lines(self._file, BATCH_BYTES):
-            filled = [place for place, line in enumerate(lines) if line.strip()]
-            rows = pa.record_batch([[lines[place] for place in filled]], schema=self.schema)
-            yield Batch(rows, self._file.name, first + np.array(filled, int), done=done)
-            first, blank = first + len(lines), blank + len(lines) - len(filled)
-        if blank:
-            log.warning("%s: blank lines, skipped: %s", self._file.name, f"{blank:,}")
+            blank = frozenset(number for number, line in enumerate(lines, first) if not line.strip())
+            yield Batch(
+                pa.record_batch([lines], schema=self.schema), self._file.name, first, done=done, blank=blank
+            )
+            first += len(lines)
 
     @staticmethod
     def _lines(file: File, size: int) -> Generator[tuple[list[str], float], None, None]:

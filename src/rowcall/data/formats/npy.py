@@ -1,6 +1,5 @@
 """NumPy's .npy and .npz files, read a run of rows at a time. Pickles in them are never loaded."""
 
-import logging
 import math
 import shutil
 import tempfile
@@ -21,8 +20,6 @@ from rowcall.data.files import File
 from rowcall.data.part import Part
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Array
-
-log = logging.getLogger("rowcall")
 
 
 class _StoredArray:
@@ -113,8 +110,9 @@ def _batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
                 Option("keep"),
             )
         if unread := sum(array.unread for array in arrays):
-            log.warning(
-                "%s: left out %s bytes after the rows that its header declares", file.name, f"{unread:,}"
+            raise InvalidInput(
+                f"{file.name} has {unread:,} bytes after the rows that its header declares, as when "
+                "np.save is called twice on one open file. Save all the rows as one array"
             )
         step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
         for runs in zip(*(array.runs(step) for array in arrays), strict=True):

@@ -1,6 +1,5 @@
 """What pandas needs beyond Arrow's own conversion: its index, and columns of mixed objects."""
 
-import logging
 from typing import Any
 
 import pyarrow as pa
@@ -9,8 +8,6 @@ from rowcall.data.columns.arrow_types import ARRAY_COLUMN, as_table, is_number
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.errors import InvalidInput
 from rowcall.models.registry import instance
-
-log = logging.getLogger("rowcall")
 
 
 def as_frame(data: Any) -> Any:
@@ -22,18 +19,26 @@ def as_frame(data: Any) -> Any:
 
 def table_of(data: Any) -> pa.Table:
     """As `as_table`. A pandas column whose values have no one type is text, as it is in JSON Lines."""
-    data = as_frame(data)
+    data = _with_named_bins(as_frame(data))
     try:
         table = as_table(data)
     except InvalidInput:
         if not (hasattr(data, "iloc") and hasattr(data, "columns")):
             raise
         table = _table_of_odd_columns(data)
-    # After filtering or shuffling, Arrow turns a nameless index into a column, which is dropped here.
+    # After filtering or shuffling, Arrow turns row numbers into a column. Any other index holds keys.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
-    if not all(is_number(field.type) for field in nameless):
-        log.warning("the data frame's index has no name and is left out; to keep it, call reset_index()")
-    return table.drop_columns([field.name for field in nameless])
+    return table.drop_columns([field.name for field in nameless if is_number(field.type)])
+
+
+def _with_named_bins(data: Any) -> Any:
+    """The bins of `pd.cut` as pandas shows them. In Arrow they would lose which end is closed."""
+    if instance("pandas", "DataFrame")(data):
+        for place, dtype in enumerate(data.dtypes):
+            if instance("pandas", "IntervalIndex")(getattr(dtype, "categories", None)):
+                data = data.copy(deep=False)
+                data.isetitem(place, data.iloc[:, place].cat.rename_categories(str))
+    return data
 
 
 def _table_of_odd_columns(frame: Any) -> pa.Table:

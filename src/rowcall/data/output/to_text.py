@@ -2,6 +2,7 @@
 
 import base64
 import json
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,7 @@ class JsonText(pa.ExtensionType):  # type: ignore[misc]
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Lists and structs as JSON, bytes as base64, and everything else as Arrow prints it."""
+    """Lists and structs as JSON, bytes as base64, durations as ISO 8601, the rest as Arrow prints it."""
     if column.type == pa.uuid():
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     if _is_of_pandas(column.type):
@@ -43,6 +44,11 @@ def as_text(column: pa.Array) -> pa.Array:
         return pc.if_else(column.is_valid(), as_json(column), None)
     if is_bytes(column.type) or pa.types.is_fixed_size_binary(column.type):
         return pa.array([None if v is None else base64.b64encode(v) for v in column.to_pylist()], pa.string())
+    if pa.types.is_duration(column.type):  # which Arrow prints without its unit
+        per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
+        counts = column.cast(pa.int64()).to_pylist()
+        spans = [None if n is None else f"{'-' * (n < 0)}PT{Decimal(abs(n)) / per_second:f}S" for n in counts]
+        return pa.array(spans, pa.string())
     text = column.cast(pa.string())
     # For a year past 32767, Arrow writes a remark in place of the date.
     if pa.types.is_temporal(column.type) and pc.any(pc.starts_with(text, "<")).as_py():

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 from pyarrow import fs
 
-from rowcall.data.files import File, locate
+from rowcall.data.files import File, locate, sync
 from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
 from rowcall.errors import InvalidInput, Option, RowcallError
@@ -54,6 +54,9 @@ class PartsFolder:
     def part(self, number: int) -> str:
         return f"{self._location}/{self._part_name(number)}"
 
+    def has_parts(self) -> bool:
+        return any(name.startswith("part-") for name in self._sizes())
+
     def manifest(self) -> Manifest | None:
         """That of the job whose parts are here. None if there are none to keep."""
         names = self._sizes()
@@ -61,7 +64,7 @@ class PartsFolder:
             for name in (_SUCCESS, _MANIFEST):
                 if name in names and (manifest := read_manifest(self._read(name), self.name)):
                     return manifest
-        if any(name.startswith("part-") for name in names):
+        if self.has_parts():
             raise InvalidInput(
                 f"cannot resume {self.name}: it does not say which job wrote its parts. Remove it"
             )
@@ -87,6 +90,7 @@ class PartsFolder:
             self._write(self._token, b"")
             if manifest:
                 self._write(_MANIFEST, msgspec.json.encode(manifest))
+                sync(self._filesystem, f"{self._path}/{_MANIFEST}")
 
     def check_ours(self) -> None:
         """A later run removes this one's token. Tasks may outlive their driver, and must not write then."""
@@ -100,17 +104,27 @@ class PartsFolder:
     def record(self, number: int, counts: dict[str, int]) -> None:
         """Say that this part is complete."""
         with self._naming_errors():
-            size = self._filesystem.get_file_info(f"{self._path}/{self._part_name(number)}").size
+            sync(self._filesystem, path := f"{self._path}/{self._part_name(number)}")
+            size = self._filesystem.get_file_info(path).size
             self._write(_receipt_name(number), msgspec.json.encode(_Receipt(size, counts)))
 
     def finish(self, manifest: Manifest) -> None:
-        parts = set(map(self._part_name, range(sum(share.parts for share in manifest.shares))))
-        if missing := parts - set(self._sizes()):
+        parts = list(map(self._part_name, range(sum(share.parts for share in manifest.shares))))
+        sizes = self._sizes()
+        if missing := set(parts) - set(sizes):
             raise RowcallError(
                 f"{self.name} lacks {len(missing):,} of its {len(parts):,} parts: some were removed"
             )
+        for name, size in zip(parts, manifest.part_sizes, strict=False):
+            if sizes[name] != size:
+                raise RowcallError(
+                    f"{self.name}/{name} was written with {size:,} bytes, and has {sizes[name]:,}. Remove "
+                    "the folder, and run the job again"
+                )
+        manifest = msgspec.structs.replace(manifest, part_sizes=[sizes[name] for name in parts])
         with self._naming_errors():
             self._write(_SUCCESS, msgspec.json.encode(manifest))
+            sync(self._filesystem, f"{self._path}/{_SUCCESS}")
             self._remove_all_but({_SUCCESS, self._marker, *parts})  # also what killed attempts left
             self._remove_all_but({_SUCCESS, *parts})
 

@@ -6,6 +6,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -23,8 +24,11 @@ from rowcall.models.python_code import FILE_MODULE
 from rowcall.models.wrapper import users_object
 
 #: Raise it when the meaning of a field changes, or the same options come to give other rows or columns.
-VERSION = 1
+#: Format 1 has no digests and no sizes of parts, and its jobs skip blank rows.
+VERSION = 2
 SAMPLE_ROWS = 16
+# What is read of all the inputs to know them by, so that a large job still starts at once.
+_DIGEST_BYTES, _LEAST_DIGEST_BYTES = 256 << 20, 8 << 10
 _MOST_NAMED = 3  # files, in a message
 _MODEL_CHANGES = {
     "fingerprint": "the model has another fingerprint",
@@ -38,6 +42,7 @@ class InputFile(msgspec.Struct, frozen=True):
     size: int
     modified: int | None
     pieces: int
+    digest: str | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,18 +54,22 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     shares: Sequence[ShareSize] = ()
     #: The counts of all the parts, once the job is complete.
     total: dict[str, int] | None = None
+    part_sizes: Sequence[int] = ()
 
     def changes_from(self, old: "Manifest") -> list[tuple[object, ...]]:
         """Each difference, as the parts of a message."""
+        inputs = self.inputs
+        if old.version == 1:
+            inputs = [msgspec.structs.replace(file, digest=None) for file in inputs]
         keys = [key for key in _MODEL_CHANGES if self.model.get(key) != old.model.get(key)]
-        if keys == ["answers"] and (self.options, self.inputs) != (old.options, old.inputs):
+        if keys == ["answers"] and (self.options, inputs) != (old.options, old.inputs):
             keys = []  # it may have been given other rows
         changes: list[tuple[object, ...]] = [(_MODEL_CHANGES[key],) for key in keys[:1]]
         for name in sorted({*self.options, *old.options}):
             before, now = (repr(m.options[name]) if name in m.options else "not given" for m in (old, self))
             if old.options.get(name) != self.options.get(name):
                 changes.append((Option(name), f" was {before} and is now {now}"))
-        files = list(_file_changes(old.inputs, self.inputs))
+        files = list(_file_changes(old.inputs, inputs))
         if len(files) > _MOST_NAMED + 1:
             files[_MOST_NAMED:] = [f"{len(files) - _MOST_NAMED:,} more files differ"]
         return changes + [(text,) for text in files]
@@ -79,7 +88,7 @@ def _file_changes(old: list[InputFile], new: list[InputFile]) -> Iterator[str]:
 def read_manifest(data: bytes, folder: str) -> Manifest | None:
     """None if it is empty or damaged."""
     try:
-        if (version := json.loads(data)["version"]) == VERSION:
+        if (version := json.loads(data)["version"]) in (1, VERSION):
             return msgspec.json.decode(data, type=Manifest)
     except (ValueError, LookupError, TypeError, msgspec.DecodeError):
         return None
@@ -101,10 +110,18 @@ def manifest_of(
         model = {"fingerprint": scorer.model.fingerprint}
     elif pieces:
         model = {"code": _digest(_code_of(scorer.model)), "answers": _digest(_answers(job, scorer, pieces))}
+    files, most = dataset.files, _DIGEST_BYTES
+    if sum(file.size for file in files) > most:
+        most = max(most // len(files), _LEAST_DIGEST_BYTES)
+    with ThreadPoolExecutor(8) as pool:  # object storage is slow to open a file
+        digests = list(pool.map(lambda file: file.digest(most), files))
     return Manifest(
         model=model,
         options=json.loads(json.dumps(options, default=_plain)),
-        inputs=[InputFile(file.path, file.size, file.modified, counts[file]) for file in dataset.files],
+        inputs=[
+            InputFile(file.path, file.size, file.modified, counts[file], digest)
+            for file, digest in zip(files, digests, strict=True)
+        ],
     )
 
 

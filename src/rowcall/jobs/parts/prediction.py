@@ -50,6 +50,8 @@ class FolderJob(FixedTypesJob):
         self._dataset, self.pieces = dataset, pieces_of([dataset]) if dataset.files else []
         self._options = _given_options(job, reading)
         self._earlier = self._folder.manifest() if resume else None
+        if self._earlier and self._earlier.version == 1:
+            self.pieces = [p._replace(source=replace(p.source, keeps_blank_rows=False)) for p in self.pieces]
 
     def __getstate__(self) -> dict[str, Any]:
         """A task needs nothing that grows with the number of files."""
@@ -59,6 +61,12 @@ class FolderJob(FixedTypesJob):
         super().plan(scorers, schemas)
         self._manifest = manifest_of(self, scorers[0], self._dataset, self.pieces, self._options)
         if self._earlier is None:
+            owner = self._folder.manifest() if self._folder.has_parts() else None
+            if owner and (not self.pieces or self._manifest.changes_from(owner)):
+                raise InvalidInput(
+                    f"{self._folder.name} holds the finished parts of another job. Remove it, or change ",
+                    Option("to"),
+                )
             return
         if changes := self._manifest.changes_from(self._earlier):
             raise InvalidInput(

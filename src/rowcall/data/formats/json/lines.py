@@ -76,10 +76,12 @@ def _infer_schema(file: File) -> pa.Schema:
                     largest = max(abs(v or 0) for v in pc.min_max(values).as_py().values())
                     if largest >= 2**53 and _LONG_INTEGER.search(block):
                         identifiers.add(path)
-    if not types and any(block.strip() for block, _ in _blocks(file)):
+    if not types and (start := next((b.strip() for b, _ in _blocks(file) if b.strip()), b"")):
+        line = start.split(b"\n", 1)[0].strip()
+        hint = ". A line ends with LF or CRLF, not with CR alone" if b"\r" in line else ""
         raise InvalidInput(
             f"{file.name}: expected one whole object on each line, or one array of objects, got neither. "
-            "A line ends with LF or CRLF, not with CR alone"
+            f"It starts with {line[:60].decode(errors='replace')!r}{hint}"
         )
     rounded = {
         name

@@ -1,18 +1,16 @@
 """The cells of a workbook's sheet, as a person sees them. calamine holds a whole sheet, hence the limits."""
 
-import html
 import io
-import posixpath
-import re
 import zipfile
 import zlib
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from xml.etree import ElementTree
 
 from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
+from rowcall.data.formats.workbook.failed_cells import failed_cells
 from rowcall.errors import InvalidInput, Option, needs_extra
 
 with needs_extra("excel", "A workbook"):
@@ -22,10 +20,11 @@ MOST_CELLS = 10_000_000
 MOST_BYTES = 512 << 20  # unpacked
 _TOO_LARGE = "Save the sheet as CSV, which is read in any size"
 
-# calamine gives an error, and a formula that was never computed, as an empty cell. A model may impute that.
-_CELL = rb'<c r="([A-Z]+)([0-9]+)"'
-_ERROR = re.compile(_CELL + rb'[^>]* t="e"[^>]*>(?:<f[^>]*>(?:[^<]*</f>)?)?<v>([^<]*)<')
-_UNCOMPUTED = re.compile(_CELL + rb'(?![^>]* t="str")[^>]*><f[^>]*>(?:([^<]*)</f>)?(?:<v ?/>|<v></v>)?</c>')
+# A workbook with a password is a compound file that holds a stream of this name.
+_ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
+
+# python-calamine 0.12 added it, with the keywords that ask for errors and for merged cells.
+_CELL_ERROR = vars(calamine).get("CellError")
 
 Cells = list[list[Any]]
 
@@ -40,20 +39,41 @@ def read_sheet(file: File) -> tuple[Cells, list[object]]:
         _check_size(sum(member.file_size for member in archive.infolist()) if archive else 0, file)
         stream.seek(0)
         with calamine.CalamineWorkbook.from_filelike(stream) as book:
-            sheet = _chosen_sheet(book, file)
+            merged: Any = {"load_merged_cells": _has_merged_cells(archive)} if _CELL_ERROR else {}
+            sheet = _chosen_sheet(book, partial(book.get_sheet_by_name, **merged), file)
         if sheet is None or sheet.end is None:
             return [], []
-        if (sheet.end[0] + 1) * (sheet.end[1] + 1) > MOST_CELLS:
-            raise InvalidInput(
-                f"{file.name}: expected a sheet of at most {MOST_CELLS:,} cells, got values as far as row "
-                f"{sheet.end[0] + 1:,} and column {sheet.end[1] + 1:,}. {_TOO_LARGE}"
-            )
-        rows: Cells = sheet.to_python(skip_empty_area=False)
-        notices = _restore_failures(rows, _sheet_xml(archive, sheet.name))
+        _check_cells(sheet.end[0] + 1, sheet.end[1] + 1, file)
+        rows = _values(sheet)
+        failed = list(failed_cells(archive, sheet.name)) if archive else []
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError) as error:
+        if isinstance(error, calamine.PasswordError) or _ENCRYPTED in stream.getvalue():
+            raise InvalidInput(f"{file.name} has a password: save a copy without one") from None
         raise ValueError(error) from None
-    _fill_merged(rows, sheet.merged_cell_ranges or [])
+    notices = _restore_failures(rows, failed, file)
+    if _has_merged_cells(archive):
+        _fill_merged(rows, sheet.merged_cell_ranges or [])
     return rows, notices
+
+
+def _has_merged_cells(archive: zipfile.ZipFile | None) -> bool:
+    """calamine cannot give those of an .ods file."""
+    return archive is None or "content.xml" not in archive.namelist()
+
+
+def _values(sheet: Any) -> Cells:
+    rows: Cells = sheet.to_python(skip_empty_area=False, **({"preserve_errors": True} if _CELL_ERROR else {}))
+    for row in rows if _CELL_ERROR else ():
+        row[:] = [cell.value if type(cell) is _CELL_ERROR else cell for cell in row]
+    return rows
+
+
+def _check_cells(height: int, width: int, file: File) -> None:
+    if height * width > MOST_CELLS:
+        raise InvalidInput(
+            f"{file.name}: expected a sheet of at most {MOST_CELLS:,} cells, got values as far as row "
+            f"{height:,} and column {width:,}. {_TOO_LARGE}"
+        )
 
 
 def _check_size(size: int, file: File) -> None:
@@ -64,7 +84,9 @@ def _check_size(size: int, file: File) -> None:
         )
 
 
-def _chosen_sheet(book: calamine.CalamineWorkbook, file: File) -> calamine.CalamineSheet | None:
+def _chosen_sheet(
+    book: calamine.CalamineWorkbook, load: Callable[[str], calamine.CalamineSheet], file: File
+) -> calamine.CalamineSheet | None:
     """The one that was named, or else the only visible one with any value."""
     sheets = [each for each in book.sheets_metadata if each.typ == calamine.SheetTypeEnum.WorkSheet]
     names = [each.name for each in sheets]
@@ -73,9 +95,9 @@ def _chosen_sheet(book: calamine.CalamineWorkbook, file: File) -> calamine.Calam
             raise InvalidInput(
                 Option("sheet"), f": {file.name} has no sheet {file.sheet!r}, only {name_list(names)}"
             )
-        return book.get_sheet_by_name(name)
+        return load(name)
     visible = [each.name for each in sheets if each.visible == calamine.SheetVisibleEnum.Visible]
-    filled = (sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.end is not None)
+    filled = (sheet for sheet in map(load, visible) if sheet.end is not None)
     first = next(filled, None)
     if first is not None and next(filled, None) is not None:
         raise InvalidInput(
@@ -85,37 +107,19 @@ def _chosen_sheet(book: calamine.CalamineWorkbook, file: File) -> calamine.Calam
     return first
 
 
-def _sheet_xml(archive: zipfile.ZipFile | None, name: str) -> bytes:
-    """Nothing, unless the workbook is an .xlsx file with the usual layout."""
-    try:
-        book, links = (
-            ElementTree.fromstring(archive.read(member) if archive else b"<none/>")
-            for member in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
-        )
-        entry = {sheet.get("name"): sheet for sheet in book.iterfind(".//{*}sheet")}[name]
-        key = next((value for attribute, value in entry.items() if attribute.endswith("}id")), None)
-        target = {link.get("Id"): link.attrib["Target"] for link in links}[key]
-        return archive.read(posixpath.join("xl", target).lstrip("/")) if archive else b""
-    except KeyError:
-        return b""
-
-
-def _restore_failures(rows: Cells, xml: bytes) -> list[object]:
-    """Put errors and formulas without a value into `rows`, as the text that stands for them."""
-    for row, column, text in _found(_ERROR, xml, rows) if b't="e"' in xml else ():
+def _restore_failures(rows: Cells, failed: list[tuple[int, int, str]], file: File) -> list[object]:
+    """Put errors and formulas without a value into `rows`, which may end before the last of them."""
+    height = max([len(rows), *(row + 1 for row, _, _ in failed)])
+    width = max([len(rows[0]), *(column + 1 for _, column, _ in failed)])
+    _check_cells(height, width, file)
+    rows += [[] for _ in range(height - len(rows))]
+    for cells in rows:
+        cells += [""] * (width - len(cells))
+    for row, column, text in failed:
         rows[row][column] = text
-    formulas = list(_found(_UNCOMPUTED, xml, rows)) if b"><f" in xml else []
-    for row, column, text in formulas:
-        rows[row][column] = f"={text}"
+    formulas = sum(text.startswith("=") for _, _, text in failed)
     advice = "They are read as text: open the file in a spreadsheet program and save it"
-    return [f"formulas that were never computed: {len(formulas):,}. {advice}"] if formulas else []
-
-
-def _found(pattern: re.Pattern[bytes], xml: bytes, rows: Cells) -> Iterator[tuple[int, int, str]]:
-    for letters, number, text in pattern.findall(xml):
-        row, column = int(number) - 1, reduce(lambda total, letter: 26 * total + letter - 64, letters, 0) - 1
-        if 0 <= row < len(rows) and column < len(rows[0]):
-            yield row, column, html.unescape(text.decode())
+    return [f"formulas that were never computed: {formulas:,}. {advice}"] if formulas else []
 
 
 def _fill_merged(rows: Cells, ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:

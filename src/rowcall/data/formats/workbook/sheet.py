@@ -19,7 +19,7 @@ from rowcall.data.formats.csv_sniff import (
     decimal_marks,
     find_header,
     header_notice,
-    total_notice,
+    total_problem,
 )
 from rowcall.data.formats.parse_numbers import Mark, as_marked, text_field
 from rowcall.data.formats.workbook.cells import read_sheet
@@ -37,6 +37,8 @@ class _Sheet(NamedTuple):
     #: Each row's number in the sheet.
     numbers: Array
     notices: list[object]
+    problems: dict[int, str]
+    blank: frozenset[int]
 
 
 class WorkbookReader:
@@ -48,7 +50,10 @@ class WorkbookReader:
         _table.cache_clear()
         for notice in self._sheet.notices:
             log.warning("%s: %s", self._file.name, notice)
-        yield Batch(self._sheet.columns.select(names), self._file.name, self._sheet.numbers)
+        sheet = self._sheet
+        yield Batch(
+            sheet.columns.select(names), self._file.name, sheet.numbers, sheet.problems, blank=sheet.blank
+        )
 
 
 @lru_cache(maxsize=1)
@@ -57,12 +62,13 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
     rows, notices = read_sheet(file)
     filled = [place for place, row in enumerate(rows) if any(map(_is_filled, row))]
     if not filled:
-        return _Sheet(pa.record_batch([]), np.zeros(0, int), [])
+        return _Sheet(pa.record_batch([]), np.zeros(0, int), [], {}, frozenset())
     sample = [list(map(_text, row)) for row in rows[: max(filled[0], dialect.header_row or 0) + SAMPLE_ROWS]]
     header_row = find_header(sample, dialect, file.name, delimited=False)
-    body = [place for place in filled if place >= header_row]
-    if blank := (body[-1] + 1 - header_row - len(body) if body else 0):
-        notices.append(f"rows without any value, skipped: {blank:,}")
+    body = range(header_row or filled[0], filled[-1] + 1)
+    blank = frozenset(place + 1 for place in set(body).difference(filled))
+    for number in blank:
+        rows[number - 1] = [""] * len(rows[0])  # spaces would make a column of numbers text
     columns: list[tuple[str, list[Any]]] = []
     for place in range(len(rows[0])):
         name, cells = (
@@ -73,8 +79,9 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
         if name or any(map(_is_filled, cells)):
             columns.append((name or (f"Unnamed: {place}" if header_row else str(len(columns))), cells))
     names = [name for name, _ in columns]
-    last_row = list(map(_text, rows[filled[-1]]))
-    notices += filter(None, [header_notice(sample, header_row, names, dialect), total_notice(last_row)])
+    notices += filter(None, [header_notice(sample, header_row, names, dialect)])
+    total = total_problem(list(map(_text, rows[filled[-1]])), (list(map(_text, rows[r])) for r in body[:-1]))
+    problems = {len(body) - 1: total} if total and body else {}
     if long := [name for name, cells in columns if any(type(c) is float and abs(c) >= _LONG for c in cells)]:
         notices.append(
             f"a workbook keeps 15 digits of a number, and {name_list(long)} holds longer ones. If they are "
@@ -84,7 +91,7 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
     marks = decimal_marks(texts, "\t", dialect.decimal)
     typed = [_column(name, cells, mark) for (name, cells), mark in zip(columns, marks, strict=True)]
     table = pa.record_batch([column for _, column in typed], schema=pa.schema(field for field, _ in typed))
-    return _Sheet(table, np.array(body, int) + 1, notices)
+    return _Sheet(table, np.array(body, int) + 1, notices, problems, blank)
 
 
 def _column(name: str, cells: list[Any], mark: Mark) -> tuple[pa.Field, pa.Array]:

@@ -1,0 +1,31 @@
+"""Whether numbered columns stand in the order of their numbers, for the jobs and the server."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+_NUMBER = re.compile(r"[0-9]{1,18}")
+
+
+def out_of_order(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two columns that are numbered alike, of which the higher comes first."""
+    for family in families(names):
+        # With two numbers, either may be the one that runs faster. Only an order as text is then suspect.
+        if len(_NUMBER.findall(family[0])) == 1 or family == sorted(family):
+            for first, second in pairwise(family):
+                if _numbers(first) > _numbers(second):
+                    return first, second
+    return None
+
+
+def _numbers(name: str) -> list[int]:
+    return list(map(int, _NUMBER.findall(name)))
+
+
+def families(names: Iterable[str]) -> list[list[str]]:
+    """The groups of names that differ only in their numbers."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[tuple(_NUMBER.split(name))].append(name)
+    return [family for family in groups.values() if len(family) > 1]
