@@ -8,6 +8,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from rowcall import InvalidInput
+from rowcall.server.apis.csv_body import CsvCodec
 from rowcall.wire.codec import DecodedRequest
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.oip import grpc_codec, http_body
@@ -16,7 +17,7 @@ from rowcall.wire.oip.datatypes import DTYPES
 from rowcall.wire.oip.grpc_messages import MESSAGES
 from rowcall.wire.oip.http_codec import OipCodec
 from rowcall.wire.records.codec import RecordsCodec
-from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec
+from rowcall.wire.records.mlflow import MlflowCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 from rowcall.wire.template import TemplateCache
 from tests.serving import model_info

@@ -3,6 +3,7 @@
 from urllib.parse import parse_qsl
 
 from rowcall.errors import InvalidInput
+from rowcall.server.apis.csv_body import CsvCodec
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
@@ -12,7 +13,7 @@ from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
 from rowcall.wire.records.codec import RecordsCodec
 from rowcall.wire.records.files import FileCodec, is_json
-from rowcall.wire.records.mlflow import CsvCodec, MlflowCodec
+from rowcall.wire.records.mlflow import MlflowCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 
 _MLFLOW = MlflowCodec()

@@ -6,6 +6,7 @@ from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
+from rowcall.tensors.column_order import out_of_order
 
 
 def only_key(document: Any, forms: Collection[str], optional: Collection[str]) -> str:
@@ -59,6 +60,11 @@ def from_table(columns: Sequence[Any], rows: Sequence[Any], signature: Signature
     records = [_record(names, row, number) for number, row in enumerate(rows)]
     (first, *others) = signature.inputs
     if not others and first.name not in names and first.shape != (None,) and not first.column.by_name:
+        if pair := out_of_order(names):
+            raise InvalidInput(
+                f"the order of the columns is in doubt, since {pair[0]!r} comes before {pair[1]!r}. Send "
+                "them in the order of their numbers, or as 'inputs', without names and in the model's order"
+            )
         return [{first.name: list(row)} for row in rows]
     return records
 

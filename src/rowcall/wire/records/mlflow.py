@@ -1,7 +1,6 @@
 """The requests, replies and errors of MLflow's scoring server."""
 
 import base64
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -33,7 +32,7 @@ class _Split(msgspec.Struct, forbid_unknown_fields=True):
     index: Any = None
 
 
-def _from_frame(columns: list[Any], rows: list[Any], signatures: Signatures) -> tuple[str, list[Any]]:
+def from_frame(columns: list[Any], rows: list[Any], signatures: Signatures) -> tuple[str, list[Any]]:
     first = rows[0] if rows and isinstance(rows[0], list | tuple) else ()
     method = method_for(signatures, dict(zip(columns, first, strict=False)))
     return method, from_table(columns, rows, signatures[method])
@@ -47,7 +46,7 @@ def _from_split(value: Any, signatures: Signatures) -> tuple[str, list[Any]]:
     if frame.columns is None or frame.columns == list(range(len(frame.columns))):  # pandas' default names
         method = method_for(signatures, frame.data)
         return method, from_instances(frame.data, signatures[method])
-    return _from_frame(frame.columns, frame.data, signatures)
+    return from_frame(frame.columns, frame.data, signatures)
 
 
 def _from_records(records: Any, signature: Signature) -> list[Any]:
@@ -104,34 +103,3 @@ class MlflowCodec(RecordsCodec):
             return _from_split(document[key], signatures)
         method = method_for(signatures, document[key])
         return method, _LAYOUTS[key](document[key], signatures[method])
-
-
-class CsvCodec(MlflowCodec):
-    def _records(self, body: Body, signatures: Signatures) -> tuple[str, list[Any]]:
-        import pyarrow as pa
-        from pyarrow import csv
-
-        text = bytes(body).rstrip(b"\r\n") + b"\n"
-        self.check_count(text.count(b",") + text.count(b"\n"))
-        strings = [spec.name for each in signatures.values() for spec in each.inputs if spec.is_string]
-        try:
-            table = csv.read_csv(
-                pa.BufferReader(text),
-                csv.ReadOptions(use_threads=False, block_size=min(len(text) + 1, 2**31 - 1)),
-                csv.ParseOptions(newlines_in_values=True),
-                csv.ConvertOptions(column_types=dict.fromkeys(strings, pa.string())),
-            )
-            columns = [
-                column.to_pylist() if name in strings else list(map(_number, column.to_pylist()))
-                for name, column in zip(table.column_names, table.columns, strict=True)
-            ]
-        except (pa.ArrowException, UnicodeDecodeError) as error:
-            raise InvalidInput(f"expected UTF-8 CSV with a header: {error}") from None
-        return _from_frame(table.column_names, list(zip(*columns, strict=True)), signatures)
-
-
-def _number(value: object) -> object:
-    """One bad cell makes its whole column text. Turning the others back lets the error name that cell."""
-    with suppress(ValueError):
-        return (float(value) if value else None) if type(value) is str else value
-    return value

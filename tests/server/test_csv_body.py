@@ -1,0 +1,29 @@
+"""A CSV request loses no row, and its columns are not taken in a doubtful order."""
+
+import pytest
+
+from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall.server.apis.csv_body import CsvCodec
+from rowcall.tensors.methods import DEFAULT
+
+
+def records(body, shape=(None, 3)):
+    signature = Signature([TensorSpec("x", float, shape)], [TensorSpec("y", float, [None])])
+    return [record["x"] for record in CsvCodec().read(body, {DEFAULT: signature})[1]]
+
+
+@pytest.mark.parametrize("first", [b"10,30,40", b"0,1,2", b"1.5,,NA", b"\xef\xbb\xbf7,8,9"])
+def test_a_first_row_of_data_is_not_taken_for_the_header(first):
+    with pytest.raises(InvalidInput, match="add a header"):
+        records(first + b"\n4,5,6\n")
+
+
+def test_a_row_without_values_keeps_its_place():
+    assert records(b"a,b,c\n1,2,3\n\n,,\n\n") == [[1, 2, 3], [None] * 3]
+    assert records(b"x\r\n1\r\n\r\n3\r\n", (None,)) == [1, None, 3]
+
+
+def test_numbered_columns_out_of_order_are_refused():
+    assert records(b"f1,f2,f10\n1,2,3") == [[1, 2, 3]]
+    with pytest.raises(InvalidInput, match="'f10' comes before 'f2'"):
+        records(b"f1,f10,f2\n1,3,2")
