@@ -22,7 +22,7 @@ RANKED = ["ndcg@3", "mrr@3", "recall@3", "ndcg@50"]
 
 
 def case(name, rng):
-    """Outputs, labels and metrics. In the late cases a single row decides the reading."""
+    """Outputs, labels and metrics. In the late cases a row or a few decide the reading."""
     z, y = rng.normal(size=(ROWS, 12)) * 3, rng.integers(0, 12, ROWS)
     p, odd = special.softmax(z, axis=1).astype(np.float32), np.arange(ROWS) == 77
     return {
@@ -31,7 +31,7 @@ def case(name, rng):
         "tied": ({"y": np.round(z[:, :3] / 3)}, y % 3, [*SCORED, "ndcg@2"]),
         "probabilities": ({"y": p}, y, SCORED),
         "late logits": ({"y": np.where(odd[:, None], z, p * (1 - (y[:, None] > 3) / 2))}, y, SCORED),
-        "late logit": ({"y": np.where(odd, -2, p[:, 0])}, y % 2, None),
+        "late logit": ({"y": np.where(np.arange(ROWS) >= 105, -2, p[:, 0])}, y % 2, None),
         "late regression": ({"y": p[:, 0]}, np.where(odd, 0.5, y % 2), None),
         "two classes": ({"y": p[:, 0]}, y % 2, ["thresholds", "calibration_error", "precision", "brier"]),
         "multi-label": (

@@ -46,7 +46,9 @@ def test_scores_that_contradict_the_label_output(threshold):
     def notes(scores):
         return " ".join(evaluate({"label": SAID, "p": scores}, SAID, batch=3, threshold=threshold).notes)
 
-    assert "contradict the model's own 'label' in 4 of 4 rows" in notes(np.eye(2)[1 - SAID])
+    with pytest.raises(InvalidInput, match=r"contradict the model's own 'label' in 4 of 4.*output='label'"):
+        notes(np.eye(2)[1 - SAID])
+    assert evaluate({"label": SAID, "p": np.eye(2)[1 - SAID]}, SAID, output="label")["accuracy"] == 1
     assert "contradict" not in notes(np.eye(2)[[1, 1, 1, 0]]) + notes(np.full((4, 2), 0.5))
 
 
@@ -63,6 +65,8 @@ def test_scores_that_may_be_probabilities_are_not_taken_for_logits():
     for scores, problem in [(against_the_rest, "do not sum to 1"), (one_off, "except in 1 of 4")]:
         with pytest.raises(InvalidInput, match=f"{problem}.*scores='probabilities'"):
             evaluate(scores, labels, batch=1)
+    with pytest.raises(InvalidInput, match="except in 1 of 21"):
+        evaluate(np.r_[np.linspace(0.1, 0.9, 20), -1], np.arange(21) % 2)
     assert evaluate(against_the_rest, labels, ["accuracy"])["accuracy"] == 1
     report = evaluate(against_the_rest, labels, scores="probabilities")
     assert report["log_loss"] == pytest.approx(-np.log(own).mean())

@@ -158,6 +158,8 @@ class Evaluation:
         if not whole.weights.total:
             raise BadData("no rows to judge: every weight is 0")
         tallies = whole.by_key | self._for_page.by_key
+        if any(k.interpretation in (PROBABILITIES, LOGITS) or k.measure in ("top", "gain") for k in tallies):
+            self.reader.sanity_checks.check_scores(task, self.reader.rows)
         if interpretation == LOGITS and any(key.interpretation == LOGITS for key in tallies):
             self.reader.check_logits()
         scope = _scope(task, tallies) if interpretation not in ("", VALUES) else Scope((), None)

@@ -293,18 +293,23 @@ class OutputReader:
         task = self.task
         if task is None or self.options.scores != "auto":
             return
+        # Logits hardly ever sum to 1, but a lone one often lies in [0, 1].
+        odds = 2 if task.width > 1 and not task.multilabel else 10
         if not self._is_beyond_one:
             why = f"lies in [0, 1], but {self._improbable_rows:,} of {self.rows:,} rows do not sum to 1"
-        elif task.width > 1 and not task.multilabel and 2 * self._improbable_rows < self.rows:
+        elif odds * self._improbable_rows < self.rows:
             why = f"holds probabilities, except in {self._improbable_rows:,} of {self.rows:,} rows"
         else:
             return
         raise InvalidInput(
             f"the output {task.value_output!r} {why}. Give ",
             Option("scores", PROBABILITIES),
-            " to judge the values as they are, as for a model of each class against the rest, or ",
+            " to judge the values as they are"
+            + ", with any outside [0, 1] as bad rows" * self._is_beyond_one,
+            *[", ", Option("task", "regression"), " if they are amounts"] * task.undecided,
+            ", or ",
             Option("scores", LOGITS),
-            " to apply a softmax",
+            " if they are logits",
         )
 
     def interpretations_for(self, kind: str) -> list[str]:

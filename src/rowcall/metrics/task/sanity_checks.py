@@ -92,13 +92,22 @@ class SanityChecks:
                 " to judge them as they are",
             )
 
+    def check_scores(self, task: Task, rows: int) -> None:
+        """Before a metric is computed from the scores."""
+        if 2 * self._contradicted > rows:
+            raise InvalidInput(
+                f"{self._contradiction(task, rows)}. Judge one of them alone, with ",
+                *(Option("output", task.model_label_output), " or ", Option("output", task.score_output)),
+            )
+
     def notes(self, task: Task, rows: int) -> list[str]:
-        if 2 * self._contradicted <= rows:
-            return []
-        return [
-            f"The scores in {task.score_output!r} contradict the model's own {task.model_label_output!r} in "
-            f"{self._contradicted:,} of {rows:,} rows, so do not trust what is computed from them."
-        ]
+        return [f"Note that {self._contradiction(task, rows)}."] if 2 * self._contradicted > rows else []
+
+    def _contradiction(self, task: Task, rows: int) -> str:
+        return (
+            f"the scores in {task.score_output!r} contradict the model's own {task.model_label_output!r} in "
+            f"{self._contradicted:,} of {rows:,} rows"
+        )
 
 
 def count_contradictions(answers: Array, scores: Array, classes: Classes) -> int:
