@@ -84,7 +84,7 @@ def test_each_way_to_save_one(tmp_path, kind):
 
 def test_a_problem_type_makes_one_label_a_score_of_one_text(tmp_path):
     folder = tiny_bert(tmp_path, "Sequence", problem_type="regression")
-    (signature,) = rowcall.load(folder).signatures.values()
+    signature = rowcall.load(folder).signature
     assert [spec.name for spec in signature.inputs] == ["text"]
     expected = cross_encoder_scores(folder, QUERIES, DOCUMENTS)
     change(folder / "config.json", sentence_transformers={})
