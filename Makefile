@@ -1,11 +1,13 @@
 PYTHON ?= python3
+LATEST_PYTHON ?= python3.13
 BIN := .venv/bin
+EXTRAS := dev,audio,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,xgboost-cpu
 INSTALL := install --quiet --no-compile
 export ORT_DISABLE_TELEMETRY := 1
 # Only the modules that are imported get compiled, and then just once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint wheel-check install-check soak fuzz bench reference constraints proto
+.PHONY: demo test test-latest quick lint wheel-check install-check soak fuzz bench reference constraints proto
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -14,6 +16,14 @@ demo: .venv/.demo
 test:
 	$(MAKE) --no-print-directory --jobs 3 lint wheel-check .venv/kserve/.done .venv/perf/.done .venv/spark/.done .venv/grpcurl/.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The backends and the readers, with what a new install gets today. The environment is made anew each time.
+test-latest: | $(BIN)/python
+	$(LATEST_PYTHON) -m venv --clear .venv/latest
+	.venv/latest/bin/pip $(INSTALL) --editable '.[$(EXTRAS)]'
+	.venv/latest/bin/pip $(INSTALL) --no-deps graphpipe
+	.venv/latest/bin/pytest --numprocesses 2 --dist loadfile \
+		tests/test_backends.py tests/models tests/optimizers/test_tabular.py tests/data
 
 quick: lint
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
@@ -64,7 +74,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[dev,audio,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,xgboost]'
+	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	$(BIN)/pip $(INSTALL) --constraint constraints.txt --no-deps graphpipe  # its own pins no longer import
 	touch $@ .venv/.demo
 

@@ -89,6 +89,7 @@ import xgboost
 xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(x, y), 20).save_model("m.ubj")
 assert learned("m.ubj")""",
 }
+SCRIPTS["xgboost-cpu"] = SCRIPTS["xgboost"]
 
 if __name__ == "__main__":
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -12,6 +12,7 @@ import rowcall
 from rowcall.models.option_values import size_in_bytes
 from tests.doubles import WAIT
 from tests.graphs import save
+from tests.programs import need
 from tests.serving import Client, command, first_value, get, post, row, until
 
 
@@ -49,6 +50,7 @@ def test_exit_statuses(digits):
 
 
 def test_every_printed_curl_line_works(digits, minilm, tmp_path):
+    need("curl")
     image = save(tmp_path, "g (float[1,3,224,224] x) => (float[1,3,1,1] y) { y = GlobalAveragePool(x) }")
     text = save(
         tmp_path, "g (string[N] s, bool b) => (string[N] t) { t = Identity(s) }", "it's a $(name).onnx"

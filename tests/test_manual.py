@@ -19,6 +19,7 @@ from examples.make_penguins import train
 from tests import reference, serving
 from tests.cluster import need_java
 from tests.jobs.harness import command
+from tests.programs import need
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples/digits.onnx"
@@ -83,7 +84,9 @@ def test_the_examples_run(page, monkeypatch):
                 words = [
                     re.sub(r"(localhost|127\.0\.0\.1):8000", f"127.0.0.1:{server.port}", a) for a in arguments
                 ]
-                reply = subprocess.run(["curl", "--fail-with-body", *words], capture_output=True, text=True)
+                reply = subprocess.run(
+                    [need("curl"), "--fail-with-body", *words], capture_output=True, text=True
+                )
                 assert reply.returncode == 0, reply.stdout
                 continue
             servers.close()

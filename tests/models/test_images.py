@@ -27,6 +27,7 @@ from rowcall.models.description import describe
 from rowcall.server.ui.sample_request import curl_line
 from tests import graphs, images
 from tests.images import by_transformers, jpegs, photo, saved
+from tests.programs import need
 from tests.serving import Running
 
 FILES = jpegs(4)
@@ -245,7 +246,7 @@ def test_a_request_carries_bytes_base64_or_a_form(folder, tmp_path):
     client.trust_env = False
     try:
         for body in (["--data-binary", "@cat.jpg"], ["-F", "file=@cat.jpg"]):
-            command = ["curl", "-s", "--noproxy", "*", *body, f"{url}?top_k=2"]
+            command = [need("curl"), "-s", "--noproxy", "*", *body, f"{url}?top_k=2"]
             answer = json.loads(subprocess.check_output(command, cwd=tmp_path))
             assert answer["top_class"][0] == answer["label"] == ["cat", "dog", "hen"][expected[0].argmax()]
             np.testing.assert_allclose(answer["top_score"], np.sort(expected[0])[:0:-1], atol=1e-5)

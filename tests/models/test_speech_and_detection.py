@@ -18,6 +18,7 @@ import rowcall
 from rowcall import InvalidInput
 from rowcall.backends.audio_file import decode_audio
 from tests.images import saved
+from tests.programs import need
 from tests.serving import Running, post
 from tests.speech import encoded, noise, tiny_recogniser
 
@@ -149,7 +150,7 @@ heavy = pytest.mark.skipif(not os.environ.get("ROWCALL_TEST_ALL"), reason="set R
 def test_real_speech(repository, silence):
     import transformers
 
-    words = ["espeak-ng", "-s", "130", "--stdout", "The quick brown fox."]
+    words = [need("espeak-ng"), "-s", "130", "--stdout", "The quick brown fox."]
     spoken, rate = soundfile.read(io.BytesIO(subprocess.check_output(words)), dtype="float32")
     spoken = np.concatenate([np.zeros(silence * rate, "f4"), spoken])
     with rowcall.Engine(f"hf://{repository}") as engine:

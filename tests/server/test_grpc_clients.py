@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import subprocess
 import time
@@ -19,6 +18,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from rowcall.server.grpc.http2 import MAX_STREAMS
 from rowcall.wire.oip.grpc_messages import SERVICE
 from tests.doubles import WAIT, Scaler, rows
+from tests.programs import need
 from tests.server.test_perf_analyzer import PROGRAM as PERF_ANALYZER
 
 GRPCURL = Path(__file__).parents[2] / ".venv/grpcurl/bin/grpcurl"
@@ -38,14 +38,9 @@ def doubled(response):
     return np.frombuffer(response.raw_output_contents[0], "f4").reshape(response.outputs[0].shape)
 
 
-def program(path):
-    if not path.exists() and not os.environ.get("CI"):
-        pytest.skip(f"this needs {path.name}")
-    return path
-
-
 @pytest.fixture
 def tls(tmp_path):
+    need("openssl")
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
     run(*openssl.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
@@ -163,7 +158,7 @@ def test_a_large_reply_outlasts_the_stop(serve, tls, secure):
 
 
 def test_grpcurl_needs_no_proto_file_under_tls_and_a_key(serve, tls):
-    grpcurl = [program(GRPCURL), "-cacert", tls["certificate"], "-H", "authorization: Bearer k"]
+    grpcurl = [need(GRPCURL), "-cacert", tls["certificate"], "-H", "authorization: Bearer k"]
     address = serve(Scaler(), grpc=True, access={"api_key": "k", **tls}).grpc_address
     assert run(*grpcurl, address, "list").split() == SERVICES
     assert "returns ( .inference.ModelInferResponse )" in run(
@@ -179,7 +174,7 @@ def test_grpcurl_needs_no_proto_file_under_tls_and_a_key(serve, tls):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["--async", "--streaming"])
 def test_perf_analyzer_with_calls_that_overlap(serve, digits, mode):
-    command = [program(PERF_ANALYZER), "-m", "m", "-i", "grpc", mode, "--concurrency-range", "8"]
+    command = [need(PERF_ANALYZER), "-m", "m", "-i", "grpc", mode, "--concurrency-range", "8"]
     command += ["--measurement-mode", "count_windows", "--measurement-request-count", "20", "-s", "999"]
     server = serve(digits.path, grpc=True)
     assert float(re.search(r"Throughput: ([\d.]+)", run(*command, "-u", server.grpc_address))[1]) > 0

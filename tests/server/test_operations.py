@@ -18,6 +18,7 @@ from rowcall.server import app
 from rowcall.server.repository import repository
 from tests.doubles import Scaler, rows
 from tests.graphs import parse, times
+from tests.programs import need
 from tests.server.repositories import factor_of, index, put
 from tests.serving import Client, command, get, post, row, until
 
@@ -170,6 +171,8 @@ def test_logs_are_json_on_request_and_hold_no_tensor_data(tmp_path):
 
 
 def test_the_key_and_tls_guard_every_transport(tmp_path, monkeypatch):
+    need("openssl")
+    need("curl")
     certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -days 1"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]

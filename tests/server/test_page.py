@@ -1,7 +1,5 @@
 """The status page, in a real browser."""
 
-import os
-import shutil
 import signal
 import threading
 
@@ -16,6 +14,7 @@ from rowcall.server.request_stats import RequestStats, quantile
 from rowcall.server.ui import history
 from tests.doubles import WAIT, Scaler
 from tests.engine.test_methods import both
+from tests.programs import need
 from tests.server.repositories import put, with_catalog
 from tests.serving import command, get, post, row, until
 
@@ -26,9 +25,7 @@ MARKUP = '<img src=x onerror="document.title=1">'
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium")
-    if not path and not os.environ.get("CI"):
-        pytest.skip("this needs chromium")
+    path = need("chromium")
     expect.set_options(timeout=1000 * WAIT)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)

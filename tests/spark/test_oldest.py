@@ -1,12 +1,14 @@
 """The oldest Spark that pyproject.toml declares, in the environment that `make test` builds for it."""
 
 import os
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.cluster import need_java
+from tests.programs import need
 
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venv/spark/bin/python"
@@ -47,3 +49,16 @@ def test_the_oldest_spark(digits, tmp_path):
     assert f'"pyspark[connect]>={version}"' in (ROOT / "pyproject.toml").read_text()
     assert float(accuracy) == (digits.predicted == digits.labels).mean()
     assert list(map(int, predicted)) == digits.predicted.tolist()
+
+
+@pytest.mark.slow
+def test_the_oldest_connect_client_gives_up_on_an_absent_server(digits):
+    environment = {name: value for name, value in os.environ.items() if "SPARK" not in name}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"sc://127.0.0.1:{closed.getsockname()[1]}"
+        job = ["evaluate", digits.path, digits.csv, "--label", "label", "--spark", address]
+        command = [need(PYTHON), "-c", "from rowcall.cli import main; main()", *job]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert f"cannot start Spark on {address}" in done.stderr

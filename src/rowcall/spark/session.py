@@ -8,7 +8,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from pyspark import TaskContext
 from pyspark.errors import PySparkException
@@ -64,6 +64,15 @@ def _classic(master: str) -> SparkSession:
 
 def _connected(url: str) -> SparkSession:
     """Spark retries for ten minutes. That suits a job that is under way, but not a mistyped address."""
+    from pyspark.sql.connect.client import SparkConnectClient
+    from pyspark.sql.connect.conf import RuntimeConf
+
+    if not hasattr(SparkConnectClient, "set_retry_policies"):
+        # pyspark 3.5 already calls the server as it builds a session, so a client of our own goes first.
+        with closing(SparkConnectClient(url, retry_policy={"max_retries": _CONNECT_RETRIES})) as client:
+            RuntimeConf(client).get("spark.sql.session.timeZone")
+        return SparkSession.builder.remote(url).getOrCreate()
+
     from pyspark.sql.connect.client.retries import DefaultPolicy
 
     session = SparkSession.builder.remote(url).getOrCreate()
