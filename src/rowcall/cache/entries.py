@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, loose_row_count
-from rowcall.tensors.spec import from_json_text, to_json_text
+from rowcall.tensors.spec import from_json_text, small_types, to_json_text
 
 Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each output's values
 
@@ -38,6 +38,7 @@ def keys_of(
     # Format 1 keys a missing string as "" where the two mean the same, and as nil elsewhere.
     same = {spec.name for spec in specs if spec.dtype.kind == "U" and spec.column.empty_is_missing}
     arrays = [_none_as_empty(np.asarray(a)) if name in same else np.asarray(a) for name, a in inputs.items()]
+    config += small_types(inputs, [spec.name for spec in specs if spec.column.keeps_small_types])
     if config:  # format 1 keys it as a last input, with a copy for each row
         arrays.append(np.full(loose_row_count(inputs), np.array(config, object)))
     keys = list(map(pack, _units(arrays, rows, model)))

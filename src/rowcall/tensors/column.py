@@ -20,6 +20,9 @@ MISSING_WORDS = frozenset(
 )
 #: The same among numbers, in lower case. There "nan" is a number, and a lone sign cannot be a name.
 MISSING_NUMBER_WORDS = frozenset(map(str.lower, MISSING_WORDS)) - {"nan"} | {"?", "-"}
+#: NumPy's letters for float32, float16, and the types that it joins with float32 to give float32.
+SMALL_FLOATS = frozenset("fe")
+SMALL_TYPES = SMALL_FLOATS | frozenset("?bBhH")
 BOOLEAN_DIGITS = {"False": "0", "false": "0", "FALSE": "0", "True": "1", "true": "1", "TRUE": "1"}
 
 
@@ -39,6 +42,7 @@ class Column:
     takes_missing: bool = False  # as NaN among floats, and as None among strings
     takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
     is_category: bool = False  # its strings are names from a short list, and not documents
+    keeps_small_types: bool = False  # it is float64, but an array of one of `SMALL_TYPES` stays as it is
     time: TimeType | None = None  # its strings are dates or timestamps
     json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
 

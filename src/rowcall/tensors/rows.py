@@ -131,8 +131,8 @@ def size_in_bytes(tensors: Tensors) -> int:
 
 
 def row_shapes(tensors: Tensors) -> tuple[object, ...]:
-    """Rows with the same shapes can be in one batch."""
-    return tuple([array.shape[1:] for array in tensors.values()])
+    """Rows with the same shapes and types can be in one batch. An input may come in several types."""
+    return tuple([(array.shape[1:], array.dtype) for array in tensors.values()])
 
 
 def misaligned(outputs: Tensors, rows: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from rowcall.errors import InvalidInput
 from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.categorical import Categorical
-from rowcall.tensors.column import Column
+from rowcall.tensors.column import SMALL_TYPES, Column
 from rowcall.tensors.json_values import JSON, json_texts, object_array, parsed
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -144,8 +145,12 @@ class TensorSpec:
         if column.time:
             value = with_times_as_text(value)
         takes_none = column.takes_missing or column.time is not None  # `_check_times` has a better message
+        dtype = self.dtype
+        if column.keeps_small_types and not isinstance(value, list | tuple):
+            with suppress(ValueError, TypeError):  # `cast` says what is wrong
+                dtype = np.dtype(own) if (own := np.asarray(value).dtype.char) in SMALL_TYPES else dtype
         try:
-            array = cast(value, self.dtype, what, takes_none=takes_none)
+            array = cast(value, dtype, what, takes_none=takes_none)
         except InvalidInput:
             if not (column.takes_missing or column.takes_integers):
                 raise
@@ -166,6 +171,12 @@ class TensorSpec:
         raise InvalidInput(
             f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
         )
+
+
+def small_types(tensors: Tensors, names: Iterable[str]) -> str:
+    """The letters of these inputs' types, or "" if all are float64."""
+    letters = "".join([tensors[name].dtype.char for name in names])
+    return letters if letters.strip("d") else ""
 
 
 def json_spec(name: str, sample: Sequence[object]) -> TensorSpec:

@@ -32,6 +32,7 @@ class Inferred(Column):
     typical: float | None = field(default=None, compare=False)  # a number like those of training
     imputer_marker: Any = np.nan
     is_float32: bool = False  # and its numbers are matched against those of training
+    is_computed_on: bool = False  # by a step, whose result then depends on the type
     is_integer: bool = False
     reaches_user_code: bool = False  # unconverted, and that code may tell 2 from 2.0
     feeds_vectorizer: bool = False  # by way of that code, so its strings are texts, and "" is one
@@ -55,7 +56,9 @@ class Inferred(Column):
 
 
 UNUSED, UNKNOWN, NUMBER = Inferred(kind="unused"), Inferred(kind="unknown"), Inferred(kind="number")
-EXPOSED = Inferred(kind="unknown", reaches_user_code=True)
+EXPOSED = Inferred(kind="unknown", reaches_user_code=True, is_computed_on=True)
+# Attributes of transformers. `StandardScaler` keeps its own in float64, whatever it was trained on.
+_IN_THE_TYPE_OF_TRAINING = ("scale_", "center_", "lambdas_", "components_")
 
 
 def steps_of(estimator: Any) -> list[Any]:
@@ -87,7 +90,7 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
         return _by_branch(estimator, count, after)
     if isinstance(estimator, FunctionTransformer):
         if estimator.validate or isinstance(estimator.func, np.ufunc):
-            return [NUMBER] * count
+            return [replace(NUMBER, is_computed_on=True)] * count
         return passed_on if estimator.func is None else [exposed] * count
     if isinstance(estimator, CountVectorizer | HashingVectorizer):
         words = [word for word, _ in zip(getattr(estimator, "vocabulary_", ()), range(32), strict=False)]
@@ -111,10 +114,13 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
         return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
     # A transformer gives float32 only where it got float32.
     narrow = all(column.is_float32 for column in after or [NUMBER])
+    if computes := hasattr(estimator, "transform"):
+        fitted = (vars(estimator).get(name) for name in _IN_THE_TYPE_OF_TRAINING)
+        narrow |= any(getattr(values, "dtype", "") == "float32" for values in fitted)
     learned = (vars(estimator).get(name) for name in ("mean_", "center_", "data_max_", "max_abs_"))
     typical = next((values for values in learned if np.shape(values) == (count,)), None)
     return [
-        replace(NUMBER, is_float32=narrow, typical=x)
+        replace(NUMBER, is_float32=narrow, is_computed_on=computes, typical=x)
         for x in ([None] * count if typical is None else typical)
     ]
 
@@ -193,6 +199,7 @@ def _as_number(later: Inferred) -> Inferred:
         NUMBER,
         values=values,
         is_float32=narrow,
+        is_computed_on=later.is_computed_on,
         reaches_user_code=exposed,
         known=known,
         typical=later.typical,
@@ -238,7 +245,7 @@ def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
                 _as_number(c),
                 is_integer=whole,
                 reaches_user_code=c.reaches_user_code and whole,
-                is_float32=c.is_float32 or marked,
+                is_float32=c.is_float32 or marked or (trained == np.float32 and c.is_computed_on),
             )
             for c in after
         ]
@@ -298,6 +305,7 @@ def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Inferred]]]) ->
                 best,
                 missing_values=_distinct(old.missing_values + new.missing_values),
                 is_float32=old.is_float32 or new.is_float32,
+                is_computed_on=old.is_computed_on or new.is_computed_on,
                 is_integer=old.is_integer or new.is_integer,
                 reaches_user_code=old.reaches_user_code or new.reaches_user_code,
                 known=(old.known or frozenset()) | (new.known or frozenset()) or None,

@@ -11,7 +11,8 @@ from rowcall.backends.fingerprint_texts import table_text
 from rowcall.backends.sklearn.columns import NUMBER, Inferred
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec
-from rowcall.tensors.column import Column
+from rowcall.tensors.column import SMALL_FLOATS, Column
+from rowcall.tensors.spec import small_types
 
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
@@ -30,6 +31,7 @@ class InputTable:
         if self._packed:
             specs = [TensorSpec(self._packed, specs[0].dtype, (None, len(specs)))]
         self.specs = [spec.with_column(self._column_of(spec, schema.underscores)) for spec in specs]
+        self._keeping: list[str] = []  # the inputs that keep small types
         #: The categories of the columns that have a fixed set of them.
         self.known = {name: c.known for name, c in self._columns.items() if c.known is not None}
 
@@ -49,7 +51,10 @@ class InputTable:
 
     def build(self, inputs: Tensors) -> Any:
         """A new frame or array: some estimators work in place."""
-        if self._is_block:
+        types = set(small_types(inputs, self._keeping))
+        if types and types.isdisjoint(SMALL_FLOATS):  # with no float32 beside them, integers give float64
+            inputs, types = inputs | {name: inputs[name].astype(float) for name in self._keeping}, set()
+        if self._is_block and (not types or len({array.dtype for array in inputs.values()}) == 1):
             columns = () if self._packed else [inputs[name] for name in self.names]
             matrix = inputs[self._packed].copy() if self._packed else np.stack(columns).T
             return pd.DataFrame(matrix, columns=self.names, copy=False) if self._form == "frame" else matrix
@@ -116,6 +121,22 @@ class InputTable:
             *(name for name in self.missing_row() if len(self._columns.get(name, NUMBER).missing_values) > 1),
         }
         self.specs = [s.with_column(replace(s.column, takes_missing=s.name in names)) for s in self.specs]
+
+    def computed_on(self) -> list[str]:
+        """The inputs of float64 whose steps would give other values for float32."""
+        return [
+            spec.name
+            for spec in self.specs
+            if spec.dtype == float
+            and any(
+                c.is_computed_on and not c.as_objects and c.pandas_dtype is None for c in self._within(spec)
+            )
+        ]
+
+    def keep_small_types(self, names: list[str]) -> None:
+        """These inputs reach the estimator in the type that they come in, as they would without rowcall."""
+        self._keeping = names
+        self.specs = [s.with_column(replace(s.column, keeps_small_types=s.name in names)) for s in self.specs]
 
     def narrow(self) -> None:
         """Take float32, as some estimators that were trained on it insist."""

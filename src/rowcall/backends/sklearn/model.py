@@ -87,6 +87,8 @@ class SklearnModel(TabularModel):
             with suppress(RowcallError):
                 self._compute(typical := self.table.typical_row())
                 self.traits = replace(self.traits, example=typical)
+            if options.signature is None:
+                self._keep_small_types(rows)
             self._describe(sample, options)
             set_verdict(self, verdict := self._examine(rows, parts, library_code))
             if real is not None and not verdict.random:
@@ -167,6 +169,15 @@ class SklearnModel(TabularModel):
             Option("example"),
             ", a few real rows",
         )
+
+    def _keep_small_types(self, rows: Tensors) -> None:
+        """Unless the estimator refuses float32, as some do that were trained on float64."""
+        if names := self.table.computed_on():
+            self.table.keep_small_types(names)
+            try:
+                self._compute(rows | {name: rows[name].astype("float32") for name in names})
+            except RowcallError:
+                self.table.keep_small_types([])
 
     def _describe(self, sample: Tensors, options: ModelConfig) -> None:
         self.table.allow_missing(self._inputs_taking_missing())

@@ -30,6 +30,7 @@ from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, shape_text
 from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.column import SMALL_FLOATS, SMALL_TYPES
 from rowcall.tensors.json_values import json_rows, object_array, parsed
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
@@ -119,6 +120,17 @@ class ColumnMap:
             return f"columns taken by name: {_column_summary(tuple(self.inputs))}"
         return "; ".join(f"{name} <- {_column_summary(columns)}" for name, columns in self.inputs.items())
 
+    def _small_types(self, schema: pa.Schema) -> dict[int, np.dtype[Any]]:
+        """By place, the inputs that keep their columns' type. Small integers matter only beside float32."""
+        found = {}
+        for place, spec in enumerate(self._specs):
+            if spec.column.keeps_small_types:
+                own = {natural_dtype(schema.field(name).type) for name in self.inputs[spec.name]}
+                if all(dtype.char in SMALL_TYPES for dtype in own):
+                    found[place] = np.result_type(*own)
+        found = {place: dtype for place, dtype in found.items() if dtype.char in SMALL_TYPES}
+        return found if any(dtype.char in SMALL_FLOATS for dtype in found.values()) else {}
+
     def feed(self, batch: Batch, *, labels: bool = False, advise: bool = False) -> Feed:
         """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad.
 
@@ -128,6 +140,8 @@ class ColumnMap:
         if not len(batch):
             return Feed([], errors)
         tensors = [_tensor(batch, self.inputs[spec.name], spec, errors, advise) for spec in self._specs]
+        for place, dtype in self._small_types(batch.columns.schema).items():
+            tensors[place] = _narrowed(tensors[place], dtype)
         if labels and self._label_spec:
             tensors.append(_labels(batch, self.label, self._label_spec, errors))
         by = _groups(batch, self.by) if self.by else None
@@ -138,6 +152,15 @@ class ColumnMap:
             groups.append(InputGroup(rows, inputs, truth, None if by is None else by[rows]))
         bad = [row for row in sorted(errors) if batch.number(row) not in batch.blank]
         return Feed(groups, {row: errors[row] for row in bad})
+
+
+def _narrowed(pieces: Pieces, dtype: np.dtype[Any]) -> Pieces:
+    """Values back in the type that they were widened from. An integer's row with a gap stays float64."""
+    narrowed = []
+    for rows, values in pieces:
+        gaps = np.isnan(values).any(axis=tuple(range(1, values.ndim))) & (dtype.kind != "f")
+        narrowed += [(rows[~gaps], values[~gaps].astype(dtype)), (rows[gaps], values[gaps])]
+    return [piece for piece in narrowed if len(piece[0])]
 
 
 def _column_summary(names: Columns) -> str:

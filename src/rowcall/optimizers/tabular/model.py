@@ -21,6 +21,8 @@ from rowcall.optimizers.tabular.plan import Features, Plan
 from rowcall.optimizers.tabular.signals import Mismatch, require
 from rowcall.tensors import Array, Tensors, row_count, take_rows
 from rowcall.tensors.categorical import labels_of, plain
+from rowcall.tensors.column import SMALL_FLOATS
+from rowcall.tensors.spec import small_types
 
 _AUDITED_ROWS = 16
 _MAX_STALL = 0.05  # seconds that the library may take for a row of a batch that runs on the event loop
@@ -45,6 +47,8 @@ class OptimizedModel(Wrapper):
             else:
                 require(spec.name == self.form.output, f"it has the output {spec.name!r}")
                 require(spec.dtype == self.form.dtype, f"it gives {spec.name!r} as {spec.dtype}")
+        # The kernel's steps compute in float64, so float32 in these inputs is for the library.
+        self._typed = [s.name for s in self.signature.inputs if s.column.keeps_small_types and self.is_whole]
         self._counts_unseen = bool(self.wrapped.unseen.counters())
         self._check(plan)
 
@@ -59,7 +63,8 @@ class OptimizedModel(Wrapper):
 
     def run(self, inputs: Tensors) -> Tensors:  # type: ignore[override]
         outputs: Tensors | None = None
-        if "optimizer_mismatches" not in self._faults.counts and row_count(inputs):
+        is_float64 = not self._typed or SMALL_FLOATS.isdisjoint(small_types(inputs, self._typed))
+        if is_float64 and "optimizer_mismatches" not in self._faults.counts and row_count(inputs):
             outputs = self._run_on_kernel(inputs)
         if outputs is None:
             outputs = self.wrapped.run(inputs)
