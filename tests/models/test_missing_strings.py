@@ -160,6 +160,11 @@ def test_none_in_an_example_lets_a_function_take_it():
         assert engine.predict({"name": ["", "b", None]})["output"].tolist() == [None, "b", None]
 
 
+def test_an_empty_text_stays_where_the_example_has_no_gap():
+    with rowcall.Engine(rowcall.load(lambda rows: rows, example=pd.DataFrame({"note": ["a"]}))) as engine:
+        assert engine.predict({"note": ["", "b", None]})["note"].tolist() == ["", "b", None]
+
+
 def test_a_missing_label_makes_a_bad_row():
     model = rowcall.load(lambda rows: {"label": rows["city"]}, example=ROWS[:4])
     with pytest.raises(BadData, match="row 2: output 'label': expected a class, got None"):

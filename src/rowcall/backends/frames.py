@@ -38,6 +38,7 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
         categories=tuple(present) if kind == "category" else ("",) * (kind == "text" and "" in present),
         by_name=True,
         takes_missing=True,
+        had_gaps=len(present) < len(values),
         is_category=kind == "category",
         time=time,
         missing_values=(next(filter(is_missing, values), np.nan),),

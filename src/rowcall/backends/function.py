@@ -227,7 +227,9 @@ def _input(name: str, rows: Array, given: object) -> TensorSpec:
     if time := TimeType.of(np.asarray(given)):
         return spec.with_column(Column(kind="time", takes_missing=True, time=time))
     if spec.is_string and None in (strings := rows.ravel().tolist()):
-        return spec.with_column(Column(kind="text", categories=("",) * ("" in strings), takes_missing=True))
+        return spec.with_column(
+            Column(kind="text", categories=("",) * ("" in strings), takes_missing=True, had_gaps=True)
+        )
     return spec
 
 

@@ -40,6 +40,7 @@ class Column:
     underscores: bool = False  # an underscore in its name may have been a space in training
     columns: tuple[str, ...] = ()  # in a job, it is these columns and no others
     takes_missing: bool = False  # as NaN among floats, and as None among strings
+    had_gaps: bool = False  # its example has a missing value
     takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
     is_category: bool = False  # its strings are names from a short list, and not documents
     keeps_small_types: bool = False  # it is float64, but an array of one of `SMALL_TYPES` stays as it is
@@ -59,8 +60,8 @@ class Column:
 
     @cached_property
     def empty_is_missing(self) -> bool:
-        """Some protocols have no null, so "" stands for one unless it is a text or a known category."""
-        return self.takes_missing and self.kind != "text" and "" not in self.known_strings
+        """Some protocols have no null, so "" is one unless it is known, or a text that had no gaps."""
+        return self.takes_missing and (self.kind != "text" or self.had_gaps) and "" not in self.known_strings
 
     def to_numpy(self, values: Any, what: str) -> NDArray[Any]:
         """A checked tensor with the types and the missing values of training. It may be the same array."""
