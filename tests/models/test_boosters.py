@@ -130,7 +130,7 @@ def test_categories_in_another_order_or_a_subset(regressor):
 
 def test_an_unseen_category_is_missing_and_is_counted(regressor, caplog):
     given, gaps = PLAIN[:6].copy(), X[:6].copy()
-    given.loc[:1, "island"], given.loc[5, "year"] = "dream", 2010
+    given.loc[:1, "island"], given.loc[5, "year"] = "Mars", 2010
     gaps.loc[:1, "island"], gaps.loc[5, "year"] = np.nan, np.nan
     for source in (regressor, native(regressor)):
         caplog.clear()
@@ -140,13 +140,13 @@ def test_an_unseen_category_is_missing_and_is_counted(regressor, caplog):
         assert model.traits.counters() == {"unseen_categories": 6}
         (notice,) = caplog.messages
         assert "'island'" in notice and "'year'" in notice
-        assert not any(value in notice for value in ("ream", "Biscoe", "2010"))
+        assert not any(value in notice for value in ("Mars", "Biscoe", "2010"))
 
 
 def test_the_engines_checks_are_not_counted(regressor):
     model = rowcall.load(native(regressor))
     with rowcall.Engine(model) as engine:
-        engine.predict(PLAIN.replace("Dream", "dream"))
+        engine.predict(PLAIN.replace("Dream", "Mars"))
     assert model.traits.counters() == {"unseen_categories": (PLAIN["island"] == "Dream").sum()}
 
 

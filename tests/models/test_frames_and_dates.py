@@ -188,9 +188,7 @@ def test_an_encoders_unseen_categories_are_counted(caplog):
     model = rowcall.load(pipeline)
     model.run(model.signature.check(PENGUINS))
     assert (model.traits.counters(), caplog.messages) == ({"unseen_categories": 0}, [])
-    odd = PENGUINS.assign(
-        island=[f"{n:0500}" for n in PENGUINS.index], sex=PENGUINS["sex"].str.title(), year=1
-    )
+    odd = PENGUINS.assign(island=[f"{n:0500}" for n in PENGUINS.index], sex=PENGUINS["sex"] + "s", year=1)
     assert model.run(model.signature.check(odd))["prediction"] == pytest.approx(pipeline.predict(odd))
     with uncounted():
         model.run(model.signature.check(odd))

@@ -93,7 +93,7 @@ BACKENDS = [
         recognises=lambda path: isinstance(path, Path) and (path / MLMODEL).is_file(),
         load=_lazy("mlflow:load"),
         runs_code=True,
-        options=("example",),
+        options=("example", "check_spelling"),
     ),
     Backend(
         name="a Hugging Face folder",
@@ -115,14 +115,14 @@ BACKENDS = [
         recognises=suffix(".skops"),
         load=_lazy("sklearn.model:load"),
         runs_code=False,
-        options=("signature", "example"),
+        options=("signature", "example", "check_spelling"),
     ),
     Backend(
         name="a booster",
         recognises=lambda model: is_booster(model) or library_of(model),
         load=_lazy("boosters.model:load"),
         runs_code=False,
-        options=("outputs", "example"),
+        options=("outputs", "example", "check_spelling"),
     ),
     Backend(
         name="a rowcall.Model", recognises=_is_own_model, load=_lazy("python:load_model"), runs_code=True
@@ -134,7 +134,7 @@ BACKENDS = [
         ),
         load=_lazy("sklearn.model:load"),
         runs_code=True,
-        options=("signature", "example"),
+        options=("signature", "example", "check_spelling"),
     ),
     Backend(
         name="a PyTorch module",

@@ -100,6 +100,12 @@ class LoadOptions:
         flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
         only_for="an embedding model",
     )
+    check_spelling: bool = option(
+        True,
+        check=values.boolean,
+        flag=Flag(bool, "Refuse a category that the model knows in another spelling, such as PRO for pro."),
+        only_for="a scikit-learn estimator, a booster or an MLflow model",
+    )
     image_size: int | Sequence[int] | str | None = option(
         check=values.image_size,
         flag=Flag(str, "Take image files, resized to N or HxW. With a crop, N is the short side.", "N"),

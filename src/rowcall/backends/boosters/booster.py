@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+from rowcall.backends.unseen import Speller
 from rowcall.errors import ModelError, RowcallError, needs_extra
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
@@ -57,6 +58,10 @@ class Booster(ABC):
     @abstractmethod
     def _read(self, module: Any, given: Categories) -> None:
         """Set `native`, and what it declares."""
+
+    def speller(self, place: int) -> Speller | None:
+        """For a feature whose categories it cannot list."""
+        return None
 
     def own_table(self, inputs: Tensors) -> Any:
         """The inputs in a form that the library takes faster than a matrix, if there is one."""

@@ -1,15 +1,18 @@
 """CatBoost's models."""
 
 import json
+import re
 import tempfile
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster, Categories
+from rowcall.backends.unseen import Speller, plainly_spelt
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors, row_count
 from rowcall.tensors.categorical import Categorical, labels_of
@@ -20,6 +23,9 @@ _SEVERAL_LABELS = ("MultiLogloss", "MultiCrossEntropy")
 # What CatBoostRegressor predicts, where that is not the raw value.
 _PREDICTIONS = {"Poisson": "Exponent", "Tweedie": "Exponent", "RMSEWithUncertainty": "RMSEWithUncertainty"}
 _WORTH_A_FRAME = 768  # rows
+# Between line breaks, a value that may have a plainer spelling. Most batches have none.
+_ODD_SPELLING = re.compile(r"\n(?:[\s+]|-?0\d|-?\d+\.0*\n)| \n")
+_TRIED_AT_ONCE, _MOST_REMEMBERED = 64, 100_000  # categories
 _CLEAR = 1e-6  # a probability that is ahead by this much is not ahead by rounding
 
 
@@ -54,12 +60,13 @@ class CatBoost(Booster):
             Column(name if self.named else f"x{name}", "text" if place in strings else "number")
             for place, name in enumerate(names)
         ]
-        rows = self._trial_rows()
+        self._trial = rows = self._trial_rows()
+        self._well_spelt: set[tuple[int, str]] = set()
         for place in self._categories:
             self.features[place] = replace(
                 self.features[place],
                 is_category=True,
-                booleans_as_digits=self._knows_only_digits(place, rows),
+                booleans_as_digits=self._knows_only_digits(place),
             )
         self._labels: Array | None = None
         if self.classes is not None:
@@ -84,14 +91,37 @@ class CatBoost(Booster):
             rows[:, place] = random.choice(values, len(rows)).tolist()
         return rows
 
-    def _knows_only_digits(self, place: int, rows: Array) -> bool:
+    def _knows_only_digits(self, place: int) -> bool:
         """CatBoost hashes True as "1", and a CSV file spells it "True". Answers show which it knows."""
-        values = ["never seen", "0", "1", *BOOLEAN_DIGITS]
-        matrix = np.tile(rows, (len(values), 1))
-        matrix[:, place] = np.repeat(values, len(rows)).tolist()
+        seen = self._knows(place, ["0", "1", *BOOLEAN_DIGITS])
+        return bool(seen[:2].any() and not seen[2:].any())
+
+    def _knows(self, place: int, values: list[str]) -> Array:
+        """Whether each of these categories changes an answer for the trial rows."""
+        values = ["never seen", *values]
+        matrix = np.tile(self._trial, (len(values), 1))
+        matrix[:, place] = np.array(values, object).repeat(len(self._trial))
         raw = self.native.predict(self._rows(matrix), thread_count=1).reshape(len(values), -1)
-        seen = (raw != raw[0]).any(axis=1)
-        return bool(seen[1:3].any() and not seen[3:].any())
+        return np.asarray((raw[1:] != raw[0]).any(axis=1))
+
+    def speller(self, place: int) -> Speller | None:
+        return partial(self._misspelt, place) if place in self._categories else None
+
+    def _misspelt(self, place: int, values: list[Any]) -> tuple[str, str] | None:
+        """CatBoost hashes the integer 7 as "7", so "7.0" or "007" in a file would be another category."""
+        texts = dict.fromkeys(filter(None, values))
+        if not _ODD_SPELLING.search("\n" + "\n".join(texts) + "\n"):
+            return None
+        new = (text for text in texts if (place, text) not in self._well_spelt)
+        pairs = [(text, plain) for text in new if (plain := plainly_spelt(text)) != text]
+        for start in range(0, len(pairs), _TRIED_AT_ONCE):
+            some = pairs[start : start + _TRIED_AT_ONCE]
+            known = self._knows(place, [text for pair in some for text in pair])
+            if (wrong := known[1::2] & ~known[::2]).any():
+                return some[int(wrong.argmax())]
+            if len(self._well_spelt) < _MOST_REMEMBERED:
+                self._well_spelt.update((place, text) for text, _ in some if len(text) < 100)
+        return None
 
     def _rows(self, matrix: Array) -> Any:
         if type(matrix) is np.ndarray and matrix.dtype == float and len(matrix) > 1:

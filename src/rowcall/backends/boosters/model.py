@@ -44,7 +44,7 @@ def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None)
         booster = LIBRARIES[library](files.read(source.name), str(source), categories)
     else:
         booster = booster_of(source, categories, str(files.path) if files else None)
-    model = BoosterModel(booster, config.outputs)
+    model = BoosterModel(booster, config.outputs, config.check_spelling)
     model.traits = replace(model.traits, files=files.paths() if files else ())
     return try_example(model, config.example)
 
@@ -52,7 +52,9 @@ def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None)
 class BoosterModel(TabularModel):
     """It predicts from `matrix(inputs)`, which spares the library a data frame."""
 
-    def __init__(self, booster: Booster, outputs: list[str] | None = None) -> None:
+    def __init__(
+        self, booster: Booster, outputs: list[str] | None = None, check_spelling: bool = True
+    ) -> None:
         self.booster, self.classes, self.thread_safe = booster, booster.classes, booster.thread_safe
         features = booster.features
         if unknown := [f.name for f in features if f.kind == "unknown" or f.name in booster.maybe_codes]:
@@ -70,7 +72,10 @@ class BoosterModel(TabularModel):
         self._codes = {spec.name: _Codes(spec) for spec in categories}
         self._dtype = object if any(feature.kind == "text" for feature in features) else float
         self.unseen = UnseenCategories(
-            booster.name, {spec.name: spec.column.categories for spec in categories}
+            booster.name,
+            {spec.name: spec.column.categories for spec in categories},
+            {f.name: speller for place, f in enumerate(features) if (speller := booster.speller(place))},
+            check_spelling=check_spelling,
         )
 
         row = {"X": np.ones((1, len(features)))} if self._packed else dict(map(_sample, features, inputs))
@@ -83,7 +88,9 @@ class BoosterModel(TabularModel):
         self.signature = Signature(inputs, [specs[name] for name in self._wanted])
         self._empty = take_rows(sample, slice(0))
         facts = booster.library, booster.version, features_text(features), signature_text(self.signature)
-        self.fingerprint = fingerprint_of(hashlib.sha256(booster.data).digest(), *facts)
+        self.fingerprint = fingerprint_of(
+            hashlib.sha256(booster.data).digest(), *facts, *["any spelling"] * (not check_spelling)
+        )
         set_verdict(
             self, Verdict("independent", f"{booster.title} predicts each row alone", by_construction=True)
         )

@@ -19,6 +19,7 @@ from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
 
 from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
+from rowcall.backends.unseen import Speller
 from rowcall.tensors.casting import is_missing
 from rowcall.tensors.column import Column, Kind
 
@@ -30,6 +31,7 @@ class Inferred(Column):
     values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
     known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
     typical: float | None = field(default=None, compare=False)  # a number like those of training
+    speller: Speller | None = field(default=None, compare=False)  # if its categories cannot be listed
     imputer_marker: Any = np.nan
     is_float32: bool = False  # and its numbers are matched against those of training
     is_computed_on: bool = False  # by a step, whose result then depends on the type
@@ -81,7 +83,9 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
     if isinstance(estimator, Pipeline):
         return _through([step for _, step in estimator.steps], count, after)
     if kind_of(estimator) and len(features := (booster := booster_of(estimator)).features) == count:
-        return [_of_feature(feature, booster.named) for feature in features]
+        return [
+            replace(_of_feature(f, booster.named), speller=booster.speller(n)) for n, f in enumerate(features)
+        ]
     if not is_library_code(estimator):
         # Another library's predictor can have been given only numbers in an array, but anything in a frame.
         plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")

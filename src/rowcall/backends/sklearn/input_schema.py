@@ -122,7 +122,7 @@ def column_of(values: Any) -> Any:
 
 def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferred:
     if given is not None and (inferred.kind in ("unknown", "unused") or inferred.example_decides):
-        uses = {name: getattr(inferred, name) for name in ("feeds_vectorizer", "is_computed_on")}
+        uses = {name: getattr(inferred, name) for name in ("feeds_vectorizer", "is_computed_on", "speller")}
         return replace(_as_given(name, given), **uses)
     if given is not None and declared:
         if inferred.is_text != (given.dtype.kind == "U"):

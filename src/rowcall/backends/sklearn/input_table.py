@@ -34,6 +34,7 @@ class InputTable:
         self._keeping: list[str] = []  # the inputs that keep small types
         #: The categories of the columns that have a fixed set of them.
         self.known = {name: c.known for name, c in self._columns.items() if c.known is not None}
+        self.spellers = {name: c.speller for name, c in columns.items() if c.speller and c.is_text}
 
     @property
     def fingerprint_text(self) -> str:

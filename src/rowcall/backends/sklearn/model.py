@@ -43,7 +43,7 @@ def load(source: Any, options: ModelConfig) -> Model:
     file = ModelFiles(source)
     estimator = files.read(data := file.read(source.name), source)
     if is_booster(estimator):
-        options.allow(source, ())
+        options.allow(source, ("check_spelling",))
         return boosters.load(estimator, options, file)
     return SklearnModel(estimator, options, file, len(data))
 
@@ -93,13 +93,16 @@ class SklearnModel(TabularModel):
             set_verdict(self, verdict := self._examine(rows, parts, library_code))
             if real is not None and not verdict.random:
                 load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
-        self.unseen = UnseenCategories(self._name, self.table.known)  # only now that no rows are made up
+        self.unseen = UnseenCategories(  # only now that no rows are made up
+            self._name, self.table.known, self.table.spellers, check_spelling=options.check_spelling
+        )
         self.traits = replace(self.traits, counters=self.unseen.counters, is_regressor="prediction" in sample)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
             facts = estimator_text(
                 self._version, self.table.fingerprint_text, self.signature.outputs, self._boosters
             )
+            facts += "any spelling" * (not options.check_spelling)
             self.fingerprint = hashlib.sha256(digest + facts.encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -1,0 +1,55 @@
+"""A known category in another spelling is refused, and not scored as a new one."""
+
+import catboost
+import joblib
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+import rowcall
+from rowcall import InvalidInput
+
+PLANS = pd.DataFrame({"plan": ["free", "pro", "007"] * 20})
+AMOUNTS = np.arange(60.0) % 3
+
+
+@pytest.mark.parametrize("optimize", ["auto", "off"])
+@pytest.mark.parametrize("library", ["sklearn", "lightgbm"])
+def test_another_spelling_is_refused_unless_the_check_is_off(library, optimize, tmp_path):
+    if library == "sklearn":
+        fitted = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge()).fit(PLANS, AMOUNTS)
+    else:
+        settings = {"verbose": -1, "num_threads": 1, "min_data_per_group": 5}
+        fitted = lightgbm.train(settings, lightgbm.Dataset(PLANS.astype("category"), AMOUNTS), 2)
+    joblib.dump(fitted, path := tmp_path / "m.joblib")
+    strict, lenient = (rowcall.load(path, optimize=optimize, check_spelling=on) for on in (True, False))
+    assert strict.fingerprint != lenient.fingerprint  # or a cache would answer what the check refuses
+    with rowcall.Engine(strict) as engine, rowcall.Engine(lenient) as other:
+        unseen = engine.predict({"plan": ["new"]})["prediction"]
+        for wrong, right in {"PRO": "pro", "pro ": "pro", "7": "007", "7.0": "007"}.items():
+            with pytest.raises(InvalidInput, match=rf"'plan'.*'{right}'.*'{wrong}'.*check_spelling=False"):
+                engine.predict({"plan": ["free", wrong]})
+            assert other.predict({"plan": [wrong]})["prediction"] == unseen
+    rows = pd.DataFrame({"plan": ["free"] * 299 + ["PRO"]})
+    got = rowcall.predict(strict, rows, on_error="keep")["prediction"]
+    assert got.isna().tolist() == [False] * 299 + [True]
+
+
+@pytest.mark.parametrize("wrap", [lambda fitted: fitted, make_pipeline], ids=["alone", "in a pipeline"])
+def test_catboost_knows_an_integer_in_one_spelling(wrap, tmp_path):
+    rows = PLANS.assign(store=[7, 12] * 30)
+    fitted = catboost.CatBoostRegressor(
+        8, cat_features=list(rows), verbose=0, thread_count=1, allow_writing_files=False
+    ).fit(rows, AMOUNTS + rows["store"])
+    model, path = rowcall.load(wrap(fitted)), tmp_path / "in.csv"
+    for store in ("7.0", "007", " 7"):
+        path.write_text(f"plan,store\nfree,12\nfree,{store}\n")
+        with pytest.raises(rowcall.RowcallError, match=r"'store'.*category '7'"):
+            rowcall.predict(model, path)
+    path.write_text("plan,store\n007,7\nfree,8.0\n")
+    expected = fitted.predict([["007", 7], ["free", 8]])
+    np.testing.assert_array_equal(rowcall.predict(model, path)["prediction"], expected)
