@@ -313,6 +313,18 @@ def test_catboost_inside_another_estimator(kind, tmp_path):
         check(answers(source, TEXT[TEXT.columns[::-1]]), outer, TEXT, BOTH)
 
 
+def test_lightgbms_class_numbers_are_judged_only_against_labels_that_hold_them_all(tmp_path):
+    fitted = lightgbm.LGBMClassifier(**LGB).fit(X, CODES + 1)
+    path, some = saved(fitted, tmp_path / "m.txt"), CODES < 2
+    rows = PLAIN.assign(y=CODES + 1)[some]
+    for job, models in ((rowcall.evaluate, [path]), (rowcall.compare, [path, path])):
+        with pytest.raises(InvalidInput, match=r"No label is 0.*classes="):
+            job(*models, rows, label="y")
+    named = rowcall.evaluate(path, rows, label="y", classes="1..3")
+    assert named["accuracy"] == fitted.score(X[some], rows["y"])
+    assert rowcall.evaluate(path, PLAIN.assign(y=CODES), label="y")["accuracy"] == fitted.score(X, CODES + 1)
+
+
 def test_only_a_boosters_own_file_is_recognised(regressor, tmp_path):
     config = xgboost.XGBRegressor(**XGB).fit(X, AMOUNT).get_booster().save_config()
     others = {"model.json": '{"a": 1}', "config.json": config, "notes.txt": "tree\nhouse\n", "m.cbm": ""}

@@ -18,6 +18,10 @@ from rowcall.tensors.methods import DEFAULT, method_for
 GPU_CALLS = 2  # in flight on one GPU: while it computes a batch, the next is joined and copied
 
 
+class ClassNumbers(list[int]):
+    """The `classes` 0, 1, ... of a model whose file does not say what training called them."""
+
+
 class Model(ABC):
     """Named arrays in, named arrays out, rows along axis 0. Set `signature` and write `run`."""
 

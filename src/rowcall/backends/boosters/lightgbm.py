@@ -9,6 +9,7 @@ import numpy as np
 from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.backends.boosters.tree_checks import check_lightgbm, lightgbm_blocks
 from rowcall.errors import ModelError
+from rowcall.models.model import ClassNumbers
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
 
@@ -36,7 +37,7 @@ class LightGBM(Booster):
         self.native = module.Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
         self.objective = header.get("objective", "custom").split()[0]
         if self.objective in ("binary", "multiclass", "multiclassova"):
-            self.classes = list(range(max(2, int(header["num_class"]))))
+            self.classes = ClassNumbers(range(max(2, int(header["num_class"]))))
 
         names = self.native.feature_name()
         self.named = names != [f"Column_{n}" for n in range(len(names))]

@@ -240,7 +240,7 @@ class OutputReader:
         self.task: Task | None = None
         self.rows = self._improbable_rows = 0
         self._has_other_labels = self._is_beyond_one = False
-        self.sanity_checks = SanityChecks()
+        self.sanity_checks = SanityChecks(classes if options.classes is None else None)
 
     def task_from_signature(self, label_width: int) -> Task | None:
         """The task, if the signature is enough to tell. A wrong option then fails before any work."""

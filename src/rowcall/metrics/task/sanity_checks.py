@@ -1,5 +1,7 @@
 """Checks over all the rows that the model's outputs were interpreted correctly."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rowcall.errors import InvalidInput, Option
@@ -13,13 +15,16 @@ from rowcall.metrics.task.labels import (
     value_list,
 )
 from rowcall.metrics.task.task import LOGITS, VALUES, Task
+from rowcall.models.model import ClassNumbers
 from rowcall.tensors import Array, Tensors
 
 
 class SanityChecks:
     """Holds only counts, sets and facts about every row, so that it merges in any order."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: Sequence[object] | None = None) -> None:
+        # Only labels that hold every one of the model's class numbers show that they mean the same.
+        self._unconfirmed = set(classes) if isinstance(classes, ClassNumbers) else set()
         self._contradicted = 0
         self._facts: dict[str, bool] = {}
         self._labels: set[Label] = set()
@@ -35,6 +40,11 @@ class SanityChecks:
             self._note("whole scores", _whole(outputs[task.score_output]))
         if labels is None:
             return
+        if self._unconfirmed:
+            by_number = task.classifies and task.label_width == 1
+            self._unconfirmed -= (
+                set(as_numbers(as_matrix(labels)).ravel().tolist()) if by_number else self._unconfirmed
+            )
         if task.undecided:
             values, targets = outputs[task.value_output], as_numbers(as_matrix(labels))
             self._note("probabilities", (values >= 0) & (values <= 1))
@@ -50,6 +60,7 @@ class SanityChecks:
 
     def merge(self, other: "SanityChecks") -> None:
         self._contradicted += other._contradicted
+        self._unconfirmed &= other._unconfirmed
         self._labels |= other._labels
         self._answers |= other._answers
         for fact, holds in other._facts.items():
@@ -58,6 +69,14 @@ class SanityChecks:
     def check(self, task: Task, interpretation: str) -> None:
         """Refuse a guessed task whose metrics would be meaningless."""
         output, fact = f"the output {task.value_output!r}", self._facts.get
+        if self._unconfirmed:
+            raise InvalidInput(
+                "the model's file numbers its classes from 0 and does not hold their names. No label is "
+                f"{value_list(sorted(self._unconfirmed))}, so the labels may count in another way. Give ",
+                Option("classes"),
+                " to say what the data calls them, in their sorted order, such as ",
+                Option("classes", f"0..{max(task.width, 2) - 1}"),
+            )
         like_classes = fact("1 or 2") or fact("-1 or 1") or (fact("probabilities") and fact("whole labels"))
         if interpretation == VALUES and like_classes and not self.is_regressor:
             raise InvalidInput(
