@@ -75,7 +75,10 @@ def test_a_pipeline_gets_a_missing_category_as_in_training_and_counts_an_unseen_
     model, expected = rowcall.load(folder), pytest.approx(pipeline.predict(rows))
     assert rowcall.predict(model, tmp_path / "in.csv")["prediction"].to_pylist() == expected
     assert answers(model, rows)["prediction"] == expected
-    answers(model, [{"plan": "Pro"}])
+    with pytest.raises(rowcall.InvalidInput, match="knows the category 'pro'"):
+        answers(model, [{"plan": "Pro"}])
+    answers(rowcall.load(folder, check_spelling=False), [{"plan": "Pro"}])
+    answers(model, [{"plan": "team"}])
     assert model.traits.counters() == {"unseen_categories": 1}
 
 

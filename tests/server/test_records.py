@@ -229,7 +229,7 @@ def test_the_curl_line_of_a_table_is_a_record_that_works(serve, churn):
 
 def test_a_models_own_counters_are_metrics(serve, churn):
     server = serve(churn.model)
-    assert ask(server, PREDICT, GOOD | {"plan": "Pro"}).status == 200
+    assert ask(server, PREDICT, GOOD | {"plan": "trial"}).status == 200
     metrics = server.connect().ask(get("/metrics")).body.decode()
     assert "# TYPE rowcall_unseen_categories_total counter" in metrics
     assert re.search(r'\nrowcall_unseen_categories_total{model="m",version="1"} [1-9]', metrics)

@@ -63,6 +63,7 @@ def load(folder: Path, config: ModelConfig) -> Model:
         model = _by_example(predict, example)
     else:
         model = _by_signature(predict, inputs, outputs, example)
+    predict.unseen.check_spelling = config.check_spelling
     model.traits = replace(
         model.traits,
         platform="mlflow",

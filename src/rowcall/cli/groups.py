@@ -62,7 +62,7 @@ def _group_of(annotation: object) -> _Group | None:
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     default, spelled = getattr(ModelConfig, name), name.replace("_", "-")
-    names = f"--{spelled}/--no-{spelled}" if flag.type is bool and default is None else f"--{spelled}"
+    names = f"--{spelled}/--no-{spelled}" if flag.type is bool and default is not False else f"--{spelled}"
     annotation = Annotated[flag.type, typer.Option(names, help=flag.help, metavar=flag.metavar)]  # type: ignore[name-defined]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

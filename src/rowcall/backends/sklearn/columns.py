@@ -154,9 +154,9 @@ def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:
     trained = getattr(first, "feature_names_in_", None)
     count = getattr(first, "n_features_in_", None)
     if trained is None or count == 0:  # an estimator around CatBoost repeats what that says of itself
-        for names, own in map(trained_on, _inner(first)):
-            if own and (count == 0 or (names and count == own)):
-                return names, own
+        for inner_names, inner_count in map(trained_on, _inner(first)):
+            if inner_count and (count == 0 or (inner_names and count == inner_count)):
+                return inner_names, inner_count
     return None if trained is None else list(map(str, trained)), count
 
 
