@@ -47,11 +47,12 @@ def test_the_checks_notice_a_server_that_does_not_hold_up(tmp_path):
             order("load")
             with pytest.raises(AssertionError, match=complaint):
                 actors.ask(server, random)
-        for number in range(1, COUNT):
+        for number in range(2, COUNT):  # the default, version 1, cannot be replaced under promote
             (tmp_path / f"server/r/{number}/model.onnx").write_bytes(model_bytes(number % 4 + 1, ballast=1))
         order("load", "r")
         with pytest.raises(AssertionError, match="in the time of"):
-            rollout.call(server, random, None)
+            for _ in range(20):  # until a request reaches the canary, or names a version
+                rollout.call(server, random, None)
         order("unload")
         with pytest.raises(Refused, match="503"):
             actors.ask(server, random)
