@@ -47,7 +47,7 @@ def test_a_proxy_labels_each_answer_with_the_model_that_gave_it(serve, monkeypat
 
     def swap_both_then_encode(call, handle, *more):
         upstream.dispatcher.swap(classifier(9, ["9", "b"]))
-        proxy.dispatcher.pool.renew()
+        proxy.dispatcher.follow(proxy.dispatcher.pool.version.model)
         return encode(call, handle, *more)
 
     upstream.dispatcher.swap(classifier(3, ["3", "b"]))
