@@ -71,7 +71,8 @@ def test_the_server(case):
 def test_unloading_frees_a_model_that_was_there_at_the_start(case):
     server = Running(case.source, **case.options)
     try:
-        gc.freeze()  # as `rowcall serve` does
+        gc.collect()
+        gc.freeze()  # both as `rowcall serve` does
         model = weakref.ref(server.dispatcher.pool.version.model)
         server.repository.unload("m")
         until(lambda: model() is None or model() is case.source)

@@ -156,7 +156,7 @@ def through_rowcall(case, model, inputs, expected, folder):
             compare(case, outputs, expected)
     finally:
         server.stop()
-    return "right, in batches" if verdict == "independent" else "right, whole"
+    return "right, in batches" if verdict.independent else "right, whole"
 
 
 @pytest.mark.timeout(3600 if EVERYTHING else 180)

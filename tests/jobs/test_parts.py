@@ -266,15 +266,16 @@ def test_what_cannot_be_resumed():
     assert len(assert_complete()) == 1
 
 
-def test_a_folder_in_format_1_is_resumed(tmp_path):
-    shutil.copytree(Path(__file__).parent / "unfinished_v1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize(("version", "parts"), [(1, 3), (2, 2)])
+def test_a_folder_in_each_format_is_resumed(version, parts, tmp_path):
+    shutil.copytree(Path(__file__).parent / f"unfinished_v{version}", ".", dirs_exist_ok=True)
     os.utime("rows.csv", ns=(0, 1_700_000_000 * 10**9))
     manifest = Path("out.csv/.job.json")
     manifest.write_text(manifest.read_text().replace("/data", tmp_path.as_posix()))
     assert predict(again := Doubler(), "rows.csv", to="out.csv/", keep=["x"], resume=True) == (6, 0)
-    assert again.seen == {4, 5}
-    parts = [csv.read_csv(f"out.csv/part-{n:08}.csv") for n in range(3)]
-    assert pa.concat_tables(parts)["y"].to_pylist() == [2 * (FIRST + n) for n in range(6)]
+    assert again.seen == set(range(6 - 6 // parts, 6))
+    tables = [csv.read_csv(f"out.csv/part-{n:08}.csv") for n in range(parts)]
+    assert pa.concat_tables(tables)["y"].to_pylist() == [2 * (FIRST + n) for n in range(6)]
 
 
 MODEL = """

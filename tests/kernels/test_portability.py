@@ -104,4 +104,4 @@ class Unusable:
     """A library that answers nothing, so that an answer shows that the kernel ran."""
 
     def __init__(self, model):
-        self.traits, self.close = model.traits, model.close
+        self.traits, self.close, self.methods = model.traits, model.close, {}

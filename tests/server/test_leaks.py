@@ -70,7 +70,8 @@ model = Warns()
 
 
 @pytest.mark.parametrize("options", [[], ["--processes", "--workers", "1"]])
-def test_a_librarys_warning_puts_no_value_in_the_log(options, tmp_path):
+def test_a_librarys_warning_puts_no_value_in_the_log(options, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)  # a server in this process sets it for its workers
     (tmp_path / "warns.py").write_text(WARNS)
     with (
         (tmp_path / "log").open("w") as log,
