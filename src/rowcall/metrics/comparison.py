@@ -144,7 +144,9 @@ class Comparison:
         differences = Differences(a, b, self._tolerance)
         for side, batch in enumerate((a, b)):
             if self._evaluations:
-                self._evaluations[side].count(batch, roles, None, source, places)
+                self._evaluations[side].count(
+                    batch, roles.groups, None, source, places, roles.weights, roles.queries
+                )
             else:
                 self._readers[side].observe(batch)
         flags: dict[tuple[tuple[str, str], str], Array] = {}

@@ -97,20 +97,24 @@ class Evaluation:
         batches, kept, roles = good_batches([self.reader], [outputs], labels, skip_bad, roles)
         if batches:
             places = row_numbers(self.reader.rows + self.skipped if positions is None else positions, kept)
-            self.count(batches[0], roles, dataset, source, places, values)
+            self.count(
+                batches[0], roles.groups, dataset, source, places, roles.weights, roles.queries, values
+            )
         self.skipped += len(labels) - len(kept)
 
     def count(
         self,
         batch: CheckedBatch,
-        roles: RowRoles,
+        groups: Array | None,
         dataset: str | None,
         source: str,
         places: Array,
+        weights: Array | None = None,
+        queries: Array | None = None,
         values: ValuesByNumber | None = None,
     ) -> None:
         """The second half of `update`, for a batch that this evaluation's reader has checked."""
-        task, own, (groups, weights, queries) = batch.task, self._metrics.own, roles
+        task, own = batch.task, self._metrics.own
         if self.reader.task is None:
             self._metrics.check(task, label_known=True)
         self.reader.observe(batch)
