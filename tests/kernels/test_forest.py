@@ -30,7 +30,9 @@ def random_tree(random, leaves, scores, target, codes):
     coded = np.flatnonzero((feature >= NUMBERS) & (left >= 0)).tolist()
     members = {n: random.integers(codes, size=random.integers(codes)) for n in coded}
     values = random.normal(size=(size, scores)).astype(np.float32)
-    return Tree(left, left + 1, feature, threshold, random.random(size) < 0.5, values, target, members)
+    return Tree(
+        left, left + 1, feature, threshold, random.random(size) < 0.5, values, np.ones(size), target, members
+    )
 
 
 def leaf_of(tree, row, members_go_right):
@@ -85,7 +87,8 @@ def test_each_loop_gives_the_bits_of_a_plain_walk(dtype, count, leaves, scores, 
 
 
 STUMP = Tree(
-    *map(np.array, ([1, -1, -1], [2, -1, -1], [0, 0, 0], [0.5, 0, 0], [True] * 3, [[0.0], [1.0], [2.0]]))
+    *map(np.array, ([1, -1, -1], [2, -1, -1], [0, 0, 0], [0.5, 0, 0], [True] * 3, [[0.0], [1.0], [2.0]])),
+    cover=np.array([2, 1, 1]),
 )
 
 

@@ -23,6 +23,7 @@ class Tree:
     threshold: Array
     missing_left: Array
     value: Array  # [nodes, scores]: what a leaf adds to the score `target`, and to those after it
+    cover: Array  # the weight of the training rows that reached it, as the library's own TreeSHAP counts it
     target: int = 0
     members: dict[int, Any] = field(default_factory=dict)  # by node: the codes of its set of categories
 
@@ -44,15 +45,16 @@ class Trees:
     inverted: Array  # the set holds the codes that go right
     sets: Sequence[Array]
     value: Array
+    cover: Array
 
     @classmethod
     def of(cls, trees: Sequence[Tree], width: int, *, members_go_right: bool = False) -> "Trees":
         """Checks every index. The trees take `width` features."""
-        names = [each.name for each in fields(Tree)[:6]]
+        names = [each.name for each in fields(Tree)[:7]]
         sizes = np.array([len(tree.left) for tree in trees])
         if not sizes.all() or any(len(getattr(t, name)) != len(t.left) for t in trees for name in names):
             raise BadTrees("a tree has no nodes, or its arrays differ in length")
-        left, right, feature, threshold, missing_left, value = (
+        left, right, feature, threshold, missing_left, value, cover = (
             np.concatenate([getattr(tree, name) for tree in trees]) for name in names
         )
         roots = sizes.cumsum() - sizes
@@ -88,6 +90,7 @@ class Trees:
             inverted=np.full(len(order), members_go_right),
             sets=[np.frombuffer(codes, np.int64) for codes in numbers],
             value=value[order],
+            cover=cover[order].astype(float),
         )
 
     def features(self) -> list[int]:

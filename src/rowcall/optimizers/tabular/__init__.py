@@ -14,6 +14,7 @@ from rowcall.optimizers.tabular.checks import Faults
 from rowcall.optimizers.tabular.model import OptimizedModel
 from rowcall.optimizers.tabular.plan import Plan
 from rowcall.optimizers.tabular.signals import Mismatch, Unsupported, require
+from rowcall.tensors import Tensors
 
 
 def faster_model(model: Model) -> Model | str:
@@ -37,7 +38,8 @@ def faster_model(model: Model) -> Model | str:
             return f"its kernel raised {type(error).__name__}: {error}"
 
 
-def plan_of(model: Model) -> Plan:
+def plan_of(model: Model, example: Tensors | None = None) -> Plan:
+    """`example` is a row in the types that the plan is for, where inputs keep their small types."""
     if isinstance(model, BoosterModel):
         return boosters.plan_of(model)
     require(isinstance(model, TabularModel), "it is not a scikit-learn estimator or a booster")

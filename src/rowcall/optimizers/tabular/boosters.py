@@ -37,6 +37,10 @@ _LIGHTGBM: dict[str, list[Link]] = {
     **{name: [links.sigmoid] for name in ("binary", "multiclassova", "cross_entropy")},
     "multiclass": [links.native_softmax],
 }
+_SCALES: dict[Link, str] = {
+    links.exp: "log of the prediction",
+    **dict.fromkeys([links.sigmoid, links.softmax, links.native_softmax], "log-odds"),
+}
 _ZERO = float(np.float32(1e-35))  # LightGBM reads any smaller value as 0
 
 
@@ -65,6 +69,8 @@ def predictor_of(booster: Booster, classifies: bool) -> Predictor:
         all(f.kind in ("number", "category") for f in booster.features), "it does not tell its categories"
     )
     predictor = _READERS[booster.library](booster)
+    scale = next((_SCALES[link] for link in predictor.links if link in _SCALES), "prediction")
+    predictor = replace(predictor, scale=scale)
     if not classifies:
         return predictor
     if booster.classes is None and booster.objective == "binary:logistic":
@@ -120,7 +126,9 @@ def _xgboost_tree(tree: dict[str, Any], target: int) -> Tree:
     values = threshold[:, None].copy()
     if (width := int(tree["tree_param"]["size_leaf_vector"])) > 1:  # a leaf's `right` numbers its values
         values = np.array(tree["leaf_weights"], np.float32).reshape(-1, width)[np.where(left < 0, right, 0)]
-    return Tree(left, right, feature, threshold, missing_left, values, target, members)
+    return Tree(
+        left, right, feature, threshold, missing_left, values, np.array(tree["sum_hessian"]), target, members
+    )
 
 
 def _lightgbm(booster: Booster) -> Predictor:
@@ -172,7 +180,8 @@ def _lightgbm_tree(block: dict[str, str], target: int) -> tuple[Tree, set[tuple[
     )
     values = np.concatenate([np.zeros(len(decision)), leaves])[:, None]
     zero_is_gap = set(zip(feature.tolist(), ((gaps == 1) & ~categorical).tolist(), strict=True))
-    return Tree(left, right, splits[0], splits[1], splits[2], values, target, members), zero_is_gap
+    cover = np.concatenate([read("internal_count"), read("leaf_count") if len(decision) else [1]])
+    return Tree(left, right, splits[0], splits[1], splits[2], values, cover, target, members), zero_is_gap
 
 
 _READERS: dict[str, Callable[[Booster], Predictor]] = {"xgboost": _xgboost, "lightgbm": _lightgbm}

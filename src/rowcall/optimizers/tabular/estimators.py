@@ -16,6 +16,7 @@ from rowcall.optimizers.tabular.signals import name_of, require
 from rowcall.tensors import Array
 
 _MAX_WEIGHTS = 200_000  # in a larger network the arithmetic takes the time, and that is the same
+_LOG = "log of the prediction"
 _TREES = [f"{kind}Tree{task}" for kind in ("Decision", "Extra") for task in ("Classifier", "Regressor")]
 _ACTIVATIONS: dict[str, Link | None] = {
     "identity": None,
@@ -36,6 +37,7 @@ def _forest(forest: Any) -> Predictor:
         "probabilities" if classifies else "prediction",
         takes_missing=get_tags(members[0]).input_tags.allow_nan and members[0].monotonic_cst is None,
         exact_ties=True,
+        scale="probability" if classifies else "prediction",
     )
 
 
@@ -46,9 +48,11 @@ def _gradient_boosting(model: Any) -> Predictor:
     trees = [
         _tree(tree, model.learning_rate * tree.value[:, 0], n % len(base)) for n, tree in enumerate(fitted)
     ]
-    if is_classifier(model):
-        return Predictor(_rounding(trees, width, base), width, [model._loss.predict_proba], "probabilities")
-    return Predictor(_rounding(trees, width, base), width)
+    predictor = Predictor(_rounding(trees, width, base), width)
+    if not is_classifier(model):
+        return predictor
+    scale = "half the log-odds" if model.loss == "exponential" else "log-odds"
+    return replace(predictor, links=[model._loss.predict_proba], output="probabilities", scale=scale)
 
 
 def _histogram_boosting(model: Any) -> Predictor:
@@ -58,11 +62,12 @@ def _histogram_boosting(model: Any) -> Predictor:
     width = model.n_features_in_
     ensemble = Ensemble(Trees.of(trees, width), model._baseline_prediction.ravel())
     if not is_classifier(model):
-        return Predictor(ensemble, width, [model._loss.link.inverse], takes_missing=True)
+        scale = _LOG if model.loss in ("poisson", "gamma") else "prediction"
+        return Predictor(ensemble, width, [model._loss.link.inverse], takes_missing=True, scale=scale)
     # The order of the softmax's sum follows the array's layout.
     softmax = [np.asfortranarray, model._loss.predict_proba, np.ascontiguousarray]
     after = [links.two_classes] if len(ensemble.base) == 1 else softmax
-    return Predictor(ensemble, width, after, "probabilities", takes_missing=True)
+    return Predictor(ensemble, width, after, "probabilities", takes_missing=True, scale="log-odds")
 
 
 def _fitted_trees(members: Sequence[Any]) -> list[Any]:
@@ -78,7 +83,7 @@ def _rounding(trees: list[Tree], width: int, base: Array) -> Ensemble:
 
 def _tree(tree: Any, values: Array, target: int = 0) -> Tree:
     splits = tree.children_left, tree.children_right, tree.feature, tree.threshold, tree.missing_go_to_left
-    return Tree(*splits, values, target)
+    return Tree(*splits, values, tree.weighted_n_node_samples, target)
 
 
 def _histogram_tree(tree: Any, target: int) -> Tree:
@@ -89,8 +94,8 @@ def _histogram_tree(tree: Any, target: int) -> Tree:
     threshold = np.fmax(
         nodes["num_threshold"], -np.inf
     )  # NaN, between two infinities, has nothing on its left
-    splits = nodes["feature_idx"], threshold, nodes["missing_go_to_left"]
-    return Tree(left, nodes["right"].astype(int), *splits, nodes["value"][:, None], target, members)
+    splits = nodes["feature_idx"], threshold, nodes["missing_go_to_left"], nodes["value"][:, None]
+    return Tree(left, nodes["right"].astype(int), *splits, nodes["count"], target, members)
 
 
 def _linear(model: Any) -> Predictor:
@@ -102,14 +107,14 @@ def _linear(model: Any) -> Predictor:
     binarizer = getattr(model, "_label_binarizer", None)
     require(not getattr(binarizer, "y_type_", "").startswith("multilabel"), "it has several labels for a row")
     if not hasattr(model, "predict_proba"):
-        return replace(predictor, output="scores")
+        return replace(predictor, output="scores", scale="score")
     if len(model.classes_) == 2:
         plain = getattr(model, "loss", "log_loss") == "log_loss" and _multi_class(model) != "multinomial"
         require(plain, "its probabilities are not the sigmoid of its scores")
-        return replace(predictor, links=[links.two_classes], output="probabilities")
+        return replace(predictor, links=[links.two_classes], output="probabilities", scale="log-odds")
     multinomial = getattr(model, "solver", "liblinear") != "liblinear" and _multi_class(model) != "ovr"
     require(multinomial, "its probabilities are not the softmax of its scores")
-    return replace(predictor, links=[links.softmax], output="probabilities")
+    return replace(predictor, links=[links.softmax], output="probabilities", scale="log-odds")
 
 
 def _multi_class(model: Any) -> object:

@@ -40,6 +40,7 @@ class Predictor:
     width: int
     links: Sequence[Link] = ()  # applied to the raw scores in turn
     output: str = "prediction"  # or "probabilities" or "scores", which come with a "label"
+    scale: str = "prediction"  # of the raw scores, once any division by the number of trees is done
     has_several_labels: bool = False  # each probability gives a label of its own, 0 or 1
     takes_missing: bool = False
     exact_ties: bool = False  # its probabilities have the library's bits, and the library takes their argmax
@@ -83,6 +84,7 @@ class Features:
     inputs: Sequence[TensorSpec]
     numbers: Mapping[int, Number]  # by feature
     lookups: Sequence[Lookup]
+    library: "Steps | None" = None  # the steps that make `inputs` from the model's own, if any
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class Steps:
 class Plan:
     features: Features | Steps
     predictor: Predictor
+    library_step: str | None = None  # the last step that runs in its library
+
+    def beneath(self) -> list["Plan"]:
+        """The plans whose raw scores have the model's as their mean."""
+        return [self]
 
 
 def columns_in(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
