@@ -13,6 +13,7 @@ from rowcall.models.model import Model
 from rowcall.models.names import (
     COLUMN,
     HUB_ADDRESS,
+    MLFLOW_URI,
     MLMODEL,
     PLAN,
     STORAGE_URI,
@@ -62,6 +63,13 @@ BACKENDS = [
         delegates=True,
     ),
     Backend(
+        name="a model that MLflow keeps",
+        recognises=lambda address: isinstance(address, str) and MLFLOW_URI.match(address),
+        load=_lazy("mlflow.registry:load"),
+        runs_code=True,
+        delegates=True,
+    ),
+    Backend(
         name="stored predictions",
         recognises=lambda name: isinstance(name, str) and name.startswith(COLUMN),
         load=_needs_data,
@@ -91,7 +99,7 @@ BACKENDS = [
     Backend(
         name="an MLflow folder",
         recognises=lambda path: isinstance(path, Path) and (path / MLMODEL).is_file(),
-        load=_lazy("mlflow:load"),
+        load=_lazy("mlflow.pyfunc:load"),
         runs_code=True,
         options=("example", "check_spelling"),
     ),

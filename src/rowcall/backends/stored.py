@@ -18,23 +18,35 @@ from rowcall.models.model_files import fetching
 
 def load(uri: str, open_model: Callable[[object], Model]) -> Model:
     shown = re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)  # without keys
-    folder = tempfile.TemporaryDirectory(prefix="rowcall-")
-    try:
-        filesystem, path = fs.FileSystem.from_uri(uri)
-        if isinstance(filesystem, fs.LocalFileSystem):
-            folder.cleanup()
-            return open_model(Path(path))
-        store = _Store(filesystem, PurePosixPath(path), Path(folder.name))
+
+    def load_in(folder: Path) -> Model:
+        store = _Store(filesystem, PurePosixPath(path), folder)
         if not store.copy():
             raise ModelError(f"{shown}: no such file or folder")
         with fetching(store.fetch):  # an ONNX file names its external weights only as it is read
-            model = open_model(store.local)
-    except (RowcallError, pa.ArrowException, OSError, ValueError, ImportError) as error:
+            return open_model(store.local)
+
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+        if isinstance(filesystem, fs.LocalFileSystem):
+            return open_model(Path(path))
+        return load_copy(shown.rstrip("/").rpartition("/")[0], load_in)
+    except RowcallError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, ImportError) as error:
+        raise ModelError(f"cannot read {shown}: {str(error).replace(uri, shown)}") from None
+
+
+def load_copy(shown: str, load_in: Callable[[Path], Model]) -> Model:
+    """`load_in` gets a temporary folder, which lasts as long as the model. Errors call it `shown`."""
+    folder = tempfile.TemporaryDirectory(prefix="rowcall-")
+    try:
+        model = load_in(Path(folder.name))
+    except BaseException as error:
         folder.cleanup()
         if not isinstance(error, RowcallError):
-            raise ModelError(f"cannot read {shown}: {str(error).replace(uri, shown)}") from None
-        parent = shown.rstrip("/").rpartition("/")[0]
-        parts = (part.replace(folder.name, parent) if isinstance(part, str) else part for part in error.parts)
+            raise
+        parts = (part.replace(folder.name, shown) if isinstance(part, str) else part for part in error.parts)
         raise type(error)(*parts) from error.__cause__
     model.traits = replace(model.traits, files=())  # the copy is not worth watching
     weakref.finalize(model, folder.cleanup)

@@ -7,7 +7,8 @@ from pathlib import Path
 HUB = "hf://"
 COLUMN = "column://"
 HUB_ADDRESS = re.compile(r"hf://|https://(huggingface\.co|hf\.co)/")  # the second is a page of the hub
-URL = re.compile(r"\w+://")
+MLFLOW_URI = re.compile(r"(models|runs):/")
+URL = re.compile(rf"\w+://|{MLFLOW_URI.pattern}")
 STORAGE_URI = re.compile(r"(s3|gs|gcs|abfss?|hdfs|viewfs|file)://")  # the schemes that pyarrow opens
 PLAN = "plan.json"
 MLMODEL = "MLmodel"

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas
+from mlflow import models, pyfunc
 
 from rowcall.backends import function
 from rowcall.backends.frames import spec_like
 from rowcall.backends.own_modules import OwnModules
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.checks.made_up_rows import made_up_rows
-from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, needs_extra
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call, try_example
 from rowcall.models.model_files import ModelFiles
@@ -24,11 +26,6 @@ from rowcall.models.names import MLMODEL
 from rowcall.models.traits import uncounted
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast
 from rowcall.tensors.column import Column
-
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-with needs_extra("mlflow", "An MLflow model"):
-    import pandas
-    from mlflow import models, pyfunc
 
 _UNNAMED = "prediction"
 # These flavours only compute, so they may be tried on made-up rows.

@@ -1,0 +1,33 @@
+"""A model that MLflow's own client finds: `models:/NAME@ALIAS`, `models:/NAME/3` or `runs:/ID/PATH`."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import mlflow
+
+from rowcall.backends.stored import load_copy
+from rowcall.errors import ModelError
+from rowcall.models.model import Model
+
+
+def download(uri: str, folder: Path) -> Path:
+    """Copies the model's files into `folder`, and gives their place. An alias is looked up once."""
+    # MLflow would make an empty store in the current folder, and then miss the model there.
+    default = Path("mlflow.db").absolute()
+    if mlflow.get_registry_uri() == f"sqlite:///{default}" and not default.exists():
+        raise ModelError(f"cannot read {uri}: set MLFLOW_TRACKING_URI to MLflow's server or database")
+    try:
+        return Path(mlflow.artifacts.download_artifacts(uri, dst_path=os.fspath(folder)))
+    except Exception as error:  # each kind of artifact store has errors of its own
+        unversioned = re.fullmatch(r"models:/(?!m-)[^/@]+", uri)
+        remedy = f". Name a version or an alias, as in {uri}/1 or {uri}@champion" * bool(unversioned)
+        raise ModelError(f"cannot read {uri}: {str(error).rstrip('.')}{remedy}") from error
+
+
+def load(uri: str, open_model: Callable[[object], Model]) -> Model:
+    scheme, _, path = uri.partition("/")
+    names = [name for name in path.split("/") if name.strip(".")]  # so that messages can show the URI
+    below = names[:-1] if scheme == "runs:" else names  # a run's artifact keeps its own name
+    return load_copy(scheme, lambda folder: open_model(download(uri, folder.joinpath(*below))))
