@@ -312,7 +312,7 @@ def test_an_encoder_refuses_a_column_that_a_later_step_drops():
     x, y = numbers(2)
     steps = pre.OrdinalEncoder(), make_column_transformer(("passthrough", [3]))
     model = converted(make_pipeline(*steps, ensemble.RandomForestClassifier(**FEW)).fit(x, y), whole=False)
-    with pytest.raises(rowcall.InvalidInput, match="unknown categories"):
+    with pytest.raises(rowcall.InvalidInput, match="input 'X', column 0: expected one of"):
         model.run({"X": x[:1] + np.array([1, 0, 0, 0])})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Tensors, TensorSpec
 from rowcall.tensors.casting import is_missing, with_missing_filled
-from rowcall.tensors.column import Column, Kind
+from rowcall.tensors.column import Column, Kind, shows_quantity
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 
@@ -16,7 +16,13 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
     """For a pandas column. It takes a missing value unless it holds NumPy's integers or booleans."""
     dtype, name = example.dtype, str(label)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-        column = Column(label, "number", by_name=True, takes_missing=dtype.kind == "f")
+        column = Column(
+            label,
+            "number",
+            by_name=True,
+            takes_missing=dtype.kind == "f",
+            is_quantity=shows_quantity(example),
+        )
         return TensorSpec(name, dtype, (None,)).with_column(column)
     values = np.asarray(getattr(dtype, "categories", example), object).tolist()
     present = [value for value in values if not is_missing(value)]

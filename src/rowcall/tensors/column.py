@@ -1,6 +1,7 @@
 """What a table's column is, beyond the type and shape of its tensor, and how its model gets it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -42,6 +43,7 @@ class Column:
     takes_missing: bool = False  # as NaN among floats, and as None among strings
     had_gaps: bool = False  # its example has a missing value
     takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
+    is_quantity: bool = field(default=False, compare=False)  # it never held booleans, so it refuses them
     is_category: bool = False  # its strings are names from a short list, and not documents
     keeps_small_types: bool = False  # it is float64, but an array of one of `SMALL_TYPES` stays as it is
     time: TimeType | None = None  # its strings are dates or timestamps
@@ -122,6 +124,12 @@ class Column:
             return series if dtype is None else series.astype(dtype)
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"{what}: expected {dtype}, as in the example: {error}") from None
+
+
+def shows_quantity(numbers: Iterable[Any]) -> bool:
+    """Whether these values, means or thresholds of training cannot come from a column of booleans."""
+    # A tree sets missing values apart with a huge threshold.
+    return any(isinstance(n, int | float | np.number) and 0.501 < abs(n - 0.5) < 1e30 for n in numbers)
 
 
 def booleans_as_digits(texts: Any) -> Any:

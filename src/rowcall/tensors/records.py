@@ -1,6 +1,6 @@
 """Records, each a dict that holds one row, as tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class RecordReader:
             [s for s in specs if s._cell_type is not float],
         )
         self._takes_missing = all(spec.column.takes_missing for spec in numbers)
+        self._quantities = [spec.name for spec in numbers if spec.column.is_quantity]
 
     def __call__(self, records: Sequence[Any]) -> dict[str, NDArray[Any]]:
         """Each record has every input's name and no other, and None is a missing value.
@@ -48,7 +49,8 @@ class RecordReader:
         """Most requests are one record. If its numbers are the usual kind, they are checked together."""
         if type(record) is not dict or record.keys() != self._blank.keys():
             return None
-        if not _are_plain_numbers(numbers := list(map(record.get, self._numbers)), self._takes_missing):
+        numbers = list(map(record.get, self._numbers))
+        if not _are_plain_numbers(numbers, self._takes_missing, map(record.get, self._quantities)):
             return None
         tensors = self._blank.copy()
         tensors.update(zip(self._numbers, np.array(numbers, _FLOAT64)[:, None], strict=False))
@@ -61,10 +63,12 @@ class RecordReader:
         return tensors
 
 
-def _are_plain_numbers(values: list[Any], takes_missing: bool) -> bool:
+def _are_plain_numbers(values: list[Any], takes_missing: bool, quantities: Iterable[Any]) -> bool:
+    """`quantities` are those of the values that may not be booleans."""
     return (
         (kinds := set(map(type, values))) <= _NUMBERS
         and (takes_missing or _NONE not in kinds)
+        and (bool not in kinds or bool not in map(type, quantities))
         and (int not in kinds or all(map(float(_EXACT).__gt__, map(abs, filter(None, values)))))
     )
 
@@ -92,7 +96,8 @@ def _tensor(spec: TensorSpec, values: list[Any]) -> NDArray[Any]:
     # A table's column, in the usual types, needs little of the general check.
     if spec._cell_type is str and not spec.column.time and are_plain_strings(values):
         return np.array(values, _OBJECT)
-    if spec._cell_type is float and _are_plain_numbers(values, spec.column.takes_missing):
+    quantities = values if spec.column.is_quantity else ()
+    if spec._cell_type is float and _are_plain_numbers(values, spec.column.takes_missing, quantities):
         return np.array(values, _FLOAT64)
     try:
         return spec.check(values)

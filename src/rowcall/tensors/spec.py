@@ -142,6 +142,8 @@ class TensorSpec:
         ):
             return value
         column, what = self.column, f"input {self.name!r}"
+        if column.is_quantity and _has_booleans(value):
+            raise InvalidInput(f"{what}: expected a number, got a boolean")
         if column.time:
             value = with_times_as_text(value)
         takes_none = column.takes_missing or column.time is not None  # `_check_times` has a better message
@@ -171,6 +173,14 @@ class TensorSpec:
         raise InvalidInput(
             f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
         )
+
+
+def _has_booleans(value: Any) -> bool:
+    with suppress(ValueError, TypeError, RuntimeError):  # `cast` says what is wrong
+        array = np.asarray(value, object if isinstance(value, list | tuple) else None)
+        kinds = map(type, array.ravel().tolist()) if array.dtype.hasobject else [array.dtype.type]
+        return not {bool, np.bool_}.isdisjoint(kinds)
+    return False
 
 
 def small_types(tensors: Tensors, names: Iterable[str]) -> str:

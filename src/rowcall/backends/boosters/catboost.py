@@ -16,7 +16,7 @@ from rowcall.backends.unseen import Speller, plainly_spelt
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors, row_count
 from rowcall.tensors.categorical import Categorical, labels_of
-from rowcall.tensors.column import BOOLEAN_DIGITS, Column, booleans_as_digits
+from rowcall.tensors.column import BOOLEAN_DIGITS, Column, booleans_as_digits, shows_quantity
 
 _CLASSIFIERS = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll")
 _SEVERAL_LABELS = ("MultiLogloss", "MultiCrossEntropy")
@@ -55,9 +55,13 @@ class CatBoost(Booster):
         self.named = names != [str(n) for n in range(len(names))]
         self._pool, self._texts = module.Pool, native.get_text_feature_indices()
         self._categories = native.get_cat_feature_indices()
-        strings = {*self._categories, *self._texts}
+        strings, borders = {*self._categories, *self._texts}, native.get_borders()
         self.features = [
-            Column(name if self.named else f"x{name}", "text" if place in strings else "number")
+            Column(
+                name if self.named else f"x{name}",
+                "text" if place in strings else "number",
+                is_quantity=shows_quantity(borders.get(place, ())),
+            )
             for place, name in enumerate(names)
         ]
         self._trial = rows = self._trial_rows()

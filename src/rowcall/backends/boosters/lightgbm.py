@@ -11,7 +11,7 @@ from rowcall.backends.boosters.tree_checks import check_lightgbm, lightgbm_block
 from rowcall.errors import ModelError
 from rowcall.models.model import ClassNumbers
 from rowcall.tensors import Array, Tensors
-from rowcall.tensors.column import Column
+from rowcall.tensors.column import Column, shows_quantity
 
 # Python ends a file with its categories. Old files, and those saved again from them, have no parameters.
 _END = re.compile(r"\nend of parameters\n|\npandas_categorical:(null|\[.*\])\s*\Z")
@@ -42,8 +42,15 @@ class LightGBM(Booster):
         names = self.native.feature_name()
         self.named = names != [f"Column_{n}" for n in range(len(names))]
         names = names if self.named else [f"x{n}" for n in range(len(names))]
-        self.features = [Column(name, "number") for name in names]
         ranges, lists = header["feature_infos"].split(" "), self.native.pandas_categorical
+        self.features = [
+            Column(
+                name,
+                "number",
+                is_quantity=seen[:1] == "[" and shows_quantity(map(float, seen[1:-1].split(":"))),
+            )
+            for name, seen in zip(names, ranges, strict=True)
+        ]
         given = {name.replace(" ", "_"): categories for name, categories in given.items()}
         if lists is None and self.named:
             self._take_categories_from(given, ranges)

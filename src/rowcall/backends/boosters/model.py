@@ -67,7 +67,8 @@ class BoosterModel(TabularModel):
         self._packed = not booster.named and all(feature.kind == "number" for feature in features)
         inputs = [_spec(feature, booster) for feature in features]
         if self._packed:
-            inputs = [TensorSpec("X", float, (None, len(features))).with_column(inputs[0].column)]
+            column = replace(inputs[0].column, is_quantity=all(feature.is_quantity for feature in features))
+            inputs = [TensorSpec("X", float, (None, len(features))).with_column(column)]
         categories = [spec for spec in inputs if spec.column.kind == "category"]
         self._codes = {spec.name: _Codes(spec) for spec in categories}
         self._dtype = object if any(feature.kind == "text" for feature in features) else float

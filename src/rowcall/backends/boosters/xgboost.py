@@ -54,9 +54,12 @@ class XGBoost(Booster):
         kinds = native.feature_types or [None] * count
         stored = native.get_categories(export_to_arrow=True) if "c" in kinds else None
         columns = [None] * count if not stored or stored.empty() else [c for _, c in stored.to_arrow()]
+        quantities = _split_as_quantities(document["learner"]["gradient_booster"])
         self.features = [
-            self._category(name, column, given) if kind == "c" else Column(name, "number")
-            for name, kind, column in zip(names, kinds, columns, strict=True)
+            self._category(name, column, given)
+            if kind == "c"
+            else Column(name, "number", is_quantity=n in quantities)
+            for n, (name, kind, column) in enumerate(zip(names, kinds, columns, strict=True))
         ]
         if given and stored and stored.empty():
             self._doubt_short_lists()
@@ -118,3 +121,14 @@ class XGBoost(Booster):
             return {"label": labels}
         both = np.stack([1 - values, values], axis=1) if values.ndim == 1 else values
         return {"label": labels, "probabilities": both}
+
+
+def _split_as_quantities(booster: Any) -> set[int]:
+    """Between booleans it splits at up to 1, and beside missing values at up to a little over 2."""
+    places = set[int]()
+    for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
+        far = (np.asarray(tree["left_children"]) != -1) & (
+            np.abs(np.asarray(tree["split_conditions"], float)) > 3
+        )
+        places.update(np.asarray(tree["split_indices"])[far].tolist())
+    return places

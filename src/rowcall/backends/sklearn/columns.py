@@ -21,7 +21,7 @@ from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
 from rowcall.backends.unseen import Speller
 from rowcall.tensors.casting import is_missing
-from rowcall.tensors.column import Column, Kind
+from rowcall.tensors.column import Column, Kind, shows_quantity
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Inferred(Column):
 
     values: tuple[Any, ...] = ()  # some that it takes; all of them, for an encoder's column
     known: frozenset[Any] | None = None  # all of its categories: any other value was never seen
+    refuses_unseen: bool = False
     typical: float | None = field(default=None, compare=False)  # a number like those of training
     speller: Speller | None = field(default=None, compare=False)  # if its categories cannot be listed
     imputer_marker: Any = np.nan
@@ -105,9 +106,16 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
         return [UNKNOWN] * count
     if "categories_" in vars(estimator):
         columns = map(of_values, estimator.categories_)
-        return [c if c == UNKNOWN else replace(c, known=frozenset(c.values)) for c in columns]
+        refuses = getattr(estimator, "handle_unknown", None) == "error"
+        return [
+            c if c == UNKNOWN else replace(c, known=frozenset(c.values), refuses_unseen=refuses)
+            for c in columns
+        ]
     if isinstance(estimator, KBinsDiscretizer):
-        return [replace(NUMBER, is_float32=_were_float32(edges.tolist())) for edges in estimator.bin_edges_]
+        return [
+            replace(NUMBER, is_float32=_were_float32(edges.tolist()), is_quantity=shows_quantity(edges))
+            for edges in estimator.bin_edges_
+        ]
     if isinstance(estimator, SelectorMixin) and after:
         kept = dict(zip(estimator.get_support(indices=True), after, strict=False))
         if any(column.is_float32 or column.reaches_user_code for column in after):
@@ -123,10 +131,28 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
         narrow |= any(getattr(values, "dtype", "") == "float32" for values in fitted)
     learned = (vars(estimator).get(name) for name in ("mean_", "center_", "data_max_", "max_abs_"))
     typical = next((values for values in learned if np.shape(values) == (count,)), None)
+    split = _split_as_quantities(estimator)
     return [
-        replace(NUMBER, is_float32=narrow, is_computed_on=computes, typical=x)
-        for x in ([None] * count if typical is None else typical)
+        replace(
+            NUMBER,
+            is_float32=narrow,
+            is_computed_on=computes,
+            typical=x,
+            is_quantity=n in split or shows_quantity([x]),
+        )
+        for n, x in enumerate([None] * count if typical is None else typical)
     ]
+
+
+def _split_as_quantities(estimator: Any) -> set[int]:
+    """The columns that its own trees or bins divide where no booleans lie."""
+    own = vars(estimator)
+    bins = getattr(own.get("_bin_mapper"), "bin_thresholds_", ())
+    places = {place for place, edges in enumerate(bins) if shows_quantity(edges)}
+    for each in own["estimators_"].flat if isinstance(own.get("estimators_"), np.ndarray) else [estimator]:
+        if hasattr(tree := getattr(each, "tree_", None), "threshold"):
+            places.update(tree.feature[(abs(tree.threshold - 0.5) > 0.5) & (tree.threshold < 1e30)].tolist())
+    return places
 
 
 def of_values(values: Any) -> Inferred:
@@ -141,7 +167,12 @@ def of_values(values: Any) -> Inferred:
             column = Inferred(
                 kind=kind, values=present, as_objects=values.dtype.hasobject, missing_values=gaps
             )
-            return replace(column, is_float32=_were_float32(present), is_integer=values.dtype.kind in "iu")
+            return replace(
+                column,
+                is_float32=_were_float32(present),
+                is_integer=values.dtype.kind in "iu",
+                is_quantity=shows_quantity(present),
+            )
     return UNKNOWN
 
 
@@ -175,7 +206,11 @@ def _of_feature(feature: Column, named: bool) -> Inferred:
             is_category=feature.is_category,
             booleans_as_digits=feature.booleans_as_digits,
         )
-    return replace(NUMBER, example_decides=named) if feature.kind == "number" else UNKNOWN
+    return (
+        replace(NUMBER, example_decides=named, is_quantity=feature.is_quantity)
+        if feature.kind == "number"
+        else UNKNOWN
+    )
 
 
 def _were_float32(values: Iterable[Any]) -> bool:
@@ -206,7 +241,9 @@ def _as_number(later: Inferred) -> Inferred:
         is_computed_on=later.is_computed_on,
         reaches_user_code=exposed,
         known=known,
+        refuses_unseen=later.refuses_unseen,
         typical=later.typical,
+        is_quantity=later.is_quantity,
     )
 
 
@@ -234,7 +271,12 @@ def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
     if not imputer.keep_empty_features and any(map(is_missing, fills)):
         after = [_any_of(after)] * len(fills)
     elif imputer.strategy != "constant" and fills.dtype.kind == "f":
-        after = [replace(column, typical=fill) for column, fill in zip(after, fills, strict=True)]
+        after = [
+            replace(c, typical=fill, is_quantity=c.is_quantity or shows_quantity([fill]))
+            for c, fill in zip(after, fills, strict=True)
+        ]
+    elif shows_quantity(fills):  # later steps saw this constant, perhaps among booleans
+        after = [replace(column, is_quantity=False) for column in after]
     marker, trained = imputer.missing_values, imputer._fit_dtype
     if not is_missing(marker):
         after = [c if c.known is None else replace(c, known=c.known | {marker}) for c in after]
@@ -311,6 +353,8 @@ def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Inferred]]]) ->
                 is_float32=old.is_float32 or new.is_float32,
                 is_computed_on=old.is_computed_on or new.is_computed_on,
                 is_integer=old.is_integer or new.is_integer,
+                is_quantity=old.is_quantity or new.is_quantity,
+                refuses_unseen=old.refuses_unseen or new.refuses_unseen,
                 reaches_user_code=old.reaches_user_code or new.reaches_user_code,
                 known=(old.known or frozenset()) | (new.known or frozenset()) or None,
                 pandas_dtype=old.pandas_dtype if new.pandas_dtype is None else new.pandas_dtype,

@@ -20,6 +20,7 @@ from rowcall.backends.sklearn.columns import (
 )
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import Signature, TensorSpec, listed
+from rowcall.tensors.column import shows_quantity
 from rowcall.tensors.signature import column_names
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -140,7 +141,8 @@ def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferre
         return replace(inferred, dtype=np.int64)
     # Whole numbers in an example are no promise, but float32 changes what the estimator computes.
     narrow = inferred.is_float32 or (given is not None and given.dtype == np.float32)
-    return replace(inferred, dtype=np.float32 if narrow else float)
+    is_quantity = inferred.is_quantity or (given is not None and shows_quantity(given))
+    return replace(inferred, dtype=np.float32 if narrow else float, is_quantity=is_quantity)
 
 
 def _as_given(name: str, given: Any) -> Inferred:
@@ -161,6 +163,7 @@ def _as_given(name: str, given: Any) -> Inferred:
         values=tuple(dict.fromkeys(found.values)),
         missing_values=found.missing_values[-1:],
         is_float32=False,
+        is_quantity=shows_quantity(values),
     )
     if hasattr(restored, "categories"):
         found = replace(found, values=tuple(values.tolist()))

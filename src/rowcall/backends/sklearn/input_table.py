@@ -10,10 +10,13 @@ import pandas as pd
 from rowcall.backends.fingerprint_texts import table_text
 from rowcall.backends.sklearn.columns import NUMBER, Inferred
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
-from rowcall.tensors import Array, Signature, Tensors, TensorSpec
+from rowcall.errors import InvalidInput
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed
+from rowcall.tensors.casting import is_missing
 from rowcall.tensors.column import SMALL_FLOATS, Column
 from rowcall.tensors.spec import small_types
 
+_MOST_LISTED = 10  # categories in an error
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
 
@@ -71,6 +74,18 @@ class InputTable:
         return (
             arrays[self.names[0]].copy() if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
         )
+
+    def refuse_unseen(self, inputs: Tensors) -> None:
+        """For rows that the estimator has refused. An encoder only numbers the columns of its own branch."""
+        for place, (name, values) in enumerate(self.columns(inputs).items()):
+            if name in self.known and self._columns[name].refuses_unseen:
+                known = self.known[name]
+                if new := [v for v in values.tolist() if v not in known and v != "" and not is_missing(v)]:
+                    what = f"{self._packed!r}, column {place}" if self._packed else repr(name)
+                    some = listed(sorted(known, key=str)[:_MOST_LISTED]) + ", ..." * (
+                        len(known) > _MOST_LISTED
+                    )
+                    raise InvalidInput(f"input {what}: expected one of {some}, got {new[0]!r:.80}")
 
     def rows_of(self, example: Any) -> Tensors:
         """The example as checked inputs. It may hold other columns too."""
@@ -158,6 +173,7 @@ class InputTable:
             by_name=self._form == "frame",
             underscores=underscores,
             takes_integers=spec.is_string and all(column.example_decides for column in columns),
+            is_quantity=not spec.is_string and all(column.is_quantity for column in columns),
             is_category=all(column.is_category for column in columns),
             time=columns[0].time,
         )

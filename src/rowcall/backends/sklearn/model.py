@@ -148,6 +148,7 @@ class SklearnModel(TabularModel):
         except RowcallError:
             raise
         except ValueError as error:  # how scikit-learn refuses input. Lines of advice on training follow
+            self.table.refuse_unseen(inputs)
             cause = str(error).strip().partition("\n")[0]
             raise InvalidInput(f"the estimator refused the input: {cause}") from error
         except Exception as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from rowcall.data.batch import Batch
@@ -180,6 +181,10 @@ def _tensor(
         quick = _category if spec.column.is_category and spec.is_string else _number
         if found := quick(batch, names, spec):
             return found
+    for name in names if spec.column.is_quantity else ():
+        for row in _booleans(decoded(batch.columns.column(name))):
+            problem = f"{batch.where(row)}, column {name!r}: expected a number, got a boolean"
+            errors.setdefault(row, BadData(problem))
     pieces = []
     for rows, values in _stack_columns(batch, names, spec, errors, advise):
         if (shape := fitted(values.shape[1:], row_shape(spec))) is not None:
@@ -189,6 +194,18 @@ def _tensor(
         for row in rows.tolist():
             errors.setdefault(row, BadData(f"{batch.where(row)}, column {name_list(names)}: {problem}"))
     return pieces
+
+
+def _booleans(column: pa.Array) -> list[int]:
+    """The rows that hold true or false."""
+    if element(column.type)[0] == pa.bool_():
+        return list(pc.indices_nonzero(column.is_valid()).to_pylist())
+    if not is_text(column.type):
+        return []
+    text = column.cast(pa.large_string())
+    if np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) <= ord("9"):  # searching is slow
+        return []
+    return list(pc.indices_nonzero(pc.match_substring_regex(text, r"(?i)\b(true|false)\b")).to_pylist())
 
 
 def _number(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:

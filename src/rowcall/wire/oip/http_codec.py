@@ -62,7 +62,7 @@ class _Request(_Strict):
 
 
 _decode = msgspec.json.Decoder(_Request).decode
-_decode_values = msgspec.json.Decoder(list[int | float | bool]).decode
+_decode_values = msgspec.json.Decoder(list[int | float]).decode
 _encode = msgspec.json.Encoder().encode
 _split_at_id = re.compile(rb'(?<="id":) ?"([ !#-\[\]-~]*)"').split  # an id in ASCII, with no escapes
 
@@ -78,7 +78,6 @@ class _Template(TensorTemplate):
         super().__init__(
             headers, DecodedRequest({}, outputs or None, binary, timeout=timeout / 1e6 if timeout else None)
         )
-        self.shapes = [tensor.shape for tensor in request.inputs]
         self._reply: tuple[object, list[bytes]] = None, []  # the last reply's form, and its frames
 
     def replies(self, model: ModelInfo, ids: Sequence[str | None], outputs: Tensors) -> list[Reply] | None:
@@ -214,10 +213,12 @@ def _match_by_parsing(
     if sizes:
         spans = pairwise(accumulate(sizes, initial=start))
         return template, template.from_raw([body[a:b] for a, b in spans]), request_id
-    pieces = [
-        pack(*(_flattened(values, shape) if values and type(values[0]) is list else values))
-        for pack, values, shape in zip(template.packers, data, template.shapes, strict=True)
-    ]
+    pieces, has_booleans = [], body.find(b"true") >= 0 or body.find(b"false") >= 0
+    for pack, values, tensor in zip(template.packers, data, request.inputs, strict=True):
+        flat = _flattened(values, tensor.shape) if values and type(values[0]) is list else values
+        if has_booleans and tensor.datatype != "BOOL" and bool in map(type, flat):
+            raise ValueError  # `struct` would take it for a number
+        pieces.append(pack(*flat))
     return template, pieces, request_id
 
 

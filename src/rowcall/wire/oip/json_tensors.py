@@ -96,6 +96,8 @@ def _packed(data: bytes, dtype: np.dtype[Any]) -> bytes:
                 value = float(msgspec.convert(value, NonFinite))
             elif value is None:
                 raise InvalidInput(f"expected {dtype}, got null (a missing float is written NaN)")
+            elif isinstance(value, bool) and dtype.kind != "b":
+                raise InvalidInput(f"expected {dtype}, got a boolean")
             elif isinstance(value, str):
                 raise InvalidInput(f"expected {dtype}, got the string {reprlib.repr(value)}")
             values.append(value)
