@@ -19,6 +19,12 @@ ENGINE = "../engine.md"
 CANARY, PROMOTE = (", ".join(f"`{key}`" for key in r.__struct_fields__) for r in (CanaryRule, PromotionRule))
 # The keys that have no flag, and so no help.
 OTHER_KEYS = {
+    "threshold": "Of two classes, give the positive one from this probability up, as `predict` does.",
+    "positive": "For `threshold`: that class. The default is the second.",
+    "scores": "For `threshold`: `logits`, if the scores are those.",
+    "output": "For `threshold`: the output of scores, if there are several.",
+    "classes": "For `threshold`: what to call the two classes.",
+    "keep": "Fields of a record that pass through, to the reply and the capture.",
     "signature": "`{ inputs = [...], outputs = [...] }`, with each tensor as "
     '`{ name = "x", dtype = "float32", shape = [-1, 4] }`.',
     "api_key": "For a [remote model](../models.md#remote-models): its key.",

@@ -33,7 +33,7 @@ def model_info(shape, dtype="float32"):
 def info_of(signature, **traits):
     info = SimpleNamespace(name="m", version="1", signature=signature, classes=None, method=lambda _: info)
     info.choices, info.row_axis = {"default": signature}, RowAxis(signature, UNDECIDED)
-    info.traits = rowcall.Traits(**traits)
+    info.traits, info.keep = rowcall.Traits(**traits), ()
     return info
 
 

@@ -20,7 +20,7 @@ from tests.images import saved
 from tests.serving import info_of, model_info
 
 NOISE = np.random.default_rng(0)
-FORM, TAKES_A_FILE = "multipart/form-data; boundary=b", model_info((None,), bytes).choices
+FORM, TAKES_A_FILE = "multipart/form-data; boundary=b", model_info((None,), bytes)
 _PAIRS = rowcall.Signature(
     [TensorSpec(name, str, [None]) for name in ("query", "document")], [TensorSpec("score", "f4", [None])]
 )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
+from rowcall.engine.answers import AnswerRule, answer_rules, pin_of
 from rowcall.engine.deadlines import timed_out
 from rowcall.engine.dispatcher import Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
@@ -40,6 +41,9 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
     fingerprint: str | None
     #: Whether, in the last batch, a row took less time to compute than a request takes to handle.
     cheap_rows: bool
+    #: The fields of a record that pass through.
+    keep: Sequence[str]
+    _rule: AnswerRule | None
     _dispatcher: Dispatcher
     _pool: Pool
     _others: Mapping[str, "VersionHandle"]
@@ -72,8 +76,10 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self.model.traits
 
     def describe(self) -> Description:
-        methods = describe(self.model).methods
-        return Description(tuple(replace(each, verdict=self.method(each.name).verdict) for each in methods))
+        pairs = [(each, self.method(each.name)) for each in describe(self.model).methods]
+        return Description(
+            tuple(replace(m, signature=own.signature, verdict=own.verdict) for m, own in pairs)
+        )
 
     def submit(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str
@@ -82,18 +88,23 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
 
         None means that a swap has retired this version. Then, or if this raises, `done` is not called.
         """
+        if self._rule:
+            outputs, done = None, self._rule.before(done, outputs)
         return self._dispatcher.offer_to(
             self._pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
         )
 
     def run_row(self, inputs: Tensors) -> Tensors | None:
         """Every output for a lone short row, computed on this thread. None if it must be submitted."""
-        return self._pool.run_row(inputs, False)
+        outputs = self._pool.run_row(inputs, False)
+        return self._rule.apply(outputs) if outputs and self._rule else outputs
 
     def submit_joined(
         self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
     ) -> Request | None:
         """Queue several callers' rows as one request. If that gives None or fails, submit each alone."""
+        if self._rule:
+            outputs, done = None, self._rule.before(done, outputs)
         return self._dispatcher.offer_joined(self._pool, inputs, outputs, done, timeout)
 
 
@@ -101,7 +112,8 @@ class ServingEngine:
     """Owns the models that it is given, and closes each when it has been replaced."""
 
     def __init__(self, name: str, version: str, model: Model, config: ModelConfig) -> None:
-        self._name, self._version = name, version
+        self._name, self._version, self._config = name, version, config
+        self._check_suits(model)
         self._dispatcher = Dispatcher(Owned(model), config, SERVING)
         #: Starts the submitted requests. Calling it once after many lets them form one batch.
         self.dispatch = self._dispatcher.dispatch
@@ -119,6 +131,7 @@ class ServingEngine:
         return self._new_handle()
 
     def swap(self, model: Model) -> None:
+        self._check_suits(model)
         self._dispatcher.swap(Owned(model))
         self._new_handle()  # the old one would keep its model in memory
 
@@ -142,12 +155,24 @@ class ServingEngine:
         """The number of batches and their total seconds, by size rounded up to a power of two."""
         return self._dispatcher.counters.batches_by_size()
 
+    def _check_suits(self, model: Model) -> None:
+        """A model that does not suit the options is closed, and never served."""
+        try:
+            answer_rules(model, self._config)
+        except BaseException:
+            model.close()
+            raise
+
     def _new_handle(self) -> VersionHandle:
         pool = self._dispatcher.pool
-        self._current = pool, (handle := self._handle_of(pool))
+        self._current = (
+            pool,
+            (handle := self._handle_of(pool, answer_rules(pool.version.model, self._config))),
+        )
         return handle
 
-    def _handle_of(self, pool: Pool) -> VersionHandle:
-        v, others = pool.version, {name: self._handle_of(other) for name, other in pool.others.items()}
-        facts = v.model, v.signature, v.choices, v.pin, v.cheap_rows
+    def _handle_of(self, pool: Pool, rules: Mapping[str, AnswerRule]) -> VersionHandle:
+        v, others = pool.version, {name: self._handle_of(other, rules) for name, other in pool.others.items()}
+        rule, pin, keep = rules.get(v.method), pin_of(v.pin, self._config), self._config.keep or ()
+        facts = v.model, (rule or v).signature, v.choices, pin, v.cheap_rows, keep, rule
         return VersionHandle(self._name, self._version, *facts, self._dispatcher, pool, others)

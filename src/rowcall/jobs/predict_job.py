@@ -22,7 +22,7 @@ from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
 from rowcall.jobs.top_k import class_picker
 from rowcall.metrics import Options
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
-from rowcall.tensors.top_k import label_output
+from rowcall.tensors.top_k import gives_label
 
 log = logging.getLogger("rowcall")
 
@@ -81,8 +81,7 @@ class PredictJob(Job[WrittenPart, Written]):
         )
         self._top = class_picker(self.top_k, scorer.signature.outputs, scorer.classes, options)
         self.outputs: Sequence[TensorSpec] = (self._top or scorer.signature).outputs
-        label = label_output(scorer.signature.outputs)
-        self._has_label = label is not None and (scorer.classes is not None or "label" in label.name.lower())
+        self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
         self._names = schema.names
         log.info("%s", columns)
 

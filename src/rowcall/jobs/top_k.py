@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowcall.errors import InvalidInput, Option
-from rowcall.jobs.threshold import Threshold
 from rowcall.metrics import Options
 from rowcall.metrics.task.labels import Classes, to_python, value_list
 from rowcall.metrics.task.task import width_of
+from rowcall.metrics.task.threshold import Threshold
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.top_k import TopK
 

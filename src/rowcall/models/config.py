@@ -190,7 +190,19 @@ class CacheOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(CacheOptions, EngineOptions, LoadOptions):
+class AnswerOptions:
+    """The keywords of `predict` that rowcall.toml has too."""
+
+    threshold: float | None = option(check=values.share)
+    positive: bool | int | str | None = option()
+    scores: str = option("auto")
+    output: str | None = option()
+    classes: list[int | str] | str | None = option()
+    keep: list[str] | str | None = option(check=values.names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(AnswerOptions, CacheOptions, EngineOptions, LoadOptions):
     """How to load, run and cache one model. Making one checks it."""
 
     if TYPE_CHECKING:  # as their checks leave them

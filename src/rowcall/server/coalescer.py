@@ -47,6 +47,7 @@ class _Group(msgspec.Struct):
     values: list[Any]
     ids: list[str | None]
     waiting: _Waiting | None = None
+    kept: Tensors | None = None
 
 
 class Coalescer(ABC):
@@ -141,6 +142,8 @@ class Coalescer(ABC):
     def _submit(self, group: _Group) -> bool:
         """The engine watches one deadline for the whole group, which is its earliest."""
         template, calls = group.template, group.calls
+        if group.handle.keep:
+            group.kept = template.take_kept(group.values, group.handle)
         inputs, names = template.join(group.values, group.handle.signature), template.request.outputs
         if len(calls) == template.rows == 1 and not names and (outputs := group.handle.run_row(inputs)):
             self._send(group, inputs, outputs)
@@ -170,10 +173,10 @@ class Coalescer(ABC):
             self._start_over(group)
 
     def _send(self, group: _Group, inputs: Tensors, outputs: Tensors) -> None:
-        template, calls = group.template, group.calls
+        template, calls, kept = group.template, group.calls, group.kept
         try:
-            slow = template.request.is_slow_to_encode(outputs)
-            replies = None if slow else template.replies(group.handle, group.ids, outputs)
+            slow = template.request.is_slow_to_encode(columns := kept | outputs if kept else outputs)
+            replies = None if slow else template.replies(group.handle, group.ids, columns)
         except Exception:  # each request is then encoded alone, which reports the error
             replies = None
         if replies:
@@ -184,15 +187,16 @@ class Coalescer(ABC):
             )
         else:
             for index, call in enumerate(calls):
-                decoded = msgspec.structs.replace(template.request, id=group.ids[index])
-                rows = take_rows(outputs, slice(index * template.rows, (index + 1) * template.rows))
-                self._reply_alone(call, group.handle, decoded, rows, group.began)
+                rows = slice(index * template.rows, (index + 1) * template.rows)
+                own = kept and take_rows(kept, rows)
+                decoded = msgspec.structs.replace(template.request, id=group.ids[index], kept=own)
+                self._reply_alone(call, group.handle, decoded, take_rows(outputs, rows), group.began)
         self.engine.count_joined(template.rows * len(calls), len(calls))
         if self.observers:
             counts, seconds = [template.rows] * len(calls), monotonic() - group.began
             notify(
                 self.observers,
-                Answered(group.handle, inputs, outputs, calls, counts, seconds, "", group.ids),
+                Answered(group.handle, inputs, outputs, calls, counts, seconds, "", group.ids, kept),
             )
 
     def _start_over(self, group: _Group) -> None:

@@ -89,7 +89,9 @@ class Endpoint(Coalescer):
                     rows = request.inputs, request.result, [call], [request.rows]
                     notify(
                         self.observers,
-                        Answered(handle, *rows, monotonic() - began, request.config, [decoded.id]),
+                        Answered(
+                            handle, *rows, monotonic() - began, request.config, [decoded.id], decoded.kept
+                        ),
                     )
             elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
                 successors += 1

@@ -24,6 +24,7 @@ class Answered(msgspec.Struct, frozen=True):
     seconds: float  # since the first of the requests came
     config: str = ""  # the text that a GraphPipe request may carry for the model
     ids: Sequence[str | None] = ()  # of each call, where its protocol has one in the message
+    kept: Tensors | None = None  # the fields of the records that pass through
 
 
 #: It is called on the event loop's thread, after the reply, so it must not wait or do much.

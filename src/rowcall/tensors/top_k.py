@@ -27,6 +27,12 @@ def label_output(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
     return found[0] if len(found) == 1 else None
 
 
+def gives_label(outputs: Sequence[TensorSpec], classes: Sequence[object] | None) -> bool:
+    """Whether an output is a class. Beside NaN scores, that class means nothing."""
+    label = label_output(outputs)
+    return label is not None and (classes is not None or "label" in label.name.lower())
+
+
 class TopK:
     """Gives `top_class` and `top_score`, best first, from the one output among `specs` that has scores.
 

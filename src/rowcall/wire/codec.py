@@ -39,13 +39,14 @@ class DecodedRequest(msgspec.Struct, gc=False):
     envelope: Any = None
     method: str = DEFAULT  # the one that is to answer
     is_reduced: bool = False  # the reply holds only each row's best classes
+    kept: Tensors | None = None  # the fields of its records that pass through
 
     def wants_binary(self, output: str) -> bool:
         return self.binary if self.outputs is None else self.outputs[output]
 
     def is_slow_to_encode(self, outputs: Tensors) -> bool:
         """Whether the reply is too large to encode on an event loop."""
-        for name, array in outputs.items():
+        for name, array in (outputs | self.kept if self.kept else outputs).items():
             if array.dtype.hasobject:
                 if array.size > _SLOW_STRINGS or size_in_bytes({name: array}) > SLOW_COPY:
                     return True
@@ -81,6 +82,10 @@ class ModelInfo(Protocol):
 
     @property
     def traits(self) -> Traits: ...
+
+    @property
+    def keep(self) -> Sequence[str]:
+        """The fields of a record that pass through."""
 
     @property
     def choices(self) -> Signatures:

@@ -20,6 +20,10 @@ class RequestTemplate:
     rows: int  # in each request
     request: DecodedRequest  # with no inputs and no id, and with its timeout rounded down
 
+    def take_kept(self, values: Sequence[Any], model: ModelInfo) -> Tensors:
+        """Before `join`: takes the fields that pass through out of the values."""
+        return {}
+
     def join(self, values: Sequence[Any], signature: Signature) -> Tensors:
         """The inputs of several requests as one batch, in order. It raises if any of them is wrong."""
         raise NotImplementedError

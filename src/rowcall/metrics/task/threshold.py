@@ -1,12 +1,56 @@
-"""What a user's own metric sees where there is a threshold."""
+"""The class that a threshold picks: for `predict` and the server, and for a user's own metric."""
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 
 from rowcall.errors import InvalidInput, Option
+from rowcall.metrics.options import Options
+from rowcall.metrics.task.labels import as_matrix
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader
-from rowcall.metrics.task.task import LOGITS, PROBABILITIES
+from rowcall.metrics.task.task import CLASSES, LOGITS, PROBABILITIES
+from rowcall.tensors import Array, Tensors, TensorSpec
+
+
+class Threshold:
+    """Picks each row's class as `evaluate` does. It replaces the model's label output, or adds `label`."""
+
+    def __init__(self, specs: Sequence[TensorSpec], own: Sequence[object] | None, options: Options) -> None:
+        # A row is written before the later ones are seen, so they cannot show that the scores are logits.
+        self._interpretation = LOGITS if options.scores == LOGITS else PROBABILITIES
+        self._reader = OutputReader(specs, own, options, {CLASSES})
+        task = self._reader.task_from_signature(label_width=0)
+        if task is None or task.classes is None or task.score_output is None:
+            got = "; ".join(map(str, specs))
+            raise InvalidInput(
+                Option("threshold"), f": expected one or two scores a row, got {got}; see ", Option("output")
+            )
+        self._scores, self._classes = task.score_output, np.array(task.classes.names)
+        self._name = task.model_label_output or "label"
+        while not task.model_label_output and any(spec.name == self._name for spec in specs):
+            self._name = f"predicted_{self._name}"
+        self._reader.task, self.label = task, TensorSpec(self._name, self._classes.dtype, (None,))
+        self._classes = self._classes.astype(object) if self.label.is_string else self._classes
+        #: The outputs that `apply` gives.
+        self.outputs = list(({spec.name: spec for spec in specs} | {self._name: self.label}).values())
+
+    def nan_rows(self, outputs: Tensors) -> Array:
+        return np.asarray(np.isnan(as_matrix(outputs[self._scores])).any(axis=1))
+
+    def apply(self, outputs: Tensors) -> Tensors:
+        if not len(outputs[self._scores]):
+            return outputs | {self._name: self._classes[:0]}
+        batch = self._reader.read(outputs, None)
+        if batch.first_bad:
+            raise InvalidInput(Option("threshold"), ": ", batch.first_bad)
+        if batch.improbable_rows and self._reader.options.scores == "auto":
+            raise InvalidInput(
+                Option("threshold"),
+                f" is a probability, and the output {self._scores!r} holds other scores. For logits, give ",
+                Option("scores", LOGITS),
+            )
+        return outputs | {self._name: self._classes[batch.view(self._interpretation).answer]}
 
 
 def with_threshold(batch: CheckedBatch, reader: OutputReader) -> CheckedBatch:

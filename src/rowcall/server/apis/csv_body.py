@@ -1,55 +1,77 @@
-"""A CSV request. Its header and its rows without values follow the rules for a job's files."""
+"""A CSV request, which the reader of a job's files reads by the same rules."""
 
+import re
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors.methods import Signatures
-from rowcall.wire.codec import Body
+from rowcall.tensors import TensorSpec
+from rowcall.tensors.json_values import object_array, parsed
+from rowcall.tensors.spec import names_for
+from rowcall.wire.codec import Body, ModelInfo
 from rowcall.wire.records.mlflow import MlflowCodec, from_frame
 
 _SAMPLE_BYTES = 1 << 14
+_HINT = re.compile(r"\. (Give|If) [^']*$")  # it names a job's options, which a request does not have
 
 
 class CsvCodec(MlflowCodec):
-    def _records(self, body: Body, signatures: Signatures) -> tuple[str, list[Any]]:
-        import pyarrow as pa
-        from pyarrow import csv
+    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any]]:
+        import pyarrow as pa  # all of these are slow to import
+
+        from rowcall.data.formats.csv import CsvReader
+        from rowcall.data.formats.csv_sniff import CsvDialect, is_data, split_rows
+        from rowcall.data.part import Part
+
+        def chunks(size: int) -> Iterator[tuple[bytes, float]]:
+            return ((text[start : start + size], 1.0) for start in range(0, len(text), size))
 
         text = bytes(body).lstrip(b"\r\n")
-        text += b"" if text.endswith((b"\r", b"\n")) else b"\n"
-        self.check_count(text.count(b",") + text.count(b"\n"))
-        # An empty line is a missing value if there is one column, and otherwise no row.
-        one_column = b"," not in text.partition(b"\n")[0]
-        strings = [spec.name for each in signatures.values() for spec in each.inputs if spec.is_string]
+        self.check_count(text.count(b",") + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n"))
+        file, rows = SimpleNamespace(name="the body", chunks=chunks), list[Any]()
+        inputs = [spec for each in reversed([*model.choices.values()]) for spec in each.inputs]
         try:
-            table = csv.read_csv(
-                pa.BufferReader(text),
-                csv.ReadOptions(use_threads=False, block_size=min(len(text) + 1, 2**31 - 1)),
-                csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=not one_column),
-                csv.ConvertOptions(column_types=dict.fromkeys(strings, pa.string())),
-            )
-            columns = [
-                column.to_pylist() if name in strings else list(map(_number, column.to_pylist()))
-                for name, column in zip(table.column_names, table.columns, strict=True)
-            ]
-        except (pa.ArrowException, UnicodeDecodeError) as error:
-            raise InvalidInput(f"expected UTF-8 CSV with a header: {error}") from None
-        if {spec.name for each in signatures.values() for spec in each.inputs}.isdisjoint(table.column_names):
-            _check_header(table.column_names, text)
-        return from_frame(table.column_names, list(zip(*columns, strict=True)), signatures)
+            reader = CsvReader(Part(cast(Any, file), CsvDialect(delimiter=",", header_row=1)))
+            if not (names := reader.schema.names):
+                raise InvalidInput("expected CSV with a header, got an empty body")
+            specs = dict(zip(names_for(inputs, names), inputs, strict=True))
+            head = split_rows(text[:_SAMPLE_BYTES].decode("utf-8-sig", "replace"), ",", quotes=True)
+            if specs.keys().isdisjoint(names) and is_data(head[:9], 0):
+                raise InvalidInput("expected column names in the first line, got data: add a header")
+            for batch in reader.batches(names):
+                for row, problem in sorted(batch.problems.items()):
+                    raise InvalidInput(f"record {len(rows) + row}: {problem}")
+                columns = [
+                    column.to_pylist()
+                    if field.name in model.keep and field.name not in specs
+                    else _values(column, field, specs.get(field.name))
+                    for field, column in zip(reader.schema, batch.columns.columns, strict=True)
+                ]
+                rows += zip(*columns, strict=True)
+        except InvalidInput as error:
+            raise InvalidInput(_HINT.sub("", str(error))) from None
+        except (pa.ArrowException, UnicodeError):
+            raise InvalidInput("expected CSV in UTF-8") from None
+        return from_frame(names, rows, model)
 
 
-def _check_header(names: list[str], text: bytes) -> None:
-    from rowcall.data.formats.csv_sniff import is_data, split_rows
+def _values(column: Any, field: Any, spec: TensorSpec | None) -> list[Any]:
+    """A column that has no input's name may be part of a matrix."""
+    from rowcall.data.columns.missing import fill_missing
+    from rowcall.data.formats.parse_numbers import is_missing, mark_of, parse_cell, parse_column
 
-    below = split_rows(text[:_SAMPLE_BYTES].decode(errors="replace"), ",", quotes=True)[1:9]
-    if is_data([names, *below], 0):
-        raise InvalidInput("expected column names in the first line of the CSV body, got data: add a header")
+    def number(cell: str | None) -> object:
+        with suppress(InvalidInput):  # a bad cell stays text, and the signature's check names it
+            return None if cell is None or is_missing(cell) else parse_cell(cell, mark)
+        return cell
 
-
-def _number(value: object) -> object:
-    """One bad cell makes its whole column text. Turning the others back lets the error name that cell."""
-    with suppress(ValueError):
-        return (float(value) if value else None) if type(value) is str else value
-    return value
+    if spec and spec.is_json:
+        return [
+            cell and parsed(object_array([cell]), f"column {field.name!r}")[0] for cell in column.tolist()
+        ]
+    mark = mark_of(field)
+    column = fill_missing(column, field, spec) if spec and spec.is_string else column
+    values = column if spec and spec.is_string else parse_column(column, mark)
+    return list(map(number, column.to_pylist()) if values is None else values.to_pylist())

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from itertools import accumulate, count
 from pathlib import Path
 from random import Random
@@ -57,7 +58,8 @@ class Capture:
         if not chosen:
             return
         handle, (inputs, outputs, rows) = answered.handle, _rows_of(answered, chosen)
-        size = size_in_bytes(inputs) + size_in_bytes(outputs) + _OVERHEAD * len(chosen)
+        kept = _kept_of(answered, chosen, sum(rows))
+        size = size_in_bytes(inputs) + size_in_bytes(outputs) + size_in_bytes(kept) + _OVERHEAD * len(chosen)
         with self._lock:
             if self._waiting_bytes + size > MAX_WAITING:
                 self.dropped[handle.name, handle.version] += sum(rows)
@@ -66,7 +68,7 @@ class Capture:
         origin = Origin(handle.name, handle.version, handle.fingerprint, handle.signature, handle.method_name)
         ids = [self._id_of(answered, n) for n in chosen]
         self._waiting.append(
-            (Captured(origin, time.time() - answered.seconds, ids, rows, inputs, outputs), size)
+            (Captured(origin, time.time() - answered.seconds, ids, rows, inputs, outputs, kept), size)
         )
 
     def close(self) -> None:
@@ -95,9 +97,9 @@ class Capture:
         alike, taken = defaultdict(list), 0
         for _ in range(len(self._waiting)):
             part, size = self._waiting.popleft()
-            alike[part.origin, tuple(part.outputs), row_shapes(part.inputs), row_shapes(part.outputs)].append(
-                part
-            )
+            alike[
+                part.origin, (*part.outputs, *part.kept), row_shapes(part.inputs), row_shapes(part.outputs)
+            ].append(part)
             taken += size
         for parts in alike.values():
             self._add_table(parts)
@@ -148,14 +150,26 @@ def _rows_of(answered: Answered, chosen: list[int]) -> tuple[Tensors, Tensors, l
     """The inputs and outputs of the chosen requests, and how many rows each request has."""
     handle, inputs, outputs, rows = answered.handle, answered.inputs, answered.outputs, answered.rows
     if len(rows) > 1:
-        ends = list(accumulate(rows))
-        places = np.array([place for n in chosen for place in range(ends[n] - rows[n], ends[n])])
+        places = _places(rows, chosen)
         return take_rows(inputs, places), take_rows(outputs, places), [rows[n] for n in chosen]
     if handle.signature.takes_whole or misaligned(inputs, rows[0]):
         return _detached(inputs, whole=True), _detached(outputs, whole=True), [1]
     if handle.row_axis.gives_whole or misaligned(outputs, rows[0]):  # no part of the answer is one row's
         return _detached(inputs), _detached(outputs, whole=True) if rows[0] == 1 else {}, list(rows)
     return _detached(inputs), _detached(outputs), list(rows)
+
+
+def _kept_of(answered: Answered, chosen: list[int], count: int) -> Tensors:
+    """An input has its column already. A field that the request lacks is None."""
+    names, kept = [name for name in answered.handle.keep if name not in answered.inputs], answered.kept or {}
+    if kept and len(answered.rows) > 1:
+        kept = take_rows(kept, _places(answered.rows, chosen))
+    return {name: kept[name] if name in kept else np.full(count, None) for name in names}
+
+
+def _places(rows: Sequence[int], chosen: list[int]) -> list[int]:
+    ends = list(accumulate(rows))
+    return [place for n in chosen for place in range(ends[n] - rows[n], ends[n])]
 
 
 def _detached(tensors: Tensors, *, whole: bool = False) -> Tensors:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from rowcall.data.columns.names import normalized
 from rowcall.data.formats.pandas_frames import with_origin
 from rowcall.data.output.results import column_of
-from rowcall.tensors import Signature, Tensors, join_rows
+from rowcall.tensors import Array, Signature, Tensors, join_rows
+from rowcall.wire.json_text import encode
 
 FORMAT = {b"rowcall.capture": b"1"}
 
@@ -33,6 +34,7 @@ class Captured(NamedTuple):
     rows: list[int]
     inputs: Tensors
     outputs: Tensors
+    kept: Tensors
 
 
 def to_table(parts: Sequence[Captured]) -> pa.Table:
@@ -53,11 +55,20 @@ def to_table(parts: Sequence[Captured]) -> pa.Table:
         if spec.name in outputs
     }
     own = {spec.name: column_of(spec, inputs[spec.name]) for spec in origin.signature.inputs}
-    taken, fields = set(map(normalized, own)), []
+    kept = {name: _as_text(values) for name, values in join_rows([p.kept for p in parts]).items()}
+    taken, fields = set(map(normalized, own | kept)), []
     for name, column in (facts | answers).items():
-        while normalized(name) in taken:  # the inputs keep their names
+        while normalized(name) in taken:  # the caller's fields keep their names
             name += "_2"
         taken.add(normalized(name))
         fields.append(with_origin(pa.field(name, column.type), "capture"))
     fields[len(facts) : len(facts)] = [pa.field(name, column.type) for name, column in own.items()]
-    return pa.table([*facts.values(), *own.values(), *answers.values()], schema=pa.schema(fields, FORMAT))
+    fields += [with_origin(pa.field(name, pa.string()), "capture") for name in kept]
+    columns = [*facts.values(), *own.values(), *answers.values(), *kept.values()]
+    return pa.table(columns, schema=pa.schema(fields, FORMAT))
+
+
+def _as_text(values: Array) -> pa.Array:
+    """So that a column has one type in every file, whether callers send 7 or "7"."""
+    texts = [v if type(v) is str else None if v is None or v != v else encode(v).decode() for v in values]
+    return pa.array(texts, pa.string())

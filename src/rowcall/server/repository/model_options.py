@@ -7,7 +7,7 @@ from pathlib import Path
 from rowcall.cache.settings import Cache
 from rowcall.errors import InvalidInput, Option, RowcallError, UnsuitedOption
 from rowcall.loading import open_model
-from rowcall.models.config import CacheOptions, EngineOptions, ModelConfig, declarations
+from rowcall.models.config import AnswerOptions, CacheOptions, EngineOptions, ModelConfig, declarations
 from rowcall.models.model import Model
 from rowcall.models.model_files import confined_to
 from rowcall.server.repository.source import Source
@@ -79,7 +79,7 @@ class ModelOptions:
 
 
 def needs_new_engine(old: Source, new: Source) -> bool:
-    names = (*declarations(EngineOptions), *declarations(CacheOptions))
+    names = (*declarations(EngineOptions), *declarations(CacheOptions), *declarations(AnswerOptions))
     return any(old.options.get(name) != new.options.get(name) for name in names)
 
 

@@ -14,7 +14,9 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
-from rowcall.tensors.methods import DEFAULT, Signatures, method_for
+from rowcall.tensors.json_values import object_array
+from rowcall.tensors.methods import DEFAULT, method_for
+from rowcall.tensors.spec import names_for
 from rowcall.tensors.top_k import TopK
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
@@ -54,10 +56,12 @@ class RecordsCodec(JsonCodec):
     ) -> Match | None:
         if len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
             return None
-        method, records, envelope = self.read(body, model.choices)
+        method, records, envelope = self.read(body, model)
         if method != DEFAULT:
             return None
         key: Any = "records", type(self), self.top_k, envelope, len(records)
+        if model.keep:
+            key += tuple(_present(model.keep, records))
         if (template := templates.get(key)) is None:
             if envelope.by_column or not 0 < len(records) <= _MAX_JOINED_RECORDS:
                 return None
@@ -68,19 +72,25 @@ class RecordsCodec(JsonCodec):
         return len(body) if len(body) > SLOW_BYTES >> 2 else 0
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
-        method, records, envelope = self.read(body, model.choices)
+        method, records, envelope = self.read(body, model)
         signature = model.choices[method]
         if self.top_k:
             TopK(self.top_k, signature.outputs)  # refused before the model runs
+        kept = _take_kept(records, model.keep, signature)
         inputs = to_tensors(records, signature)
         return DecodedRequest(
-            inputs, records=len(records), envelope=envelope, method=method, is_reduced=bool(self.top_k)
+            inputs,
+            records=len(records),
+            envelope=envelope,
+            method=method,
+            is_reduced=bool(self.top_k),
+            kept=kept,
         )
 
-    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
+    def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
         """The method that the request is for, its records, and the envelope of its reply."""
         document = self.parse_json(body)
-        method = method_for(signatures, document)
+        method = method_for(model.choices, document)
         return (method, document, RECORDS) if type(document) is list else (method, [document], ONE_RECORD)
 
     def parse_json(self, body: Body) -> Any:
@@ -105,6 +115,7 @@ class RecordsCodec(JsonCodec):
             outputs = {name: array[None] for name, array in outputs.items()}
         if self.top_k:
             outputs = _with_top_k(outputs, model, self.top_k)
+        outputs = request.kept | outputs if request.kept else outputs
         values = sum([array.size for array in outputs.values()])
         check_reply_size(values)
         if envelope.by_column:
@@ -154,6 +165,9 @@ class _Template(RequestTemplate):
         self._codec, self.rows = codec, rows
         self.request = DecodedRequest({}, records=rows, envelope=envelope)
 
+    def take_kept(self, values: Sequence[list[Any]], model: ModelInfo) -> Tensors:
+        return _take_kept(list(chain.from_iterable(values)), model.keep, model.signature)
+
     def join(self, values: Sequence[list[Any]], signature: Signature) -> Tensors:
         if self._codec.top_k:
             TopK(self._codec.top_k, signature.outputs)
@@ -174,6 +188,21 @@ def to_tensors(records: Sequence[Any], signature: Signature) -> Tensors:
     if len(records) != 1 or type(records[0]) is not dict:
         raise InvalidInput(f"expected one record that holds all of {listed(map(str, signature.inputs))}")
     return signature.check(records[0])
+
+
+def _present(names: Sequence[str], records: Sequence[Any]) -> list[str]:
+    return [name for name in names if any(type(record) is dict and name in record for record in records)]
+
+
+def _take_kept(records: Sequence[Any], keep: Sequence[str], signature: Signature) -> Tensors:
+    """Those that any record has, with None for the other records. An input also stays in its record."""
+    kept = {}
+    for name in _present(keep, records):
+        take: Any = dict.get if name in names_for(signature.inputs, [name]) else dict.pop
+        kept[name] = object_array(
+            [take(each, name, None) if type(each) is dict else None for each in records]
+        )
+    return kept
 
 
 def wrap(rows: Sequence[bytes], envelope: Envelope) -> bytes:

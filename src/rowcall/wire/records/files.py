@@ -6,8 +6,8 @@ from typing import Any
 
 from rowcall.errors import InvalidInput, WrongInputs
 from rowcall.tensors import Signature, listed
-from rowcall.tensors.methods import Signatures, method_that
-from rowcall.wire.codec import Body
+from rowcall.tensors.methods import method_that
+from rowcall.wire.codec import Body, ModelInfo
 from rowcall.wire.records.codec import ONE_RECORD, RECORDS, Envelope, RecordsCodec
 
 MAX_FILES = 1024
@@ -34,9 +34,10 @@ class FileCodec(RecordsCodec):
     def match(self, *_: Any) -> None:
         return None
 
-    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
+    def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
         if is_json(body):  # it was compressed
-            return super().read(body, signatures)
+            return super().read(body, model)
+        signatures = model.choices
         if (method := method_that(signatures, takes_a_file)) is None:
             inputs = listed(spec.name for spec in next(iter(signatures.values())).inputs[:20])
             raise WrongInputs(

@@ -52,7 +52,9 @@ def from_inputs(inputs: Any, signature: Signature) -> list[Any]:
     return [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
 
 
-def from_table(columns: Sequence[Any], rows: Sequence[Any], signature: Signature) -> list[Any]:
+def from_table(
+    columns: Sequence[Any], rows: Sequence[Any], signature: Signature, keep: Sequence[str]
+) -> list[Any]:
     """A data frame. It is one matrix if the model's only input is that, and no column has its name."""
     names = list(map(str, columns))
     if len(set(names)) < len(names):
@@ -60,12 +62,13 @@ def from_table(columns: Sequence[Any], rows: Sequence[Any], signature: Signature
     records = [_record(names, row, number) for number, row in enumerate(rows)]
     (first, *others) = signature.inputs
     if not others and first.name not in names and first.shape != (None,) and not first.column.by_name:
-        if pair := out_of_order(names):
+        features, kept = [n for n in names if n not in keep], [n for n in names if n in keep]
+        if pair := out_of_order(features):
             raise InvalidInput(
                 f"the order of the columns is in doubt, since {pair[0]!r} comes before {pair[1]!r}. Send "
                 "them in the order of their numbers, or as 'inputs', without names and in the model's order"
             )
-        return [{first.name: list(row)} for row in rows]
+        return [{first.name: [r[n] for n in features], **{n: r[n] for n in kept}} for r in records]
     return records
 
 

@@ -1,15 +1,16 @@
 """The requests, replies and errors of MLflow's scoring server."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
-from rowcall.tensors.methods import Signatures, method_for
+from rowcall.tensors.methods import method_for
 from rowcall.wire import json_text
-from rowcall.wire.codec import Body, Reply
+from rowcall.wire.codec import Body, ModelInfo, Reply
 from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
 from rowcall.wire.records.layouts import from_inputs, from_instances, from_table, only_key, with_bytes
 
@@ -32,35 +33,35 @@ class _Split(msgspec.Struct, forbid_unknown_fields=True):
     index: Any = None
 
 
-def from_frame(columns: list[Any], rows: list[Any], signatures: Signatures) -> tuple[str, list[Any]]:
+def from_frame(columns: list[Any], rows: list[Any], model: ModelInfo) -> tuple[str, list[Any]]:
     first = rows[0] if rows and isinstance(rows[0], list | tuple) else ()
-    method = method_for(signatures, dict(zip(columns, first, strict=False)))
-    return method, from_table(columns, rows, signatures[method])
+    method = method_for(model.choices, dict(zip(columns, first, strict=False)))
+    return method, from_table(columns, rows, model.choices[method], model.keep)
 
 
-def _from_split(value: Any, signatures: Signatures) -> tuple[str, list[Any]]:
+def _from_split(value: Any, model: ModelInfo) -> tuple[str, list[Any]]:
     try:
         frame = msgspec.convert(value, _Split)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"dataframe_split: {error}") from None
     if frame.columns is None or frame.columns == list(range(len(frame.columns))):  # pandas' default names
-        method = method_for(signatures, frame.data)
-        return method, from_instances(frame.data, signatures[method])
-    return from_frame(frame.columns, frame.data, signatures)
+        method = method_for(model.choices, frame.data)
+        return method, from_instances(frame.data, model.choices[method])
+    return from_frame(frame.columns, frame.data, model)
 
 
-def _from_records(records: Any, signature: Signature) -> list[Any]:
+def _from_records(records: Any, signature: Signature, keep: Sequence[str]) -> list[Any]:
     if type(records) is not list or not records or type(records[0]) is not dict or len(signature.inputs) > 1:
         return from_instances(records, signature)
     for number, record in enumerate(records):
         if type(record) is not dict or record.keys() != records[0].keys():
             raise InvalidInput(f"record {number}: expected the fields of record 0, {listed(records[0])}")
     return from_table(
-        list(records[0]), [[record[key] for key in records[0]] for record in records], signature
+        list(records[0]), [[record[key] for key in records[0]] for record in records], signature, keep
     )
 
 
-def _without_extras(records: list[Any], signature: Signature) -> list[Any]:
+def _without_extras(records: list[Any], signature: Signature, keep: Sequence[str]) -> list[Any]:
     """MLflow leaves out the columns that a signature of named columns lacks."""
     if not records or type(records[0]) is not dict or len(records[0]) <= len(signature.inputs):
         return records
@@ -68,25 +69,29 @@ def _without_extras(records: list[Any], signature: Signature) -> list[Any]:
         return records
     names = {spec.name for spec in signature.inputs}
     return [
-        {name: record[name] for name in names} if type(record) is dict and record.keys() > names else record
+        {name: record[name] for name in (*names, *keep) if name in record}
+        if type(record) is dict and record.keys() > names
+        else record
         for record in records
     ]
 
 
 _FRAME = Envelope(PREDICTIONS.before, PREDICTIONS.after)
-_LAYOUTS = {"dataframe_records": _from_records, "instances": from_instances, "inputs": from_inputs}
-_FORMS = "dataframe_split", *_LAYOUTS
+_LAYOUTS = {"instances": from_instances, "inputs": from_inputs}
+_FORMS = "dataframe_split", "dataframe_records", *_LAYOUTS
 
 
 class MlflowCodec(RecordsCodec):
     nan, infinity = b"NaN", b"Infinity"
     error_type = MlflowError
 
-    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
-        method, records = self._records(body, signatures)
-        binary = [spec.name for spec in signatures[method].inputs if spec.dtype.kind == "S"]
-        records = with_bytes(_without_extras(records, signatures[method]), binary, lambda text: text)
-        return method, records, _FRAME if signatures[method].outputs[0].column.by_name else PREDICTIONS
+    def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
+        method, records = self._records(body, model)
+        binary = [spec.name for spec in model.choices[method].inputs if spec.dtype.kind == "S"]
+        records = with_bytes(
+            _without_extras(records, model.choices[method], model.keep), binary, lambda text: text
+        )
+        return method, records, _FRAME if model.choices[method].outputs[0].column.by_name else PREDICTIONS
 
     def bytes_to_json(self, name: str, value: bytes) -> object:
         return base64.b64encode(value).decode()
@@ -94,12 +99,14 @@ class MlflowCodec(RecordsCodec):
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         return status, (json_text.encode(MlflowError(_CODES.get(status, "BAD_REQUEST"), message)), ())
 
-    def _records(self, body: Body, signatures: Signatures) -> tuple[str, list[Any]]:
+    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any]]:
         document = self.parse_json(body)
         key = only_key(document, _FORMS, ["params"])
         if document.get("params") not in (None, {}):
             raise InvalidInput("params: expected none, since a model's parameters keep their defaults")
         if key == "dataframe_split":
-            return _from_split(document[key], signatures)
-        method = method_for(signatures, document[key])
-        return method, _LAYOUTS[key](document[key], signatures[method])
+            return _from_split(document[key], model)
+        method = method_for(model.choices, document[key])
+        if key == "dataframe_records":
+            return method, _from_records(document[key], model.choices[method], model.keep)
+        return method, _LAYOUTS[key](document[key], model.choices[method])

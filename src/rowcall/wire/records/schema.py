@@ -50,16 +50,19 @@ def mlflow(model: ModelInfo) -> ModelSchema:
 
 
 def _predictions(model: ModelInfo) -> JsonSchema:
-    fields = _output_record(model)["properties"]
+    fields = (record := _output_record(model))["properties"]
     for spec in model.signature.outputs:
         if spec.dtype.kind == "S":  # each protocol has its own way to write bytes
             fields[spec.name] = {}
-    return _object({"predictions": _list(fields.popitem()[1] if len(fields) == 1 else _object(fields))})
+    bare = [fields[model.signature.outputs[0].name]] if len(model.signature.outputs) == 1 else []
+    forms = bare + [record] * (len(fields) > 1)
+    return _object({"predictions": _list(forms[0] if len(forms) == 1 else {"anyOf": forms})})
 
 
 def _input_record(model: ModelInfo) -> JsonSchema:
     whole = model.signature.takes_whole
-    return _object({spec.name: _field(spec, _input_value(spec), whole) for spec in model.signature.inputs})
+    fields = {spec.name: _field(spec, _input_value(spec), whole) for spec in model.signature.inputs}
+    return _object(fields, model.keep)
 
 
 def _output_record(model: ModelInfo) -> JsonSchema:
@@ -68,7 +71,8 @@ def _output_record(model: ModelInfo) -> JsonSchema:
         {
             spec.name: {} if loose else _field(spec, {"type": _types(spec, spec.dtype.kind in "fUS")}, whole)
             for spec in model.signature.outputs
-        }
+        },
+        model.keep,
     )
 
 
@@ -118,5 +122,6 @@ def _list(item: JsonSchema, length: int | None = None) -> JsonSchema:
     )
 
 
-def _object(fields: JsonSchema) -> JsonSchema:
-    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+def _object(fields: JsonSchema, keep: Sequence[str] = ()) -> JsonSchema:
+    known = {name: {"description": "It passes through."} for name in keep} | fields
+    return {"type": "object", "properties": known, "required": list(fields), "additionalProperties": False}

@@ -4,8 +4,8 @@ import base64
 from typing import Any
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors.methods import Signatures, method_for
-from rowcall.wire.codec import Body
+from rowcall.tensors.methods import method_for
+from rowcall.wire.codec import Body, ModelInfo
 from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
 from rowcall.wire.records.layouts import from_inputs, from_instances, only_key, with_bytes
 
@@ -18,13 +18,13 @@ _FORMS = {
 class TfServingCodec(RecordsCodec):
     nan, infinity = b"NaN", b"Infinity"
 
-    def read(self, body: Body, signatures: Signatures) -> tuple[str, list[Any], Envelope]:
+    def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
         document = self.parse_json(body)
         key = only_key(document, _FORMS, ["signature_name"])
         if (name := document.get("signature_name", "")) not in ("", "serving_default"):
             raise InvalidInput(f"signature_name: expected 'serving_default', got {name!r:.40}")
         to_records, envelope = _FORMS[key]
-        signature = signatures[method := method_for(signatures, document[key])]
+        signature = model.choices[method := method_for(model.choices, document[key])]
         strings = [spec.name for spec in signature.inputs if spec.is_string]
         return method, with_bytes(to_records(document[key], signature), strings, _encoded_text), envelope
 
