@@ -108,6 +108,7 @@ def test_what_cannot_be_applied_is_refused(tmp_path):
         "emptied": "has no rows",
         "plain/k=1": "Delta table's own folder",
         "plain/*/*.parquet": "Delta table's own folder",
+        next(tmp_path.glob("plain/*/*.parquet")): "Delta table's own folder",
         "": "Delta table's own folder",
     }
     for name, message in cases.items():

@@ -82,7 +82,6 @@ def test_cells_keep_their_types(save, caplog):
     assert table(save([list(columns), *zip(*columns.values(), strict=True)])).to_pydict() == columns
     assert not caplog.text
     assert table(save([["id"], [1.23456789012345e18]]))["id"].to_pylist() == [1234567890123450000]
-    assert "15 digits" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -99,14 +98,20 @@ def test_numbers_stored_as_text_never_change_the_real_ones_beside_them(cells, ot
     assert rowcall.predict(model_of(total), path, on_error="keep")["y"].to_pylist() == expected
 
 
-def test_a_cell_that_failed_is_not_taken_for_a_missing_value(save, caplog):
+def test_a_cell_that_failed_is_not_taken_for_a_missing_value(save):
     path = save([*ROWS, ["di", "#DIV/0!", 1], ["ed", "=B2*2", 1], ["flo", "#N/A", 1], ["gus", 1, 1]])
     result = rowcall.predict(model_of(total), path, on_error="keep", missing_as_nan=True)
     errors = result["error"].to_pylist()
     assert "row 5, column 'a': expected a number, got '#DIV/0!'" in errors[3]
-    assert "row 6, column 'a': expected a number, got '=B2*2'" in errors[4]
+    assert "row 6: column 'a': its formula was never computed" in errors[4]
     assert errors[:3] + errors[5:] == [None] * 5
-    assert "formulas that were never computed: 1" in caplog.text
+
+
+def test_an_uncomputed_formula_is_no_text_but_may_be_left_out(save):
+    path = save([*ROWS, ['=A2&"x"', 1, 1]])
+    with pytest.raises(BadData, match="row 5: column 'name': its formula was never computed"):
+        rowcall.predict(model_of(total), path)
+    assert len(rowcall.predict(model_of(total), path, keep=[])) == 4
 
 
 def test_a_row_of_totals_is_a_bad_row_here_and_in_csv(save, tmp_path):
@@ -129,28 +134,55 @@ def test_a_row_of_totals_is_a_bad_row_here_and_in_csv(save, tmp_path):
     ],
 )
 def test_a_failed_cell_is_found_however_the_xml_is_spelled(cell, pattern, replacement, save):
-    with zipfile.ZipFile(path := save([["a", "b"], [1, 2], [cell]])) as archive:
+    path = rewritten(save([["a", "b"], [1, 2], [cell]]), pattern, replacement)
+    assert table(path)["a"].to_pylist() == ["1", cell]
+
+
+def rewritten(path, pattern, replacement):
+    with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name).decode() for name in archive.namelist()}
     members[sheet], count = re.subn(pattern, replacement, members[sheet := "xl/worksheets/sheet1.xml"])
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in members.items():
             archive.writestr(name, text)
-    assert count and table(path)["a"].to_pylist() == ["1", cell]
+    assert count
+    return path
+
+
+@pytest.mark.parametrize("long", [2**53 + 1, -1234567890123456789, 12345678901234567890123])
+@pytest.mark.parametrize("other", [1, 1.5])
+def test_a_long_integer_keeps_every_digit_that_is_stored(long, other, save):
+    path = rewritten(save([["id"], [77], [other]]), "<v>77</v>", f"<v>{long}</v>")
+    assert list(map(str, table(path)["id"].to_pylist())) == [str(long), str(other)]
 
 
 def test_an_opendocument_sheet(tmp_path):
     spaces = " ".join(
-        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table")
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text")
     )
-    cell = '<table:table-cell office:value-type="float" office:value="1.5"/>'
-    sheet = f'<table:table table:name="S"><table:table-row>{cell}</table:table-row></table:table>'
+    spaces += ' xmlns:calcext="urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0"'
+    number, cell = (
+        'office:value-type="float" office:value=',
+        "<table:table-cell {}>{}</table:table-cell>".format,
+    )
+    error = 'office:value-type="string" office:string-value="" calcext:value-type="error"'
+    rows = [
+        cell(f'{number}"1.5" table:number-rows-spanned="2"', "") + cell(f'{number}"{2**53 + 1}"', ""),
+        "<table:covered-table-cell/>" + cell(f'table:formula="of:=1/0" {error}', "<text:p>#DIV/0!</text:p>"),
+        cell('table:formula="of:=T(1)"', "<text:p/>") + cell('table:formula="of:=1+1"', ""),
+    ]
+    sheet = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
     with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest/>")
         archive.writestr(
-            "content.xml", f"<office:document-content {spaces}>{sheet}</office:document-content>"
+            "content.xml",
+            f'<office:document-content {spaces}><table:table table:name="S">{sheet}</table:table>'
+            "</office:document-content>",
         )
-    assert table(path, header_row=0).to_pydict() == {"0": [1.5]}
+    (batch,) = DataSet(path, header_row=0).batches()
+    assert batch.columns.to_pydict() == {"0": [1.5, 1.5, None], "1": [str(2**53 + 1), "#DIV/0!", "=1+1"]}
+    assert list(batch.problems) == [2]
 
 
 def test_a_cell_merged_down_is_the_value_of_each_row(save):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from pyarrow import csv
 
 import rowcall
 from rowcall import InvalidInput, ModelError, RowcallError
+from rowcall.data.files import find_files
 from rowcall.jobs.parts import shares
 from tests.jobs.harness import COMMAND, command, model_of
 
@@ -203,15 +205,49 @@ def test_another_job_does_not_delete_the_finished_parts():
     assert os.listdir("out") == before
 
 
-@pytest.mark.parametrize("budget", [1 << 20, 1 << 13])
-def test_other_rows_of_the_same_size_and_time_are_noticed(budget, monkeypatch):
-    monkeypatch.setattr("rowcall.jobs.parts.manifest._DIGEST_BYTES", budget)
+def test_other_rows_of_the_same_size_and_time_are_noticed():
     os.utime("in.csv", (1, 1))
     stop_early()
     Path("in.csv").write_text(Path("in.csv").read_text().replace("2999", "2998"))
     os.utime("in.csv", (1, 1))
     with pytest.raises(InvalidInput, match="was modified"):
         predict(resume=True)
+
+
+def test_a_change_in_the_middle_of_a_large_file_is_noticed():
+    with open("large.csv", "wb") as large:
+        large.truncate(300 << 20)
+        (file,) = find_files("large.csv", None)
+        before = file.digest()
+        os.pwrite(large.fileno(), b"1", 123_456_789)
+    assert file.digest() != before
+
+
+def test_a_file_that_a_column_names_is_compared():
+    def write(text):
+        Path("a.txt").write_text(text)
+        os.utime("a.txt", (1, 1))
+
+    model = rowcall.load(lambda file: np.array(list(map(len, file))), example={"file": [b"a", b"bc"]})
+    Path("paths.csv").write_text("path\na.txt\ngone.txt\nhttp://x\n")
+    job = partial(
+        rowcall.predict, model, "paths.csv", to="out/", path_column="path", on_error="keep", resume=True
+    )
+    write("one")
+    assert job() == job() == (3, 2)
+    write("two")
+    with pytest.raises(InvalidInput, match="a file that path_column= names has changed"):
+        job()
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_parts_that_are_written_again_are_as_private_as_before(resume):
+    stop_early()
+    for part in Path("out").glob("part-*"):
+        part.chmod(0o600)
+    os.remove("out/.part-00000001.done")
+    predict(resume=resume)
+    assert {os.stat(f"out/{name}").st_mode & 0o777 for name in assert_complete()} == {0o600}
 
 
 def test_parts_are_synced_and_a_short_one_is_not_called_complete(monkeypatch):

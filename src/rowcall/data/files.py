@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import logging
 import os
 import posixpath
 import re
@@ -25,12 +24,10 @@ from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import listed
 from rowcall.text import printable
 
-log = logging.getLogger("rowcall")
-
 _NOT_DATA = re.compile(r"[._]|~\$|(thumbs\.db|desktop\.ini|(readme|licen[sc]e)(\.(md|txt|rst))?)$", re.I)
 # What Spark, Delta Lake, macOS and Python leave beside the data.
 _BOOKKEEPING = re.compile(r"_(temporary|spark_metadata|delta_log|change_data|_MACOSX|_pycache__)")
-_DIGEST_BLOCK = 64 << 10
+_DIGEST_BLOCK, _DIGEST_TAIL = 1 << 20, 64 << 10
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -91,18 +88,15 @@ class File:
         if now.size != self.size or abs((now.mtime_ns or 0) - (self.modified or 0)) > slack:
             raise BadData(f"{self.name} changed while the job ran. Run it again when the file is complete")
 
-    def digest(self, most_bytes: int) -> str:
-        """Of all the contents, or of about `most_bytes` in blocks that reach from the start to the end."""
-        digest, step = hashlib.sha256(), 16 * _DIGEST_BLOCK
-        starts: Iterable[int] = range(0, self.size, step)
-        if self.size > most_bytes:
-            step = min(_DIGEST_BLOCK, most_bytes // 2)
-            count = min(most_bytes // step, 64)
-            starts = ((self.size - step) * n // (count - 1) for n in range(count))
+    def digest(self) -> str:
+        """Of all of a local file, since a copy may keep its time. Object storage dates each write itself."""
+        digest, local = hashlib.sha256(), isinstance(self.filesystem, fs.LocalFileSystem)
         if self.size:
             with suppress(OSError), self.open() as raw:  # the reader reports a file that does not open
-                for start in starts:
-                    digest.update(raw.read_at(step, start))
+                for start in range(
+                    0 if local else max(self.size - _DIGEST_TAIL, 0), self.size, _DIGEST_BLOCK
+                ):
+                    digest.update(raw.read_at(_DIGEST_BLOCK, start))
         return digest.hexdigest()[:32]
 
     @contextmanager
@@ -180,9 +174,7 @@ def find_files(location: str, format: Format | None) -> list[File]:
             if kind.files and (format or _has_log(filesystem, info, kind)):
                 return list(kind.load(kind.files)(filesystem, path, location))
         if info.type == fs.FileType.File:
-            # Whoever names the files may have asked the table which are current.
-            if table := _table_of(filesystem, [path], format):
-                log.warning("%s is a file of %s: its rows may have been deleted since", location, table)
+            _check_plain(filesystem, [path], format, location)
             return [_file(filesystem, info, location, format, [])]
         if info.type == fs.FileType.Unknown:
             raise InvalidInput(f"{location}: expected a file or a folder, got a pipe or a device")
@@ -197,12 +189,7 @@ def find_files(location: str, format: Format | None) -> list[File]:
         found = {info.path: info for info in _matches(filesystem, info, pattern, marked)}
     except OSError as error:
         raise InvalidInput(f"{location}: {error}") from None
-    if table := _table_of(filesystem, found, format):
-        raise InvalidInput(
-            f"{location}: expected plain files, got those of {table}, which also hold its deleted and "
-            "replaced rows. Name a Delta table's own folder. Export any other to Parquet, or read it with "
-            "its own library and pass the result in Python"
-        )
+    _check_plain(filesystem, found, format, location)
     shown = location.rstrip("/").split("/")[: -len(pattern) or None]
     files = []
     for path in sorted(data_among(found, format, location), key=_natural_order):
@@ -226,9 +213,16 @@ def _has_log(filesystem: fs.FileSystem, folder: fs.FileInfo, format: Format) -> 
     return bool(filesystem.get_file_info(f"{folder.path}/{format.log_folder}").type == fs.FileType.Directory)
 
 
-def _table_of(filesystem: fs.FileSystem, paths: Iterable[str], format: Format | None) -> str | None:
+def _check_plain(
+    filesystem: fs.FileSystem, paths: Iterable[str], format: Format | None, location: str
+) -> None:
     parquet = (path for path in paths if (format or format_of(path)[0]) is FORMATS["parquet"])
-    return table_holding(filesystem, parquet)
+    if table := table_holding(filesystem, parquet):
+        raise InvalidInput(
+            f"{location}: expected plain files, got those of {table}, which also hold its deleted and "
+            "replaced rows. Name a Delta table's own folder. Export any other to Parquet, or read it with "
+            "its own library and pass the result in Python"
+        )
 
 
 def _name_of(info: fs.FileInfo) -> str:

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -55,26 +56,42 @@ class PathColumn:
             yield from self._pieces(batch, batch.done if since is None else since, names, table)
             since = batch.done
 
+    def files(self, batch: Batch, table: File) -> Iterator[File]:
+        """Those that the rows name. One that is not there has no size."""
+        for cell in self._cells(batch):
+            if isinstance(cell, str) and (path := _path_of(cell, table)):
+                with suppress(OSError):  # the reader makes that a bad row
+                    info = table.filesystem.get_file_info(path)
+                    yield replace(table, path=path, size=info.size or 0, modified=info.mtime_ns)
+
+    def _cells(self, batch: Batch) -> list[bytes | str | None]:
+        cells = decoded(batch.columns.column(self.name)).to_pylist()
+        return [cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell for cell in cells]
+
     def _pieces(
         self, batch: Batch, since: float, names: Sequence[str], table: File | None
     ) -> Iterator[Batch]:
         filesystem = table.filesystem if table else fs.LocalFileSystem()
-        folder = posixpath.dirname(table.path) if table else posixpath.abspath("")
         contents, size = [], 0
-        for row, cell in enumerate(decoded(batch.columns.column(self.name)).to_pylist(), 1):
-            path = cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell
-            if isinstance(path, bytes):  # Hugging Face's column may hold some files and name others
-                found: bytes | str = path
-            elif not path or "://" in path or "\0" in path:
-                found = f"expected a file's path, got {path!r:.80}"
+        for row, cell in enumerate(self._cells(batch), 1):
+            if isinstance(cell, bytes):  # Hugging Face's column may hold some files and name others
+                found: bytes | str = cell
+            elif path := _path_of(cell, table):
+                found = contents_of(filesystem, path)
             else:
-                found = contents_of(filesystem, posixpath.join(folder, path.strip()))
+                found = f"expected a file's path, got {cell!r:.80}"
             contents.append(found if isinstance(found, bytes) else f"column {self.name!r}: {found}")
             if (size := size + len(found)) >= BATCH_BYTES or row == len(batch):
                 piece, (column, problems) = batch.piece(row - len(contents), row, since), column_of(contents)
                 columns = piece.columns.append_column(self.contents, column).select(names)
                 yield replace(piece, columns=columns, problems={**problems, **piece.problems})
                 contents, size = [], 0
+
+
+def _path_of(cell: str | None, table: File | None) -> str | None:
+    if not cell or "://" in cell or "\0" in cell:
+        return None
+    return posixpath.join(posixpath.dirname(table.path) if table else posixpath.abspath(""), cell.strip())
 
 
 def contents_of(filesystem: fs.FileSystem, path: str) -> bytes | str:

@@ -103,6 +103,10 @@ class PredictJob(Job[WrittenPart, Written]):
     def output_path(self, part: int) -> str | os.PathLike[str]:
         return self.to
 
+    def part_like(self) -> str | None:
+        """For a part of a folder: the file whose readers it gets."""
+        return None
+
     def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
         rows = bad_rows = nan_rows = 0
         with OutputWriter(
@@ -113,6 +117,7 @@ class PredictJob(Job[WrittenPart, Written]):
             errors=self.on_error == "keep",
             escape_formulas=self.escape_formulas,
             is_part=self.output_path(part) != self.to,
+            access_of=self.part_like(),
         ) as writer:
             for (scored,) in results:
                 answers = self.outputs_of(scored)

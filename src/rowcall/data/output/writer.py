@@ -59,7 +59,8 @@ class OutputWriter:
 
     `kept` is the schema of the columns that pass through, and `inputs` the files that must not be replaced.
     With `errors`, the file has a column for what was wrong with each bad row. `escaped` counts the cells
-    that `escape_formulas` changed. With `is_part`, other files must get the same schema.
+    that `escape_formulas` changed. With `is_part`, other files must get the same schema. A new file gets the
+    readers of the file `access_of`.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class OutputWriter:
         errors: bool = False,
         escape_formulas: bool = True,
         is_part: bool = False,
+        access_of: str | None = None,
     ) -> None:
         self._name = os.fspath(to)
         self._filesystem, self._path = locate(self._name)
@@ -79,6 +81,7 @@ class OutputWriter:
         if isinstance(self._filesystem, fs.LocalFileSystem):
             self._path = check_utf8(os.path.realpath(self._path).replace(os.sep, "/"))
         self._check_destination(inputs)
+        self._access_of = access_of
         folder, name = posixpath.split(self._path)
         # Hidden, so that what a killed job leaves behind is not taken for data.
         self._temporary = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
@@ -101,13 +104,14 @@ class OutputWriter:
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
-        replaces = isinstance(self._filesystem, fs.LocalFileSystem) and os.path.exists(self._path)
+        old = next(filter(os.path.exists, [self._path, self._access_of or ""]), "")
+        replaces = old and isinstance(self._filesystem, fs.LocalFileSystem)
         try:
             if replaces:  # nobody may open the new file who could not open the old one
                 Path(self._temporary).touch(PRIVATE_FILE)
             stream = self._filesystem.open_output_stream(self._temporary, compression=self._codec)
             if replaces:
-                keep_access(self._path, self._temporary)
+                keep_access(old, self._temporary)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise InvalidInput(f"cannot write {self._name} in its folder: {reason}") from None

@@ -13,6 +13,7 @@ from rowcall.data.files import File, locate, sync
 from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
 from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.file_modes import keep_access
 from rowcall.jobs.parts.manifest import Manifest, read_manifest
 
 # This marker is not a valid data file, so reading an unfinished folder fails with its name.
@@ -40,6 +41,8 @@ class PartsFolder:
         format, codec = output_format(self.part(0), self.name)
         # Any bytes are a valid text file, so the marker is named as compressed to make readers fail.
         self._marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)
+        #: It keeps the readers of the parts that were removed, for those that take their place.
+        self.marker_path = f"{self._path}/{self._marker}"
         self._token = f".run-{secrets.token_hex(8)}"
         names = self._sizes()
         if self._filesystem.get_file_info(self._path).type == fs.FileType.File:
@@ -85,7 +88,11 @@ class PartsFolder:
         keep = {self._marker, *map(self._part_name, kept), *map(_receipt_name, kept)}
         with self._naming_errors():
             self._filesystem.create_dir(self._path)
-            self._write(self._marker, b'"The job that writes this folder has not finished.\0')
+            if self._marker not in (names := self._sizes()):
+                self._write(self._marker, b'"The job that writes this folder has not finished.\0')
+            parts = [f"{self._path}/{name}" for name in names if name.startswith("part-")]
+            if parts and isinstance(self._filesystem, fs.LocalFileSystem):
+                keep_access(min(parts, key=lambda part: os.stat(part).st_mode & 0o044), self.marker_path)
             self._remove_all_but(keep if manifest else {*keep, _MANIFEST})
             self._write(self._token, b"")
             if manifest:

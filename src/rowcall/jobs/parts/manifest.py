@@ -16,6 +16,8 @@ from typing import Any
 import msgspec
 
 from rowcall.data.dataset import DataSet
+from rowcall.data.files import File
+from rowcall.data.path_column import MAX_FILE_BYTES
 from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.job import Job
 from rowcall.jobs.parts.shares import Piece, ShareSize
@@ -27,8 +29,6 @@ from rowcall.models.wrapper import users_object
 #: Format 1 has no digests and no sizes of parts, and its jobs skip blank rows.
 VERSION = 2
 SAMPLE_ROWS = 16
-# What is read of all the inputs to know them by, so that a large job still starts at once.
-_DIGEST_BYTES, _LEAST_DIGEST_BYTES = 256 << 20, 8 << 10
 _MOST_NAMED = 3  # files, in a message
 _MODEL_CHANGES = {
     "fingerprint": "the model has another fingerprint",
@@ -51,6 +51,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     #: Those that are not at their defaults.
     options: dict[str, Any]
     inputs: list[InputFile]
+    #: The digest of the files that a column names.
+    named_files: str | None = None
     shares: Sequence[ShareSize] = ()
     #: The counts of all the parts, once the job is complete.
     total: dict[str, int] | None = None
@@ -70,6 +72,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             if old.options.get(name) != self.options.get(name):
                 changes.append((Option(name), f" was {before} and is now {now}"))
         files = list(_file_changes(old.inputs, inputs))
+        if not files and old.named_files and self.named_files not in (None, old.named_files):
+            changes.append(("a file that ", Option("path_column"), " names has changed"))
         if len(files) > _MOST_NAMED + 1:
             files[_MOST_NAMED:] = [f"{len(files) - _MOST_NAMED:,} more files differ"]
         return changes + [(text,) for text in files]
@@ -110,19 +114,29 @@ def manifest_of(
         model = {"fingerprint": scorer.model.fingerprint}
     elif pieces:
         model = {"code": _digest(_code_of(scorer.model)), "answers": _digest(_answers(job, scorer, pieces))}
-    files, most = dataset.files, _DIGEST_BYTES
-    if sum(file.size for file in files) > most:
-        most = max(most // len(files), _LEAST_DIGEST_BYTES)
     with ThreadPoolExecutor(8) as pool:  # object storage is slow to open a file
-        digests = list(pool.map(lambda file: file.digest(most), files))
+        digests = list(pool.map(File.digest, dataset.files))
+        named = [_digest(list(pool.map(_identity, files))) for files in _named_files(pieces)]
     return Manifest(
         model=model,
         options=json.loads(json.dumps(options, default=_plain)),
         inputs=[
             InputFile(file.path, file.size, file.modified, counts[file], digest)
-            for file, digest in zip(files, digests, strict=True)
+            for file, digest in zip(dataset.files, digests, strict=True)
         ],
+        named_files=_digest(named) if named else None,
     )
+
+
+def _named_files(pieces: Sequence[Piece]) -> Iterator[Iterator[File]]:
+    """Those of each batch."""
+    for part in (piece.source for piece in pieces):
+        if part.paths:
+            yield from (part.paths.files(batch, part.file) for batch in part.batches([part.paths.name]))
+
+
+def _identity(file: File) -> tuple[object, ...]:
+    return file.path, file.size, file.modified, file.size <= MAX_FILE_BYTES and file.digest()
 
 
 def _code_of(model: object) -> str:

@@ -84,6 +84,9 @@ class FolderJob(FixedTypesJob):
         # A part appears only when complete, so a task that runs twice just replaces its own files.
         return self._folder.part(part)
 
+    def part_like(self) -> str:
+        return self._folder.marker_path
+
     def collect(self, results: Iterable[ScoredByModel], part: int) -> WrittenPart:
         written = super().collect(self._while_ours(results), part)
         self._folder.record(part, written._asdict())

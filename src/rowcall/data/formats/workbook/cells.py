@@ -3,14 +3,14 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from xml.etree import ElementTree
 
 from rowcall.data.columns.names import ColumnNames, name_list
 from rowcall.data.files import File
-from rowcall.data.formats.workbook.failed_cells import failed_cells
+from rowcall.data.formats.workbook.xml_cells import Merged, ods_cells, xlsx_cells
 from rowcall.errors import InvalidInput, Option, needs_extra
 
 with needs_extra("excel", "A workbook"):
@@ -23,14 +23,11 @@ _TOO_LARGE = "Save the sheet as CSV, which is read in any size"
 # A workbook with a password is a compound file that holds a stream of this name.
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 
-# python-calamine 0.12 added it, with the keywords that ask for errors and for merged cells.
-_CELL_ERROR = vars(calamine).get("CellError")
-
 Cells = list[list[Any]]
 
 
-def read_sheet(file: File) -> tuple[Cells, list[object]]:
-    """The rows from A1 on, with "" for an empty cell, and the notices about them."""
+def read_sheet(file: File) -> Cells:
+    """The rows from A1 on, with "" for an empty cell."""
     _check_size(file.size, file)
     with file.open() as raw:
         stream = io.BytesIO(raw.read())
@@ -39,32 +36,26 @@ def read_sheet(file: File) -> tuple[Cells, list[object]]:
         _check_size(sum(member.file_size for member in archive.infolist()) if archive else 0, file)
         stream.seek(0)
         with calamine.CalamineWorkbook.from_filelike(stream) as book:
-            merged: Any = {"load_merged_cells": _has_merged_cells(archive)} if _CELL_ERROR else {}
-            sheet = _chosen_sheet(book, partial(book.get_sheet_by_name, **merged), file)
+            is_ods = archive is not None and "content.xml" in archive.namelist()
+            sheet = _chosen_sheet(book, partial(book.get_sheet_by_name, load_merged_cells=not is_ods), file)
         if sheet is None or sheet.end is None:
-            return [], []
+            return []
         _check_cells(sheet.end[0] + 1, sheet.end[1] + 1, file)
-        rows = _values(sheet)
-        failed = list(failed_cells(archive, sheet.name)) if archive else []
+        rows: Cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        merged = [] if is_ods else sheet.merged_cell_ranges
+        if archive:
+            _restore(
+                rows,
+                ods_cells(archive, sheet.name, merged) if is_ods else xlsx_cells(archive, sheet.name),
+                file,
+            )
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError) as error:
         if isinstance(error, calamine.PasswordError) or _ENCRYPTED in stream.getvalue():
             raise InvalidInput(f"{file.name} has a password: save a copy without one") from None
         raise ValueError(error) from None
-    notices = _restore_failures(rows, failed, file)
-    if _has_merged_cells(archive):
-        _fill_merged(rows, sheet.merged_cell_ranges or [])
-    return rows, notices
-
-
-def _has_merged_cells(archive: zipfile.ZipFile | None) -> bool:
-    """calamine cannot give those of an .ods file."""
-    return archive is None or "content.xml" not in archive.namelist()
-
-
-def _values(sheet: Any) -> Cells:
-    rows: Cells = sheet.to_python(skip_empty_area=False, **({"preserve_errors": True} if _CELL_ERROR else {}))
-    for row in rows if _CELL_ERROR else ():
-        row[:] = [cell.value if type(cell) is _CELL_ERROR else cell for cell in row]
+    for row in rows:
+        row[:] = [cell.value if type(cell) is calamine.CellError else cell for cell in row]
+    _fill_merged(rows, merged)
     return rows
 
 
@@ -107,22 +98,20 @@ def _chosen_sheet(
     return first
 
 
-def _restore_failures(rows: Cells, failed: list[tuple[int, int, str]], file: File) -> list[object]:
-    """Put errors and formulas without a value into `rows`, which may end before the last of them."""
-    height = max([len(rows), *(row + 1 for row, _, _ in failed)])
-    width = max([len(rows[0]), *(column + 1 for _, column, _ in failed)])
-    _check_cells(height, width, file)
-    rows += [[] for _ in range(height - len(rows))]
-    for cells in rows:
-        cells += [""] * (width - len(cells))
-    for row, column, text in failed:
-        rows[row][column] = text
-    formulas = sum(text.startswith("=") for _, _, text in failed)
-    advice = "They are read as text: open the file in a spreadsheet program and save it"
-    return [f"formulas that were never computed: {formulas:,}. {advice}"] if formulas else []
+def _restore(rows: Cells, cells: Iterable[tuple[int, int, object]], file: File) -> None:
+    """Put these cells into `rows`, which may end before the last of them."""
+    width = len(rows[0])
+    for row, column, value in cells:
+        width = max(width, column + 1)
+        _check_cells(max(len(rows), row + 1), width, file)
+        rows += [[] for _ in range(row + 1 - len(rows))]
+        rows[row] += [""] * (width - len(rows[row]))
+        rows[row][column] = value
+    for each in rows:
+        each += [""] * (width - len(each))
 
 
-def _fill_merged(rows: Cells, ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+def _fill_merged(rows: Cells, ranges: Merged) -> None:
     """A cell that spans rows gives its value to each. One that spans columns is no value of the others."""
     for (top, left), (bottom, _) in ranges:
         for row in rows[top + 1 : bottom + 1] if left < len(rows[0]) else ():

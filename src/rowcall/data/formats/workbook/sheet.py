@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from rowcall.data.batch import Batch
-from rowcall.data.columns.names import name_list
 from rowcall.data.files import File
 from rowcall.data.formats.csv_sniff import (
     SAMPLE_ROWS,
@@ -23,12 +22,14 @@ from rowcall.data.formats.csv_sniff import (
 )
 from rowcall.data.formats.parse_numbers import Mark, as_marked, text_field
 from rowcall.data.formats.workbook.cells import read_sheet
+from rowcall.data.formats.workbook.xml_cells import Uncomputed
 from rowcall.data.part import Part
 from rowcall.tensors import Array
 
 log = logging.getLogger("rowcall")
 
 _LONG = 1e15  # a spreadsheet keeps 15 digits of a number
+_UNCOMPUTED = "its formula was never computed: open the file in a spreadsheet program, and save it"
 _NUMBERS = {int, float}
 
 
@@ -36,8 +37,10 @@ class _Sheet(NamedTuple):
     columns: pa.RecordBatch
     #: Each row's number in the sheet.
     numbers: Array
-    notices: list[object]
+    notice: object
     problems: dict[int, str]
+    #: The rows with a formula that has no value, by column.
+    uncomputed: dict[str, list[int]]
     blank: frozenset[int]
 
 
@@ -48,21 +51,23 @@ class WorkbookReader:
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         _table.cache_clear()
-        for notice in self._sheet.notices:
-            log.warning("%s: %s", self._file.name, notice)
         sheet = self._sheet
-        yield Batch(
-            sheet.columns.select(names), self._file.name, sheet.numbers, sheet.problems, blank=sheet.blank
-        )
+        if sheet.notice:
+            log.warning("%s: %s", self._file.name, sheet.notice)
+        problems = {
+            row: f"column {name!r}: {_UNCOMPUTED}" for name in names for row in sheet.uncomputed[name]
+        }
+        columns = sheet.columns.select(names)
+        yield Batch(columns, self._file.name, sheet.numbers, problems | sheet.problems, blank=sheet.blank)
 
 
 @lru_cache(maxsize=1)
 def _table(file: File, dialect: CsvDialect) -> _Sheet:
     """Kept from the plan, which needs the schema, until the rows are read."""
-    rows, notices = read_sheet(file)
+    rows = read_sheet(file)
     filled = [place for place, row in enumerate(rows) if any(map(_is_filled, row))]
     if not filled:
-        return _Sheet(pa.record_batch([]), np.zeros(0, int), [], {}, frozenset())
+        return _Sheet(pa.record_batch([]), np.zeros(0, int), "", {}, {}, frozenset())
     sample = [list(map(_text, row)) for row in rows[: max(filled[0], dialect.header_row or 0) + SAMPLE_ROWS]]
     header_row = find_header(sample, dialect, file.name, delimited=False)
     body = range(header_row or filled[0], filled[-1] + 1)
@@ -79,19 +84,17 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
         if name or any(map(_is_filled, cells)):
             columns.append((name or (f"Unnamed: {place}" if header_row else str(len(columns))), cells))
     names = [name for name, _ in columns]
-    notices += filter(None, [header_notice(sample, header_row, names, dialect)])
+    notice = header_notice(sample, header_row, names, dialect)
     total = total_problem(list(map(_text, rows[filled[-1]])), (list(map(_text, rows[r])) for r in body[:-1]))
     problems = {len(body) - 1: total} if total and body else {}
-    if long := [name for name, cells in columns if any(type(c) is float and abs(c) >= _LONG for c in cells)]:
-        notices.append(
-            f"a workbook keeps 15 digits of a number, and {name_list(long)} holds longer ones. If they are "
-            "identifiers, their last digits may be lost: store them as text"
-        )
+    uncomputed = {
+        name: [n for n, cell in enumerate(cells) if type(cell) is Uncomputed] for name, cells in columns
+    }
     texts = [[cell for cell in cells if type(cell) is str and cell][:SAMPLE_ROWS] for _, cells in columns]
     marks = decimal_marks(texts, "\t", dialect.decimal)
     typed = [_column(name, cells, mark) for (name, cells), mark in zip(columns, marks, strict=True)]
     table = pa.record_batch([column for _, column in typed], schema=pa.schema(field for field, _ in typed))
-    return _Sheet(table, np.array(body, int) + 1, notices, problems, blank)
+    return _Sheet(table, np.array(body, int) + 1, notice, problems, uncomputed, blank)
 
 
 def _column(name: str, cells: list[Any], mark: Mark) -> tuple[pa.Field, pa.Array]:
@@ -102,10 +105,11 @@ def _column(name: str, cells: list[Any], mark: Mark) -> tuple[pa.Field, pa.Array
         if all(value is None or (value % 1 == 0 and abs(value) < 2**63) for value in values):
             values = [None if value is None else _whole(value) for value in values]
             return pa.field(name, pa.int64()), pa.array(values, pa.int64())
-        return pa.field(name, pa.float64()), pa.array(values, pa.float64())
+        if not any(type(value) is int and abs(value) > 2**53 for value in values):
+            return pa.field(name, pa.float64()), pa.array(values, pa.float64())
     if kinds == {datetime.date, datetime.datetime}:  # midnight comes as a date
         values = [value and datetime.datetime.fromisoformat(value.isoformat()) for value in values]
-    elif len(kinds) != 1 or str in kinds:
+    elif len(kinds) != 1 or kinds & {str, Uncomputed, int}:
         text = [as_marked(_text(v), mark) if type(v) in _NUMBERS else _text(v) or None for v in cells]
         return text_field(name, [cell or "" for cell in text[:SAMPLE_ROWS]], mark), pa.array(
             text, pa.string()
