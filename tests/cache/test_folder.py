@@ -259,6 +259,19 @@ def test_check_finds_garbage_over_inner_pages_and_survives(tmp_path, seed):
     assert session(tmp_path, 0, 3000) == 3000
 
 
+def test_garbage_that_ends_one_process_does_not_end_the_next(tmp_path):
+    session(tmp_path, 0, 3000)
+    (path,) = data_files(tmp_path)
+    data, random = bytearray(path.read_bytes()), np.random.default_rng(1)
+    for page in range(2, len(data) // 4096):
+        if data[page * 4096 + 10] == 2:  # a leaf, whose header stays
+            data[page * 4096 + 16 : (page + 1) * 4096] = random.bytes(4080)
+    path.write_bytes(data)
+    first, second = (subprocess.run(argv(tmp_path, 0, 3000), capture_output=True, text=True) for _ in "12")
+    assert first.returncode < 0
+    assert (second.stdout.split(), path.name in second.stderr) == (["3000"], True)
+
+
 def test_check_finds_garbage_that_only_a_writer_would_meet(tmp_path):
     for start in range(3):
         session(tmp_path, 100 * start, 100)

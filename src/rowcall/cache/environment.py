@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import lmdb
 
+from rowcall.cache.crash_marks import GUARD
 from rowcall.file_modes import mode_for_rows
 
 LOCK_SIZE = 16_384  # LMDB's table of readers: 254 at once
@@ -45,6 +46,7 @@ class Environment:
     handle: lmdb.Environment
     file: BinaryIO
     lock_file: BinaryIO | None  # held to the end, since closing any descriptor drops LMDB's locks on it
+    guard: BinaryIO | None  # for the marks that a crash leaves
     size: int = 0  # the largest that the file was seen to have
     lost_lock: bool = False
     users: int = 0
@@ -88,8 +90,8 @@ class Environment:
         self._restore_lock_file()
         self.handle.close()
         self.file.close()
-        if self.lock_file:
-            self.lock_file.close()
+        for file in filter(None, (self.lock_file, self.guard)):
+            file.close()
 
 
 _open: dict[Path, Environment] = {}
@@ -108,12 +110,17 @@ def acquire(user: object, path: Path, capacity: int, *, writable: bool, new: boo
                 _opened(path, capacity, writable, new),
                 path.open("rb", buffering=0),
                 Path(f"{path}-lock").open("r+b", buffering=0) if writable else None,  # noqa: SIM115
+                _guard_of(path.parent) if writable else None,
             )
             environment.check_sizes()
         environment.users += 1
         _open[path] = environment
     weakref.finalize(user, _release, path, environment).atexit = False
     return environment
+
+
+def _guard_of(folder: Path) -> BinaryIO:
+    return open(os.open(folder / GUARD, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)
 
 
 def _release(path: Path, environment: Environment) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lmdb
 
+from rowcall.cache.crash_marks import GUARD
 from rowcall.cache.entries import Entry
 from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged, Truncated
 from rowcall.cache.generation import NAME, Generation, new_name, parse_name
@@ -21,7 +22,6 @@ log = logging.getLogger("rowcall")
 DEFAULT_SIZE = 4 << 30
 GENERATIONS = 4
 FRESH = 2  # a row that is used while in an older generation than these is written again
-_GUARD = "rowcall-cache.lock"
 _PAGE = 4096
 
 Record = tuple[bytes, bytes]
@@ -46,7 +46,7 @@ def _size_of(path: Path) -> int:
 @contextmanager
 def guarded(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Held while files are made, opened or removed: LMDB would make anew a file that had just gone."""
-    with open(folder / _GUARD, "ab") as guard:
+    with open(folder / GUARD, "ab") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         try:
             yield

@@ -12,6 +12,7 @@ from zlib import crc32
 import lmdb.verify
 
 from rowcall.cache import environment
+from rowcall.cache.crash_marks import marked
 from rowcall.cache.entries import Entry, pack, unpack
 
 FORMAT = 1
@@ -79,7 +80,7 @@ class Generation:
         with self._shared.writing, self._shared.flocked(fcntl.LOCK_EX):
             self._shared.check_sizes()
             self._env.reader_check()  # a killed reader would keep old pages from being used again
-            with self._env.begin(write=True) as transaction:
+            with marked(self._shared.guard, self.path.name), self._env.begin(write=True) as transaction:
                 transaction.cursor().putmulti(records)
             self._shared.check_sizes()  # which notes how far it has grown
 
@@ -102,5 +103,5 @@ class Generation:
         apart = nullcontext() if shared.writable else shared.flocked(fcntl.LOCK_SH | flags)
         with shared.reading, apart:
             shared.check_sizes()
-            with self._env.begin() as transaction:
+            with marked(shared.guard, self.path.name), self._env.begin() as transaction:
                 return transaction.cursor().getmulti(keys, values=values)  # type: ignore[call-overload]

@@ -21,11 +21,13 @@ class Store:
             self._memory = Memory(max_bytes or _MEMORY)
             return
         from rowcall.cache.folder import Folder
+        from rowcall.cache.upkeep import recover
         from rowcall.cache.writer import Writer
 
         path = Path(settings.folder).expanduser()
         if path.is_file():
             raise InvalidInput(Option("cache"), f": expected a folder, got the file {path}")
+        recover(path)
         self._memory = Memory(min(max_bytes or _MEMORY, _MEMORY))
         # Hits in memory never reach the disk. So memory ages with the folder, and a row that is in use is
         # written again once in each generation.

@@ -1,16 +1,19 @@
 """What `rowcall cache` does. Files are read in a child process, since a damaged one can kill its reader."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
 import lmdb
 
+from rowcall.cache.crash_marks import died_in
 from rowcall.cache.entries import unpack
 from rowcall.cache.environment import Damaged
 from rowcall.cache.folder import generation_names, guarded, remove
@@ -29,25 +32,16 @@ class Survey:
     disk: int = 0
 
 
-def survey(folder: Path, *, thorough: bool = False) -> Survey:
-    """`thorough` also verifies the pages that no row leads to."""
+def survey(folder: Path, names: list[str] | None = None, *, thorough: bool = False) -> Survey:
+    """Of the named generations or all. `thorough` also verifies the pages that no row leads to."""
     folder = _existing(folder)
     total, sound = Survey(), list[str]()
-    for name in generation_names(folder):
+    for name in generation_names(folder) if names is None else names:
         try:
             size = (folder / name).stat().st_size
         except FileNotFoundError:  # evicted meanwhile
             continue
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "rowcall.cache.upkeep",
-            str(folder),
-            "1" * thorough,
-            name,
-            *sound,
-        ]
+        command = [sys.executable, "-P", "-m", __name__, str(folder), "1" * thorough, name, *sound]
         try:
             # Garbage can also send LMDB round in circles.
             child = subprocess.run(command, capture_output=True, text=True, timeout=60 + size / 1e6)
@@ -85,6 +79,17 @@ def clear(folder: Path, names: list[str] | None = None) -> int:
     except OSError as error:
         raise RowcallError(f"cannot clear {folder}: {error.strerror}") from None
     return size
+
+
+def recover(folder: Path) -> None:
+    """Check the generations in which a process died, and remove them if they are damaged."""
+    with suppress(OSError, RowcallError), died_in(folder, generation_names(folder)) as names:
+        if problems := survey(folder, names, thorough=True).problems:
+            clear(folder, list(problems))
+            notice = (
+                "the cache in %s had damaged files that ended a process, whose rows are computed again: %s"
+            )
+            logging.getLogger("rowcall").warning(notice, folder, ", ".join(problems))
 
 
 def _existing(folder: Path) -> Path:
