@@ -18,7 +18,7 @@ def test_on_a_phone_only_tables_scroll_and_their_row_labels_stay(browser):  # no
         assert table.evaluate("table => (table.scrollLeft = 9999, table.scrollLeft)") > 100
         assert label.bounding_box() == before
         assert before["width"] < 180
-    assert page.locator("body > .scroll").count() == 2
+    assert page.locator("body > .scroll").count() == 3
 
 
 def test_on_a_phone_the_word_undefined_is_not_broken(browser):  # noqa: F811

@@ -73,7 +73,7 @@ def test_the_page_has_its_figures_whatever_the_metrics():
     assert roc == "0.0,100.0 0.0,66.7 0.0,33.3 0.0,0.0 100.0,0.0"
     assert calibration.split() == ["10.0,100.0", "40.0,0.0", "70.0,0.0", "80.0,0.0"]
     assert "Calibration error 0.3000" in page.texts
-    assert "0.75 0.2500 1.0000 0.3333 0.5000 0.5000" in " ".join(page.texts)
+    assert "0.5 (in use) 0.5000 1.0000 0.6667 0.8000 0.7500" in " ".join(page.texts)
     assert "Worst rows row 2 Label 1 Predicted 0 Log loss 0.9163 row 3" in " ".join(page.texts)
 
 
@@ -94,9 +94,10 @@ def test_many_classes_list_their_commonest_mistakes():
 
 
 def test_a_regressors_page_lists_its_largest_errors():
-    texts = Page(evaluate([1.0, 5, 3], [1.5, 2, 3], page=True).html()).texts
+    texts = Page(evaluate([5272246.2, 1, 3], [17659841, 1.5, 3], page=True).html()).texts
     assert " ".join(texts).endswith(
-        "row 1 Label 2 Predicted 5 Absolute error 3.0000 row 0 Label 1.5 Predicted 1 Absolute error 0.5000"
+        "row 0 Label 17,659,841 Predicted 5,272,246 Absolute error 12,387,595 "
+        "row 1 Label 1.5000 Predicted 1.0000 Absolute error 0.5000"
     )
 
 

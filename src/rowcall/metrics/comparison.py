@@ -16,7 +16,7 @@ from rowcall.metrics.accumulators.tallies import ValuesByNumber, WorstRows
 from rowcall.metrics.evaluation import Evaluation, no_rows, row_numbers
 from rowcall.metrics.options import Options
 from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest, metric_in
-from rowcall.metrics.report.page import row_list
+from rowcall.metrics.report.figures import row_list
 from rowcall.metrics.report.report import Report
 from rowcall.metrics.report.significance import mcnemar, paired_t
 from rowcall.metrics.requirements import requirements
@@ -245,7 +245,12 @@ class Comparison:
                 for group in in_reading_order(self._groups if self._grouped else ())
             },
             by=self._by,
-            _listed=row_list("Rows that differ most", self._furthest[pair], names),
+            _listed=row_list(
+                "Rows that differ most",
+                listed := self._furthest[pair].listed(),
+                [dict(zip(names, (str(r.first), str(r.second), r.size), strict=False)) for r in listed],
+                self._furthest[pair].values,
+            ),
         )
         read = ComparisonReport._required_value
         return replace(

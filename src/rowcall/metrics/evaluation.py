@@ -19,11 +19,13 @@ from rowcall.metrics.accumulators.tallies import (
     WorstRows,
     feed,
 )
+from rowcall.metrics.formulas.breakdowns import by_class, operating_points
 from rowcall.metrics.formulas.names import Formula
 from rowcall.metrics.formulas.selection import Selection
 from rowcall.metrics.formulas.value import MetricValue, Scope
 from rowcall.metrics.options import Options
-from rowcall.metrics.report.page import MOST_CURVES, Figures, figures, row_list
+from rowcall.metrics.report.figures import MOST_CURVES, figures, row_list
+from rowcall.metrics.report.page import Figures
 from rowcall.metrics.report.report import COUNTS, Report
 from rowcall.metrics.requirements import requirements
 from rowcall.metrics.task.labels import Label, sort_labels, value_list
@@ -187,11 +189,21 @@ class Evaluation:
             by=self._by,
         )
         scope = scope._replace(weight=whole.weights.total)
+        # Without a page, these are the ones that the metrics needed.
+        found = {key.measure: tallies[key] for key in _page_keys(task, interpretation) if key in tallies}
+        if counts := found.get("pairs") or found.get("indicators"):
+            report = replace(report, by_class=by_class(scope, counts, task.options.weight is not None))
+        if counts and "curves" in found and task.positive is not None:
+            (curve,) = found["curves"].by_code.values()
+            points = (
+                operating_points(scope, task, interpretation, curve, counts) if curve.has_both_sides else ()
+            )
+            report = replace(report, operating_points=points)
         return replace(
             report,
             notes=(*report.notes, *(note for each in report._parts() for note in each.notes())),
             requirements=[each.judge(report, report.groups, Report._value) for each in self._requirements],
-            _figures=self._figures(task, interpretation, scope, tallies) if self._page else None,
+            _figures=self._figures(task, interpretation, scope, found, tallies) if self._page else None,
         )
 
     def _notes(self, task: Task, scope: Scope, whole: Tallies) -> list[str]:
@@ -264,6 +276,7 @@ class Evaluation:
             rows=tallies.rows,
             metrics={name: outcome.value for name, outcome in outcomes.items()},
             undefined=undefined,
+            remarks={name: remark for name, remark in remarks.items() if name not in undefined},
             error_bounds={name: o.error_bound for name, o in outcomes.items() if o.error_bound},
             accuracy_interval=intervals.get("accuracy"),
             intervals=intervals,
@@ -277,14 +290,23 @@ class Evaluation:
         )
 
     def _figures(
-        self, task: Task, interpretation: str, scope: Scope, tallies: dict[TallyKey, Any]
+        self,
+        task: Task,
+        interpretation: str,
+        scope: Scope,
+        drawn: dict[str, Any],
+        tallies: dict[TallyKey, Any],
     ) -> Figures:
-        drawn = {key.measure: tallies[key] for key in _page_keys(task, interpretation)}
         if queries := self._queries(tallies):
-            drawn["queries"] = queries
-        size = ["Absolute error"] if interpretation == VALUES else ["Log loss"] * bool(task.score_output)
-        worst = row_list("Worst rows", self._worst[interpretation], ["Label", "Predicted", *size])
-        return figures(scope, drawn, worst)
+            drawn = drawn | {"queries": queries}
+        worst, facts = self._worst[interpretation], list[dict[str, object]]()
+        for row in worst.listed():
+            if interpretation == VALUES:
+                facts.append({"Label": row.first, "Predicted": row.second, "Absolute error": row.size})
+            else:
+                loss = row.size if task.score_output else ""
+                facts.append({"Label": str(row.first), "Predicted": str(row.second), "Log loss": loss})
+        return figures(scope, drawn, row_list("Worst rows", worst.listed(), facts, worst.values))
 
 
 def no_rows(skipped: int) -> BadData:
@@ -298,13 +320,11 @@ def row_numbers(positions: Array | int, kept: Array) -> Array:
 
 def _page_keys(task: Task, interpretation: str) -> list[TallyKey]:
     if interpretation in ("", VALUES):
-        return []
-    one_of_scores = task.score_output is not None and not task.multilabel
+        return [TallyKey(VALUES, "points")] * (interpretation == VALUES)
     wanted = {
         "indicators" if task.multilabel else "pairs": True,
         "curves": 0 < len(task.curve_codes) <= MOST_CURVES,
-        "calibration": one_of_scores,
-        "thresholds": one_of_scores and task.positive is not None,
+        "calibration": task.score_output is not None and not task.multilabel,
     }
     measures = [measure for measure, drawn in wanted.items() if drawn]
     return [TallyKey(task.shared(measure, interpretation), measure) for measure in measures]

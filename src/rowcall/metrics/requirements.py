@@ -22,6 +22,8 @@ class Verdict(NamedTuple):
 
     requirement: str
     failures: Sequence[str]
+    #: The names of those groups.
+    groups: Sequence[Any] = ()
 
     @property
     def summary(self) -> str:
@@ -44,11 +46,13 @@ class Requirement(NamedTuple):
     ) -> Verdict:
         """`read` finds a value by its name in `whole`, or in one of the `groups`."""
         if not self.for_each_group:
-            parts = [("", whole)]
-        elif not (parts := [(f"in {quoted(group_text(name))}, ", part) for name, part in groups.items()]):
-            return Verdict(self.text, ["there are no groups"])
-        faults = [(where, self._fault(read(part, self.name))) for where, part in parts]
-        return Verdict(self.text, [printable(f"{where}{self.name} {why}") for where, why in faults if why])
+            why = self._fault(read(whole, self.name))
+            return Verdict(self.text, [printable(f"{self.name} {why}")] * bool(why))
+        faults = {name: why for name, part in groups.items() if (why := self._fault(read(part, self.name)))}
+        failures = [f"in {quoted(group_text(name))}, {self.name} {why}" for name, why in faults.items()]
+        return Verdict(
+            self.text, list(map(printable, failures)) if groups else ["there are no groups"], [*faults]
+        )
 
     def _fault(self, found: MetricValue) -> str:
         value, holds = found.value, _SIGNS[self.sign]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowcall.metrics.accumulators.sums import from_limbs, to_limbs, top_limb
+from rowcall.metrics.accumulators.sums import LIMB_BITS, from_limbs, to_limbs, top_limb
 from rowcall.tensors import Array
 
 _MAGNITUDE = np.int64(2**63 - 1)
@@ -43,12 +43,22 @@ class Curve:
         self._runs: list[tuple[Array, Array, int, int]] = []
         self._unsorted: list[tuple[Array, ...]] = []
         self._pending = 0
+        self._squares: Curve | None = None  # the same bins, with the squares of the weights
 
     def add(self, keys: Array, positive: Array, weights: Array | None = None) -> None:
-        self._unsorted.append((keys, positive) if weights is None else (keys, positive, weights))
-        self._count_pending(len(keys))
+        if weights is not None:
+            self._squares = self._squares or Curve(self._limit)
+            self._squares._add(keys, positive, weights * weights)
+        self._add(keys, positive, *[] if weights is None else [weights])
+
+    def _add(self, *columns: Array) -> None:
+        self._unsorted.append(columns)
+        self._count_pending(len(columns[0]))
 
     def merge(self, other: "Curve") -> None:
+        if other._squares:
+            self._squares = self._squares or Curve(self._limit)
+            self._squares.merge(other._squares)
         # Sharing is safe: no array is changed once it is stored.
         self._unsorted += other._unsorted
         self._runs += other._runs
@@ -99,6 +109,21 @@ class Curve:
         counts = from_limbs(self._compact())[:, ::-1]
         negatives, positives = counts[:, counts.any(axis=0)]
         return negatives, positives, negatives.cumsum(), positives.cumsum()
+
+    def bins(self) -> tuple[Array, Array, Array]:
+        """From the highest key down: each bin's lowest key, its rows' weights by side, and their squares."""
+        counts = squares = from_limbs(self._compact())
+        keys, _, shift, top = self._runs[0]
+        if self._squares:
+            squares = from_limbs(self._squares._compact())
+            squares = np.ldexp(squares, (self._squares._runs[0][3] - 2 * top) * LIMB_BITS)
+        return keys[::-1] << shift, counts[:, ::-1], squares[:, ::-1]
+
+    def from_keys_up(self, keys: Array) -> Array:
+        """The weight of the negative and of the positive rows that reach each key."""
+        own, counts, _ = self.bins()
+        reached = len(own) - own[::-1].searchsorted(keys >> self._shift << self._shift)
+        return np.pad(counts.cumsum(axis=1), [(0, 0), (1, 0)])[:, reached]
 
     @property
     def has_both_sides(self) -> bool:

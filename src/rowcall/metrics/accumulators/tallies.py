@@ -12,6 +12,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.metrics.accumulators.curves import Curve, exact_limit
 from rowcall.metrics.accumulators.groups import Rows
+from rowcall.metrics.accumulators.points import Points
 from rowcall.metrics.accumulators.queries import Queries, QueryRows
 from rowcall.metrics.accumulators.sums import ExactSum, product_terms, row_sums, sums_by_index
 from rowcall.metrics.options import Metric, RowLoss
@@ -207,6 +208,8 @@ def feed(
         codes = batch.task.curve_codes
         return lambda: Curves(codes), {code: view.ranking(code) for code in codes}
     values = view.measure(key.measure, key.k)
+    if key.measure == "points":
+        return Points, values
     width = values.shape[-1] if values.ndim > 1 else 1
     return lambda: Total(width, cancels=key.measure.startswith("target")), values
 

@@ -7,13 +7,15 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rowcall.metrics.accumulators.tallies import Bins, ConfusionCounts, Curves, Total
+from rowcall.metrics.formulas import influence
 from rowcall.metrics.formulas.value import MetricValue, Scope
-from rowcall.metrics.report.significance import wilson_interval
+from rowcall.metrics.report.significance import area_interval, wilson_interval
 from rowcall.metrics.task.labels import Label
 from rowcall.metrics.task.predictions import THRESHOLDS
 from rowcall.text import quoted
 
 MOST_CLASSES_IN_A_MATRIX = 2_000
+SCORES = "precision", "recall", "f1"
 
 
 class ClassCounts(NamedTuple):
@@ -111,21 +113,28 @@ def area(name: str, scope: Scope, curves: Curves) -> MetricValue:
     remarks = [f"it leaves out {absent:,} of the classes, which no label has, or all"] if absent else []
     if bound:
         remarks.append(f"its scores were too many to keep apart, so it may be off by up to {bound:.2e}")
-    return MetricValue(value, "; ".join(remarks), bound)
+    interval = None
+    if name == "roc_auc" and len(curves.by_code) == 1:
+        _, counts, squares = next(iter(curves.by_code.values())).bins()
+        interval = area_interval(value, *influence.variance(counts, squares, influence.roc_auc(counts)[1]))
+    return MetricValue(value, "; ".join(remarks), bound, interval)
 
 
 def calibration_error(scope: Scope, bins: Bins) -> MetricValue:
     return MetricValue(float(sum(abs(hits - expected) for _, hits, expected in bins.totals()) / scope.weight))
 
 
-def thresholds(scope: Scope, bins: Bins) -> MetricValue:
-    """What `threshold` would give, for each of a few."""
+def thresholds(scope: Scope, bins: Bins, *_: object) -> MetricValue:
+    """What `threshold` would give, for each of a few. Its other tallies give the operating points."""
     totals, table = bins.totals(), []
     actual = sum(hits for _, hits in totals)
     for index, cut in enumerate(THRESHOLDS, 1):
         claimed, hits = map(sum, zip(*totals[index:], strict=True))
-        counts, wrong = ClassCounts(hits, claimed, actual), claimed + actual - 2 * hits
-        row = {"threshold": cut, "predicted": float(claimed / scope.weight)}
-        row |= {name: counts.score(name) for name in ("precision", "recall", "f1")}
-        table.append(row | {"accuracy": float(1 - wrong / scope.weight)})
+        table.append(threshold_row(cut, ClassCounts(hits, claimed, actual), scope.weight))
     return MetricValue(table)
+
+
+def threshold_row(cut: float | None, counts: ClassCounts, weight: Fraction) -> dict[str, Any]:
+    wrong = counts.claimed + counts.actual - 2 * counts.hits
+    row = {"threshold": cut, "predicted": float(counts.claimed / weight)}
+    return row | {name: counts.score(name) for name in SCORES} | {"accuracy": float(1 - wrong / weight)}

@@ -67,7 +67,7 @@ _ONE_LABEL = {
     "mcc": Formula(CLASSES, ("pairs",), classes.mcc),
     "confusion": Formula(CLASSES, ("pairs",), classes.confusion),
     "calibration_error": Formula(CLASSES, ("calibration",), classes.calibration_error),
-    "thresholds": Formula(CLASSES, ("thresholds",), classes.thresholds),
+    "thresholds": Formula(CLASSES, ("thresholds", "curves", "pairs"), classes.thresholds),
     "mae": Formula(VALUES, ("error",), averages.mean),
     "mse": Formula(VALUES, ("squared",), averages.mean),
     "rmse": Formula(VALUES, ("squared",), averages.rmse),

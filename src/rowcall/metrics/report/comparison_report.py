@@ -121,8 +121,8 @@ class ComparisonReport:
             sides.append(["rows a second", *(cell(round(speed)) for speed in self.rows_per_second), ""])
         grids = [Grid("The two models", ["Metric", "A", "B", "B - A"], sides)] * bool(sides)
         grids += [parts.grid() for parts in self._parts()]
-        drawn = Figures(tables=self._tables_of_metrics(), listed=self._listed)
-        return render(title, self.rows, values, self.requirements, self.notes, grids, drawn)
+        drawn = Figures(tables=self._tables_of_metrics(), lists=[self._listed] if self._listed else [])
+        return render("page.html", title=cell(title), report=self, values=values, grids=grids, drawn=drawn)
 
     def _summary(self) -> dict[str, MetricValue]:
         summary = {

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rowcall.errors import needs_extra
 from rowcall.metrics.accumulators.groups import group_text
 from rowcall.metrics.formulas.value import MetricValue
 from rowcall.metrics.report.page import Grid, Shown
@@ -20,36 +21,49 @@ class Parts(NamedTuple):
     parts: Mapping[Any, Any]
     names: Sequence[str]
     read: Callable[[Any, str], MetricValue]
+    verdicts: Sequence[Verdict] = ()
 
     def table(self) -> Table:
-        """The last column has the interval of the first value that has one."""
-        found = self._values()
+        """It ends with the interval of the first value that has one, and with what is not met."""
+        found, (title, header), unmet = self._values(), self._heading(), self._unmet()
         ranged = [at for at in range(len(self.names)) if any(row[at].interval for _, row in found)][:1]
+        header += [*(f"{self.names[at]}, 95% interval" for at in ranged), *["NOT MET"] * any(unmet)]
         rows = [
-            [*head, *(v.value for v in row), *(span(row[at].interval) for at in ranged)]
-            for head, row in found
+            [*head, *(v.value for v in row), *(span(row[at].interval) for at in ranged), failed][
+                : len(header)
+            ]
+            for (head, row), failed in zip(found, unmet, strict=True)
         ]
-        title, header = self._heading()
-        return table(title, [*header, *(f"{self.names[at]}, 95% interval" for at in ranged)], rows)
+        return table(title, header, rows)
 
     def grid(self) -> Grid:
+        found, unmet = self._values(), self._unmet()
         rows: list[list[str | Shown]] = [
-            [*head, *(Shown(cell(v.value), span(v.interval)) for v in row)] for head, row in self._values()
+            [Shown(name, failed and f"Not met: {failed}"), size, *(shown(v, "") for v in row)]
+            for ((name, size), row), failed in zip(found, unmet, strict=True)
         ]
-        return Grid(*self._heading(), rows)
+        ranged = any(value.interval for _, row in found for value in row)
+        styles = {at: "failed" for at, failed in enumerate(unmet) if failed}
+        return Grid(*self._heading(), rows, "A range is a value's 95% interval." * ranged, styles)
+
+    def _unmet(self) -> list[str]:
+        failed = [(cell(verdict.requirement), set(verdict.groups)) for verdict in self.verdicts]
+        return [", ".join(text for text, groups in failed if group in groups) for group in self.parts]
 
     def notes(self) -> list[str]:
-        """Why values are undefined."""
+        """Why values are undefined, or count as 0."""
         places = defaultdict(list)
         for (place, _), row in self._values():
             for name, found in zip(self.names, row, strict=True):
-                if found.value is None:
-                    places[name, found.remark].append(place)
+                if found.remark and (found.value is None or found.value == 0):
+                    places[f"{name} is {'undefined' if found.value is None else 0}", found.remark].append(
+                        place
+                    )
         notes = []
         for (name, why), where in places.items():
             more = len(where) - _NAMED_IN_A_NOTE
             named = "; ".join(where[:_NAMED_IN_A_NOTE]) + f" and {more:,} more" * (more > 0)
-            notes.append(f"{name} is undefined for {cell(self.by)} = {named}: {why}.")
+            notes.append(f"{name} for {cell(self.by)} = {named}: {why}.")
         return notes
 
     def _heading(self) -> tuple[str, list[str]]:
@@ -67,7 +81,20 @@ def verdict_tables(verdicts: Sequence[Verdict]) -> list[Table]:
     return [table("", ["Requirement", "Result"], rows)] if rows else []
 
 
-def shown(found: MetricValue) -> Shown:
-    """A value of the whole result."""
-    small = f"95% interval: {span(found.interval)}" if found.interval else found.remark
-    return Shown(cell(found.value), cell(small))
+def shown(found: MetricValue, prefix: str = "95% interval: ") -> Shown:
+    return Shown(cell(found.value), cell(prefix + span(found.interval) if found.interval else found.remark))
+
+
+def frame_of(
+    whole: Any, kinds: Sequence[Parts], names: Sequence[str], read: Callable[..., MetricValue]
+) -> Any:
+    """A pandas frame of the values with these names, for the whole and then for each of its parts."""
+    with needs_extra("sklearn", "to_frame"):
+        import pandas
+
+    parts = [("(all)", whole), *(each for kind in kinds for each in kind.parts.items())]
+    index = pandas.Index(
+        [group_text(name) for name, _ in parts], name=" or ".join(k.by for k in kinds) or None
+    )
+    rows = [[part.rows, *(read(part, name).value for name in names)] for _, part in parts]
+    return pandas.DataFrame(rows, index, ["rows", *names])

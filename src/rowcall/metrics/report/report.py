@@ -6,14 +6,24 @@ from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.metrics.formulas.value import MetricValue
-from rowcall.metrics.report.page import Figures, render
-from rowcall.metrics.report.parts import Parts, shown, verdict_tables
-from rowcall.metrics.report.tables import Table, cell, for_json, span, table, threshold_table
+from rowcall.metrics.report.page import Figures, Grid, Shown, render
+from rowcall.metrics.report.parts import Parts, frame_of, shown, verdict_tables
+from rowcall.metrics.report.tables import (
+    MOST_CLASSES_SHOWN,
+    Table,
+    cell,
+    class_table,
+    for_json,
+    mistakes_table,
+    span,
+    table,
+    threshold_table,
+)
 from rowcall.metrics.requirements import Verdict
 from rowcall.metrics.task.labels import Label
 from rowcall.tensors import listed
 
-_MOST_CLASSES_IN_A_TABLE = 30
+_WORST_CLASSES = 5  # in a terminal
 #: What a requirement may name besides the metrics.
 COUNTS = ("rows", "skipped")
 
@@ -38,6 +48,10 @@ class Report:
     #: The columns whose values name the groups.
     by: Sequence[str] = ()
     requirements: Sequence[Verdict] = ()
+    #: Why a value counts as 0, or what it leaves out.
+    remarks: Mapping[str, str] = field(default_factory=dict)
+    by_class: Sequence[Mapping[str, Any]] = ()
+    operating_points: Sequence[Mapping[str, Any]] = ()
     _figures: Figures | None = None
     #: Those of the metrics whose value is a table: "confusion" and "thresholds", unless the user's own.
     _tabular: Sequence[str] = ()
@@ -60,8 +74,7 @@ class Report:
         """Plain values that strict JSON can hold: None stands for NaN and the infinities."""
         whole = {"skipped": self.skipped, "scores": self.scores, "classes": self.classes, "notes": self.notes}
         result = {**self._part(), **whole, "positive": self.positive}
-        if self.by:
-            result["by"] = self.by
+        result |= {n: getattr(self, n) for n in ("by", "by_class", "operating_points") if getattr(self, n)}
         if self.requirements:
             result["requirements"] = [verdict.to_dict() for verdict in self.requirements]
         if self.groups:
@@ -77,32 +90,62 @@ class Report:
             interval = span(self.accuracy_interval)
             rows.insert(self._scalars.index("accuracy") + 1, ["accuracy, 95% interval", interval])
         tables = [table("", ["Metric", "Value"], [["rows", self.rows], *rows])]
-        return [
-            *tables,
-            *(parts.table() for parts in self._parts()),
-            *self._tables_of_metrics(),
-            *verdict_tables(self.requirements),
-        ]
+        tables += [parts.table() for parts in self._parts()]
+        if len(self.by_class) > 2:
+            worst = self.by_class[:_WORST_CLASSES]
+            tables.append(class_table(f"Worst classes ({len(worst)} of {len(self.by_class):,})", worst))
+        points = [p for p in self.operating_points if "thresholds" in self or p["in_use"] or p["best_f1"]]
+        tables += [threshold_table("Operating points", points)] * bool(points)
+        return [*tables, *self._tables_of_metrics(), *verdict_tables(self.requirements)]
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a column for each metric, and a row for the total, each data set and group."""
+        return frame_of(self, self._parts(), self._scalars, Report._value)
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", tables=self.tables(), notes=self.notes)
 
     def _tables_of_metrics(self) -> list[Table]:
-        tables = [threshold_table(self.metrics["thresholds"])] if "thresholds" in self._tabular else []
+        tables = [threshold_table("Thresholds", self["thresholds"])] if "thresholds" in self._tabular else []
         if "confusion" in self._tabular:
             names, matrix = [str(name) for name in self.classes], self.metrics["confusion"]
-            if len(names) <= _MOST_CLASSES_IN_A_TABLE:
+            if len(names) <= MOST_CLASSES_SHOWN:
                 rows = [[name, *counts] for name, counts in zip(names, matrix, strict=True)]
                 tables.append(table("Confusion", ["Label \\ predicted", *names], rows))
             else:
-                cells = [(n, a, b) for a, row in enumerate(matrix) for b, n in enumerate(row) if n and a != b]
-                rows = [[names[a], names[b], n] for n, a, b in sorted(cells, key=lambda c: -c[0])[:20]]
-                tables.append(table("Commonest mistakes", ["Label", "Predicted", "Rows"], rows))
+                counts = ((names[a], names[b], n) for a, row in enumerate(matrix) for b, n in enumerate(row))
+                tables.append(mistakes_table(counts))
         return tables
 
     def html(self, title: str = "Evaluation") -> str:
         """One page that needs no other file. Figures and worst rows are on it if the job gathered them."""
-        values = {name: shown(self._value(name)) for name in self._scalars}
-        grids = [parts.grid() for parts in self._parts()]
-        drawn = self._figures or Figures(tables=self._tables_of_metrics())
-        return render(title, self.rows, values, self.requirements, self.notes, grids, drawn)
+        return render(
+            "page.html",
+            title=cell(title),
+            report=self,
+            values={name: shown(self._value(name)) for name in self._scalars},
+            grids=[*(parts.grid() for parts in self._parts()), *self._breakdowns()],
+            drawn=self._figures or Figures(tables=self._tables_of_metrics()),
+        )
+
+    def _breakdowns(self) -> list[Grid]:
+        grids = []
+        if self.by_class:
+            title, header, lines = class_table("By class", self.by_class)
+            rows = [
+                [*line[:-1], Shown(line[-1], bar=c["f1"])]
+                for line, c in zip(lines, self.by_class, strict=True)
+            ]
+            grids.append(
+                Grid(title, header, rows, f"All {len(rows):,}, with the lowest F1 first. 0/0 counts as 0.")
+            )
+        if points := self.operating_points:
+            caption = (
+                "What each threshold gives. 'predicted' is the share of the rows that it calls positive."
+            )
+            styles = {at: "marked" for at, point in enumerate(points) if point["in_use"]}
+            grids.append(Grid(*threshold_table("Thresholds", points), caption, styles))
+        return grids
 
     @property
     def _scalars(self) -> list[str]:
@@ -113,16 +156,18 @@ class Report:
             other_task = MetricValue(None, "it is not a metric of the task that the model was judged on")
             return MetricValue(getattr(self, name)) if name in COUNTS else other_task
         value = self.metrics[name]
-        why = self.undefined.get(name, "it gave no value") if value is None else ""
+        why = self.undefined.get(name, "it gave no value") if value is None else self.remarks.get(name, "")
         return MetricValue(value, why, self.error_bounds.get(name, 0.0), self.intervals.get(name))
 
     def _part(self) -> dict[str, Any]:
-        names = "accuracy_interval", "intervals", "error_bounds", "undefined"
+        names = "accuracy_interval", "intervals", "error_bounds", "undefined", "remarks"
         extras = {name: getattr(self, name) for name in names if getattr(self, name)}
         return {"rows": self.rows, "metrics": self.metrics, **extras}
 
     def _parts(self) -> list[Parts]:
+        datasets = Parts("data set", self.datasets, self._scalars, Report._value)
+        groups = Parts(
+            ", ".join(self.by) or "group", self.groups, self._scalars, Report._value, self.requirements
+        )
         # A lone data set would only repeat the total.
-        kinds = [("data set", self.datasets if len(self.datasets) > 1 else {})]
-        kinds.append((", ".join(self.by) or "group", self.groups))
-        return [Parts(by, parts, self._scalars, Report._value) for by, parts in kinds if parts]
+        return [datasets] * (len(self.datasets) > 1) + [groups] * bool(self.groups)

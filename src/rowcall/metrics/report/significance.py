@@ -15,6 +15,19 @@ def wilson_interval(share: float, rows: float) -> tuple[float, float]:
     return max(min(centre - reach, share), 0.0), min(max(centre + reach, share), 1.0)
 
 
+def area_interval(area: float, variance: float, rows: float) -> tuple[float, float] | None:
+    """A 95% interval for an area under a ROC curve, on the scale of logits. `rows` are the rarer class's."""
+    if not rows >= 2:
+        return None
+    if not (variance > 0 and 0 < area < 1):  # no row is out of order, or all of them tie
+        return wilson_interval(area, rows)
+    factor = math.exp(min(_t_95(round(rows) - 1) * math.sqrt(variance) / (area * (1 - area)), 700))
+    ends = [area / (area + (1 - area) * each) for each in (factor, 1 / factor)]
+    # A few rows that all rank well show too little variance, so allow for one more that ranks at random.
+    ends.append((area * rows + 0.5) / (rows + 1))
+    return min(ends), max(ends)
+
+
 def mean_interval(mean: float, variance: float, rows: float, most: float) -> tuple[float, float] | None:
     """Student's 95% interval for the mean of values from 0 to `most`. `variance` is that of these rows."""
     if round(rows) < 2 or not math.isfinite(variance):

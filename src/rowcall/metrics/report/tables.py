@@ -1,13 +1,15 @@
 """Values as text in tables, and as JSON."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowcall.metrics.task.labels import to_python
 from rowcall.text import printable
+
+MOST_CLASSES_SHOWN = 30  # in a confusion matrix
 
 
 class Table(NamedTuple):
@@ -29,7 +31,9 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         if 0.9999 < value < 1:
             return f"{value:.10g}"  # "1.0000" would pass for perfect.
-        return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.4g}"
+        if 1000 <= abs(value) < 1e15:
+            return f"{value:,.{2 if abs(value) < 1e6 else 0}f}"
+        return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.4g}"
     text = f"{value:,}" if type(value) is int else str(for_json(value))
     return printable(text)
 
@@ -38,8 +42,26 @@ def span(interval: tuple[float, float] | None) -> str:
     return " to ".join(map(cell, interval or ()))
 
 
-def threshold_table(rows: list[dict[str, float]], title: str = "Thresholds") -> Table:
-    return table(title, rows[0], [[f"{cut:.2f}", *others] for cut, *others in map(dict.values, rows)])
+def threshold_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
+    """For the metric `thresholds`, or for operating points, which have marks."""
+    names, lines = ["predicted", "precision", "recall", "f1", "accuracy"], []
+    for row in rows:
+        cut = "the model's own" if row["threshold"] is None else f"{row['threshold']:.13g}"
+        marks = ", ".join(
+            text for key, text in (("in_use", "in use"), ("best_f1", "best F1")) if row.get(key)
+        )
+        lines.append([f"{cut} ({marks})" if marks else cut, *(row[name] for name in names)])
+    return table(title, ["threshold", *names], lines)
+
+
+def class_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
+    return table(title, rows[0], [[str(name), *others] for name, *others in (row.values() for row in rows)])
+
+
+def mistakes_table(counts: Iterable[tuple[object, object, float]]) -> Table:
+    """`counts` has each label and prediction, with its rows."""
+    mistakes = sorted((-rows, str(a), str(b)) for a, b, rows in counts if rows and a != b)[:20]
+    return table("Commonest mistakes", ["Label", "Predicted", "Rows"], [(a, b, -n) for n, a, b in mistakes])
 
 
 def place(source: str, row: int) -> str:

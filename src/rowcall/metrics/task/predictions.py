@@ -17,6 +17,7 @@ from rowcall.tensors import Array
 _EPSILON = float(np.finfo(np.float64).eps)
 _LEAST_LOSS, _MOST_LOSS = -np.log(1 - _EPSILON), -np.log(_EPSILON)
 THRESHOLDS = [step / 20 for step in range(1, 20)]
+_TARGETS_DRAWN = 4
 _CALIBRATION_EDGES = np.linspace(0, 1, 11)[1:-1]
 
 
@@ -175,6 +176,8 @@ class Regressed:
             return self._targets
         if name == "target_squared":
             return square_terms(self._targets)
+        if name == "points":
+            return np.hstack([self._targets[:, :_TARGETS_DRAWN], self._values[:, :_TARGETS_DRAWN]])
         if name == "zero":
             return np.asarray(self._targets == 0)
         error: Array = np.abs(self._values - self._targets)
@@ -188,11 +191,18 @@ class Regressed:
         return np.asarray(row_sums(self.measure("error", 0)) / self._targets.shape[1])
 
     def describe(self, row: int) -> tuple[Label, Label]:
+        if self._targets.shape[1] == 1:
+            return float(self._targets[row, 0]), float(self._values[row, 0])
         return row_text(self._targets[row]), row_text(self._values[row])
 
 
 def row_text(values: Array) -> str:
     """The start of one row of a tensor."""
     first = values.ravel()[:4].tolist()
-    text = ", ".join(f"{value:.7g}" if isinstance(value, float) else f"{value!s:.60}" for value in first)
-    return text + ", ..." * (values.size > len(first))
+    return ", ".join(map(_value_text, first)) + ", ..." * (values.size > len(first))
+
+
+def _value_text(value: object) -> str:
+    if not isinstance(value, float):
+        return f"{value!s:.60}"
+    return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.7g}"

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.options import Options
 from rowcall.metrics.task.labels import NO_CLASS, Classes, Label, canonical, value_list
@@ -58,6 +60,7 @@ class Task:
         self.label_output: str | None = None
         self.model_label_output: str | None = None  # Set even if a threshold replaces it.
         self.score_output: str | None = None
+        self.score_type: type = float  # in which a probability is held against a threshold
         self.value_output = ""
         self.width = 0
         self.classes: Classes | None = None
@@ -195,6 +198,7 @@ class Task:
         gives_names = answer is not None and answer.is_string
         if score is not None and not (gives_names and self.classes is None):
             self.score_output = score.name
+            self.score_type = np.promote_types(score.dtype, np.float32).type
             count = max(self.width, 2)
             if self.classes is None:
                 self.classes = Classes(range(count))
