@@ -46,7 +46,7 @@ class Running:
         arguments = model if isinstance(model, list) else ["m=m"]
         self.repository = Repository(Catalog(list(map(str, arguments))), ModelConfig(**options))
         if arguments is not model:
-            self.repository._open = lambda _: rowcall.load(model)
+            self.repository.loader._open = lambda _: rowcall.load(model)
         self.repository.start(watch=watch)
         self._loop, self._stop, self._clients, ports = app.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []
@@ -71,7 +71,7 @@ class Running:
 
     @property
     def dispatcher(self):
-        return self.repository.latest["m"].engine._dispatcher
+        return self.repository.defaults["m"].endpoint.engine._dispatcher
 
     def connect(self):
         self._clients.append(Client(self.port))

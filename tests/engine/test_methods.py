@@ -163,7 +163,7 @@ def test_a_remote_network_with_a_method_in_front_is_followed_when_it_is_replaced
     server = Running(Sum(1))
     try:
         with rowcall.Engine(WithMethod(rowcall.load(server.urls["http"]), RAW, OfText)) as engine:
-            server.repository.latest["m"].engine.swap(Sum(10))
+            server.repository.defaults["m"].endpoint.engine.swap(Sum(10))
             assert (engine.predict([[1, 2]])["y"], engine.predict(["abc"])["size"]) == (30, 60)
     finally:
         server.stop()

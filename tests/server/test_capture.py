@@ -161,7 +161,7 @@ class Versioned(rowcall.Model):
 def test_a_new_version_may_have_other_outputs(capturing, tmp_path, caplog):
     server = capturing(Versioned(1))
     for version in (1, 2):
-        server.repository.latest["m"].engine.swap(Versioned(version))
+        server.repository.defaults["m"].endpoint.engine.swap(Versioned(version))
         record = {"x": [version, 0], "request_id": "an input"}
         server.connect().ask(post(record, f"X-Request-Id: r{version}", path="/models/m/predict"))
         settled(server, version)

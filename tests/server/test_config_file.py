@@ -55,7 +55,7 @@ def test_each_model_has_its_options_and_its_paths_start_at_the_file(serve_catalo
         "[models.given]\nmax_wait = 0.001\n"
     )
     server = serve_catalog([f"given={tmp_path}/two.onnx"], path, max_batch=9, access={"allow_load": True})
-    client, configs = server.connect(), {name: e.config for name, e in server.repository.latest.items()}
+    client, configs = server.connect(), {name: e.config for name, e in server.repository.defaults.items()}
     assert [factor_of(client, name) for name in ("a", "b", "b/versions/3", "code", "given")] == [
         2,
         4,
@@ -145,21 +145,21 @@ def test_an_edit_fails_no_request_and_a_bad_one_changes_nothing(serve_catalog, t
     with ThreadPoolExecutor(1) as pool:
         caller = pool.submit(ask, server.connect())
         try:
-            before = dict(server.repository.entries)
+            before = dict(server.repository.slots)
             changed = table("versions", 6)
             for number, text in enumerate(
                 ["", changed + "[", changed + "wokers = 1", changed + other("absent.onnx")], 1
             ):
                 toml(text)
                 until(lambda number=number: caplog.text.count("changes nothing") >= number)
-                assert server.repository.entries == before
+                assert server.repository.slots == before
             toml(table("two.onnx", 6) + other("two.onnx"))
-            until(lambda: server.repository.latest["m"].config.max_batch == 6)
-            assert server.repository.entries["other", "1"] is before["other", "1"]
+            until(lambda: server.repository.defaults["m"].config.max_batch == 6)
+            assert server.repository.slots["other", "1"] is before["other", "1"]
             toml(table("versions/3/model.onnx", 6))
             until(lambda: (factor_of(client, "m"), factor_of(client, "other")) == (3, 404))
             toml(changed + other("two.onnx"))
-            until(lambda: sorted(server.repository.entries) == [("m", "3"), ("m", "4"), ("other", "1")])
+            until(lambda: sorted(server.repository.slots) == [("m", "3"), ("m", "4"), ("other", "1")])
         finally:
             stop.set()
         seen = caller.result()
@@ -177,7 +177,7 @@ def test_after_an_edit_other_code_is_not_answered_from_the_same_namespace(serve_
     assert factor_of(server.connect(), "m") == 5
     server.dispatcher.flush()
     toml(text("other.py:f", 2))
-    until(lambda: server.repository.latest["m"].config.workers == 2)
+    until(lambda: server.repository.defaults["m"].config.workers == 2)
     assert factor_of(server.connect(), "m") == 6
 
 
@@ -185,7 +185,7 @@ def test_an_option_of_the_command_applies_to_the_models_that_it_suits(serve, tom
     wide = save(tmp_path, "g (float[N,3] x) => (float[N,3] y, float[N,3] z) { y = Neg(x) z = Abs(x) }")
     models = [wide, text_folder(tmp_path / "text"), f"{tmp_path}/scorer.py:f"]
     server = serve(models, example=tmp_path / "rows.npy", normalize=False, outputs=["z"])
-    loaded = {name: endpoint.engine.current().model for name, endpoint in server.repository.latest.items()}
+    loaded = {name: slot.endpoint.engine.current().model for name, slot in server.repository.defaults.items()}
     assert [spec.name for spec in loaded["model"].signature.outputs] == ["z"]
     assert loaded["text"].run({"text": np.array(["cat mat"], object)})["embedding"].max() == 0.5
     assert factor_of(server.connect(), "scorer") == 5
@@ -208,6 +208,6 @@ def test_the_command_passes_its_flags_on(toml, tmp_path, monkeypatch):
     monkeypatch.setattr("rowcall.server.app.run", lambda served, config, _: started.extend([served, config]))
     origins = ["--cors", "https://a.example", "--cors", "https://b.example"]
     cli.app(["serve", "--config", str(path), *origins], standalone_mode=False)
-    assert (started[0].latest["m"].version, started[1].access.cors_origins) == ("3", tuple(origins[1::2]))
+    assert (started[0].defaults["m"].version, started[1].access.cors_origins) == ("3", tuple(origins[1::2]))
     with pytest.raises(InvalidInput, match="expected a MODEL to serve"):
         cli.app(["serve"], standalone_mode=False)

@@ -176,7 +176,7 @@ def test_one_models_decoding_does_not_wait_for_anothers(serve, held_decoding, tm
 
 def test_the_bodies_of_a_client_that_left_are_not_decoded(serve, held_decoding):
     server, (gate, entered) = serve(model := Scaler()), held_decoding
-    endpoint = server.repository.latest["m"]
+    endpoint = server.repository.defaults["m"].endpoint
     (client := server.connect()).send(LARGE * 6)
     until(lambda: len(entered) == 2 and endpoint._undecoded_bytes > 5 * len(LARGE))
     client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -102,7 +102,7 @@ def start(serve, monkeypatch, **options):
     """A server whose model counts as cheap however busy the machine is, and the sizes of its groups."""
     monkeypatch.setattr("rowcall.engine.version._CHEAP_ROW", 1e9)
     server, joined = serve(Shop(), **options), []
-    engine = server.repository.latest["m"].engine
+    engine = server.repository.defaults["m"].endpoint.engine
     engine.count_joined = lambda _, requests: joined.append(requests)
     assert server.connect().ask(FORMS["records"]([record(random.Random(-1))])).status == 200
     assert engine.current().cheap_rows
@@ -121,7 +121,7 @@ def test_both_paths_give_the_same_answers_and_errors(serve, monkeypatch, tmp_pat
     )
     client, chooser, statuses = server.connect(), random.Random(0), set()
     # A request that names a fingerprint always takes the main path.
-    pin = f"Rowcall-Fingerprint: {server.repository.latest['m'].engine.current().fingerprint}"
+    pin = f"Rowcall-Fingerprint: {server.repository.defaults['m'].endpoint.engine.current().fingerprint}"
     for name, form in FORMS.items():
         for trial in range(12):
             rows = chooser.choice([1, 1, 3])
@@ -190,7 +190,7 @@ GRPC_FAULTS = [
 def test_both_paths_agree_over_grpc(serve, monkeypatch, rows, typed):
     server, joined = start(serve, monkeypatch, grpc=True)
     chooser, streams, statuses = random.Random(0), count(1, 2), set()
-    pin = {"rowcall-fingerprint": server.repository.latest["m"].engine.current().fingerprint}
+    pin = {"rowcall-fingerprint": server.repository.defaults["m"].endpoint.engine.current().fingerprint}
 
     def ask(messages, fields):
         sent = dict(zip(streams, messages, strict=False))
@@ -225,7 +225,7 @@ def test_a_joined_request_ends_at_its_own_timeout_and_no_other(serve, monkeypatc
 
 def test_joined_requests_are_dropped_when_their_clients_have_left(serve, monkeypatch):
     server, _ = start(serve, monkeypatch)
-    model, endpoint, one = server.model, server.repository.latest["m"], record(random.Random(0))
+    model, endpoint, one = server.model, server.repository.defaults["m"].endpoint, record(random.Random(0))
     model.gate.clear()
     staying, leaving = server.connect(), server.connect()
     staying.send(FORMS["a record"]([one | {"visits": 100}]))

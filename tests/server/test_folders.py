@@ -74,7 +74,7 @@ def test_what_is_not_served_is_listed_and_logged_once(serve, tmp_path, caplog):
     joblib.dump(None, tmp_path / "pickle/1/model.joblib")
     server = serve([tmp_path], watch=True, access={"allow_load": True})
     put(tmp_path / "later.onnx", 3)
-    until(lambda: "later" in server.repository.latest)
+    until(lambda: "later" in server.repository.defaults)
     expected = {
         ("python", "1"): "model.py, which runs code",
         ("pickle", "1"): "model.joblib, which runs code",
@@ -108,7 +108,7 @@ def test_code_that_takes_a_found_models_place_is_not_loaded(serve, tmp_path):
     folder = text_folder(tmp_path / "m")
     served = serve([tmp_path]).repository
     write(folder, {"MLmodel": ""})
-    assert "did not name it" in str(served._load(("m", "1"), served.entries["m", "1"].source))
+    assert "did not name it" in str(served._reload(("m", "1"), served.slots["m", "1"].source))
 
 
 @pytest.mark.parametrize("highest", ["3/model.onnx", "3/other.onnx", "3/model.onnx/model.onnx"])

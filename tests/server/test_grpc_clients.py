@@ -178,4 +178,6 @@ def test_perf_analyzer_with_calls_that_overlap(serve, digits, mode):
     command += ["--measurement-mode", "count_windows", "--measurement-request-count", "20", "-s", "999"]
     server = serve(digits.path, grpc=True)
     assert float(re.search(r"Throughput: ([\d.]+)", run(*command, "-u", server.grpc_address))[1]) > 0
-    assert not any(server.repository.latest["m"].stats.errors[cause] for cause in ("invalid_input", "model"))
+    assert not any(
+        server.repository.defaults["m"].stats.errors[cause] for cause in ("invalid_input", "model")
+    )

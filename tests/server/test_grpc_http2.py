@@ -100,7 +100,11 @@ def test_the_key_is_checked_at_the_headers(serve, connect):
 def test_small_calls_with_deadlines_share_a_batch_and_a_write(serve, connect, digits, monkeypatch):
     server = serve(digits.path, grpc=True)
     messages = [encode_request("m", "", {"X": x[None]}, []).SerializeToString() for x in digits.rows[:50]]
-    client, endpoint, streams = connect(server), server.repository.latest["m"], iter(range(1, 10**6, 2))
+    client, endpoint, streams = (
+        connect(server),
+        server.repository.defaults["m"].endpoint,
+        iter(range(1, 10**6, 2)),
+    )
 
     def burst():
         sent = dict(zip(streams, messages, strict=False))
@@ -157,7 +161,7 @@ def test_a_stream_whose_replies_are_not_read_takes_no_more_requests(serve, conne
     client = connect(server, window=0)
     client.send(headers(1, STREAM) + data(1, framed(request(1, width=1000)) * 200))
     client.ping()
-    answered, counters = server.repository.latest["m"].stats.latencies, server.dispatcher.counters
+    answered, counters = server.repository.defaults["m"].stats.latencies, server.dispatcher.counters
     until(lambda: client.ping() or sum(answered) == counters.snapshot().requests)
     assert 16 < sum(answered) <= 17 + MAX_PIPELINED  # 17 replies are over 64 KiB
     client.send(frame(http2.WINDOW_UPDATE, 0, 1, (1 << 30).to_bytes(4)))

@@ -75,7 +75,7 @@ def test_the_call_of_a_host_that_went_silent_is_dropped(serve):
         with channel_to(f"127.0.0.1:{listener.getsockname()[1]}") as channel:
             call, (near, far) = infer(channel), sockets.get(timeout=WAIT)
             with near, far:
-                until(lambda: server.repository.latest["m"].stats.errors["cancelled"])
+                until(lambda: server.repository.defaults["m"].stats.errors["cancelled"])
             assert call.code() == grpc.StatusCode.UNAVAILABLE
 
 

@@ -6,7 +6,7 @@ from tests.serving import first_value, post, row, until
 
 def test_each_answered_request_is_seen_once_and_a_failing_observer_costs_no_answer(serve, tmp_path, caplog):
     server, seen = serve(save(tmp_path, times(2))), []
-    client, endpoint = server.connect(), server.repository.latest["m"]
+    client, endpoint = server.connect(), server.repository.defaults["m"]
     endpoint.observers += [lambda _: 1 / 0, seen.append]
     assert client.ask(post(row(0, width=3))).status == 400
     sent = 0

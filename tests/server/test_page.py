@@ -83,7 +83,7 @@ def test_a_hung_or_stopped_server_looks_stale(visit, digits):
 def test_the_figures_cover_minutes_and_count_failures(serve, visit, monkeypatch):
     monkeypatch.setattr(history, "STEP", 100)
     server = serve(Scaler())
-    stats, client = server.repository.latest["m"].stats, server.connect()
+    stats, client = server.repository.defaults["m"].stats, server.connect()
     stats.began -= 180
     stats.answered(97, 0.011), stats.answered(3, 0.45)
     assert {client.ask(post(row(-1))).status for _ in range(260)} == {500}
@@ -174,7 +174,7 @@ def test_it_shows_that_it_waits_and_a_slow_answer_replaces_no_later_one(serve, v
     with page.expect_event("requestfailed"):  # the page gives the first one up
         page.get_by_label("x int64").fill("2")
         answer = send(page)
-    until(lambda: server.repository.latest["m"].stats.errors["cancelled"])  # before the model can answer it
+    until(lambda: server.repository.defaults["m"].stats.errors["cancelled"])  # before the model can answer it
     gate.set()
     expect(answer).to_have_text("y2")
     expect(figure(page, "Failed")).to_have_text("1")
@@ -184,7 +184,7 @@ def test_it_shows_that_it_waits_and_a_slow_answer_replaces_no_later_one(serve, v
 def test_a_swap_renews_the_form_with_the_raw_signature(serve, visit):
     page = visit(server := serve(Scaler()), form=True)
     expect(send(page)).to_be_visible()
-    server.repository.latest["m"].engine.swap(both())
+    server.repository.defaults["m"].endpoint.engine.swap(both())
     page.get_by_label("text str").fill("abc")
     expect(page.locator(".fields label")).to_have_count(1)
     expect(page.locator(".answer")).to_be_empty()

@@ -37,4 +37,4 @@ def test_it_measures_a_served_model(serve, digits, tmp_path, kind, protocol):
     (report,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
     assert float(report["Inferences/Second"]) > 0 and float(report["Server Compute Infer"]) > 0
     assert server.dispatcher.stats().rows >= 2 * 3 * 20
-    assert server.repository.latest["m"].stats.errors.total() == 0
+    assert server.repository.defaults["m"].stats.errors.total() == 0

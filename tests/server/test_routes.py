@@ -150,7 +150,7 @@ def test_odd_names_break_no_route(serve):
     specs = rowcall.TensorSpec(text, str, (None,)), rowcall.TensorSpec(embedding, "float32", (None, 2))
     model.signature = rowcall.Signature(specs[:1], specs[1:])
     server = serve(model)
-    server.repository._load(("\udce8", "1"), Source("\udce8", "m"))
+    server.repository._reload(("\udce8", "1"), Source("\udce8", "m"))
     for name in ("m", "%E8"):
         for route in ROUTES:
             path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).replace("{name}", name)

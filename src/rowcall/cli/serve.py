@@ -36,6 +36,18 @@ def serve(
     grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Also serve gRPC there.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Swap a model in when its files change.")] = False,
     allow_load: Annotated[bool, typer.Option("--allow-load", help="Obey load and unload calls.")] = False,
+    max_loaded: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Versions in memory. Others load when called.")
+    ] = None,
+    strict_readiness: Annotated[
+        bool, typer.Option("--strict-readiness", help="Be ready only once every model has loaded.")
+    ] = False,
+    decisions: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Where replicas share rollouts' decisions. [default: by the config]"
+        ),
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="ROWCALL_API_KEY", metavar="KEY", help="Needed for all but health.")
     ] = None,
@@ -107,15 +119,18 @@ def serve(
         host_names=(*(allow_host or ()), *[host] * (":" not in host and host != "")),
     )
     catalog = Catalog(models or [], config_file)
-    repository = Repository(catalog, config, max_run=max(timeout, MAX_RUN))
+    repository = Repository(
+        catalog, config, max(timeout, MAX_RUN), max_loaded=max_loaded, decisions=decisions
+    )
 
     def announce(port: int, grpc_port: int | None) -> None:
         place, secure = f"[{host}]" if ":" in host else host, "s" * bool(tls_cert)
         address = f"http{secure}://{place}:{port}"
         lines = [f"Serving on {address}", f"Dashboard at {address}/ui"]
         lines += [f"gRPC on {place}:{grpc_port}"] if grpc_port else []
-        for name, endpoint in repository.latest.items():
-            description = endpoint.engine.current().describe()
+        for name, slot in repository.defaults.items():
+            if (description := slot.description) is None:
+                continue
             lines += ["", printable(name), lines_of(description), ""]
             lines.append(curl_line(address + infer_path(name), description, with_key=api_key is not None))
         print("\n".join(lines), flush=True)
@@ -133,7 +148,7 @@ def serve(
             captured = Capture(capture.expanduser(), share=capture_share, max_bytes=max_bytes)
             stack.callback(captured.close)
         os.environ.setdefault("PYTHONWARNINGS", "ignore")  # for worker processes, which share the log
-        repository.start(watch=watch)
+        repository.start(watch=watch, strict_readiness=strict_readiness)
         log_warnings_without_messages()
         server_config = app.ServerConfig(
             host=host,

@@ -50,9 +50,11 @@ _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 class Dispatcher:
     """A model that is given by name, or as `Owned`, is closed when it is no longer used."""
 
-    def __init__(self, model: object, config: ModelConfig, policy: Policy) -> None:
+    def __init__(
+        self, model: object, config: ModelConfig, policy: Policy, counters: Counters | None = None
+    ) -> None:
         self.config, self._policy = config, policy
-        self.counters = Counters()
+        self.counters = counters or Counters()
         self._deadlines = Deadlines()
         self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
         self._swapping = threading.RLock()
@@ -233,6 +235,10 @@ class Dispatcher:
     def ready(self) -> bool:
         """Whether some replica can answer: not while every worker process is hanging or being replaced."""
         return any(replica.ready for replica in self.pool.version.replicas)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(pool.unfinished() for pool in self._pools)
 
     def stats(self) -> Stats:
         return self.counters.snapshot(self._scopes.store.dropped if self._scopes else 0)

@@ -12,7 +12,7 @@ from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.relay import MAX_SUCCESSORS
 from rowcall.engine.request import Done, Request
-from rowcall.engine.stats import Stats
+from rowcall.engine.stats import Counters, Stats
 from rowcall.loading import Owned
 from rowcall.models.config import ModelConfig
 from rowcall.models.description import Description, describe
@@ -23,7 +23,16 @@ from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors
 from rowcall.tensors.methods import DEFAULT, Signatures
 
-__all__ = ["MAX_QUEUED_BYTES", "MAX_SUCCESSORS", "Request", "ServingEngine", "VersionHandle", "timed_out"]
+__all__ = [
+    "MAX_QUEUED_BYTES",
+    "MAX_SUCCESSORS",
+    "Counters",
+    "Request",
+    "ServingEngine",
+    "Stats",
+    "VersionHandle",
+    "timed_out",
+]
 
 _INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
 
@@ -111,10 +120,12 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
 class ServingEngine:
     """Owns the models that it is given, and closes each when it has been replaced."""
 
-    def __init__(self, name: str, version: str, model: Model, config: ModelConfig) -> None:
+    def __init__(
+        self, name: str, version: str, model: Model, config: ModelConfig, counters: Counters | None = None
+    ) -> None:
         self._name, self._version, self._config = name, version, config
         self._check_suits(model)
-        self._dispatcher = Dispatcher(Owned(model), config, SERVING)
+        self._dispatcher = Dispatcher(Owned(model), config, SERVING, counters)
         #: Starts the submitted requests. Calling it once after many lets them form one batch.
         self.dispatch = self._dispatcher.dispatch
         #: Counts the rows and the requests of a joined request that was answered.
@@ -148,12 +159,12 @@ class ServingEngine:
         pool = self._dispatcher.pool
         return sum(each.waiting_rows for each in (pool, *pool.others.values()))
 
+    @property
+    def is_busy(self) -> bool:
+        return self._dispatcher.is_busy
+
     def stats(self) -> Stats:
         return self._dispatcher.stats()
-
-    def batches_by_size(self) -> dict[int, tuple[int, float]]:
-        """The number of batches and their total seconds, by size rounded up to a power of two."""
-        return self._dispatcher.counters.batches_by_size()
 
     def _check_suits(self, model: Model) -> None:
         """A model that does not suit the options is closed, and never served."""

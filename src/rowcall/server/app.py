@@ -68,7 +68,7 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
 
 async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop: asyncio.Event) -> None:
     """Listen, and return once `stop` is set and accepted work is answered."""
-    history = History(repository)
+    history, repository.loader.loop = History(repository), asyncio.get_running_loop()
     server = ServerContext(
         repository, Router(repository), config.access, config.limits, history, config.capture
     )

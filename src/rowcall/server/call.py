@@ -47,6 +47,8 @@ class Call(Protocol):
     request_id: str  # its X-Request-Id, or empty
     #: A canary sets it. It gets the call, the error if one is known, and the `body` if that was kept.
     on_failure: Callable[..., None] | None
+    #: The router sets it. It gives the version that answers if the chosen one does not load.
+    reroute: Callable[[], Any] | None
     data: bytes | None  # None until the call has ended
 
     # The endpoint sets these.

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from rowcall.engine.serving_engine import (
     MAX_QUEUED_BYTES,
     MAX_SUCCESSORS,
+    Counters,
     Request,
     ServingEngine,
     VersionHandle,
@@ -44,13 +45,24 @@ class Endpoint(Coalescer):
     reads like a coroutine, but needs no task and no future, which would cost more than a small request does.
     """
 
-    def __init__(self, name: str, version: str, model: Model, config: ModelConfig) -> None:
-        super().__init__(ServingEngine(name, version, model, config))
+    def __init__(
+        self, name: str, version: str, model: Model, config: ModelConfig, counters: Counters
+    ) -> None:
+        super().__init__(ServingEngine(name, version, model, config, counters))
         self.name, self.version, self.config = name, version, config
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
-        self._threads = ThreadPoolExecutor(2, "rowcall-codec")
+        self._threads: ThreadPoolExecutor | None = None
+        self._thread_jobs = 0
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has a request that may still need the engine."""
+        return self.engine.is_busy or bool(self._finished or self._groups or self._thread_jobs)
+
+    def infer_after_wait(self, call: Call, body: Any, began: float) -> None:
+        self._infer_alone(call, body, began, True)
 
     def _infer(self, call: Call, body: Any, began: float, is_retry: bool) -> Steps:
         """The main path: decode, check, submit, encode. After a swap it starts over, with the new version."""
@@ -160,10 +172,16 @@ class Endpoint(Coalescer):
         if size and self._undecoded_bytes and self._undecoded_bytes + size > MAX_QUEUED_BYTES:
             raise Overloaded("too many large requests wait to be decoded")
         self._undecoded_bytes += size
-        future = self._threads.submit(lambda: work(*arguments) if call.data is None else None)
+        self._thread_jobs += 1
+        self._threads = threads = self._threads or ThreadPoolExecutor(2, "rowcall-codec")
+        future = threads.submit(lambda: work(*arguments) if call.data is None else None)
         future.add_done_callback(partial(self._deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size
+        self._thread_jobs -= 1
+        if not self._thread_jobs:  # an idle model holds no thread
+            self._threads = None
+            threads.shutdown(wait=False)
         if call.data is not None:
             raise Cancelled
         return cast(T, future.result())

@@ -7,8 +7,8 @@ import numpy as np
 import rowcall
 from rowcall.models.description import Description, Method
 from rowcall.server.context import ServerContext
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.repository import NO_WORKER, Repository
+from rowcall.server.slot import Slot
 from rowcall.tensors import TensorSpec
 from rowcall.wire.oip.datatypes import DATATYPES
 
@@ -109,7 +109,7 @@ SERVER: ServerMetadata = {
 def model(server: ServerContext, name: str, method: Method) -> ModelMetadata:
     return {
         "name": name,
-        "versions": sorted((each.version for each in server.repository.endpoints(name)), key=int),
+        "versions": sorted((each.version for each in server.repository.available(name)), key=int),
         "platform": method.traits.platform,
         "inputs": [tensor(spec) for spec in method.signature.inputs],
         "outputs": [tensor(spec) for spec in method.signature.outputs],
@@ -140,9 +140,9 @@ def facts(description: Description, pin: str | None) -> Facts:
     }
 
 
-def triton_config(endpoint: Endpoint) -> TritonConfig:
+def triton_config(slot: Slot) -> TritonConfig:
     """Where there is a batch axis, `dims` leaves it out."""
-    method, config = endpoint.engine.current().describe().natural, endpoint.config
+    method, config = slot.describe().natural, slot.config
     batches = not method.verdict.coupled
 
     def described(spec: TensorSpec) -> TritonTensor:
@@ -151,7 +151,7 @@ def triton_config(endpoint: Endpoint) -> TritonConfig:
         return {"name": spec.name, "data_type": kind, "dims": full["shape"][batches:]}
 
     document: TritonConfig = {
-        "name": endpoint.name,
+        "name": slot.name,
         "platform": method.traits.platform,
         "backend": "rowcall",
         "max_batch_size": _ANY_BATCH * batches,
@@ -166,10 +166,8 @@ def triton_config(endpoint: Endpoint) -> TritonConfig:
 def statistics(server: ServerContext, name: str | None = None, version: str | None = None) -> Statistics:
     if name:
         server.router.find(name, version)  # it raises for a model that is unknown or not loaded
-    endpoints = server.repository.endpoints(name or None)
-    return {
-        "model_stats": [_statistics(each) for each in endpoints if not version or each.version == version]
-    }
+    slots = server.repository.available(name or None)
+    return {"model_stats": [_statistics(each) for each in slots if not version or each.version == version]}
 
 
 def index(repository: Repository, only_ready: bool) -> list[IndexEntry]:
@@ -178,22 +176,22 @@ def index(repository: Repository, only_ready: bool) -> list[IndexEntry]:
             "name": name,
             "version": version,
             "state": "READY" if ready else "UNAVAILABLE",
-            "reason": NO_WORKER if entry.endpoint and not ready else entry.reason,
+            "reason": NO_WORKER if slot.endpoint and not ready else slot.reason,
         }
-        for (name, version), entry in sorted(repository.entries.items())
-        if (ready := entry.ready) or not only_ready
+        for (name, version), slot in sorted(repository.slots.items())
+        if (ready := slot.ready) or not only_ready
     ]
 
 
-def _statistics(endpoint: Endpoint) -> ModelStatistics:
-    stats, requests = endpoint.engine.stats(), endpoint.stats
-    sizes, answered = endpoint.engine.batches_by_size(), sum(requests.latencies)
+def _statistics(slot: Slot) -> ModelStatistics:
+    stats, requests = slot.engine_stats(), slot.stats
+    sizes, answered = slot.counters.batches_by_size(), sum(requests.latencies)
     # Triton's tools fail if a key is missing, or if the phases of a request have different counts.
     unmeasured = dict.fromkeys(("queue", "compute_input", "compute_output"), _duration(answered, 0))
     unmeasured |= dict.fromkeys(("cache_hit", "cache_miss"), _duration(0, 0))
     return {
-        "name": endpoint.name,
-        "version": endpoint.version,
+        "name": slot.name,
+        "version": slot.version,
         "last_inference": int(requests.last * 1000),
         "inference_count": stats.rows_computed + stats.cache_hits,
         "execution_count": stats.batches,

@@ -1,73 +1,86 @@
 """Picks the model and the version for a request, for every transport and API."""
 
 from collections.abc import Callable, Mapping
+from time import monotonic
 
 from rowcall.server.call import Call
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError
-from rowcall.server.repository.repository import NO_WORKER, Entry, Repository
+from rowcall.server.repository.repository import NO_WORKER, Repository
+from rowcall.server.slot import Slot
 from rowcall.tensors import Signature, listed
+from rowcall.tensors.methods import choices_among
 
 
 class Router:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
 
-    def route(self, name: str, version: str | None, call: Call, headers: Mapping[bytes, bytes]) -> Endpoint:
+    def route(self, name: str, version: str | None, call: Call, headers: Mapping[bytes, bytes]) -> Slot:
         """For an inference request. One that names no version may go to the model's canary."""
-        if endpoint := self._repository.direct.get((name, version) if version else name):
-            return endpoint
+        if slot := self._repository.direct.get((name, version) if version else name):
+            return slot
         rollout = self._repository.rollouts.by_name.get(name)
         if rollout and rollout.default and not version:
+            if not rollout.is_active:  # its default is untried, and may turn out to be broken
+                call.reroute = lambda: self._repository.defaults.get(name)
             return rollout.canary.pick(call, headers) if rollout.canary else rollout.default
         return self.find(name, version)
 
-    def find(self, name: str, version: str | None = None) -> Endpoint:
+    def find(self, name: str, version: str | None = None) -> Slot:
         """With no version, the default one."""
-        if not version and (endpoint := self._repository.latest.get(name)):
-            return endpoint
-        if version and (entry := self._repository.entries.get((name, version))) and entry.endpoint:
-            return entry.endpoint
+        if not version and (slot := self._repository.defaults.get(name)):
+            return slot
+        if version and (slot := self._repository.slots.get((name, version))) and slot.available:
+            return slot
         versions = self.versions_of(name)
         if version and version not in versions:
             raise HttpError(404, f"unknown version {version!r} of model {name!r}: it has {listed(versions)}")
-        reason = versions[version or max(versions, key=int)].reason or "its default version has not loaded"
-        raise HttpError(503, f"model {name!r} is not ready: {reason}")
+        slot = versions[version or self._repository.rollouts.pinned(name, versions) or max(versions, key=int)]
+        if slot.retry_at <= monotonic():
+            return slot
+        raise HttpError(503, f"model {name!r} is not ready: {slot.reason or 'it has no default version'}")
 
-    def versions_of(self, name: str) -> dict[str, Entry]:
-        """Whether they have loaded or not."""
-        if versions := {key[1]: entry for key, entry in self._repository.entries.items() if key[0] == name}:
+    def versions_of(self, name: str) -> dict[str, Slot]:
+        """Whether they are available or not."""
+        if versions := self._repository.versions.get(name):
             return versions
-        raise HttpError(404, f"unknown model {name!r}: this server has {listed(self._repository.latest)}")
+        if trouble := self._repository.troubles.get(name):
+            raise HttpError(503, f"model {name!r} is not ready: {trouble}")
+        raise HttpError(404, f"unknown model {name!r}: this server has {listed(self._repository.defaults)}")
 
-    def find_ready(self, name: str, version: str | None = None) -> Endpoint:
+    def find_ready(self, name: str, version: str | None = None) -> Slot:
         """For a readiness check. An inference request uses `find`, and waits for a worker."""
-        endpoint = self.find(name, version)
-        if not endpoint.engine.ready:
-            raise HttpError(503, f"model {name!r} is not ready: {NO_WORKER}")
-        return endpoint
+        slot = self.find(name, version)
+        if not slot.ready:
+            raise HttpError(
+                503, f"model {name!r} is not ready: {NO_WORKER if slot.endpoint else slot.reason}"
+            )
+        return slot
 
-    def find_by_hub_name(self, name: str, suits: Callable[[Signature], bool]) -> Endpoint:
+    def find_by_hub_name(self, name: str, suits: Callable[[Signature], bool]) -> Slot:
         """`name` may start with an owner, as in "org/model". It may be empty if only one model `suits`."""
-        latest = self._repository.latest
-        name = name if name in latest else name.rpartition("/")[2]
+        defaults = self._repository.defaults
+        name = name if name in defaults else name.rpartition("/")[2]
         if not name:
-            suitable = [
-                each
-                for each, endpoint in latest.items()
-                if any(map(suits, endpoint.engine.current().choices.values()))
-            ]
+            suitable = [each for each, slot in defaults.items() if _may_suit(slot, suits)]
             name = suitable[0] if len(suitable) == 1 else ""
         return self.find(name)
 
     def only_name(self, path_with_name: str) -> str:
         """The model for a route that names none. If there are several, the error suggests the other path."""
-        entries = self._repository.entries
-        if len(entries) == 1:
-            return next(iter(entries))[0]
-        names = {name for (name, _), entry in entries.items() if not entry.skipped}
+        models = self._repository.versions
+        if len(models) == 1:
+            return next(iter(models))
+        names = [name for name, slots in models.items() if not all(slot.skipped for slot in slots.values())]
         if len(names) != 1:
             raise HttpError(
                 404, f"expected {path_with_name}, since this server has {len(names)} models; or see /ui"
             )
-        return names.pop()
+        return names[0]
+
+
+def _may_suit(slot: Slot, suits: Callable[[Signature], bool]) -> bool:
+    if slot.description is None:
+        return True
+    signatures = {method.name: method.signature for method in slot.describe().methods}
+    return any(map(suits, choices_among(signatures).values()))

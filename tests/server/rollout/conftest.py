@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rowcall.server.repository import repository
+from rowcall.server.repository import loader, repository
 from rowcall.server.rollout import shadow
 from tests.server.repositories import put, with_catalog
 from tests.serving import get, post, row, until
@@ -14,12 +14,12 @@ class Site:
 
     def __init__(self, folder, serve, monkeypatch):
         self.folder, self.config, self._serve, self.doubles = folder, folder / "rowcall.toml", serve, {}
-        self.decisions, self._sent, real = folder / "rowcall.rollout.json", 0, repository.Repository._open
+        self.decisions, self._sent, real = folder / "rowcall.rollout.json", 0, loader.Loader._open
 
         def open_model(own, source):
             return self.doubles.get(Path(source.location).parent.name) or real(own, source)
 
-        monkeypatch.setattr(repository.Repository, "_open", open_model)
+        monkeypatch.setattr(loader.Loader, "_open", open_model)
 
     def put(self, version, model):
         """`model` is a factor or a double."""

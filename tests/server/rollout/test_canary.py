@@ -124,7 +124,7 @@ def test_one_that_fails_more_is_withdrawn_for_good(site, share, broken, caplog):
 
 def test_one_that_hangs_is_withdrawn_as_its_callers_leave(site):
     site.start(CANARY(1), {2: Scaler(), 3: (hanging := Scaler(held=True))})
-    canary = site.server.repository.entries["m", "3"].endpoint.engine
+    canary = site.server.repository.slots["m", "3"].endpoint.engine
     try:
         for number in range(1, 8):
             (client := site.server.connect()).send(post(row(number)))

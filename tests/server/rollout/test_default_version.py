@@ -22,14 +22,17 @@ def test_with_no_keys_the_highest_answers_and_nothing_is_added(site):
     response = site.client.ask(post(row(1)))
     assert (response.json["model_version"], response.getheader("Rowcall-Version")) == ("10", None)
     assert list(site.states().items()) == [(2, "standby"), (7, "standby"), (10, "default")]
-    assert not any(endpoint.observers for endpoint in site.server.repository.endpoints())
+    assert not any(endpoint.observers for endpoint in site.server.repository.available())
     assert (site.act("rollback").status, site.decisions.exists()) == (409, False)
     assert site.client.ask(get("/models/other/rollout")).status == 404
 
 
 def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site, caplog):
     site.start("default_version = 7", VERSIONS, watch=True)
-    models, stop = [e.engine.current().model for e in site.server.repository.endpoints()], threading.Event()
+    models, stop = (
+        [e.endpoint.engine.current().model for e in site.server.repository.available()],
+        threading.Event(),
+    )
 
     def ask(client):
         return [factor_of(client, "m") for _ in iter(stop.is_set, True)]
@@ -41,7 +44,7 @@ def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site,
             for version in (10, 2):
                 site.write(f"default_version = {version}")
                 until(lambda version=version: site.answering() == version)
-            assert models == [e.engine.current().model for e in site.server.repository.endpoints()]
+            assert models == [e.endpoint.engine.current().model for e in site.server.repository.available()]
             site.write("default_version = 11")  # it applies once that version has come
             until(lambda: "changes nothing" in caplog.text)
             assert site.answering() == 2
@@ -113,8 +116,12 @@ def test_a_decision_that_cannot_be_written_is_refused(site, caplog):
     for action in ("promote", "rollback"):
         assert "a restart would undo it" in site.act(action).json["error"]
         assert site.answering() == 7
-    assert f"cannot write {site.decisions}" in caplog.text
-    assert sorted(path.name for path in site.folder.iterdir()) == ["m", site.decisions.name, "rowcall.toml"]
+    assert caplog.text.count(f"decisions in {site.decisions}") == 1
+    assert sorted(path.name for path in site.folder.glob("[!.]*")) == [
+        "m",
+        site.decisions.name,
+        "rowcall.toml",
+    ]
 
 
 def test_format_1_is_read_and_written_as_it_was(site):

@@ -105,7 +105,7 @@ def test_nothing_is_mirrored_while_callers_wait_or_the_server_is_busy(site, monk
     site.client.send(post(row(2)))
     default.wait_until_entered()
     site.server.connect().send(post(row(3)))
-    until(lambda: site.server.repository.latest["m"].engine.waiting_rows)
+    until(lambda: site.server.repository.defaults["m"].endpoint.engine.waiting_rows)
     monkeypatch.setattr(shadow, "MAX_LOAD", np.inf)
     assert is_idle_for_a_while()
     default.gate.set()
@@ -214,7 +214,7 @@ def test_a_version_that_agrees_on_enough_distinct_rows_takes_over(site):
     site.answering(value=19)
     until(lambda: site.states() == {1: "standby", 2: "default"})
     assert site.status(2)["reason"].startswith("promoted: 20 of 20 distinct rows agree")
-    assert not any(endpoint.observers for endpoint in site.server.repository.endpoints())
+    assert not any(endpoint.observers for endpoint in site.server.repository.available())
     assert site.restart(watch=True).answering() == 2
     site.put(0, 2)
     site.write(PROMOTE.replace("= 1", "= 0"))  # going back by an edit must last too

@@ -49,29 +49,29 @@ def _post(
     if b"json" in exchange.headers.get(b"content-type", b"") if compressed else is_text(body):
         exchange.codec = _JSON
         paths = ", ".join(
-            f"/models/{quoted(name)}/predict or {infer_path(name)}" for name in server.repository.latest
+            f"/models/{quoted(name)}/predict or {infer_path(name)}" for name in server.repository.defaults
         )
         raise HttpError(400, f"expected a GraphPipe message, in FlatBuffers; JSON goes to {paths}")
     if len(body) >= 100 or compressed or not is_metadata_request(body):
         infer(server, exchange, body, name or server.router.only_name(_NAMED_PATH), version)
         return
     exchange.codec = _JSON  # GraphPipe's metadata reply has no field for an error
-    handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
-    description = handle.describe()
-    facts = json_text.encode({"rowcall": metadata.facts(description, handle.fingerprint)}).decode()
+    slot = server.router.find(name or server.router.only_name(_NAMED_PATH), version)
+    description = slot.describe()
+    facts = json_text.encode({"rowcall": metadata.facts(description, slot.fingerprint)}).decode()
     exchange.reply(
-        b"", [encode_metadata(handle.name, handle.version, _SERVER, facts, description.natural.signature)]
+        b"", [encode_metadata(slot.name, slot.version, _SERVER, facts, description.natural.signature)]
     )
 
 
 def _get(
     server: ServerContext, _: Exchange, __: Body, name: str | None, version: str | None
 ) -> GraphPipeMetadata:
-    handle = server.router.find(name or server.router.only_name(_NAMED_PATH), version).engine.current()
-    signature = handle.describe().natural.signature
+    slot = server.router.find(name or server.router.only_name(_NAMED_PATH), version)
+    signature = slot.describe().natural.signature
     return {
-        "name": handle.name,
-        "version": handle.version,
+        "name": slot.name,
+        "version": slot.version,
         "server": _SERVER,
         "description": "",
         "inputs": [_tensor(spec) for spec in signature.inputs],

@@ -17,6 +17,8 @@ _SECONDS_EDGES = [0, *(LATENCY_BOUNDS.index(bound) + 1 for bound in _SECONDS), N
 _SIZES = [1 << step for step in range(13)]
 _FAMILIES = {
     "model_ready": ("gauge", "Whether the model answers."),
+    "model_loaded": ("gauge", "Whether it is in memory."),
+    "source_trouble": ("gauge", "1 for a source that is down, or has an unfinished upload."),
     "model_load_failed": ("gauge", "Whether its last load failed."),
     "requests_total": ("counter", "Requests that were answered or failed."),
     "errors_total": ("counter", "Requests that failed, by cause."),
@@ -57,22 +59,23 @@ def _prometheus(server: ServerContext) -> bytes:
         add(family, total, "_sum")
         add(family, sum(counts), "_count")
 
-    for (name, version), entry in server.repository.entries.items():
-        if entry.skipped:
+    for (name, version), slot in server.repository.slots.items():
+        if slot.skipped:
             continue
         labels: dict[str, object] = {"model": name, "version": version}
-        add("model_ready", int(entry.ready))
-        add("model_load_failed", int(entry.reason not in ("", "unloaded")))
-        if entry.endpoint is None:
+        add("model_ready", int(slot.ready))
+        add("model_load_failed", int(slot.reason not in ("", "unloaded")))
+        add("model_loaded", int(slot.endpoint is not None))
+        if slot.description is None:
             continue
-        engine, requests = entry.endpoint.engine, entry.endpoint.stats
-        stats, sizes = engine.stats(), engine.batches_by_size()
+        endpoint, requests = slot.endpoint, slot.stats
+        stats, sizes = slot.engine_stats(), slot.counters.batches_by_size()
         add("requests_total", sum(requests.latencies) + requests.errors.total())
         for cause, count in requests.errors.items():
             add("errors_total", count, cause=cause)
         for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped", "verdicts_revoked"):
             add(f"{counter}_total", getattr(stats, counter))
-        counters = engine.current().model.traits.counters
+        counters = endpoint and endpoint.engine.current().model.traits.counters
         for counter, value in counters().items() if counters else ():
             family = re.sub(r"\W", "_", counter, flags=re.ASCII) + "_total"
             if family not in _FAMILIES:
@@ -81,13 +84,16 @@ def _prometheus(server: ServerContext) -> bytes:
         if server.capture:
             add("captured_rows_total", server.capture.written[name, version])
             add("capture_dropped_rows_total", server.capture.dropped[name, version])
-        add("queue_rows", engine.waiting_rows)
+        add("queue_rows", slot.waiting_rows)
         counts = [sizes.pop(size, (0, 0))[0] for size in _SIZES]
         histogram(
             "batch_rows", _SIZES, [*counts, sum(count for count, _ in sizes.values())], stats.rows_computed
         )
         latencies = [sum(requests.latencies[start:stop]) for start, stop in pairwise(_SECONDS_EDGES)]
         histogram("request_seconds", _SECONDS, latencies, requests.seconds)
+    for source in server.repository.troubles:
+        labels = {"source": source}
+        add("source_trouble", 1)
     for name in [name for name, rollout in server.repository.rollouts.by_name.items() if rollout.is_active]:
         for each in status_of(server.repository, name).versions:
             labels = {"model": name, "version": each.version}

@@ -34,13 +34,13 @@ class ModelMetadataWithFacts(metadata.ModelMetadata):
 
 
 def _model(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> object:
-    handle = server.router.find(name, version).engine.current()
-    description = handle.describe()
+    slot = server.router.find(name, version)
+    description = slot.describe()
     classes = metadata.classes(description.natural)
     return {
         **metadata.model(server, name, description.natural),
         **({} if classes is None else {"classes": classes}),
-        "rowcall": metadata.facts(description, handle.fingerprint),
+        "rowcall": metadata.facts(description, slot.fingerprint),
     }
 
 

@@ -21,7 +21,7 @@ def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest
 
 
 def _models(server: ServerContext, *_: object) -> ModelList:
-    return ModelList([ModelEntry(name) for name in server.repository.latest])
+    return ModelList([ModelEntry(name) for name in server.repository.defaults])
 
 
 ROUTES = [

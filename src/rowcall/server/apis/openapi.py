@@ -4,14 +4,17 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
 import rowcall
-from rowcall.engine.serving_engine import VersionHandle
+from rowcall.models.description import Method
 from rowcall.server.context import ServerContext
 from rowcall.server.http.routes import Route, Schema, quoted
+from rowcall.server.slot import Slot
+from rowcall.tensors.methods import choices_among
 from rowcall.wire.codec import JsonCodec, ModelSchema
 
 _JSON = "application/json"
@@ -30,22 +33,22 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content: dict[object, object] = {kind: {kind: {}} for kind in kinds if isinstance(kind, str)}
     content |= {kind: {_JSON: {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)}
-    handles = [endpoint.engine.current() for endpoint in server.repository.latest.values()]
+    slots = list(server.repository.defaults.values())
     paths: dict[str, dict[str, Any]] = {}
     ids: set[str] = set()
     for route in routes:
         schema = route.schema
-        for path, handle in _paths(route, handles):
+        for path, slot in _paths(route, slots):
             takes, gives = content.get(schema.takes), content.get(schema.gives)
             query: Mapping[str, object] = {}
-            if handle and schema.of_model:
-                own = _any_of([schema.of_model(handle.method(name)) for name in handle.choices])
+            if slot and schema.of_model:
+                own = _any_of([schema.of_model(_info(slot, method)) for method in _choices(slot)])
                 takes, gives, query = (
                     {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()},
                     {_JSON: {"schema": own.gives}},
                     own.query,
                 )
-            operation = _operation(route, path, takes, gives, content[route.codec.error_type], handles)
+            operation = _operation(route, path, takes, gives, content[route.codec.error_type], slots)
             operation["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in query.items()]
             while operation["operationId"] in ids:  # two models' names may differ only in their punctuation
                 operation["operationId"] += "_"
@@ -64,6 +67,16 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
     }
 
 
+def _choices(slot: Slot) -> list[Method]:
+    methods = {method.name: method for method in slot.describe().methods}
+    return [methods[name] for name in choices_among({n: each.signature for n, each in methods.items()})]
+
+
+def _info(slot: Slot, method: Method) -> Any:
+    """What a schema reads of a `ModelInfo`, also for a model that is not in memory."""
+    return SimpleNamespace(**vars(method), row_axis=method.row_axis, keep=slot.config.keep or ())
+
+
 def _any_of(schemas: Sequence[ModelSchema]) -> ModelSchema:
     if len(schemas) == 1:
         return schemas[0]
@@ -71,13 +84,13 @@ def _any_of(schemas: Sequence[ModelSchema]) -> ModelSchema:
     return ModelSchema({"anyOf": takes}, {"anyOf": gives}, ChainMap(*queries), ChainMap(*files))
 
 
-def _paths(route: Route, handles: Sequence[VersionHandle]) -> Iterator[tuple[str, VersionHandle | None]]:
+def _paths(route: Route, slots: Sequence[Slot]) -> Iterator[tuple[str, Slot | None]]:
     """A route whose fields are a model's own is listed for each model, at its default version."""
     paths = _expanded(route.path)
     if not route.schema.of_model:
         yield from ((path or "/", None) for path in paths)
-    elif "{name}" in route.path or len(handles) == 1:
-        yield from ((paths[0].replace("{name}", quoted(handle.name)), handle) for handle in handles)
+    elif "{name}" in route.path or len(slots) == 1:
+        yield from ((paths[0].replace("{name}", quoted(s.name)), s) for s in slots if s.description)
 
 
 def _expanded(path: str) -> list[str]:
@@ -89,11 +102,11 @@ def _expanded(path: str) -> list[str]:
 
 
 def _operation(
-    route: Route, path: str, takes: object, gives: object, error: object, handles: Sequence[VersionHandle]
+    route: Route, path: str, takes: object, gives: object, error: object, slots: Sequence[Slot]
 ) -> dict[str, Any]:
     examples = {
-        "name": [handle.name for handle in handles],
-        "version": [handle.version for handle in handles],
+        "name": [slot.name for slot in slots],
+        "version": [slot.version for slot in slots],
     }
     parameters = [
         {

@@ -5,9 +5,9 @@ from typing import Any
 
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import BEARER_CHALLENGE, Route, Schema
+from rowcall.server.slot import Slot
 from rowcall.server.ui.form import form_of
 from rowcall.wire.codec import Body, JsonCodec
 
@@ -35,31 +35,30 @@ def _page(server: ServerContext, exchange: Exchange, _: Body) -> None:
 def _models(server: ServerContext, _: Exchange, __: Body) -> list[_Document]:
     repository, models = server.repository, []
     for entry in metadata.index(repository, only_ready=False):
-        found = repository.entries.get((entry["name"], entry["version"]))
-        endpoint = found.endpoint if found else None
-        models.append({**entry, **(_served(server, endpoint) if endpoint else {})})
+        slot = repository.slots.get((entry["name"], entry["version"]))
+        models.append({**entry, **(_served(server, slot) if slot and slot.description else {})})
     return models
 
 
-def _served(server: ServerContext, endpoint: Endpoint) -> _Document:
-    handle, capture, key = endpoint.engine.current(), server.capture, (endpoint.name, endpoint.version)
-    description = handle.describe()
+def _served(server: ServerContext, slot: Slot) -> _Document:
+    capture, key = server.capture, (slot.name, slot.version)
+    description = slot.describe()
     signatures = [method.signature for method in description.methods]
     return {
-        "default": server.repository.latest.get(endpoint.name) is endpoint,
-        "revision": str(hash((id(handle.model), handle.fingerprint, *signatures))),  # a swap changes it
+        "default": server.repository.defaults.get(slot.name) is slot,
+        "revision": str(slot.revision),
         "signatures": [[list(map(str, each.inputs)), list(map(str, each.outputs))] for each in signatures],
         "independence": description.natural.verdict.word,
-        "queued": endpoint.engine.waiting_rows,
-        "cached": endpoint.config.cache is not None,
-        "recent": server.history.recent(endpoint),
+        "queued": slot.waiting_rows,
+        "cached": slot.config.cache is not None,
+        "recent": server.history.recent(slot),
         "capture": capture
         and {"written": capture.written[key], "dropped": capture.dropped[key], "trouble": capture.trouble},
     }
 
 
 def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str) -> _Document:
-    return form_of(server.router.find(name, version).engine.current().describe().natural)
+    return form_of(server.router.find(name, version).describe().natural)
 
 
 ROUTES = [

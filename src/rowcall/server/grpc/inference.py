@@ -31,6 +31,7 @@ class _Inference:
     timeout: float | None = None
     fingerprint: str | None = None
     on_failure: Callable[..., None] | None = None
+    reroute: Callable[[], Any] | None = None
     request_id = ""
     entry: Entry | None = None
     request: Pending | None = None
@@ -169,15 +170,15 @@ def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
 
 def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: float) -> None:
     server = rpc.method.server
-    endpoint = server.router.route(request.model_name, request.model_version, call, rpc.headers)
+    slot = server.router.route(request.model_name, request.model_version, call, rpc.headers)
     if call.entry:
-        call.entry.model, call.entry.version = endpoint.name, endpoint.version
+        call.entry.model, call.entry.version = slot.name, slot.version
     if not seconds:
         raise DeadlineExceeded("the deadline had passed when the request came")
     call.timeout = min(seconds, server.limits.timeout)
     if b"rowcall-fingerprint" in rpc.headers:
         call.fingerprint = rpc.headers[b"rowcall-fingerprint"].decode("latin-1")
-    endpoint.infer(call, request)
+    slot.infer(call, request)
 
 
 def _no_answer(limits: Limits) -> DeadlineExceeded:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rowcall.server import metadata
@@ -11,18 +12,26 @@ from rowcall.server.errors import HttpError
 from rowcall.server.grpc.health import check_health
 from rowcall.server.grpc.rpc import Rpc, logged
 from rowcall.server.repository.control import change_model
+from rowcall.server.slot import Untried
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_messages import serialize
 
 
 class Unary(Rpc):
     def on_message(self, message: Body, compressed: bool) -> None:
-        name = self.method.name
-        fields = HANDLERS[name](self.method.server, self.parse(f"{name}Request", message, compressed))
-        if asyncio.isfuture(fields):
-            fields.add_done_callback(self._on_done)
-        else:
-            self.send([serialize(f"{name}Response", fields)], True)
+        self._answer(self.parse(f"{self.method.name}Request", message, compressed))
+
+    def _answer(self, request: Any) -> None:
+        try:
+            fields = HANDLERS[self.method.name](self.method.server, request)
+            if asyncio.isfuture(fields):
+                fields.add_done_callback(self._on_done)
+            else:
+                self.send([serialize(f"{self.method.name}Response", fields)], True)
+        except Untried as untried:
+            untried.retry(partial(self._answer, request), self.end)
+        except Exception as error:
+            self.end(logged(error))
 
     def _on_done(self, future: "asyncio.Future[None]") -> None:
         if error := future.exception():
@@ -40,10 +49,10 @@ def _model_ready(server: ServerContext, request: Any) -> object:
 
 
 def _model_metadata(server: ServerContext, request: Any) -> object:
-    handle = server.router.find(request.name, request.version).engine.current()
-    description = handle.describe()
-    facts = json.dumps(metadata.facts(description, handle.fingerprint))
-    return {**metadata.model(server, handle.name, description.natural), "rowcall": facts}
+    slot = server.router.find(request.name, request.version)
+    description = slot.describe()
+    facts = json.dumps(metadata.facts(description, slot.fingerprint))
+    return {**metadata.model(server, slot.name, description.natural), "rowcall": facts}
 
 
 def _model_config(server: ServerContext, request: Any) -> object:

@@ -42,6 +42,7 @@ class Exchange(msgspec.Struct, eq=False):
     timeout: float | None = None
     fingerprint: str | None = None
     on_failure: Callable[..., None] | None = None
+    reroute: Callable[[], Any] | None = None
     request: Pending | None = None
     steps: Any = None
     data: bytes | None = None  # the reply, once there is one

@@ -15,11 +15,11 @@ import httptools
 
 from rowcall.errors import Option, RowcallError
 from rowcall.server.context import ServerContext
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import HttpError, origin_of
 from rowcall.server.http import cors
 from rowcall.server.http.compressed import undo_encoding
 from rowcall.server.http.exchange import Exchange
+from rowcall.server.slot import Slot, Untried
 from rowcall.tensors import Signature
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, Body, JsonCodec, ModelInfo, ModelSchema
@@ -117,9 +117,14 @@ class RouteTable:
             _fail(exchange, error)
 
     def _run(self, route: Route, exchange: Exchange, parts: _PathParts, body: Any) -> None:
-        document = route.handler(self._server, exchange, body, *parts)
-        if document is not None:
-            exchange.reply(json_text.encode(document))
+        try:
+            document = route.handler(self._server, exchange, body, *parts)
+            if document is not None:
+                exchange.reply(json_text.encode(document))
+        except Untried as untried:
+            untried.retry(partial(self._run, route, exchange, parts, body), exchange.fail)
+        except Exception as error:
+            _fail(exchange, error)
 
     def _run_parsed(
         self, route: Route, exchange: Exchange, parts: _PathParts, parse: asyncio.Future[Any]
@@ -152,7 +157,7 @@ class RouteTable:
         if other:
             allow = f"Allow: {other.method}\r\n".encode()
             raise HttpError(405, f"{path}: expected {other.method}, got {method}", headers=allow)
-        paths = ", ".join(map(infer_path, self._server.repository.latest))
+        paths = ", ".join(map(infer_path, self._server.repository.defaults))
         raise HttpError(404, f"no route {path}; inference is at {paths}; /openapi.json lists all")
 
     def _check_sender(self, exchange: Exchange) -> None:
@@ -178,33 +183,33 @@ class RouteTable:
 def infer(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
     """The handler of a route that runs the model in its path. The route's codec is an `InferenceCodec`."""
     key = (name, version) if version else name  # this lookup only saves a call
-    endpoint = server.repository.direct.get(key) or _routed(server, exchange, name, version)
+    slot = server.repository.direct.get(key) or _routed(server, exchange, name, version)
     headers = exchange.headers
     if b"rowcall-fingerprint" in headers:
         exchange.fingerprint = headers[b"rowcall-fingerprint"].decode("latin-1").strip()
     if b"content-encoding" in headers:
         body = undo_encoding(exchange, body, server.limits)
     if exchange.entry:
-        exchange.entry.model, exchange.entry.version = endpoint.name, endpoint.version
-    endpoint.infer(exchange, body)
+        exchange.entry.model, exchange.entry.version = slot.name, slot.version
+    slot.infer(exchange, body)
 
 
 def infer_by_hub_name(
     server: ServerContext, exchange: Exchange, request: object, name: str, suits: Callable[[Signature], bool]
 ) -> None:
     """The same for a route whose parsed `request` names the model."""
-    endpoint = _routed(server, exchange, server.router.find_by_hub_name(name, suits).name, None)
+    slot = _routed(server, exchange, server.router.find_by_hub_name(name, suits).name, None)
     if exchange.entry:
-        exchange.entry.model, exchange.entry.version = endpoint.name, endpoint.version
-    endpoint.infer(exchange, request)
+        exchange.entry.model, exchange.entry.version = slot.name, slot.version
+    slot.infer(exchange, request)
 
 
-def _routed(server: ServerContext, exchange: Exchange, name: str, version: str | None) -> Endpoint:
+def _routed(server: ServerContext, exchange: Exchange, name: str, version: str | None) -> Slot:
     """Not every API has a field for the version, so a model with a rollout names it in a header."""
-    endpoint = server.router.route(name, version, exchange, exchange.headers)
-    if name not in server.repository.direct:
-        exchange.reply_headers += b"Rowcall-Version: %b\r\n" % endpoint.version.encode()
-    return endpoint
+    slot = server.router.route(name, version, exchange, exchange.headers)
+    if (rollout := server.repository.rollouts.by_name.get(name)) and rollout.is_active:
+        exchange.reply_headers += b"Rowcall-Version: %b\r\n" % slot.version.encode()
+    return slot
 
 
 def infer_path(name: str) -> str:

@@ -61,6 +61,10 @@ class Catalog:
         self.notices = list(_triton_notice(reader.ignored_keys))
         return served
 
+    def state(self) -> object:
+        """It is quick, and differs whenever `sources` could."""
+        return object()
+
     def _add(self, own: str | None, location: str) -> None:
         if os.path.isdir(location) and not backend_for(Path(location)):
             self._folders.append((own, Path(location)))

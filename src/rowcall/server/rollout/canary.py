@@ -8,46 +8,45 @@ from functools import partial
 from random import random
 from typing import Any
 
+from rowcall.errors import Unavailable
 from rowcall.server.call import Call
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import Cancelled
 from rowcall.server.rollout import policy
 from rowcall.server.rollout.settings import CanaryRule
+from rowcall.server.slot import Slot
 
 _WINDOW = 5000  # requests on the smaller side, after which all counts are halved, so that the past fades
 _MAX_SECOND_TRIES = 8  # at a time, for each side's failures
 
 
 class _Side:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
         self.failures = self.requests = self.second_tries = 0
 
 
 class Canary:
     """Only the event loop's thread uses it. Only the requests that it divides count, for either side."""
 
-    def __init__(
-        self, default: Endpoint, endpoint: Endpoint, rule: CanaryRule, withdraw: Callable[[str], None]
-    ) -> None:
-        self._default, self._own = _Side(default), _Side(endpoint)
+    def __init__(self, default: Slot, slot: Slot, rule: CanaryRule, withdraw: Callable[[str], None]) -> None:
+        self._default, self._own = _Side(default), _Side(slot)
         self._header, self._withdraw = rule.header.lower().encode(), withdraw
         self._larger_side = self._own if rule.share > 0.5 else self._default
         self._window = _WINDOW * max(rule.share, 1 - rule.share) / max(min(rule.share, 1 - rule.share), 0.001)
         self.share = rule.share
 
-    def pick(self, call: Call, headers: Mapping[bytes, bytes]) -> Endpoint:
+    def pick(self, call: Call, headers: Mapping[bytes, bytes]) -> Slot:
         if not self.share or b"rowcall-fingerprint" in headers:
-            return self._default.endpoint
+            return self._default.slot
         own, key = self._own, headers.get(self._header)
-        draw = policy.position(own.endpoint.name, own.endpoint.version, key) if key else random()
+        draw = policy.position(own.slot.name, own.slot.version, key) if key else random()
         side = own if draw < self.share else self._default
         if self._larger_side.requests > self._window:
             for each in (own, self._default):
                 each.failures, each.requests = each.failures // 2, each.requests // 2
         side.requests += 1
         call.on_failure = partial(self._failed, side)
-        return side.endpoint
+        return side.slot
 
     def _failed(self, side: _Side, call: Call, error: BaseException | None, body: Any = None) -> None:
         """A request that the other version cannot answer either says nothing, so it is tried there too."""
@@ -64,7 +63,9 @@ class Canary:
             self._count(side, is_fault=answers)
 
         def try_other() -> None:
-            answers = other.endpoint.would_answer(call, body)
+            answers = False
+            with suppress(Unavailable):
+                answers = other.slot.loaded().would_answer(call, body)
             with suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(finish, answers)
 

@@ -13,8 +13,8 @@ from rowcall.server.rollout.settings import PromotionRule, RolloutSettings
 
 V = TypeVar("V")
 
-#: The fingerprint of each version that has loaded, from the oldest to the newest.
-Loaded = Mapping[str, str | None]
+#: The available versions, from the oldest to the newest. Each has its files' digest, if that is known.
+Loaded = Mapping[str, str]
 
 _MAX_CHOSEN = 20
 _EVIDENCE = 14  # the log of a likelihood ratio, which chance passes about once in a million times
@@ -24,11 +24,12 @@ _ROWS_A_CLASS = 10  # with fewer on average, the answers are free texts or count
 
 
 class Hold(msgspec.Struct, frozen=True):
-    """Why a version gets no requests. With a `fingerprint`, it ends when the version's model is replaced."""
+    """Why a version gets no requests. With a digest of its `files`, that ends when they are replaced."""
 
     state: Literal["held", "withdrawn"]
     reason: str
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # a field of the format that decides nothing
+    files: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class Decisions(msgspec.Struct, frozen=True):
@@ -101,7 +102,7 @@ def plan(settings: RolloutSettings, decisions: Decisions, loaded: Loaded, presen
     held = {
         version: hold
         for version, hold in decisions.held.items()
-        if version in loaded and hold.fingerprint in (None, loaded[version])
+        if version in loaded and (not hold.files or loaded[version] in ("", hold.files))
     }
     usable = [version for version in loaded if version not in held]
     canary, shadow = str(settings.canary and settings.canary.version), str(settings.shadow)
@@ -123,12 +124,14 @@ def after_edit(settings: RolloutSettings, decisions: Decisions, present: str | N
     """An edit of `default_version` ends the decisions. If it goes back, `promote` must not undo it."""
     if decisions.default_version == settings.default_version:
         return decisions if settings.promote else replace(decisions, files=msgspec.UNSET)
-    fresh, pinned = Decisions(settings.default_version), settings.default_version
+    pinned, canary = settings.default_version, str(settings.canary and settings.canary.version)
+    still = {v: hold for v, hold in decisions.held.items() if v == canary != str(pinned)}
+    fresh = Decisions(pinned, held=still)  # a canary that failed is not tried again beside another default
     was_pinned = decisions.default_version is not None
     if settings.promote and was_pinned and present and pinned is not None and int(present) > pinned:
         held = {version: hold for version, hold in decisions.held.items() if int(version) > pinned}
         hold = Hold("held", "rolled back by an edit of default_version")
-        return replace(fresh, held=held).holding(present, hold)
+        return replace(fresh, held=still | held).holding(present, hold)
     return fresh
 
 

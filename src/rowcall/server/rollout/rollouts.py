@@ -2,28 +2,28 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from rowcall.errors import InvalidInput, ModelError
-from rowcall.server.endpoint import Endpoint
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.server.errors import HttpError
-from rowcall.server.rollout import decisions_file, policy
+from rowcall.server.rollout import policy
 from rowcall.server.rollout.canary import Canary
+from rowcall.server.rollout.decisions_file import SharedDecisions
 from rowcall.server.rollout.policy import Decisions, Figures, Hold, Loaded, Plan
 from rowcall.server.rollout.settings import NO_SETTINGS, PromotionRule, RolloutSettings
 from rowcall.server.rollout.shadow import Shadow
+from rowcall.server.slot import Slot
 
 log = logging.getLogger("rowcall")
 
 _UNWRITTEN = "the decision cannot be written, so a restart would undo it"
 
 Action = Literal["promote", "rollback"]
-#: Each model's versions that have loaded, from the oldest to the newest.
-Versions = Mapping[str, Mapping[str, Endpoint]]
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Trial:
 
     name: str
     version: str
-    endpoints: tuple[Endpoint, Endpoint]  # the default's, and its own
+    slots: tuple[Slot, Slot]  # the default's, and its own
     fingerprints: tuple[str | None, ...]
     rule: Any
 
     def is_current(self) -> bool:
-        return _fingerprints(*self.endpoints) == self.fingerprints
+        return tuple(slot.fingerprint for slot in self.slots) == self.fingerprints
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Rollout:
     settings: RolloutSettings
     decisions: Decisions
     plan: Plan
-    versions: Mapping[str, Endpoint]
+    versions: Mapping[str, Slot]  # those that are available
     canary: Canary | None
     shadows: Mapping[str, Shadow]
     last_figures: Mapping[str, Figures]  # of the held versions that are no longer mirrored
 
     @property
-    def default(self) -> Endpoint | None:
+    def default(self) -> Slot | None:
         return self.versions.get(self.plan.default or "")
 
     @property
@@ -67,56 +67,82 @@ class Rollout:
 class Rollouts:
     """`by_name` is replaced whole, so reading needs no lock. The event loop's thread never takes the lock."""
 
-    def __init__(self, config_file: Path | None, on_change: Callable[[], None]) -> None:
+    def __init__(self, path: Path | None, on_change: Callable[[str, Collection[str]], None]) -> None:
         self.by_name: dict[str, Rollout] = {}
+        self.settings: Mapping[str, RolloutSettings] = {}
         #: Whether shadows keep a few rows on which the versions differ. Those are callers' data.
         self.keeps_rows = False
+        self.path, self._file = path, SharedDecisions(path)
         self._on_change, self._lock = on_change, threading.Lock()
-        self._path = config_file and decisions_file.path_beside(config_file)
-        self._saved = decisions_file.read(self._path) if self._path else {}
-        self._decisions = dict(self._saved)
-        self.settings: Mapping[str, RolloutSettings] = {}
-        self._versions: Versions = {}
-        self._digests: Mapping[tuple[str, str], str] = {}
-        self._canaries: dict[Trial, Canary] = {}
-        self._shadows: dict[Trial, Shadow] = {}
+        self._decisions: dict[str, Decisions] = {}
+        self._slots: dict[str, Mapping[str, Slot]] = {}
+        self._canaries: dict[str, dict[Trial, Canary]] = {}
+        self._shadows: dict[str, dict[Trial, Shadow]] = {}
         self._closed = False
 
     def configure(self, settings: Mapping[str, RolloutSettings]) -> None:
         with self._lock:
-            before = self._decisions
-            edited = {name: self._after_edit(name, settings) for name in (*before, *settings)}
-            self.settings, self._decisions = settings, {name: each for name, each in edited.items() if each}
-            if self._decisions != before:
-                self._save(self._decisions)
-            self._apply()
+            self._adopt()
+            names = [n for n in {**self.settings, **settings} if settings.get(n) != self.settings.get(n)]
+            edited = {name: self._after_edit(name, settings.get(name, NO_SETTINGS)) for name in names}
+            self.settings = settings
+            for name, decisions in edited.items():
+                again = partial(policy.after_edit, settings.get(name, NO_SETTINGS), present=None)
+                self._file.replace(name, decisions, again)
+                self._decisions[name] = decisions
+                self._apply(name)
+        self.sync()
 
-    def has_default(
-        self, name: str, settings: Mapping[str, RolloutSettings], versions: Iterable[str]
-    ) -> bool:
-        """Whether the model would have one, with these settings and versions."""
+    def follow(self, slots: Mapping[str, Mapping[str, Slot]]) -> None:
+        """These models now have these versions, from the oldest to the newest."""
         with self._lock:
-            decisions, known = self._after_edit(name, settings), _loaded(self._versions.get(name, {}))
-        loaded = {version: known.get(version) for version in versions}
-        return policy.plan(settings[name], decisions, loaded).default is not None
+            self._slots.update(slots)
+            for name in slots:
+                self._apply(name)
+        self._save_soon()
 
-    def wanted_default(self, name: str, settings: Mapping[str, RolloutSettings]) -> str:
+    def refresh(self, name: str) -> None:
+        """One of its versions has loaded, or has failed to."""
+        with self._lock:
+            self._apply(name)
+        self._save_soon()
+
+    def sync(self) -> None:
+        """Take other replicas' decisions, and write those of this one that are not in the file yet."""
+        with self._file.locked() if self._file.is_behind else nullcontext(), self._lock:
+            self._adopt()
+            if self._file.is_behind and not self._closed:
+                self._file.save(self._decisions)
+
+    def default_with(self, name: str, settings: RolloutSettings, versions: Iterable[str]) -> str | None:
+        """The default that the model would have, with these settings and versions."""
+        with self._lock:
+            decisions, known = self._after_edit(name, settings), _digests(self._available(name))
+        return policy.plan(settings, decisions, {v: known.get(v, "") for v in versions}).default
+
+    def pinned(self, name: str, versions: Collection[str]) -> str | None:
+        """The version that must answer, if it is among these."""
+        wanted = self._decisions_of(name).default
+        return wanted if wanted in versions else None
+
+    def wanted_default(self, name: str, settings: RolloutSettings) -> str:
         """In words, for an error."""
-        if (pinned := settings[name].default_version) is None:
+        if (pinned := settings.default_version) is None:
             return "a version besides the shadow and the canary"
         with self._lock:
             decisions = self._after_edit(name, settings)
         if not decisions.chosen:
             return f"the default_version, {pinned},"
         return (
-            f"version {decisions.default}, the default by {self._path} (delete that to go back to {pinned}),"
+            f"version {decisions.default}, the default by {self.path} (delete that to go back to {pinned}),"
         )
 
     def check_files(
-        self, name: str, version: str, digest: str, settings: Mapping[str, RolloutSettings]
+        self, name: str, version: str, digest: str, edited: Mapping[str, RolloutSettings] | None
     ) -> None:
         """Under `promote`, a version that has been the default may load only with the files that it had."""
         with self._lock:
+            settings = (self.settings if edited is None else edited).get(name, NO_SETTINGS)
             files = self._after_edit(name, settings).files or {}
         if files.get(version, digest) != digest:
             raise ModelError(
@@ -125,146 +151,183 @@ class Rollouts:
                 "or start once without promote"
             )
 
-    def check_saved(self) -> None:
-        if self._decisions != self._saved and any(each.promote for each in self.settings.values()):
-            raise InvalidInput(
-                f"promote keeps its decisions in {self._path}, which cannot be written: "
-                "put the config in a folder that can"
-            )
-
-    def follow(self, versions: Versions, digests: Mapping[tuple[str, str], str]) -> None:
-        """Call it whenever a version is loaded, swapped or dropped. `digests` are of the versions' files."""
-        with self._lock:
-            self._versions, self._digests = versions, digests
-            self._apply()
+    def check_writable(self) -> None:
+        with self._deciding():
+            if not self._file.save(self._decisions):
+                raise InvalidInput(
+                    f"a canary or promote keeps its decisions in {self.path}, which cannot be written: ",
+                    *("name another file with ", Option("decisions")),
+                )
 
     def act(self, name: str, action: Action) -> None:
-        """Promote or roll back by hand. This writes a file."""
-        with self._lock:
-            settings, loaded = self.settings.get(name, NO_SETTINGS), _loaded(self._versions.get(name, {}))
-            change = policy.promoted if action == "promote" else policy.rolled_back
-            decisions = change(settings, self._decisions_of(name), loaded)
-            if not self._save(self._decisions | {name: decisions}):
-                raise HttpError(409, f"{_UNWRITTEN}: edit default_version or canary instead")
-            self._decide(name, decisions)
+        """Promote or roll back by hand. This writes a file, and may load a version."""
+        change = policy.promoted if action == "promote" else policy.rolled_back
+        while True:
+            with self._deciding():
+                settings, versions = self.settings.get(name, NO_SETTINGS), self._available(name)
+                decisions = change(settings, self._decisions_of(name), _digests(versions))
+                if (target := versions.get(decisions.default)) is None or target.description:
+                    if not self._commit(name, decisions):
+                        raise HttpError(409, f"{_UNWRITTEN}: edit default_version or canary instead")
+                    return
+            if error := target.load().exception():
+                raise HttpError(409, f"version {target.version} did not load: ", error)
 
     def close(self) -> None:
         with self._lock:
-            for shadow in self._shadows.values():
+            for shadow in (each for shadows in self._shadows.values() for each in shadows.values()):
                 shadow.stop()
             self._shadows, self._closed = {}, True
 
-    def _after_edit(self, name: str, settings: Mapping[str, RolloutSettings]) -> Decisions:
-        decisions = self._decisions_of(name)
-        rollout = self.by_name.get(name)  # there is none yet if it was edited while no server ran
+    @contextmanager
+    def _deciding(self) -> Iterator[None]:
+        """No other replica decides meanwhile, and all that they have decided is known."""
+        with self._file.locked(), self._lock:
+            self._adopt()
+            yield
+
+    def _adopt(self) -> None:
+        for name, decisions in self._file.news(self._decisions).items():
+            self._decide(name, decisions)
+
+    def _commit(self, name: str, decisions: Decisions) -> bool:
+        """For a decision that holds only if it is written."""
+        if written := self._file.save(self._decisions, {name: decisions}):
+            self._decide(name, decisions)
+        return written
+
+    def _save_soon(self) -> None:
+        if self._file.is_behind:
+            self.sync()
+
+    def _after_edit(self, name: str, settings: RolloutSettings) -> Decisions:
+        """Another replica may have seen the edit first, or it was made while no server ran."""
+        own, stored, pin = self._decisions.get(name), self._file.of(name), settings.default_version
+        same = [each for each in (own, *stored) if each is not None and each.default_version == pin]
+        decisions = next((each for each in (*same, own, *stored) if each is not None), None)
+        if decisions is None:
+            return Decisions(pin)
+        rollout = self.by_name.get(name)
         pinned = None if decisions.default_version is None else str(decisions.default_version)
         present = rollout.plan.default if rollout else next(reversed(decisions.chosen), pinned)
-        return policy.after_edit(settings.get(name, NO_SETTINGS), decisions, present)
+        return policy.after_edit(settings, decisions, present)
 
     def _decisions_of(self, name: str) -> Decisions:
-        return self._decisions.get(name, Decisions(self.settings.get(name, NO_SETTINGS).default_version))
+        return self._decisions.get(name, Decisions())
+
+    def _available(self, name: str) -> dict[str, Slot]:
+        return {version: slot for version, slot in self._slots.get(name, {}).items() if slot.available}
 
     def _judge_shadow(self, trial: Trial, shadow: Shadow) -> None:
+        def is_candidate() -> bool:
+            runs = self._shadows.get(trial.name, {}).get(trial) is shadow and trial.is_current()
+            return runs and self.by_name[trial.name].plan.candidate == trial.version
+
+        agrees, reason = policy.judge(trial.rule, shadow.figures, shadow.failure)
         with self._lock:
-            if self._shadows.get(trial) is not shadow or not trial.is_current():
+            if agrees is None or not is_candidate():
                 return
-            rollout = self.by_name[trial.name]
-            if rollout.plan.candidate != trial.version:
+        with self._deciding():
+            if not is_candidate():  # another replica has decided first
                 return
-            agrees, reason = policy.judge(trial.rule, shadow.figures, shadow.failure)
-            if agrees:
-                decisions = rollout.decisions.choosing(trial.version, f"promoted: {reason}")
-                if self._save(self._decisions | {trial.name: decisions}):
-                    self._decide(trial.name, decisions)
-                else:
-                    self._hold(trial, "held", f"{reason}, but {_UNWRITTEN}")
-            elif agrees is not None:
-                self._hold(trial, "held", reason)
+            promoted = self._decisions_of(trial.name).choosing(trial.version, f"promoted: {reason}")
+            if not (agrees and self._commit(trial.name, promoted)):
+                self._hold(trial, "held", f"{reason}, but {_UNWRITTEN}" if agrees else reason)
 
     def _withdraw_soon(self, trial: Trial, reason: str) -> None:
         """On the event loop's thread. The canary has stopped taking requests already."""
 
         def withdraw() -> None:
-            with self._lock:
-                if trial in self._canaries and trial.is_current():
+            with self._deciding():
+                if trial in self._canaries.get(trial.name, ()) and trial.is_current():
                     self._hold(trial, "withdrawn", reason)
 
         threading.Thread(target=withdraw, name="rowcall-withdraw").start()
 
     def _hold(self, trial: Trial, state: Literal["held", "withdrawn"], reason: str) -> None:
-        hold = Hold(state, reason, trial.endpoints[1].engine.current().model.fingerprint)
-        decisions = self._decisions_of(trial.name).holding(trial.version, hold)
-        self._save(self._decisions | {trial.name: decisions})  # at worst, a restart tries the version again
+        """It holds at once. If it cannot be written, each poll tries again."""
+        hold = Hold(state, reason, files=trial.slots[1].digest)
+        change = partial(Decisions.holding, version=trial.version, hold=hold)
+        self._file.owe(trial.name, change)
+        decisions = change(self._decisions_of(trial.name))
+        self._file.save(self._decisions | {trial.name: decisions})
         self._decide(trial.name, decisions)
 
     def _decide(self, name: str, decisions: Decisions) -> None:
         for version, hold in decisions.held.items() - self._decisions_of(name).held.items():
             log.warning("%s: version %s is %s: %s", name, version, hold.state, hold.reason)
-        self._decisions = self._decisions | {name: decisions}
-        self._apply()
+        self._decisions[name] = decisions
+        self._apply(name)
 
-    def _save(self, decisions: dict[str, Decisions]) -> bool:
-        assert self._path is not None  # only rowcall.toml starts a rollout
-        try:
-            decisions_file.write(self._path, decisions)
-        except OSError as error:
-            log.error("cannot write %s, which keeps the rollouts' decisions: %s", self._path, error.strerror)
-            return False
-        self._saved = decisions
-        return True
-
-    def _apply(self) -> None:
-        """Give every version its role. A canary or a shadow whose trial is still the same goes on."""
+    def _apply(self, name: str) -> None:
+        """Give each version its role. A canary or a shadow whose trial is still the same goes on."""
         if self._closed:
             return
-        canaries: dict[Trial, Canary] = {}
-        shadows: dict[Trial, Shadow] = {}
-        by_name = {name: self._rollout(name, canaries, shadows) for name in self._versions}
-        for trial in self._shadows.keys() - shadows.keys():
-            self._shadows[trial].stop()
-        self.by_name, self._canaries, self._shadows = by_name, canaries, shadows
-        self._on_change()
+        canaries, shadows, old = dict[Trial, Canary](), dict[Trial, Shadow](), self.by_name.get(name)
+        by_name = dict(self.by_name)
+        if versions := self._available(name):
+            by_name[name] = self._rollout(name, versions, canaries, shadows)
+        else:
+            by_name.pop(name, None)
+        for trial in self._shadows.get(name, {}).keys() - shadows.keys():
+            self._shadows[name][trial].stop()
+        self.by_name, self._canaries[name], self._shadows[name] = by_name, canaries, shadows
+        self._on_change(name, old.versions if old else ())
 
-    def _rollout(self, name: str, canaries: dict[Trial, Canary], shadows: dict[Trial, Shadow]) -> Rollout:
+    def _plan(self, name: str, versions: Mapping[str, Slot], present: str | None) -> Plan:
+        """Beside a default that has loaded, a version gets a role only once it has loaded too."""
         settings, decisions = self.settings.get(name, NO_SETTINGS), self._decisions_of(name)
-        versions, old = self._versions[name], self.by_name.get(name)
-        plan = policy.plan(settings, decisions, _loaded(versions), old.plan.default if old else None)
+        plan = policy.plan(settings, decisions, _digests(versions), present)
+        tried = {version: slot for version, slot in versions.items() if slot.description}
+        untried = [versions[v] for v in (plan.default, plan.canary, *plan.shadows) if v and v not in tried]
+        if untried and (present in tried or plan.default in tried):
+            for slot in untried:
+                slot.load()
+            if (meanwhile := policy.plan(settings, decisions, _digests(tried), present)).default:
+                return meanwhile
+        return Plan(plan.default, None, frozenset(), None, plan.held) if untried else plan
+
+    def _rollout(
+        self,
+        name: str,
+        versions: dict[str, Slot],
+        canaries: dict[Trial, Canary],
+        shadows: dict[Trial, Shadow],
+    ) -> Rollout:
+        settings, decisions = self.settings.get(name, NO_SETTINGS), self._decisions_of(name)
+        old = self.by_name.get(name)
+        plan = self._plan(name, versions, old.plan.default if old else None)
         if plan.default is None:
             return Rollout(settings, decisions, plan, versions, None, {}, {})
-        digest = self._digests.get((name, plan.default))
-        if settings.promote and digest and (decisions.files or {}).get(plan.default) != digest:
-            decisions = decisions.with_files(plan.default, digest)
-            self._decisions = self._decisions | {name: decisions}
-            self._save(self._decisions)
         default, canary, own_shadows = versions[plan.default], None, {}
+        if settings.promote and default.digest and plan.default not in (decisions.files or {}):
+            change = partial(Decisions.with_files, version=plan.default, digest=default.digest)
+            self._decisions[name] = decisions = change(decisions)
+            self._file.owe(name, change)
 
         def trial_of(version: str, rule: object) -> Trial:
             pair = default, versions[version]
-            return Trial(name, version, pair, _fingerprints(*pair), rule)
+            return Trial(name, version, pair, tuple(slot.fingerprint for slot in pair), rule)
 
         if plan.canary:
             trial = trial_of(plan.canary, settings.canary)
-            canary = canaries[trial] = self._canaries.get(trial) or Canary(
-                *trial.endpoints, trial.rule, partial(self._withdraw_soon, trial)
+            canary = canaries[trial] = self._canaries.get(name, {}).get(trial) or Canary(
+                *trial.slots, trial.rule, partial(self._withdraw_soon, trial)
             )
         for version in plan.shadows:
             trial = trial_of(version, settings.promote or PromotionRule())
-            own_shadows[version] = shadows[trial] = self._shadows.get(trial) or Shadow(
-                *trial.endpoints, trial.rule, lambda: self.keeps_rows, partial(self._judge_shadow, trial)
+            own_shadows[version] = shadows[trial] = self._shadows.get(name, {}).get(trial) or Shadow(
+                *trial.slots, trial.rule, lambda: self.keeps_rows, partial(self._judge_shadow, trial)
             )
         kept = {
             v: figures for v in plan.held if old and old.default is default and (figures := old.figures(v))
         }
         rollout = Rollout(settings, decisions, plan, versions, canary, own_shadows, kept)
         if rollout.is_active and old and old.plan.default not in (None, plan.default):
-            reason = decisions.chosen.get(plan.default, "as rowcall.toml says")
+            reason = decisions.chosen.get(plan.default, "by default_version")
             log.info("%s: version %s is now the default (%s)", name, plan.default, reason)
         return rollout
 
 
-def _loaded(versions: Mapping[str, Endpoint]) -> Loaded:
-    return {version: endpoint.engine.current().model.fingerprint for version, endpoint in versions.items()}
-
-
-def _fingerprints(*endpoints: Endpoint) -> tuple[str | None, ...]:
-    return tuple(endpoint.engine.current().fingerprint for endpoint in endpoints)
+def _digests(versions: Mapping[str, Slot]) -> Loaded:
+    return {version: slot.digest for version, slot in versions.items()}

@@ -13,13 +13,13 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from rowcall import host
-from rowcall.engine.serving_engine import Request, VersionHandle
+from rowcall.engine.serving_engine import Request, ServingEngine, VersionHandle
 from rowcall.errors import EngineClosed, InvalidInput, Overloaded, RowcallError, Unavailable
-from rowcall.server.endpoint import Endpoint
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered
 from rowcall.server.rollout.policy import Figures
 from rowcall.server.rollout.settings import PromotionRule
+from rowcall.server.slot import Slot
 from rowcall.tensors import Tensors, join_rows, misaligned, row_shapes, size_in_bytes, take_rows
 from rowcall.tensors.methods import method_for
 
@@ -43,25 +43,25 @@ class Shadow:
 
     def __init__(
         self,
-        default: Endpoint,
-        endpoint: Endpoint,
+        default: Slot,
+        slot: Slot,
         rule: PromotionRule,
         keeps_rows: Callable[[], bool],
         on_turn: Callable[["Shadow"], None],
     ) -> None:
         from rowcall.server.rollout.evidence import Evidence  # only a server with a shadow needs the metrics
 
-        self._default, self._endpoint, self._on_turn = default, endpoint, on_turn
+        self._default, self._slot, self._on_turn = default, slot, on_turn
         self._evidence, self._cpus = Evidence(rule, keeps_rows), host.usable_cpus()
-        self._fingerprints = {handle.fingerprint for handle in default.engine.current().methods.values()}
+        self._fingerprints = set(default.pins.values())
         self._waiting = deque[tuple[Answered, int]]()  # each with its size
         self._opened = deque[Answered]()  # what is left of the one that was taken last, request by request
         self._bytes_in = self._bytes_out = self._skipped = self._observed = 0  # one thread writes each
-        self._figures, self._turn_rows = Figures(), 1
+        self._figures, self._turn_rows, self._rested_at = Figures(), 1, 0.0
         self._loop: asyncio.AbstractEventLoop
-        self._has_work, self._stopped = threading.Event(), threading.Event()
+        self._engine: ServingEngine  # during a turn
+        self._running, self._stopped = threading.Lock(), threading.Event()
         default.observers.append(self._observe)
-        threading.Thread(target=self._run, name="rowcall-shadow", daemon=True).start()
 
     @property
     def figures(self) -> Figures:
@@ -74,7 +74,6 @@ class Shadow:
     def stop(self) -> None:
         self._default.observers.remove(self._observe)
         self._stopped.set()
-        self._has_work.set()
 
     def _observe(self, answered: Answered) -> None:
         """On the event loop's thread."""
@@ -85,25 +84,31 @@ class Shadow:
             size = size_in_bytes(answered.inputs) + size_in_bytes(answered.outputs)
             self._bytes_in += size
             self._waiting.append((msgspec.structs.replace(answered, calls=()), size))
-            if not self._has_work.is_set():
+            if self._running.acquire(blocking=False):
                 self._loop = asyncio.get_running_loop()
-                self._has_work.set()
+                threading.Thread(target=self._run, name="rowcall-shadow", daemon=True).start()
 
     def _run(self) -> None:
-        rested_at = 0.0
-        while self._has_work.wait() and self._await_spare_time(rested_at):
+        """The thread lives only while rows wait."""
+        while self._await_spare_time(self._rested_at):
+            try:
+                self._engine = self._slot.loaded().engine
+            except Unavailable:
+                self._stopped.wait(_LONGEST_REST)
+                continue
             began, own = time.monotonic(), time.thread_time()
             rows = self._turn()
+            del self._engine  # it may be evicted
             self._figures = self._evidence.figures()
             self._on_turn(self)
             seconds, own = time.monotonic() - began, time.thread_time() - own
             rest = min(_REST_FOR_PYTHON * own + _REST_FOR_MODEL * seconds, _LONGEST_REST)
-            rested_at = time.monotonic() + rest
+            self._rested_at = time.monotonic() + rest
             self._turn_rows = min(math.ceil(rows * min(_TURN / seconds, 8)), _MAX_TURN_ROWS) or 1
             if not self._waiting and not self._opened:
-                self._has_work.clear()
-                if self._waiting or self._stopped.is_set():  # either came just now
-                    self._has_work.set()
+                self._running.release()
+                if not (self._waiting and self._running.acquire(blocking=False)):  # some came just now
+                    return
 
     def _await_spare_time(self, rested_at: float) -> bool:
         """Returns False once the shadow is stopped. A rest ends early if no caller comes."""
@@ -114,7 +119,7 @@ class Shadow:
                 break
             looped, used, now = self._loop_time() - looped, time.process_time() - used, time.monotonic()
             spare = all(each < MAX_LOAD * (now - began) for each in (looped, used / self._cpus))
-            queued = self._default.engine.waiting_rows or self._endpoint.engine.waiting_rows
+            queued = self._default.waiting_rows or self._slot.waiting_rows
             if spare and not queued and (now >= rested_at or observed == self._observed):
                 return True
         return False
@@ -204,7 +209,7 @@ class Shadow:
 
     def _await(self, ended: SimpleQueue[Request], rows: int) -> Request:
         """A version that hangs is sent nothing more, so it takes up one worker at most."""
-        self._endpoint.engine.dispatch()
+        self._engine.dispatch()
         deadline = time.monotonic() + PATIENCE
         while not self._stopped.is_set():
             try:
@@ -219,7 +224,7 @@ class Shadow:
 
     def _handle_for(self, answered: Answered) -> VersionHandle:
         """The method that the same request would have reached in this version."""
-        handle, method = self._endpoint.engine.current(), answered.handle.method_name
+        handle, method = self._engine.current(), answered.handle.method_name
         if method in handle.choices or method not in handle.methods:
             method = method_for(handle.choices, answered.inputs)
         return handle.method(method)

@@ -34,18 +34,17 @@ class RolloutStatus(msgspec.Struct):
 def status_of(repository: Repository, name: str) -> RolloutStatus:
     rollout = repository.rollouts.by_name.get(name)
     settings = rollout.settings if rollout else repository.rollouts.settings.get(name, NO_SETTINGS)
-    entries = {version: entry for (own, version), entry in repository.entries.items() if own == name}
     named = settings.default_version, settings.shadow, settings.canary and settings.canary.version
     versions = {
         str(version): VersionStatus(str(version), "unavailable", "rowcall.toml names it, but it is not there")
         for version in named
         if version is not None
     }
-    for version, entry in entries.items():
-        if entry.endpoint is None or rollout is None:
-            versions[version] = VersionStatus(version, "unavailable", entry.reason)
+    for version, slot in repository.versions.get(name, {}).items():
+        if not slot.available or rollout is None:
+            versions[version] = VersionStatus(version, "unavailable", slot.reason)
         else:
-            stats = entry.endpoint.stats
+            stats = slot.stats
             errors = stats.errors.total()
             counts = sum(stats.latencies) + errors, errors
             versions[version] = VersionStatus(
