@@ -1,10 +1,18 @@
 """The kinds of model that have faster forms. Asking for a model's kind imports no library."""
 
+from rowcall.backends.unseen import UnseenCategories
 from rowcall.models.model import Model
+from rowcall.tensors import Tensors
 
 
 class TabularModel(Model):
     """A scikit-learn estimator or a booster."""
+
+    unseen: UnseenCategories
+
+    def count_unseen(self, inputs: Tensors) -> None:
+        """`run` does this itself. It is for rows that another form of the model has answered."""
+        self.unseen.count(inputs)
 
 
 class TorchNetwork(Model):

@@ -109,7 +109,7 @@ class BoosterModel(TabularModel):
 
     def run(self, inputs: Tensors) -> Tensors:
         outputs = self._predict(inputs, self._wanted, InvalidInput) if row_count(inputs) else self._empty
-        self.unseen.count(inputs)
+        self.count_unseen(inputs)
         return {name: outputs[name] for name in self._wanted}
 
     def matrix(self, inputs: Tensors) -> Array:

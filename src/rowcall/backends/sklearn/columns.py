@@ -13,10 +13,11 @@ from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import MissingIndicator, SimpleImputer
-from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
+from sklearn.utils._set_output import _get_output_config
 
+from rowcall.backends.boosters.booster import Booster
 from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
 from rowcall.backends.unseen import Speller
@@ -40,6 +41,7 @@ class Inferred(Column):
     reaches_user_code: bool = False  # unconverted, and that code may tell 2 from 2.0
     feeds_vectorizer: bool = False  # by way of that code, so its strings are texts, and "" is one
     example_decides: bool = False  # a booster takes it in several types
+    needs_categories: bool = field(default=False, compare=False)  # or its values would be taken for codes
     dtype: Any = None  # its tensor's, once that is chosen
 
     @property
@@ -66,12 +68,18 @@ _IN_THE_TYPE_OF_TRAINING = ("scale_", "center_", "lambdas_", "components_")
 
 def steps_of(estimator: Any) -> list[Any]:
     """What a row passes through. Subclasses stay whole, since they may pass rows on in another way."""
-    if type(estimator) in (GridSearchCV, RandomizedSearchCV) and hasattr(estimator, "best_estimator_"):
+    name = type(estimator).__name__ if is_library_code(estimator) else ""
+    if name.endswith("SearchCV") and hasattr(estimator, "best_estimator_"):
         return steps_of(estimator.best_estimator_)
-    if type(estimator) is not Pipeline:
-        return [estimator]
-    steps = [step for _, step in estimator.steps if step is not None and not isinstance(step, str)]
-    return [*steps[:-1], *steps_of(steps[-1])] if steps else [estimator]
+    if name == "FrozenEstimator":
+        return steps_of(estimator.estimator)
+    steps = _steps_that_run(estimator) if name == "Pipeline" else []
+    return [inner for step in steps for inner in steps_of(step)] or [estimator]
+
+
+def _steps_that_run(pipeline: Any) -> list[Any]:
+    """imbalanced-learn's pipeline leaves out its samplers here."""
+    return [step for _, _, step in pipeline._iter()]
 
 
 def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = None) -> list[Inferred]:
@@ -82,11 +90,11 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
     if estimator is None or isinstance(estimator, str):
         return [UNUSED] * count if estimator == "drop" else passed_on
     if isinstance(estimator, Pipeline):
-        return _through([step for _, step in estimator.steps], count, after)
+        return _through(_steps_that_run(estimator), count, after)
+    if (steps := steps_of(estimator))[0] is not estimator:
+        return _through(steps, count, after)
     if kind_of(estimator) and len(features := (booster := booster_of(estimator)).features) == count:
-        return [
-            replace(_of_feature(f, booster.named), speller=booster.speller(n)) for n, f in enumerate(features)
-        ]
+        return [replace(_of_feature(f, booster), speller=booster.speller(n)) for n, f in enumerate(features)]
     if not is_library_code(estimator):
         # Another library's predictor can have been given only numbers in an array, but anything in a frame.
         plain = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
@@ -117,9 +125,9 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
             for edges in estimator.bin_edges_
         ]
     if isinstance(estimator, SelectorMixin) and after:
-        kept = dict(zip(estimator.get_support(indices=True), after, strict=False))
-        if any(column.is_float32 or column.reaches_user_code for column in after):
-            return [_as_number(kept.get(place, _any_of(after))) for place in range(count)]
+        return _selected(estimator, count, after)
+    if isinstance(estimator, FeatureUnion):
+        return _side_by_side(estimator, count, after)
     if vars(estimator).get("_preprocessor") is not None:  # histogram boosting, with categories
         return [NUMBER if c.kind == "unknown" else c for c in columns_of(estimator._preprocessor, count)]
     if members := _members(estimator, count):
@@ -191,7 +199,7 @@ def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:
     return None if trained is None else list(map(str, trained)), count
 
 
-def _of_feature(feature: Column, named: bool) -> Inferred:
+def _of_feature(feature: Column, booster: Booster) -> Inferred:
     if feature.kind == "category":
         categories = pd.Index(feature.categories, dtype=feature.category_dtype)
         if (column := of_values(np.asarray(categories))) == UNKNOWN:
@@ -206,11 +214,9 @@ def _of_feature(feature: Column, named: bool) -> Inferred:
             is_category=feature.is_category,
             booleans_as_digits=feature.booleans_as_digits,
         )
-    return (
-        replace(NUMBER, example_decides=named, is_quantity=feature.is_quantity)
-        if feature.kind == "number"
-        else UNKNOWN
-    )
+    if feature.kind == "number":
+        return replace(NUMBER, example_decides=booster.named, is_quantity=feature.is_quantity)
+    return replace(UNKNOWN, needs_categories=booster.library == "xgboost")  # LightGBM refuses plain values
 
 
 def _were_float32(values: Iterable[Any]) -> bool:
@@ -248,7 +254,6 @@ def _as_number(later: Inferred) -> Inferred:
 
 
 def _through(steps: list[Any], count: int, after: Sequence[Inferred] | None) -> list[Inferred]:
-    steps = [step for step in steps if step is not None and not isinstance(step, str)]
     if not steps:
         return columns_of(None, count, after)
     if rest := steps[1:]:
@@ -263,6 +268,32 @@ def _by_branch(transformer: Any, count: int, after: Sequence[Inferred] | None) -
             own = None if after is None else after[transformer.output_indices_[name]] or [_any_of(after)]
             branches.append((places, columns_of(branch, len(places), own)))
     return _merged(count, branches)
+
+
+def _side_by_side(union: Any, count: int, after: Sequence[Inferred] | None) -> list[Inferred]:
+    members, start = [member for _, member, _ in union._iter()], 0
+    try:
+        widths = [len(member.get_feature_names_out()) for member in members]
+    except (AttributeError, ValueError):  # it is not known where a member's features go
+        widths = [0] * len(members)
+    uses = []
+    for member, width in zip(members, widths, strict=True):
+        own = after and (after[start : (start := start + width)] or [_any_of(after)])
+        uses.append((range(count), columns_of(member, count, own)))
+    return _merged(count, uses)
+
+
+def _selected(selector: Any, count: int, after: Sequence[Inferred]) -> list[Inferred]:
+    """With pandas output, a selector passes its columns on as they are, categories included."""
+    kept = dict(zip(selector.get_support(indices=True), after, strict=False))
+    columns = [kept.get(place, _any_of(after)) for place in range(count)]
+    if _get_output_config("transform", selector)["dense"] == "default":
+        return list(map(_as_number, columns))
+    members = [(places, columns_of(member, count)) for member, places in _members(selector, count)]
+    merged = _merged(count, [(range(count), columns), *members])
+    return [
+        _as_number(c) if c.kind in ("unknown", "unused") and not c.needs_categories else c for c in merged
+    ]
 
 
 def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
@@ -329,8 +360,8 @@ def _inner(estimator: Any) -> Iterable[Any]:
         members = [calibrated.estimator for calibrated in own["calibrated_classifiers_"]]
     elif isinstance(own.get("estimators_"), list | tuple):
         members = own["estimators_"]
-    elif type(estimator).__name__ == "FrozenEstimator":
-        members = [estimator.estimator]
+    elif type(estimator).__name__ == "FixedThresholdClassifier":  # it may be put around a fitted one
+        members = [own.get("estimator_", own["estimator"])]
     else:
         names = ("best_estimator_", "regressor_", "estimator_")
         members = [own[name] for name in names if own.get(name) is not None]

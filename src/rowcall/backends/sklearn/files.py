@@ -9,6 +9,7 @@ from typing import Any
 
 import joblib
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from rowcall.backends.boosters.libraries import LIBRARIES
 from rowcall.errors import ModelError, RowcallError
@@ -20,14 +21,22 @@ _TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.p
 _TRUSTED = [*_TREES, "numpy.dtype", "sklearn.neural_network._stochastic_optimizers.AdamOptimizer"]
 _LIBRARIES = {
     "sklearn",
+    "imblearn",
     "numpy",
     "scipy",
     "pandas",
+    "pyarrow",
     "builtins",
     "collections",
     "copyreg",
     "functools",
     "_loss",
+}
+
+# Attributes that only training uses. A user's metric in one of them is no part of the model's answers.
+_FOR_TRAINING = {
+    *("scoring", "scorer_", "_curve_scorer", "score_func", "eval_metric", "callbacks", "refit", "memory"),
+    *("cv", "cv_results_", "param_grid", "param_distributions"),
 }
 
 
@@ -56,7 +65,10 @@ def _remedy(error: Exception) -> str:
 
 
 def parts_of(estimator: object) -> list[Any]:
-    """Every object, class and function that a pickle of it would hold, apart from plain values."""
+    """Every object, class and function that a pickle of it would hold, apart from plain values.
+
+    What a known estimator keeps only for training is left out.
+    """
     parts: dict[int, Any] = {}
 
     class Visitor(pickle.Pickler):
@@ -67,23 +79,34 @@ def parts_of(estimator: object) -> list[Any]:
             is_leaf = isinstance(part, type | FunctionType | BuiltinFunctionType | np.ufunc)
             return "" if is_leaf or (isinstance(part, np.ndarray) and not part.dtype.hasobject) else None
 
+        def reducer_override(self, part: Any) -> Any:
+            if not (isinstance(part, BaseEstimator) and is_known_code(part)):
+                return NotImplemented
+            return list, ([value for name, value in vars(part).items() if name not in _FOR_TRAINING],)
+
     Visitor(SimpleNamespace(write=len)).dump(estimator)
     return list(parts.values())
 
 
-def booster_versions(parts: list[Any]) -> dict[str, str]:
-    """Those of the boosting libraries that the parts are from."""
-    used = LIBRARIES.keys() & set(map(_package_of, parts))
+def library_versions(parts: list[Any]) -> dict[str, str]:
+    """Those of the boosting libraries and imbalanced-learn, if any of the parts is from them."""
+    used = {*LIBRARIES, "imblearn"} & set(map(_package_of, parts))
     return {name: sys.modules[name].__version__ for name in sorted(used)}
 
 
+def is_row_by_row(part: object) -> bool:
+    """Whether it is known code, and applies no function that could look at a whole column."""
+    functions = (getattr(part, name, None) for name in ("func", "inverse_func"))
+    return is_known_code(part) and all(isinstance(f, np.ufunc) or not callable(f) for f in functions)
+
+
 def is_known_code(part: object) -> bool:
-    """Whether it is from a library that keeps no state while it predicts, and takes each row alone."""
+    """Whether it is from a library that keeps no state while it predicts."""
     return is_library_code(part) or _package_of(part) in LIBRARIES
 
 
 def is_library_code(part: object) -> bool:
-    """Whether its code is scikit-learn's own or that of the libraries under it."""
+    """Whether its code is scikit-learn's, imbalanced-learn's, or that of the libraries under them."""
     return _package_of(part) in _LIBRARIES
 
 

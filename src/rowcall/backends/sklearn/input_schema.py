@@ -1,6 +1,6 @@
 """Which columns an estimator takes and in what form, from its fitted attributes and the user's example."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from rowcall.backends.sklearn.columns import (
     trained_on,
 )
 from rowcall.errors import InvalidInput, Option
-from rowcall.tensors import Signature, TensorSpec, listed
+from rowcall.tensors import TensorSpec, listed
 from rowcall.tensors.column import shows_quantity
 from rowcall.tensors.signature import column_names
 from rowcall.tensors.times import TimeType, with_times_as_text
@@ -38,13 +38,13 @@ class InputSchema:
     underscores: bool = False  # LightGBM has turned the spaces in the names into underscores
 
 
-def schema_of(estimator: Any, signature: Signature | None, example: Any) -> InputSchema:
-    (trained, count), given = trained_on(estimator), _given(signature, example)
+def schema_of(estimator: Any, inputs: Sequence[TensorSpec] | None, example: Any) -> InputSchema:
+    (trained, count), given = trained_on(estimator), _given(inputs, example)
     booster = kind_of(steps_of(estimator)[0])
     spaced = {name.replace(" ", "_"): name for name in given}
     trained = trained and [name if name in given else spaced.get(name, name) for name in trained]
     matrix = next((name for name, array in given.items() if array.ndim == 2), None)
-    named = bool(given) and matrix is None and (signature is not None or is_table(example))
+    named = bool(given) and matrix is None and (inputs is not None or is_table(example))
     width = given[matrix].shape[1] if matrix else len(given) if trained is None and named else count or 1
     if count not in (None, width):
         raise InvalidInput(f"the estimator takes {count} columns, but was described with {width}")
@@ -66,7 +66,7 @@ def schema_of(estimator: Any, signature: Signature | None, example: Any) -> Inpu
         # Unused columns stay in the matrix, so that the used ones keep their places.
         inferred = [NUMBER if column == UNUSED else column for column in inferred]
 
-    declared = signature is not None
+    declared = inputs is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
         raise InvalidInput(
             Option("signature"), f": expected an input for each of {listed(names)}, got one matrix"
@@ -93,10 +93,10 @@ def is_table(example: Any) -> bool:
     return bool(names) and all(isinstance(name, str) for name in names)
 
 
-def _given(signature: Signature | None, example: Any) -> dict[str, Any]:
+def _given(inputs: Sequence[TensorSpec] | None, example: Any) -> dict[str, Any]:
     """The user's columns, or their one matrix, as values that have the right type."""
-    if signature is not None:
-        given = {spec.name: _sample_of(spec) for spec in signature.inputs}
+    if inputs is not None:
+        given = {spec.name: _sample_of(spec) for spec in inputs}
     elif is_table(example):
         given = {name: column_of(example[name]) for name in column_names(example) or example}
     else:
@@ -122,6 +122,12 @@ def column_of(values: Any) -> Any:
 
 
 def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferred:
+    if inferred.needs_categories and not hasattr(getattr(given, "dtype", None), "categories"):
+        raise InvalidInput(
+            f"the booster does not tell the categories of {name!r}: load it with ",
+            Option("example"),
+            ", a data frame whose category columns have the categories of training, in their order",
+        )
     if given is not None and (inferred.kind in ("unknown", "unused") or inferred.example_decides):
         uses = {name: getattr(inferred, name) for name in ("feeds_vectorizer", "is_computed_on", "speller")}
         return replace(_as_given(name, given), **uses)

@@ -24,6 +24,7 @@ class InputTable:
     def __init__(self, schema: InputSchema) -> None:
         self._form, self.names, self._packed = schema.form, schema.names, schema.packed
         self._columns = columns = schema.used
+        self._labels = pd.Index(self.names)  # making it takes longer than making a small frame
         specs = [TensorSpec(name, column.dtype, (None,)) for name, column in columns.items()]
         numbers = all(
             c.kind == "number" and not c.as_objects and c.pandas_dtype is None for c in columns.values()
@@ -61,7 +62,7 @@ class InputTable:
         if self._is_block and (not types or len({array.dtype for array in inputs.values()}) == 1):
             columns = () if self._packed else [inputs[name] for name in self.names]
             matrix = inputs[self._packed].copy() if self._packed else np.stack(columns).T
-            return pd.DataFrame(matrix, columns=self.names, copy=False) if self._form == "frame" else matrix
+            return pd.DataFrame(matrix, columns=self._labels, copy=False) if self._form == "frame" else matrix
         inputs = self.columns(inputs)
         unused = np.full(len(next(iter(inputs.values()))), np.nan)
         convert = Column.to_pandas if self._form == "frame" else Column.to_numpy
@@ -70,7 +71,8 @@ class InputTable:
             for n in self.names
         }
         if self._form == "frame":
-            return pd.DataFrame(arrays)
+            (frame := pd.DataFrame(dict(enumerate(arrays.values())))).columns = self._labels
+            return frame
         return (
             arrays[self.names[0]].copy() if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
         )

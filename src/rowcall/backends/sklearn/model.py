@@ -4,6 +4,7 @@ import copy
 import hashlib
 import importlib
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -54,8 +55,15 @@ class SklearnModel(TabularModel):
     traits = Traits(trusted_io=True, takes_categorical=True, platform="sklearn")
 
     def __init__(
-        self, estimator: Any, options: ModelConfig, file: ModelFiles | None = None, size: int | None = None
+        self,
+        estimator: Any,
+        options: ModelConfig,
+        file: ModelFiles | None = None,
+        size: int | None = None,
+        inputs: Sequence[TensorSpec] | None = None,
     ) -> None:
+        """`inputs` are those that its files declare, in the place of the user's signature."""
+        inputs = options.signature.inputs if options.signature else inputs
         self._name = str(file.path) if file else type(estimator).__name__
         self.traits = replace(self.traits, size_bytes=size, files=file.paths() if file else ())
         try:
@@ -75,22 +83,23 @@ class SklearnModel(TabularModel):
             with suppress(AttributeError):  # the pickle of an older version may lack a parameter
                 estimator.set_params(n_jobs=1)
                 self.concurrency = boosters.default_workers()
-        self._version, self._boosters = sklearn.__version__, files.booster_versions(parts)
+        self._version, self._libraries = sklearn.__version__, files.library_versions(parts)
         self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
+        self._has_jobs = not library_code or any(getattr(part, "n_jobs", None) for part in parts)
         self._outputs = EstimatorOutputs(estimator, parts)
-        self.table = InputTable(schema := schema_of(estimator, options.signature, options.example))
+        self.table = InputTable(schema := schema_of(estimator, inputs, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self.table.rows_of(options.example)
-            rows, sample = self._first_run(real, options)
+            rows, sample = self._first_run(real, is_declared=inputs is not None)
             self.classes = self._outputs.classes(sample)
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
             with suppress(RowcallError):
                 self._compute(typical := self.table.typical_row())
                 self.traits = replace(self.traits, example=typical)
-            if options.signature is None:
+            if inputs is None:
                 self._keep_small_types(rows)
             self._describe(sample, options)
-            set_verdict(self, verdict := self._examine(rows, parts, library_code))
+            set_verdict(self, verdict := self._examine(rows, parts))
             if real is not None and not verdict.random:
                 load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
         self.unseen = UnseenCategories(  # only now that no rows are made up
@@ -98,9 +107,9 @@ class SklearnModel(TabularModel):
         )
         self.traits = replace(self.traits, counters=self.unseen.counters, is_regressor="prediction" in sample)
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
-        if library_code and (digest := file.digest(file.path.name) if file else self._wrapper_digest()):
+        if library_code and (digest := file.whole_digest() if file else self._wrapper_digest()):
             facts = estimator_text(
-                self._version, self.table.fingerprint_text, self.signature.outputs, self._boosters
+                self._version, self.table.fingerprint_text, self.signature.outputs, self._libraries
             )
             facts += "any spelling" * (not options.check_spelling)
             self.fingerprint = hashlib.sha256(digest + facts.encode()).hexdigest()
@@ -110,17 +119,22 @@ class SklearnModel(TabularModel):
             return take_rows(self.run(self.traits.example), slice(0))
         computed, outputs = self._compute(inputs), {}
         for spec in self.signature.outputs:
+            array = computed[spec.name]
             try:
-                array = cast(computed[spec.name], spec.dtype, f"output {spec.name!r}")
+                if not (array.dtype.hasobject and spec.dtype.kind == "U"):  # strings are checked already
+                    array = cast(array, spec.dtype, f"output {spec.name!r}")
             except InvalidInput as error:
                 raise ModelError(str(error)) from None
             # Some drop the row axis of a single row.
             outputs[spec.name] = array[None] if rows == 1 and array.ndim < len(spec.shape or ()) else array
-        self.unseen.count(self.table.columns(inputs))
+        self.count_unseen(inputs)
         return outputs
 
+    def count_unseen(self, inputs: Tensors) -> None:
+        self.unseen.count(self.table.columns(inputs))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for module, version in {"sklearn": state["_version"], **state["_boosters"]}.items():
+        for module, version in {"sklearn": state["_version"], **state["_libraries"]}.items():
             if (here := importlib.import_module(module).__version__) != version:
                 library = module.replace("sklearn", "scikit-learn")
                 raise ModelError(
@@ -141,7 +155,8 @@ class SklearnModel(TabularModel):
 
     def _compute(self, inputs: Tensors) -> Tensors:
         # joblib's setting is the thread's own, and overrides the estimator's `n_jobs` without changing it.
-        jobs = nullcontext() if row_count(inputs) >= _WORTH_JOBS else joblib.parallel_config("sequential")
+        is_small = self._has_jobs and row_count(inputs) < _WORTH_JOBS
+        jobs = joblib.parallel_config("sequential") if is_small else nullcontext()
         try:
             with jobs:
                 return self._outputs(self.table.build(inputs))
@@ -154,7 +169,7 @@ class SklearnModel(TabularModel):
         except Exception as error:
             raise ModelError(f"the estimator raised {type(error).__name__}: {error}") from error
 
-    def _first_run(self, example: Tensors | None, options: ModelConfig) -> tuple[Tensors, Tensors]:
+    def _first_run(self, example: Tensors | None, *, is_declared: bool) -> tuple[Tensors, Tensors]:
         """Rows that it runs, made up if it accepts those, and its outputs for them."""
         table, real = self.table, None if example is None else (example, self._compute(example))
         for _ in range(2):
@@ -165,7 +180,7 @@ class SklearnModel(TabularModel):
                     failure = error
             if real:
                 return real
-            if options.signature is not None or "dtype" not in str(failure):
+            if is_declared or "dtype" not in str(failure):
                 break
             table.narrow()
         raise InvalidInput(
@@ -216,15 +231,14 @@ class SklearnModel(TabularModel):
             return list(gaps)
         return [name for name, gap in gaps.items() if accepts({name: gap})]
 
-    def _examine(self, rows: Tensors, parts: list[Any], library_code: bool) -> Verdict:
+    def _examine(self, rows: Tensors, parts: list[Any]) -> Verdict:
         for part in parts:
             guesses = type(part).__name__ == "DummyClassifier" and part.strategy in ("stratified", "uniform")
             if guesses or getattr(part, "sample_posterior", None) is True:
                 return Verdict(
                     "coupled", f"it is random: {type(part).__name__} draws its answers", True, True
                 )
-        applies_functions = any(callable(getattr(part, "func", None)) for part in parts)
-        plain = library_code and not applies_functions
+        plain = all(map(files.is_row_by_row, parts))
         if not plain and (
             filled := load_checks.fills_from_others(self._compute, rows, self.table.missing_row())
         ):
@@ -241,6 +255,6 @@ class SklearnModel(TabularModel):
         if found is None and plain:
             return Verdict(
                 "independent",
-                "it is made of scikit-learn's own estimators" + " and boosters" * bool(self._boosters),
+                "it is made of scikit-learn's own estimators" + " and boosters" * any(map(kind_of, parts)),
             )
         return found or UNDECIDED

@@ -1,23 +1,18 @@
 """An estimator's methods as named outputs, with no work done twice."""
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from sklearn.utils import get_tags
+from sklearn.utils import _safe_indexing, get_tags
 
+from rowcall.backends.boosters.libraries import kind_of
 from rowcall.backends.sklearn.columns import steps_of
+from rowcall.backends.sklearn.files import is_row_by_row, parts_of
+from rowcall.backends.sklearn.labels import label_rule
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors
-
-# A forest's `predict` is the argmax of its `predict_proba`, exactly. For these others it is the same
-# class unless two come so close that rounding or a rule for ties decides.
-_BY_ARGMAX = "ForestClassifier.predict"
-_BY_CLEAR_ARGMAX = {
-    f"{name}Classifier.predict"
-    for name in ("Bagging", "GradientBoosting", "HistGradientBoosting", "KNeighbors", "MLP", "XGB", "LGBM")
-}
-_CLEAR = 1e-5
 
 
 class EstimatorOutputs:
@@ -25,7 +20,7 @@ class EstimatorOutputs:
 
     def __init__(self, estimator: Any, parts: list[Any]) -> None:
         self.wanted: Collection[str] | None = None
-        self._single = False  # whether `predict` has been seen to give one label a row
+        self._names: Array | None = None  # the classes, once `predict` has been seen to give one label a row
         *self._steps, self._last = steps_of(estimator)
         last = self._last
         kind = get_tags(last).estimator_type if hasattr(last, "__sklearn_tags__") else None
@@ -33,6 +28,9 @@ class EstimatorOutputs:
         self._classes = classes if isinstance(classes, np.ndarray) and classes.ndim == 1 else None
         if kind == "outlier_detector":
             self._classes = np.array([-1, 1])
+        self._rule = label_rule(last) if self._classes is not None and len(self._classes) > 1 else None
+        # Whether the last step takes each row alone, and leaves its table as it was.
+        self._is_plain = all(is_row_by_row(p) and getattr(p, "copy", 0) is not False for p in parts_of(last))
         if hasattr(last, "predict"):
             gives_labels = classes is not None or kind not in (None, "regressor")
             self._methods = {"label" if gives_labels else "prediction": "predict"}
@@ -59,36 +57,34 @@ class EstimatorOutputs:
         for name, method in reversed(self._methods.items()):
             if self.wanted is not None and not any(wanted.startswith(name) for wanted in self.wanted):
                 continue
-            if name == "label" and (labels := self._labels_from(outputs.get("probabilities"))) is not None:
-                result = labels
+            if name == "label":
+                return {
+                    name: self._labels(table, outputs.get("probabilities", outputs.get("scores")))
+                } | outputs
+            may_run_again = not self._is_plain and "label" in self._methods
+            result = getattr(self._last, method)(copy.deepcopy(table) if may_run_again else table)
+            if isinstance(result, list) and result and np.ndim(result[0]) == 2:
+                outputs = {f"{name}_{n}": _plain(target) for n, target in enumerate(result)}
             else:
-                result = getattr(self._last, method)(table)
-                self._single |= name == "label" and np.ndim(result) == 1
-            if isinstance(result, list) and name != "label" and result and np.ndim(result[0]) == 2:
-                outputs = {f"{name}_{n}": _plain(target) for n, target in enumerate(result)} | outputs
-            else:
-                outputs = {name: _plain(result)} | outputs
+                outputs = {name: _plain(result)}
         return outputs
 
-    def _labels_from(self, probabilities: Array | None) -> Array | None:
-        """The labels, where the probabilities leave no doubt of what `predict` would say."""
-        last = self._last
-        if probabilities is None or self._classes is None:
-            return None
-        if not type(last).__module__.startswith("sklearn."):
-            # With several labels a row, or with an objective of the user's, a booster has no such rule.
-            plain = self._single and probabilities.shape[1:] == self._classes.shape
-            if not plain or not type(last).__module__.startswith(("xgboost.", "lightgbm.")):
-                return None
-        rule = type(last).predict.__qualname__
-        if rule != _BY_ARGMAX:
-            multilabel = getattr(getattr(last, "_label_binarizer", None), "y_type_", "").startswith("multil")
-            if rule not in _BY_CLEAR_ARGMAX or multilabel or len(self._classes) < 2:
-                return None
-            ranked = np.sort(probabilities, axis=1) if len(self._classes) > 2 else probabilities
-            if not (np.abs(ranked[:, -1] - ranked[:, -2]) > _CLEAR).all():
-                return None
-        return np.asarray(self._classes.take(probabilities.argmax(axis=1)))
+    def _labels(self, table: Any, scores: Array | None) -> Array:
+        """From the scores, in the rows where those leave no doubt of what `predict` would say."""
+        if self._rule and self._names is not None and scores is not None:
+            best, doubtful = self._rule.places(scores)
+            labels = self._names.take(best)
+            if not len(doubtful):
+                return labels
+            if self._is_plain and getattr(table, "format", "csr") in ("csr", "csc"):
+                labels[doubtful] = _plain(self._last.predict(_safe_indexing(table, doubtful))).ravel()
+                return labels
+        labels = _plain(self._last.predict(table))
+        if kind_of(self._last) and labels.shape[1:] == (1,):  # CatBoost's way, for several classes
+            labels = labels[:, 0]
+        if labels.ndim == 1 and self._rule:
+            self._names = _plain(self._classes).astype(labels.dtype)
+        return labels
 
 
 def _plain(result: Any) -> Array:
