@@ -1,7 +1,10 @@
 """Small ONNX models from ONNX's text syntax, and plain ONNX Runtime as the reference."""
 
+import os
+
 import onnx
 import onnxruntime
+import pytest
 
 
 def parse(text):
@@ -22,3 +25,12 @@ def reference(path, inputs):
 
 def times(factor):
     return f"g (float[N,2] x) => (float[N,2] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}"
+
+
+def to_onnx(*arguments, **options):
+    """skl2onnx may not import under the newest scikit-learn, which `make test-latest` installs."""
+    if not os.environ.get("CI"):
+        pytest.importorskip("skl2onnx", exc_type=ImportError)
+    from skl2onnx import to_onnx
+
+    return to_onnx(*arguments, **options)

@@ -351,7 +351,7 @@ def test_a_blank_line_does_not_make_up_for_two_objects_on_one(read):
     assert found["errors"][0].startswith("row 1: expected one JSON object")
 
 
-@pytest.mark.parametrize("depth", [70, 5000])
+@pytest.mark.parametrize("depth", [70, 600, 5000])
 def test_deeply_nested_lists_are_bad_rows(read, depth):
     deep = "[" * depth + "1" + "]" * depth
     for text, name in ((f"v\n[1]\n{deep}\n", "rows.csv"), (f'{{"v": {deep}}}\n', "rows.jsonl")):

@@ -223,8 +223,11 @@ def test_xgboost_categories_that_the_file_lacks_come_from_an_example(tmp_path):
         json.dumps(document | {"version": [2, 1, 0]}, indent=1, ensure_ascii=False)
     )
     for source in (native(fitted), tmp_path / "old.json"):
-        with pytest.raises(InvalidInput, match=r"categories of 'island'.*example="):
-            rowcall.load(source)
+        if source is native(fitted) and document["version"] >= [3, 4]:
+            check(answers(source, foreign.astype({"island": str})), fitted, foreign, VALUE)
+        else:
+            with pytest.raises(InvalidInput, match=r"categories of 'island'.*example="):
+                rowcall.load(source)
         check(answers(source, foreign.astype({"island": str}), example=foreign[:2]), fitted, foreign, VALUE)
     few = foreign[:2].assign(island=foreign["island"][:2].cat.remove_unused_categories())
     with pytest.raises(InvalidInput, match="categories of 'island':"):

@@ -5,7 +5,6 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from skl2onnx import to_onnx
 from sklearn.datasets import load_wine
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -14,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import rowcall
 from rowcall import InvalidInput, ModelError
-from tests.graphs import parse, reference, save, times
+from tests.graphs import parse, reference, save, times, to_onnx
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2) - 3
 

@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
@@ -19,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 
 import rowcall
 from rowcall.models.model import fingerprint_of
-from tests.graphs import reference, save
+from tests.graphs import reference, save, to_onnx
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 

@@ -34,7 +34,9 @@ class Inferred(Column):
     refuses_unseen: bool = False
     typical: float | None = field(default=None, compare=False)  # a number like those of training
     speller: Speller | None = field(default=None, compare=False)  # if its categories cannot be listed
-    imputer_marker: Any = np.nan
+    imputer_marker: Any = field(
+        default=np.nan, compare=False
+    )  # from Python 3.13 on, NaN would never be equal
     is_float32: bool = False  # and its numbers are matched against those of training
     is_computed_on: bool = False  # by a step, whose result then depends on the type
     is_integer: bool = False

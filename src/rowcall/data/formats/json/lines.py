@@ -23,6 +23,7 @@ from rowcall.errors import InvalidInput
 
 _BLANK_LINE = re.compile(rb"\n\s")  # or an indented one
 _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
+_DEEPEST = 100  # as in Arrow's parser. Python's goes deeper than the code after it can
 _LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
 
@@ -185,7 +186,19 @@ def _record(line: bytes) -> dict[str, Any] | str:
         record = json.loads(text)
     except (ValueError, RecursionError):
         record = None
+    if text.count("[") + text.count("{") > _DEEPEST and _is_too_deep(record):
+        record = None
     return record if isinstance(record, dict) else f"expected one JSON object, got {text.strip()[:60]!r}"
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST):
+        nested = (
+            each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)
+        )
+        level = list(chain.from_iterable(nested))
+    return bool(level)
 
 
 def _dates_as_text(kind: pa.DataType) -> pa.DataType:
