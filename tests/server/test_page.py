@@ -1,7 +1,9 @@
 """The status page, in a real browser."""
 
+import shutil
 import signal
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,13 +12,13 @@ from playwright.sync_api import expect, sync_playwright
 import rowcall
 from rowcall import Signature, TensorSpec
 from rowcall.server.capture.capture import Capture
-from rowcall.server.request_stats import RequestStats, quantile
-from rowcall.server.ui import history
+from rowcall.tensors.column import Column
+from tests import serving
 from tests.doubles import WAIT, Scaler
 from tests.engine.test_methods import both
 from tests.programs import need
-from tests.server.repositories import put, with_catalog
-from tests.serving import command, get, post, row, until
+from tests.server.repositories import factor_of, put, with_catalog
+from tests.serving import command, post, row, until
 
 pytestmark = pytest.mark.slow
 
@@ -38,15 +40,15 @@ def visit(browser):
     page.on("pageerror", faults.append)
     page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
 
-    def open_page(server, *, form=False):
-        page.goto(f"http://127.0.0.1:{server.port}/ui")
+    def open_page(server, place="", *, form=False):
+        page.goto(f"http://127.0.0.1:{server.port}/ui{place}")
         if form:
             page.get_by_text("Try a request").click()
             expect(page.locator(".fields label").first).to_be_visible()
         return page
 
     yield open_page
-    assert (faults, page.title()) == ([], "rowcall")
+    assert (faults, page.title()[-7:]) == ([], "rowcall")
     page.close()
 
 
@@ -69,7 +71,7 @@ def test_a_hung_or_stopped_server_looks_stale(visit, digits):
         page = visit(server, form=True)
         expect(send(page).locator(".scores .n")).to_have_count(5)
         for number, words in [(signal.SIGSTOP, "nothing within 3 s"), (signal.SIGKILL, "does not answer")]:
-            expect(page.locator(".state.good")).to_have_text("ready")
+            expect(page.locator(".state .good")).to_have_text("ready")
             expect(figure(page, "Answered")).to_have_text("1")
             server.send_signal(number)
             try:
@@ -80,37 +82,65 @@ def test_a_hung_or_stopped_server_looks_stale(visit, digits):
                 server.send_signal(signal.SIGCONT)
 
 
-def test_the_figures_cover_minutes_and_count_failures(serve, visit, monkeypatch):
-    monkeypatch.setattr(history, "STEP", 100)
+def test_the_figures_tell_callers_errors_from_failures(serve, visit):
     server = serve(Scaler())
     stats, client = server.repository.defaults["m"].stats, server.connect()
-    stats.began -= 180
-    stats.answered(97, 0.011), stats.answered(3, 0.45)
-    assert {client.ask(post(row(-1))).status for _ in range(260)} == {500}
+    stats.answered(97, 0.011), stats.answered(3, 25.01)
+    assert {client.ask(post(body)).status for body in [row(-1)] * 26 + [b"{"] * 3} == {400, 500}
     page = visit(server)  # all this came before the page was opened
-    expect(page.locator(".caption")).to_contain_text("The last 3 minutes")
-    for name, text in {"Answered": "100", "Failed": "260", "p50": "11 ms", "p99": "470 ms"}.items():
+    figures = {"Answered": "100", "Failed": "26", "Callers\\' errors": "3", "p50": "11 ms", "p99": "25 s"}
+    for name, text in figures.items():
         expect(figure(page, name)).to_have_text(text)
-    assert 1 < float(figure(page, "Requests/s").inner_text()) <= 2
-    expect(page.locator(".state")).to_have_text("most requests fail")
-    assert page.locator("path.failed").bounding_box()["height"] > 20
+    expect(page.locator(".state")).to_have_text("failing")
+    expect(page).to_have_title("1 failing · rowcall")
+    expect(page.locator(".errors")).to_contain_text("doubles.py")
+    assert page.locator("path.failed").bounding_box()["height"] > 5
 
 
-def test_old_traffic_leaves_the_figures(serve, monkeypatch):
-    monkeypatch.setattr(history, "STEP", 0.01)
-    monkeypatch.setattr(history, "WINDOW", 0.05)
-    client = serve(Scaler()).connect()
-    assert client.ask(post(row(1))).status == 200
-    until(lambda: client.ask(get("/ui/models")).json[0]["recent"]["answered"] == 0)
+def test_trouble_comes_first_and_the_keyboard_reaches_it(serve, visit, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "Repository", partial(serving.Repository, max_loaded=2))
+    put(tmp_path / "m00.onnx", 2)
+    for number in range(1, 120):
+        shutil.copy(tmp_path / "m00.onnx", tmp_path / f"m{number:02}.onnx")
+    (tmp_path / "z <b>&#.onnx").write_text("no model")
+    server = serve([tmp_path])
+    assert [factor_of(server.connect(), name) for name in ("m00", "z%20%3Cb%3E%26%23")] == [2, 503]
+    page, names = visit(server), "#models a"
+    expect(page.locator("#summary .pill")).to_have_text(["1 failing", "120 fine"])
+    expect(page.locator(names).first).to_have_text("z <b>&#")
+    expect(page.locator("#models tbody tr").first).to_be_in_viewport()
+    assert_readable(page)
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator(names)).to_have_count(121)
+    page.keyboard.type("/UNAVAILABLE")
+    expect(page.locator(names)).to_have_count(1)
+    page.keyboard.press("Enter")
+    expect(page.locator("h2")).to_be_focused()
+    page.reload()
+    expect(page.locator("h2")).to_have_text("z <b>&#")
+    expect(page.locator(".troubles")).to_contain_text("Version 1 is unavailable")
+    page.go_back()
+    expect(page.locator(names)).to_be_focused()
+    expect(page.get_by_label("Filter")).to_have_value("UNAVAILABLE")
+    expect(visit(server, "#model=m77").locator(".state")).to_have_text("not loaded")
+    assert server.repository.defaults["m77"].description is None  # to look at it is not to load it
+    expect(send(visit(server, "#model=m77", form=True)).locator("dd")).to_have_text("0, 0")
+    expect(visit(server, "#model=nothing").get_by_role("alert")).to_contain_text("no model 'nothing'")
 
 
-def test_quantiles_are_near_the_true_ones():
-    stats, times = RequestStats(), np.random.default_rng(0).lognormal(-6, 1.5, 5000)
-    assert quantile(stats.latencies, 0.5) is None
-    for seconds in times:
-        stats.answered(1, seconds)
-    for share in (0.5, 0.99):
-        assert quantile(stats.latencies, share) == pytest.approx(np.quantile(times, share), rel=0.1)
+def test_a_document_gets_a_large_box_and_numbers_keep_their_digits(serve, visit):
+    def run(text):
+        return {"price": np.array([452317.5]), "share": np.float32([0.1])}
+
+    model = model_of(
+        run, [("text", str, (None,))], [("price", float, (None,)), ("share", "float32", (None,))]
+    )
+    spec = model.signature.inputs[0].with_column(Column(categories=("",), takes_missing=True))
+    model.signature = Signature([spec], model.signature.outputs)
+    page = visit(serve(model), form=True)
+    assert page.locator("textarea").bounding_box()["height"] > 100
+    page.locator("textarea").press("Control+Enter")
+    expect(page.locator(".answer dd")).to_have_text(["452317.5", "0.1"])
 
 
 def test_the_form_of_a_table_model(serve, visit, churn):
@@ -177,7 +207,7 @@ def test_it_shows_that_it_waits_and_a_slow_answer_replaces_no_later_one(serve, v
     until(lambda: server.repository.defaults["m"].stats.errors["cancelled"])  # before the model can answer it
     gate.set()
     expect(answer).to_have_text("y2")
-    expect(figure(page, "Failed")).to_have_text("1")
+    expect(figure(page, "Callers\\' errors")).to_have_text("1")
     expect(answer).to_have_text("y2")
 
 
@@ -197,11 +227,11 @@ def test_versions_are_in_order_and_each_can_be_tried(serve, visit, tmp_path):
     name = MARKUP.replace("=", "&#61;")
     page = visit(serve([f"{name}={tmp_path}"]), form=True)
     expect(page.locator("h2")).to_have_text(name)
-    expect(page.locator(".versions button")).to_have_text(["1", "2", "10"])
+    expect(page.locator(".versions a")).to_have_text(["1", "2", "10"])
     expect(page.locator(".versions .pill")).to_have_text(["standby", "standby", "default"])
     page.get_by_label("x float32").fill("[1, 2]")
     expect(send(page).locator("dd")).to_have_text("10, 20")
-    page.get_by_role("button", name="2", exact=True).click()
+    page.get_by_role("link", name="2", exact=True).click()
     expect(page.locator(".answer")).to_be_empty()
     expect(send(page).locator("dd")).to_have_text("2, 4")
 
@@ -247,7 +277,15 @@ CONTRASTS = """() => {
 }"""
 
 
-def test_a_rollout_with_its_differing_rows_is_readable_in_any_window(serve, visit, tmp_path):
+def assert_readable(page):
+    for scheme, width in [("light", 340), ("dark", 1200)]:
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size({"width": width, "height": 800})
+        assert min(page.evaluate(CONTRASTS)) >= 4.5  # WCAG's level AA
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_differing_rows_show_where_they_differ_and_stay_put(serve, visit, tmp_path):
     for version, factor in [(1, 2), (2, 3)]:
         put(tmp_path / f"m/{version}/model.onnx", factor)
     rule = "default_version = 1\npromote = { min_agreement = 0.99, rows = 100 }"
@@ -255,20 +293,15 @@ def test_a_rollout_with_its_differing_rows_is_readable_in_any_window(serve, visi
     capture = Capture(tmp_path / "capture", share=1, max_bytes=1 << 20)
     server = with_catalog(serve, [], config, server={"capture": capture})
     client = server.connect()
-
-    def is_compared():
-        client.ask(post(row(7)))
-        return client.ask(get("/models/m/rollout")).json["versions"][1]["shadow"]["rows"]
-
-    until(is_compared)
+    client.ask(post(b'{"x": [0, 7]}', path="/models/m/predict"))
     page = visit(server, form=True)
     expect(page.locator(".versions .pill")).to_have_text(["default", "shadow"])
-    expect(figure(page, "Rows that differ")).to_have_text("1 of 1")
-    expect(page.locator(".shadow td dd")).to_have_text(["7, 7", "14, 14", "21, 21"])
+    expect(page.locator(".differences td")).to_have_text(["y[1]", "14", "21"])
+    page.get_by_label("x float32").fill("[1, 0]")
     send(page)
     expect(page.get_by_role("status")).to_contain_text("by version 1")
-    for scheme, width in [("light", 340), ("dark", 1200)]:
-        page.emulate_media(color_scheme=scheme)
-        page.set_viewport_size({"width": width, "height": 800})
-        assert min(page.evaluate(CONTRASTS)) >= 4.5  # WCAG's level AA
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    expect(figure(page, "Rows that differ")).to_have_text("2 of 2")
+    expect(page.locator(".differences")).to_have_count(1)
+    assert_readable(page)
+    page.get_by_role("button", name="Show the newest (1 more)").click()
+    expect(page.locator(".differences td")).to_have_text(["y[0]", "2", "3", "y[1]", "14", "21"])

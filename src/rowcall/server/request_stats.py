@@ -4,14 +4,17 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from time import monotonic, time
+from math import inf
+from time import time
+from typing import NamedTuple
 
 from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, Overloaded, Unavailable
-from rowcall.server.errors import Cancelled
+from rowcall.server.errors import Cancelled, message_of, origin_of
 
-# Ten to a decade, so that an estimate of a quantile is within about a quarter of its value.
+# Ten to a decade, so that an estimate of a quantile is within a quarter of its value. Prometheus also has 60.
 _DECADE = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
-LATENCY_BOUNDS = (*(float(f"{n}e{power}") for power in range(-5, 1) for n in _DECADE), 10.0, 25.0, 60.0)
+LATENCY_BOUNDS = sorted([60.0, *(float(f"{n}e{power}") for power in range(-5, 3) for n in _DECADE)])
+_EDGES = (0.0, *LATENCY_BOUNDS, inf)
 
 _CAUSES: dict[type[BaseException], str] = {
     InvalidInput: "invalid_input",
@@ -22,31 +25,53 @@ _CAUSES: dict[type[BaseException], str] = {
     EngineClosed: "unavailable",
 }
 CAUSES = (*dict.fromkeys(_CAUSES.values()), "model")
+CALLERS_CAUSES = ("invalid_input", "cancelled")
+
+
+class Failure(NamedTuple):
+    time: float  # by the wall clock
+    origin: str  # of a model's error: its type and place
+    message: str  # it may quote a caller's data
 
 
 class RequestStats:
     def __init__(self) -> None:
+        self.requests = 0  # answered or failed
         self.latencies = [0] * (len(LATENCY_BOUNDS) + 1)  # a histogram of the answered requests
-        self.began, self.seconds = monotonic(), 0.0
+        self.sums = [0.0] * len(self.latencies)  # the seconds of each bucket's requests
         self.errors = Counter(dict.fromkeys(CAUSES, 0))
         self.last = 0.0  # the wall-clock time of the last answer
+        self.last_failures: dict[str, Failure] = {}  # by cause
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.sums)
 
     def answered(self, requests: int, seconds: float) -> None:
-        self.latencies[bisect_left(LATENCY_BOUNDS, seconds)] += requests
-        self.seconds += requests * seconds
+        bucket = bisect_left(LATENCY_BOUNDS, seconds)
+        self.requests += requests
+        self.latencies[bucket] += requests
+        self.sums[bucket] += requests * seconds
         self.last = time()
 
     def failed(self, error: BaseException) -> str:
         """Count the error, and return its cause."""
         cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "model")
+        self.requests += 1
         self.errors[cause] += 1
+        self.last_failures[cause] = Failure(
+            time(), origin_of(error) if cause == "model" else "", message_of(error)
+        )
         return cause
 
 
-def quantile(latencies: Sequence[int], share: float) -> float | None:
-    """An estimate from a histogram, which takes a bucket's requests to be spread evenly."""
+def quantile(latencies: Sequence[float], sums: Sequence[float], share: float) -> float | None:
+    """An estimate that spreads a bucket's requests evenly around their mean. For a lone one it is exact."""
     below = [0, *accumulate(latencies)]
     if not (rank := share * below[-1]):
         return None
-    edges, bucket = (0.0, *LATENCY_BOUNDS, LATENCY_BOUNDS[-1]), bisect_left(below, rank) - 1
-    return edges[bucket] + (edges[bucket + 1] - edges[bucket]) * (rank - below[bucket]) / latencies[bucket]
+    bucket = bisect_left(below, rank) - 1
+    count = latencies[bucket]
+    mean = sums[bucket] / count
+    reach = min(mean - _EDGES[bucket], _EDGES[bucket + 1] - mean) * (1 - 1 / count)
+    return mean + reach * (2 * (rank - below[bucket]) / count - 1)

@@ -1,13 +1,13 @@
 """The status page, and the figures that it polls."""
 
 from importlib.resources import files
-from typing import Any
+from urllib.parse import parse_qsl
 
-from rowcall.server import metadata
+from rowcall.errors import InvalidInput
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import BEARER_CHALLENGE, Route, Schema
-from rowcall.server.slot import Slot
+from rowcall.server.ui.documents import Document, details, overview
 from rowcall.server.ui.form import form_of
 from rowcall.wire.codec import Body, JsonCodec
 
@@ -16,9 +16,7 @@ _PAGE_POLICY = (
     b"Content-Security-Policy: default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     b"connect-src 'self'; img-src data: blob:; form-action 'none'; frame-ancestors 'none'\r\n"
 )
-_PARTS = "style.css", "values.js", "form.js", "rollout.js", "status.js"
-
-_Document = dict[str, Any]  # only the page reads it
+_PARTS = "style.css", "values.js", "form.js", "rollout.js", "model.js", "status.js"
 
 
 def _page(server: ServerContext, exchange: Exchange, _: Body) -> None:
@@ -32,33 +30,24 @@ def _page(server: ServerContext, exchange: Exchange, _: Body) -> None:
     exchange.reply(page, status=status, headers=headers, content_type=b"text/html; charset=utf-8")
 
 
-def _models(server: ServerContext, _: Exchange, __: Body) -> list[_Document]:
-    repository, models = server.repository, []
-    for entry in metadata.index(repository, only_ready=False):
-        slot = repository.slots.get((entry["name"], entry["version"]))
-        models.append({**entry, **(_served(server, slot) if slot and slot.description else {})})
-    return models
+def _models(server: ServerContext, exchange: Exchange, _: Body) -> Document:
+    query = _query(exchange)
+    limit = query.get("limit", "0")
+    if not limit.isdecimal() or len(limit) > 9:
+        raise InvalidInput(f"limit: expected a whole number of up to 9 digits, got {limit!r:.40}")
+    return overview(server, query.get("filter", ""), int(limit))
 
 
-def _served(server: ServerContext, slot: Slot) -> _Document:
-    capture, key = server.capture, (slot.name, slot.version)
-    description = slot.describe()
-    signatures = [method.signature for method in description.methods]
-    return {
-        "default": server.repository.defaults.get(slot.name) is slot,
-        "revision": str(slot.revision),
-        "signatures": [[list(map(str, each.inputs)), list(map(str, each.outputs))] for each in signatures],
-        "independence": description.natural.verdict.word,
-        "queued": slot.waiting_rows,
-        "cached": slot.config.cache is not None,
-        "recent": server.history.recent(slot),
-        "capture": capture
-        and {"written": capture.written[key], "dropped": capture.dropped[key], "trouble": capture.trouble},
-    }
+def _model(server: ServerContext, exchange: Exchange, _: Body, name: str) -> Document:
+    return details(server, name, _query(exchange).get("version"))
 
 
-def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str) -> _Document:
+def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> Document:
     return form_of(server.router.find(name, version).describe().natural)
+
+
+def _query(exchange: Exchange) -> dict[str, str]:
+    return dict(parse_qsl(exchange.target.partition(b"?")[2].decode("latin-1")))
 
 
 ROUTES = [
@@ -70,12 +59,13 @@ ROUTES = [
         _page,
         public=True,
     ),
-    Route("GET", "/ui/models", _CODEC, Schema("The status page's figures", gives=list[_Document]), _models),
+    Route("GET", "/ui/models", _CODEC, Schema("The status page's list", gives=Document), _models),
+    Route("GET", "/ui/models/{name}", _CODEC, Schema("The status page's open model", gives=Document), _model),
     Route(
         "GET",
-        "/ui/models/{name}/versions/{version}/form",
+        "/ui/models/{name}[/versions/{version}]/form",
         _CODEC,
-        Schema("The fields of the status page's form", gives=_Document),
+        Schema("The fields of the status page's form", gives=Document),
         _form,
     ),
 ]

@@ -35,6 +35,11 @@ class Canary:
         self._window = _WINDOW * max(rule.share, 1 - rule.share) / max(min(rule.share, 1 - rule.share), 0.001)
         self.share = rule.share
 
+    @property
+    def failures(self) -> int:
+        """Recent ones that were its own fault."""
+        return self._own.failures
+
     def pick(self, call: Call, headers: Mapping[bytes, bytes]) -> Slot:
         if not self.share or b"rowcall-fingerprint" in headers:
             return self._default.slot
@@ -85,7 +90,9 @@ class Canary:
             (own.failures, own.requests), (default.failures, default.requests)
         ):
             self.share = 0.0
+            last = max(own.slot.stats.last_failures.items(), key=lambda pair: pair[1].time, default=None)
             self._withdraw(
                 f"{own.failures:,} of its {own.requests:,} recent requests failed, "
                 f"and {default.failures:,} of the default's {default.requests:,}"
+                + (f"; its last error: {last[1].origin or last[0]}" if last else "")
             )

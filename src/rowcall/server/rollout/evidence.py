@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rowcall.engine.serving_engine import VersionHandle
 from rowcall.errors import RowcallError
 from rowcall.metrics.comparison import Comparison, PickedClasses
 from rowcall.metrics.options import Options
+from rowcall.server.errors import message_of
 from rowcall.server.rollout.policy import Figures, class_difference
 from rowcall.server.rollout.settings import PromotionRule
 from rowcall.server.rollout.tallies import ClassTally, Scale
@@ -41,10 +43,11 @@ class Evidence:
         )  # by output; None for the picked class
         self._timed, self._seconds = 0, np.zeros(2)
         #: About the last error. It is logged, so it quotes no value.
-        self.failure = ""
+        self.failure = self._error = ""
 
-    def failed(self, rows: int, failure: str) -> None:
+    def failed(self, rows: int, failure: str, error: BaseException | None = None) -> None:
         self._errors, self.failure = self._errors + rows, failure
+        self._error = f"{message_of(error)}\n{failure}" if error and self._keeps_rows() else failure
 
     def skipped(self, rows: int) -> None:
         self._skipped += rows
@@ -98,7 +101,11 @@ class Evidence:
             self._bad_in_both += len(differing) - int(other.sum())
             differing = differing[other]
         for row in differing[-_DIFFERING_ROWS:] if self._keeps_rows() else ():
-            shown = {"inputs": _shown(inputs, new[row]), "default": _shown(a, row), "shadow": _shown(b, row)}
+            shown = {
+                "inputs": _shown(inputs, new[row]),
+                "default": _shown(a, row, b),
+                "shadow": _shown(b, row, a),
+            }
             self._differing.appendleft(shown)
 
     def figures(self) -> Figures:
@@ -118,6 +125,7 @@ class Evidence:
             max_difference=max([*largest, *self._largest_elsewhere.values()], default=None),
             class_difference=next(filter(None, classes), ""),
             errors=self._errors,
+            error=self._error,
             skipped=self._skipped,
             repeated=self._repeated,
             seconds=seconds,
@@ -195,14 +203,27 @@ def _as_one_row(tensors: Tensors) -> Tensors:
     return {name: array[np.newaxis] for name, array in tensors.items()}
 
 
-def _shown(tensors: Tensors, row: int) -> dict[str, object]:
-    return {name: _plain(array[row : row + 1]) for name, array in tensors.items()}
+def _shown(tensors: Tensors, row: int, others: Tensors | None = None) -> dict[str, object]:
+    one = slice(row, row + 1)
+    return {name: _plain(array[one], (others or tensors)[name][one]) for name, array in tensors.items()}
 
 
-def _plain(row: Array) -> object:
+def _plain(row: Array, other: Array) -> object:
     """The value of an array's only row as JSON holds it, or a description if it is large or binary."""
     if row.size == 1 and isinstance(value := row.item(), bytes):
         return f"<{len(value):,} bytes>"
     if row.size > _LARGEST_SHOWN or (row.dtype.hasobject and len(str(row.tolist())) > _LARGEST_SHOWN):
-        return f"<a large value of shape {shape_text(row.shape[1:])}>"
+        return f"<a large value of shape {shape_text(row.shape[1:])}{_difference(row, other)}>"
     return row.tolist()[0]
+
+
+def _difference(row: Array, other: Array) -> str:
+    """Where a large value differs from the other version's: most, for numbers, and otherwise first."""
+    if row.shape != other.shape:
+        return ""
+    if _has_objects(row, other):
+        ours, theirs = (" ".join(map(str, side.flat)) for side in (row, other))
+        place = len(commonprefix([ours, theirs]))  # noqa: RUF071
+        return "" if ours == theirs else f", with {ours[place : place + 60]!r} at character {place:,}"
+    gaps = compare(row, other, users_tolerance(0)).sizes
+    return f", with {row.flat[gaps.argmax()]} at place {gaps.argmax():,}" if gaps.any() else ""

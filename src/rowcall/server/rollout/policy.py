@@ -83,6 +83,7 @@ class ClassCount(NamedTuple):
 class Figures(msgspec.Struct, frozen=True):
     """A shadow's comparison with the default, so far. All counts are of rows."""
 
+    against: str = ""  # the version that was the default
     rows: int = 0
     disagreements: int = 0
     agreement: float | None = None
@@ -90,6 +91,7 @@ class Figures(msgspec.Struct, frozen=True):
     max_difference: float | None = None
     class_difference: str = ""
     errors: int = 0
+    error: str = ""  # the last one. It has its message only if rows are kept
     skipped: int = 0
     repeated: int = 0
     seconds: float | None = None

@@ -319,9 +319,7 @@ class Rollouts:
             own_shadows[version] = shadows[trial] = self._shadows.get(name, {}).get(trial) or Shadow(
                 *trial.slots, trial.rule, lambda: self.keeps_rows, partial(self._judge_shadow, trial)
             )
-        kept = {
-            v: figures for v in plan.held if old and old.default is default and (figures := old.figures(v))
-        }
+        kept = {v: figures for v in plan.held if old and (figures := old.figures(v))}
         rollout = Rollout(settings, decisions, plan, versions, canary, own_shadows, kept)
         if rollout.is_active and old and old.plan.default not in (None, plan.default):
             reason = decisions.chosen.get(plan.default, "by default_version")

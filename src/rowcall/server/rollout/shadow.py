@@ -14,7 +14,15 @@ import msgspec
 
 from rowcall import host
 from rowcall.engine.serving_engine import Request, ServingEngine, VersionHandle
-from rowcall.errors import EngineClosed, InvalidInput, Overloaded, RowcallError, Unavailable
+from rowcall.errors import (
+    EngineClosed,
+    InvalidInput,
+    Overloaded,
+    RowcallError,
+    Unavailable,
+    UnsuitedOption,
+    WrongInputs,
+)
 from rowcall.server.errors import Cancelled, origin_of
 from rowcall.server.observers import Answered
 from rowcall.server.rollout.policy import Figures
@@ -65,7 +73,8 @@ class Shadow:
 
     @property
     def figures(self) -> Figures:
-        return msgspec.structs.replace(self._figures, skipped=self._figures.skipped + self._skipped)
+        skipped = self._figures.skipped + self._skipped
+        return msgspec.structs.replace(self._figures, against=self._default.version, skipped=skipped)
 
     @property
     def failure(self) -> str:
@@ -179,10 +188,14 @@ class Shadow:
                 raise error
         except (Overloaded, Unavailable, EngineClosed):
             self._evidence.skipped(answered.rows[0])
-        except InvalidInput:
-            self._evidence.failed(answered.rows[0], "it refuses the inputs, or lacks one of the outputs")
+        except (WrongInputs, UnsuitedOption) as error:  # these quote only the names of tensors
+            self._evidence.failed(
+                answered.rows[0], f"it refuses the inputs, or lacks one of the outputs: {error}"
+            )
+        except InvalidInput as error:
+            self._evidence.failed(answered.rows[0], f"it refuses the inputs with {origin_of(error)}", error)
         except RowcallError as error:
-            self._evidence.failed(answered.rows[0], f"the model failed with {origin_of(error)}")
+            self._evidence.failed(answered.rows[0], f"the model failed with {origin_of(error)}", error)
         else:
             if timed:
                 self._evidence.timed(answered.seconds, time.monotonic() - began)

@@ -31,22 +31,26 @@ class RolloutStatus(msgspec.Struct):
     versions: list[VersionStatus]
 
 
+def missing_versions(repository: Repository, name: str) -> list[str]:
+    """Those that rowcall.toml names, but that are not there."""
+    if (settings := repository.rollouts.settings.get(name)) is None:
+        return []
+    named = {settings.default_version, settings.shadow, settings.canary and settings.canary.version} - {None}
+    return sorted(set(map(str, named)) - repository.versions.get(name, {}).keys())
+
+
 def status_of(repository: Repository, name: str) -> RolloutStatus:
     rollout = repository.rollouts.by_name.get(name)
     settings = rollout.settings if rollout else repository.rollouts.settings.get(name, NO_SETTINGS)
-    named = settings.default_version, settings.shadow, settings.canary and settings.canary.version
     versions = {
-        str(version): VersionStatus(str(version), "unavailable", "rowcall.toml names it, but it is not there")
-        for version in named
-        if version is not None
+        version: VersionStatus(version, "unavailable", "rowcall.toml names it, but it is not there")
+        for version in missing_versions(repository, name)
     }
     for version, slot in repository.versions.get(name, {}).items():
         if not slot.available or rollout is None:
             versions[version] = VersionStatus(version, "unavailable", slot.reason)
         else:
-            stats = slot.stats
-            errors = stats.errors.total()
-            counts = sum(stats.latencies) + errors, errors
+            counts = slot.stats.requests, slot.stats.errors.total()
             versions[version] = VersionStatus(
                 version, *_role(rollout, version), *counts, rollout.figures(version)
             )

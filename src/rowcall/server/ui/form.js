@@ -6,7 +6,7 @@ const MAX_BLANKS = 1 << 22;
 class Field {
   constructor(spec) {
     this.spec = spec;
-    const isLong = spec.kind === "json" || (spec.kind === "text" && !spec.short && !spec.choices.length);
+    const isLong = spec.kind === "json" || spec.document;
     const input = (this.input = make(isLong ? "textarea" : spec.kind === "bool" ? "select" : "input", spec.kind));
     const type = spec.type + (spec.shape?.length ? ` [${spec.shape.join(", ")}]` : "");
     const title = make("span", "", spec.name, " ", make("span", "note", type));
@@ -14,6 +14,9 @@ class Field {
     if (spec.kind === "file") Object.assign(input, { type: "file", accept: spec.accept, required: true, onchange: () => this.preview() });
     if (spec.kind === "bool") input.append(new Option("false"), new Option("true"));
     if (isLong) input.rows = 3;
+    input.onkeydown = (event) => {
+      if (isLong && event.key === "Enter" && (event.ctrlKey || event.metaKey)) input.form.requestSubmit();
+    };
     if (spec.optional) input.placeholder = "missing";
     if ("blank" in spec) input.placeholder = `Paste JSON. If this stays empty, every value is ${JSON.stringify(spec.blank)}.`;
     if (spec.choices?.length) {
@@ -57,37 +60,42 @@ class Field {
 class TryBox {
   constructor(element) {
     this.element = element;
-    [this.list, this.outcome, this.answer] = [".fields", ".outcome", ".answer"].map((s) => element.querySelector(s));
+    [this.list, this.outcome, this.answer, this.explain] = [".fields", ".outcome", ".answer", ".explain"].map((s) => element.querySelector(s));
     this.fields = [];
-    element.ontoggle = () => this.load();
+    element.ontoggle = () => {
+      if (!this.fields.length) this.loaded = null;
+      this.load();
+    };
     element.querySelector("form").onsubmit = (event) => {
       event.preventDefault();
-      this.send();
+      this.send(event.submitter === this.explain);
     };
   }
 
-  // `named` is whether a request names its version. Otherwise it is routed as a caller's would be.
-  follow(model, named) {
-    Object.assign(this, { model, named });
+  // With no version chosen, a request is routed as a caller's would be.
+  follow(model) {
+    this.model = model;
+    this.element.hidden = !model.revision;
     this.load();
   }
 
   // After a swap, a field that the user has not changed gets the new model's sample.
   async load() {
-    const { name, version, revision } = this.model, wanted = `${version} ${revision}`;
-    if (!this.element.open || !revision || this.loaded === wanted) return;
+    const { name, chosen, revision: wanted } = this.model;
+    if (!this.element.open || !wanted || this.loaded === wanted) return;
     this.loaded = wanted;
     try {
-      const form = await getJson(`/ui${modelPath(name, version)}/form`);
+      const form = await getJson(`/ui${modelPath(name, chosen)}/form`, null); // the model may have to load first
       if (this.loaded !== wanted) return;
       const same = (a, b) => ["name", "kind", "type", "shape"].every((key) => String(a[key]) === String(b[key]));
       this.fields = form.fields.map((spec) => this.fields.find((old) => old.edited && same(old.spec, spec)) ?? new Field(spec));
       this.classes = form.classes;
+      this.explain.hidden = !form.is_tabular;
       this.list.replaceChildren(...this.fields.map((field) => field.element));
       this.pending?.abort();
       this.tell("");
     } catch (error) {
-      this.loaded = null;
+      if (!error.status) this.loaded = null; // a model that failed to load is not tried at each poll
       this.tell("", make("p", "error", `The form did not load: ${error.message}`));
     }
   }
@@ -99,21 +107,22 @@ class TryBox {
   }
 
   // A new request gives up the one before it, so a slow answer never replaces a later one.
-  async send() {
+  async send(explain) {
     this.pending?.abort();
     const { signal } = (this.pending = new AbortController()), began = performance.now();
     const seconds = () => (performance.now() - began) / 1000;
     const ticker = setInterval(() => signal.aborted || this.tell(`Waiting for ${Math.round(seconds())} s…`), 1000);
     this.tell("Waiting…");
     try {
-      const path = `${modelPath(this.model.name, this.named && this.model.version)}/predict`;
+      const path = `${modelPath(this.model.name, this.model.chosen)}/predict${explain ? "?explain=true" : ""}`;
       const response = await request(path, { method: "POST", body: this.body(), signal });
       const text = await response.text(), version = response.headers.get("Rowcall-Version");
       signal.throwIfAborted();
       const took = `in ${duration(seconds())}${version ? ` by version ${version}` : ""}`;
       if (response.ok) {
         const raw = make("details", "", make("summary", "", "As JSON"), make("pre", "", cut(text, 100000)));
-        this.tell(`Answered ${took}`, show(parseExactly(text), this.classes), raw);
+        const reply = parseExactly(text), { base_value, contributions, scale, ...outputs } = reply;
+        this.tell(`Answered ${took}`, show(explain ? outputs : reply, this.classes), ...(explain ? explanation(reply) : []), raw);
       } else {
         this.tell(`Status ${response.status} ${took}`, make("p", "error", errorIn(text)));
       }

@@ -21,6 +21,7 @@ def form_of(method: Method) -> dict[str, Any]:
     return {
         "fields": [_field(method, spec) for spec in method.signature.inputs],
         "classes": metadata.classes(method),
+        "is_tabular": method.traits.takes_categorical,  # only a request tells whether it can be explained
     }
 
 
@@ -48,6 +49,6 @@ def _field(method: Method, spec: TensorSpec) -> dict[str, Any]:
         "kind": kind,
         "shape": shape,
         "sample": "" if text == "null" and kind == "number" else text,
-        "choices": sorted(hints.known_strings)[:_MAX_CHOICES],
-        "short": hints.takes_missing or hints.time is not None,  # a table's cell, and no long text
+        "choices": (choices := sorted(filter(None, hints.known_strings))[:_MAX_CHOICES]),
+        "document": kind == "text" and not (choices or hints.is_category or hints.time),
     }

@@ -1,17 +1,31 @@
-// Polls the server, and keeps a card for each model.
+// Polls the server, and draws the summary and the list of models. The address says what is open.
 
-const POLL_MS = 1000, PATIENCE_MS = 3000, CHART_SECONDS = 300;
+const POLL_MS = 1000, PATIENCE_MS = 3000, PAGE_ROWS = 100;
 const base = location.origin + location.pathname.replace(/\/ui\/*$/, "");
-const [main, pulse, trouble, login] = ["main", "#pulse", "#trouble", "#login"].map((s) => document.querySelector(s));
-const cards = new Map();
-let heardAt = null;
-
-class KeyRefused extends Error {}
+const part = (selector) => document.querySelector(selector);
+const [login, filter] = ["#login", "#filter"].map(part);
+const TONES = { bad: "failing", warn: "to check", good: "fine" };
+let overview, view, heardAt, timer, polls = 0, limit = PAGE_ROWS, stale = false;
 
 const modelPath = (name, version) => `/models/${encodeURIComponent(name)}${version ? `/versions/${version}` : ""}`;
-const failures = (recent) => Object.values(recent.failed).reduce((a, b) => a + b, 0);
-const rate = (recent) => (recent.answered + failures(recent)) / Math.max(1, recent.seconds);
-const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+const query = (values) => new URLSearchParams(Object.entries(values).filter(([, value]) => value));
+const address = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const link = (text, values) => Object.assign(make("a", "", text), { href: `#${query({ filter: filter.value, ...values })}` });
+
+// Figures that the server no longer confirms must not look current.
+const current = (text, tone = "") => make("span", stale ? "" : tone, stale ? "–" : text);
+const pill = (text, tone = "") => make("span", `pill ${stale ? "" : tone}`, stale ? "unknown" : text);
+const statePill = (model) => (model.tone === "good" ? (model.state === "loaded" ? pill("ready", "good") : pill(model.state)) : pill(TONES[model.tone], model.tone));
+
+const TRAFFIC = {
+  "Requests/s": (traffic) => current(number(traffic.rate)),
+  Failed: (traffic) => current(count(traffic.failed), traffic.failed ? "bad" : ""),
+  "Callers' errors": (traffic) => current(count(traffic.callers)),
+  p99: (traffic) => current(duration(traffic.p99)),
+};
+const trafficCells = (traffic) => Object.values(TRAFFIC).map((cell) => (traffic ? cell(traffic) : "–"));
+const caption = ({ seconds }) =>
+  `Requests/s is the current rate. The rest cover the last ${seconds < 100 ? `${Math.round(seconds)} seconds` : `${Math.round(seconds / 60)} minutes`}.`;
 
 // For X-Requested-With, the server refuses a key without making the browser open its own prompt.
 function request(path, options) {
@@ -20,161 +34,73 @@ function request(path, options) {
   return fetch(base + path, { ...options, headers, cache: "no-store" });
 }
 
-async function getJson(path) {
-  const response = await request(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (response.status === 401) throw new KeyRefused("the key is refused");
-  if (!response.ok) throw new Error(`status ${response.status}`);
-  return parseExactly(await response.text());
+async function getJson(path, signal = AbortSignal.timeout(PATIENCE_MS)) {
+  const response = await request(path, { signal }), text = await response.text();
+  if (!response.ok) throw Object.assign(new Error(errorIn(text) || `status ${response.status}`), { status: response.status });
+  return parseExactly(text);
 }
 
-function setPill(element, text, tone = "") {
-  element.className = `${element.classList.contains("state") ? "state " : ""}pill ${tone}`;
-  fill(element, text);
+function drawSummary(alerts) {
+  const { counts = {}, notices = [] } = overview ?? {};
+  const total = Object.values(counts).reduce((a, b) => a + b, 0), tones = Object.keys(TONES).filter((tone) => counts[tone]);
+  const pills = tones.map((tone) => pill(`${count(counts[tone])} ${TONES[tone]}`, tone));
+  if (notices.length) pills.unshift(pill("server trouble", "warn"));
+  fill(part("#summary"), ...(stale ? [make("span", "pill bad", login.hidden ? "no answer" : "needs a key")] : total ? pills : [pill("no models", "warn")]));
+  fill(part("#alerts"), ...alerts.map((text) => make("p", "trouble bad", text)), ...notices.map((text) => make("p", "trouble warn", text)));
+  const worst = tones[0] === "good" ? null : tones[0];
+  document.title = `${stale ? "no answer · " : worst ? `${count(counts[worst])} ${TONES[worst]} · ` : ""}rowcall`;
+  Object.assign(part("#back"), { hidden: !address().model, href: link("", {}).href });
 }
 
-// A model that has loaded may still fail or hang. The last ten seconds or so tell.
-function health(model) {
-  if (model.state !== "READY") return ["unavailable", "bad"];
-  const last = model.recent.steps.slice(-3), sum = (n) => last.reduce((total, step) => total + step[n], 0);
-  if (sum(2) > sum(1)) return ["most requests fail", "bad"];
-  return model.queued && !sum(1) && last.length === 3 ? ["rows wait, none is answered", "warn"] : ["ready", "good"];
+function drawList({ models, matches }) {
+  const rows = models.map((model) => {
+    const [first, ...others] = model.troubles;
+    const trouble = first ? make("p", "note", first.text + (others.length ? ` (and ${others.length} more)` : "")) : "";
+    const name = make("div", "", link(model.name, { model: model.name }), make("span", "note", model.default ? ` v${model.default}` : ""), trouble);
+    return keyed(model.name, [statePill(model), name, ...trafficCells(model.traffic)]);
+  });
+  fill(part("#models"), rows.length ? table(["State", "Model", ...Object.keys(TRAFFIC)], rows, "traffic") : "");
+  fill(part("#shown"), rows.length ? `${count(rows.length)} of ${count(matches)} models. ${caption(models[0].traffic)}` : "No model matches.");
+  part("#more").hidden = rows.length === matches;
 }
 
-class Card {
-  constructor(name) {
-    this.element = document.querySelector("template").content.firstElementChild.cloneNode(true);
-    this.tryBox = new TryBox(this.part(".try"));
-    this.rows = new Map();
-    fill(this.part("h2"), name);
-  }
-
-  part(selector) {
-    return this.element.querySelector(selector);
-  }
-
-  // It shows the version that the user chose, or else the default.
-  draw() {
-    const { versions, rollout } = this, stale = document.body.classList.contains("stale");
-    const model = versions.find((v) => v.version === this.chosen) ?? versions.find((v) => v.default) ?? versions.at(-1);
-    this.element.classList.toggle("down", !model.recent);
-    fill(this.part(".version"), `version ${model.version}${model.default ? ", the default" : ""}`);
-    setPill(this.part(".state"), ...(stale ? ["unknown"] : health(model)));
-    fill(this.part(".reason"), model.reason && model.state === "READY" ? `The last load failed: ${model.reason}` : model.reason);
-    this.drawVersions(model, stale);
-    const shadows = (rollout?.versions ?? []).filter((each) => each.shadow);
-    fill(this.part(".rollout"), ...shadows.map((each) => comparison(rollout, each, versions.some((v) => v.capture))));
-    this.part(".rollout").hidden = !shadows.length;
-    this.tryBox.follow(model, !model.default);
-    if (model.recent) this.drawTraffic(model, stale);
-  }
-
-  drawVersions(shown, stale) {
-    this.part(".versions").hidden = this.versions.length < 2;
-    const rows = this.versions.map((model) => {
-      if (!this.rows.has(model.version)) {
-        const button = Object.assign(make("button", "", model.version), { title: "Show this version" });
-        button.onclick = () => {
-          this.chosen = this.versions.find((each) => each.default)?.version === model.version ? null : model.version;
-          this.draw();
-        };
-        this.rows.set(model.version, make("tr", "", make("td", "", button)));
-      }
-      const row = this.rows.get(model.version), own = this.rollout?.versions.find((each) => each.version === model.version);
-      row.querySelector("button").ariaPressed = model === shown;
-      versionCells(model, own, stale).forEach((cell, n) => {
-        const old = row.children[n + 1];
-        if (!old?.isEqualNode(cell)) old ? old.replaceWith(cell) : row.append(cell);
-      });
-      return row;
-    });
-    arrange(this.part(".versions tbody"), rows);
-  }
-
-  drawTraffic({ recent, queued, cached, capture, signatures, independence }, stale) {
-    const failed = failures(recent), ratio = (top, bottom) => (bottom ? top / bottom : null);
-    const figures = [
-      ["Requests/s", number(rate(recent))],
-      ["Answered", count(recent.answered)],
-      ["Failed", count(failed), failed ? "bad" : ""],
-      ["p50", duration(recent.p50)],
-      ["p99", duration(recent.p99)],
-      ["Rows a batch", recent.batches ? number(recent.rows_computed / recent.batches) : "–"],
-      ...(cached ? [["Cache hits", percent(ratio(recent.cache_hits, recent.cache_hits + recent.rows_computed))]] : []),
-      ["Queued now", count(queued)],
-    ];
-    const span = recent.seconds < 100 ? `${Math.round(recent.seconds)} seconds` : `${Math.round(recent.seconds / 60)} minutes`;
-    fill(this.part(".caption"), stale ? "No current figures." : `The last ${span}. p50 and p99 are estimates, for answered requests.`);
-    fill(this.part(".figures"), ...figures.map((each) => figure(stale ? [each[0], "–"] : each)));
-    const causes = Object.entries(recent.failed).filter(([, n]) => n).map(([cause, n]) => `${count(n)} ${cause.replace("_", " ")}`);
-    const remarks = [
-      causes.length && `Failures: ${causes.join(", ")}.`,
-      capture && `Rows captured: ${count(capture.written)}${capture.dropped ? `, and ${count(capture.dropped)} dropped` : ""}.`,
-      capture?.trouble && `Rows are dropped, since ${capture.trouble}.`,
-    ];
-    fill(this.part(".remarks"), stale ? "" : remarks.filter(Boolean).join(" "));
-    const sides = signatures.map(([ins, outs]) => [...ins.map((t) => `input   ${t}`), ...outs.map((t) => `output  ${t}`)].join("\n"));
-    fill(this.part(".signature"), [...sides, independence === "auto" ? "Rows are not yet probed." : `Rows are ${independence}.`].join("\n\n"));
-    this.drawChart(recent.steps);
-  }
-
-  // A bar for each step, with its failures on top. The newest is at the right.
-  drawChart(steps) {
-    const rates = steps.map(([seconds, ...counts]) => counts.map((n) => n / Math.max(1, seconds)));
-    const peak = Math.max(...rates.map(([answered, failed]) => answered + failed));
-    const paths = ["", ""];
-    let right = CHART_SECONDS;
-    for (let n = steps.length - 1; n >= 0; right -= steps[n--][0]) {
-      const width = Math.max(0.5, steps[n][0] - 0.7);
-      let bottom = 100;
-      rates[n].forEach((value, kind) => {
-        const height = value && Math.max(2, (98 * value) / peak);
-        if (height) paths[kind] += `M${right} ${bottom}h${-width}v${-height}h${width}z`;
-        bottom -= height;
-      });
-    }
-    ["path.answered", "path.failed"].forEach((selector, kind) => this.part(selector).setAttribute("d", paths[kind]));
-    const keys = ["answered", "failed"].flatMap((kind) => [make("span", kind, "■"), `\u00a0${kind} `]);
-    fill(this.part(".legend"), ...keys, `· peak\u00a0${number(peak)}/s`);
-  }
-}
-
-// Moving an element would take the focus from it, so only what is out of place moves.
-function arrange(parent, children) {
-  for (const child of [...parent.children]) if (!children.includes(child)) child.remove();
-  children.forEach((child, n) => parent.children[n] === child || parent.insertBefore(child, parent.children[n] ?? null));
-}
-
-async function update() {
-  const models = await getJson("/ui/models");
-  const names = [...new Set(models.map((model) => model.name))].sort(inOrder);
-  const found = await Promise.all(names.map(async (name) => {
-    const versions = models.filter((model) => model.name === name).sort((a, b) => inOrder(a.version, b.version));
-    const rollout = versions.length > 1 ? await getJson(`${modelPath(name)}/rollout`).catch(() => null) : null;
-    return [name, Object.assign(cards.get(name) ?? new Card(name), { versions, rollout })];
-  }));
-  cards.clear();
-  for (const [name, card] of found) cards.set(name, card);
-  arrange(main, [...cards.values()].map((card) => card.element));
-}
-
-// A refused key ends the polling, until the user gives another.
+// Only the last poll that began draws. A refused key ends the polling, until the user gives another.
 async function poll() {
-  const error = await update().catch((caught) => caught), needsKey = error instanceof KeyRefused;
-  if (!error) heardAt = new Date();
-  document.body.classList.toggle("stale", Boolean(error));
-  setPill(pulse, ...(needsKey ? ["needs a key", "warn"] : error ? ["no answer", "bad"] : ["live", "good"]));
-  const since = heardAt ? ` What is below is from ${heardAt.toLocaleTimeString()}.` : "";
-  const why = error?.name === "TimeoutError" ? `nothing within ${PATIENCE_MS / 1000} s` : error?.message;
-  fill(trouble, needsKey ? "" : error ? `The server does not answer (${why}).${since}` : cards.size ? "" : "No model is loaded.");
+  clearTimeout(timer);
+  const own = ++polls, { model, version } = address();
+  let list, name, details, error;
+  try {
+    list = await getJson(`/ui/models?${query({ filter: filter.value, limit: model ? 0 : limit })}`);
+    name = model ?? list.only;
+    if (name) details = await getJson(`/ui${modelPath(name)}?${query({ version })}`);
+  } catch (caught) {
+    error = caught;
+  }
+  if (own !== polls) return;
+  const needsKey = error?.status === 401, isGone = list && error?.status === 404, alerts = [];
   login.hidden = !needsKey;
+  document.body.classList.toggle("stale", (stale = Boolean(error) && !isGone));
+  if (!stale) [overview, heardAt] = [list, new Date()];
+  if (!stale && view?.name !== details?.name) view = details && new ModelView(part("#model"), details.name);
   if (needsKey) {
     const refused = sessionStorage.getItem(base) !== null;
     fill(login.querySelector("label"), refused ? "The server refuses that key. Enter its API key." : "Enter the server's API key.");
     login.elements.key.focus();
   } else {
-    setTimeout(poll, POLL_MS);
+    timer = setTimeout(poll, POLL_MS);
+    const why = error?.name === "TimeoutError" ? `nothing within ${PATIENCE_MS / 1000} s` : error?.message;
+    const since = heardAt ? ` What is below is from ${heardAt.toLocaleTimeString()}.` : "";
+    if (error) alerts.push(isGone ? why : `The server does not answer (${why}).${since}`);
   }
-  for (const card of cards.values()) card.draw();
+  drawSummary(alerts);
+  const opened = view && part("#model").hidden, closed = !view && !part("#model").hidden;
+  part("#model").hidden = !view;
+  part("#list").hidden = Boolean(view) || !overview || Boolean(model);
+  if (view) view.draw(details);
+  else if (overview) drawList(overview);
+  // The element that had the focus has just been hidden.
+  if (opened && model) part("h2").focus();
+  if (closed) ([...document.querySelectorAll("#models tr")].find((row) => row.key === part("h2").textContent)?.querySelector("a") ?? filter).focus();
 }
 
 login.onsubmit = (event) => {
@@ -184,4 +110,23 @@ login.onsubmit = (event) => {
   login.hidden = true;
   poll();
 };
-poll();
+filter.oninput = () => location.replace(link("", {}).href);
+filter.form.onsubmit = async (event) => {
+  event.preventDefault();
+  await poll();
+  part("#models a")?.click();
+};
+part("#more").onclick = () => {
+  limit *= 4;
+  poll();
+};
+onkeydown = (event) => {
+  if (event.key !== "/" || event.target.matches("input, textarea") || part("#list").hidden) return;
+  event.preventDefault();
+  filter.select();
+};
+onhashchange = () => {
+  filter.value = address().filter ?? "";
+  poll();
+};
+onhashchange();

@@ -1,6 +1,6 @@
 // Elements, and values as people read them. A string only ever becomes a text node, never markup.
 
-const MAX_ITEMS = 50, MAX_NUMBERS = 8, MAX_TEXT = 2000;
+const MAX_ITEMS = 50, MAX_NUMBERS = 8, MAX_LISTED = 4096, MAX_BARS = 12, MAX_TEXT = 2000;
 
 function make(tag, className = "", ...children) {
   const element = document.createElement(tag);
@@ -9,11 +9,23 @@ function make(tag, className = "", ...children) {
   return element;
 }
 
-// What has not changed stays in place, so that it can be selected and scrolled.
+const keyed = (key, item) => Object.assign(item, { key });
+
+// Changes only what differs, so that the focus, a selection and a scroll position last. Nodes pair by key or place.
 function fill(parent, ...children) {
-  const fresh = parent.cloneNode();
-  fresh.append(...children);
-  if (!fresh.isEqualNode(parent)) parent.replaceChildren(...fresh.childNodes);
+  const focused = document.activeElement, olds = new Map([...parent.childNodes].map((old, n) => [old.key ?? n, old]));
+  const nodes = [...make("div", "", ...children.filter((child) => child !== "")).childNodes].map((node, n) => {
+    const old = olds.get(node.key ?? n);
+    if (old?.isEqualNode(node)) return old;
+    if (old?.nodeName !== node.nodeName || node instanceof Text) return node;
+    for (const { name } of [...old.attributes]) if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+    for (const { name, value } of node.attributes) old.setAttribute(name, value);
+    fill(old, ...node.childNodes);
+    return old;
+  });
+  for (const old of olds.values()) if (!nodes.includes(old)) old.remove();
+  nodes.forEach((node, n) => parent.childNodes[n] === node || parent.insertBefore(node, parent.childNodes[n] ?? null));
+  if (document.activeElement !== focused) focused?.focus({ preventScroll: true });
 }
 
 const number = (value, digits = 3) =>
@@ -22,8 +34,9 @@ const count = (value) => value.toLocaleString("en");
 const duration = (seconds) => (seconds == null ? "–" : seconds < 1 ? `${number(1000 * seconds, 2)} ms` : `${number(seconds, 2)} s`);
 // It is rounded down, so that only all is 100%.
 const percent = (share) => (share == null ? "–" : `${Math.floor(share * 1e4 + 1e-9) / 100}%`);
+const ago = (s) => `${s < 100 ? `${Math.round(s)} s` : s < 6000 ? `${Math.round(s / 60)} min` : `${Math.round(s / 3600)} h`} ago`;
 const cut = (text, length) => (text.length > length ? `${text.slice(0, length)}…` : text);
-const figure = ([name, value, className]) => make("div", "", make("dt", "", name), make("dd", className, value));
+const figure = ([name, value]) => make("div", "", make("dt", "", name), make("dd", "", value));
 
 function bar(share) {
   const done = make("div");
@@ -31,10 +44,10 @@ function bar(share) {
   return make("div", "bar", done);
 }
 
-function table(names, rows) {
-  const line = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
+function table(names, rows, className = "") {
+  const line = (tag, cells) => keyed(cells.key, make("tr", "", ...cells.map((cell) => make(tag, "", cell))));
   const body = make("tbody", "", ...rows.map((cells) => line("td", cells)));
-  return make("div", "scroll", make("table", "", make("thead", "", line("th", names)), body));
+  return make("div", "scroll", make("table", className, make("thead", "", line("th", names)), body));
 }
 
 // An integer that a float would round is kept whole.
@@ -44,8 +57,13 @@ const parseExactly = (text) =>
 
 const isScalar = (value) => value === null || typeof value !== "object";
 const isRecord = (value) => !isScalar(value) && !Array.isArray(value);
-const scalar = (value) =>
-  cut(String(typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(5) : value), MAX_TEXT);
+
+// No digit is dropped but those that a float32 gained when it was widened.
+function scalar(value) {
+  const isWidened = typeof value === "number" && !Number.isInteger(value) && Math.fround(value) === value && String(value).length > 12;
+  const spellings = isWidened ? [6, 7, 8, 9].map((digits) => +value.toPrecision(digits)) : [];
+  return cut(String(spellings.find((each) => Math.fround(each) === value) ?? value), MAX_TEXT);
+}
 
 // Any JSON value. A list with a number for each of `classes` is shown as the best of them.
 function show(value, classes = null) {
@@ -59,8 +77,9 @@ function show(value, classes = null) {
   }
   if (size === classes?.length && value.every(Number.isFinite)) return scores(value, classes);
   if (value.every(isScalar)) {
-    const rest = size > MAX_NUMBERS ? make("span", "note", ` … ${count(size)} values`) : "";
-    return make("span", "", value.slice(0, MAX_NUMBERS).map(scalar).join(", "), rest);
+    const list = (length) => value.slice(0, length).map(scalar).join(", ");
+    if (size <= MAX_NUMBERS) return make("span", "", list(size));
+    return make("details", "values", make("summary", "", `${list(MAX_NUMBERS)} … ${count(size)} values`), list(MAX_LISTED), size > MAX_LISTED ? " …" : "");
   }
   const first = value.slice(0, MAX_ITEMS);
   if (first.every(isRecord)) {
@@ -80,4 +99,19 @@ function scores(values, classes) {
   const line = (n) => [make("span", "", String(classes[n])), areShares ? bar(values[n]) : make("span"), make("span", "n", areShares ? values[n].toFixed(4) : scalar(values[n]))];
   const rest = values.length > best.length ? make("p", "note", `the best ${best.length} of ${count(values.length)}`) : "";
   return make("div", "", make("div", "scores", ...best.flatMap(line)), rest);
+}
+
+// How far each column moves the answer from the base value: bars on either side of zero, the longest first.
+function explanation({ base_value, contributions, scale }) {
+  const all = Object.entries(contributions).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
+  const sum = (pairs) => pairs.reduce((total, [, value]) => total + value, 0), rest = all.slice(MAX_BARS);
+  const shown = [...all.slice(0, MAX_BARS), ...(rest.length ? [[`${count(rest.length)} other columns`, sum(rest)]] : [])];
+  const longest = Math.max(...shown.map(([, value]) => Math.abs(value))) || 1;
+  const digits = (value) => number(Math.abs(value), 4), signed = (value) => (value < 0 ? "−" : "") + digits(value);
+  const line = ([name, value]) => {
+    const both = make("div", "sides", bar(-value / longest), bar(value / longest));
+    return [make("span", "", name), both, make("span", "n", (value > 0 ? "+" : "") + signed(value))];
+  };
+  const total = make("p", "note", `From a base value of ${signed(base_value)} to ${signed(base_value + sum(all))}`);
+  return [make("h4", "", `Contributions to the ${scale}`), make("div", "scores", ...shown.flatMap(line)), total];
 }
