@@ -1,7 +1,7 @@
 PYTHON ?= python3
 LATEST_PYTHON ?= python3.13
 BIN := .venv/bin
-EXTRAS := dev,audio,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,xgboost-cpu
+EXTRAS := dev,audio,catboost,delta,excel,images,lightgbm,mlflow,openvino,sklearn,spark,torch,traces,xgboost-cpu
 INSTALL := install --quiet --no-compile
 export ORT_DISABLE_TELEMETRY := 1
 # Only the modules that are imported get compiled, and then just once.

@@ -84,6 +84,9 @@ assert answer("hf://Xenova/all-MiniLM-L6-v2", ["a text"], "embedding").shape == 
     "torch": """
 pair = {"query": ["a cat"] * 2, "document": ["cats purr", "tax law"]}
 assert answer("hf://cross-encoder/ms-marco-MiniLM-L6-v2", pair, "score", optimize="exact").argmax() == 0""",
+    "traces": """
+from rowcall.server.traces import Traces
+Traces()""",
     "xgboost": """
 import xgboost
 xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(x, y), 20).save_model("m.ubj")

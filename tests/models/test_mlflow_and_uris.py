@@ -214,7 +214,7 @@ def test_requests_are_answered_as_mlflow_does_or_refused(tmp_path):
         inputs = [{"name": name, "datatype": "FP64", "shape": [1], "data": [3]} for name in "ab"]
         assert client.ask(post({"inputs": inputs, "parameters": {"priority": 1}})).status == 200
         reply = client.ask(post({"inputs": inputs, "parameters": {"factor": 9}}))
-        assert reply.status == 400 and "'factor'" in reply.json["error"]
+        assert reply.status == 400 and "factor" in reply.json["error"]
         tensors = [triton.InferInput(name, [1], "FP64").set_data_from_numpy(np.ones(1)) for name in "ab"]
         with triton.InferenceServerClient(server.grpc_address) as other:
             assert other.infer("m", tensors).as_numpy("score") == [2]

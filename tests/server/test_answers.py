@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +14,9 @@ from sklearn.linear_model import LogisticRegression
 import rowcall
 from rowcall import InvalidInput
 from rowcall.server.capture.capture import Capture
-from tests.doubles import Scaler
+from rowcall.wire.oip.grpc_codec import encode_request
+from tests.doubles import Scaler, rows
+from tests.http2 import INFER
 from tests.server.repositories import with_catalog
 from tests.serving import get, post, row
 
@@ -134,11 +137,11 @@ def test_kept_fields_stay_with_their_rows_in_joined_requests_and_the_capture(ser
     assert server.connect().ask(post(frame, path=MLFLOW)).json["predictions"][0]["id"] == 401
     assert server.dispatcher.stats().batches < 400
     server.stop()
-    rows = pq.read_table(tmp_path / "m/1").to_pylist()
-    assert len(rows) > 300
-    assert all(each["id"] == (f"{each['tenure']:.0f}" if each["tenure"] % 5 else None) for each in rows)
+    stored = pq.read_table(tmp_path / "m/1").to_pylist()
+    assert len(stored) > 300
+    assert all(each["id"] == (f"{each['tenure']:.0f}" if each["tenure"] % 5 else None) for each in stored)
     assert rowcall.predict(churn.model, tmp_path / "m")["id"].null_count == sum(
-        not each["id"] for each in rows
+        not each["id"] for each in stored
     )
 
 
@@ -166,3 +169,19 @@ def test_the_guide_joins_late_labels_and_evaluates_by_version(serve, tmp_path, m
     assert {name: group["accuracy"] for name, group in names["report"].groups.items()} == pytest.approx(
         accuracy
     )
+
+
+@pytest.mark.parametrize("parameters", [{"threshold": "0.2"}, {"content_type": "base64"}])
+def test_a_parameter_that_would_be_ignored_is_refused(serve, parameters):
+    server = serve(Scaler(), grpc=True)
+    client, message = server.connect(), encode_request("m", "", {"x": rows(1)}, [])
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        for _ in range(3):  # so that the fast path knows the rest of the request
+            assert client.ask(post(row(1, parameters={"priority": 1, "content_type": "np"}))).status == 200
+            channel.unary_unary(INFER)(message.SerializeToString())
+        ((name, value),), bodies = parameters.items(), [row(1, parameters=parameters)]
+        (message.inputs[0] if name == "content_type" else message).parameters[name].string_param = value
+        with pytest.raises(grpc.RpcError, match=name):
+            channel.unary_unary(INFER)(message.SerializeToString())
+    bodies += [{"inputs": [row(1)["inputs"][0] | {"parameters": parameters}]}] * (name == "content_type")
+    assert all(name in client.ask(post(body)).json["error"] for body in bodies)

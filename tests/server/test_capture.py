@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.preprocessing import StandardScaler
 
 import rowcall
 from rowcall import Signature, TensorSpec
@@ -21,6 +22,7 @@ from tests.doubles import WAIT, Scaler, rows
 from tests.engine.test_methods import both
 from tests.graphs import save, times
 from tests.http2 import STREAM
+from tests.models.test_float32 import ROWS, trained
 from tests.server.test_routes import Embedder
 from tests.serving import Client, command, first_value, get, post, row, until
 
@@ -248,3 +250,22 @@ def test_bad_options(tmp_path, place, share, message):
     (tmp_path / "file").touch()
     with pytest.raises(rowcall.InvalidInput, match=message):
         capture.Capture(tmp_path / place, share=share, max_bytes=1 << 20)
+
+
+def test_a_replay_gives_what_was_served_in_either_type_of_rows(capturing, tmp_path):
+    pipeline, kinds = trained(ROWS, StandardScaler()), [ROWS, ROWS.astype(float)]
+    assert (pipeline.predict(kinds[0]) != pipeline.predict(kinds[1])).any()
+    server = capturing(pipeline, grpc=True)
+    for url in server.urls.values():
+        with rowcall.Engine(url) as remote:
+            for kind in kinds:
+                np.testing.assert_array_equal(remote.predict(kind)["prediction"], pipeline.predict(kind))
+    server.stop()
+    replayed = rowcall.predict(pipeline, tmp_path / "capture/m")
+    assert len(replayed) >= 6 * len(ROWS) and replayed["prediction"] == replayed["served_prediction"]
+
+
+@pytest.mark.parametrize(("key", "shown"), [(None, False), ("k", True)])
+def test_a_public_server_shows_callers_rows_only_behind_a_key(capturing, monkeypatch, key, shown):
+    monkeypatch.setattr("rowcall.server.app.is_loopback", lambda _: False)
+    assert capturing(Scaler(), access={"api_key": key}).repository.rollouts.keeps_rows == shown

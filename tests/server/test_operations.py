@@ -143,7 +143,7 @@ def test_metrics_for_prometheus(serve, tmp_path):
         for f in text_string_to_metric_families(client.ask(get("/metrics")).body.decode())
         for s in f.samples
     ]
-    assert {sample.labels["model"] for sample in samples} == {name}
+    assert {sample.labels["model"] for sample in samples if sample.name.startswith("rowcall_")} == {name}
     values = {
         (s.name.removeprefix("rowcall_"), s.labels.get("cause") or s.labels.get("le")): s.value
         for s in samples

@@ -159,7 +159,9 @@ def test_compressed_bodies():
 
 
 def test_classification_of_integers_and_nan():
-    outputs = {"i": np.array([[0, 255, 7]], np.uint8), "f": np.array([[np.nan, 1, 1]])}
+    outputs = {"i": np.array([[0, 255, 7]], np.uint8), "f": np.array([[-np.inf, 1, 1]])}
+    with pytest.raises(InvalidInput, match="record 1"):
+        top_classes({"f": np.array([[0, 1], [np.nan, 1]])}, {"f": 1}, None)
     shown = top_classes(outputs, {"i": 9, "f": 2}, ["a", "b", "c"])
     assert [a.tolist() for a in shown.values()] == [
         [["255:1:b", "7:2:c", "0:0:a"]],

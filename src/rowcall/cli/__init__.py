@@ -15,15 +15,14 @@ from rowcall.cli.inspect import inspect
 from rowcall.cli.logs import log, log_as_text
 from rowcall.cli.optimize import optimize
 from rowcall.cli.predict import predict
-from rowcall.cli.serve import serve
+from rowcall.cli.serve import ServeCommand, serve
 from rowcall.cli.split import split
 from rowcall.cli.stdout import checked_stdout
 from rowcall.errors import BadData, InvalidInput, RowcallError
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for command in (serve, predict, evaluate, compare, optimize, split, inspect):
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(cls=ServeCommand)(flattened(serve))
+for command in (predict, evaluate, compare, optimize, split, inspect):
     app.command()(flattened(command))
 app.add_typer(cache.app, name="cache")
 

@@ -4,13 +4,14 @@ import os
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import lines_of, printable
-from rowcall.cli.logs import log_as_json, log_through, log_warnings_without_messages
+from rowcall.cli.logs import log, log_as_json, log_through, log_warnings_without_messages
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
@@ -21,15 +22,33 @@ _DEFAULT = Limits()
 _CAPTURE_SIZE = "1GiB"
 
 
+class ServeCommand(TyperCommand):
+    """Each option may come from a variable: `--grpc-port` from ROWCALL_GRPC_PORT."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for name in ("ROWCALL_PORT", "ROWCALL_GRPC_PORT"):
+            if os.environ.get(name, "").startswith("tcp://"):  # Kubernetes sets it for a service of that name
+                del os.environ[name]
+        ctx.auto_envvar_prefix = "ROWCALL"
+        return super().parse_args(ctx, args)
+
+
 def serve(
     *,
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP} Or a folder of models."),
+        typer.Argument(
+            metavar="[NAME=]MODEL...", envvar="ROWCALL_MODELS", help=f"{MODEL_HELP} Or a folder of models."
+        ),
     ] = None,
     config_file: Annotated[
         Path | None,
-        typer.Option("--config", metavar="FILE", help="A rowcall.toml: models, each with its options."),
+        typer.Option(
+            "--config",
+            envvar="ROWCALL_CONFIG",
+            metavar="FILE",
+            help="A rowcall.toml: models, each with its options.",
+        ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -48,9 +67,7 @@ def serve(
             metavar="FILE", help="Where replicas share rollouts' decisions. [default: by the config]"
         ),
     ] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="ROWCALL_API_KEY", metavar="KEY", help="Needed for all but health.")
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Needed for all but health.")] = None,
     cors: Annotated[
         list[str] | None,
         typer.Option(metavar="ORIGIN", help="Let its pages call from a browser. Repeat it for several."),
@@ -62,6 +79,9 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="For standard error.")] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], typer.Option(help="The least to log.")
+    ] = "info",
     access_log: Annotated[bool, typer.Option("--access-log", help="Log a line for each request.")] = False,
     capture: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write requests and answers there, as Parquet.")
@@ -92,8 +112,10 @@ def serve(
     from rowcall.server.http.routes import infer_path
     from rowcall.server.repository.catalog import Catalog
     from rowcall.server.repository.repository import Repository
+    from rowcall.server.traces import traces_if_asked
     from rowcall.server.ui.sample_request import curl_line
 
+    log.setLevel(log_level.upper())
     if log_format == "json":
         log_as_json()
     if not models and config_file is None:
@@ -108,8 +130,9 @@ def serve(
         idle_timeout=idle_timeout,
         timeout=timeout,
     )
-    if api_key is None and os.environ.get("ROWCALL_API_KEY") == "":  # typer takes it for no variable
-        raise InvalidInput("ROWCALL_API_KEY is empty: set it to the key, or unset it to serve without one")
+    for name, value in {"API_KEY": api_key, "TLS_CERT": tls_cert, "TLS_KEY": tls_key}.items():
+        if value is None and os.environ.get(f"ROWCALL_{name}") == "":  # typer takes it for no variable
+            raise InvalidInput(f"ROWCALL_{name} is empty: set it, or unset it to serve without one")
     access = Access(
         api_key=api_key,
         certificate=tls_cert,
@@ -136,11 +159,12 @@ def serve(
         print("\n".join(lines), flush=True)
 
     with closing(repository), ExitStack() as stack:
-        requests_log = captured = None
+        writer = requests_log = captured = None
         if access_log:
             # Its lines may fill a pipe that nobody reads. A notice must not wait behind them either.
-            requests_log = AccessLog(LogWriter(sys.stderr.fileno()), as_json=log_format == "json")
-            stack.enter_context(log_through(requests_log.writer))
+            stack.enter_context(log_through(writer := LogWriter(sys.stderr.fileno())))
+        if (traces := traces_if_asked()) or writer:
+            requests_log = AccessLog(writer, log_format == "json", traces.record if traces else None)
         if capture is not None:
             from rowcall.server.capture.capture import Capture
 

@@ -21,7 +21,7 @@ class Request:
     __slots__ = (
         *("_open", "_parts", "cached", "check_only", "checked", "config", "cost", "done", "error", "group"),
         *("inputs", "needs_probe", "open", "outputs", "queued", "queued_at", "regrouped", "result", "rows"),
-        *("size", "start", "waiting", "whole", "withdraw"),
+        *("batch", "size", "start", "waiting", "whole", "withdraw"),
     )
     result: Tensors
     queued_at: float
@@ -43,6 +43,7 @@ class Request:
         self.config = config  # the text that a GraphPipe request may carry for the model
         self.size = checked.size + len(config) + _OVERHEAD_BYTES
         self.error: BaseException | None = None
+        self.batch: tuple[int, float] | None = None  # the rows of a batch that it ran in, and when that began
         self.needs_probe = False  # the verdict does not cover its rows yet
         self.check_only = False  # it ends after the checks that come before a run, with no outputs
         self.cached: Tensors | None = None  # for an audit: the answer that the cache has for it
@@ -93,6 +94,7 @@ class Request:
         parts, order = self._parts, self.checked.order
 
         def gather(part: Request) -> None:
+            self.batch = self.batch or part.batch
             if part.error is not None:
                 self.fail(part.error)
             elif results := parts.add(start, part):

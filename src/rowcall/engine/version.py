@@ -238,7 +238,7 @@ class Version:
             inputs = own_join(list(map(plain, parts))) if own_join else join_rows(parts)
             rows, hang_factor = row_count(inputs), 1
             cost = sum([request.cost for request in batch]) if self._documents else rows
-        run = partial(self._call, replica, batch, hang_factor)
+        run, first.batch = partial(self._call, replica, batch, hang_factor), (rows, time.monotonic())
         try:
             for whole in [r.whole for r in batch if r.whole and not r.start] if mixed else ():
                 if monitor.is_new_request(whole.inputs, whole.rows):
@@ -266,7 +266,7 @@ class Version:
             return
         start = 0
         for request in batch:
-            stop = start + request.rows
+            stop, request.batch = start + request.rows, first.batch
             request.finish({name: copied(outputs[name][start:stop]) for name in request.outputs})
             start = stop
 

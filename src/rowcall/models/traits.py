@@ -57,8 +57,6 @@ class Traits:
     """For an embedder: its prompts by name. `run` takes the config `wire.codec.PROMPT`."""
     gives_logits: bool = False
     """For a reranker: `run` takes the config `wire.codec.LOGITS`."""
-    fixed_parameters: tuple[str, ...] = ()
-    """Its own parameters, which keep their defaults. A request that sets one is refused."""
     counters: Callable[[], Mapping[str, int]] | None = None
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None

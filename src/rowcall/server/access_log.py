@@ -1,10 +1,11 @@
-"""Following a request: its id, and its line in the access log."""
+"""Following a request: its id, and its entry, which becomes a line in the access log or a span."""
 
 import json
 import logging
 import os
 import threading
 from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -71,18 +72,21 @@ class LogWriter:
 
 @dataclass(frozen=True)
 class AccessLog:
-    writer: LogWriter
+    writer: LogWriter | None
     as_json: bool = False
+    trace: Callable[["Entry", int], None] | None = None
 
-    def begin(self, peer: Any, method: str, target: bytes, request_id: str) -> "Entry":
+    def begin(
+        self, peer: Any, method: str, target: bytes, request_id: str, headers: Mapping[bytes, bytes]
+    ) -> "Entry":
         """`peer` is the socket's other end. The target's query is left out, since it may hold values."""
         path = safe_text(target.partition(b"?")[0])
-        return Entry(self, monotonic(), peer[0] if peer else "", method, path, request_id)
+        return Entry(self, monotonic(), peer[0] if peer else "", method, path, request_id, headers)
 
 
 @dataclass(slots=True)
 class Entry:
-    """The line of a request that is in progress."""
+    """A request that is in progress."""
 
     log: AccessLog
     began: float
@@ -90,10 +94,22 @@ class Entry:
     method: str
     path: str
     id: str
+    headers: Mapping[bytes, bytes]
     model: str = ""
     version: str = ""
+    batch_rows: int | None = None
+    queue_seconds: float | None = None
+
+    def ran(self, batch: tuple[int, float] | None, submitted: float) -> None:
+        """`batch` is a `Request`'s."""
+        if batch:
+            self.batch_rows, self.queue_seconds = batch[0], max(batch[1] - submitted, 0.0)
 
     def end(self, status: int) -> None:
+        if self.log.trace:
+            self.log.trace(self, status)
+        if self.log.writer is None:
+            return
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         ms = round(1000 * (monotonic() - self.began), 2)
         named = {"model": self.model, "version": self.version, "id": self.id}

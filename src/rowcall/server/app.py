@@ -74,7 +74,6 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
     )
     if config.capture:
         repository.observe(config.capture.observe)
-        repository.rollouts.keeps_rows = True
     routes = RouteTable(server, ROUTES)
     connections = Connections(routes, config.limits, config.access_log)
     http = LoggedConnection if config.access_log else Connection
@@ -93,6 +92,8 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
             log.warning(
                 "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
             )
+        elif config.capture:  # the status page may then show callers' rows, so not to everyone
+            repository.rollouts.keeps_rows = True
         ready(addresses[0][1], grpc_port)
         await stop.wait()
         for listener in listeners:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
+from rowcall.server.access_log import Entry
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, ModelInfo, Reply
 from rowcall.wire.template import Match, TemplateCache
@@ -45,6 +46,7 @@ class Call(Protocol):
     timeout: float | None
     fingerprint: str | None  # if set, only the model with this fingerprint may answer
     request_id: str  # its X-Request-Id, or empty
+    entry: Entry | None  # for the access log and the traces
     #: A canary sets it. It gets the call, the error if one is known, and the `body` if that was kept.
     on_failure: Callable[..., None] | None
     #: The router sets it. It gives the version that answers if the chosen one does not load.

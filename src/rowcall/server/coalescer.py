@@ -146,7 +146,7 @@ class Coalescer(ABC):
             group.kept = template.take_kept(group.values, group.handle)
         inputs, names = template.join(group.values, group.handle.signature), template.request.outputs
         if len(calls) == template.rows == 1 and not names and (outputs := group.handle.run_row(inputs)):
-            self._send(group, inputs, outputs)
+            self._send(group, inputs, outputs, (1, group.began))
             return True
         timeout = template.request.timeout
         if calls[0].timeout:  # the transport has deadlines of its own
@@ -168,12 +168,17 @@ class Coalescer(ABC):
 
     def _reply(self, group: _Group, request: Request) -> None:
         if request.error is None:
-            self._send(group, request.inputs, request.result)
+            self._send(group, request.inputs, request.result, request.batch)
         else:
             self._start_over(group)
 
-    def _send(self, group: _Group, inputs: Tensors, outputs: Tensors) -> None:
+    def _send(
+        self, group: _Group, inputs: Tensors, outputs: Tensors, batch: tuple[int, float] | None
+    ) -> None:
         template, calls, kept = group.template, group.calls, group.kept
+        if calls[0].entry:
+            for entry in filter(None, [call.entry for call in calls]):
+                entry.ran(batch, max(group.began, entry.began))
         try:
             slow = template.request.is_slow_to_encode(columns := kept | outputs if kept else outputs)
             replies = None if slow else template.replies(group.handle, group.ids, columns)

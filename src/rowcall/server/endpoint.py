@@ -86,6 +86,7 @@ class Endpoint(Coalescer):
                 timeout = min(timeout, call.timeout or timeout)
                 if is_retry or successors:
                     timeout = _time_left(timeout, began)
+            submitted = monotonic() if call.entry else began
             request = handle.submit(decoded.inputs, decoded.outputs, done, timeout, decoded.config)
             if request is None:  # a swap has retired the version
                 continue
@@ -95,6 +96,8 @@ class Endpoint(Coalescer):
                 self._dispatch_soon()
                 yield  # until the engine calls `done`
 
+            if call.entry:
+                call.entry.ran(request.batch, submitted)
             if request.error is None:
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
                 if self.observers:

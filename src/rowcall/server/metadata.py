@@ -41,6 +41,7 @@ class Facts(TypedDict):
     fingerprint: str | None
     classes: list[Any] | None
     signature: list[list[tuple[str, str, tuple[int | None, ...] | None]]]
+    keeps_small_types: list[str]  # inputs of float64 that are computed in float32 if they come so
     independence: str
     reason: str
     random: bool
@@ -133,6 +134,7 @@ def facts(description: Description, pin: str | None) -> Facts:
         "fingerprint": pin,
         "classes": classes(method),
         "signature": [[(spec.name, spec.type_name, spec.shape) for spec in side] for side in sides],
+        "keeps_small_types": [spec.name for spec in sides[0] if spec.column.keeps_small_types],
         "independence": verdict.word,
         "reason": verdict.reason,
         "random": verdict.random,

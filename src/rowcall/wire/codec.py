@@ -1,7 +1,7 @@
 """What every protocol decodes a request to, and what a codec may know."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -92,14 +92,6 @@ class ModelInfo(Protocol):
         """The methods that a request can pick by its inputs."""
 
     def method(self, name: str) -> "ModelInfo": ...
-
-
-def check_parameters(given: Container[str], model: ModelInfo) -> None:
-    for name in model.traits.fixed_parameters:
-        if name in given:
-            raise InvalidInput(
-                f"parameter {name!r}: a request cannot set it. Save the model with that value as its default"
-            )
 
 
 class ModelSchema(NamedTuple):

@@ -57,7 +57,7 @@ def test_the_figures_are_those_of_compare(site, digits):
     assert [each["inputs"][name] for each in figures["differing_rows"]] == differing[:-11:-1].tolist()
     assert all(each["default"]["label"] != each["shadow"]["label"] for each in figures["differing_rows"])
     families = text_string_to_metric_families(site.client.ask(get("/metrics")).body.decode())
-    series = {s.name: s for family in families for s in family.samples if s.labels["version"] == "2"}
+    series = {s.name: s for family in families for s in family.samples if s.labels.get("version") == "2"}
     assert series["rowcall_shadow_disagreements_total"].value == len(differing)
     assert series["rowcall_rollout_state"].labels["state"] == "shadow"
     assert series["rowcall_requests_total"].value == 0

@@ -67,7 +67,6 @@ def load(folder: Path, config: ModelConfig) -> Model:
         size_bytes=size,
         files=files.paths(),
         counters=predict.unseen.counters,
-        fixed_parameters=tuple(each.name for each in predict.model.metadata.get_params_schema() or ()),
     )
     return model
 

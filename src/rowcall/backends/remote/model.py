@@ -18,6 +18,7 @@ from rowcall.models.replaceable import Replaceable
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
+from rowcall.tensors.column import Column
 from rowcall.tensors.spec import from_json_text, to_json_text
 
 T = TypeVar("T")
@@ -48,7 +49,9 @@ class RemoteModel(Replaceable):
             self.close()
             raise ModelError(f"cannot load {error}") from None
         own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
-        sides = ([TensorSpec(*spec) for spec in side] for side in own or ())
+        sides = [[TensorSpec(*spec) for spec in side] for side in own or ()]
+        if small := facts.get("keeps_small_types"):
+            sides[0] = [spec.with_column(Column(keeps_small_types=spec.name in small)) for spec in sides[0]]
         declared = signature or (Signature(*sides) if own else description.signature)
         if declared is None:
             self.close()

@@ -273,6 +273,7 @@ class CachedPool(Pool):
             owner.computed += inner.rows if error is None and flight.keys else 0
             for lookup in waiters:
                 lookup.retry_alone |= error is not None
+                lookup.request.batch = lookup.request.batch or inner.batch
                 lookup.computed_entries.append(entries)
                 lookup.flights.discard(flight)
                 ready += [] if lookup.flights else [lookup]

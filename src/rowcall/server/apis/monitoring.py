@@ -110,7 +110,11 @@ def _prometheus(server: ServerContext) -> bytes:
 
 
 def _metrics(server: ServerContext, exchange: Exchange, _: Body) -> None:
-    exchange.reply(_prometheus(server), content_type=b"text/plain; version=0.0.4; charset=utf-8")
+    from prometheus_client import generate_latest  # the process's figures, and those of a model's own code
+
+    exchange.reply(
+        _prometheus(server) + generate_latest(), content_type=b"text/plain; version=0.0.4; charset=utf-8"
+    )
 
 
 ROUTES = [Route("GET", "/metrics", JsonCodec(), Schema("Prometheus metrics", gives="text/plain"), _metrics)]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowcall.data.columns.names import normalized
 from rowcall.data.formats.pandas_frames import with_origin
 from rowcall.data.output.results import column_of
-from rowcall.tensors import Array, Signature, Tensors, join_rows
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
 from rowcall.wire.json_text import encode
 
 FORMAT = {b"rowcall.capture": b"1"}
@@ -54,7 +54,7 @@ def to_table(parts: Sequence[Captured]) -> pa.Table:
         for spec in origin.signature.outputs
         if spec.name in outputs
     }
-    own = {spec.name: column_of(spec, inputs[spec.name]) for spec in origin.signature.inputs}
+    own = {spec.name: _as_served(spec, inputs[spec.name]) for spec in origin.signature.inputs}
     kept = {name: _as_text(values) for name, values in join_rows([p.kept for p in parts]).items()}
     taken, fields = set(map(normalized, own | kept)), []
     for name, column in (facts | answers).items():
@@ -66,6 +66,13 @@ def to_table(parts: Sequence[Captured]) -> pa.Table:
     fields += [with_origin(pa.field(name, pa.string()), "capture") for name in kept]
     columns = [*facts.values(), *own.values(), *answers.values(), *kept.values()]
     return pa.table(columns, schema=pa.schema(fields, FORMAT))
+
+
+def _as_served(spec: TensorSpec, array: Array) -> pa.Array:
+    """A model that computes in the rows' own type gives the same answers again only for that type."""
+    return column_of(
+        TensorSpec(spec.name, array.dtype, spec.shape) if spec.column.keeps_small_types else spec, array
+    )
 
 
 def _as_text(values: Array) -> pa.Array:

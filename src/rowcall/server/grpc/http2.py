@@ -166,11 +166,12 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._paused.discard(stream_id)
         self._ended_early.add(stream_id)
 
-    def log_entry(self, path: bytes, request_id: str) -> Entry | None:
+    def log_entry(self, headers: dict[bytes, bytes], request_id: str) -> Entry | None:
         log = self.shared.access_log
         if log is None:
             return None
-        return log.begin(self._transport.get_extra_info("peername"), "gRPC", path, request_id)
+        peer = self._transport.get_extra_info("peername")
+        return log.begin(peer, "gRPC", headers.get(b":path", b""), request_id, headers)
 
     def pause(self, stream_id: int, paused: bool) -> None:
         """The client of a paused stream can send only what is left of its window."""

@@ -84,7 +84,7 @@ class Rpc:
         if b"x-request-id" in headers:
             self.request_id, self.reply_headers = id_and_headers(headers)
         if connection.shared.access_log:
-            self.entry = connection.log_entry(headers[b":path"], self.request_id)
+            self.entry = connection.log_entry(headers, self.request_id)
 
     def on_message(self, message: Body, compressed: bool) -> None:
         raise NotImplementedError

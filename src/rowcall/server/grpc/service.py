@@ -77,5 +77,5 @@ def _refuse(
     connection.refuse(
         stream_id, [(b":status", b"415"), *reply[2:]] if status == 415 else refusal(error, reply)
     )
-    if entry := connection.log_entry(headers.get(b":path", b""), request_id):
+    if entry := connection.log_entry(headers, request_id):
         entry.end(status)

@@ -1,4 +1,4 @@
-"""A connection that writes to the access log. Without the log it is not used, and so costs nothing."""
+"""A connection that keeps an entry for each request. Without the access log and traces it is not used."""
 
 from rowcall.server.errors import HttpError
 from rowcall.server.http.connection import Connection
@@ -18,7 +18,9 @@ class LoggedConnection(Connection):
     def _log_reply(self, exchange: Exchange) -> None:
         assert self._connections.access_log is not None
         peer, method = self._transport.get_extra_info("peername"), exchange.method.decode()
-        entry = self._connections.access_log.begin(peer, method, exchange.target, exchange.request_id)
+        entry = self._connections.access_log.begin(
+            peer, method, exchange.target, exchange.request_id, exchange.headers
+        )
 
         def on_reply() -> None:
             assert exchange.data is not None

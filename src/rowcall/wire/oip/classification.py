@@ -40,6 +40,8 @@ def top_classes(
 
 
 def check_ranked(name: str, table: Array, count: int) -> None:
+    if (unranked := np.isnan(table).any(axis=1)).any():
+        raise InvalidInput(f"record {unranked.argmax()}: expected scores to rank in {name!r}, got NaN")
     if (ranked := len(table) * min(count, table.shape[1])) > MAX_RANKED:
         raise InvalidInput(
             f"output {name!r}: expected at most {MAX_RANKED:,} classes in a reply, got {ranked:,}: "

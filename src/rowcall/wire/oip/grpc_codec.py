@@ -3,20 +3,21 @@
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors import Array, Signature, Tensors, cast, shape_text
+from rowcall.tensors import Array, Signature, Tensors, cast, listed, shape_text
 from rowcall.tensors.methods import DEFAULT
 from rowcall.tensors.spec import from_json_text, to_json_text
-from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply, check_parameters
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
 from rowcall.wire.oip.grpc_request import LargeRequest, fill_contents
+from rowcall.wire.oip.http_body import ContentType, RequestParameters
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
 from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
 
@@ -76,14 +77,16 @@ class GrpcCodec:
         return template, pieces, request_id
 
     def _template(self, body: Any, model: ModelInfo, templates: TemplateCache) -> _Template:
-        if model.traits.fixed_parameters:
-            check_parameters(body.parameters, model)
+        if body.parameters:
+            _check_parameters(body.parameters)
         # Slicing protobuf's containers takes half as long as iterating over them.
         inputs, outputs = body.inputs[:], [output.SerializeToString() for output in body.outputs[:]]
         if body.raw_input_contents:
             parts = [tensor.SerializeToString() for tensor in inputs]
         else:
-            parts = [(t.name, t.datatype, "shared_memory_region" in t.parameters, *t.shape) for t in inputs]
+            parts = [
+                (t.name, t.datatype, str(t.parameters) if t.parameters else "", *t.shape) for t in inputs
+            ]
         timeout = rounded_timeout(_count_parameter(body.parameters, "timeout"))
         key = "grpc", timeout, len(inputs), *parts, *outputs  # an input and an output can have the same bytes
         template: _Template | None = templates.get(key)
@@ -109,7 +112,9 @@ class GrpcCodec:
             _check_inputs(body.inputs, signature, max_strings)
         inputs = from_json_text(_tensors(body.inputs, raw, "input", typed), signature.inputs)
         request = DecodedRequest(inputs, binary=True, id=body.id, method=method)
-        check_parameters(body.parameters, model)
+        _check_parameters(body.parameters)
+        for tensor in body.inputs:
+            _check_content_type(tensor.parameters)
         request.timeout = _count_parameter(body.parameters, "timeout") / 1e6 or None
         request.outputs = {output.name: True for output in body.outputs} or None
         request.top = {
@@ -171,6 +176,22 @@ def _header(name: str, array: Array) -> dict[str, Any]:
 def _id_field(request_id: str) -> bytes:
     text = request_id.encode()
     return field_head(_ID, len(text)) + text
+
+
+def _check_parameters(parameters: Any) -> None:
+    for name in parameters:
+        if name not in RequestParameters.__struct_fields__:
+            raise InvalidInput(f"unknown parameter {name!r:.80}: a request cannot set it")
+    _check_content_type(parameters)
+
+
+def _check_content_type(parameters: Any) -> None:
+    if "content_type" in parameters and (kind := parameters["content_type"].string_param) not in get_args(
+        ContentType
+    ):
+        raise InvalidInput(
+            f"the parameter content_type: expected {listed(get_args(ContentType))}, got {kind!r:.40}"
+        )
 
 
 def _count_parameter(parameters: Any, name: str) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from rowcall.tensors import Signature, Tensors, listed
 from rowcall.tensors.methods import method_named, method_that
 from rowcall.tensors.spec import from_json_text, to_json_text
 from rowcall.wire import json_text
-from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply, check_parameters
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors, json_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, DTYPES, dtype_named
@@ -24,12 +24,15 @@ T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _ABSENT = msgspec.Raw(b"null")
+#: Those of MLServer's that leave the values as they are. "base64" is one that does not.
+ContentType = Literal["np", "pd", "str", "datetime"]
 
 
 class TensorParameters(msgspec.Struct, gc=False):
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
     classification: _Size | None = None
+    content_type: ContentType | None = None
     shared_memory_region: str | None = None  # refused, because ignoring it would give a wrong answer
 
 
@@ -47,9 +50,19 @@ class RequestedOutput(msgspec.Struct, gc=False):
     parameters: TensorParameters | None = None
 
 
-class RequestParameters(msgspec.Struct, gc=False):
+class RequestParameters(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """Any other is refused, since its sender expects it to change the answer."""
+
     binary_data_output: bool | None = None
     timeout: _Size | None = None
+    # Other servers' clients send these, and they change no answer.
+    content_type: ContentType | None = None
+    headers: Any = None
+    priority: Any = None
+    sequence_id: Any = None
+    sequence_start: Any = None
+    sequence_end: Any = None
+    triton_enable_empty_final_response: Any = None
 
 
 class InferRequest(msgspec.Struct, gc=False):
@@ -65,10 +78,6 @@ class _Named(msgspec.Struct):
 
 class _Names(msgspec.Struct):
     inputs: list[_Named]
-
-
-class _AnyParameters(msgspec.Struct):
-    parameters: dict[str, msgspec.Raw]
 
 
 class OutputTensor(msgspec.Struct, omit_defaults=True, gc=False):
@@ -91,7 +100,6 @@ class _RemoteResponse(msgspec.Struct):
 
 
 _DECODER = msgspec.json.Decoder(InferRequest)
-_PARAMETERS = msgspec.json.Decoder(_AnyParameters)
 
 
 def decode_request(
@@ -111,8 +119,6 @@ def decode_request(
     inputs = from_json_text(_tensors(message.inputs, body, json_size, "input"), signature.inputs)
     request = DecodedRequest(inputs, id=message.id, method=method)
     if parameters := message.parameters:
-        if model.traits.fixed_parameters:
-            check_parameters(_json_part(_PARAMETERS, body, json_size).parameters, model)
         request.binary = parameters.binary_data_output is True
         request.timeout = parameters.timeout / 1e6 if parameters.timeout else None
     if message.outputs:

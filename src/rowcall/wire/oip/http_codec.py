@@ -14,7 +14,13 @@ from rowcall.tensors.spec import to_json_text
 from rowcall.wire import json_text
 from rowcall.wire.codec import SLOW_BYTES, SLOW_COPY, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
-from rowcall.wire.oip.http_body import InferResponse, OutputTensor, decode_request, encode_response
+from rowcall.wire.oip.http_body import (
+    ContentType,
+    InferResponse,
+    OutputTensor,
+    decode_request,
+    encode_response,
+)
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
 from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
 
@@ -27,7 +33,7 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc
 
 class _InputParameters(_Strict):
     binary_data_size: _Count | None = None
-    content_type: str | None = None  # MLServer's clients send it, and it changes nothing
+    content_type: ContentType | None = None
 
 
 class _Input(_Strict):
@@ -50,7 +56,7 @@ class _Output(_Strict):
 class _Parameters(_Strict):
     binary_data_output: bool = False
     timeout: _Count | None = None
-    content_type: str | None = None
+    content_type: ContentType | None = None
 
 
 class _Request(_Strict):

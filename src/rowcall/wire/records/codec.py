@@ -218,7 +218,5 @@ def _with_top_k(outputs: Tensors, model: ModelInfo, k: int) -> Tensors:
     top = TopK(k, model.signature.outputs, classes)
     if not len(outputs[name := top.scores.name]):
         return {other: array for other, array in outputs.items() if other != name}
-    if (unranked := top.nan_rows(outputs)).any():
-        raise InvalidInput(f"record {unranked.argmax()}: expected scores to rank in {name!r}, got NaN")
     check_ranked(name, top.table(outputs), k)
     return top.apply(outputs)
