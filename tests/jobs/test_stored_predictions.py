@@ -187,7 +187,7 @@ def test_mistakes_are_named():
         rowcall.predict("column://risk", FRAME)
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
 @pytest.mark.parametrize("label", ["pet", "rating", "rare"])
 def test_the_output_of_predict_is_judged_as_its_model_is(label, suffix, tmp_path):
     rows = FRAME[["p_cat", "p_dog"]].assign(
@@ -195,8 +195,29 @@ def test_the_output_of_predict_is_judged_as_its_model_is(label, suffix, tmp_path
     )[["p_cat", "p_dog", label]]
     trained = LogisticRegression().fit(rows[["p_cat", "p_dog"]], rows[label])
     rowcall.predict(trained, rows, keep=label, to=(scored := tmp_path / f"scored.{suffix}"))
-    stored = rowcall.evaluate("column://label,probabilities*", scored, label=label)
-    assert stored.metrics == pytest.approx(rowcall.evaluate(trained, rows, label=label).metrics)
+    for columns in ("label,probabilities*", "probabilities*"):
+        stored = rowcall.evaluate(f"column://{columns}", scored, label=label)
+        assert stored.metrics == pytest.approx(rowcall.evaluate(trained, rows, label=label).metrics)
+
+
+@pytest.mark.parametrize("to", ["s.parquet", "s.arrow", "parts/", "pandas", "arrow"])
+@pytest.mark.parametrize("classes", [["yes", "no"], [3, 1, 2], ["b", "never seen", "a"]])
+def test_predict_stores_the_classes(classes, to, tmp_path):
+    """Nothing in the rows shows these orders, as the model gives no label."""
+    scores = SCORES[:, : len(classes)] / SCORES[:, : len(classes)].sum(axis=1, keepdims=True)
+    model = rowcall.load(lambda x: x, example=scores[:2], independence="independent")
+    model.classes = classes
+    rows = pd.DataFrame({"x": scores.tolist(), "y": np.where(FRAME["sick"], classes[0], classes[-1])})
+    if to in ("pandas", "arrow"):
+        scored = rowcall.predict(model, rows if to == "pandas" else rows.to_dict("list"), label="y")
+    else:
+        rowcall.predict(model, rows, label="y", to=(scored := f"{tmp_path}/{to}"))
+    stored, direct = (
+        rowcall.evaluate("column://output", scored, label="y"),
+        rowcall.evaluate(model, rows, label="y"),
+    )
+    assert (stored.classes, stored.metrics) == (tuple(classes), direct.metrics)
+    assert stored["accuracy"] == (np.array(classes)[scores.argmax(1)] == rows["y"]).mean()
 
 
 def test_scores_that_do_not_decide_the_stored_class_get_no_names():

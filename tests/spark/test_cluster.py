@@ -22,6 +22,7 @@ import pytest
 from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -496,6 +497,18 @@ def test_tables_workbooks_and_stored_predictions_are_read_on_the_executors(spark
     assert [(part.rows, part["accuracy"]) for part in report.datasets.values()] == [(3, 2 / 3)] * 3
     report = rowcall.spark.evaluate("column://guess", spark.createDataFrame(pa.table(rows)), label="label")
     assert report["accuracy"] == 3 / 4
+
+
+def test_a_frame_of_predictions_keeps_its_classes(spark):
+    rows = pd.DataFrame({"x": [0.0, 1, 2, 3], "y": list("aaba")})
+    model = LogisticRegression().fit(rows[["x"]], rows["y"])
+    scored = rowcall.spark.predict(model, spark.createDataFrame(rows), label="y")
+    stored, direct = (
+        rowcall.spark.evaluate("column://probabilities", scored, label="y"),
+        rowcall.evaluate(model, rows, label="y"),
+    )
+    assert (stored.metrics, stored.by_class) == (direct.metrics, direct.by_class)
+    assert (stored.intervals, stored.operating_points) == (direct.intervals, direct.operating_points)
 
 
 def test_spark_connect_gives_the_same_results_and_gets_the_model_once(

@@ -18,6 +18,7 @@ from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import Selector
 from rowcall.data.dataset import DataSet
 from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.jobs.given_labels import LabelValues, with_labels
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.judging import (
     JudgingSettings,
@@ -47,7 +48,7 @@ def compare(
     model_b: object,
     data: object,
     *,
-    label: Selector | None = None,
+    label: Selector | LabelValues | None = None,
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Inputs = None,
     by: Selector | None = None,
@@ -69,6 +70,7 @@ def compare(
     `require` may name `agreement`, B's metric as `f1`, A's as `a.f1`, and B's less A's as `change.f1`.
     """
     options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
+    data, label = with_labels(data, label)
     job = CompareJob(
         label, inputs, options, on_error, output_b, tolerance, missing_as_nan, by, page_path(report)
     )

@@ -13,6 +13,7 @@ import pyarrow as pa
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.jobs.given_labels import LabelValues, with_labels
 from rowcall.jobs.interleave import open_datasets
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.judging import (
@@ -41,7 +42,7 @@ def evaluate(
     model: object,
     data: object,
     *,
-    label: Selector,
+    label: Selector | LabelValues,
     metrics: Sequence[str | Metric | RowLoss] | None = None,
     inputs: Mapping[str, Selector] | Selector | None = None,
     by: Selector | None = None,
@@ -57,7 +58,7 @@ def evaluate(
     progress: Callable[[int, float], object] | None = None,
     **settings: Unpack[JudgingSettings],
 ) -> Report:
-    """Judge the model's outputs against the column `label`, computing all the metrics in one pass.
+    """Judge the model's outputs against `label`, a column or an array, computing the metrics in one pass.
 
     A list is several data sets, each reported beside the total; `uneven` "stop_everyone" or "reset" gives
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
@@ -70,6 +71,7 @@ def evaluate(
     options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
     if query is not None and uneven in ("stop_everyone", "reset"):
         raise InvalidInput(Option("uneven", uneven), " would cut or repeat the rows of a ", Option("query"))
+    data, label = with_labels(data, label)
     job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
     datasets = open_datasets(data, reading)
     model = with_data(model, datasets[0], label, options)

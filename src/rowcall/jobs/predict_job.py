@@ -19,6 +19,7 @@ from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import BadData, ModelError, Option
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
+from rowcall.jobs.stored_predictions import naming_classes
 from rowcall.jobs.top_k import class_picker
 from rowcall.metrics import Options
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
@@ -80,7 +81,11 @@ class PredictJob(Job[WrittenPart, Written]):
             scores=self.scores,
         )
         self._top = class_picker(self.top_k, scorer.signature.outputs, scorer.classes, options)
-        self.outputs: Sequence[TensorSpec] = (self._top or scorer.signature).outputs
+        self.outputs: Sequence[TensorSpec] = naming_classes(
+            (self._top or scorer.signature).outputs,
+            scorer.signature.outputs,
+            options.class_names or scorer.classes,
+        )
         self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
         self._names = schema.names
         log.info("%s", columns)

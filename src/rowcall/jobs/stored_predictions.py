@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,21 @@ import pyarrow.compute as pc
 from rowcall.data.columns.arrow_types import decoded, element, is_list, is_text
 from rowcall.data.columns.names import ColumnNames, Selector, name_list, normalized
 from rowcall.data.columns.select_columns import Columns, cell_shape, check_order, is_numeric
+from rowcall.data.columns.stored_classes import shared_classes
+from rowcall.data.columns.to_numpy import natural_dtype
 from rowcall.data.dataset import DataSet
 from rowcall.data.formats.pandas_frames import with_origin
 from rowcall.data.formats.parse_numbers import Mark, is_missing, is_numeral, mark_of, parse_cell
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics import Options
-from rowcall.metrics.task.labels import canonical, sort_labels
+from rowcall.metrics.task.labels import canonical, sort_labels, to_python
+from rowcall.metrics.task.task import width_of
 from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.names import COLUMN
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, TensorSpec
 from rowcall.tensors.column import Column
+from rowcall.tensors.top_k import label_output
 
 _FEW = 20  # different whole numbers, which are classes however few rows hold them
 
@@ -47,6 +52,20 @@ class StoredPredictions(Model):
         return f"<{self._name}>"
 
 
+def naming_classes(
+    written: Sequence[TensorSpec], own: Sequence[TensorSpec], classes: Sequence[object] | None
+) -> Sequence[TensorSpec]:
+    """What `predict` writes, with the classes as the categories of the model's `own` label and scores."""
+    if classes is None:
+        return written
+    scores = [s for s in own if width_of(s) == len(classes)] or [s for s in own if width_of(s) < 2]
+    names = {"label", *(spec.name for spec in (*scores, label_output(own)) if spec and not spec.is_json)}
+    categories = tuple(map(to_python, classes))
+    return [
+        s.with_column(replace(s.column, categories=categories)) if s.name in names else s for s in written
+    ]
+
+
 def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, options: Options) -> object:
     """The model that a `column://` name means in this data. Any other model as it is.
 
@@ -67,6 +86,10 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
                 values += _values(batch.columns[name], mark_of(schema.field(name)))
         # They are no features of the model with which they are compared.
         data.schema = pa.schema(with_origin(f, "prediction") if f.name in columns else f for f in schema)
+    if options.task != "regression" and (stored := shared_classes(schema, columns)):
+        fields = map(schema.field, columns)
+        specs = [_spec(f.name, natural_dtype(f.type).type, (None, *cell_shape(f)), (f.name,)) for f in fields]
+        return StoredPredictions(model, specs, stored)
     if len(labels) > 1 and len(columns) > 1:  # a value for each column of the label
         columns = columns if options.classes is not None else _in_order_of(labels, columns)
         whole = all(pa.types.is_integer(schema.field(name).type) for name in columns)
@@ -91,8 +114,11 @@ def with_data(model: object, data: DataSet | pa.Schema, label: Selector | None, 
     if classes is None or classes == list(range(len(scores))):  # columns that count from 0 name no classes
         classes = None
         check_order(scores, selector, model)
-        if is_first_label and scores and options.class_names is None and isinstance(data, DataSet):
-            classes = _classes_of_top_scores(data, columns[0], scores, truth)
+        # A text file stores no class names, but `predict` wrote the model's label before its scores.
+        answer = columns[0] if is_first_label else ["", *schema.names][schema.names.index(scores[0])]
+        has_answer = is_first_label or (answer.endswith("label") and answer not in labels)
+        if has_answer and scores and options.class_names is None and isinstance(data, DataSet):
+            classes = _classes_of_top_scores(data, answer, scores, truth)
     specs = [_spec("label", first, (None,), columns[:1])] if first and is_first_label else []
     specs += [_numbers(schema, scores, np.float64)] if scores else []
     return StoredPredictions(model, specs, classes)

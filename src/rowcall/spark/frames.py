@@ -15,6 +15,7 @@ from pyspark.sql.types import DataType
 
 from rowcall.data.batch import Batch, rows_per_batch
 from rowcall.data.columns.names import name_list
+from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.part import check_distinct
 from rowcall.errors import InvalidInput, Option
 
@@ -38,7 +39,8 @@ def schema_of(frame: DataFrame) -> pa.Schema:
     kinds = {field.name: _arrow_type(field.dataType) for field in frame.schema}
     kinds |= dict.fromkeys(vectors, pa.list_(pa.float64()))
     # A column of a type that Arrow lacks is refused only if the job uses it.
-    return pa.schema((name, pa.binary() if kind is None else kind) for name, kind in kinds.items())
+    fields = (pa.field(name, pa.binary() if kind is None else kind) for name, kind in kinds.items())
+    return pa.schema(with_classes(f, (frame.schema[f.name].metadata or {}).get(CLASSES_KEY)) for f in fields)
 
 
 def _arrow_type(kind: DataType) -> pa.DataType | None:

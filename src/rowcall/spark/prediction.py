@@ -11,6 +11,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
 from rowcall.data.columns.names import Selector
+from rowcall.data.columns.stored_classes import CLASSES_KEY, stored_by_column
 from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.output.results import ResultTable
 from rowcall.errors import InvalidInput, ModelError
@@ -76,9 +77,12 @@ def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: 
         len(job.kept) :
     ]
     fields = [df.schema[name] for name in job.kept.names]
+    stored = {name: {CLASSES_KEY: text} for name, text in stored_by_column(pa.schema(added)).items()}
     fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in added]
     names = zip(numbered(len(fields)), fields, strict=True)
-    schema = StructType([StructField(name, field.dataType) for name, field in names])
+    schema = StructType(
+        [StructField(name, field.dataType, metadata=stored.get(field.name)) for name, field in names]
+    )
     result = runner.map_frame(frame, partial(_predict_partition, job, selection), schema)
     return result.toDF(*(field.name for field in fields))
 

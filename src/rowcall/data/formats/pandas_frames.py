@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import ARRAY_COLUMN, as_table, is_number
+from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.errors import InvalidInput
 from rowcall.models.registry import instance
@@ -26,6 +27,13 @@ def table_of(data: Any) -> pa.Table:
         if not (hasattr(data, "iloc") and hasattr(data, "columns")):
             raise
         table = _table_of_odd_columns(data)
+    if instance("pandas", "DataFrame")(data) and isinstance(stored := data.attrs.get(CLASSES_KEY), dict):
+        table = pa.table(
+            table.columns,
+            schema=pa.schema(
+                [with_classes(f, stored.get(f.name)) for f in table.schema], table.schema.metadata
+            ),
+        )
     # After filtering or shuffling, Arrow turns row numbers into a column. Any other index holds keys.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
     return table.drop_columns([field.name for field in nameless if is_number(field.type)])
@@ -81,6 +89,6 @@ def with_origin(field: pa.Field, place: str) -> pa.Field:
 def origin_of(field: pa.Field) -> str:
     """ "index" or "folder" for a column that comes from one, "corpus" for one whose name may be a line of
     a text, "capture" for one that a server wrote beside a request's inputs, "prediction" for one
-    that a `column://` model reads, and "" for an ordinary column.
+    that a `column://` model reads or that was given as the label, and "" for an ordinary column.
     """
     return str((field.metadata or {}).get(b"rowcall.place", b"").decode(errors="replace"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowcall.data.columns.stored_classes import CLASSES_KEY, stored_by_column
 from rowcall.data.formats.pandas_frames import as_frame
 from rowcall.models.registry import instance
 
@@ -28,7 +29,10 @@ def result_for(data: Any, columns: list[str], table: pa.Table, kept: int) -> Any
         # A named index comes after the frame's columns.
         own = data.iloc[:, [place for place in places if place < data.shape[1]]]
         outputs = [_series(table[name]).set_axis(data.index).rename(name) for name in added]
-        return sys.modules["pandas"].concat([own, *outputs], axis=1)
+        frame = sys.modules["pandas"].concat([own, *outputs], axis=1)
+        if stored := stored_by_column(table.schema):
+            frame.attrs[CLASSES_KEY] = stored
+        return frame
     if instance("polars", "DataFrame")(data):
         polars = sys.modules["polars"]
         return polars.DataFrame([*map(data.to_series, places), *polars.from_arrow(table.select(added))])

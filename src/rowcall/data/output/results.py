@@ -1,5 +1,6 @@
 """The table that `predict` makes: the columns that pass through, then the outputs, then the errors."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,7 @@ from rowcall.data.batch import Batch
 from rowcall.data.columns.arrow_types import check_fits, decoded, from_numpy, is_text, values_type
 from rowcall.data.columns.file_columns import without_bytes
 from rowcall.data.columns.names import normalized
+from rowcall.data.columns.stored_classes import with_classes
 from rowcall.data.columns.to_numpy import positions
 from rowcall.data.output.nested import as_declared, declared_type
 from rowcall.data.output.to_text import JsonText, as_text
@@ -53,7 +55,8 @@ class ResultTable:
                 kind = (declared_type(spec) or pa.string()) if nested else JsonText(spec.column.json_sample)
             else:
                 kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
-            fields += [pa.field(name + suffix, kind) for suffix in suffixes]
+            classes = json.dumps(spec.column.categories, default=str) if spec.column.categories else None
+            fields += [with_classes(pa.field(name + suffix, kind), classes) for suffix in suffixes]
         if errors:
             name = "error"
             while name in taken:
@@ -98,7 +101,8 @@ def as_answered(spec: TensorSpec, answers: OutputGroups) -> TensorSpec:
     if all(spec.fits(array.shape) for array in arrays):
         return spec
     shapes = {array.shape[1:] for array in arrays}
-    return TensorSpec(spec.name, spec.dtype, (None, *shapes.pop()) if len(shapes) == 1 else None)
+    shape = (None, *shapes.pop()) if len(shapes) == 1 else None
+    return TensorSpec(spec.name, spec.dtype, shape).with_column(spec.column)
 
 
 def column_of(spec: TensorSpec, array: Array) -> pa.Array:

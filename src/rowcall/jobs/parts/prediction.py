@@ -170,4 +170,4 @@ def _with_known_rank(spec: TensorSpec, scorer: Scorer) -> TensorSpec:
             f"output {spec.name!r}: Spark and a folder of parts need its rank. Load the model with ",
             Option("example"),
         )
-    return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim)
+    return TensorSpec(spec.name, spec.dtype, [None] * sample[spec.name].ndim).with_column(spec.column)
