@@ -104,7 +104,12 @@ def test_trouble_comes_first_and_the_keyboard_reaches_it(serve, visit, tmp_path,
         shutil.copy(tmp_path / "m00.onnx", tmp_path / f"m{number:02}.onnx")
     (tmp_path / "z <b>&#.onnx").write_text("no model")
     server = serve([tmp_path])
-    assert [factor_of(server.connect(), name) for name in ("m00", "z%20%3Cb%3E%26%23")] == [2, 503]
+    assert [factor_of(server.connect(), name) for name in ("m00", *["z%20%3Cb%3E%26%23"] * 3)] == [
+        2,
+        503,
+        503,
+        503,
+    ]
     page, names = visit(server), "#models a"
     expect(page.locator("#summary .pill")).to_have_text(["1 failing", "120 fine"])
     expect(page.locator(names).first).to_have_text("z <b>&#")
@@ -119,6 +124,7 @@ def test_trouble_comes_first_and_the_keyboard_reaches_it(serve, visit, tmp_path,
     page.reload()
     expect(page.locator("h2")).to_have_text("z <b>&#")
     expect(page.locator(".troubles")).to_contain_text("Version 1 is unavailable")
+    expect(figure(page, "Failed")).to_have_text("3")
     page.go_back()
     expect(page.locator(names)).to_be_focused()
     expect(page.get_by_label("Filter")).to_have_value("UNAVAILABLE")
@@ -303,5 +309,5 @@ def test_differing_rows_show_where_they_differ_and_stay_put(serve, visit, tmp_pa
     expect(figure(page, "Rows that differ")).to_have_text("2 of 2")
     expect(page.locator(".differences")).to_have_count(1)
     assert_readable(page)
-    page.get_by_role("button", name="Show the newest (1 more)").click()
+    page.get_by_role("button", name="1 newer").click()
     expect(page.locator(".differences td")).to_have_text(["y[0]", "2", "3", "y[1]", "14", "21"])

@@ -24,7 +24,7 @@ from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.server.call import Call, Steps
 from rowcall.server.coalescer import Coalescer
-from rowcall.server.errors import Cancelled, origin_of
+from rowcall.server.errors import Cancelled
 from rowcall.server.observers import Answered, notify
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, Reply
@@ -192,7 +192,8 @@ class Endpoint(Coalescer):
     def _fail(self, call: Call, error: BaseException) -> None:
         if isinstance(error, InvalidInput):
             self.engine.on_invalid_input()
-        if self.stats.failed(error) == "model" and (failure := origin_of(error)) != self._last_failure:
+        failure = self.stats.failed(error).origin
+        if failure not in ("", self._last_failure):
             self._last_failure = failure  # a repeated failure is logged once
             log.error("%s failed with %s", self.name, failure)
         if call.on_failure:

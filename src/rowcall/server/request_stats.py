@@ -54,15 +54,14 @@ class RequestStats:
         self.sums[bucket] += requests * seconds
         self.last = time()
 
-    def failed(self, error: BaseException) -> str:
-        """Count the error, and return its cause."""
+    def failed(self, error: BaseException) -> Failure:
         cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "model")
         self.requests += 1
         self.errors[cause] += 1
         self.last_failures[cause] = Failure(
             time(), origin_of(error) if cause == "model" else "", message_of(error)
         )
-        return cause
+        return self.last_failures[cause]
 
 
 def quantile(latencies: Sequence[float], sums: Sequence[float], share: float) -> float | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from time import monotonic
 
+from rowcall.errors import Unavailable
 from rowcall.server.call import Call
 from rowcall.server.errors import HttpError
 from rowcall.server.repository.repository import NO_WORKER, Repository
@@ -24,10 +25,10 @@ class Router:
             if not rollout.is_active:  # its default is untried, and may turn out to be broken
                 call.reroute = lambda: self._repository.defaults.get(name)
             return rollout.canary.pick(call, headers) if rollout.canary else rollout.default
-        return self.find(name, version)
+        return self.find(name, version, is_call=True)
 
-    def find(self, name: str, version: str | None = None) -> Slot:
-        """With no version, the default one."""
+    def find(self, name: str, version: str | None = None, *, is_call: bool = False) -> Slot:
+        """With no version, the default one. A call that is turned away counts as that version's failure."""
         if not version and (slot := self._repository.defaults.get(name)):
             return slot
         if version and (slot := self._repository.slots.get((name, version))) and slot.available:
@@ -38,7 +39,10 @@ class Router:
         slot = versions[version or self._repository.rollouts.pinned(name, versions) or max(versions, key=int)]
         if slot.retry_at <= monotonic():
             return slot
-        raise HttpError(503, f"model {name!r} is not ready: {slot.reason or 'it has no default version'}")
+        problem = f"model {name!r} is not ready: {slot.reason or 'it has no default version'}"
+        if is_call:
+            slot.stats.failed(Unavailable(problem))
+        raise HttpError(503, problem)
 
     def versions_of(self, name: str) -> dict[str, Slot]:
         """Whether they are available or not."""

@@ -58,13 +58,13 @@ def test_failures_count_until_answers_come_and_typos_do_not(site, wait):
     assert send(site, b"{", 5) == {400}
     assert told(site) == ("good", "")
     assert send(site, row(-1), 3) == {500}
-    for seconds in (0, 20, 200):
+    for seconds, span in [(0, "minute"), (20, "minute"), (200, "5 minutes")]:
         wait(seconds)
-        assert told(site) == ("bad", "Version 1 failed 3 of 3 recent requests")
+        assert told(site) == ("bad", f"Version 1 failed 3 of 3 requests in the last {span}")
     wait(100)
     assert told(site) == ("warn", "Version 1 has answered no request since it last failed")
     send(site, row(-1)), wait(60), send(site, row(1))
-    assert told(site) == ("warn", "Version 1 failed 1 of 2 recent requests")
+    assert told(site) == ("warn", "Version 1 failed 1 of 2 requests in the last 5 minutes")
     wait(300)
     assert (told(site), view(site)["traffic"]["answered"]) == (("good", ""), 0)
     send(site, b"{", 20)

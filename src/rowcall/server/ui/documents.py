@@ -1,6 +1,7 @@
 """What the page polls: the list of models, and the one that is open. Neither makes a model load."""
 
 from collections import Counter
+from heapq import nsmallest
 from operator import itemgetter
 from time import time
 from typing import Any
@@ -30,7 +31,8 @@ def overview(server: ServerContext, words: str, limit: int) -> Document:
         for name, each in troubles.items()
         if not wanted or all(map(" ".join([name, *(t.text for t in each)]).casefold().__contains__, wanted))
     ]
-    first = sorted(matches, key=lambda name: (_TONES.index(tones[name]), name))[:limit] if limit else []
+    called = {name for (name, _), slot in repository.slots.items() if slot.stats.requests}
+    first = nsmallest(limit, matches, key=lambda name: (_TONES.index(tones[name]), name not in called, name))
     notices = [f"{source}: {text}" for source, text in repository.troubles.items() if source not in names]
     if repository.refused_edit:
         notices.append(
@@ -39,6 +41,7 @@ def overview(server: ServerContext, words: str, limit: int) -> Document:
     if server.capture and server.capture.trouble:
         notices.append(f"The capture drops rows, since {server.capture.trouble}")
     return {
+        "total": len(names),
         "counts": Counter(tones.values()),
         "notices": notices,
         "only": min(names) if len(names) == 1 else None,
@@ -67,7 +70,8 @@ def details(server: ServerContext, name: str, chosen: str | None) -> Document:
         "steps": history.steps(shown),
         "queued": sum(slot.waiting_rows for slot in shown),
         "cached": any(slot.config.cache is not None for slot in shown),
-        "errors": _last_errors(shown, with_messages=capture is not None),
+        "errors": _last_errors(shown, with_messages=repository.rollouts.keeps_rows),
+        "shows_data": repository.rollouts.keeps_rows,
         "capture": capture
         and {
             "written": sum(capture.written[name, slot.version] for slot in shown),
@@ -96,7 +100,7 @@ def _row(server: ServerContext, name: str, troubles: list[Trouble]) -> Document:
 
 
 def _last_errors(slots: list[Slot], *, with_messages: bool) -> list[Document]:
-    """A message may quote a caller's data, which only a server with a capture gives out."""
+    """A message may quote a caller's data, so it is given out only where the rows that differ are."""
     errors = [
         {
             "version": slot.version,

@@ -63,7 +63,8 @@ def _of_traffic(slot: Slot, history: History) -> Iterator[Trouble]:
         latest = minute if minute.answered or minute.failed else window  # silence is no recovery
         is_failing = latest.failed >= _FAILING_SHARE * (latest.failed + latest.answered)
         counts = latest if is_failing else window
-        text = f"failed {counts.failed:,} of {counts.failed + counts.answered:,} recent requests"
+        span = "minute" if counts is minute else "5 minutes"
+        text = f"failed {counts.failed:,} of {counts.failed + counts.answered:,} requests in the last {span}"
         yield Trouble("bad" if is_failing else "warn", text)
     elif any(
         each.time > stats.last for cause, each in stats.last_failures.items() if cause not in CALLERS_CAUSES

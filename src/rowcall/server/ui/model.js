@@ -22,8 +22,8 @@ class ModelView {
     this.drawTraffic(model);
     this.drawChart(model.steps);
     fill(this.part(".versions"), versions.length > 1 ? versionTable(model) : "");
-    const rows = errors.map((error) => [error.version, ago(error.age), CAUSES[error.cause] ?? error.cause, make("code", "", error.text)]);
-    const hint = model.capture ? "" : make("p", "note", "An error's message may quote a caller's data, so it is shown only with --capture.");
+    const rows = errors.map((error) => [`v${error.version}`, ago(error.age), CAUSES[error.cause] ?? error.cause, make("code", "", error.text)]);
+    const hint = model.shows_data ? "" : make("p", "note", "An error's message may quote a caller's data, so it needs --capture, and on a public server a key.");
     fill(this.part(".errors"), ...(rows.length ? [make("h3", "", "Last errors"), table(["Version", "When", "Cause", "Error"], rows, "stacked"), hint] : []));
     this.comparisons.draw(model);
     this.tryBox.follow(model);
@@ -32,10 +32,13 @@ class ModelView {
   }
 
   drawTraffic({ traffic, queued, cached, capture }) {
+    const shared = (name) => [name, TRAFFIC[name](traffic)];
     const figures = [
+      shared("Requests/s"),
       ["Answered", current(count(traffic.answered))],
-      ...Object.entries(TRAFFIC).map(([name, cell]) => [name, cell(traffic)]),
+      ...["Failed", "Callers' errors"].map(shared),
       ["p50", current(duration(traffic.p50))],
+      shared("p99"),
       ["Rows a batch", current(traffic.batch ? number(traffic.batch) : "–")],
       ...(cached ? [["Cache hits", current(percent(traffic.hits))]] : []),
       ["Queued now", current(count(queued))],

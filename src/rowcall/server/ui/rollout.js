@@ -28,7 +28,7 @@ class Comparisons {
     fill(this.element, ...model.versions.filter((each) => each.shadow).map((each) => keyed(each.version, this.comparison(each))));
   }
 
-  comparison({ version, state, reason, shadow }) {
+  comparison({ version, state, shadow }) {
     const rule = this.model.promote, other = shadow.against, key = `${version} ${other}`;
     const disagrees = rule && shadow.agreement !== null && shadow.agreement < rule.min_agreement;
     const figures = [
@@ -48,12 +48,12 @@ class Comparisons {
     if (!this.rows.get(key)?.differing_rows.length || shadow.rows < this.rows.get(key).rows) this.rows.set(key, shadow);
     const read = this.rows.get(key), newer = shadow.disagreements - read.disagreements;
     if (read.differing_rows.length) {
-      const button = Object.assign(make("button", "plain", `Show the newest (${count(newer)} more)`), { value: key, disabled: !newer });
+      const button = Object.assign(make("button", "plain", `${count(newer)} newer`), { value: key, disabled: !newer });
       const rows = read.differing_rows.map((row) => [show(row.inputs), differences(row, other, version)]);
       const title = make("header", "", make("h4", "", "Rows that differ"), button);
       parts.push(keyed("rows", make("div", "", title, table(["Inputs", "Outputs that differ"], rows, "stacked"))));
-    } else if ((shadow.disagreements || shadow.errors) && !this.model.capture) {
-      parts.push(make("p", "note", "To see the rows that differ and an error's message, start the server with --capture."));
+    } else if ((shadow.disagreements || shadow.errors) && !this.model.shows_data) {
+      parts.push(make("p", "note", "To see the rows that differ and an error's message, give the server --capture, and a key if it is public."));
     }
     return make("div", "shadow", ...parts);
   }

@@ -1,6 +1,6 @@
 // Polls the server, and draws the summary and the list of models. The address says what is open.
 
-const POLL_MS = 1000, PATIENCE_MS = 3000, PAGE_ROWS = 100;
+const POLL_MS = 1000, MS_A_MODEL = 2, PATIENCE_MS = 3000, PAGE_ROWS = 50;
 const base = location.origin + location.pathname.replace(/\/ui\/*$/, "");
 const part = (selector) => document.querySelector(selector);
 const [login, filter] = ["#login", "#filter"].map(part);
@@ -41,8 +41,8 @@ async function getJson(path, signal = AbortSignal.timeout(PATIENCE_MS)) {
 }
 
 function drawSummary(alerts) {
-  const { counts = {}, notices = [] } = overview ?? {};
-  const total = Object.values(counts).reduce((a, b) => a + b, 0), tones = Object.keys(TONES).filter((tone) => counts[tone]);
+  const { total, counts = {}, notices = [] } = overview ?? {};
+  const tones = Object.keys(TONES).filter((tone) => counts[tone]);
   const pills = tones.map((tone) => pill(`${count(counts[tone])} ${TONES[tone]}`, tone));
   if (notices.length) pills.unshift(pill("server trouble", "warn"));
   fill(part("#summary"), ...(stale ? [make("span", "pill bad", login.hidden ? "no answer" : "needs a key")] : total ? pills : [pill("no models", "warn")]));
@@ -87,7 +87,7 @@ async function poll() {
     fill(login.querySelector("label"), refused ? "The server refuses that key. Enter its API key." : "Enter the server's API key.");
     login.elements.key.focus();
   } else {
-    timer = setTimeout(poll, POLL_MS);
+    timer = setTimeout(poll, POLL_MS + MS_A_MODEL * (overview?.total ?? 0)); // the server judges every model at each poll
     const why = error?.name === "TimeoutError" ? `nothing within ${PATIENCE_MS / 1000} s` : error?.message;
     const since = heardAt ? ` What is below is from ${heardAt.toLocaleTimeString()}.` : "";
     if (error) alerts.push(isGone ? why : `The server does not answer (${why}).${since}`);
