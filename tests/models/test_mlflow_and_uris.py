@@ -58,6 +58,8 @@ def test_a_table_by_its_declared_signature(tmp_path):
     rowcall.predict(folder, tmp_path / "in.csv", to=tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv")["prediction"].tolist() == pipeline.predict(X).tolist()
     model = rowcall.load(folder)
+    with pytest.raises(rowcall.InvalidInput, match="'body_mass_g': expected a number, got a boolean"):
+        answers(model, X.assign(body_mass_g=True))
     shutil.rmtree(folder)
     assert (
         answers(pickle.loads(pickle.dumps(model)), X)["prediction"].tolist() == pipeline.predict(X).tolist()

@@ -241,6 +241,7 @@ def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
             "text" if kind.name == "string" else "unknown",
             by_name=column.name is not None,
             takes_missing=missing,
+            is_quantity=spec.dtype.kind in "if",  # MLflow refuses booleans there too
             time=spec.column.time,
         )
         specs.append(spec.with_column(described))

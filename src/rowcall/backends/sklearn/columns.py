@@ -160,7 +160,7 @@ def _split_as_quantities(estimator: Any) -> set[int]:
     bins = getattr(own.get("_bin_mapper"), "bin_thresholds_", ())
     places = {place for place, edges in enumerate(bins) if shows_quantity(edges)}
     for each in own["estimators_"].flat if isinstance(own.get("estimators_"), np.ndarray) else [estimator]:
-        if hasattr(tree := getattr(each, "tree_", None), "threshold"):
+        if (tree := getattr(each, "tree_", None)) is not None and hasattr(tree, "threshold"):
             places.update(tree.feature[(abs(tree.threshold - 0.5) > 0.5) & (tree.threshold < 1e30)].tolist())
     return places
 

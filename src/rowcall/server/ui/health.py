@@ -27,8 +27,8 @@ def troubles_of(repository: Repository, history: History, name: str) -> list[Tro
         has_callers = slot is default or default is None or bool(rollout and version == rollout.plan.canary)
         for tone, text in (*_of_loading(slot, has_callers), *_of_traffic(slot, history)):
             found.append(Trouble(tone, f"Version {version} {text}"))
-    if text := repository.troubles.get(name):
-        found.append(Trouble("warn" if default else "bad", text))
+    if of_source := repository.troubles.get(name):
+        found.append(Trouble("warn" if default else "bad", of_source))
     for version in missing_versions(repository, name):
         found.append(
             Trouble(
