@@ -9,7 +9,7 @@ spec:
     metadata: {labels: {app: rowcall}}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45  # 5 to leave the service, 30 for accepted work, 5 for the cache
+      terminationGracePeriodSeconds: 50  # 5 to leave the service, 30 for work, 5 for the cache, 10 for traces
       containers:
         - name: rowcall
           image: rowcall:local

@@ -3,6 +3,7 @@
 import logging
 import os
 from time import monotonic, time_ns
+from typing import Any
 
 from rowcall.errors import InvalidInput, MissingExtra, needs_extra
 from rowcall.server.access_log import Entry
@@ -47,7 +48,7 @@ class Traces:
         if not (entry.model or carrier):
             return
         protocol = {"rpc.system": "grpc"} if entry.method == "gRPC" else {"http.request.method": entry.method}
-        facts = {
+        facts: dict[str, Any] = {
             "url.path": entry.path,
             "http.response.status_code": status,
             "rowcall.model": entry.model or None,

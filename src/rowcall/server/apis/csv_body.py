@@ -14,7 +14,9 @@ from rowcall.wire.codec import Body, ModelInfo
 from rowcall.wire.records.mlflow import MlflowCodec, from_frame
 
 _SAMPLE_BYTES = 1 << 14
-_HINT = re.compile(r"\. (Give|If) [^']*$")  # it names a job's options, which a request does not have
+_HINT = re.compile(
+    r"(\. Give|, or give) \w+=.*| \(\w+=\)"
+)  # at a job's options, which a request does not have
 
 
 class CsvCodec(MlflowCodec):
