@@ -62,9 +62,10 @@ def test_min_agreement_sets_the_exit_status(tmp_path):
     (tmp_path / "in.csv").write_text("a,b\n0,0\n0,0\n0,0\n1,2\n")
     arguments = "compare", *models, tmp_path / "in.csv", "--task", "regression", "--json", "--min-agreement"
     assert json.loads(command(*arguments, 0.75).stdout)["max_difference"] == 2
-    failed = command(*arguments, 0.76, status=1)
+    failed = command(*arguments, 0.76, "--report", tmp_path / "page.html", status=1)
     assert json.loads(failed.stdout)["agreement"] == 0.75
-    assert "agree on 3 of 4 rows" in failed.stderr
+    assert "agreement>=0.76 is not met: agreement is 0.75" in failed.stderr
+    assert "<b>Not met:</b> agreement&gt;=0.76" in (tmp_path / "page.html").read_text()
 
 
 HANGS = """

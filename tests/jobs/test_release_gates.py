@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import xgboost
 from PIL import Image
-from scipy.stats import binomtest
 from sklearn import metrics as sk
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
@@ -144,8 +143,11 @@ def test_a_comparison_by_group(tmp_path):
         part, a, b = caught.value.report.groups[site], rows.p > 0.5, rows.p > 0.75
         assert (part.agreement, part.max_difference) == pytest.approx(((a == b).mean(), rows.p.max() / 3))
         assert part.b["f1"] == pytest.approx(sk.f1_score(rows.y, b))
-        test = binomtest(int(((a == rows.y) & (a != b)).sum()), int((a != b).sum()))
-        assert part.test.p_value == pytest.approx(test.pvalue)
+        assert (part.fixed, part.broke) == (
+            ((a != b) & (b == rows.y)).sum(),
+            ((a != b) & (a == rows.y)).sum(),
+        )
+        assert (part.test.metric, part.test.change) == ("f1", part.b["f1"] - part.a["f1"])
         change = sk.recall_score(rows.y, b) - sk.recall_score(rows.y, a)
         assert f"in '{site}', change.recall is {change:.6g}" in str(caught.value)
     page = (tmp_path / "page.html").read_text()

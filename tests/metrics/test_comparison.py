@@ -44,7 +44,7 @@ def test_classifiers_with_labels():
         "a",
         None,
     )
-    assert report.tables()[1].rows[-1] == ["rows a second", "1,000", "2,000"]
+    assert report.tables()[1].rows[-1] == ["rows a second", "1,000", "2,000", ""]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import MODEL_HELP, AsJson, load_for_job
 from rowcall.cli.report_options import ReportFlags, showing_unmet
 from rowcall.cli.terminal import progress_bar, show
-from rowcall.errors import InvalidInput, RowcallError
+from rowcall.errors import InvalidInput
 from rowcall.models.config import LoadOptions, ModelConfig
 
 
@@ -41,8 +41,9 @@ def compare(
     """Show whether a new model is safe to swap in: agreement, differences, speed and metrics."""
     if not 0 <= min_agreement <= 1:
         raise InvalidInput(f"--min-agreement: expected a share from 0 to 1, got {min_agreement:g}")
-    if not min_agreement:  # with it, the exit status is a result too
-        reporting.check_stdout()
+    if min_agreement:
+        reporting.require = [*(reporting.require or ()), f"agreement>={min_agreement}"]
+    reporting.check_stdout()
     a, b = (
         load_for_job(model, config, data, reading, label, reporting.columns) for model in (model_a, model_b)
     )
@@ -61,10 +62,3 @@ def compare(
             **reading.keywords(),
         )
     show(result, as_json)
-    # A row that was left out may be one that only the new model fails on, so it is no evidence of agreement.
-    rows, agreeing = result.rows + result.skipped, result.rows - result.disagreements
-    if agreeing / rows < min_agreement:
-        raise RowcallError(
-            f"the models agree on {agreeing:,} of {rows:,} rows ({agreeing / rows:.6g}), "
-            f"and --min-agreement is {min_agreement}"
-        )

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,22 +12,24 @@ import numpy as np
 from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.accumulators.differences import Differences
 from rowcall.metrics.accumulators.groups import check_groups, in_reading_order, split_rows
-from rowcall.metrics.accumulators.sums import ExactSum, row_sums, square_terms
-from rowcall.metrics.accumulators.tallies import ValuesByNumber, WorstRows
+from rowcall.metrics.accumulators.tallies import Tallies, ValuesByNumber, WorstRows
 from rowcall.metrics.evaluation import Evaluation, no_rows, row_numbers
 from rowcall.metrics.options import Options
-from rowcall.metrics.report.comparison_report import ComparisonReport, PairedTest, metric_in
-from rowcall.metrics.report.figures import row_list
+from rowcall.metrics.paired import PairedTesting
+from rowcall.metrics.report.comparison_report import ComparisonReport, metric_in
 from rowcall.metrics.report.report import Report
-from rowcall.metrics.report.significance import mcnemar, paired_t
 from rowcall.metrics.requirements import requirements
 from rowcall.metrics.task.labels import Classes, Label, value_list
+from rowcall.metrics.task.predictions import row_text
 from rowcall.metrics.task.reader import CheckedBatch, OutputReader, good_batches
 from rowcall.metrics.task.row_roles import RowRoles
 from rowcall.metrics.task.task import VALUES
 from rowcall.tensors import Array, Tensors, TensorSpec
+from rowcall.text import quoted
 
 _AS_VALUES = (VALUES, VALUES)
+_LEVEL = 0.05
+_CHANGED_ROWS = 100
 
 
 class Comparison:
@@ -77,10 +80,14 @@ class Comparison:
         ]
         for reader in self._readers:
             reader.task_from_signature(label_width=int(labelled))
+        self._testing = PairedTesting(self._readers, also) if labelled else None
         self._groups: defaultdict[Any, _Agreement] = defaultdict(_Agreement)
         self._grouped = False
         # Kept for each pair of interpretations that no row has ruled out.
         self._furthest: defaultdict[tuple[str, str], WorstRows] = defaultdict(WorstRows)
+        self._changed: defaultdict[tuple[str, str], WorstRows] = defaultdict(
+            partial(WorstRows, _CHANGED_ROWS)
+        )
 
     def update(
         self,
@@ -151,26 +158,19 @@ class Comparison:
                 self._readers[side].observe(batch)
         flags: dict[tuple[tuple[str, str], str], Array] = {}
         for pair in self._pairs():
-            if pair == _AS_VALUES:
-                agree, describe = differences.close, differences.describe
-            else:
-                answers = PickedClasses(a.view(pair[0]), b.view(pair[1]))
-                agree, describe = answers.agree, answers.describe
-                if self._evaluations:
-                    flags[pair, "only_a"] = answers.a.correct & ~answers.b.correct
-                    flags[pair, "only_b"] = answers.b.correct & ~answers.a.correct
-            flags[pair, "agree"] = agree
+            answers = None if pair == _AS_VALUES else PickedClasses(a.view(pair[0]), b.view(pair[1]))
+            agree = flags[pair, "agree"] = answers.agree if answers else differences.close
+            describe = answers.in_full if answers else partial(_values_in_full, differences, a.labels)
             sizes = (~agree).astype(np.float64) if differences.largest is None else differences.largest
             self._furthest[pair].add(sizes, source, places, describe, values)
-        gains: dict[tuple[str, str], Array] = {}  # how much better B does in each row
-        if self._evaluations and a.task.regresses and b.task.regresses:
-            squares = a.view(VALUES).measure("squared", 0) - b.view(VALUES).measure("squared", 0)
-            gains[_AS_VALUES] = row_sums(squares)
-        if (weights := roles.weights) is not None:
-            for pair in set(self._pairs()) - {_AS_VALUES}:
-                gains[pair] = flags[pair, "only_b"].astype(np.float64) - flags[pair, "only_a"]
-            gains = {pair: gain * weights for pair, gain in gains.items()}
-
+            if answers and self._evaluations:
+                flags[pair, "broke"] = answers.a.correct & ~answers.b.correct
+                flags[pair, "fixed"] = answers.b.correct & ~answers.a.correct
+            if answers:  # a class may change though no score does
+                self._changed[pair].add(
+                    np.where(agree, 0, sizes.clip(5e-324)), source, places, describe, values
+                )
+        feeds = self._testing.feeds(a, b, roles.queries) if self._testing else {}
         self._grouped |= roles.groups is not None
         for group, rows, size in split_rows(roles.groups, a.rows):
             own = self._groups[group]
@@ -178,12 +178,8 @@ class Comparison:
             own.counts.update({key: int(flag[rows].sum()) for key, flag in flags.items()})
             if differences.largest is not None:
                 own.largest = max(own.largest or 0.0, float(differences.largest[rows].max()))
-            if weights is not None:
-                own.weight.add(weights[rows])
-                own.weighed_rows += int(np.count_nonzero(weights[rows]))
-            for pair, gain in gains.items():
-                own.gains[pair].add(gain[rows])
-                own.squared_gains[pair].add(square_terms(gain[rows]))
+            if feeds:
+                own.paired.add(feeds, rows, size, roles.weights)
         check_groups(self._groups)
         return flags[self._pairs()[0], "agree"]
 
@@ -215,8 +211,9 @@ class Comparison:
         for group, agreement in other._groups.items():
             self._groups[group].merge(agreement)
         check_groups(self._groups)
-        for pair, furthest in other._furthest.items():
-            self._furthest[pair].merge(furthest)
+        for ours, theirs in ((self._furthest, other._furthest), (self._changed, other._changed)):
+            for pair, rows in theirs.items():
+                ours[pair].merge(rows)
         return self
 
     def report(self, rows_per_second: tuple[float, float] | None = None) -> ComparisonReport:
@@ -229,63 +226,52 @@ class Comparison:
         whole = _Agreement()
         for agreement in self._groups.values():
             whole.merge(agreement)
-        names = ["A", "B", "Difference"][: 2 if whole.largest is None else 3]
+        report = self._part(pair, whole, reports, _LEVEL)
+        # Among many groups, some would have a winner by chance, so they share the level (Bonferroni).
+        level = _LEVEL / len(self._groups)
+        groups = {
+            group: self._part(pair, self._groups[group], [each.groups[group] for each in reports], level)
+            for group in in_reading_order(self._groups if self._grouped else ())
+        }
+        of_tests = [f"There is no verdict, as {report.no_verdict}."] * bool(report.no_verdict)
+        if len(groups) > 1 and report.test:
+            of_tests.append(f"A group has a winner if p < {level:.2g}, which is 5% shared among the groups.")
         report = replace(
-            self._part(pair, whole, reports),
+            report,
             skipped=self.skipped,
             furthest=self._furthest[pair].listed(),
+            changed=self._changed[pair].listed(),
             rows_per_second=rows_per_second,
             notes=(
+                *of_tests,
                 *self._notes(pair, whole),
                 *(note if note in notes[1] else f"Model A: {note}" for note in notes[0]),
                 *(f"Model B: {note}" for note in notes[1] if note not in notes[0]),
             ),
-            groups={
-                group: self._part(pair, self._groups[group], [each.groups[group] for each in reports])
-                for group in in_reading_order(self._groups if self._grouped else ())
-            },
+            groups=groups,
             by=self._by,
-            _listed=row_list(
-                "Rows that differ most",
-                listed := self._furthest[pair].listed(),
-                [dict(zip(names, (str(r.first), str(r.second), r.size), strict=False)) for r in listed],
-                self._furthest[pair].values,
-            ),
+            _row_values=self._furthest[pair].values | self._changed[pair].values,
         )
         read = ComparisonReport._required_value
-        return replace(
-            report, requirements=[r.judge(report, report.groups, read) for r in self._requirements]
-        )
+        return replace(report, requirements=[r.judge(report, groups, read) for r in self._requirements])
 
-    def _part(self, pair: tuple[str, str], own: "_Agreement", reports: list[Report]) -> ComparisonReport:
+    def _part(
+        self, pair: tuple[str, str], own: "_Agreement", reports: list[Report], level: float
+    ) -> ComparisonReport:
+        test = self._testing.test(own.paired, reports[0], reports[1], level) if self._testing else ""
+        by_class = bool(reports) and pair != _AS_VALUES
         return ComparisonReport(
             rows=own.rows,
-            skipped=0,
             disagreements=own.rows - own.counts[pair, "agree"],
             agreement_on="values" if pair == _AS_VALUES else "class",
             max_difference=own.largest,
-            furthest=(),
-            rows_per_second=None,
+            fixed=own.counts[pair, "fixed"] if by_class else None,
+            broke=own.counts[pair, "broke"] if by_class else None,
             a=reports[0] if reports else None,
             b=reports[1] if reports else None,
-            test=self._test(pair, own) if reports else None,
-            notes=(),
+            test=None if isinstance(test, str) else test,
+            no_verdict=test if isinstance(test, str) else "",
         )
-
-    def _test(self, pair: tuple[str, str], own: "_Agreement") -> PairedTest | None:
-        is_weighted = self._readers[0].options.weight is not None
-        rows, weight = (own.weighed_rows, own.weight.totals()[0]) if is_weighted else (own.rows, own.rows)
-        if pair != _AS_VALUES and not is_weighted:
-            only_a, only_b = own.counts[pair, "only_a"], own.counts[pair, "only_b"]
-            return PairedTest("McNemar", "accuracy", (only_b - only_a) / rows, mcnemar(only_a, only_b))
-        tasks = [reader.task for reader in self._readers if reader.task and reader.task.regresses]
-        if not rows or (pair == _AS_VALUES and len(tasks) < 2):
-            return None
-        (total,), (squares,) = own.gains[pair].totals(), own.squared_gains[pair].totals()
-        p_value = paired_t(rows, total, squares)
-        if pair != _AS_VALUES:
-            return PairedTest("paired t", "accuracy", float(total / weight), p_value)
-        return PairedTest("paired t", "mse", float(-total / weight / tasks[0].width), p_value)
 
     def _notes(self, pair: tuple[str, str], whole: "_Agreement") -> list[str]:
         if pair == _AS_VALUES:
@@ -304,10 +290,16 @@ class Comparison:
                 notes.append(
                     "One model gives logits and the other probabilities, so differences mean little."
                 )
+            if whole.largest is not None and self._readers[0].task:
+                positive = self._readers[0].task.positive
+                of = "the class that it picks" if positive is None else f"the class {quoted(positive)}"
+                notes.append(f"In a listed row, a model's score is its probability of {of}.")
             if self._shares_classes:
                 notes.append("One model lists no classes, and is taken to have the other's, in their order.")
         if self._readers[0].options.weight is not None:
-            notes.append("The agreement counts each row once, whatever its weight.")
+            notes.append(
+                "The agreement, and the rows fixed and broken, count each row once, whatever its weight."
+            )
         return [*notes, f"Bad rows left out: {self.skipped:,}."] if self.skipped else notes
 
 
@@ -319,20 +311,17 @@ class _Agreement:
         self.largest: float | None = None
         #: By pair of interpretations, and by what is counted.
         self.counts: Counter[tuple[tuple[str, str], str]] = Counter()
-        self.weight, self.weighed_rows = ExactSum(), 0  # of the rows whose weight is above 0
-        #: By pair of interpretations. Each row's gain is multiplied by its weight.
-        self.gains: defaultdict[tuple[str, str], ExactSum] = defaultdict(ExactSum)
-        self.squared_gains: defaultdict[tuple[str, str], ExactSum] = defaultdict(ExactSum)
+        self.paired = Tallies()
 
     def merge(self, other: "_Agreement") -> None:
         self.rows += other.rows
         self.largest = max((x for x in (self.largest, other.largest) if x is not None), default=None)
         self.counts.update(other.counts)
-        self.weight.merge(other.weight)
-        self.weighed_rows += other.weighed_rows
-        for pair, gains in other.gains.items():
-            self.gains[pair].merge(gains)
-            self.squared_gains[pair].merge(other.squared_gains[pair])
+        self.paired.merge(other.paired)
+
+
+def _values_in_full(differences: Differences, labels: Array | None, row: int) -> tuple[object, ...]:
+    return *differences.describe(row), None if labels is None else row_text(labels[row : row + 1])
 
 
 class PickedClasses:
@@ -352,3 +341,11 @@ class PickedClasses:
 
     def describe(self, row: int) -> tuple[Label, Label]:
         return self.a.named(self.a.answer[row]), self.b.named(self.b.answer[row])
+
+    def in_full(self, row: int) -> tuple[object, ...]:
+        """The fields of an `Extreme`, from `first` on."""
+        a, b, label, outcome = self.a, self.b, None, None
+        if len(a.truth):
+            label = a.named(a.truth[row])
+            outcome = None if a.correct[row] == b.correct[row] else "fixed" if b.correct[row] else "broke"
+        return *self.describe(row), label, a.score(row), b.score(row), outcome

@@ -220,7 +220,7 @@ class Tallies:
     def __init__(self) -> None:
         self.rows = 0
         self.weights = Weights()
-        self.by_key: dict[TallyKey, Any] = {}
+        self.by_key: dict[Any, Any] = {}
 
     def add(
         self, feeds: Mapping[TallyKey, tuple[Any, Any]], rows: Rows, count: int, weights: Array | None
@@ -251,6 +251,11 @@ class Extreme(NamedTuple):
     row: int
     first: Label
     second: Label
+    #: In a comparison: the row's label, each model's probability, and whether B "fixed" or "broke" the row.
+    label: Label | None = None
+    first_score: float | None = None
+    second_score: float | None = None
+    outcome: str | None = None
 
 
 class Picture(NamedTuple):
@@ -273,7 +278,8 @@ ValuesByNumber = Callable[[int], RowValues]
 class WorstRows:
     """The rows with the largest `size` above 0. Ties go by file and row, so arrival order does not matter."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = LISTED_ROWS) -> None:
+        self._most = most
         self._rows: list[Extreme] = []
         self.values: dict[Extreme, RowValues] = {}
 
@@ -281,11 +287,12 @@ class WorstRows:
         self, sizes: Array, source: str, positions: Array, describe: Any, values: ValuesByNumber | None = None
     ) -> None:
         """`values` gives what the row with a number holds. It is asked only about rows that are listed."""
-        floor = self._rows[-1].size if len(self._rows) == LISTED_ROWS else 0
+        floor = self._rows[-1].size if len(self._rows) == self._most else 0
         rows = np.flatnonzero((sizes >= floor) & (sizes > 0))
-        rows = rows[np.lexsort((positions[rows], -sizes[rows]))[:LISTED_ROWS]]
+        rows = rows[np.lexsort((positions[rows], -sizes[rows]))[: self._most]]
         new = [Extreme(float(sizes[i]), source, int(positions[i]), *describe(i)) for i in rows]
-        self._keep(new)
+        if new:
+            self._keep(new)
         if values:
             self.values |= {row: values(row.row) for row in new if row in self._rows}
 
@@ -294,10 +301,9 @@ class WorstRows:
         self._keep(other._rows)
 
     def _keep(self, rows: list[Extreme]) -> None:
-        ranked = sorted(
-            self._rows + rows, key=lambda r: (-r.size, r.source, r.row, str(r.first), str(r.second))
-        )
-        self._rows = ranked[:LISTED_ROWS]
+        self._rows = sorted(self._rows + rows, key=lambda r: (-r.size, r.source, r.row, str(r[3:])))[
+            : self._most
+        ]
         self.values = {row: self.values[row] for row in self._rows if row in self.values}
 
     def listed(self) -> list[Extreme]:

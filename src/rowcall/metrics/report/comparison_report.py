@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
-from rowcall.metrics.accumulators.tallies import Extreme
+from rowcall.metrics.accumulators.tallies import LISTED_ROWS, Extreme, RowValues
 from rowcall.metrics.formulas.value import MetricValue
-from rowcall.metrics.report.page import Figures, Grid, RowList, Shown, render
-from rowcall.metrics.report.parts import Parts, shown, verdict_tables
+from rowcall.metrics.report.figures import row_list
+from rowcall.metrics.report.page import Figures, Grid, render
+from rowcall.metrics.report.parts import Parts, frame_of, shown, verdict_tables
 from rowcall.metrics.report.report import COUNTS, Report
 from rowcall.metrics.report.significance import wilson_interval
-from rowcall.metrics.report.tables import Table, cell, for_json, place, span, table
+from rowcall.metrics.report.tables import Table, cell, for_json, place, table
 from rowcall.metrics.requirements import Verdict
-
-_LEVEL = 0.05
 
 
 def metric_in(name: str) -> tuple[str, str] | None:
@@ -32,13 +31,8 @@ class PairedTest(NamedTuple):
     metric: str
     change: float
     p_value: float
-
-    @property
-    def better(self) -> str | None:
-        """The model, "a" or "b", that is ahead by more than chance explains."""
-        if self.p_value >= _LEVEL:
-            return None
-        return "b" if (self.change > 0) == (self.metric == "accuracy") else "a"
+    #: The model, "a" or "b", that is ahead by more than chance explains.
+    better: str | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,21 +40,27 @@ class ComparisonReport:
     """`a`, `b` and `test` are None without labels; `max_difference` is if there are no scores to subtract."""
 
     rows: int
-    skipped: int
     disagreements: int
     agreement_on: str
     max_difference: float | None
-    furthest: Sequence[Extreme]
-    rows_per_second: tuple[float, float] | None
+    #: With labels of classes: the rows that only B gets right, and those that only A does.
+    fixed: int | None
+    broke: int | None
     a: Report | None
     b: Report | None
     test: PairedTest | None
-    notes: Sequence[str]
+    #: Why there is no test, though there are labels.
+    no_verdict: str
+    skipped: int = 0
+    furthest: Sequence[Extreme] = ()
+    changed: Sequence[Extreme] = ()
+    rows_per_second: tuple[float, float] | None = None
+    notes: Sequence[str] = ()
     groups: Mapping[Any, "ComparisonReport"] = field(default_factory=dict)
     #: The columns whose values name the groups.
     by: Sequence[str] = ()
     requirements: Sequence[Verdict] = ()
-    _listed: RowList | None = None
+    _row_values: Mapping[Extreme, RowValues] = field(default_factory=dict)
 
     @property
     def agreement(self) -> float:
@@ -76,10 +76,9 @@ class ComparisonReport:
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold: None stands for NaN and the infinities."""
         result = self._part() | {name: getattr(self, name) for name in ("skipped", "agreement_on", "notes")}
-        result["furthest"] = [
-            {"source": r.source, "row": r.row, "difference": r.size, "a": r.first, "b": r.second}
-            for r in self.furthest
-        ]
+        keys = "difference", "source", "row", "a", "b", "label", "a_score", "b_score", "outcome"
+        result["furthest"] = [dict(zip(keys, row, strict=True)) for row in self.furthest]
+        result["changed"] = [dict(zip(keys[1:], row[1:], strict=True)) for row in self.changed]
         speeds = self.rows_per_second or (None, None)
         for name, report, speed in zip("ab", (self.a, self.b), speeds, strict=True):
             result[name] = {**(report.to_dict() if report else {}), "rows_per_second": speed}
@@ -94,48 +93,79 @@ class ComparisonReport:
         """What a terminal shows, above the `notes`."""
         summary: list[tuple[str, object]] = [("rows", self.rows)]
         summary += [(name, found.value) for name, found in self._summary().items()]
-        sides = [(name, *(self._value(f"{s}.{name}").value for s in "ab")) for name in self._scalars]
-        if self.rows_per_second:
-            sides.append(("rows a second", *map(round, self.rows_per_second)))
-
-        header = ["Where", "A", "B", "Difference"][: 3 if self.max_difference is None else 4]
-        furthest = [[place(r.source, r.row), str(r.first), str(r.second), r.size] for r in self.furthest]
+        if self.test:
+            summary.append(("paired test", self._value("verdict").remark))
+        sides = [[name, *(found.value for found in values)] for name, values in self._sides().items()]
         tables = [
             table("", ["Comparison", "Value"], summary),
-            table("", ["Metric", "A", "B"], sides),
-            table("Rows that differ most", header, [row[: len(header)] for row in furthest]),
+            table("", ["Metric", "A", "B", "B - A"], sides),
         ]
         tables += [parts.table() for parts in self._parts()]
+        for title, rows in self._lists(LISTED_ROWS):
+            facts = [{"Where": place(row.source, row.row), **self._facts(row)} for row in rows]
+            names = [name for name in facts[0] if any(each[name] != "" for each in facts)]
+            tables.append(table(title, names, ([each[name] for name in names] for each in facts)))
         return [
             t for t in (*tables, *self._tables_of_metrics(), *verdict_tables(self.requirements)) if t.rows
         ]
 
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for the total and each group, and columns named as in a requirement."""
+        names = [*self._counts(), *["better", "p_value"] * bool(self.a)]
+        names += [f"{side}.{name}" for name in self._scalars for side in ("a", "b", "change")]
+        return frame_of(self, self._parts(), names, ComparisonReport._value)
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", tables=self.tables(), notes=self.notes)
+
     def html(self, title: str = "Comparison") -> str:
         """One page that needs no other file."""
-        values = {name: shown(found) for name, found in self._summary().items()}
-        sides: list[list[str | Shown]] = []
-        for name in self._scalars:
-            found = [self._value(f"{side}.{name}") for side in ("a", "b", "change")]
-            sides.append([cell(name), *(Shown(cell(each.value), span(each.interval)) for each in found)])
-        if self.rows_per_second:
-            sides.append(["rows a second", *(cell(round(speed)) for speed in self.rows_per_second), ""])
+        sides: Any = [[cell(name), *(shown(v, "") for v in values)] for name, values in self._sides().items()]
         grids = [Grid("The two models", ["Metric", "A", "B", "B - A"], sides)] * bool(sides)
-        grids += [parts.grid() for parts in self._parts()]
-        drawn = Figures(tables=self._tables_of_metrics(), lists=[self._listed] if self._listed else [])
-        return render("page.html", title=cell(title), report=self, values=values, grids=grids, drawn=drawn)
+        lists = [
+            row_list(name, rows, list(map(self._facts, rows)), self._row_values)
+            for name, rows in self._lists(None)
+        ]
+        return render(
+            "page.html",
+            title=cell(title),
+            report=self,
+            values={name: shown(found) for name, found in self._summary().items()},
+            grids=[*grids, *(parts.grid() for parts in self._parts())],
+            drawn=Figures(tables=self._tables_of_metrics(), lists=lists),
+        )
 
     def _summary(self) -> dict[str, MetricValue]:
         summary = {
+            f"verdict on {self.test.metric}" if self.test else "verdict": self._value("verdict"),
             "agreement": self._value("agreement"),
             "rows that disagree": MetricValue(self.disagreements),
+            "rows that B fixed": MetricValue(self.fixed),
+            "rows that B broke": MetricValue(self.broke),
+            "largest difference": MetricValue(self.max_difference),
         }
-        if self.max_difference is not None:
-            summary["largest difference"] = MetricValue(self.max_difference)
-        if test := self.test:
-            ahead = f"{test.better.upper()} is better" if test.better else "no clear difference"
-            p_value = f"= {test.p_value:.3g}" if test.p_value > 1e-300 else "< 1e-300"
-            summary[f"{test.name} test of {test.metric}"] = MetricValue(f"{ahead} (p {p_value})")
-        return summary
+        return {name: found for name, found in summary.items() if found.value is not None}
+
+    def _sides(self) -> dict[str, list[MetricValue]]:
+        sides = {name: [self._value(f"{s}.{name}") for s in ("a", "b", "change")] for name in self._scalars}
+        if self.rows_per_second:
+            sides["rows a second"] = [*(MetricValue(round(n)) for n in self.rows_per_second), MetricValue("")]
+        return sides
+
+    def _lists(self, most: int | None) -> list[tuple[str, Sequence[Extreme]]]:
+        """The rows whose class changed, and then the others that differ most."""
+        changed = self.changed[:most]
+        others = [row for row in self.furthest if row not in self.changed]
+        lists = [(f"Rows whose class changed ({len(changed):,} of {self.disagreements:,})", changed)]
+        lists.append((f"{'Other rows' if changed else 'Rows'} that differ most", others))
+        return [(title, rows) for title, rows in lists if rows]
+
+    def _facts(self, row: Extreme) -> dict[str, object]:
+        facts: dict[str, object] = {"Label": "" if row.label is None else str(row.label)}
+        for side, answer, score in (("A", row.first, row.first_score), ("B", row.second, row.second_score)):
+            facts[side] = str(answer) if score is None else f"{answer} ({cell(score)})"
+        difference = "" if self.max_difference is None or row in self.changed else row.size
+        return facts | {"Difference": difference, "Result": row.outcome or ""}
 
     def _tables_of_metrics(self) -> list[Table]:
         return [
@@ -151,7 +181,15 @@ class ComparisonReport:
     def _value(self, name: str) -> MetricValue:
         if name == "agreement":
             return MetricValue(self.agreement, interval=self.agreement_interval)
-        if not (named := metric_in(name)):
+        if name in ("better", "p_value"):
+            return MetricValue(getattr(self.test, name, None))
+        if name == "verdict" and (test := self.test):
+            ahead = f"{test.better.upper()} is better" if test.better else "no clear difference"
+            p_value = f"= {test.p_value:.3g}" if test.p_value > 1e-300 else "< 1e-300"
+            return MetricValue(ahead, f"{test.name}, p {p_value}")
+        if name == "verdict":
+            return MetricValue("none" if self.no_verdict else None, self.no_verdict)
+        if name in ("fixed", "broke") or not (named := metric_in(name)):
             value = getattr(self, name)
             return MetricValue(value, "the models have no scores to subtract" * (value is None))
         assert self.a is not None and self.b is not None
@@ -165,16 +203,25 @@ class ComparisonReport:
     def _required_value(self, name: str) -> MetricValue:
         if name == "agreement":  # A row that was left out may be one that only the new model fails on.
             return MetricValue((self.rows - self.disagreements) / (self.rows + self.skipped))
-        return self._value(name)
+        return self._value(name if not (named := metric_in(name)) else ".".join(named))
 
     def _part(self) -> dict[str, Any]:
-        plain = "rows", "agreement", "agreement_interval", "disagreements", "max_difference"
+        plain = "rows", "agreement", "agreement_interval", "disagreements", "max_difference", "fixed", "broke"
         result = {name: getattr(self, name) for name in plain}
         result |= {name: report._part() for name, report in (("a", self.a), ("b", self.b)) if report}
-        return result | {"test": self.test and {**self.test._asdict(), "better": self.test.better}}
+        changes = {name: self._value(f"change.{name}").value for name in self._scalars}
+        test = self.test and self.test._asdict()
+        return result | {"change": changes, "test": test, "no_verdict": self.no_verdict or None}
+
+    def _counts(self) -> list[str]:
+        others = ["fixed", "broke"] if self.fixed is not None else ["max_difference"]
+        return ["agreement", *(name for name in others if getattr(self, name) is not None)]
 
     def _parts(self) -> list[Parts]:
-        names = ["agreement", *["max_difference"] * (self.max_difference is not None)]
-        names += [f"{side}.{name}" for name in self._scalars for side in "ab"]
-        parts = Parts(", ".join(self.by) or "group", self.groups, names, ComparisonReport._value)
+        """A group shows both values and the change of the tested metric, and the change of the others."""
+        ordered = sorted(self._scalars, key=lambda name: not self.test or name != self.test.metric)
+        both = [f"{side}.{name}" for name in ordered[:1] for side in "ab"]
+        names = [*["verdict"] * bool(self.test), *both, *(f"change.{name}" for name in ordered)]
+        by = ", ".join(self.by) or "group"
+        parts = Parts(by, self.groups, [*names, *self._counts()], ComparisonReport._value, self.requirements)
         return [parts] * bool(self.groups)

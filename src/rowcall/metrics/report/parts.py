@@ -82,7 +82,9 @@ def verdict_tables(verdicts: Sequence[Verdict]) -> list[Table]:
 
 
 def shown(found: MetricValue, prefix: str = "95% interval: ") -> Shown:
-    return Shown(cell(found.value), cell(prefix + span(found.interval) if found.interval else found.remark))
+    """In a table, which has no `prefix`, the notes say why a value is undefined."""
+    remark = found.remark if prefix or found.value is not None else ""
+    return Shown(cell(found.value), cell(prefix + span(found.interval) if found.interval else remark))
 
 
 def frame_of(

@@ -60,6 +60,12 @@ def paired_t(rows: int, total: Fraction, squares: Fraction) -> float:
     return _beta_cdf(1 - total * total / (rows * squares), (rows - 1) / 2, 0.5)
 
 
+def student_t(change: float, variance: float, freedom: float) -> float:
+    """The two-sided p-value for a change of 0."""
+    spread = Fraction(freedom * variance)
+    return _beta_cdf(spread / (spread + Fraction(change) ** 2), freedom / 2, 0.5) if change else 1.0
+
+
 def _beta_cdf(x: Fraction, a: float, b: float) -> float:
     """The regularised incomplete beta function, by its continued fraction."""
     if x > (a + 1) / (a + b + 2):

@@ -76,6 +76,9 @@ class MultiLabelled:
     def describe(self, row: int) -> tuple[Label, Label]:
         return self.named(self.truth[row]), self.named(self.answer[row])
 
+    def score(self, row: int) -> None:
+        """No one probability stands for a row."""
+
     def named(self, row: Array) -> str:
         return ", ".join(str(self.names[code]) for code in np.flatnonzero(row)) or "(none)"
 

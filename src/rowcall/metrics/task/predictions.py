@@ -161,6 +161,17 @@ class Classified:
     def describe(self, row: int) -> tuple[Label, Label]:
         return self.names[self.truth[row]], self.names[self.predicted[row]]
 
+    def score(self, row: int) -> float | None:
+        """A row's probability of the positive class, or else of the class that the model picks."""
+        if self._task.score_output is None:
+            return None
+        code = self.answer[row] if self._task.positive is None else self._task.curve_codes[0]
+        return float(
+            self._softmax[0][row, code] / self._softmax[1][row]
+            if self._are_logits
+            else self._scores[row, code]
+        )
+
     def named(self, code: int) -> Label:
         return self.names[code]
 

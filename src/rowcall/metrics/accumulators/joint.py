@@ -1,0 +1,73 @@
+"""What the paired tests need to know about two models' answers to the same rows."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from rowcall.metrics.accumulators.groups import Rows
+from rowcall.metrics.accumulators.sums import ExactSum, square_terms, sums_by_index
+from rowcall.metrics.task.labels import Label
+from rowcall.tensors import Array
+
+# Each step moves the halves of every run of bits apart, until each bit has a gap beside it.
+_MASKS = {width: np.uint64((2**64 - 1) // (2**width + 1)) for width in (16, 8, 4, 2, 1)}
+_SIGN = np.uint64(2**63)
+
+
+class Changes:
+    """The sum of each row's weighted change in a measure, and that of their squares."""
+
+    def __init__(self) -> None:
+        self.rows, self.sum, self.squares = 0, ExactSum(), ExactSum()
+
+    def add(self, changes: Array, rows: Rows, weights: Array | None) -> None:
+        changes = changes[rows] if weights is None else (changes[rows] * weights[rows])[weights[rows] > 0]
+        self.rows += len(changes)
+        self.sum.add(changes)
+        self.squares.add(square_terms(changes))
+
+    def merge(self, other: "Changes") -> None:
+        self.rows += other.rows
+        self.sum.merge(other.sum)
+        self.squares.merge(other.squares)
+
+
+class JointConfusion:
+    """The weights of the rows, and their squares, by A's label and prediction and then by B's."""
+
+    def __init__(self) -> None:
+        self.weights: Counter[tuple[Label, ...]] = Counter()
+        self.squares: Counter[tuple[Label, ...]] = Counter()
+
+    def add(self, views: tuple[Any, Any], rows: Rows, weights: Array | None) -> None:
+        a, b = views
+        codes = (a.truth[rows] * len(a.names) + a.predicted[rows]) * len(b.names) + b.predicted[rows]
+        _, first, cells = np.unique(codes, return_index=True, return_inverse=True)
+        names = [
+            [v.names[code] for code in side[rows][first]] for v in views for side in (v.truth, v.predicted)
+        ]
+        for counter, power in ((self.weights, 1), (self.squares, 2)):
+            sums: Any = (
+                np.bincount(cells).tolist()
+                if weights is None
+                else sums_by_index(cells, weights[rows] ** power, len(first))
+            )
+            counter.update(dict(zip(zip(*names, strict=True), sums, strict=True)))
+
+    def merge(self, other: "JointConfusion") -> None:
+        self.weights.update(other.weights)
+        self.squares.update(other.squares)
+
+
+def interleaved(a: Array, b: Array) -> Array:
+    """One key from the upper halves of two, with their bits in turn. A `Curve` then bins both alike."""
+    halves = (np.stack([a, b]).view(np.uint64) ^ _SIGN) >> 32
+    for width, mask in _MASKS.items():
+        halves = (halves | halves << width) & mask
+    return np.asarray((halves[0] << 1 | halves[1]).view(np.int64))
+
+
+def apart(keys: Array) -> list[Array]:
+    """For each of the two models, integers in the order of its part of the interleaved keys."""
+    return [keys.view(np.uint64) & (_MASKS[1] << shift) for shift in (1, 0)]
