@@ -60,6 +60,7 @@ def load(model: object, **options: Any) -> Model:
     `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
     split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
     The options that start with `image_` say how a network of pixels is to take image files.
+    With `truncate=True`, a text classifier cuts a text that is too long for it, and does not refuse it.
     With `check_spelling=False`, a tabular model takes "PRO" as a new category though it knows "pro".
     With `optimize="off"`, a tabular model runs in its own library and not on a checked, faster kernel.
     "exact" also tries faster forms of a network that give its answers, and "fast" those whose answers stay

@@ -16,7 +16,7 @@ from tests.tiny_bert import tiny_bert
 def test_a_classifier_reads_the_second_text_of_a_pair(tmp_path):
     from transformers import pipeline
 
-    model = rowcall.load(tiny_bert(tmp_path, "Sequence", labels="abc"))
+    model = rowcall.load(tiny_bert(tmp_path, "Sequence", labels="abc"), truncate=True)
     rows = pd.DataFrame({"id": [1, 2], "text": "the cat sat", "text_pair": ["hello", "on a mat " * 20]})
     own = pipeline("text-classification", str(tmp_path), top_k=None, truncation=True, device="cpu")
     pairs = rows[["text", "text_pair"]].to_dict("records")
@@ -25,6 +25,19 @@ def test_a_classifier_reads_the_second_text_of_a_pair(tmp_path):
             [each["score"] for each in sorted(row, key=lambda each: each["label"])] for row in own(given)
         ]
         np.testing.assert_allclose(np.stack(rowcall.predict(model, data)["scores"]), expected, atol=1e-5)
+
+
+def test_a_classifier_refuses_a_text_that_it_cannot_read_whole(tmp_path):
+    folder, long = tiny_bert(tmp_path / "m", "Sequence", labels="abc"), "on a mat " * 20
+    strict, cutting = rowcall.load(folder), rowcall.load(folder, truncate=True)
+    assert strict.fingerprint != cutting.fingerprint
+    with rowcall.Engine(cutting, cache=tmp_path / "cache") as engine:
+        engine.predict(["the cat " * 15, long])
+    with rowcall.Engine(strict, cache=tmp_path / "cache") as engine:
+        for rows in ({"text": [long]}, {"text": ["the cat " * 8], "text_pair": ["a mat " * 8]}):
+            with pytest.raises(rowcall.InvalidInput, match=r"at most 32 tokens.*truncate=True"):
+                engine.predict(rows)
+        engine.predict(["the cat " * 15])
 
 
 def test_a_bart_classifier_answers_as_transformers_does(tmp_path):

@@ -63,13 +63,12 @@ def test_embeddings_agree_with_sentence_transformers(model, reference):
     assert model.run({"text": np.array([], object)})["embedding"].shape == (0, 384)
 
 
-def test_safetensors_follow_the_limit_in_their_own_files_and_count_what_is_cut(reference, caplog):
+def test_safetensors_follow_the_limit_in_their_own_files_and_say_so(reference, caplog):
     texts = [*TEXTS, "many different words here " * 100, "x " * 300]
     with caplog.at_level(logging.WARNING, "rowcall"), rowcall.Engine(f"hf://{ORIGINAL}") as engine:
         np.testing.assert_allclose(engine.predict(texts)["embedding"], reference.encode(texts), atol=1e-5)
-        engine.predict([texts[-1], "y " * 300])
-        engine.replicas[0].close()
-    assert "3 texts were cut at the limit of 256 tokens" in caplog.messages[-1]
+        engine.predict(["y " * 300])
+    assert caplog.text.count("cut at the limit of 256 tokens") == 1
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_what_cannot_be_answered_says_why(server, serve):
         ("/v2/rerank", {"documents": None, "texts": ["a"]}, 400, "unknown field `texts`"),
         ("/v2/rerank", {"instruction": "Find recipes"}, 400, "unknown field `instruction`"),
         ("/v2/rerank", {"documents": ["a b c"], "max_tokens_per_doc": 2}, 400, "cannot count"),
+        ("/rerank", {"truncate": False}, 400, "cannot keep this model from cutting"),
         ("/rerank", {"truncation_direction": "Left"}, 400, "truncation_direction"),
         ("/v1/rerank", {"rank_fields": ["title"]}, 400, "rank_fields"),
         ("/v1/rerank", {"max_chunks_per_doc": 10}, 400, "max_chunks_per_doc"),

@@ -53,7 +53,7 @@ BACKENDS = [
         recognises=lambda address: isinstance(address, str) and HUB_ADDRESS.match(address),
         load=_lazy("huggingface.download:load"),
         runs_code=False,
-        options=("device", "pooling", "normalize"),
+        options=("device", "pooling", "normalize", "truncate"),
     ),
     Backend(
         name="a model under a URI",
@@ -108,7 +108,7 @@ BACKENDS = [
         recognises=lambda path: isinstance(path, Path) and is_hub_folder(path),
         load=_lazy("huggingface.folder:load"),
         runs_code=False,
-        options=("device", "pooling", "normalize"),
+        options=("device", "pooling", "normalize", "truncate"),
     ),
     ONNX,
     Backend(

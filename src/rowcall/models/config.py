@@ -100,6 +100,12 @@ class LoadOptions:
         flag=Flag(bool, "Scale embeddings to length 1. [default: from the model's files]"),
         only_for="an embedding model",
     )
+    truncate: bool = option(
+        False,
+        check=values.boolean,
+        flag=Flag(bool, "Classify as much of a long text as fits, and do not refuse it."),
+        only_for="a text classifier",
+    )
     check_spelling: bool = option(
         True,
         check=values.boolean,

@@ -118,6 +118,8 @@ class RerankCodec(JsonCodec):
             raise InvalidInput(
                 "max_tokens_per_doc: rowcall cannot count this model's tokens. Cut the documents yourself"
             )
+        if body.truncate is False and not traits.gives_logits:
+            raise InvalidInput("truncate: rowcall cannot keep this model from cutting a text. Leave it out")
         return DecodedRequest(
             {"query": np.array([body.query] * len(passages), object), "document": np.array(passages, object)},
             {"score": False},

@@ -18,6 +18,10 @@ from rowcall.models.multi_device import on_each_device
 GRAPHS = (".onnx", ".ort")
 _ONNX = ("onnx/model.onnx", "model.onnx")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_OPTIONS: dict[str | None, list[str]] = {
+    "embedding": ["pooling", "normalize"],
+    "classification": ["truncate"],
+}
 _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
 
@@ -37,7 +41,7 @@ def open_folder(
             "Save the result of PEFT's merge_and_unload() to a new folder, and load that"
         )
     task = _task(files, config, options)
-    options.allow(title, ["device", *["pooling", "normalize"] * (task == "embedding")])
+    options.allow(title, ["device", *_OPTIONS.get(task, ())])
     sentence = read_sentence_config(files) if task else None  # it may refuse, so before any download
     # ONNX Runtime is the lighter on a CPU, and PyTorch the one that is usually installed for a GPU.
     named = config.get("transformers_weights")  # transformers reads this file in the place of the usual ones
@@ -72,8 +76,9 @@ def open_folder(
 
     head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
     tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
-    kind = TextModel if task == "embedding" else TextClassifier
-    return kind(title, tokenizer, network, head, files.paths())
+    if task == "embedding":
+        return TextModel(title, tokenizer, network, head, files.paths())
+    return TextClassifier(title, replace(tokenizer, truncate=options.truncate), network, head, files.paths())
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:

@@ -18,18 +18,12 @@ class TextClassifier(TextModel):
     def _of_pairs(self) -> Model:
         return _PairClassifier(*self._recipe)
 
-    def close(self) -> None:
-        if "_of_pairs" in vars(self):
-            self._of_pairs.close()
-        super().close()
-
 
 class _PairClassifier(TextModel):
     _TEXTS, _KIND = ("text", "text_pair"), "text_pair"
 
     def close(self) -> None:
         """The network belongs to the default method."""
-        self._last_notice()
 
     @cached_property
     def _pairs(self) -> PairEncoder:

@@ -1,22 +1,18 @@
 """A tokenizer, a network and a head as one model of strings."""
 
 import logging
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
-from time import monotonic
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rowcall import host
 from rowcall.backends.huggingface.heads import Classifier, Embedder
 from rowcall.backends.huggingface.tokenizer import Tokenizer
 from rowcall.checks.closeness import batch_tolerance
 from rowcall.checks.probe import probe
-from rowcall.errors import InvalidInput, ModelError
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
 from rowcall.models.wrapper import Composite
@@ -68,8 +64,7 @@ class TextModel(Composite):
         self.fingerprint = fingerprint_of(
             b"", self._KIND, network.fingerprint, tokenizer.facts(), astuple(head)
         )
-        self._truncated = _TruncationCounter(title, tokenizer.limit)
-        self._last_notice = weakref.finalize(self, self._truncated.report)
+        self._has_cut = False
         example = self._rows(_SUBJECTS[:1])
         self.traits = replace(
             network.traits.inherited(),
@@ -91,12 +86,8 @@ class TextModel(Composite):
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
         inputs = self.signature.check(inputs)
         encodings = self._encode(inputs, config)
-        answers = self._answer_by_length(encodings)
-        rows = zip(*inputs.values(), strict=True)
-        self._truncated.add(
-            [hash(row) for row, each in zip(rows, encodings, strict=True) if each.overflowing]
-        )
-        return answers
+        self._check_cut(encodings)
+        return self._answer_by_length(encodings)
 
     @property
     def parts(self) -> Sequence[Model]:
@@ -107,7 +98,6 @@ class TextModel(Composite):
         return type(self)(title, tokenizer, parts[0], head, files)
 
     def close(self) -> None:
-        self._last_notice()
         self._network.close()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -115,6 +105,21 @@ class TextModel(Composite):
 
     def __repr__(self) -> str:
         return f"<text model {self._title}>"
+
+    def _check_cut(self, encodings: Sequence[Any]) -> None:
+        """sentence-transformers cuts a long text. transformers' pipeline raises, or reads all of it."""
+        if not any(each.overflowing for each in encodings):
+            return
+        limit = self._tokenizer.limit
+        if self._tokenizer.truncate is False:
+            raise InvalidInput(
+                f"input {listed(self._TEXTS)}: expected at most {limit:,} tokens, got more. To classify as "
+                "much of a long text as fits, load the model with ",
+                Option("truncate", True),
+            )
+        if not self._has_cut:
+            self._has_cut = True
+            log.warning("%s: long texts are cut at the limit of %d tokens", self._title, limit)
 
     def _check_independence(self, group: tuple[int, int]) -> None:
         """If batching or padding would change a text's answer, each text runs alone."""
@@ -183,45 +188,3 @@ def _groups(encodings: Sequence[Any], most_tokens: int, most_padding: int) -> It
         tokens += length
     if encodings:
         yield encodings[start:]
-
-
-class _TruncationCounter:
-    """Counts the texts that were too long, and says so at once, then now and again, and at the end.
-
-    The engine runs some rows again to check them, so a text that was cut lately is not counted again.
-    """
-
-    _QUIET = 60.0  # seconds
-    _REMEMBERED = 1 << 14  # texts
-
-    def __init__(self, title: str, limit: int) -> None:
-        self._title, self._limit = title, limit
-        self._start()
-        host.call_after_fork(self._start)
-
-    def _start(self) -> None:
-        self._lock = threading.Lock()
-        self._count = self._reported = 0
-        self._next = 0.0
-        self._seen: set[int] = set()
-
-    def add(self, hashes: list[int]) -> None:
-        with self._lock:
-            new = set(hashes) - self._seen
-            self._count += len(new)
-            if len(self._seen) > self._REMEMBERED:
-                self._seen = set(hashes)
-            self._seen |= new
-        if self._count > self._reported and monotonic() >= self._next:
-            self.report()
-
-    def report(self) -> None:
-        with self._lock:
-            changed, self._reported, self._next = (
-                self._count > self._reported,
-                self._count,
-                monotonic() + self._QUIET,
-            )
-        if changed:
-            texts = "1 text was" if self._reported == 1 else f"{self._reported:,} texts were"
-            log.warning("%s: so far, %s cut at the limit of %d tokens", self._title, texts, self._limit)

@@ -40,6 +40,8 @@ class Tokenizer:
     lower: bool
     prompts: Mapping[str, str]
     pools_prompt: bool
+    #: For a classifier: whether a text over the limit is cut, or refused. None for other models.
+    truncate: bool | None = None
 
     def encode(self, texts: list[str], config: str = "") -> list[Any]:
         prompt = self._prompt_of(config) if config else self.prompt
@@ -54,7 +56,7 @@ class Tokenizer:
 
     def facts(self) -> list[object]:
         """All that decides the ids."""
-        return [self.backend.to_str(), self.padding, self.prompt, self.lower]
+        return [self.backend.to_str(), self.padding, self.prompt, self.lower, *["cut"] * bool(self.truncate)]
 
     def _prompt_of(self, config: str) -> str:
         if not config.startswith(PROMPT):
