@@ -49,7 +49,7 @@ assert judged("book.xlsx")""",
     "images": """
 from PIL import Image
 Image.new("RGB", (9, 9), "red").save("red.png")
-mean = dict(example=np.ones((2, 3, 4, 4), np.float32), image_size=4)
+mean = dict(example=np.ones((2, 3, 4, 4), np.float32), image_size=4, image_mean=0)
 rows = {"image": [open("red.png", "rb").read()]}
 assert answer(lambda x: x.mean((2, 3)), rows, "output", **mean).tolist() == [[1, 0, 0]]""",
     "lightgbm": """

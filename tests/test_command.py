@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -7,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import rowcall
+from rowcall import cli
+from rowcall.errors import Option
 from rowcall.models.option_values import size_in_bytes
 from tests.doubles import WAIT
 from tests.graphs import save
@@ -96,3 +100,14 @@ def double(x):
 )
 def test_sizes(text, size):
     assert size_in_bytes(text) == size
+
+
+def test_every_option_that_a_message_names_is_a_flag_of_some_command():
+    commands = typer.main.get_command(cli.app).commands.values()
+    flags = {
+        flag for command in commands for each in command.params for flag in each.opts + each.secondary_opts
+    }
+    source = "".join(path.read_text() for path in Path(cli.__file__).parents[1].rglob("*.py"))
+    named = re.findall(r'Option\("(\w+)"(, False)?', source)
+    missing = {name for name, off in named if Option(name, False if off else None).flag not in flags}
+    assert missing == {"signature", "max_run"}  # named only to a caller who gave them, in Python

@@ -278,7 +278,7 @@ def test_only_files_take_a_job_from_the_tensors_of_an_image_model(columns, is_fi
         return pixels.mean(axis=(2, 3))
 
     Image.new("RGB", (4, 4), "red").save(file := io.BytesIO(), "png")
-    model = rowcall.load(colours, example=np.ones((2, 3, 2, 2), np.float32), image_size=2)
+    model = rowcall.load(colours, example=np.ones((2, 3, 2, 2), np.float32), image_size=2, image_mean=0)
     grey, red = [[0.5] * 12], [file.getvalue()]
     values = {"id": ["a"], "names": ["a.png"], "count": [1], "photo": red, "image": red}
     table = pa.table({name.split()[0]: values.get(name.split()[-1], grey) for name in columns})

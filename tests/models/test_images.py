@@ -215,7 +215,7 @@ def test_options_give_a_plain_model_the_same_steps(tmp_path):
     model = rowcall.load(echo("uint8", (None, 4, 6, 3)), image_layout="nhwc-bgr")
     np.testing.assert_array_equal(predict(model, {"image": FILES[:1]})["pixels"], expected[..., ::-1])
     np.testing.assert_array_equal(predict(model, {"image": expected})["pixels"], expected)
-    grey = rowcall.load(echo("float32", (None, 1, None, None)), image_size=5)
+    grey = rowcall.load(echo("float32", (None, 1, None, None)), image_size=5, image_mean=0)
     expected = decode_image(FILES[0]).convert("L").resize((5, 5), Image.Resampling.BILINEAR)
     np.testing.assert_allclose(predict(grey, FILES[:1])["pixels"][0, 0] * 255, expected, atol=1e-4)
 
@@ -227,6 +227,7 @@ def test_options_give_a_plain_model_the_same_steps(tmp_path):
         ("f4", (None, 3, 8, 8), {"image_size": 9}, "image_size=: expected a size that fits"),
         ("f4", (None, 3, None, None), {"image_mean": 0.5}, "give image_size="),
         ("f4", (None, 3, 8, 3), {"image_size": 8}, "give image_layout="),
+        ("f4", (None, 3, 8, 8), {"image_size": 8}, "how pixels were scaled.*image_mean=0"),
         ("u1", (None, 3, 8, 8), {"image_mean": 0.5}, "for an input of floats"),
         ("f4", (None, 3, 8, 8), {"image_mean": "123.7,116.3,103.5"}, "divide by 255"),
         ("f4", (None, 3, 8, 8), {"image_std": "1,0,1"}, "above 0"),
@@ -280,7 +281,7 @@ def test_only_an_image_needs_pillow():
 import sys; sys.modules["PIL"] = None
 import rowcall
 specs = [rowcall.TensorSpec("x", "f4", (None, 3, 2, 2))]
-model = rowcall.load(lambda x: x, signature=rowcall.Signature(specs, specs), image_size=2)
+model = rowcall.load(lambda x: x, signature=rowcall.Signature(specs, specs), image_size=2, image_mean=0)
 rowcall.Engine(model).predict([b"file"])
 """
     assert (

@@ -188,3 +188,20 @@ def test_a_model_that_needs_its_own_code_is_refused(bert, tmp_path, change, mess
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(ModelError, match=message):
         rowcall.load(tmp_path)
+
+
+def test_a_lambda_of_a_module_uses_the_copys_layers():
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Linear(3, 9), torch.nn.Dropout())
+            self.block = lambda x: self.layers(x)
+
+        def forward(self, x):
+            return self.block(x)
+
+    module, rows = Network(), np.ones((2, 3), np.float32)
+    model = rowcall.load(module, example=rows)
+    expected = module.layers[0](torch.from_numpy(rows)).detach()
+    torch.nn.init.zeros_(module.layers[0].weight)
+    np.testing.assert_allclose(model.run({"x": rows})["output"], expected, atol=1e-6)

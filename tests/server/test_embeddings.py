@@ -54,6 +54,14 @@ def test_a_stored_row_is_not_used_once_its_prompt_has_changed(serve, tmp_path):
         server.stop()
 
 
+def test_a_proxy_does_not_drop_the_prompt(serve, tmp_path):
+    upstream = serve(with_prompts(text_folder(tmp_path), prompts=PROMPTS))
+    client = client_of(serve(f"http://127.0.0.1:{upstream.port}/v2/models/m"))
+    assert client.embeddings.create(model="m", input="sat").data
+    with pytest.raises(openai.BadRequestError, match="cannot pass it on"):
+        words_read(client, input_type="query")
+
+
 def test_a_model_without_the_prompt(serve, tmp_path):
     client = client_of(serve(folder := text_folder(tmp_path)))
     assert words_read(client, input_type="query") == "sat"

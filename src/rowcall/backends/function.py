@@ -51,6 +51,9 @@ def _from_frame(function: Callable[..., Any], example: Any) -> Model:
     if not _wants_frame(function) and all(kind.kind in "biuf" for kind in example.dtypes):
         with suppress(RowcallError):
             as_matrix = FunctionModel(function, None, example)
+            if example.columns.inferred_type == "string" and example.columns.is_unique:
+                spec = as_matrix.signature.inputs[0].with_column(Column(matrix_columns=tuple(example)))
+                as_matrix.signature = Signature([spec], as_matrix.signature.outputs)
     try:
         if not example.columns.is_unique:
             raise InvalidInput(

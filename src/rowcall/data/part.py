@@ -93,7 +93,7 @@ class Part:
                 f"{self.file.name} lacks {name_list(missing)}, which the first file has; its columns are "
                 f"{name_list(present)}. Leave the file out, or choose other columns with ",
                 Option("inputs"),
-                " and ",
+                " and, for `predict`, ",
                 Option("keep"),
             )
         first = ColumnNames(self.columns)

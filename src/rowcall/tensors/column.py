@@ -1,6 +1,6 @@
 """What a table's column is, beyond the type and shape of its tensor, and how its model gets it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -40,6 +40,7 @@ class Column:
     by_name: bool = False  # no column of another name can stand in
     underscores: bool = False  # an underscore in its name may have been a space in training
     columns: tuple[str, ...] = ()  # in a job, it is these columns and no others
+    matrix_columns: tuple[str, ...] = ()  # a matrix's, in order. Data that has any of them is taken by name
     takes_missing: bool = False  # as NaN among floats, and as None among strings
     had_gaps: bool = False  # its example has a missing value
     takes_integers: bool = False  # among strings, 7 is the same as "7", and True as "1"
@@ -64,6 +65,13 @@ class Column:
     def empty_is_missing(self) -> bool:
         """Some protocols have no null, so "" is one unless it is known, or a text that had no gaps."""
         return self.takes_missing and (self.kind != "text" or self.had_gaps) and "" not in self.known_strings
+
+    def matrix_order(self, names: Sequence[Any]) -> tuple[str, ...]:
+        """The matrix's columns among those of a table. It is empty if the table has none of their names."""
+        absent = set(self.matrix_columns).difference(names)
+        if 0 < len(absent) < len(self.matrix_columns):
+            raise InvalidInput(f"the table lacks the example's column {min(absent)!r}")
+        return () if absent else self.matrix_columns
 
     def to_numpy(self, values: Any, what: str) -> NDArray[Any]:
         """A checked tensor with the types and the missing values of training. It may be the same array."""

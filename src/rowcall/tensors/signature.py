@@ -72,6 +72,8 @@ class Signature:
                 return self._from_frame(inputs, columns)
             if len(specs) != 1:
                 raise WrongInputs(f"expected a dict of the inputs {listed(s.name for s in specs)}")
+            if columns and (order := specs[0].column.matrix_order(columns)):
+                inputs = np.column_stack([inputs[name] for name in order])  # type: ignore[index]
             return {specs[0].name: specs[0].check(inputs)}
         checked: Tensors = {}
         if type(inputs) is dict and len(inputs) == len(specs):

@@ -119,6 +119,8 @@ class EmbeddingsCodec(JsonCodec):
             raise InvalidInput(
                 "truncate: expected true or 'END', since a text is always cut at the model's limit"
             )
+        if body.input_type and traits.platform == "remote":
+            raise InvalidInput("input_type: rowcall cannot pass it on. Ask the model's own server")
         config, count = _prompt_config(body, traits.prompts or {}), traits.count_tokens
         return DecodedRequest(
             {signature.inputs[0].name: np.array(texts, object)},

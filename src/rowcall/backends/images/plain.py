@@ -48,6 +48,12 @@ def _steps(spec: TensorSpec, config: ModelConfig) -> Steps:
             )
     if spec.dtype.kind != "f" and spec.dtype.name in ("bool", "int8"):
         raise InvalidInput(f"expected an input that holds the levels 0 to 255, got {spec}")
+    if spec.dtype.kind == "f" and not (config.image_mean or config.image_std):
+        raise InvalidInput(
+            f"{spec} does not show how pixels were scaled in training, so give ",
+            *(Option("image_mean"), " and ", Option("image_std"), ". For values from 0 to 1, give "),
+            Option("image_mean", 0),
+        )
     return Steps(
         size=size or max(fed),
         crop=crop,

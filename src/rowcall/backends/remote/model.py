@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from rowcall.backends.remote.client import Busy, Link, Settings
 from rowcall.backends.remote.optional_inputs import WithOptionalInputs
-from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
+from rowcall.errors import InvalidInput, ModelChanged, ModelError, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.replaceable import Replaceable
@@ -55,7 +55,7 @@ class RemoteModel(Replaceable):
         declared = signature or (Signature(*sides) if own else description.signature)
         if declared is None:
             self.close()
-            raise ModelError(f"{url} declares no inputs and outputs: give them with ", Option("signature"))
+            raise ModelError(f"{url} declares no inputs and outputs: load it in Python with `signature=`")
         self.signature = WithOptionalInputs(declared, settings.optional) if settings.optional else declared
         self._most_rows = settings.most_rows
         self.classes, self.pin = facts.get("classes"), facts.get("fingerprint")

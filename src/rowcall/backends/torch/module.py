@@ -3,8 +3,10 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -138,10 +140,26 @@ def _parameters(module: Any) -> Mapping[str, inspect.Parameter]:
 def _copied(module: Any) -> Any:
     # A tensor that training computed and left on a layer refuses to be copied with its history.
     left = (v for layer in module.modules() for v in vars(layer).values() if torch.is_tensor(v))
+    copies: dict[int, Any] = {id(t): t.detach().clone() for t in left if not t.is_leaf}
     try:
-        return copy.deepcopy(module, {id(t): t.detach().clone() for t in left if not t.is_leaf})
+        copied = copy.deepcopy(module, copies)
     except Exception as error:
         raise ModelError(f"cannot copy {type(module).__name__}, which must stay as it is: {error}") from error
+    for own in map(vars, copied.modules()):
+        own |= {name: _rebound(value, copies) for name, value in own.items() if inspect.isfunction(value)}
+    return copied
+
+
+def _rebound(function: Any, copies: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a lambda as it is, so it would go on using the original's layers."""
+    cells = function.__closure__ or ()
+    with suppress(ValueError):  # a cell is empty
+        if any(id(cell.cell_contents) in copies for cell in cells):
+            cells = tuple(CellType(copies.get(id(c.cell_contents), c.cell_contents)) for c in cells)
+            made = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+            made.__kwdefaults__ = function.__kwdefaults__
+            return made
+    return function
 
 
 def _as_declared(outputs: dict[str, Tensor], signature: Signature) -> dict[str, Tensor]:

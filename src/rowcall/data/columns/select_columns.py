@@ -70,8 +70,9 @@ def choose_columns(
     by_name = names.match([name for name in known if name not in selectors])
     for spec, alias in zip(specs, names_for(specs, schema.names), strict=True):
         own = by_name.get(spec.name) or alias
-        if spec.column.columns:
-            columns = names.select(spec.column.columns, Option("inputs"))
+        is_named = spec.name not in selectors and any(map(names.find, spec.column.matrix_columns))
+        if spec.column.columns or is_named:
+            columns = names.select(spec.column.columns or spec.column.matrix_columns, Option("inputs"))
             if reason := _mismatch(schema, columns, spec):
                 raise InvalidInput(reason)
             chosen[spec.name] = columns

@@ -56,6 +56,9 @@ class Format:
         return resolve_name(f"{__name__}.{member}")
 
 
+# rowcall's own models refuse these, so each is a bad row, and is not passed over.
+_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".ppm", ".pgm", ".dcm")
+
 FORMATS = {
     row.name: row
     for row in (
@@ -142,7 +145,7 @@ FORMATS = {
             name="images",
             title="images",
             suffixes=(".jpg", ".png", ".webp"),
-            other_suffixes=(".jpeg", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif"),
+            other_suffixes=(".jpeg", ".jfif", ".gif", ".bmp", ".tif", ".tiff", *_OTHER_IMAGES),
             reader="whole_files:WholeFilesReader",
             row_column="image",
         ),
@@ -150,7 +153,7 @@ FORMATS = {
             name="audio",
             title="audio",
             suffixes=(".wav", ".flac", ".mp3"),
-            other_suffixes=(".ogg", ".opus", ".m4a"),
+            other_suffixes=(".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".wma", ".amr"),
             reader="whole_files:WholeFilesReader",
             row_column="audio",
         ),

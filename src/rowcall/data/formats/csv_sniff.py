@@ -150,6 +150,8 @@ def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
         )
     lines = [",".join(row).strip() for row in body]
     if not any(map(is_numeral, lines)) and all(is_numeral(word) for line in lines for word in line.split()):
+        if any(re.search(r"^ |  ", ",".join(row)) for row in body):
+            raise InvalidInput(f"{name}: the numbers are aligned by runs of spaces. Put commas between them")
         raise InvalidInput(f"{name}: the numbers are separated by spaces. Give ", Option("delimiter", " "))
 
 

@@ -106,7 +106,7 @@ def _batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
                 Option("inputs"),
                 ", ",
                 Option("label"),
-                " and ",
+                " and, for `predict`, ",
                 Option("keep"),
             )
         if unread := sum(array.unread for array in arrays):

@@ -63,7 +63,9 @@ def from_table(
     (first, *others) = signature.inputs
     if not others and first.name not in names and first.shape != (None,) and not first.column.by_name:
         features, kept = [n for n in names if n not in keep], [n for n in names if n in keep]
-        if pair := out_of_order(features):
+        if order := first.column.matrix_order(features):
+            features = list(order)
+        elif pair := out_of_order(features):
             raise InvalidInput(
                 f"the order of the columns is in doubt, since {pair[0]!r} comes before {pair[1]!r}. Send "
                 "them in the order of their numbers, or as 'inputs', without names and in the model's order"
