@@ -224,6 +224,9 @@ def test_the_file_name_shapes_and_labels_are_followed_and_watched(serve, tmp_pat
     assert answer(classification=1)["data"] == ["6.000000:1:dog é", "12.000000:0:cat"]
     assert client.ask(post(row(1))).status == 400
     write(tmp_path, {"m/labels.txt": "a\nb"})
+    until(lambda: "a mix of old and new files" in index(server)["m", "1"][1])
+    assert answer(classification=1)["data"][0] == "6.000000:1:dog é"
+    (tmp_path / "m/1/other.onnx").touch()
     until(lambda: answer(classification=1)["data"][0] == "6.000000:1:b")
 
 

@@ -64,7 +64,7 @@ class Both(rowcall.Model):
 
 
 @pytest.mark.parametrize("name", ["{folder}/watched_a.py:Both", "watched_b:Both"])
-def test_each_model_that_code_loaded_is_followed(serve, tmp_path, monkeypatch, name):
+def test_the_models_that_code_loaded_are_followed_together(serve, tmp_path, monkeypatch, name):
     paths = [put(tmp_path / "a/m.onnx", 2), put(tmp_path / "b/m.onnx", 3)]
     for file in ("watched_a.py", "watched_b.py"):
         (tmp_path / file).write_text(CODE.format(paths=list(map(str, paths))))
@@ -74,7 +74,8 @@ def test_each_model_that_code_loaded_is_followed(serve, tmp_path, monkeypatch, n
     paths[0].write_text("?")
     until(lambda: index(server)["m", "1"][1])
     put(paths[0], 5)
-    until(lambda: factor_of(client, "m") == 15)
+    until(lambda: f"but not {paths[1]}" in index(server)["m", "1"][1])
+    assert factor_of(client, "m") == 6
     put(paths[1], 7)
     until(lambda: factor_of(client, "m") == 35)
 

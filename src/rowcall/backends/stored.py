@@ -15,26 +15,40 @@ from rowcall.errors import ModelError, RowcallError
 from rowcall.models.model import Model
 from rowcall.models.model_files import fetching
 
+_FAILURES = pa.ArrowException, OSError, ValueError, ImportError
+
 
 def load(uri: str, open_model: Callable[[object], Model]) -> Model:
-    shown = re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)  # without keys
+    shown = without_keys(uri)
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+    except _FAILURES as error:
+        raise ModelError(f"cannot read {shown}: {str(error).replace(uri, shown)}") from None
+    if isinstance(filesystem, fs.LocalFileSystem):
+        return open_model(Path(path))
+    return load_from(filesystem, PurePosixPath(path), shown, open_model)
 
+
+def without_keys(uri: str) -> str:
+    return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)
+
+
+def load_from(
+    filesystem: fs.FileSystem, path: PurePosixPath, shown: str, open_model: Callable[[object], Model]
+) -> Model:
     def load_in(folder: Path) -> Model:
-        store = _Store(filesystem, PurePosixPath(path), folder)
+        store = _Store(filesystem, path, folder)
         if not store.copy():
             raise ModelError(f"{shown}: no such file or folder")
         with fetching(store.fetch):  # an ONNX file names its external weights only as it is read
             return open_model(store.local)
 
     try:
-        filesystem, path = fs.FileSystem.from_uri(uri)
-        if isinstance(filesystem, fs.LocalFileSystem):
-            return open_model(Path(path))
         return load_copy(shown.rstrip("/").rpartition("/")[0], load_in)
     except RowcallError:
         raise
-    except (pa.ArrowException, OSError, ValueError, ImportError) as error:
-        raise ModelError(f"cannot read {shown}: {str(error).replace(uri, shown)}") from None
+    except _FAILURES as error:
+        raise ModelError(f"cannot read {shown}: {error}") from None
 
 
 def load_copy(shown: str, load_in: Callable[[Path], Model]) -> Model:

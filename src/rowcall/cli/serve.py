@@ -55,6 +55,9 @@ def serve(
     grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Also serve gRPC there.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Swap a model in when its files change.")] = False,
     allow_load: Annotated[bool, typer.Option("--allow-load", help="Obey load and unload calls.")] = False,
+    poll_interval: Annotated[
+        float, typer.Option(min=0.1, help="Seconds between looks at a registry or a bucket, with --watch.")
+    ] = 10.0,
     max_loaded: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Versions in memory. Others load when called.")
     ] = None,
@@ -141,7 +144,7 @@ def serve(
         cors_origins=tuple(cors or ()),
         host_names=(*(allow_host or ()), *[host] * (":" not in host and host != "")),
     )
-    catalog = Catalog(models or [], config_file)
+    catalog = Catalog(models or [], config_file, poll_interval=poll_interval)
     repository = Repository(
         catalog, config, max(timeout, MAX_RUN), max_loaded=max_loaded, decisions=decisions
     )

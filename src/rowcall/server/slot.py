@@ -46,7 +46,7 @@ class Slot:
         self.served: Stamp = {}  # the state of the files that its model came from
         self.digest = ""  # of those files, if the version may be part of a rollout
         self.is_listed = True  # whether its source is up and still has it
-        self.retry_at, self.failures = math.inf, 0  # of loads on demand
+        self.retry_at, self.failures = math.inf, 0  # when it may load again with no change, after failures
 
         self._pins: dict[str, str | None] = {}
         self._load, self._loading, self._starting = load, Future[None](), threading.Lock()

@@ -79,7 +79,7 @@ def test_a_shadow_or_a_canary_is_not_the_default_for_being_the_highest(site):
     ("text", "message"),
     [
         ("promote = { rows = 5 }", "[models.m]: promote needs default_version"),
-        ('default_version = "7"', "default_version: Expected `int | null`, got `str`"),
+        ('default_version = "7"', "default_version: expected a number: only a registered model has aliases"),
         ("canary = { version = 7, share = 10 }", "canary.share: Expected `float` <= 1.0"),
         ("canary = { version = 7, share = nan }", "canary.share: Expected `float`"),
         ("canary = { version = 7 }", "canary: Object missing required field `share`"),

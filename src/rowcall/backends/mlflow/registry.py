@@ -12,13 +12,18 @@ from rowcall.errors import ModelError
 from rowcall.models.model import Model
 
 
-def download(uri: str, folder: Path) -> Path:
-    """Copies the model's files into `folder`, and gives their place. An alias is looked up once."""
+def client() -> mlflow.MlflowClient:
     # MLflow would make an empty store in the current folder, and then miss the model there.
     default = Path("mlflow.db").absolute()
     if mlflow.get_registry_uri() == f"sqlite:///{default}" and not default.exists():
-        raise ModelError(f"cannot read {uri}: set MLFLOW_TRACKING_URI to MLflow's server or database")
+        raise ModelError("set MLFLOW_TRACKING_URI to MLflow's server or database")
+    return mlflow.MlflowClient()
+
+
+def download(uri: str, folder: Path) -> Path:
+    """Copies the model's files into `folder`, and gives their place. An alias is looked up once."""
     try:
+        client()
         return Path(mlflow.artifacts.download_artifacts(uri, dst_path=os.fspath(folder)))
     except Exception as error:  # each kind of artifact store has errors of its own
         unversioned = re.fullmatch(r"models:/(?!m-)[^/@]+", uri)

@@ -17,6 +17,7 @@ from rowcall.tensors import Tensors
 # The share of a timeout that a forecast may take, since it leaves out transport and noise.
 _TIMEOUT_SHARE = 0.7
 _RESTART_PAUSE = 0.02  # seconds for which a worker whose process is down leaves the backlog to others
+IDLE_SECONDS = 2.0  # after which a server's worker ends, since a server may hold hundreds of models
 
 
 class WorkerPool(Pool):
@@ -30,7 +31,7 @@ class WorkerPool(Pool):
         self._wake = threading.Condition(self._lock)
         self._running: dict[int, list[Request]] = {}
         self._running_cost, self._sheds_load = 0, policy.sheds_load
-        self._alive = len(version.replicas)
+        self._workers = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
         self._inline_replica = version.replicas[0]
         self._inline: tuple[Request, ...] | None = None  # what runs on a caller's thread now
@@ -40,12 +41,13 @@ class WorkerPool(Pool):
             spec.shape and None not in spec.shape[1:] for spec in version.signature.inputs
         )
         self._row_budget = 0.0  # seconds that a lone row may take in `run_row`, or 0 while that is shut
-        self._threads = [
-            threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True)
-            for replica in version.replicas
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._linger = IDLE_SECONDS if policy.on_event_loop else None
+        self._threads: set[threading.Thread] = set()
+        self._unmanned, self._asleep = list(version.replicas), 0  # replicas with no thread; waiting threads
+        self._last: threading.Thread | None = None  # the one that frees the version
+        with self._lock:
+            while self._unmanned and self._linger is None:
+                self._call_worker()
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
         request.withdraw = self._withdraw
@@ -53,7 +55,7 @@ class WorkerPool(Pool):
             if self._retired:
                 return False
             if timeout and self._sheds_load and not accepted:
-                delay = self._backlog.delay(request, self._running_cost, self._alive)
+                delay = self._backlog.delay(request, self._running_cost, self._workers)
                 # Under overload, a queue served in order would spend its time on answers that come too late.
                 if delay > _TIMEOUT_SHARE * timeout:
                     raise Overloaded(
@@ -129,7 +131,8 @@ class WorkerPool(Pool):
     def dispatch(self) -> None:
         if self._backlog.groups:
             with self._lock:
-                self._wake.notify()
+                if self._backlog.groups:
+                    self._call_worker()
 
     def stop_waiting(self) -> None:
         with self._lock:
@@ -137,10 +140,12 @@ class WorkerPool(Pool):
             self._wake.notify_all()
 
     def is_worker_thread(self) -> bool:
-        return threading.current_thread() in self._threads
+        return (thread := threading.current_thread()) in self._threads or thread is self._last
 
     def retire(self) -> None:
         with self._lock:
+            if not self._retired and not self._threads:
+                self._call_worker()
             self._retired = self._stopped_waiting = True
             self._wake.notify_all()
 
@@ -149,35 +154,54 @@ class WorkerPool(Pool):
             running = (request for batch in self._running.values() for request in batch)
             return [*self._backlog.requests(), *running, *(self._inline or ())]
 
+    def _call_worker(self) -> None:
+        """Under the lock."""
+        if self._asleep:
+            self._wake.notify()
+        elif self._unmanned:
+            replica = self._unmanned.pop(0)
+            thread = threading.Thread(target=self._work, args=(replica,), name="rowcall-worker", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+
     def _work(self, replica: Replica) -> None:
         while self._work_once(replica):
             if not replica.up:
                 sleep(_RESTART_PAUSE)
-        with self._lock:
-            self._alive -= 1
-            self._wake.notify_all()
-            last = not self._alive
-        if last:
+        if self._last is threading.current_thread():
             self._free()
+
+    def _leave(self, replica: Replica) -> None:
+        """Under the lock."""
+        self._threads.remove(thread := threading.current_thread())
+        self._unmanned.append(replica)
+        if self._retired:
+            self._last = None if self._threads else thread
+            self._wake.notify_all()
 
     def _work_once(self, replica: Replica) -> bool:
         with self._lock:
+            is_idle = False
             while (
                 group := self._backlog.next_group(math.inf if self._stopped_waiting else monotonic())
             ) is None:
-                if self._retired and not self._running and self._inline is None:
-                    return False
                 due = self._backlog.next_due()
-                self._wake.wait(None if due is None else due - monotonic())
+                is_drained = not self._running and self._inline is None
+                if is_drained if self._retired else is_idle and due is None:
+                    self._leave(replica)
+                    return False
+                self._asleep += 1
+                is_idle = not self._wake.wait(self._linger if due is None else due - monotonic()) and not due
+                self._asleep -= 1
             if not replica.up and any(other.up for other in self.version.replicas):
-                self._wake.notify()
+                self._call_worker()
                 return True
-            batch = self._backlog.take(group, self._alive, self._running_cost)
+            batch = self._backlog.take(group, self._workers, self._running_cost)
             self._running[id(batch)] = batch
             cost = sum([request.cost for request in batch])
             self._running_cost += cost
             if self._backlog.groups:
-                self._wake.notify()
+                self._call_worker()
         began = monotonic()
         if group.key is not None:
             self.version.run(batch, replica, group.sizer)

@@ -1,51 +1,66 @@
-"""Which models the operator named: files, URLs, Python names, what is in folders, and rowcall.toml's."""
+"""Which models the operator named: single ones, what sources list, and rowcall.toml's."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from rowcall.backends.builtin import backend_for
 from rowcall.errors import InvalidInput
-from rowcall.models.names import HUB_ADDRESS, URL
+from rowcall.models.names import HUB_ADDRESS, MLFLOW_URI, URL
 from rowcall.server.repository.config_file import read_config_file, refuse_unknown
-from rowcall.server.repository.folders import FolderReader, Found
 from rowcall.server.repository.source import Key, Source, as_utf8, file_of
+from rowcall.server.repository.sources import lister_for
+from rowcall.server.repository.sources.lister import REMOTE_POLL, Found, Lister, Place
+from rowcall.server.rollout.settings import NO_SETTINGS, RolloutSettings
 
 
 class Catalog:
-    """Folders are read again on every call of `sources`, so models that are added later are found too."""
+    """Each call of `sources` reads the folders again, and takes the last listing of each remote source."""
 
-    def __init__(self, arguments: Sequence[str], config_file: Path | None = None) -> None:
-        self._arguments, self.config_file = arguments, config_file
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        config_file: Path | None = None,
+        *,
+        poll_interval: float = REMOTE_POLL,
+        before: "Catalog | None" = None,
+    ) -> None:
+        self._arguments, self.config_file, self._poll_interval = arguments, config_file, poll_interval
         self.tables = read_config_file(config_file) if config_file else {}
-        self.rollouts = {name: table.rollout for name, table in self.tables.items()}
+        self.listers: list[Lister] = []
         self._named: dict[str, str] = {}
-        self._folders: list[tuple[str | None, Path]] = []
-        self._served: dict[Key, Source] = {}
-        #: What the last reading did not serve, with the reason, and what else it has to say.
-        self.skipped: dict[Key, str] = {}
+        self._served: dict[Key, Source] = before._served if before else {}
+        #: From the last reading. The rollouts have numbers in the place of aliases.
+        self.rollouts: dict[str, RolloutSettings] = {}
+        self.skipped: dict[Key, str] = {}  # what is not served, and why
+        self.troubles: dict[str, str] = {}
         self.notices: list[str] = []
         self._reserved = {name: table.source for name, table in self.tables.items() if table.source}
-        for own, location in (*map(_name_and_location, arguments), *self._reserved.items()):
-            self._add(own, location)
+        places = [Place(*_name_and_location(argument), False, poll_interval) for argument in arguments]
+        places += [Place(n, at, self.tables[n].allow_code, poll_interval) for n, at in self._reserved.items()]
+        known = {p: each for p, each in before._places.items() if URL.match(p.location)} if before else {}
+        self._places: dict[Place, Lister | None] = {
+            p: known[p] if p in known else lister_for(p) for p in places
+        }
+        for place in places:
+            self._add(place, self._places[place])
         #: Whether there is more than one name, or may be later.
-        self.several = len(self._named) > 1 or bool(self._folders) or config_file is not None
+        self.several = len(self._named) > 1 or bool(self.listers) or config_file is not None
         self._check_names()
+        self._follow_aliases()
 
     def edited(self) -> "Catalog":
         """With rowcall.toml as it is now."""
-        catalog = Catalog(self._arguments, self.config_file)
-        catalog._served = self._served
-        return catalog
+        return Catalog(self._arguments, self.config_file, poll_interval=self._poll_interval, before=self)
 
     def sources(self) -> dict[Key, Source]:
         """The versions to serve. In a clash, one that is served already keeps its place."""
         held = {source.location for source in self._served.values()}
-        reader = FolderReader(held)
+        self._follow_aliases()
         found = sorted(
-            self._found(reader), key=lambda each: (not each.source.named, each.source.location not in held)
+            self._found(held), key=lambda each: (not each.source.named, each.source.location not in held)
         )
         served: dict[Key, Source] = {}
         unserved = [each for each in found if each.reason]
@@ -56,20 +71,43 @@ class Catalog:
                 unserved.append(replace(each, reason=reason))
         skipped: dict[Key, str] = {}
         for each in unserved:
-            skipped[_free_key(each, served.keys() | skipped.keys())] = as_utf8(each.reason)
+            skipped[_free_key(each, served.keys() | skipped.keys())] = each.source.spelled(each.reason)
         self._served, self.skipped = served, skipped
-        self.notices = list(_triton_notice(reader.ignored_keys))
+        self.notices += _triton_notice(ChainMap(*(dict(lister.ignored_keys) for lister in self.listers)))
         return served
 
     def state(self) -> object:
-        """It is quick, and differs whenever `sources` could."""
-        return object()
+        """It is quick, and changes whenever `sources` would give something else. It starts the polls."""
+        return [lister.state() for lister in self.listers]
 
-    def _add(self, own: str | None, location: str) -> None:
-        if os.path.isdir(location) and not backend_for(Path(location)):
-            self._folders.append((own, Path(location)))
+    def _follow_aliases(self) -> None:
+        """If the default's alias is deleted, the version that had it goes on serving."""
+        troubles = {lister.name or lister.shown: lister.trouble for lister in self.listers if lister.trouble}
+        rollouts, notices, by_name = {}, [], {lister.name: lister.aliases for lister in self.listers}
+        for name, table in self.tables.items():
+            versions = dict(by_name.get(name) or {})
+            for key, alias in table.aliases.items():
+                problem = f"{self.config_file}, [models.{name}]: {key}: "
+                if by_name.get(name) is None:
+                    raise InvalidInput(f"{problem}expected a number: only a registered model has aliases")
+                if alias in versions:
+                    continue
+                problem += troubles.get(name) or f"no version has the alias {alias!r}"
+                if key != "default_version":
+                    notices.append(problem)
+                elif (last := self.rollouts.get(name, NO_SETTINGS).default_version) is None:
+                    raise InvalidInput(problem)
+                else:
+                    versions[alias], troubles[name] = last, problem
+                    notices.append(problem)
+            rollouts[name] = table.rollout(versions)
+        self.rollouts, self.troubles, self.notices = rollouts, troubles, notices
+
+    def _add(self, place: Place, lister: Lister | None) -> None:
+        if lister:
+            self.listers.append(lister)
             return
-        name = own or _name_of(location)
+        name, location = place.name or _name_of(place.location), place.location
         if name != as_utf8(name):
             raise InvalidInput(as_utf8(f"the name {name} is not UTF-8: give another, as in a={location}"))
         if name in self._named:
@@ -77,7 +115,7 @@ class Catalog:
         self._named[name] = location
 
     def _check_names(self) -> None:
-        found = list(self._found(FolderReader(())))
+        found = list(self._found(()))
         holders: dict[Key, str] = {}
         for each in (each for each in found if not each.reason):
             name, location = each.source.name, each.source.location
@@ -86,18 +124,19 @@ class Catalog:
                     as_utf8(f"two models are named {name!r}, {holder} and {location}: rename one")
                 )
         names = {each.source.name for each in found} | self._reserved.keys()
+        names |= {lister.name for lister in self.listers if lister.name}
         refuse_unknown(
             self.tables, names, f"{self.config_file}: a table has no source, and no model is named "
         )
 
-    def _found(self, reader: FolderReader) -> Iterator[Found]:
+    def _found(self, served: Collection[str]) -> Iterator[Found]:
         found = [Found("1", Source(name, location, named=True)) for name, location in self._named.items()]
-        for own, folder in self._folders:
-            for each in reader.read(folder, own):
+        for lister in self.listers:
+            for each in lister.read(served):
                 # A name that rowcall.toml gives a source is that model's alone.
                 reserved = self._reserved.get(each.source.name)
-                if reserved is None or (own and str(folder) == reserved):
-                    found.append(replace(each, source=replace(each.source, folder=folder)))
+                if reserved is None or (lister.place.name and lister.place.location == reserved):
+                    found.append(each)
                 elif not Path(each.source.location).resolve().is_relative_to(Path(reserved).resolve()):
                     reason = f"{each.source.location} has the name of a model in {self.config_file}"
                     found.append(replace(each, reason=reason))
@@ -142,6 +181,8 @@ def _name_of(location: str) -> str:
         from rowcall.backends.huggingface.download import parse_address
 
         return parse_address(location)[0].partition("/")[2]
+    if MLFLOW_URI.match(location):  # a registered model's name, or the last part of a run's path
+        return location.rstrip("/").split("/")[1 if location.startswith("models") else -1]
     if os.path.isdir(location):
         return Path(os.path.abspath(location)).name
     if URL.match(location):

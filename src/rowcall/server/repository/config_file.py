@@ -2,8 +2,8 @@
 
 import difflib
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,23 @@ from rowcall.tensors import Signature, TensorSpec
 class ModelTable:
     source: str | None  # without one, the options are for a model that the command line gives
     options: dict[str, Any]
-    rollout: RolloutSettings = field(compare=False)  # an edit of these loads no model again
+    allow_code: bool
+    steering: dict[str, Any] = field(compare=False)  # the rollout's keys, whose edit loads no model again
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Those that it names, by key."""
+        named = {key: v.get("version") if isinstance(v, dict) else v for key, v in self.steering.items()}
+        return {key: value for key, value in named.items() if isinstance(value, str) and key != "promote"}
+
+    def rollout(self, versions: Mapping[str, int]) -> RolloutSettings:
+        """`versions` are by alias. A key whose alias is not among them is left out."""
+        keys = dict(self.steering)
+        for key, alias in self.aliases.items():
+            number, value = versions.get(alias), keys.pop(key)
+            if number is not None:
+                keys[key] = value | {"version": number} if isinstance(value, dict) else number
+        return msgspec.convert(keys, RolloutSettings)
 
 
 class _Tensor(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,9 +73,13 @@ def _model(path: Path, name: str, table: dict[str, Any]) -> ModelTable:
     place, folder, values = f"{path}, [models.{name}]: ", path.absolute().parent, {}
     if not name or "/" in name:
         raise InvalidInput(f"{place}expected a name that is not empty and has no slash")
-    refuse_unknown(table, ["source", *KEYS, *declarations(ModelConfig)], f"{place}unknown key ")
+    refuse_unknown(table, ["source", "allow_code", *KEYS, *declarations(ModelConfig)], f"{place}unknown key ")
+    allow_code = table.pop("allow_code", False)
+    if not isinstance(allow_code, bool) or (allow_code and "source" not in table):
+        raise InvalidInput(f"{place}allow_code: expected true or false, beside the source that it is for")
+    model = ModelTable(None, {}, allow_code, {key: table.pop(key) for key in KEYS if key in table})
     try:
-        rollout = msgspec.convert({key: table.pop(key) for key in KEYS if key in table}, RolloutSettings)
+        model.rollout(dict.fromkeys(model.aliases.values(), 0))
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
         raise InvalidInput(f"{place}{key.rstrip('`') + ': ' if key else ''}{problem}") from None
@@ -68,7 +88,7 @@ def _model(path: Path, name: str, table: dict[str, Any]) -> ModelTable:
             values[key] = _source(value, folder) if key == "source" else _option(key, value, folder)
         except (ValueError, TypeError, RuntimeError, SyntaxError) as error:  # the last two: ~name, a dtype
             raise InvalidInput(f"{place}{key}: {error}") from None
-    return ModelTable(values.pop("source", None), values, rollout)
+    return replace(model, source=values.pop("source", None), options=values)
 
 
 def _source(value: object, folder: Path) -> str:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -20,7 +21,7 @@ from rowcall.models.model import Model
 from rowcall.models.names import python_name
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
-from rowcall.server.repository.source import Source, as_utf8, file_of
+from rowcall.server.repository.source import Source, file_of
 from rowcall.server.repository.stamps import Stamp, digest_of, refuse_mix, stamp_around, stamp_of
 from rowcall.server.repository.triton_model import ConfiguredModel
 from rowcall.server.rollout.rollouts import Rollouts
@@ -30,7 +31,7 @@ from rowcall.server.slot import Slot
 log = logging.getLogger("rowcall")
 
 CLOSE_TIMEOUT = 5.0  # seconds for a model that is no longer served to finish, and for its cache to be written
-FIRST_RETRY, _LAST_RETRY = 2.0, 600.0  # seconds after a load on demand has failed
+FIRST_RETRY, _LAST_RETRY = 2.0, 600.0  # seconds after a load has failed
 _LOADS_AT_ONCE = 4
 _GLANCE = 0.005  # seconds
 
@@ -84,11 +85,8 @@ class Loader:
             if slot.source is None or self._closed.is_set():
                 raise Unavailable("it is no longer served")
             said = slot.reason
-            if error := self.load(slot, slot.source):
-                slot.retry_at = monotonic() + min(FIRST_RETRY * 2 ** min(slot.failures, 20), _LAST_RETRY)
-                slot.failures += 1
-                if slot.reason != said:
-                    log.error("%s did not load: %s", slot, slot.reason)
+            if (error := self.load(slot, slot.source)) and slot.reason != said:
+                log.error("%s did not load: %s", slot, slot.reason)
         self._rollouts.refresh(slot.name)
         if error:
             raise error
@@ -113,8 +111,11 @@ class Loader:
                 groups = _file_groups(source, model, inner)
                 own = {path: state for group in groups for path, state in group.items()}
                 if self._rollouts.path and not source.named:
-                    digest = digest_of(own)
+                    digest = digest_of(stamp_of(chain(*inner)) if source.is_remote else own)
                     self._rollouts.check_files(slot.name, slot.version, digest, edited)
+                if stamp_of(source.labels) != source.labels:
+                    raise ModelError(f"{min(source.labels)} has changed since config.pbtxt was read")
+                groups[0] |= source.labels
                 if not on_request:
                     _check_whole(slot.served, stamp, groups)
                     if slot.endpoint and slot.source == source and python_name(source.location):
@@ -122,7 +123,7 @@ class Loader:
                 undo.pop_all()
             if slot.endpoint is None or slot.source is None or needs_new_engine(slot.source, source):
                 endpoint = self._endpoint(slot, source, model, after_edit=edited is not None)
-        before = {path: stamp.get(path) or now for path, now in own.items()}
+        before = {path: stamp.get(path) or now for path, now in (own | source.labels).items()}
         return Loaded(source, model, endpoint, before, digest)
 
     def put_in(self, slot: Slot, loaded: Loaded) -> None:
@@ -139,7 +140,10 @@ class Loader:
                 self._retire([old])
 
     def note_failure(self, slot: Slot, source: Source, stamp: Stamp, error: RowcallError) -> None:
-        slot.source, slot.reason, slot.stamp = source, as_utf8(with_flags(error)), stamp
+        slot.source, slot.reason, slot.stamp = source, source.spelled(with_flags(error)), stamp
+        if source.is_remote or self.limit < math.inf:  # the cause may pass, with no change that shows
+            slot.retry_at = monotonic() + min(FIRST_RETRY * 2 ** min(slot.failures, 20), _LAST_RETRY)
+            slot.failures += 1
         if slot.endpoint is None:
             with self._lock:
                 self._resident.discard(slot)
@@ -225,7 +229,7 @@ class Loader:
 
 
 def stamp_for(slot: Slot, source: Source) -> Stamp:
-    return stamp_around(file_of(source.location)) | stamp_of(slot.served)
+    return stamp_around(file_of(source.location)) | stamp_of([*slot.served, *source.labels])
 
 
 def _worth(slot: Slot) -> tuple[bool, bool, float]:
@@ -235,12 +239,12 @@ def _worth(slot: Slot) -> tuple[bool, bool, float]:
 
 
 def _file_groups(source: Source, model: Model, inner: list[tuple[Path, ...]]) -> list[Stamp]:
-    """The files that change together. Python code is one group, and so is each model that it loaded."""
+    """The files that change together. Python code is one group, and all the models that it loaded another."""
     file = file_of(source.location)
     main = [file] if file else []
     if not python_name(source.location):
         return [stamp_of(model.traits.files or main)]
-    groups = [stamp_of(files) for files in (main, *inner)]
+    groups = [stamp_of(files) for files in (main, chain(*inner))]
     return [*groups, stamp_of(stamp_of(model.traits.files).keys() - set().union(*groups))]
 
 
@@ -256,7 +260,7 @@ def _check_whole(served: Stamp, before: Stamp, groups: list[Stamp]) -> None:
 def _check_read_again(served: Stamp, code: Path | None, own: Stamp, inner: list[tuple[Path, ...]]) -> None:
     """Python imports a module once, so a model that is loaded by an import stays as it was."""
     changed = {path for path, state in stamp_of(served).items() if state != served[path]}
-    read = own if code else stamp_of(path for files in inner for path in files)
+    read = own if code else stamp_of(chain(*inner))
     if changed and changed.isdisjoint(read):
         raise ModelError(
             f"{min(changed)} has changed, but the module that loads it is imported only once: "
@@ -268,7 +272,8 @@ def _check_read_again(served: Stamp, code: Path | None, own: Stamp, inner: list[
 def _as_rowcall_error(source: Source) -> Iterator[None]:
     try:
         yield
-    except RowcallError:
+    except RowcallError as error:
+        error.parts = tuple(source.spelled(part) if type(part) is str else part for part in error.parts)
         raise
     except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
         raise ModelError(f"cannot load {source.location}: {cause!r}") from cause

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rowcall.cache.settings import Cache
@@ -33,15 +34,18 @@ class ModelOptions:
 
     def open(self, source: Source) -> Model:
         config = self.config_of(source)
-        location = source.location if source.named else Path(source.location)  # as text, it could name code
+        may_run_code = source.named or source.allow_code
+        # As text, a file's name could name code.
+        location = source.location if source.named or source.is_remote else Path(source.location)
         # A model that took an option before must take it again, or a broken file could pass for a good one.
         optional = {n for n, takers in self._takers.items() if self._several and source.name not in takers}
         optional -= source.options.keys()
         refusals: dict[str, RowcallError] = {}
         while True:
             try:
+                load = partial(open_model, config=config, may_run_code=may_run_code)
                 with confined_to(source.folder):
-                    model = open_model(location, config, may_run_code=source.named)
+                    model = source.copies.open(Path(location), load) if source.copies else load(location)
                 break
             except InvalidInput as error:
                 if (name := _refused_option(error, optional - refusals.keys())) is None:

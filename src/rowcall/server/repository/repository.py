@@ -18,7 +18,7 @@ from rowcall.server.repository.catalog import Catalog
 from rowcall.server.repository.loader import Loaded, Loader, stamp_for
 from rowcall.server.repository.model_options import ModelOptions
 from rowcall.server.repository.source import Key, Source, as_utf8
-from rowcall.server.repository.stamps import Stamp, stamp_of
+from rowcall.server.repository.stamps import Stamp, stamp_of, state_of
 from rowcall.server.rollout.decisions_file import path_beside
 from rowcall.server.rollout.rollouts import Rollouts
 from rowcall.server.rollout.settings import NO_SETTINGS
@@ -61,6 +61,7 @@ class Repository:
         self._observers: list[Observer] = []
         self._unloaded: set[str] = set()
         self._awaited: set[Key] | None = None  # the versions that must load before the server is ready
+        self._has_listed = False  # whether every source has answered, and its models are in
         self._notices: set[str] = set()
         self._changing = threading.Lock()
         self._closed = threading.Event()
@@ -74,11 +75,13 @@ class Repository:
         slots = {key: self._slot(key) for key in sources}
         for key, source in sources.items():
             slots[key].source = source
-            wanted = strict_readiness or (source.named and self.loader.has_room) or self._is_eager(source)
-            if wanted and (error := self.loader.load(slots[key], source)):
+            is_checked = (strict_readiness and not source.is_remote) or (
+                source.named and self.loader.has_room
+            )
+            if (is_checked or self._is_eager(source)) and (error := self.loader.load(slots[key], source)):
                 if source.named:
                     raise error
-                log.error("%s: %s", slots[key], error)
+                log.error("%s: %s", slots[key], slots[key].reason)
         self._publish(slots)
         for name, rollout in self.rollouts.by_name.items():
             # With a limit, one model is enough to check the options and to import its library.
@@ -89,17 +92,20 @@ class Repository:
         if not any(slot.available and not slot.description for slot in self.defaults.values()):
             self._options.refuse_unused()
         self._check_rollouts(self._catalog, {(slot.name, slot.version) for slot in self.available()})
+        self._has_listed = all(lister.has_listed for lister in self._catalog.listers)
         if strict_readiness:
             self._awaited = {key for key, slot in slots.items() if slot.reason}
         if not watch and not self.defaults:
-            raise ModelError("no model to serve: a folder needs files such as NAME.onnx or NAME/1/model.onnx")
+            hint = "a folder needs files such as NAME.onnx or NAME/1/model.onnx"
+            raise ModelError(f"no model to serve: {next(iter(self.troubles.values()), hint)}")
         if watch or self.rollouts.path:
             threading.Thread(target=self._poll, args=(watch,), name="rowcall-watch", daemon=True).start()
 
     @property
     def any_ready(self) -> bool:
         if self._awaited is not None:
-            if any(key in self.slots and not self.slots[key].description for key in self._awaited):
+            failed = (key in self.slots and not self.slots[key].description for key in self._awaited)
+            if any(failed) or not self._has_listed:
                 return False
             self._awaited = None
         return any(slot.ready for slot in self.slots.values())
@@ -118,6 +124,10 @@ class Repository:
     def load(self, name: str) -> None:
         """Load each of its versions again, and drop those that are gone. This may be slow."""
         with self._changing:
+            for lister in self._catalog.listers:
+                if lister.name in (name, None):
+                    lister.refresh()
+                    lister.refresh()  # a change counts once two listings agree
             sources = self._sources_of(name)
             self._refuse_code(name)
             self._unloaded.discard(name)
@@ -154,7 +164,8 @@ class Repository:
 
     def _is_eager(self, source: Source) -> bool:
         """Other versions load when they are called, or get a role beside a default that has loaded."""
-        return self.loader.limit == math.inf or python_name(source.location) is not None
+        is_unlimited = self.loader.limit == math.inf and not source.is_remote
+        return is_unlimited or python_name(source.location) is not None
 
     def _try_default(self, name: str) -> None:
         while (slot := self.defaults.get(name)) and not slot.description and not self._closed.is_set():
@@ -181,8 +192,10 @@ class Repository:
         """Read the sources again, and say once what is not served."""
         sources = self._catalog.sources()
         notices = [f"{n}, version {v} is not served: {why}" for (n, v), why in self._catalog.skipped.items()]
+        self.troubles = self._catalog.troubles
+        down = {lister.name for lister in self._catalog.listers if lister.is_down}
         for key, slot in self.slots.items():
-            slot.is_listed = key in sources
+            slot.is_listed = key in sources and not (sources[key].is_remote and down & {key[0], None})
             if key not in sources and self._is_pinned(key):
                 notices.append(f"{slot} is the default and goes on serving, but its files are gone")
         for notice in (notices := [*self._catalog.notices, *notices]):
@@ -269,6 +282,7 @@ class Repository:
                 wanted = self.rollouts.wanted_default(name, settings)
                 raise InvalidInput(
                     f"{place}: expected {wanted} to have loaded and not to be held; "
+                    f"{catalog.troubles[name] + '; ' if name in catalog.troubles else ''}"
                     f"the versions that have loaded are {listed(versions)}"
                 )
             for version in {settings.shadow, settings.canary and settings.canary.version} - {None}:
@@ -301,10 +315,14 @@ class Repository:
                 seen = self._follow_files(seen)
 
     def _has_changed_slot(self) -> bool:
-        return any(slot.stamp and stamp_of(slot.stamp) != slot.stamp for slot in self.slots.values())
+        stamps = (each for slot in self.slots.values() for each in (slot.stamp or {}).items())
+        return any(state_of(path) != state for path, state in stamps) or any(
+            map(_is_due, self.slots.values())
+        )
 
     def _follow_files(self, before: dict[Key, tuple[Source, Stamp]]) -> dict[Key, tuple[Source, Stamp]]:
         """Returns the versions that have changed, and are loaded if the next poll finds them the same."""
+        has_listed = all(lister.has_listed for lister in self._catalog.listers)
         sources, seen = self._scan(), {}
         for key, source in sources.items():
             slot = self._slot(key)
@@ -314,6 +332,13 @@ class Repository:
             now = source, stamp_of(slot.stamp or ()) if settled else stamp_for(slot, source)
             if now != (slot.source, slot.stamp):
                 self._reload(key, source) if before.get(key) == now else seen.update({key: now})
+            elif _is_due(slot):
+                self._reload(key, source) if slot.endpoint else slot.load()
+        if self._catalog.rollouts != self.rollouts.settings:  # an alias has moved
+            self.rollouts.configure(self._catalog.rollouts)
+        for name in {name for name, _ in before} if self.loader.limit == math.inf else ():
+            self._try_default(name)
+        self._has_listed = has_listed and not seen
         for key in [key for key, slot in self.slots.items() if key not in sources and not slot.skipped]:
             if not self.slots[key].available or (not self._is_pinned(key) and self._has_heir(key, sources)):
                 self._drop([key])
@@ -388,3 +413,8 @@ class Repository:
             self._check_rollouts(catalog, kept | usable)
             undo.pop_all()
         return loaded
+
+
+def _is_due(slot: Slot) -> bool:
+    """A remote version that failed is tried again: its download may have been cut off."""
+    return slot.retry_at <= monotonic() and slot.source is not None and slot.source.is_remote

@@ -1,14 +1,25 @@
 """Where one version of a served model comes from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from rowcall.models.model import Model
 from rowcall.models.names import PLAN, URL, python_name
+from rowcall.server.repository.stamps import Stamp
 from rowcall.server.repository.triton_config import TensorSettings
 
 Key = tuple[str, str]  # a model's name and version
+
+
+class Copies(Protocol):
+    """A store whose objects have stand-ins on this machine. A source's location is then one of those."""
+
+    def open(self, path: Path, open_model: Callable[[object], Model]) -> Model: ...
+
+    def spelled(self, text: str) -> str:
+        """With each stand-in's path as the object's URI."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,14 @@ class Source:
     options: Mapping[str, Any] = field(default_factory=dict)  # from rowcall.toml
     tensors: TensorSettings | None = None  # from config.pbtxt
     folder: Path | None = None  # the served folder that it was found in, which its files may not leave
+    labels: Stamp = field(default_factory=dict)  # the state of the files that `tensors` has labels from
+    allow_code: bool = False
+    is_remote: bool = False  # it is loaded only once it is called or has a role
+    created: int = 0  # tells a registry's version from a deleted one of the same number
+    copies: Copies | None = None
+
+    def spelled(self, text: str) -> str:
+        return as_utf8(self.copies.spelled(text) if self.copies else text)
 
 
 def file_of(location: str) -> Path | None:

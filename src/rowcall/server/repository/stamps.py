@@ -1,11 +1,13 @@
 """The state of a model's files, which shows when they change."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from rowcall.errors import ModelError
+from rowcall.models.names import PLAN
 
 Stamp = dict[Path, tuple[int, ...] | None]
 
@@ -13,7 +15,7 @@ _ONE_COPY = 600 * 10**9  # nanoseconds within which the files of a new folder ar
 
 
 def stamp_of(paths: Iterable[Path]) -> Stamp:
-    return {path.absolute(): _stat(path) for path in paths}
+    return {path.absolute(): state_of(path) for path in paths}
 
 
 def stamp_around(file: Path | None) -> Stamp:
@@ -49,16 +51,15 @@ def digest_of(stamp: Stamp) -> str:
 
 
 def _neighbours(file: Path) -> list[Path]:
-    """Logs and caches are left out: they change all the time."""
-    with suppress(OSError):
-        return [
-            path for path in file.parent.iterdir() if path.is_file() and path.suffix not in (".log", ".mdb")
-        ]
+    """Logs and caches change all the time. Files of its own kind are other models, maybe thousands."""
+    others = (".log", ".mdb", *[file.suffix] * bool(file.suffix and file.name not in ("config.json", PLAN)))
+    with suppress(OSError), os.scandir(file.parent) as entries:
+        return [Path(each) for each in entries if not each.name.endswith(others) and each.is_file()]
     return []
 
 
-def _stat(path: Path) -> tuple[int, ...] | None:
+def state_of(path: Path | str) -> tuple[int, ...] | None:
     with suppress(OSError):
-        status = path.stat()
+        status = os.stat(path)
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return None

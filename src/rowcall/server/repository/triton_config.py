@@ -9,6 +9,7 @@ from google.protobuf.text_format import ParseError
 
 from rowcall.errors import ModelError
 from rowcall.server.repository import pbtxt
+from rowcall.server.repository.stamps import Stamp, stamp_of
 
 FILE = "config.pbtxt"
 _READ = ("name", "input", "output", "version_policy", "default_model_filename")
@@ -38,6 +39,7 @@ class TritonConfig:
     specific: frozenset[int] | None
     tensors: TensorSettings
     ignored: frozenset[str]  # keys
+    labels: Stamp  # the state of their files
 
     def chosen(self, versions: Collection[int]) -> Collection[int]:
         return sorted(versions, reverse=True)[: self.latest] if self.specific is None else self.specific
@@ -68,15 +70,17 @@ def _config(folder: Path, message: pbtxt.Message) -> TritonConfig:
         for each in message.get(side, ())
         if "reshape" in each
     )
-    labels = {
-        _one(each, "name", ""): tuple((folder / name).read_text("utf-8-sig").removesuffix("\n").split("\n"))
+    files = {
+        _one(each, "name", ""): folder / name
         for each in message.get("output", ())
         if (name := _file_name(each, "label_filename"))
     }
+    stamp = stamp_of(files.values())
+    labels = {n: tuple(f.read_text("utf-8-sig").removesuffix("\n").split("\n")) for n, f in files.items()}
     tensors = TensorSettings(int(_one(message, "max_batch_size", 0)) > 0, reshapes, labels)
     filename = _file_name(message, "default_model_filename")
     ignored = frozenset(message.keys() - _READ)
-    return TritonConfig(filename, latest, specific, tensors, ignored)
+    return TritonConfig(filename, latest, specific, tensors, ignored, stamp)
 
 
 def _one(message: pbtxt.Message, key: str, default: object = None) -> Any:
