@@ -24,8 +24,7 @@ class Writer:
         self._size = self._flushers = 0
         self._closed = False
         self._changed = threading.Condition(threading.Lock())
-        self._thread = threading.Thread(target=self._run, name="rowcall-cache", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None  # only while there is something to write
 
     def label(self, model: bytes, text: str) -> None:
         """What `rowcall cache stats` calls the model."""
@@ -61,9 +60,12 @@ class Writer:
 
     def close(self, timeout: float | None) -> None:
         with self._changed:
-            self._closed = True
+            was_closed, self._closed, thread = self._closed, True, self._thread
             self._changed.notify_all()
-        self._thread.join(timeout)
+        if thread:
+            thread.join(timeout)
+        elif not was_closed:
+            self._folder.close()
 
     @property
     def _limit(self) -> int:
@@ -78,19 +80,23 @@ class Writer:
             self._changed.notify_all()
         queue.update(entries)
         self._size += size
+        if self._thread is None and not self._closed:
+            self._thread = threading.Thread(target=self._run, name="rowcall-cache", daemon=True)
+            self._thread.start()
 
     def _run(self) -> None:
         while self._write_once():
             pass
-        self._folder.close()
+        if self._thread is threading.current_thread():  # it is closed, and not merely idle
+            self._folder.close()
 
     def _write_once(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._size or self._closed)
             self._changed.wait_for(
                 lambda: self._size > self._limit // 4 or self._closed or self._flushers, _LINGER
             )
             if not self._size:
+                self._thread = self._thread if self._closed else None
                 return False
             self.writing = self.queued
             self.queued, self._size = {}, 0

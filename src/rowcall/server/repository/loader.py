@@ -155,6 +155,11 @@ class Loader:
                 log.info("unloaded %s", slot)
                 self._release(slot)
 
+    def evict(self, slot: Slot) -> None:
+        with slot.lock:
+            if slot.endpoint and not slot.callers:
+                self._release(slot)
+
     def close(self, slots: list[Slot]) -> None:
         self._closed.set()
         for endpoint in (*(slot.endpoint for slot in slots), *self._retiring):

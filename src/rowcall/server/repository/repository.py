@@ -30,6 +30,7 @@ log = logging.getLogger("rowcall")
 NO_WORKER = "its worker processes are hanging or being replaced"
 
 POLL_INTERVAL = 0.5  # seconds
+SPARE_SECONDS = 600.0  # for which a remote version stays in memory with no role and no call
 _IDLE_SHARE = 0.005  # of a core, for polls that find no change
 
 
@@ -305,6 +306,7 @@ class Repository:
             with self._changing, suppress(OSError):  # a folder that cannot be read now may be later
                 began, before, last = thread_time(), last, stamp_of(config_files)
                 count = len(self.available())  # an edit may name a version that comes after it
+                self._free_spares()
                 looks = [*looks[1:], (last, count, self._catalog.state())]
                 if looks[0] == looks[1] == looks[2] and not seen and not self._has_changed_slot():
                     next_look = monotonic() + (thread_time() - began) / _IDLE_SHARE
@@ -313,6 +315,18 @@ class Repository:
                 if config_files and last == before and applied not in (last, (last, count)):
                     applied = last if self._apply_edit() else (last, count)
                 seen = self._follow_files(seen)
+
+    def _free_spares(self) -> None:
+        """Otherwise each version that an alias has passed over would stay in memory."""
+        for rollout in self.rollouts.by_name.values():
+            for version, slot in rollout.versions.items():
+                is_remote = slot.endpoint and slot.source and slot.source.is_remote and slot.is_listed
+                if (
+                    is_remote
+                    and version not in rollout.plan.in_use
+                    and monotonic() > slot.used + SPARE_SECONDS
+                ):
+                    self.loader.evict(slot)
 
     def _has_changed_slot(self) -> bool:
         stamps = (each for slot in self.slots.values() for each in (slot.stamp or {}).items())

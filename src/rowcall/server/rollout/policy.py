@@ -71,6 +71,10 @@ class Plan(NamedTuple):
     candidate: str | None  # the shadow that is promoted if it agrees
     held: Mapping[str, Hold]
 
+    @property
+    def in_use(self) -> set[str]:
+        return {version for version in (self.default, self.canary, *self.shadows) if version}
+
 
 class ClassCount(NamedTuple):
     """The rows to which each version gives one class, and those to which both do."""

@@ -279,7 +279,7 @@ class Rollouts:
         settings, decisions = self.settings.get(name, NO_SETTINGS), self._decisions_of(name)
         plan = policy.plan(settings, decisions, _digests(versions), present)
         tried = {version: slot for version, slot in versions.items() if slot.description}
-        untried = [versions[v] for v in (plan.default, plan.canary, *plan.shadows) if v and v not in tried]
+        untried = [versions[version] for version in plan.in_use - tried.keys()]
         if untried and (present in tried or plan.default in tried):
             for slot in untried:
                 slot.load()
