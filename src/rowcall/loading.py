@@ -90,7 +90,7 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
 
         loaded = with_images(loaded, config)
     # A model that is already loaded keeps the form that it was given then.
-    if config.optimize != "off" and not (config.optimize == "auto" and isinstance(source, Model)):
+    if config.optimize in SEARCHED or not isinstance(source, Model):
         loaded = optimized(loaded, config)
 
     left = {name: value for name, value in config.given().items() if name not in backend.options}

@@ -14,8 +14,6 @@ import xgboost as xgb
 from sklearn import ensemble, linear_model, neural_network, svm, tree
 from sklearn import preprocessing as pre
 from sklearn.compose import make_column_transformer
-from sklearn.decomposition import PCA
-from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
@@ -23,41 +21,31 @@ import rowcall
 from rowcall.checks.budget import AuditBudget
 from rowcall.kernels.forest import Forest
 from rowcall.kernels.trees import as_if_float32
-from rowcall.optimizers.tabular import boosters, estimators, faster_model, plan_of
+from rowcall.optimizers.tabular import boosters, estimators, plan_of
 from rowcall.optimizers.tabular.model import OptimizedModel
-from rowcall.tensors import row_count, take_rows
+from rowcall.tensors import row_count
+from tests.optimizers.tables import (
+    FEW,
+    HIST,
+    LGB,
+    NET,
+    WORDS,
+    XGB,
+    answered,
+    assert_as_library,
+    cases,
+    columns,
+    converted,
+    imputed,
+    inputs_of,
+    is_doubtful,
+    numbers,
+    one_hot,
+    ordinal,
+    table,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-FEW = {"n_estimators": 6, "random_state": 0}
-XGB = FEW | {"max_depth": 3, "n_jobs": 1}
-LGB = FEW | {"num_leaves": 6, "n_jobs": 1, "verbose": -1, "min_child_samples": 3}
-HIST = {"max_iter": 6, "max_leaf_nodes": 6, "min_samples_leaf": 3}
-NET = {"hidden_layer_sizes": (5, 4), "max_iter": 10, "random_state": 0}
-NUMBERS, WORDS = ["a", "b", "c"], ["colour", "shop"]
-
-
-def numbers(task, gaps=False, seed=0):
-    """`task` is a number of classes, 1 for regression, or 0 for two targets."""
-    random = np.random.default_rng(seed)
-    x = random.normal(size=(200, 4)) * [1, 1000, 0.001, 2]
-    x[:, 3] = x[:, 3].round()
-    y = x[:, 0] + x[:, 1] / 1000 + x[:, 2] * 500 + (x[:, 3] == 0) + random.normal(size=200) / 3
-    if gaps:
-        x[:, :2][random.random((200, 2)) < 0.15] = np.nan
-    if task < 2:
-        return x, np.exp(y / 2) if task else np.stack([y, y * y], axis=1)
-    return x, y.argsort().argsort() * task // 200
-
-
-def table(task, seed=0):
-    x, y = numbers(task, gaps=True, seed=seed)
-    random, rank = np.random.default_rng(seed), y.argsort().argsort()
-    frame = pd.DataFrame(x[:, :3], columns=NUMBERS)
-    frame["colour"] = np.array(["red", "green", "blue", np.nan], object)[rank // 30 % 4]
-    frame["shop"] = [f"s{n}" for n in (rank // 4 * 7 + random.integers(0, 2, 200)) % 40]
-    frame["floor"] = rank // 20 % 5 * 10
-    return frame, y
 
 
 def thresholds_of(model):
@@ -92,45 +80,6 @@ def beside_thresholds(model, x):
             block[:, feature] = near * 8
             rows.append(block)
     return np.concatenate(rows)
-
-
-def converted(source, whole=True, **options):
-    model = faster_model(rowcall.load(source, optimize="off", **options))
-    assert isinstance(model, OptimizedModel), model
-    assert model.is_whole == whole
-    return model
-
-
-def answered(model, inputs, least=0.9):
-    """The outputs of the kernel alone, which are the same from each loop, and the rows that it answered."""
-    found, *others = [model.form.run(inputs, loop) for loop in model.form.scorer.loops]
-    kept = np.flatnonzero(~found["doubtful"])
-    for other in others:
-        np.testing.assert_equal(take_rows(other, kept), take_rows(found, kept))
-    assert len(kept) >= least * row_count(inputs)
-    return model.outputs_of(take_rows(found, kept)), kept
-
-
-def is_doubtful(model, inputs):
-    return model.form.run(inputs)["doubtful"].tolist()
-
-
-def assert_as_library(outputs, estimator, x, exact):
-    methods = {"probabilities": "predict_proba", "scores": "decision_function"}
-    for name, got in outputs.items():
-        right = getattr(estimator, methods.get(name, "predict"))(x)
-        if name == "label" or exact:
-            np.testing.assert_array_equal(got, right)
-        else:
-            np.testing.assert_allclose(got, right, rtol=1e-9, atol=1e-9)
-
-
-def inputs_of(model, frame):
-    return model.signature.check({spec.name: frame[spec.name].to_numpy() for spec in model.signature.inputs})
-
-
-def cases(*rows):
-    return [pytest.param(*row, id=f"{n}-{type(row[0]).__name__}") for n, row in enumerate(rows)]
 
 
 @pytest.mark.parametrize(
@@ -206,22 +155,6 @@ def test_linear_models_and_networks(estimator, task):
     pipeline = make_pipeline(pre.StandardScaler(), estimator).fit(x, y)
     outputs, kept = answered(converted(pipeline), {"X": x})
     assert_as_library(outputs, pipeline, x[kept], exact=False)
-
-
-def one_hot(**options):
-    return pre.OneHotEncoder(**{"handle_unknown": "ignore"} | options)
-
-
-def columns(for_numbers, for_words, **options):
-    return make_column_transformer((for_numbers, NUMBERS), (for_words, [*WORDS, "floor"]), **options)
-
-
-def imputed(*steps, **options):
-    return make_pipeline(SimpleImputer(**options), *steps)
-
-
-def ordinal():
-    return pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +244,7 @@ def test_categories_that_were_trained_as_codes():
 def test_an_encoder_refuses_a_column_that_a_later_step_drops():
     x, y = numbers(2)
     steps = pre.OrdinalEncoder(), make_column_transformer(("passthrough", [3]))
-    model = converted(make_pipeline(*steps, ensemble.RandomForestClassifier(**FEW)).fit(x, y), whole=False)
+    model = converted(make_pipeline(*steps, ensemble.RandomForestClassifier(**FEW)).fit(x, y))
     with pytest.raises(rowcall.InvalidInput, match="input 'X', column 0: expected one of"):
         model.run({"X": x[:1] + np.array([1, 0, 0, 0])})
 
@@ -406,23 +339,6 @@ def test_a_sum_that_cancels_is_left_to_the_library():
     assert model.run(rows)["prediction"][0] == pytest.approx(1e12)
 
 
-@pytest.mark.parametrize(
-    ("last", "step", "dtype"),
-    cases(
-        (ensemble.RandomForestClassifier(**FEW), PCA(3), float),
-        (ensemble.HistGradientBoostingClassifier(**HIST), pre.StandardScaler(), np.float32),
-        (xgb.XGBClassifier(**XGB), pre.KBinsDiscretizer(4), float),
-    ),
-)
-def test_other_steps_run_in_their_library_before_converted_trees(last, step, dtype):
-    x, y = numbers(3)
-    pipeline = make_pipeline(step, last).fit(x := x.astype(dtype), y)
-    model = converted(pipeline, whole=False, example=x[:3])
-    outputs, kept = answered(model, {"X": x})
-    assert_as_library(outputs, pipeline, x[kept], exact=True)
-    assert not model.traits.predictable_time
-
-
 def parsed(frame):
     return pd.DataFrame(map(json.loads, frame["record"]))
 
@@ -444,7 +360,7 @@ def test_small_integers_that_are_scaled_beside_float32():
     pipeline = make_pipeline(*steps, tree.DecisionTreeRegressor()).fit(frame, np.arange(200.0))
     inputs = [rowcall.TensorSpec("n", np.int16, (None,)), rowcall.TensorSpec("colour", str, (None,))]
     signature = rowcall.Signature(inputs, [rowcall.TensorSpec("prediction", float, (None,))])
-    model, rows = converted(pipeline, whole=False, signature=signature), frame.assign(n=frame.n + 1)
+    model, rows = converted(pipeline, signature=signature), frame.assign(n=frame.n + 1)
     assert_as_library(answered(model, signature.check(rows), least=1)[0], pipeline, rows, exact=True)
 
 
@@ -491,10 +407,10 @@ class RandomForestClassifier(ensemble.RandomForestClassifier):
     cases(
         (
             RandomForestClassifier(**FEW),
-            "RandomForestClassifier is not converted|not known to be independent",
+            "RandomForestClassifier is not converted",
         ),
         (svm.SVC(), "SVC is not converted"),
-        (make_pipeline(PCA(2), linear_model.LogisticRegression()), "PCA is not converted"),
+        (ensemble.VotingClassifier([("a", svm.LinearSVC()), ("b", svm.SVC())]), "SVC is not converted"),
         (linear_model.SGDClassifier(loss="modified_huber"), "not the sigmoid"),
         (ensemble.GradientBoostingRegressor(init=linear_model.Ridge(), **FEW), "starts from"),
         (xgb.XGBClassifier(missing=0, **XGB), "a number for a gap"),
@@ -507,7 +423,7 @@ class RandomForestClassifier(ensemble.RandomForestClassifier):
 def test_anything_else_runs_in_its_library(estimator, reason):
     model = rowcall.load(estimator.fit(*numbers(2)))
     assert not isinstance(model, OptimizedModel)
-    assert any(part in faster_model(model) for part in reason.split("|"))
+    assert model.traits.form.startswith("its library, since ") and reason in model.traits.form
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,8 @@ def lines_of(description: "Description") -> str:
         names = [repr(name) if "," in name else name for name in map(str, classes[:12])]
         lines.append(("classes", ", ".join(names) + more))
     lines.append(("rows", f"{'undecided' if verdict.word == 'auto' else verdict.word}: {verdict.reason}"))
+    if form := description.default.traits.form:
+        lines.append(("runs on", form))
     if record := description.default.traits.optimization:
         lines += [("optimized", record.summary), *(("candidate", str(trial)) for trial in record.trials)]
     return "\n".join(f"  {label:<13}{printable(text)}" for label, text in lines)
@@ -59,6 +61,7 @@ def _facts(description: "Description") -> dict[str, Any]:
         "size_bytes": default.traits.size_bytes,
         "independence": natural.verdict.word,
         "reason": natural.verdict.reason,
+        **({"runs_on": default.traits.form} if default.traits.form else {}),
         **({"methods": methods} if len(methods) > 1 else {}),
         **({"optimization": record.to_dict()} if (record := default.traits.optimization) else {}),
     }

@@ -1,7 +1,10 @@
 """A table's columns through imputers, scalers and lookups, one instruction at a time for a block of rows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -11,23 +14,35 @@ from rowcall.kernels.compiler import kernel, step
 from rowcall.tensors import Array
 
 #: `LOAD` reads the numbers' column `source`, and `LOOK_UP` reads `tables[operand + key]` for the keys' column
-#: `source`. The others change their `target`. `LOAD` and `BOUND` doubt a value larger than the operand.
-LOAD, LOOK_UP, BOUND, REFUSE_GAP, ZERO_IS_GAP, FILL, IS_GAP, ADD, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST = range(
-    12
-)
+#: `source`. `LOAD` and `BOUND` doubt a value larger than the operand. The others change their `target`.
+LOAD, LOOK_UP, BOUND, REFUSE_GAP, ZERO_IS_GAP, FILL, IS_GAP, ADD, MULTIPLY, DIVIDE = range(10)
+AT_LEAST, AT_MOST, IS_ABOVE, GAP_FROM, TO_FLOAT32 = range(10, 15)
 
 _INSTRUCTION = np.dtype([("code", "u4"), ("target", "u4"), ("operand", "f8"), ("source", "u4")], align=True)
 _BLOCK = 128  # rows. Those of a matrix stay in the cache while its columns are read
 
 
+@dataclass(frozen=True)
+class Call:
+    """An instruction's code for a function of NumPy's, whose last bit no other code would give.
+
+    It gets all of its targets at once, in `dtype`, and a column of their operands unless those are None.
+    """
+
+    function: Callable[..., Array]
+    dtype: Any
+
+
+Instruction = tuple[int | Call, int, Any, int]  # code, target, operand, source
+
+
 class Program:
     """Makes features from numbers and from keys. It can be pickled."""
 
-    def __init__(
-        self, instructions: Sequence[tuple[int, int, float, int]], tables: Array, key_counts: Sequence[int]
-    ) -> None:
-        """An instruction is (code, target, operand, source). Each column of keys has a count."""
-        self._instructions = own = np.array(instructions, _INSTRUCTION)
+    def __init__(self, instructions: Sequence[Instruction], tables: Array, key_counts: Sequence[int]) -> None:
+        """Each column of keys has a count. The target of a `Call` must hold one feature throughout."""
+        self._stages = _in_stages(instructions)
+        own = np.concatenate([compiled for compiled, _ in self._stages])
         self._tables, self._key_counts = np.array(tables, float), np.array(key_counts, np.int64)
         self._numbers = int(own["source"][own["code"] == LOAD].astype(int).max(initial=-1)) + 1
         self._features = int(own["target"].max(initial=0)) + 1
@@ -45,8 +60,36 @@ class Program:
         if numbers.shape != (self._numbers, rows) or len(keys) != len(self._key_counts):
             raise ValueError(f"got numbers of shape {numbers.shape}, and keys of shape {keys.shape}")
         features, doubtful = np.empty((self._features, rows)), np.zeros(rows, bool)
-        _compiled()(self._instructions, self._tables, self._key_counts, numbers, keys, features, doubtful)
+        for instructions, calls in self._stages:
+            _compiled()(instructions, self._tables, self._key_counts, numbers, keys, features, doubtful)
+            for call, targets, operands in calls:
+                with np.errstate(all="ignore"):
+                    values = features.take(targets, 0).astype(call.dtype, copy=False)
+                    features[targets] = call.function(values, *operands)
         return features, doubtful
+
+
+def _in_stages(instructions: Sequence[Instruction]) -> list[tuple[Array, list[tuple[Call, Array, Any]]]]:
+    """A stage is one run of the compiled loop and then some calls. A target moves on a stage at each call."""
+    stage_of: dict[int, int] = defaultdict(int)
+    compiled: dict[int, list[Instruction]] = defaultdict(list)
+    calls: dict[int, dict[Call, dict[int, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for instruction in instructions:
+        code, target, operand, _ = instruction
+        if isinstance(code, Call):
+            calls[stage_of[target]][code][target] = operand
+            stage_of[target] += 1
+        else:
+            compiled[stage_of[target]].append(instruction)
+
+    def gathered(call: Call, by_target: dict[int, Any]) -> tuple[Call, Array, Any]:
+        operands = np.array([*by_target.values()])[:, None]
+        return call, np.array([*by_target]), () if operands.dtype.hasobject else (operands,)
+
+    return [
+        (np.array(compiled[stage], _INSTRUCTION), [gathered(*each) for each in calls[stage].items()])
+        for stage in range(max(stage_of.values(), default=0) + 1)
+    ]
 
 
 def _run_instructions(
@@ -78,7 +121,7 @@ def _run_instructions(
 
 @step
 def _changed(code: int, value: float, operand: float) -> float:
-    """Each leaves a gap a gap, unless it is about gaps."""
+    """Each leaves a gap a gap, unless it is about gaps or gives 0 or 1."""
     if code == ADD:
         return value + operand
     if code == MULTIPLY:
@@ -91,6 +134,12 @@ def _changed(code: int, value: float, operand: float) -> float:
         return 1.0 if value != value else 0.0
     if code == ZERO_IS_GAP:
         return np.nan if abs(value) <= operand else value
+    if code == IS_ABOVE:
+        return 1.0 if value > operand else 0.0
+    if code == GAP_FROM:
+        return np.nan if value >= operand else value
+    if code == TO_FLOAT32:
+        return np.float64(np.float32(value))
     if code == AT_LEAST:
         return operand if value < operand else value
     return operand if value > operand else value

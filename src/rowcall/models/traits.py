@@ -65,6 +65,8 @@ class Traits:
     """The name of the 16-bit form that it runs in, in the place of its own."""
     draft_images: bool = False
     """It is a `fast` form, for which a JPEG may be decoded at a smaller size."""
+    form: str | None = None
+    """For a tabular model: whether the kernel or its library runs it, and why."""
     optimization: Record | None = None
     """What was measured of its faster forms."""
 

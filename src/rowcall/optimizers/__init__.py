@@ -1,6 +1,7 @@
 """Faster forms of a model, checked against it. None is imported until a model needs it."""
 
 import logging
+from dataclasses import replace
 
 from rowcall import host
 from rowcall.backends.kinds import TabularModel
@@ -14,14 +15,18 @@ def optimized(model: Model, config: ModelConfig) -> Model:
     """What `config.optimize` makes of a model that a backend has just loaded."""
     if not isinstance(model, TabularModel):
         return model
+    faster = "optimize is off" if config.optimize == "off" else _on_kernel(model)
+    if not isinstance(faster, str):
+        return faster
+    model.traits = replace(model.traits, form=f"its library, since {faster}")
+    return model
+
+
+def _on_kernel(model: Model) -> Model | str:
     with host.collector_paused():  # it would scan the libraries' objects several times as Numba is imported
         try:
             from rowcall.optimizers.tabular import faster_model
         except ImportError as error:
             log.warning("%r runs in its own library, since its kernel needs Numba: %s", model, error)
-            return model
-        faster = faster_model(model)
-    if isinstance(faster, str):
-        log.debug("%r runs in its own library: %s", model, faster)
-        return model
-    return faster
+            return "its kernel needs Numba"
+        return faster_model(model)

@@ -91,7 +91,7 @@ class SklearnModel(TabularModel):
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self.table.rows_of(options.example)
             rows, sample = self._first_run(real, is_declared=inputs is not None)
-            self.classes = self._outputs.classes(sample)
+            self.classes, self.trial_rows = self._outputs.classes(sample), take_rows(rows, slice(64))
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
             with suppress(RowcallError):
                 self._compute(typical := self.table.typical_row())

@@ -12,7 +12,7 @@ from rowcall.models.model import Model
 from rowcall.optimizers.tabular import boosters
 from rowcall.optimizers.tabular.checks import Faults
 from rowcall.optimizers.tabular.model import OptimizedModel
-from rowcall.optimizers.tabular.plan import Plan
+from rowcall.optimizers.tabular.plan import Combined, Plan
 from rowcall.optimizers.tabular.signals import Mismatch, Unsupported, require
 from rowcall.tensors import Tensors
 
@@ -27,7 +27,7 @@ def faster_model(model: Model) -> Model | str:
         except Exception as error:  # another release of a library may keep its fitted values elsewhere
             return f"it could not be converted: {type(error).__name__}: {error}"
         try:
-            return OptimizedModel(model, plan)
+            return OptimizedModel(model, plan, plan_of)
         except (Unsupported, BadTrees) as reason:
             return str(reason)
         except Mismatch as mismatch:
@@ -38,11 +38,11 @@ def faster_model(model: Model) -> Model | str:
             return f"its kernel raised {type(error).__name__}: {error}"
 
 
-def plan_of(model: Model, example: Tensors | None = None) -> Plan:
+def plan_of(model: Model, example: Tensors | None = None) -> Plan | Combined:
     """`example` is a row in the types that the plan is for, where inputs keep their small types."""
     if isinstance(model, BoosterModel):
         return boosters.plan_of(model)
     require(isinstance(model, TabularModel), "it is not a scikit-learn estimator or a booster")
     from rowcall.optimizers.tabular import pipelines  # it imports scikit-learn
 
-    return pipelines.plan_of(model)
+    return pipelines.plan_of(model, example or model.traits.example or {})

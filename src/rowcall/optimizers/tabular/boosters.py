@@ -13,6 +13,7 @@ from rowcall.backends.boosters.booster import Booster
 from rowcall.backends.boosters.tree_checks import lightgbm_blocks
 from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
 from rowcall.optimizers.tabular import links
+from rowcall.optimizers.tabular.hard_rows import hard_inputs
 from rowcall.optimizers.tabular.plan import Ensemble, Link, Plan, Predictor, columns_in
 from rowcall.optimizers.tabular.signals import name_of, require
 from rowcall.optimizers.tabular.tracing import Trace, features_of, with_categories
@@ -50,7 +51,8 @@ def plan_of(model: Any) -> Plan:
     predictor = predictor_of(model.booster, classifies)
     traces = [Trace(n, spec.is_string) for n, spec in enumerate(columns_in(specs))]
     traces = with_categories(traces, model.booster.features)
-    return Plan(features_of(specs, traces, model.matrix, model.traits.example), predictor)
+    features = features_of(specs, traces, model.matrix, model.traits.example)
+    return Plan(features, predictor, model.matrix, hard_inputs(features, predictor, model.traits.example))
 
 
 def require_plain(wrapper: Any, library: str) -> None:

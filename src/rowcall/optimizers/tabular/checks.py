@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -14,14 +15,45 @@ from rowcall.checks.closeness import IDENTICAL, KERNEL, difference
 from rowcall.checks.neighbours import Run
 from rowcall.errors import Option
 from rowcall.models.model import Model, title_of
+from rowcall.optimizers.tabular.form import Form, form_of
+from rowcall.optimizers.tabular.hard_rows import hard_features
+from rowcall.optimizers.tabular.plan import Combined, Plan, Steps
 from rowcall.optimizers.tabular.signals import Mismatch
-from rowcall.tensors import Tensors
+from rowcall.tensors import Tensors, take_rows
 
 log = logging.getLogger("rowcall")
 
 
-def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:
+def check_last_steps(plan: Plan | Combined) -> None:
+    """Where inputs cannot be made to lie on the thresholds, the trees are tried alone on such features."""
+    if isinstance(plan, Combined):
+        for part in [*plan.parts, *filter(None, [plan.then])]:
+            check_last_steps(part)
+    elif last_step := plan.last_step:
+        predictor, name = plan.predictor, plan.output
+        predictor = replace(predictor, zero_gaps={}) if predictor.sparse_gaps else predictor
+        rows = {"X": hard_features(predictor, range(predictor.width))}
+        form = form_of(replace(plan, features=Steps(itemgetter("X"), [], rows), predictor=predictor))
+        each_loop(
+            form,
+            lambda found: {name: found[name].ravel()},
+            lambda rows: {name: last_step(rows["X"]).ravel()},
+            rows,
+        )
+
+
+def each_loop(form: Form, outputs_of: Run, library: Run, rows: Tensors) -> int:
+    """Compare each loop's answers for the rows that are not doubtful. Returns how many those are."""
+    found = [each for loop in form.loops if (each := form.run(rows, loop))]
+    if found and len(kept := np.flatnonzero(~np.all([each["doubtful"] for each in found], axis=0))):
+        compare([outputs_of(take_rows(each, kept)) for each in found], library, take_rows(rows, kept), form)
+        return len(kept)
+    return 0
+
+
+def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors, form: Form) -> None:
     """Raise `Mismatch` unless each of the answers is the library's."""
+    tolerance = replace(KERNEL, single=max(KERNEL.single, form.error), double=max(KERNEL.double, form.error))
     try:
         expected = library(inputs)
     except MemoryError:
@@ -32,7 +64,7 @@ def compare(answers: Sequence[Tensors], library: Run, inputs: Tensors) -> None:
         for got in (np.asarray(outputs[name]) for outputs in answers):
             if (got.dtype, got.shape) != (right.dtype, right.shape):
                 raise Mismatch(f"{name!r} is {got.dtype}{[*got.shape]}, not {right.dtype}{[*right.shape]}")
-            if how := difference(right, got, IDENTICAL if name == "label" else KERNEL):
+            if how := difference(right, got, IDENTICAL if name == "label" else tolerance):
                 raise Mismatch(f"{name!r} {how}")
 
 

@@ -13,7 +13,9 @@ from rowcall.optimizers.tabular.plan import (
     MAX_INTEGER,
     Features,
     Lookup,
+    Number,
     OneHot,
+    Operation,
     Predictor,
     columns_in,
 )
@@ -32,17 +34,21 @@ class Columns:
     def __init__(self, features: Features, predictor: Predictor, wanted: Sequence[int]) -> None:
         specs, gaps = columns_in(features.inputs), predictor.zero_gaps
         numeric = {source: n for n, source in enumerate(n for n, s in enumerate(specs) if not s.is_string)}
-        self._packed = specs[0].name if len(specs[0].shape or ()) == 2 else None
-        self._names = [specs[source].name for source in numeric]
+        self.library = features.library
+        self._names = [spec.name for spec in features.inputs if not spec.is_string]
+        self._has_matrix = any(len(spec.shape or ()) == 2 for spec in features.inputs)
         own = {*features.numbers}.union(*(lookup.tables for lookup in features.lookups))
+        called = [f for f, number in features.numbers.items() if has_calls(number)]
         #: By feature.
-        self.slots = {feature: slot for slot, feature in enumerate(f for f in wanted if f in own)}
+        self.slots = {
+            f: slot for slot, f in enumerate(dict.fromkeys([f for f in wanted if f in own] + called))
+        }
         #: For each lookup: the slot of its key, how many keys it has, and its one-hot features.
         self.one_hots: list[tuple[int, int, OneHot]] = []
         self.width = len(self.slots) + len(features.lookups) + 1
         spare = self.width - 1  # a value that nothing reads is still checked, since the library may refuse it
 
-        def load(source: int, slot: int) -> tuple[int, int, float, int]:
+        def load(source: int, slot: int) -> kernel.Instruction:
             return (
                 kernel.LOAD,
                 slot,
@@ -54,9 +60,12 @@ class Columns:
             load(source, spare) for source in numeric.keys() - {n.source for n in features.numbers.values()}
         ]
         for feature, number in features.numbers.items():
-            steps = [*number.operations, *[(kernel.BOUND, MAX_FLOAT)] * bool(number.operations)]
+            steps: list[Operation] = [
+                *number.operations,
+                *[(kernel.BOUND, MAX_FLOAT)] * bool(number.operations),
+            ]
             steps += [(kernel.ZERO_IS_GAP, gaps[feature])] if feature in gaps else []
-            steps += [] if predictor.takes_missing else [(kernel.REFUSE_GAP, 0)]
+            steps += [] if predictor.takes_missing or feature < 0 else [(kernel.REFUSE_GAP, 0)]
             slot = self.slots.get(feature, spare)
             program += [load(number.source, slot), *((code, slot, operand, 0) for code, operand in steps)]
 
@@ -81,7 +90,8 @@ class Columns:
             finder = (
                 _StringKeys(lookup, refused) if spec.is_string else _NumberKeys(lookup, refused, spec.dtype)
             )
-            self._finders.append((spec.name, lookup.source, finder))
+            column = lookup.source - specs.index(spec) if len(spec.shape or ()) == 2 else None
+            self._finders.append((spec.name, column, finder))
         program.append((kernel.FILL, spare, 0, 0))
         self._program = kernel.Program(
             program, np.concatenate(tables), [count for _, count, _ in self.one_hots]
@@ -95,14 +105,19 @@ class Columns:
             return
         if not self._names:
             numbers = np.empty((0, rows))
-        elif self._packed:
-            numbers = inputs[self._packed].astype(float, copy=False).T
+        elif self._has_matrix:
+            parts = [inputs[name].reshape(rows, -1).T for name in self._names]
+            numbers = np.concatenate(parts, dtype=float) if parts[1:] else parts[0].astype(float, copy=False)
         else:
             numbers = np.concatenate([*map(inputs.__getitem__, self._names)], dtype=float).reshape(-1, rows)
         keys = np.empty((len(self._finders), rows), np.int32)
-        for place, (name, source, find) in enumerate(self._finders):
-            keys[place] = find(inputs[name][:, source] if self._packed else inputs[name])
+        for place, (name, column, find) in enumerate(self._finders):
+            keys[place] = find(inputs[name] if column is None else inputs[name][:, column])
         yield self._program(numbers, keys)
+
+
+def has_calls(number: Number) -> bool:
+    return any(isinstance(code, kernel.Call) for code, _ in number.operations)
 
 
 def zeros_as_gaps(values: Array, largest: Any) -> Array:

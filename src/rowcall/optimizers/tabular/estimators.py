@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.ensemble._iforest import _average_path_length
 from sklearn.utils import get_tags
 
 from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
@@ -70,6 +71,31 @@ def _histogram_boosting(model: Any) -> Predictor:
     return Predictor(ensemble, width, after, "probabilities", takes_missing=True, scale="log-odds")
 
 
+def _isolation_forest(forest: Any) -> Predictor:
+    width, trees = forest.n_features_in_, []
+    lengths = zip(forest._decision_path_lengths, forest._average_path_length_per_tree, strict=True)
+    for fitted, own, (taken, left) in zip(
+        _fitted_trees(forest.estimators_), forest.estimators_features_, lengths, strict=True
+    ):
+        tree = _tree(fitted, (taken + left - 1.0)[:, None])
+        trees.append(
+            tree if forest._max_features == width else replace(tree, feature=own[tree.feature.clip(0)])
+        )
+    require(usual := _average_path_length([forest._max_samples])[0], "its trees saw one row each")
+    return Predictor(
+        _rounding(trees, width, np.zeros(1)),
+        width,
+        [partial(links.over, len(trees)), partial(_isolation_score, usual, forest.offset_)],
+        "scores",
+        scale="mean path length",
+        takes_missing=get_tags(forest).input_tags.allow_nan,
+    )
+
+
+def _isolation_score(usual_length: float, offset: float, lengths: Array) -> Array:
+    return -(2 ** (-lengths / usual_length)) - offset
+
+
 def _fitted_trees(members: Sequence[Any]) -> list[Any]:
     require(all(name_of(member, "sklearn") in _TREES for member in members), "it has trees of another class")
     return [member.tree_ for member in members]
@@ -117,6 +143,12 @@ def _linear(model: Any) -> Predictor:
     return replace(predictor, links=[links.softmax], output="probabilities", scale="log-odds")
 
 
+def _generalized_linear(model: Any) -> Predictor:
+    if type(model._base_loss.link).__name__ == "IdentityLink":
+        return _linear(model)
+    return replace(_linear(model), links=[model._base_loss.link.inverse], scale=_LOG)
+
+
 def _multi_class(model: Any) -> object:
     return getattr(model, "multi_class", None)  # a parameter before scikit-learn 1.8
 
@@ -146,4 +178,6 @@ ESTIMATORS: dict[str, Callable[[Any], Predictor]] = {
     **dict.fromkeys(["LinearRegression", "Ridge", "RidgeCV", "Lasso", "LassoCV", "ElasticNet"], _linear),
     **dict.fromkeys(["ElasticNetCV", "LogisticRegression", "LogisticRegressionCV", *_both("SGD")], _linear),
     **dict.fromkeys(["RidgeClassifier", "LinearSVC", "LinearSVR"], _linear),
+    **dict.fromkeys(["PoissonRegressor", "GammaRegressor", "TweedieRegressor"], _generalized_linear),
+    "IsolationForest": _isolation_forest,
 }

@@ -14,7 +14,7 @@ from rowcall.tensors import Array, Tensors
 
 ROWS = 192
 
-_INVERSES: dict[int, Any] = {kernel.ADD: np.subtract, kernel.MULTIPLY: np.divide, kernel.DIVIDE: np.multiply}
+_INVERSES: dict[Any, Any] = {kernel.ADD: np.subtract, kernel.MULTIPLY: np.divide, kernel.DIVIDE: np.multiply}
 
 
 def hard_features(predictor: Predictor, features: Sequence[int]) -> Array:
@@ -35,11 +35,18 @@ def hard_features(predictor: Predictor, features: Sequence[int]) -> Array:
 def hard_inputs(features: Features, predictor: Predictor, example: Tensors) -> Tensors:
     """Inputs that give about those numeric features, with categories of every kind."""
     specs, random = columns_in(features.inputs), np.random.default_rng(1)
-    numbers = {f: n for f, n in features.numbers.items() if (kernel.IS_GAP, 0) not in n.operations}
+    numbers = {
+        f: n for f, n in features.numbers.items() if f >= 0 and kernel.IS_GAP not in dict(n.operations)
+    }
     columns: dict[int, Any] = {}
     for number, values in zip(numbers.values(), hard_features(predictor, list(numbers)).T, strict=True):
         for code, operand in reversed(number.operations):
-            values = _INVERSES[code](values, operand) if code in _INVERSES else values
+            if isinstance(code, kernel.Call):  # many take only positive numbers
+                values = np.where(np.arange(ROWS) % 4, np.abs(values) + random.random(ROWS), values)
+            elif code in (kernel.IS_ABOVE, kernel.GAP_FROM) and abs(operand) < 1e30:
+                values = np.where(np.isnan(values), values, _beside(np.full(ROWS, float(operand)), random)[0])
+            elif code in _INVERSES:
+                values = _INVERSES[code](values, operand)
         columns[number.source] = values if specs[number.source].dtype.kind == "f" else np.nan_to_num(values)
     for lookup in features.lookups:
         places = [
@@ -51,20 +58,24 @@ def hard_inputs(features: Features, predictor: Predictor, example: Tensors) -> T
     return with_columns(example, specs, columns, ROWS)
 
 
+def _beside(values: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """Each value, or its neighbour in float32 or float64, and on which side that lies: -1, 0 or 1."""
+    side, wide = random.integers(-1, 2, len(values)), np.spacing(np.abs(values).astype(np.float32))
+    return values + side * np.where(random.random(len(values)) < 0.5, wide, np.spacing(np.abs(values))), side
+
+
 def _along_paths(trees: Trees, places: Array, width: int, random: np.random.Generator) -> Array:
     """Each row follows a path down one tree, and lies on or beside the thresholds that it meets."""
     matrix = random.integers(0, 3, (ROWS, width)).astype(float)
     rows, nodes = np.arange(ROWS), random.integers(len(trees.targets), size=ROWS)
     while len(rows := rows[is_split := trees.child[nodes] >= 0]):
         nodes = nodes[is_split]
-        value = trees.threshold[nodes].clip(-1e30, 1e30)  # infinite where only gaps go right
-        side, wide = random.integers(-1, 2, len(rows)), np.spacing(np.abs(value).astype(np.float32))
-        value += side * np.where(random.random(len(rows)) < 0.5, wide, np.spacing(np.abs(value)))
-        matrix[rows, places[trees.feature[nodes]]] = value
+        threshold = trees.threshold[nodes].clip(-1e30, 1e30)  # infinite where only gaps go right
+        matrix[rows, places[trees.feature[nodes]]], side = _beside(threshold, random)
         nodes = trees.child[nodes] + (side > 0)
-    if len(coded := np.unique(trees.feature[trees.member_set >= 0])):
-        codes = np.concatenate([[0], *trees.sets])
-        matrix[:, places[coded]] = random.choice(codes, (ROWS, len(coded))) + random.integers(
-            2, size=(ROWS, 1)
-        )
+    for feature in np.unique(trees.feature[coded := trees.member_set >= 0]):
+        sets = np.unique(trees.member_set[coded & (trees.feature == feature)])
+        codes = np.concatenate([[0], *(trees.sets[number] for number in sets)])
+        # A code above all of these may be one that the library's own encoder never gives.
+        matrix[:, places[feature]] = (random.choice(codes, ROWS) - random.integers(2, size=ROWS)).clip(0)
     return matrix

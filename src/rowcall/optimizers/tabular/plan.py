@@ -1,14 +1,19 @@
 """A tabular model as plain values, which can be pickled. A reader for each library makes one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from rowcall.kernels.columns import Call
 from rowcall.kernels.trees import Trees
+from rowcall.optimizers.tabular.signals import Unsupported
 from rowcall.tensors import Array, Tensors, TensorSpec
 
 Link = Callable[[Array], Array]
-Operation = tuple[int, float]  # an instruction's code in `kernels.columns`, and its operand
+Operation = tuple[int | Call, Any]  # an instruction's code in `kernels.columns`, and its operand
+Done = dict[tuple[Any, ...], Any]  # what the library's steps have made of one batch so far
 
 MAX_FLOAT = 3e38  # the libraries refuse what float32 cannot hold
 MAX_INTEGER = 2**24  # some turn integers into float32, and some into float64
@@ -30,6 +35,7 @@ class Layers:
     weights: Sequence[Array]
     biases: Sequence[Array]
     activation: Link | None = None
+    is_float32: bool = False  # in its library. The kernel computes in float64
 
 
 @dataclass(frozen=True)
@@ -82,39 +88,96 @@ class Features:
     """How the predictor's features are made from the model's inputs."""
 
     inputs: Sequence[TensorSpec]
-    numbers: Mapping[int, Number]  # by feature
+    numbers: Mapping[int, Number]  # by feature. Those below 0 are dropped, after a step that may refuse them
     lookups: Sequence[Lookup]
-    library: "Steps | None" = None  # the steps that make `inputs` from the model's own, if any
+    means: Array  # by feature: its value at the mean that a scaler holds, or else 0
+    #: Runs the steps that are not converted. It makes `inputs` from the model's own, or None if it cannot.
+    library: Callable[[Tensors, Done], Tensors | None] | None = None
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The steps that make the features, where only their library can run them."""
+    """Steps as their library runs them."""
 
     first: Callable[[Tensors], Any]  # from the inputs to what the first step takes
     steps: Sequence[Any]
     example: Tensors
-    are_known: bool  # they hold only scikit-learn's code, so a row may run again without its neighbours
 
-    def transform(self, inputs: Tensors) -> Any:
-        table = self.first(inputs)
+    def transform(self, inputs: Tensors, done: Done | None = None) -> Any:
+        """The members of an ensemble share `done`, so that a step before all of them runs once."""
+        done, key = {} if done is None else done, tuple[Any, ...]()
+        if key not in done:
+            done[key] = self.first(inputs)
         for step in self.steps:
-            table = step.transform(table)
-        return table
+            before, key = key, (*key, getattr(step, "branch_name", id(step)))
+            if key not in done:
+                done[key] = step.transform(done[before])
+        return done[key]
 
 
 @dataclass(frozen=True)
 class Plan:
     features: Features | Steps
     predictor: Predictor
+    #: The library's own features for the model's inputs, as an array or a sparse matrix.
+    matrix: Callable[[Tensors], Any]
+    rows: Tensors  # inputs on which a fault would show
     library_step: str | None = None  # the last step that runs in its library
+    #: The library's values for a matrix of features, where `rows` cannot be made to lie on thresholds.
+    last_step: Link | None = None
+
+    @property
+    def output(self) -> str:
+        return self.predictor.output
+
+    def leaves(self) -> list["Plan"]:
+        return [self]
+
+    def library_steps(self) -> list[str]:
+        return [self.library_step] if self.library_step else []
 
     def beneath(self) -> list["Plan"]:
         """The plans whose raw scores have the model's as their mean."""
         return [self]
 
 
+@dataclass(frozen=True)
+class Combined:
+    """An estimator around others. `head` makes its values from theirs."""
+
+    name: str
+    parts: Sequence["Plan | Combined"]
+    head: Callable[..., Array]
+    output: str
+    then: "Plan | Combined | None" = None  # it takes the head's values as its input "X", and gives the values
+    takes_labels: bool = False  # the head gets each part's classes, as their places
+    is_steep: bool = False  # a part's rounding may show in the values
+    threshold: tuple[int, float] | None = None  # the class at this place is chosen from this score on
+    scale: str | None = None  # set if its parts' mean raw score explains it. `{}` stands for their scale
+    library_step: str | None = None  # a user's function that the head calls
+
+    def leaves(self) -> list[Plan]:
+        """The plans that read the model's inputs."""
+        return [leaf for part in self.parts for leaf in part.leaves()]
+
+    def library_steps(self) -> list[str]:
+        names = [name for part in (*self.parts, self.then) if part for name in part.library_steps()]
+        return [name for name in dict.fromkeys([*names, self.library_step]) if name]
+
+    def beneath(self) -> list[Plan]:
+        if self.scale is None:
+            raise Unsupported(f"{self.name} mixes the scores of several models")
+        return [
+            replace(plan, predictor=replace(plan.predictor, scale=self.scale.format(plan.predictor.scale)))
+            for part in self.parts
+            for plan in part.beneath()
+        ]
+
+
 def columns_in(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """The input that holds each column: there is one for each, or one matrix for all."""
-    shape = specs[0].shape or ()
-    return list(specs) * (shape[1] or 1) if len(shape) == 2 else list(specs)
+    """The input that holds each column: its own, or a matrix."""
+    return [spec for spec in specs for _ in range(width_of(spec))]
+
+
+def width_of(spec: TensorSpec) -> int:
+    return int(np.prod([length or 1 for length in (spec.shape or ())[1:]]))

@@ -13,13 +13,15 @@ from rowcall.tensors import Array
 OneHots = Sequence[tuple[int, int, OneHot]]  # with the slot that holds their key, and the number of keys
 
 _MAX_TERMS = 1e5  # in a sum of larger terms, another order may move the result by 1e-9
+_MAX_FLOAT32_TERMS = 200  # and in float32 by 1e-4
 
 
 def forest_of(ensemble: Ensemble, width: int, slots: Mapping[int, int], one_hots: OneHots) -> Forest:
     """A split on a one-hot feature becomes a test for the keys that turn it on."""
     trees, sets = ensemble.trees, [*ensemble.trees.sets, np.empty(0, int)]
     slot_of, set_of, values = np.zeros(width, int), np.full(width, -1), np.zeros((2, width))
-    slot_of[list(slots)], nothing = list(slots.values()), len(sets) - 1
+    used, nothing = trees.features(), len(sets) - 1
+    slot_of[used] = [slots.get(feature, 0) for feature in used]
     for slot, _, one_hot in one_hots:
         slot_of[one_hot.features], values[:, one_hot.features] = slot, (one_hot.on, one_hot.off)
         set_of[one_hot.features] = len(sets) + np.arange(len(one_hot.keys))
@@ -47,12 +49,15 @@ class LayerScorer:
     def __init__(
         self, layers: Layers, slot_count: int, slots: Mapping[int, int], one_hots: OneHots, relative: bool
     ) -> None:
-        """With `relative`, a result is only needed to 1e-9 of its own size."""
+        """With `relative`, a result is only needed to that share of its own size."""
         first, *weights = (np.array(each, float) for each in layers.weights)
         self._bias, *biases = (np.array(each, float) for each in layers.biases)
         self._later = list(zip(weights, biases, strict=True))
         self._activation, self._relative = layers.activation, relative
+        self._most = _MAX_FLOAT32_TERMS if layers.is_float32 else _MAX_TERMS
         gains = gains_of(layers)
+        slots = {feature: slot for feature, slot in slots.items() if feature >= 0}
+        self._unused = [*{*range(slot_count)} - {*slots.values()} - {slot for slot, _, _ in one_hots}]
         self._weights, self._gains = np.zeros((slot_count, first.shape[1])), np.zeros(slot_count)
         self._weights[[*slots.values()]], self._gains[[*slots.values()]] = first[[*slots]], gains[[*slots]]
         self._tables, self._looked_up_terms = [], 0.0
@@ -68,7 +73,8 @@ class LayerScorer:
 
     def __call__(self, slots: Array, doubtful: Array, loop: None = None) -> Array:
         """The scores, of shape [rows, scores]. A row whose large terms may cancel is marked in `doubtful`."""
-        slots[-1] = 0  # the spare one
+        for slot in self._unused:  # which may hold gaps
+            slots[slot] = 0
         if np.count_nonzero(doubtful):
             slots[:, doubtful] = 0
         values: Array = slots.T @ self._weights + self._bias
@@ -77,9 +83,9 @@ class LayerScorer:
         for weights, bias in self._later:
             values = (self._activation(values) if self._activation else values) @ weights + bias
         terms = self._gains @ np.abs(slots)
-        if np.count_nonzero(large := terms > _MAX_TERMS - self._looked_up_terms):
+        if np.count_nonzero(large := terms > self._most - self._looked_up_terms):
             if self._relative:
-                large &= terms + self._looked_up_terms > _MAX_TERMS * np.abs(values).min(axis=1)
+                large &= terms + self._looked_up_terms > self._most * np.abs(values).min(axis=1)
             doubtful |= large
         return values
 

@@ -4,6 +4,8 @@
 class Unsupported(Exception):
     """The model, or a step of it, is not on the allow-list. The text says why."""
 
+    step: str | None = None  # the name of that step
+
 
 class Mismatch(Exception):
     """The kernel and the library disagree."""

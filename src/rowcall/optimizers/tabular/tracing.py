@@ -31,13 +31,19 @@ class Trace:
     keys: tuple[Any, ...] = ()
     takes_gaps: bool = True
     takes_unseen: bool = True
-    sparse: bool = False
+    is_float32: bool = False  # in the step that is being traced
+    is_sparse: bool = False  # as that step gets it
+    is_dropped: bool = False
+    from_library: bool = False  # `source` is an output of a branch that is not converted
+    mean: float = 0.0
 
 
-def with_categories(traces: list[Trace], features: list[Any]) -> list[Trace]:
+def with_categories(traces: list[Trace], features: list[Any], takes_unseen: bool = True) -> list[Trace]:
     """A booster encodes the categories of a data frame itself."""
     return [
-        replace(trace, encoded=True, keys=feature.categories) if feature.kind == "category" else trace
+        replace(trace, encoded=True, keys=feature.categories, takes_unseen=takes_unseen)
+        if feature.kind == "category"
+        else trace
         for trace, feature in zip(traces, features, strict=True)
     ]
 
@@ -45,22 +51,23 @@ def with_categories(traces: list[Trace], features: list[Any]) -> list[Trace]:
 def features_of(
     specs: Sequence[TensorSpec], traces: Sequence[Trace], library: Callable[[Tensors], Any], example: Tensors
 ) -> Features:
-    """`library` makes the same features, as an array or a sparse matrix. `example` is a row for it."""
+    """`library` makes the same features, as an array or a sparse matrix. `example` is a row for it.
+
+    The traces that are dropped come last.
+    """
     require(all(trace.source >= 0 for trace in traces), "it takes a column that is not an input")
     columns, numbers = columns_in(specs), {}
     encoded: dict[int, dict[int, Trace]] = defaultdict(dict)
-    for feature, trace in enumerate(traces):
-        spec = columns[trace.source]
+    means = np.array([trace.mean for trace in traces if not trace.is_dropped])
+    for place, trace in enumerate(traces):
+        spec, feature = columns[trace.source], -place - 1 if trace.is_dropped else place
         if trace.encoded:
             encoded[trace.source][feature] = trace
             continue
         require(not trace.text, f"{spec.name!r} is text that no encoder takes")
-        # A small integer becomes float32 too, once it shares a matrix with an encoder's float32.
-        narrow = trace.operations and np.can_cast(spec.dtype, np.float32)
-        require(not narrow, f"its steps may compute {spec.name!r} in float32")
         numbers[feature] = Number(trace.source, trace.operations)
     if not encoded:
-        return Features(specs, numbers, [])
+        return Features(specs, numbers, [], means)
     for only_known in (False, True):
         tables = {source: _Table(columns[source], own, only_known) for source, own in encoded.items()}
         with suppress(Exception):  # then gaps and unseen categories are left to the library
@@ -72,7 +79,7 @@ def features_of(
                 matrix = library(with_columns(example, columns, keys, len(places)))
                 for table in tables.values():
                     table.add(matrix[: max(0, len(table.keys) - start)], start)
-            return Features(specs, numbers, [table.lookup(source) for source, table in tables.items()])
+            return Features(specs, numbers, [table.lookup(source) for source, table in tables.items()], means)
     raise Unsupported("its steps refuse some of their own categories")
 
 
@@ -103,8 +110,8 @@ class _Table:
         if self._takes_unseen:
             others = (f"{_UNSEEN}{n}" if spec.is_string else n for n in range(len(known) + 1))
             self.keys.append(next(other for other in others if other not in known))
-        self._plain = [feature for feature, trace in traces.items() if not trace.one_hot]
-        self._one_hot = np.array([feature for feature, trace in traces.items() if trace.one_hot], int)
+        self._plain = [f for f, trace in traces.items() if f >= 0 and not trace.one_hot]
+        self._one_hot = np.array([f for f, trace in traces.items() if f >= 0 and trace.one_hot], int)
         self._off = np.zeros(len(self._one_hot))
         self._blocks: list[Array] = []
         self._cells: list[tuple[Array, Array, Array]] = []  # the keys, features and values that are not `off`
