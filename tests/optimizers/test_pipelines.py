@@ -28,6 +28,7 @@ from rowcall.models.description import describe
 from rowcall.optimizers.tabular import steps as step_readers
 from tests.optimizers.tables import (
     FEW,
+    HIST,
     LGB,
     NUMBERS,
     WORDS,
@@ -288,6 +289,13 @@ def quantiles():
     ("estimator", "name"),
     cases(
         (make_pipeline(columns(quantiles(), one_hot()), logistic()), "QuantileTransformer"),
+        (
+            make_pipeline(
+                columns(quantiles(), ordinal()),
+                ensemble.HistGradientBoostingClassifier(categorical_features=[3, 4], **HIST),
+            ),
+            "QuantileTransformer",
+        ),
         (
             make_pipeline(columns(quantiles(), pre.TargetEncoder()), pre.StandardScaler(), light()),
             "QuantileTransformer",

@@ -12,10 +12,11 @@ from scipy.special import expit
 from sklearn.base import is_classifier
 
 from rowcall.backends.sklearn.files import is_known_code, parts_of
+from rowcall.backends.sklearn.labels import label_rule
 from rowcall.optimizers.tabular import links
 from rowcall.optimizers.tabular.features import Categories, Source, features_for
 from rowcall.optimizers.tabular.plan import Combined, Layers, Plan, Predictor, Steps
-from rowcall.optimizers.tabular.signals import require
+from rowcall.optimizers.tabular.signals import Unsupported, require
 from rowcall.optimizers.tabular.tracing import Trace
 from rowcall.optimizers.tabular.walk import title_of
 from rowcall.tensors import Array, take_rows
@@ -79,19 +80,11 @@ def _mean(*folds: Array) -> Array:
 
 
 def _with_threshold(model: Any, source: Source, raw: bool, read: Read) -> Combined:
-    estimator = getattr(model, "estimator_", model.estimator)
-    part = read(estimator, source, raw=raw)
-    method = "predict_proba" if hasattr(estimator, "predict_proba") else "decision_function"
-    require(model.response_method in ("auto", method), f"its threshold is for {model.response_method}")
-    if hasattr(model, "best_threshold_"):
-        positive, threshold = model._curve_scorer._get_pos_label(), model.best_threshold_
-    else:
-        usual = 0.5 if method == "predict_proba" else 0.0
-        positive, threshold = model.pos_label, usual if model.threshold == "auto" else model.threshold
-    place = 1 if positive is None else model.classes_.tolist().index(positive)
-    return Combined(
-        title_of(model), [part], np.asarray, part.output, threshold=(place, threshold), scale="{}"
-    )
+    part, rule = read(getattr(model, "estimator_", model.estimator), source, raw=raw), label_rule(model)
+    if rule is None or rule.threshold is None:
+        raise Unsupported(f"its threshold is for {model.response_method}")
+    threshold = rule.positive, rule.threshold
+    return Combined(title_of(model), [part], np.asarray, part.output, threshold=threshold, scale="{}")
 
 
 def _voting(model: Any, source: Source, raw: bool, read: Read) -> Combined:
