@@ -145,8 +145,9 @@ def _copied(module: Any) -> Any:
         copied = copy.deepcopy(module, copies)
     except Exception as error:
         raise ModelError(f"cannot copy {type(module).__name__}, which must stay as it is: {error}") from error
-    for own in map(vars, copied.modules()):
-        own |= {name: _rebound(value, copies) for name, value in own.items() if inspect.isfunction(value)}
+    for layer in copied.modules():
+        own = vars(layer)
+        own.update({name: _rebound(f, copies) for name, f in own.items() if inspect.isfunction(f)})
     return copied
 
 

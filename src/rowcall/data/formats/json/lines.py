@@ -192,7 +192,7 @@ def _record(line: bytes) -> dict[str, Any] | str:
 
 
 def _is_too_deep(value: object) -> bool:
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(_DEEPEST):
         nested = (
             each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)
