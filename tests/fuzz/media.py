@@ -58,9 +58,9 @@ def form(data):
     """The first line is the Content-Type. Sent as files in another's form, the bytes come back unchanged."""
     content_type, _, body = data.partition(b"\n")
     with suppress(InvalidInput):
-        FileCodec(None, content_type.decode("latin-1")).read(body, TAKES_A_FILE)
+        FileCodec(content_type.decode("latin-1")).read(body, TAKES_A_FILE)
     body, content_type = encode_multipart_formdata([("a", ("a.jpg", data)), ("x", data[::-1])])
-    assert FileCodec(None, content_type).read(body, TAKES_A_FILE)[1] == [{"x": data}, {"x": data[::-1]}]
+    assert FileCodec(content_type).read(body, TAKES_A_FILE)[1] == [{"x": data}, {"x": data[::-1]}]
 
 
 def forms():

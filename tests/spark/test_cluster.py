@@ -486,6 +486,16 @@ def test_a_frames_categories_and_string_labels_cross_as_strings(spark):
     }
 
 
+def test_explanations_are_those_of_a_local_job(spark, colours):
+    model, data = rowcall.load(colours[0]), colours[1]
+    options, frame = {"label": "label", "explain": True}, spark.read.parquet(data)
+    answers = rowcall.spark.predict(model, frame.coalesce(1), reasons=1, **options).toArrow().to_pylist()
+    local = rowcall.predict(model, data, reasons=1, **options).to_pylist()
+    assert sorted(map(str, answers)) == sorted(map(str, local)) and any(row["reasons"] for row in local)
+    importance = rowcall.spark.evaluate(model, frame.repartition(3), **options).importance
+    assert importance == rowcall.evaluate(model, data, **options).importance != {}
+
+
 def test_tables_workbooks_and_stored_predictions_are_read_on_the_executors(spark, tmp_path):
     rows = pd.DataFrame({"guess": [0, 1, 1, 1], "label": [0, 1, 0, 1], "shop": ["a", "é", "a", "c"]})
     deltalake.write_deltalake(tmp_path / "table", pa.table(rows), partition_by="shop")

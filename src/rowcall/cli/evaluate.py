@@ -18,6 +18,9 @@ def evaluate(
     judging: job.MetricFlags,
     as_json: AsJson = False,
     reporting: ReportFlags,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add each column's mean absolute contribution.")
+    ] = False,
     uneven: Annotated[
         Literal["relocate", "stop_everyone", "reset", "pass_none"],
         typer.Option(
@@ -43,6 +46,7 @@ def evaluate(
             loaded,
             data,
             label=label,
+            explain=explain,
             cache=cache_of(config),
             **vars(reporting),
             **vars(judging),

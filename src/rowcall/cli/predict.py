@@ -46,6 +46,12 @@ def predict(
     threshold: job.Threshold = None,
     positive: job.Positive = None,
     scores: job.Scores = "auto",
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add base_value, and each input column's contribution.")
+    ] = False,
+    reasons: Annotated[
+        int | None, typer.Option(metavar="N", help="Add up to N columns that push most towards each answer.")
+    ] = None,
     escape_formulas: Annotated[
         bool, typer.Option(help="In CSV, put an apostrophe before text that a spreadsheet would run.")
     ] = True,
@@ -73,6 +79,8 @@ def predict(
             threshold=threshold,
             positive=positive,
             scores=scores,
+            explain=explain,
+            reasons=reasons,
             escape_formulas=escape_formulas,
             cache=cache_of(config),
             **reading.keywords(),

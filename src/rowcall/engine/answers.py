@@ -13,6 +13,7 @@ from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import AnswerOptions, declarations
 from rowcall.models.model import Model, fingerprint_of
 from rowcall.tensors import Signature, Tensors, listed
+from rowcall.tensors.explanations import Explanations
 from rowcall.tensors.top_k import gives_label
 
 if TYPE_CHECKING:  # the metrics are slow to import
@@ -36,6 +37,12 @@ class AnswerRule:
                 row = np.argwhere(np.atleast_1d(is_nan))[0, 0]
                 raise InvalidInput(f"record {row}: expected scores to rank in {name!r}, got NaN")
         return self._threshold.apply(outputs) if self._threshold else outputs
+
+    def explanations(self, own: Explanations) -> Explanations:
+        """A threshold names the classes, and says which is positive."""
+        if (threshold := self._threshold) is None:
+            return own
+        return Explanations(self.signature, threshold.classes.tolist(), own.scale, threshold.positive)
 
     def before(self, done: Done, asked: Iterable[str] | None) -> Done:
         """A callback that applies the rule, keeps the outputs that were `asked` for, and calls `done`."""

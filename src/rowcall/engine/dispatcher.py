@@ -34,8 +34,9 @@ from rowcall.loading import Owned, is_owned, open_model
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.replaceable import Replaceable, reloaded
+from rowcall.optimizers.explain import explaining
 from rowcall.tensors import Rows, Tensors
-from rowcall.tensors.methods import method_for
+from rowcall.tensors.methods import EXPLAIN, method_for
 from rowcall.tensors.signature import column_names
 
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
@@ -76,6 +77,21 @@ class Dispatcher:
         if pool.others and type(inputs) is not Rows:
             return pool.others.get(method_for(pool.version.choices, inputs), pool)
         return pool
+
+    def explain_pool(self) -> Pool:
+        """That of the current version's method `explain`. The first call makes it, which may take seconds.
+
+        It has workers of its own, so that no prediction waits for an explanation.
+        """
+        if found := self.pool.others.get(EXPLAIN):
+            return found
+        with self._swapping:
+            pool = self.pool
+            if self.closed is None and EXPLAIN not in pool.others:
+                self._add_explain(pool)
+            if self.closed is not None:
+                raise EngineClosed(self.closed)
+            return pool.others[EXPLAIN]
 
     def offer(
         self,
@@ -295,11 +311,30 @@ class Dispatcher:
                 replica.abandon()
             raise
         pool = self._pool_of(version, scope)
+        self._scope, self._unexplainable = scope, ""
         pool.others = {
             method: self._pool_of(other, scope and scope.for_method(method, other.model))
             for method, other in version.others.items()
         }
         return pool
+
+    def _add_explain(self, pool: Pool) -> None:
+        if self._unexplainable:
+            raise InvalidInput(self._unexplainable)
+        try:
+            model = explaining(pool.version.model)
+        except InvalidInput as error:
+            self._unexplainable = str(error)
+            raise
+        version = Version(model, self.config, self.counters, owned=False, method=EXPLAIN)
+        with self._lock:
+            new = self._pool_of(
+                version, self._scope.for_method(EXPLAIN, model) if self._scope and not self.closed else None
+            )
+            if self.closed is None:
+                pool.others, self._pools = {**pool.others, EXPLAIN: new}, [*self._pools, new]
+                return
+        new.retire()
 
     def _pool_of(self, version: Version, scope: CacheScope | None) -> Pool:
         pool: Pool

@@ -3,19 +3,22 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from rowcall.engine.dispatcher import INLINE_BUDGET, Dispatcher
 from rowcall.engine.options import IN_PROCESS, Policy, checked_timeout
-from rowcall.engine.request import Request
+from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
 from rowcall.models.config import EngineOptions, ModelConfig
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model
 from rowcall.tensors import Tensors
+from rowcall.tensors.explanations import asks_why
+from rowcall.tensors.methods import EXPLAIN
 
 _CLOSE_TIMEOUT = 5.0  # seconds that an engine which nobody closed gets to finish at exit
 
@@ -41,15 +44,28 @@ class Engine:
         weakref.finalize(self, _close_when_collected, self._dispatcher)
 
     def predict(
-        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+        self,
+        inputs: object,
+        *,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        explain: bool = False,
+        reasons: int | None = None,
     ) -> Tensors:
-        """The outputs for a dict of arrays, or for a bare array if the model has one input."""
-        plain = outputs is None and timeout is None and self._dispatcher.closed is None
-        if plain and (result := self._dispatcher.pool_for(inputs).run_row(inputs)) is not None:
-            return result
+        """The outputs for a dict of arrays, or for a bare array if the model has one input.
+
+        `explain` and `reasons` add what they do in `rowcall.predict`. The first such call may take seconds.
+        """
+        if outputs is None and timeout is None and self._dispatcher.closed is None:
+            if explain is False and reasons is None:
+                result = self._dispatcher.pool_for(inputs).run_row(inputs)
+            else:
+                result = _explain_row(self._dispatcher, explain, reasons, inputs)
+            if result is not None:
+                return result
         ended = threading.Lock()
         ended.acquire()
-        request = self._dispatcher.offer(
+        request = self._offer(explain, reasons)(
             inputs,
             _as_tuple(outputs),
             lambda _: ended.release(),
@@ -69,7 +85,13 @@ class Engine:
         return request.result
 
     def submit(
-        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+        self,
+        inputs: object,
+        *,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        explain: bool = False,
+        reasons: int | None = None,
     ) -> Future[Tensors]:
         """Like `predict`, without waiting. Bad input, a full queue and a closed engine raise at once."""
         future: Future[Tensors] = Future()
@@ -82,7 +104,7 @@ class Engine:
                     future.set_exception(request.error)
 
         pending = [
-            self._dispatcher.offer(
+            self._offer(explain, reasons)(
                 inputs, _as_tuple(outputs), settle, checked_timeout(timeout), copy=self._copies
             )
         ]
@@ -98,10 +120,24 @@ class Engine:
         return future
 
     async def apredict(
-        self, inputs: object, *, outputs: Iterable[str] | None = None, timeout: float | None = None
+        self,
+        inputs: object,
+        *,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        explain: bool = False,
+        reasons: int | None = None,
     ) -> Tensors:
         """Like `predict`, for asyncio. Cancelling the task withdraws the request."""
-        return await asyncio.wrap_future(self.submit(inputs, outputs=outputs, timeout=timeout))
+        if asks_why(explain, reasons) and EXPLAIN not in self._dispatcher.pool.others:
+            await asyncio.to_thread(self._dispatcher.explain_pool)
+        future = self.submit(inputs, outputs=outputs, timeout=timeout, explain=explain, reasons=reasons)
+        return await asyncio.wrap_future(future)
+
+    def _offer(self, explain: bool, reasons: int | None) -> Callable[..., Request]:
+        if (explain is False and reasons is None) or not asks_why(explain, reasons):
+            return self._dispatcher.offer
+        return partial(_offer_explained, self._dispatcher, explain, reasons)
 
     def swap(self, model: object) -> None:
         """Load, check and warm `model`, then send it every later request. On an error the old one stays."""
@@ -125,6 +161,49 @@ class Engine:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(0 if isinstance(error, KeyboardInterrupt) else None)
+
+
+def _explain_row(
+    dispatcher: Dispatcher, explain: bool, reasons: int | None, inputs: object
+) -> Tensors | None:
+    """As `Pool.run_row`."""
+    if (
+        not asks_why(explain, reasons)
+        or (result := (pool := dispatcher.explain_pool()).run_row(inputs)) is None
+    ):
+        return None
+    explanations: Any = pool.version.explanations
+    checked = pool.version.signature.check(inputs) if reasons else {}
+    return dict(explanations.as_columns(checked, result, explain, reasons))
+
+
+def _offer_explained(
+    dispatcher: Dispatcher,
+    explain: bool,
+    reasons: int | None,
+    inputs: object,
+    outputs: Iterable[str] | None,
+    done: Done,
+    timeout: float | None,
+    **options: Any,
+) -> Request:
+    """As `Dispatcher.offer`. The reasons need the label, so `outputs` are chosen afterwards."""
+
+    def finish(request: Request) -> None:
+        try:
+            if request.error is None:
+                result = explanations.as_columns(request.inputs, request.result, explain, reasons)
+                request.result = {name: array for name, array in result.items() if name not in unwanted}
+        except Exception as error:
+            request.error = error
+        done(request)
+
+    while True:
+        pool = dispatcher.explain_pool()
+        explanations: Any = pool.version.explanations
+        unwanted = {*pool.version.all_outputs[:-2]} - {*explanations.signature.select(outputs)}
+        if (request := dispatcher.offer_to(pool, inputs, None, finish, timeout, **options)) is not None:
+            return request
 
 
 def _as_tuple(outputs: Iterable[str] | None) -> tuple[str, ...] | None:

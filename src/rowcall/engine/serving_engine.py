@@ -21,7 +21,8 @@ from rowcall.models.row_axis import RowAxis
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors
-from rowcall.tensors.methods import DEFAULT, Signatures
+from rowcall.tensors.explanations import Explanations
+from rowcall.tensors.methods import DEFAULT, EXPLAIN, Signatures
 
 __all__ = [
     "MAX_QUEUED_BYTES",
@@ -52,6 +53,8 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
     cheap_rows: bool
     #: The fields of a record that pass through.
     keep: Sequence[str]
+    #: None until `ServingEngine.add_explain`.
+    explanations: Explanations | None
     _rule: AnswerRule | None
     _dispatcher: Dispatcher
     _pool: Pool
@@ -91,7 +94,13 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         )
 
     def submit(
-        self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None, config: str
+        self,
+        inputs: Tensors,
+        outputs: Iterable[str] | None,
+        done: Done,
+        timeout: float | None,
+        config: str,
+        explains: bool = False,
     ) -> Request | None:
         """Check the inputs and queue them. `done` is called once, on any thread, maybe before this returns.
 
@@ -99,8 +108,9 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         """
         if self._rule:
             outputs, done = None, self._rule.before(done, outputs)
+        pool = self._pool.others[EXPLAIN] if explains else self._pool
         return self._dispatcher.offer_to(
-            self._pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
+            pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
         )
 
     def run_row(self, inputs: Tensors) -> Tensors | None:
@@ -146,6 +156,11 @@ class ServingEngine:
         self._dispatcher.swap(Owned(model))
         self._new_handle()  # the old one would keep its model in memory
 
+    def add_explain(self) -> None:
+        """Let the current version explain, or say why it cannot. This may take seconds."""
+        self._dispatcher.explain_pool()
+        self._new_handle()
+
     def close(self, timeout: float | None) -> None:
         self._dispatcher.close(timeout)
 
@@ -185,5 +200,7 @@ class ServingEngine:
     def _handle_of(self, pool: Pool, rules: Mapping[str, AnswerRule]) -> VersionHandle:
         v, others = pool.version, {name: self._handle_of(other, rules) for name, other in pool.others.items()}
         rule, pin, keep = rules.get(v.method), pin_of(v.pin, self._config), self._config.keep or ()
-        facts = v.model, (rule or v).signature, v.choices, pin, v.cheap_rows, keep, rule
+        why = pool.others[EXPLAIN].version.explanations if EXPLAIN in others else None
+        why = rule.explanations(why) if rule and why else why
+        facts = v.model, (rule or v).signature, v.choices, pin, v.cheap_rows, keep, why, rule
         return VersionHandle(self._name, self._version, *facts, self._dispatcher, pool, others)

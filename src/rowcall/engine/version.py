@@ -37,8 +37,9 @@ from rowcall.tensors import (
     take_rows,
 )
 from rowcall.tensors.categorical import plain
+from rowcall.tensors.explanations import Explanations, unexplained
 from rowcall.tensors.json_values import copied
-from rowcall.tensors.methods import DEFAULT, choices_among
+from rowcall.tensors.methods import DEFAULT, EXPLAIN, choices_among
 
 log = logging.getLogger("rowcall")
 
@@ -65,6 +66,9 @@ class Version:
     ) -> None:
         self.model, self.method = model, method
         self.signature = model.signature
+        self.explanations = None
+        if method == EXPLAIN:
+            self.explanations = Explanations(unexplained(model.signature), model.classes, model.traits.scale)
         self.choices = choices_among(model.signatures)
         self.independence = IndependenceMonitor(model, config, counters.revoked)
         self._row_axis = RowAxis(self.signature, self.independence.verdict)

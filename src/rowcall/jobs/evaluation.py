@@ -13,6 +13,7 @@ import pyarrow as pa
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.jobs.explanations import explanations_of, with_reasons
 from rowcall.jobs.given_labels import LabelValues, with_labels
 from rowcall.jobs.interleave import open_datasets
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
@@ -32,7 +33,9 @@ from rowcall.jobs.scorer import Scorer
 from rowcall.jobs.stored_predictions import with_data
 from rowcall.metrics import Evaluation, Metric, Options, Report
 from rowcall.metrics.options import RowLoss
+from rowcall.metrics.task.threshold import Threshold
 from rowcall.models.keywords import checks_keywords
+from rowcall.tensors.explanations import asks_why
 
 log = logging.getLogger("rowcall")
 
@@ -55,6 +58,7 @@ def evaluate(
     on_error: str = "stop",
     missing_as_nan: bool = False,
     report: str | os.PathLike[str] | None = None,
+    explain: bool = False,
     progress: Callable[[int, float], object] | None = None,
     **settings: Unpack[JudgingSettings],
 ) -> Report:
@@ -64,6 +68,7 @@ def evaluate(
     each as many rows. `by` adds the metrics of each group, and `report` names an HTML page to write.
     `weight` is a column of row weights, and `query` one that names the rows to rank together. If the result
     fails a `require` such as "f1>=0.9" or "each:f1>=0.9", `RequirementNotMet` is raised with the report.
+    `explain` adds `importance`, each column's mean absolute contribution, and the worst rows' reasons.
     `progress` is called with the rows and the fraction done. `settings` say how to judge (`output`, `task`,
     `classes`, `scores`, `positive`, `threshold`) and how to read the files. `processes` runs the model
     in worker processes. `missing_as_nan` feeds a missing value as NaN to a float input.
@@ -72,7 +77,9 @@ def evaluate(
     if query is not None and uneven in ("stop_everyone", "reset"):
         raise InvalidInput(Option("uneven", uneven), " would cut or repeat the rows of a ", Option("query"))
     data, label = with_labels(data, label)
-    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
+    job = EvaluateJob(
+        label, inputs, by, options, on_error, page_path(report), missing_as_nan, asks_why(explain, None)
+    )
     datasets = open_datasets(data, reading)
     model = with_data(model, datasets[0], label, options)
     return run_locally(
@@ -89,6 +96,7 @@ class EvaluateJob(Job[Evaluation, Report]):
     on_error: str
     page: Path | None
     missing_as_nan: bool = False
+    explains: bool = False
     reads_labels = True
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
@@ -108,6 +116,10 @@ class EvaluateJob(Job[Evaluation, Report]):
             roles.show(self.maps[dataset])
         by = next(iter(self.maps.values())).by
         self._new_evaluation = partial(Evaluation, *model, options, page=self.page is not None, by=by)
+        if self.explains:
+            self._threshold = None if options.threshold is None else Threshold(*model, options)
+            self._why = why = explanations_of(scorer, next(iter(self.maps.values())), self._threshold)
+            self._new_evaluation = partial(self._new_evaluation, explained=(why.names, why.scale))
         self._is_regressor = scorer.is_regressor
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)
 
@@ -119,15 +131,19 @@ class EvaluateJob(Job[Evaluation, Report]):
         evaluation = self._new_evaluation()
         for (scored,) in results:
             batch = scored.batch
-            for rows, outputs, labels, by in scored.groups:
+            for group in scored.groups:
+                rows, outputs, labels, by = group
                 assert labels is not None
+                keywords = self._roles[str(batch.dataset)].keywords(batch, rows, by)
+                if self.explains:
+                    outputs, _, keywords["contributions"] = self._why.split(outputs)
+                    if values := keywords["values"]:
+                        keywords["values"] = partial(
+                            with_reasons, values, self._why, self._threshold, scored, group
+                        )
                 with naming_bad_row(batch, rows, self.maps[str(batch.dataset)].label):
                     evaluation.update(
-                        outputs,
-                        labels,
-                        dataset=batch.dataset,
-                        skip_bad=self.on_error == "keep",
-                        **self._roles[str(batch.dataset)].keywords(batch, rows, by),
+                        outputs, labels, dataset=batch.dataset, skip_bad=self.on_error == "keep", **keywords
                     )
             evaluation.skipped += len(scored.errors)
         return evaluation

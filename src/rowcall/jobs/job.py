@@ -33,6 +33,8 @@ class Job(ABC, Generic[Partial, Result]):
     label: Selector | None
     #: Whether rows need a label.
     reads_labels = False
+    #: Whether the model's method `explain` answers.
+    explains = False
     #: The role of each column, by data set. Set by `plan`.
     maps: dict[str, ColumnMap]
 

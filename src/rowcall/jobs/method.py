@@ -11,6 +11,7 @@ from rowcall.data.columns.select_columns import holds_strings, is_numeric
 from rowcall.errors import Option
 from rowcall.jobs.job import Inputs, Job
 from rowcall.models.model import Model
+from rowcall.optimizers.explain import explaining
 from rowcall.tensors.methods import choices_among, method_named
 
 
@@ -53,4 +54,6 @@ def method_for_columns(
 
 def method_for_job(model: Model, job: Job[Any, Any], schemas: Iterable[pa.Schema]) -> Model:
     """The first data set decides."""
+    if job.explains:
+        return explaining(model)
     return method_for_columns(model, next(iter(schemas)), job.inputs, job.label, getattr(job, "by", None))

@@ -13,16 +13,20 @@ from rowcall.data.batch import Batch
 from rowcall.data.columns.mapping import ColumnMap, Feed
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
 from rowcall.data.files import File
+from rowcall.data.formats import format_of
 from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import BadData, ModelError, Option
+from rowcall.jobs.explanations import explanations_of
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
 from rowcall.jobs.stored_predictions import naming_classes
 from rowcall.jobs.top_k import class_picker
 from rowcall.metrics import Options
+from rowcall.metrics.task.threshold import Threshold
 from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
+from rowcall.tensors.explanations import asks_why
 from rowcall.tensors.top_k import gives_label
 
 log = logging.getLogger("rowcall")
@@ -61,6 +65,11 @@ class PredictJob(Job[WrittenPart, Written]):
     threshold: float | None = None
     positive: object = None
     scores: str = "auto"
+    explain: bool = False
+    reasons: int | None = None
+
+    def __post_init__(self) -> None:
+        self.explains = asks_why(self.explain, self.reasons)
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         (scorer,), ((dataset, schema),) = scorers, schemas.items()
@@ -87,6 +96,12 @@ class PredictJob(Job[WrittenPart, Written]):
             options.class_names or scorer.classes,
         )
         self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
+        if self.explains:
+            self._why = explanations_of(
+                scorer, columns, self._top if isinstance(self._top, Threshold) else None
+            )
+            self._typed = not getattr(format_of(os.fspath(self.output_path(0)))[0], "is_text", False)
+            self.outputs = [*self.outputs, *self._why.specs(self.explain, self.reasons, typed=self._typed)]
         self._names = schema.names
         log.info("%s", columns)
 
@@ -133,18 +148,24 @@ class PredictJob(Job[WrittenPart, Written]):
 
     def outputs_of(self, scored: Scored) -> OutputGroups:
         """What to write. A row with NaN among its class scores is added to `scored.errors`, or raises."""
-        if self._top is None and not self._has_label:
+        if self._top is None and not self._has_label and not self.explains:
             return [(group.rows, group.outputs) for group in scored.groups]
         groups = []
         for rows, outputs, _, _ in scored.groups:
-            bad = _nan_rows(outputs, len(rows)) if self._top is None else self._top.nan_rows(outputs)
+            bad = (
+                self._top.nan_rows(outputs) if self._top else _nan_rows(outputs, len(rows)) & self._has_label
+            )
             for row in rows[bad].tolist():
                 scored.errors[row] = f"{scored.batch.where(row)}: expected scores to rank, got NaN"
                 if self.on_error != "keep":
                     raise BadData(scored.errors[row], *KEEP_HINT)
             if not bad.all():
                 good = take_rows(outputs, ~bad) if bad.any() else outputs
-                groups.append((rows[~bad], good if self._top is None else self._top.apply(good)))
+                answers = good if self._top is None else good | self._top.apply(good)
+                if self.explains:
+                    asked = scored.inputs_of(rows[~bad]), answers, self.explain, self.reasons
+                    answers = self._why.as_columns(*asked, typed=self._typed)
+                groups.append((rows[~bad], answers))
         return groups
 
     def merge(self, a: WrittenPart, b: WrittenPart) -> WrittenPart:

@@ -36,6 +36,8 @@ def predict(
     threshold: float | None = None,
     positive: object = None,
     scores: str = "auto",
+    explain: bool = False,
+    reasons: int | None = None,
     progress: Callable[[int, float], object] | None = None,
     **reading: Unpack[ReadOptions],
 ) -> Any:
@@ -46,6 +48,8 @@ def predict(
     `inputs` maps an input to its columns, `label` is a column that must not feed the model, and `keep`
     chooses those that pass through. `top_k` writes the best `classes` in place of the `output` of scores.
     `threshold` picks the class `positive` from that probability up; `scores` may be "logits".
+    `explain` adds `base_value` and a `contribution_COLUMN` for each input column, and `reasons` lists up to
+    that many columns that push most towards each answer.
     `progress` is called with the rows and the fraction done. `reading` says how to read the files.
     `processes` runs the model in worker processes. `missing_as_nan` feeds a missing value as NaN to a float
     input. `escape_formulas` puts an apostrophe before CSV text that a spreadsheet would run.
@@ -68,6 +72,8 @@ def predict(
         threshold=threshold,
         positive=positive,
         scores=scores,
+        explain=explain,
+        reasons=reasons,
     )
     if names_a_folder(job.to, resume):
         from rowcall.jobs.parts.prediction import FolderJob, predict_locally

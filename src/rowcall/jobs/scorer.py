@@ -1,7 +1,7 @@
 """Runs batches through an engine in order, and finds the rows that fail."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
@@ -19,6 +19,7 @@ from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.model import title_of, verdict_of
 from rowcall.tensors import Array, Rows, Tensors, join_rows, size_in_bytes, take_rows
 from rowcall.tensors.categorical import plain
+from rowcall.tensors.explanations import unexplained
 
 _IN_FLIGHT = 3  # batches: the workers have the next ones while the caller uses the first
 _BATCH_SECONDS = 0.5  # so that the progress bar moves and a bad row is found soon
@@ -49,6 +50,17 @@ class Scored:
     errors: dict[int, str]
     #: The model's time, which only `compare` measures.
     seconds: float = 0.0
+    #: What the model was given, for an explanation's reasons.
+    fed: Sequence[InputGroup] = ()
+
+    def inputs_of(self, rows: Array) -> Tensors:
+        """For a model whose rows all have one shape."""
+        (group,) = self.fed
+        return (
+            group.inputs
+            if len(rows) == len(group.rows)
+            else take_rows(group.inputs, group.rows.searchsorted(rows))
+        )
 
 
 class _Request(NamedTuple):
@@ -76,7 +88,9 @@ class Scorer:
         self.model_title = title_of(engine.model)
         self._engine, self.model = engine, engine.model
         self._rows = RowSignature(engine.model)
-        self.signature = self._rows.signature
+        self._explains = bool(self.model.traits.scale)
+        #: It leaves out the outputs of an explanation, so that they are not taken for scores.
+        self.signature = unexplained(self._rows.signature) if self._explains else self._rows.signature
         #: How many rows the next batch should have at most.
         self.limit = _FIRST_CHEAP_ROWS if verdict_of(self.model).by_construction else _FIRST_ROWS
         self._began: float | None = None
@@ -127,7 +141,8 @@ class Scorer:
                 *parts, last.rstrip(". ") if isinstance(last, str) else last, *KEEP_HINT
             ) from first.__cause__
         self._adjust_limit(pending, groups)
-        return Scored(batch, groups, {row: str(errors[row]) for row in sorted(errors)})
+        fed = pending.feed.groups if self._explains else ()
+        return Scored(batch, groups, {row: str(errors[row]) for row in sorted(errors)}, fed=fed)
 
     def _submit(self, group: InputGroup, checked: Rows | None, start: int, stop: int) -> _Request:
         rows = slice(start, stop)

@@ -50,15 +50,14 @@ class Forest:
         self._room = (len(planes) + 5) * loops.SWEPT_ROWS
         self._base, integers = np.array(base), np.concatenate([grid, words])
         self._arrays = binned, cuts, coded, integers, table, nodes, planes, splits, leaves, self._base
+        self.nodes = nodes
 
     def __call__(self, features: Array, doubtful: Array, loop: int | None = None) -> Array:
         """The scores, of shape [rows, scores], for float64 features of shape [features, rows].
 
         A row whose category is not a whole number from 0 to 2^24 is marked in `doubtful`.
         """
-        rows = len(doubtful)
-        if len(features) < self.width or features.shape[1] != rows:
-            raise ValueError(f"expected {self.width} features for {rows} rows, got shape {features.shape}")
+        rows = self._rows_of(features, doubtful)
         if loop is None:
             loop = loops.WALK if rows <= self._walked_rows else self.loops[-1]
         block, room = min(rows, 64 + _BLOCK_CELLS // (self._columns + 8)) or 1, 0
@@ -71,6 +70,21 @@ class Forest:
             features, doubtful, loop, *work, *self._arrays, scores := np.empty((rows, width), dtype)
         )
         return scores
+
+    def columns_of(self, features: Array, doubtful: Array, room: int) -> Array:
+        """The integers that `nodes` test, of shape [columns, room]. `room` is at least the number of rows."""
+        rows, none = self._rows_of(features, doubtful), self._base[:0]
+        columns = np.zeros((self._columns + loops.SCRATCH_ROWS, room), np.uint32)
+        scores, (*tests, trees) = np.empty((rows, 0), none.dtype), self._arrays[:5]
+        arrays: Any = *tests, trees[:0], *self._arrays[5:-1], none  # with no trees and no scores
+        work = columns, np.empty(0, np.uint8), scores
+        loops.add_trees[none.dtype](features, doubtful, loops.DESCEND, *work, *arrays, scores)
+        return columns
+
+    def _rows_of(self, features: Array, doubtful: Array) -> int:
+        if len(features) < self.width or features.shape[1] != (rows := len(doubtful)):
+            raise ValueError(f"expected {self.width} features for {len(doubtful)} rows, got {features.shape}")
+        return rows
 
 
 def _by_feature(trees: Trees, splits: Array) -> list[tuple[int, Array]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.metrics.accumulators.groups import MOST_GROUPS, check_groups, in_reading_order, split_rows
+from rowcall.metrics.accumulators.importance import Importance
 from rowcall.metrics.accumulators.tallies import (
     USER_METRIC,
     Tallies,
@@ -45,6 +46,7 @@ class Evaluation:
     It pickles, and the report has the same bits however the rows were batched, sharded and merged.
     `classes` are the model's own. `page` also gathers what `Report.html` draws. `by` names the grouping
     columns, and `also` metrics to add to the default or named ones. One thread at a time.
+    `explained` has the columns and the scale of the `contributions` that `update` gets.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Evaluation:
         page: bool = False,
         by: Sequence[str] = (),
         also: Sequence[str] = (),
+        explained: tuple[Sequence[str], str] | None = None,
     ) -> None:
         options = options or Options()
         self.skipped = 0  # A job adds the rows that it drops itself.
@@ -72,7 +75,7 @@ class Evaluation:
         # Each row is tallied once, under its (data set, group). Every reported set is a merge of those.
         self._cells: defaultdict[tuple[str | None, Any], Tallies] = defaultdict(Tallies)
         self._keys_cache: dict[tuple[str, ...], list[TallyKey]] = {}
-        self._grouped = False
+        self._grouped, self._importance = False, explained and Importance(*explained)
         self._for_page = Tallies()
         self._worst: defaultdict[str, WorstRows] = defaultdict(WorstRows)
 
@@ -88,6 +91,7 @@ class Evaluation:
         source: str = "",
         positions: Array | int | None = None,
         values: ValuesByNumber | None = None,
+        contributions: Array | None = None,
         skip_bad: bool = False,
     ) -> None:
         """Count a batch. A bad row raises `BadRow` with nothing counted, or with `skip_bad` is left out.
@@ -102,6 +106,8 @@ class Evaluation:
             self.count(
                 batches[0], roles.groups, dataset, source, places, roles.weights, roles.queries, values
             )
+            if self._importance and contributions is not None:
+                self._importance.add(contributions[kept], roles.weights)
         self.skipped += len(labels) - len(kept)
 
     def count(
@@ -150,6 +156,8 @@ class Evaluation:
             self._cells[place].merge(tallies)
         self._check_groups()
         self._for_page.merge(other._for_page)
+        if self._importance and other._importance:
+            self._importance.merge(other._importance)
         for interpretation, worst in other._worst.items():
             self._worst[interpretation].merge(worst)
         return self
@@ -188,6 +196,8 @@ class Evaluation:
             datasets=parts(by_dataset),
             by=self._by,
         )
+        if importance := self._importance:
+            report = replace(report, importance=importance.means(whole.weights.total), scale=importance.scale)
         scope = scope._replace(weight=whole.weights.total)
         # Without a page, these are the ones that the metrics needed.
         found = {key.measure: tallies[key] for key in _page_keys(task, interpretation) if key in tallies}

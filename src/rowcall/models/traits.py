@@ -67,8 +67,15 @@ class Traits:
     """It is a `fast` form, for which a JPEG may be decoded at a smaller size."""
     form: str | None = None
     """For a tabular model: whether the kernel or its library runs it, and why."""
+    scale: str = ""
+    """For the method `explain`: the scale of the raw score, such as "log-odds"."""
     optimization: Record | None = None
     """What was measured of its faster forms."""
+
+    @property
+    def is_tabular(self) -> bool:
+        """Whether it is an estimator or a booster, which may have the method `explain`."""
+        return self.platform in ("sklearn", "xgboost", "lightgbm", "catboost")
 
     def inherited(self) -> "Traits":
         """Those that still hold for a wrapper, whose own code may change inputs and outputs."""

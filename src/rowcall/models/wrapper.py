@@ -69,3 +69,8 @@ class Wrapper(Adapter):
 def users_object(model: object) -> object:
     """What the user gave, under rowcall's adapters."""
     return users_object(model.wrapped) if isinstance(model, Adapter) else model
+
+
+def layers_of(model: Model) -> list[Model]:
+    """The model, and each that lies under it in a `Wrapper`."""
+    return [model, *(layers_of(model.wrapped) if isinstance(model, Wrapper) else [])]

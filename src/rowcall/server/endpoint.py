@@ -53,6 +53,7 @@ class Endpoint(Coalescer):
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
         self._threads: ThreadPoolExecutor | None = None
         self._thread_jobs = 0
+        self._builder = ThreadPoolExecutor(1, "rowcall-explain")
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
@@ -77,6 +78,9 @@ class Endpoint(Coalescer):
                 decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
+            if decoded.explains and handle.explanations is None:
+                yield from self._run_in_thread(call, len(body), self.engine.add_explain, on=self._builder)
+                continue
             handle = handle.method(decoded.method)
             check_declared_size(decoded, handle)
 
@@ -87,7 +91,9 @@ class Endpoint(Coalescer):
                 if is_retry or successors:
                     timeout = _time_left(timeout, began)
             submitted = monotonic() if call.entry else began
-            request = handle.submit(decoded.inputs, decoded.outputs, done, timeout, decoded.config)
+            request = handle.submit(
+                decoded.inputs, decoded.outputs, done, timeout, decoded.config, decoded.explains
+            )
             if request is None:  # a swap has retired the version
                 continue
             is_proxy = handle.fingerprint is None
@@ -101,7 +107,10 @@ class Endpoint(Coalescer):
             if request.error is None:
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
                 if self.observers:
-                    rows = request.inputs, request.result, [call], [request.rows]
+                    # To a capture or a rollout, an answer that was explained is an answer like any other.
+                    why = handle.explanations if decoded.explains else None
+                    outputs = why.split(request.result)[0] if why else request.result
+                    rows = request.inputs, outputs, [call], [request.rows]
                     notify(
                         self.observers,
                         Answered(
@@ -119,9 +128,17 @@ class Endpoint(Coalescer):
         handle, ended = self.engine.current(), SimpleQueue[Request]()
         try:
             decoded = _decode_and_check(call, body, handle)
+            if decoded.explains:
+                self.engine.add_explain()
+                handle = self.engine.current()
             handle = handle.method(decoded.method)
             timeout = min(decoded.timeout or _PATIENCE, call.timeout or _PATIENCE)
-            if handle.submit(decoded.inputs, decoded.outputs, ended.put, timeout, decoded.config) is None:
+            if (
+                handle.submit(
+                    decoded.inputs, decoded.outputs, ended.put, timeout, decoded.config, decoded.explains
+                )
+                is None
+            ):
                 return False
             self.engine.dispatch()
             if (request := ended.get(timeout=_PATIENCE)).error:
@@ -169,7 +186,12 @@ class Endpoint(Coalescer):
             self._fail(call, error)
 
     def _run_in_thread(
-        self, call: Call, size: int, work: Callable[..., T], *arguments: Any
+        self,
+        call: Call,
+        size: int,
+        work: Callable[..., T],
+        *arguments: Any,
+        on: ThreadPoolExecutor | None = None,
     ) -> Generator[None, None, T]:
         """`size` is the bytes that the work holds while it waits. It is dropped if the call ends first."""
         if size and self._undecoded_bytes and self._undecoded_bytes + size > MAX_QUEUED_BYTES:
@@ -177,7 +199,7 @@ class Endpoint(Coalescer):
         self._undecoded_bytes += size
         self._thread_jobs += 1
         self._threads = threads = self._threads or ThreadPoolExecutor(2, "rowcall-codec")
-        future = threads.submit(lambda: work(*arguments) if call.data is None else None)
+        future = (on or threads).submit(lambda: work(*arguments) if call.data is None else None)
         future.add_done_callback(partial(self._deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size

@@ -17,6 +17,7 @@ from rowcall.spark import session
 from rowcall.spark.frames import DATA, schema_of
 from rowcall.spark.runner import SparkRunner
 from rowcall.spark.sources import is_frame, task_count
+from rowcall.tensors.explanations import asks_why
 
 
 @checks_keywords
@@ -35,6 +36,7 @@ def evaluate(
     on_error: str = "stop",
     missing_as_nan: bool = False,
     report: str | os.PathLike[str] | None = None,
+    explain: bool = False,
     partitions: int | None = None,
     **settings: Unpack[JudgingSettings],
 ) -> Report:
@@ -43,7 +45,9 @@ def evaluate(
     `cache` is a folder on each executor. `partitions` is the number of tasks that paths are shared among.
     """
     options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)
-    job = EvaluateJob(label, inputs, by, options, on_error, page_path(report), missing_as_nan)
+    job = EvaluateJob(
+        label, inputs, by, options, on_error, page_path(report), missing_as_nan, asks_why(explain, None)
+    )
     if is_frame(df, partitions=partitions, **reading):
         model = with_data(model, schema_of(df), label, options)
         return job.finish(SparkRunner(job, model, {DATA: schema_of(df)}, cache).run_frame(df))

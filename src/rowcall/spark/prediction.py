@@ -46,6 +46,8 @@ def predict(
     threshold: float | None = None,
     positive: object = None,
     scores: str = "auto",
+    explain: bool = False,
+    reasons: int | None = None,
     partitions: int | None = None,
     **reading: Unpack[ReadOptions],
 ) -> DataFrame | Written:
@@ -55,9 +57,9 @@ def predict(
     `resume` keeps the parts that a killed job finished.
     """
     job = FixedTypesJob(
-        to or "", inputs, label, keep, on_error, top_k, output, classes, (), missing_as_nan, escape_formulas
+        *(to or "", inputs, label, keep, on_error, top_k, output, classes, (), missing_as_nan),
+        *(escape_formulas, threshold, positive, scores, explain, reasons),
     )
-    job.threshold, job.positive, job.scores = threshold, positive, scores
     if is_frame(df, to=to, resume=resume or None, partitions=partitions, **reading):
         return _lazy_frame(job, SparkRunner(job, model, {DATA: schema_of(df)}, cache), df)
     dataset = DataSet(df, **reading)

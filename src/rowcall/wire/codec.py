@@ -10,6 +10,7 @@ from rowcall.errors import InvalidInput
 from rowcall.models.row_axis import RowAxis
 from rowcall.models.traits import Traits
 from rowcall.tensors import Signature, Tensors, size_in_bytes
+from rowcall.tensors.explanations import Explanations
 from rowcall.tensors.methods import DEFAULT, Signatures
 from rowcall.wire import json_text
 
@@ -38,6 +39,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     records: int = 0  # for a protocol of records, with what goes around the rows of its reply
     envelope: Any = None
     method: str = DEFAULT  # the one that is to answer
+    explains: bool = False  # it is for the method `explain`
     is_reduced: bool = False  # the reply holds only each row's best classes
     kept: Tensors | None = None  # the fields of its records that pass through
 
@@ -90,6 +92,10 @@ class ModelInfo(Protocol):
     @property
     def choices(self) -> Signatures:
         """The methods that a request can pick by its inputs."""
+
+    @property
+    def explanations(self) -> Explanations | None:
+        """Once a request has been for the method `explain`."""
 
     def method(self, name: str) -> "ModelInfo": ...
 

@@ -105,7 +105,7 @@ class CatBoost(Booster):
         values = ["never seen", *values]
         matrix = np.tile(self._trial, (len(values), 1))
         matrix[:, place] = np.array(values, object).repeat(len(self._trial))
-        raw = self.native.predict(self._rows(matrix), thread_count=1).reshape(len(values), -1)
+        raw = self.native.predict(self.pool(matrix), thread_count=1).reshape(len(values), -1)
         return np.asarray((raw[1:] != raw[0]).any(axis=1))
 
     def speller(self, place: int) -> Speller | None:
@@ -127,7 +127,7 @@ class CatBoost(Booster):
                 self._well_spelt.update((place, text) for text, _ in some if len(text) < 100)
         return None
 
-    def _rows(self, matrix: Array) -> Any:
+    def pool(self, matrix: Array) -> Any:
         if type(matrix) is np.ndarray and matrix.dtype == float and len(matrix) > 1:
             with np.errstate(over="ignore"):  # CatBoost rounds the same way, and reads this form in place
                 matrix = np.asfortranarray(matrix, np.float32)
@@ -153,7 +153,7 @@ class CatBoost(Booster):
         return pd.DataFrame(columns, copy=False)
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
-        rows, outputs = self._rows(matrix), {}
+        rows, outputs = self.pool(matrix), {}
 
         def run(kind: str, some: Any = rows) -> Array:
             return np.asarray(self.native.predict(some, prediction_type=kind, thread_count=1))
@@ -167,7 +167,7 @@ class CatBoost(Booster):
         if self._labels is not None:
             best, close = self._best(outputs["probabilities"])
             if len(close):
-                own = run("Class", self._rows(getattr(matrix, "iloc", matrix)[close])).ravel().tolist()
+                own = run("Class", self.pool(getattr(matrix, "iloc", matrix)[close])).ravel().tolist()
                 best[close] = list(map(self._labels.tolist().index, own))
             return {"label": labels_of(best, self._labels), **outputs}
         labels = run("Class")

@@ -52,7 +52,10 @@ class ResultTable:
                 name = f"predicted_{name}"
             taken.update(normalized(name + suffix) for suffix in suffixes)
             if spec.is_json:
-                kind = (declared_type(spec) or pa.string()) if nested else JsonText(spec.column.json_sample)
+                is_nested = nested or spec.column.fits_sample
+                kind = (
+                    (declared_type(spec) or pa.string()) if is_nested else JsonText(spec.column.json_sample)
+                )
             else:
                 kind = pa.null() if spec.shape is None else _type(spec, 0 if size else len(spec.shape) - 1)
             classes = json.dumps(spec.column.categories, default=str) if spec.column.categories else None
@@ -132,7 +135,7 @@ def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> 
 
 def _json_column(spec: TensorSpec, kind: pa.DataType, values: Array) -> pa.Array:
     if not isinstance(kind, JsonText) and declared_type(spec):
-        return as_declared(spec, values.tolist())
+        return pa.array(values, kind) if spec.column.fits_sample else as_declared(spec, values.tolist())
     text = column_of(spec, values)
     return kind.wrap_array(text) if isinstance(kind, JsonText) else text
 

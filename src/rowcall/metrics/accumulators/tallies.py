@@ -270,6 +270,7 @@ class RowValues(NamedTuple):
     columns: Mapping[str, str | Picture]
     more: int = 0
     file: str | None = None
+    reasons: str = ""
 
 
 ValuesByNumber = Callable[[int], RowValues]

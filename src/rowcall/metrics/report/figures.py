@@ -111,7 +111,11 @@ def row_list(
         rows.append(
             ListedRow(
                 cell(where.removeprefix(shared).lstrip(",/ ") if shared else where),
-                [(name, cell(fact)) for name, fact in said.items() if fact != ""],
+                [
+                    (name, cell(fact))
+                    for name, fact in {**said, "Reasons": held.reasons}.items()
+                    if fact != ""
+                ],
                 [(cell(name), value.uri) for name, value in own if isinstance(value, Picture)],
                 [(cell(name), cell(value)) for name, value in own if isinstance(value, str)],
                 held.more,

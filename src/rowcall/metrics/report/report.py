@@ -23,7 +23,7 @@ from rowcall.metrics.requirements import Verdict
 from rowcall.metrics.task.labels import Label
 from rowcall.tensors import listed
 
-_WORST_CLASSES = 5  # in a terminal
+_WORST_CLASSES, _MOST_IMPORTANT = 5, 10  # in a terminal
 #: What a requirement may name besides the metrics.
 COUNTS = ("rows", "skipped")
 
@@ -52,6 +52,9 @@ class Report:
     remarks: Mapping[str, str] = field(default_factory=dict)
     by_class: Sequence[Mapping[str, Any]] = ()
     operating_points: Sequence[Mapping[str, Any]] = ()
+    #: With `explain`: each column's mean absolute contribution, the largest first, and their scale.
+    importance: Mapping[str, float] = field(default_factory=dict)
+    scale: str = ""
     _figures: Figures | None = None
     #: Those of the metrics whose value is a table: "confusion" and "thresholds", unless the user's own.
     _tabular: Sequence[str] = ()
@@ -74,7 +77,11 @@ class Report:
         """Plain values that strict JSON can hold: None stands for NaN and the infinities."""
         whole = {"skipped": self.skipped, "scores": self.scores, "classes": self.classes, "notes": self.notes}
         result = {**self._part(), **whole, "positive": self.positive}
-        result |= {n: getattr(self, n) for n in ("by", "by_class", "operating_points") if getattr(self, n)}
+        result |= {
+            n: getattr(self, n)
+            for n in ("by", "by_class", "operating_points", "importance", "scale")
+            if getattr(self, n)
+        }
         if self.requirements:
             result["requirements"] = [verdict.to_dict() for verdict in self.requirements]
         if self.groups:
@@ -96,6 +103,7 @@ class Report:
             tables.append(class_table(f"Worst classes ({len(worst)} of {len(self.by_class):,})", worst))
         points = [p for p in self.operating_points if "thresholds" in self or p["in_use"] or p["best_f1"]]
         tables += [threshold_table("Operating points", points)] * bool(points)
+        tables += [self._importance_table(_MOST_IMPORTANT)] * bool(self.importance)
         return [*tables, *self._tables_of_metrics(), *verdict_tables(self.requirements)]
 
     def to_frame(self) -> Any:
@@ -128,11 +136,25 @@ class Report:
             drawn=self._figures or Figures(tables=self._tables_of_metrics()),
         )
 
+    def _importance_table(self, most: int | None) -> Table:
+        rows = list(map(list, self.importance.items()))[:most]
+        title = f"Importance ({len(rows):,} of {len(self.importance):,} columns)"
+        return table(title, ["Column", f"Mean absolute contribution ({self.scale})"], rows)
+
     def _breakdowns(self) -> list[Grid]:
         grids = []
+        if sizes := list(self.importance.values()):
+            title, header, lines = self._importance_table(None)
+            bars: list[list[str | Shown]] = [
+                [name, Shown(text, bar=size / (sizes[0] or 1))]
+                for (name, text), size in zip(lines, sizes, strict=True)
+            ]
+            grids.append(
+                Grid(title, header, bars, "How far each column moves a row's raw score, on average.")
+            )
         if self.by_class:
             title, header, lines = class_table("By class", self.by_class)
-            rows = [
+            rows: list[list[str | Shown]] = [
                 [*line[:-1], Shown(line[-1], bar=c["f1"])]
                 for line, c in zip(lines, self.by_class, strict=True)
             ]

@@ -26,12 +26,14 @@ class Threshold:
             raise InvalidInput(
                 Option("threshold"), f": expected one or two scores a row, got {got}; see ", Option("output")
             )
-        self._scores, self._classes = task.score_output, np.array(task.classes.names)
+        self._scores, self.classes = task.score_output, np.array(task.classes.names)
         self._name = task.model_label_output or "label"
         while not task.model_label_output and any(spec.name == self._name for spec in specs):
             self._name = f"predicted_{self._name}"
-        self._reader.task, self.label = task, TensorSpec(self._name, self._classes.dtype, (None,))
-        self._classes = self._classes.astype(object) if self.label.is_string else self._classes
+        self._reader.task, self.label = task, TensorSpec(self._name, self.classes.dtype, (None,))
+        self.classes = self.classes.astype(object) if self.label.is_string else self.classes
+        #: The place of the positive one among the `classes`.
+        self.positive = task.curve_codes[0]
         #: The outputs that `apply` gives.
         self.outputs = list(({spec.name: spec for spec in specs} | {self._name: self.label}).values())
 
@@ -40,7 +42,7 @@ class Threshold:
 
     def apply(self, outputs: Tensors) -> Tensors:
         if not len(outputs[self._scores]):
-            return outputs | {self._name: self._classes[:0]}
+            return outputs | {self._name: self.classes[:0]}
         batch = self._reader.read(outputs, None)
         if batch.first_bad:
             raise InvalidInput(Option("threshold"), ": ", batch.first_bad)
@@ -50,7 +52,7 @@ class Threshold:
                 f" is a probability, and the output {self._scores!r} holds other scores. For logits, give ",
                 Option("scores", LOGITS),
             )
-        return outputs | {self._name: self._classes[batch.view(self._interpretation).answer]}
+        return outputs | {self._name: self.classes[batch.view(self._interpretation).answer]}
 
 
 def with_threshold(batch: CheckedBatch, reader: OutputReader) -> CheckedBatch:

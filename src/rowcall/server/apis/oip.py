@@ -44,7 +44,7 @@ def _model(server: ServerContext, _: Exchange, __: Body, name: str, version: str
     }
 
 
-def _ready(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> ModelReady:
+def _ready(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None = None) -> ModelReady:
     return {"name": server.router.find_ready(name, version).name, "ready": True}
 
 
@@ -94,6 +94,13 @@ ROUTES = [
         "GET", _MODEL, _CODEC, Schema("A model's inputs and outputs", gives=ModelMetadataWithFacts), _model
     ),
     Route("GET", f"{_MODEL}/ready", _CODEC, Schema("Whether a model can answer", gives=ModelReady), _ready),
+    Route(
+        "GET",
+        "/v1/models/{name}",
+        _CODEC,
+        Schema("The same, as KServe's first protocol asks", gives=ModelReady),
+        _ready,
+    ),
     Route("GET", f"{_MODEL}/config", _CODEC, Schema("Triton's config", gives=metadata.TritonConfig), _config),
     Route(
         "GET", f"{_MODEL}/stats", _CODEC, Schema("Model statistics", gives=metadata.Statistics), _statistics

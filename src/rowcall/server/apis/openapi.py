@@ -90,7 +90,13 @@ def _paths(route: Route, slots: Sequence[Slot]) -> Iterator[tuple[str, Slot | No
     if not route.schema.of_model:
         yield from ((path or "/", None) for path in paths)
     elif "{name}" in route.path or len(slots) == 1:
-        yield from ((paths[0].replace("{name}", quoted(s.name)), s) for s in slots if s.description)
+        slots = [
+            s
+            for s in slots
+            if s.description
+            and (s.description.default.traits.is_tabular or not route.path.endswith(":explain"))
+        ]
+        yield from ((paths[0].replace("{name}", quoted(s.name)), s) for s in slots)
 
 
 def _expanded(path: str) -> list[str]:

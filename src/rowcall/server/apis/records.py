@@ -1,5 +1,6 @@
 """Plain JSON rows: rowcall's own route, TensorFlow Serving's and KServe's `:predict`, and MLflow's."""
 
+from typing import Any
 from urllib.parse import parse_qsl
 
 from rowcall.errors import InvalidInput
@@ -13,6 +14,7 @@ from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
 from rowcall.wire.records.codec import RecordsCodec
 from rowcall.wire.records.files import FileCodec, is_json
+from rowcall.wire.records.kserve import ExplainCodec
 from rowcall.wire.records.mlflow import MlflowCodec
 from rowcall.wire.records.tf_serving import TfServingCodec
 
@@ -26,18 +28,24 @@ _MLFLOW_CODECS = {
 
 
 def _predict(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
-    top_k = None
-    if (text := _query(exchange, "top_k").get("top_k")) is not None:
-        if not (text.isascii() and text.isdigit() and text.strip("0")):
-            raise InvalidInput(f"top_k: expected a whole number from 1 up, got {text!r:.40}")
-        exchange.codec = RecordsCodec(top_k := int(text.lstrip("0")[:10]))  # more than any model has classes
+    options: tuple[Any, ...] = ()
+    if query := _query(exchange, "top_k", "explain", "reasons"):
+        if (explain := query.get("explain", "false").lower()) not in ("true", "false"):
+            raise InvalidInput(f"explain: expected true or false, got {query['explain']!r:.40}")
+        options = _count(query, "top_k"), explain == "true", _count(query, "reasons")
+        exchange.codec = RecordsCodec(*options)
     if not is_json(body):
-        exchange.codec = FileCodec(top_k, exchange.headers.get(b"content-type", b"").decode("latin-1"))
+        exchange.codec = FileCodec(exchange.headers.get(b"content-type", b"").decode("latin-1"), *options)
     infer(server, exchange, body, name, version)
 
 
 def _instances(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
     _query(exchange)
+    infer(server, exchange, body, name, version)
+
+
+def _explain(server: ServerContext, exchange: Exchange, body: Body, name: str, version: str | None) -> None:
+    exchange.codec = ExplainCodec(None, True, _count(_query(exchange, "reasons"), "reasons"))
     infer(server, exchange, body, name, version)
 
 
@@ -64,6 +72,14 @@ def _query(exchange: Exchange, *known: str) -> dict[str, str]:
     return values
 
 
+def _count(query: dict[str, str], name: str) -> int | None:
+    if (text := query.get(name)) is None:
+        return None
+    if not (text.isascii() and text.isdigit() and text.strip("0")):
+        raise InvalidInput(f"{name}: expected a whole number from 1 up, got {text!r:.40}")
+    return int(text.lstrip("0")[:10])  # more than any model has classes or columns
+
+
 ROUTES = [
     Route(
         "POST",
@@ -79,6 +95,14 @@ ROUTES = [
         TfServingCodec(),
         Schema("Run the model, as TensorFlow Serving and KServe do", of_model=schema.tf_serving),
         _instances,
+        raw_body=True,
+    ),
+    Route(
+        "POST",
+        "/v1/models/{name}[/versions/{version}]:explain",
+        ExplainCodec(),
+        Schema("Run the model and explain its answers, as KServe does", of_model=schema.kserve_explain),
+        _explain,
         raw_body=True,
     ),
     Route(

@@ -48,13 +48,13 @@ class RecordsCodec(JsonCodec):
     # JSON has no word for these. Most parsers read a number that is too large as an infinity.
     nan, infinity = b"null", b"1e999"
 
-    def __init__(self, top_k: int | None = None) -> None:
-        self.top_k = top_k
+    def __init__(self, top_k: int | None = None, explain: bool = False, reasons: int | None = None) -> None:
+        self.top_k, self._asked, self._explains = top_k, (explain, reasons), bool(explain or reasons)
 
     def match(
         self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:
-        if len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
+        if self._explains or len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
             return None
         method, records, envelope = self.read(body, model)
         if method != DEFAULT:
@@ -83,6 +83,7 @@ class RecordsCodec(JsonCodec):
             records=len(records),
             envelope=envelope,
             method=method,
+            explains=self._explains,
             is_reduced=bool(self.top_k),
             kept=kept,
         )
@@ -113,8 +114,10 @@ class RecordsCodec(JsonCodec):
                     f"expected one record, got {count:,}: this model's outputs are not row for row"
                 )
             outputs = {name: array[None] for name, array in outputs.items()}
+        outputs, why = self.explained(model, request, outputs) if self._explains else (outputs, {})
         if self.top_k:
             outputs = _with_top_k(outputs, model, self.top_k)
+        outputs = outputs | why if why else outputs
         outputs = request.kept | outputs if request.kept else outputs
         values = sum([array.size for array in outputs.values()])
         check_reply_size(values)
@@ -129,6 +132,16 @@ class RecordsCodec(JsonCodec):
             else [take_rows(outputs, slice(i, i + step)) for i in range(0, count, step)]
         )
         return wrap([json_text.encode(self.to_rows(part, envelope))[1:-1] for part in slices], envelope), ()
+
+    def explained(
+        self, model: ModelInfo, request: DecodedRequest, outputs: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        """The model's own outputs, and the fields of the explanation."""
+        assert model.explanations
+        own, why = model.explanations.as_records(request.inputs, outputs, *self._asked)
+        if taken := why.keys() & set(model.keep):
+            raise InvalidInput(f"the explanation would replace the kept field {listed(taken)}")
+        return own, why
 
     def to_rows(self, outputs: Tensors, envelope: Envelope) -> list[Any]:
         columns = [self._values(name, array) for name, array in outputs.items()]

@@ -26,8 +26,8 @@ def takes_a_file(signature: Signature) -> bool:
 
 
 class FileCodec(RecordsCodec):
-    def __init__(self, top_k: int | None, content_type: str) -> None:
-        super().__init__(top_k)
+    def __init__(self, content_type: str, *options: Any) -> None:
+        super().__init__(*options)
         self._header = Message()
         self._header["Content-Type"] = content_type
 

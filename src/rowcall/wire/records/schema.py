@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.tensors import TensorSpec
+from rowcall.tensors.explanations import BASE, CONTRIBUTIONS, REASONS, SCALE, column_names
 from rowcall.tensors.top_k import TopK, score_outputs
 from rowcall.wire.codec import ModelInfo, ModelSchema
 from rowcall.wire.records.files import takes_a_file
@@ -16,6 +17,12 @@ JsonSchema = dict[str, Any]
 _MAX_EXAMPLES = 20
 _FILE = {"type": "string", "format": "binary"}
 _TOP_K = {"type": "integer", "minimum": 1, "description": "Give the best classes in place of the scores."}
+_EXPLAIN: JsonSchema = {"type": "boolean", "description": "Add each column's contribution to the raw score."}
+_REASONS = {
+    "type": "integer",
+    "minimum": 1,
+    "description": "Add the columns that push most towards the answer.",
+}
 
 
 def records(model: ModelInfo) -> ModelSchema:
@@ -29,6 +36,9 @@ def records(model: ModelInfo) -> ModelSchema:
         }
         answer["required"].remove(scores[0].name)
         answer["properties"] |= {name: s | {"description": "Only with top_k."} for name, s in ranked.items()}
+    if model.traits.is_tabular:
+        query |= {"explain": _EXPLAIN, "reasons": _REASONS}
+        answer["properties"] |= _explanation(model)
     takes, gives = {"anyOf": [record, _rows(model, record)]}, {"anyOf": [answer, _list(answer)]}
     if not takes_a_file(model.signature):
         return ModelSchema(takes, gives, query)
@@ -40,6 +50,22 @@ def tf_serving(model: ModelInfo) -> ModelSchema:
     """Only the form with named instances."""
     takes = _object({"instances": _rows(model, _input_record(model))})
     return ModelSchema(takes, {"anyOf": [_predictions(model), _object({"outputs": {}})]})
+
+
+def kserve_explain(model: ModelInfo) -> ModelSchema:
+    why = _object(_explanation(model)) | {"required": [BASE, CONTRIBUTIONS, SCALE]}
+    gives = _object(_predictions(model)["properties"] | {"explanations": _list(why)})
+    return ModelSchema(tf_serving(model).takes, gives, {"reasons": _REASONS})
+
+
+def _explanation(model: ModelInfo) -> JsonSchema:
+    number, text = {"type": "number"}, {"type": "string"}
+    return {
+        BASE: number,
+        CONTRIBUTIONS: _object(dict.fromkeys(column_names(model.signature.inputs), number)),
+        SCALE: text,
+        REASONS: _list(_object({"column": text, "value": {}, "contribution": number})),
+    }
 
 
 def mlflow(model: ModelInfo) -> ModelSchema:

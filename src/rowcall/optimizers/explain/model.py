@@ -1,0 +1,86 @@
+"""A tabular model that gives each column's contribution beside its own outputs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rowcall.backends.boosters.model import default_workers
+from rowcall.errors import ModelError
+from rowcall.kernels.shap import FEW_ROWS
+from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.traits import uncounted
+from rowcall.models.wrapper import Wrapper, layers_of
+from rowcall.optimizers.explain.catboost import catboost_explainer
+from rowcall.optimizers.explain.plans import PlanExplainer
+from rowcall.optimizers.tabular import faster_model, plan_of
+from rowcall.optimizers.tabular.model import OptimizedModel
+from rowcall.optimizers.tabular.signals import Unsupported, require
+from rowcall.tensors import Signature, Tensors, TensorSpec, take_rows
+from rowcall.tensors.explanations import BASE, CONTRIBUTIONS, answer_output, answers_in, column_names
+from rowcall.tensors.methods import DEFAULT, EXPLAIN
+
+
+class Explaining(Wrapper):
+    """The outputs and the errors are those of the wrapped model. Making it raises `Unsupported`."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        *self._layers, tabular = layers_of(model)
+        self._layers = [layer for layer in self._layers if hasattr(layer, "inputs_of_wrapped")]
+        names = column_names(model.signature.inputs)
+        is_same = len(names) == len(column_names(tabular.signature.inputs))
+        require(
+            is_same and (self._layers or model.signature.inputs == tabular.signature.inputs),
+            "its inputs are changed before its estimator gets them",
+        )
+        self._explainers: list[Any]
+        if catboost := catboost_explainer(tabular):
+            self._explainers, self.traits = [catboost], replace(self.traits, predictable_time=False)
+        else:
+            # A plan is trusted only once its kernel has given the library's answers.
+            is_checked = any(isinstance(layer, OptimizedModel) for layer in layers_of(model))
+            if not is_checked and isinstance(reason := faster_model(tabular), str):
+                raise Unsupported(reason)
+            self._explainers = [
+                PlanExplainer(plan, tabular.signature.inputs) for plan in plan_of(tabular).beneath()
+            ]
+        self._scores, self._answer = self._explainers[0].scores, answer_output(model.signature.outputs)
+        require(self._scores in (1, len(self.classes or ())), "it gives several answers for a row")
+
+        added = TensorSpec(BASE, float, (None,)), TensorSpec(CONTRIBUTIONS, float, (None, len(names)))
+        self.signature = Signature(model.signature.inputs, [*model.signature.outputs, *added])
+        self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, EXPLAIN)
+        self.concurrency = default_workers() if self.thread_safe else 1
+        self.traits = replace(self.traits, scale=self._explainers[0].scale)
+        self._compile()
+
+    @property
+    def methods(self) -> dict[str, Model]:
+        return {DEFAULT: self}
+
+    def run(self, inputs: Tensors) -> Tensors:  # type: ignore[override]
+        outputs = self.wrapped.run(inputs)
+        if self.traits.counters and self.traits.counters().get("optimizer_mismatches"):
+            raise ModelError("it cannot be explained exactly, since its kernel and its library disagree")
+        for layer in self._layers:
+            inputs = layer.inputs_of_wrapped(inputs)  # type: ignore[attr-defined]
+        if self._scores > 2:
+            scores = answers_in(outputs, self._answer, self.classes or ())
+        else:
+            scores = np.zeros(len(outputs[self._answer.name]), int) + (self._scores - 1)
+        base, contributions = self._explainers[0](inputs, scores)
+        if others := [explain(inputs, scores) for explain in self._explainers[1:]]:
+            base = sum((each for each, _ in others), base) / len(self._explainers)
+            contributions = sum((each for _, each in others), contributions) / len(self._explainers)
+        return outputs | {BASE: base, CONTRIBUTIONS: contributions}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._compile()
+
+    def _compile(self) -> None:
+        """The loops for few rows and for many, so that no run on an event loop has to."""
+        with uncounted():
+            for rows in (1, FEW_ROWS + 1) if self.traits.example else ():
+                self.run(take_rows(self.traits.example or {}, [0] * rows))

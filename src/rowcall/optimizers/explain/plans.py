@@ -1,0 +1,138 @@
+"""The contributions of a plan's columns: TreeSHAP for trees, and the terms of a linear model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+from scipy import sparse
+
+from rowcall.errors import InvalidInput
+from rowcall.kernels.shap import TreeShap
+from rowcall.kernels.tree_loops import MAX_CODE
+from rowcall.optimizers.tabular import links
+from rowcall.optimizers.tabular.columns import Columns, zeros_as_gaps
+from rowcall.optimizers.tabular.plan import Ensemble, Features, Layers, Plan, columns_in
+from rowcall.optimizers.tabular.scorers import OneHots, forest_of
+from rowcall.optimizers.tabular.signals import Unsupported, require
+from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
+from rowcall.tensors.column import SMALL_FLOATS
+from rowcall.tensors.spec import small_types
+
+_BLOCK_CELLS = 1 << 15  # features times rows. Every tree reads a block, so it must stay in the cache
+
+
+class PlanExplainer:
+    """The kernel makes the features. The library makes those of the rows that the kernel doubts."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[TensorSpec]) -> None:
+        features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
+        if not isinstance(features, Features) or features.library:
+            raise Unsupported(f"its step {plan.library_step} may mix columns")
+        require(isinstance(scorer, Ensemble) or len(scorer.weights) == 1, "it is a network")
+        self._plan, self._width = plan, len(columns_in(features.inputs))
+        self._features, self._sources = features, np.zeros(predictor.width, int)
+        for feature in features.numbers.keys() & range(predictor.width):
+            self._sources[feature] = features.numbers[feature].source
+        for lookup in features.lookups:
+            self._sources[[*lookup.tables, *lookup.one_hot.features]] = lookup.source
+        self._wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
+        self._columns = Columns(features, predictor, self._wanted)
+        self._terms = self._terms_of(self._columns.slots, self._columns.one_hots)
+        self._typed = [spec.name for spec in inputs if spec.column.keeps_small_types]
+        self._rows = 256 * max(1, _BLOCK_CELLS // 256 // (self._columns.width + self._width))
+
+        factors = {link.func: link.args[0] for link in predictor.links if isinstance(link, partial)}
+        self._divisor = factors.get(links.over, 1)
+        if isinstance(scorer, Ensemble):
+            self._base = scorer.base.astype(float)
+            self._base[: len(self._terms.mean)] += self._terms.mean
+        else:
+            self._base = scorer.biases[0] + self._terms.mean
+        self._base = self._base / self._divisor
+        #: How many raw scores it has, and the name of their scale.
+        self.scores, self.scale = len(self._base), "score" if links.times in factors else predictor.scale
+
+    def __call__(self, inputs: Tensors, scores: Array) -> tuple[Array, Array]:
+        """Each row's base value and contributions, for its raw score among `scores`."""
+        if self._typed and not SMALL_FLOATS.isdisjoint(small_types(inputs, self._typed)):
+            found, doubtful = np.empty((len(scores), self._width)), np.ones(len(scores), bool)
+        else:
+            found, doubtful = self._explain(self._terms, self._columns.blocks(inputs, self._rows), scores)
+        if np.count_nonzero(doubtful):
+            rows = np.flatnonzero(doubtful)
+            blocks = self._library_blocks(take_rows(inputs, rows))
+            found[rows], doubtful = self._explain(self._library_terms, blocks, scores[rows])
+            if doubtful.any():
+                raise InvalidInput("a category's code between -1 and 0 cannot be explained exactly")
+        return self._base.take(scores), found if self._divisor == 1 else found / self._divisor
+
+    def _explain(
+        self, terms: "TreeShap | _LinearTerms", blocks: Iterator[tuple[Array, Array]], scores: Array
+    ) -> tuple[Array, Array]:
+        found, doubts, stop = np.empty((len(scores), self._width)), np.empty(len(scores), bool), 0
+        for slots, doubtful in blocks:
+            rows = slice(stop, stop := stop + len(doubtful))
+            if self.scores <= 2 or len(doubtful) == 1:
+                found[rows] = terms(slots, doubtful, int(scores[rows.start])).T
+            else:
+                for score in np.unique(scores[rows]).tolist():
+                    own = np.flatnonzero(scores[rows] == score)
+                    found[rows][own] = terms(slots.take(own, axis=1), marks := doubtful[own], score).T
+                    doubtful[own] = marks
+            doubts[rows] = doubtful
+        return found, doubts
+
+    def _terms_of(self, slots: Mapping[int, int], one_hots: OneHots) -> "TreeShap | _LinearTerms":
+        if isinstance(scorer := self._plan.predictor.scorer, Layers):
+            return _LinearTerms(
+                scorer.weights[0], self._features.means, self._sources, self._width, slots, one_hots
+            )
+        forest = forest_of(scorer, self._plan.predictor.width, slots, one_hots)
+        return TreeShap(scorer.trees, forest, self._sources, self._width)
+
+    @cached_property
+    def _library_terms(self) -> "TreeShap | _LinearTerms":
+        return self._terms_of({feature: slot for slot, feature in enumerate(self._wanted)}, ())
+
+    def _library_blocks(self, inputs: Tensors) -> Iterator[tuple[Array, Array]]:
+        predictor, matrix = self._plan.predictor, self._plan.matrix(inputs)[:, self._wanted]
+        zeros = np.array([predictor.zero_gaps.get(feature, -1) for feature in self._wanted])
+        is_code = np.zeros(len(zeros), bool)
+        if isinstance(predictor.scorer, Ensemble):
+            trees = predictor.scorer.trees
+            is_code = np.isin(self._wanted, trees.feature[trees.member_set >= 0])
+        for start in range(0, matrix.shape[0], self._rows):
+            block = matrix[start : start + self._rows]
+            block = np.array(block.toarray() if sparse.issparse(block) else block, float).T
+            slots = np.ascontiguousarray(zeros_as_gaps(block, zeros[:, None]))
+            # The boosters drop a code's fraction, and find one that is out of range in no set.
+            codes = slots[is_code]
+            slots[is_code] = np.where((codes <= -1) | (codes >= MAX_CODE), MAX_CODE - 1, np.floor(codes))
+            yield slots, np.zeros(slots.shape[1], bool)
+
+
+class _LinearTerms:
+    """Stands in for `TreeShap`. A term is a coefficient times its feature's distance from its mean."""
+
+    def __init__(
+        self, weights: Array, means: Array, sources: Array, width: int, slots: Mapping[int, int], hot: OneHots
+    ) -> None:
+        weights, features = np.array(weights, float), [feature for feature in slots if feature >= 0]
+        self._slots = [slots[feature] for feature in features]
+        self.mean, self._means = means @ weights, means[features, None]
+        places = sources[features], np.arange(len(features))
+        self._sums = [sparse.csr_array((own, places), (width, len(features))) for own in weights[features].T]
+        self._tables = []
+        for slot, count, one_hot in hot:
+            table = np.tile((one_hot.off - means[one_hot.features]) @ weights[one_hot.features], (count, 1))
+            for feature, keys, change in zip(
+                one_hot.features, one_hot.keys, one_hot.on - one_hot.off, strict=True
+            ):
+                table[keys] += change * weights[feature]
+            self._tables += [(slot, sources[feature], table) for feature in one_hot.features[:1]]
+
+    def __call__(self, slots: Array, doubtful: Array, score: int) -> Array:
+        terms: Array = self._sums[score] @ (slots[self._slots] - self._means)
+        for slot, source, table in self._tables:
+            terms[source] += table[slots[slot].astype(np.intp), score]
+        return terms
