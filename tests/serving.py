@@ -44,10 +44,12 @@ class Running:
         """`model` may also be a list of the command's arguments."""
         self.model = model
         arguments = model if isinstance(model, list) else ["m=m"]
-        self.repository = Repository(Catalog(list(map(str, arguments))), ModelConfig(**options))
+        own = {name: options.pop(name, None) for name in ("max_loaded", "decisions")}
+        strict = options.pop("strict_readiness", False)
+        self.repository = Repository(Catalog(list(map(str, arguments))), ModelConfig(**options), **own)
         if arguments is not model:
             self.repository.loader._open = lambda _: rowcall.load(model)
-        self.repository.start(watch=watch)
+        self.repository.start(watch=watch, strict_readiness=strict)
         self._loop, self._stop, self._clients, ports = app.new_loop(), asyncio.Event(), [], queue.Queue()
         self.faults = []
         self._loop.set_exception_handler(lambda _, context: self.faults.append(context))

@@ -1,5 +1,7 @@
 """For tests of what a server holds."""
 
+import os
+import threading
 from functools import partial
 from unittest import mock
 
@@ -23,8 +25,52 @@ def index(server):
     return {(entry["name"], entry["version"]): (entry["state"], entry["reason"]) for entry in entries}
 
 
-def with_catalog(serve, arguments, config_file=None, **options):
+def with_catalog(serve, arguments, config_file=None, poll_interval=10, **options):
     """`serve`, with the catalog's own options too."""
-    catalog = partial(Catalog, config_file=config_file)
+    catalog = partial(Catalog, config_file=config_file, poll_interval=poll_interval)
     with mock.patch.object(serving, "Catalog", catalog):
         return serve(arguments, **options)
+
+
+class Bucket:
+    """A mock of S3 on loopback, with the bucket "models". While it `is_down`, it refuses every call."""
+
+    is_down = False
+
+    def __enter__(self):
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        from moto.moto_server.werkzeug_app import create_backend_app
+        from moto.s3.models import s3_backends
+        from werkzeug.serving import WSGIRequestHandler, make_server
+
+        def answer(environ, start):
+            return start("403 Forbidden", []) and [] if self.is_down else app(environ, start)
+
+        app, self._store = create_backend_app("s3"), s3_backends["123456789012"]["aws"]
+        self._store.create_bucket("models", "us-east-1")
+        quiet = type("Quiet", (WSGIRequestHandler,), {"log": lambda *_: None})
+        self._server = make_server("127.0.0.1", 0, answer, threaded=True, request_handler=quiet)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+        for key in list(self._store.get_bucket("models").keys):
+            self.delete(key)
+        self._store.delete_bucket("models")
+
+    def uri(self, prefix):
+        query = f"scheme=http&endpoint_override=127.0.0.1:{self._server.port}&region=us-east-1"
+        return f"s3://test:hidden@models/{prefix}?{query}"
+
+    def put(self, key, data):
+        self._store.put_object("models", key, data)
+
+    def delete(self, key):
+        self._store.delete_object("models", key)
+
+    def upload(self, folder, prefix):
+        for path in filter(os.path.isfile, (folder / prefix).rglob("*")):
+            self.put(path.relative_to(folder).as_posix(), path.read_bytes())
+        return self.uri(prefix)

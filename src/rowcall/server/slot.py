@@ -5,10 +5,11 @@ import math
 import threading
 from collections.abc import Callable, Sized
 from concurrent.futures import Future
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, Counters, Stats
+from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, Counters, Stats, timed_out
 from rowcall.errors import Overloaded, Unavailable
 from rowcall.models.config import ModelConfig
 from rowcall.models.description import Description
@@ -19,6 +20,7 @@ from rowcall.server.repository.source import Source
 from rowcall.server.repository.stamps import Stamp
 from rowcall.server.request_stats import RequestStats
 from rowcall.tensors.methods import DEFAULT
+from rowcall.wire.oip.timeout import timeout_of
 
 State = Literal["loaded", "loading", "not loaded", "unavailable"]
 
@@ -155,6 +157,8 @@ class Slot:
         caller = _Caller(self, call, body, self.used, size + _CALL_BYTES)
         call.request = self.callers[id(call)] = caller
         self._waiting_bytes += caller.size
+        if seconds := timeout_of(call.codec, body, call.json_size):
+            caller.timer = asyncio.get_running_loop().call_later(seconds, caller.refuse, timed_out(seconds))
         if len(self.callers) == 1:
             asyncio.wrap_future(self.load()).add_done_callback(self._resume)
 
@@ -175,28 +179,36 @@ class Slot:
                 except Overloaded as full:
                     call.fail(full)
             elif error:
-                caller.fail(error)
-                call.fail(error)
+                caller.refuse(error)
 
     def _let_go(self, caller: "_Caller") -> bool:
         caller.call.request = None
+        if caller.timer:
+            caller.timer.cancel()
         if waited := self.callers.pop(id(caller.call), None):
             self._waiting_bytes -= caller.size
         return waited is not None
 
 
-class _Caller(NamedTuple):
+@dataclass
+class _Caller:
     slot: Slot
     call: Call
     body: Any
     began: float
     size: int
+    timer: asyncio.TimerHandle | None = None
 
     def fail(self, error: BaseException) -> None:
+        """It no longer waits. The transport calls this too, if the client leaves or its time is up."""
         if self.slot._let_go(self):
             self.slot.stats.failed(error)
             if self.call.on_failure:
                 self.call.on_failure(self.call, error)
+
+    def refuse(self, error: BaseException) -> None:
+        self.fail(error)
+        self.call.fail(error)
 
 
 class Untried(Exception):

@@ -219,7 +219,7 @@ class Repository:
 
     def _reload(self, key: Key, source: Source, *, on_request: bool = False) -> RowcallError | None:
         slot, error = self._slot(key), None
-        if not slot.description and not self._is_eager(source):
+        if not (slot.description or self._is_eager(source) or key in (self._awaited or ())):
             with slot.lock:
                 slot.source, slot.reason, slot.stamp, slot.retry_at = source, "", None, math.inf
         elif error := self.loader.load(slot, source, on_request=on_request):

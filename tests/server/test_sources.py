@@ -1,0 +1,239 @@
+"""Versions from a folder of pickles, a mock of S3, and a real MLflow server, all on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import groupby
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+
+from rowcall import InvalidInput, ModelError
+from rowcall.server.repository import loader, repository
+from tests.graphs import parse, times
+from tests.server.repositories import Bucket, factor_of, index, with_catalog
+from tests.server.test_watch import graph_and_weights
+from tests.serving import Client, command, get, post, until
+
+ROWS = pd.DataFrame({"a": np.arange(8.0)})
+POLL = 0.05
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(repository, "POLL_INTERVAL", 0.02)
+    monkeypatch.setattr(loader, "FIRST_RETRY", 0.05)
+
+
+def regression(factor):
+    return LinearRegression().fit(ROWS, ROWS["a"] * factor)
+
+
+def predicted(client, route="m"):
+    reply = client.ask(post({"a": 1}, path=f"/models/{route}/predict"))
+    return round(reply.json["prediction"]) if reply.status == 200 else reply.json["error"]
+
+
+def configured(serve, folder, text, **options):
+    (folder / "rowcall.toml").write_text(text)
+    return with_catalog(serve, [], folder / "rowcall.toml", poll_interval=POLL, **options)
+
+
+@pytest.fixture
+def bucket():
+    with Bucket() as running:
+        yield running
+
+
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_pickles_have_versions_only_with_allow_code(serve, tmp_path, request, place):
+    for version in (1, 2):
+        (tmp_path / f"m/{version}").mkdir(parents=True)
+        joblib.dump(regression(version), tmp_path / f"m/{version}/model.joblib")
+    source = "m" if place == "folder" else request.getfixturevalue("bucket").upload(tmp_path, "m")
+    table = f'[models.m]\nsource = "{source}"\n'
+    client = configured(serve, tmp_path, table, watch=True).connect()
+    assert "m/2 holds model.joblib, which runs code" in predicted(client)
+    assert "allow_code = true" in predicted(client) and "rowcall-" not in predicted(client)
+    (tmp_path / "rowcall.toml").write_text(table + "allow_code = true\ndefault_version = 1")
+    until(lambda: predicted(client) == 1)
+    assert predicted(client, "m/versions/2") == 2
+    with pytest.raises(InvalidInput, match=r"allow_code: expected .* beside the source"):
+        configured(serve, tmp_path, "[models.m]\nallow_code = true")
+
+
+def test_a_bucket_is_read_as_a_folder_is(serve, bucket, tmp_path):
+    import lightgbm
+
+    booster = lightgbm.train({"verbose": -1, "num_threads": 1}, lightgbm.Dataset(ROWS, ROWS["a"]), 1)
+    bucket.put("all/trees/4/saved", booster.model_to_string().encode())  # only its bytes say what it is
+    for key, factor in {
+        "flat.onnx": 2,
+        "m/1/model.onnx": 3,
+        "m/2/model.onnx": 4,
+        "t/1/model.onnx": 5,
+    }.items():
+        bucket.put(f"all/{key}", parse(times(factor)).SerializeToString())
+    bucket.put("all/t/config.pbtxt", b"#" * 999 + b'\noutput { name: "y" label_filename: "labels" }')
+    bucket.put("all/t/labels", b"a" * 999 + b"\nb")
+    bucket.put("all/notes.txt", b"")
+    for key in (f"all/{'../' * 9}{tmp_path}/out.onnx", "all/m/3/../../../../out.onnx", "all/flat.onnx/x"):
+        bucket.put(key, parse(times(9)).SerializeToString())
+    server = with_catalog(serve, [bucket.uri("all")])
+    client, outline = server.connect(), server.repository._catalog.listers[0].outline
+    assert [factor_of(client, route) for route in ("flat", "m", "m/versions/1", "t")] == [2, 4, 3, 5]
+    assert predicted(client, "trees/versions/4") == round(booster.predict([[1]])[0])
+    assert client.ask(get("/v2/models/t")).json["classes"] == ["a" * 999, "b"]
+    assert {name for name, _ in index(server)} == {"flat", "m", "t", "trees"}
+    assert (outline.parent.stat().st_mode & 0o077, os.listdir(outline.parent)) == (0, ["all"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unfinished_upload_or_an_outage_changes_nothing_and_is_reported(serve, bucket, tmp_path, caplog):
+    old, new = graph_and_weights(tmp_path / "old", 2, 3), graph_and_weights(tmp_path / "new", 5, 7)
+    for name in ("m.onnx", "w"):
+        bucket.put(f"m/1/{name}", (old / name).read_bytes())
+    server = configured(serve, tmp_path, f'[models.m]\nsource = "{bucket.uri("m")}"', watch=True)
+    client = server.connect()
+    bucket.put("m/2/m.onnx", (new / "m.onnx").read_bytes())
+    until(lambda: "s3://models/m/2/w" in index(server).get(("m", "2"), "??")[1])
+    assert (factor_of(client, "m"), "the upload of s3://models/m/2 is not finished" in caplog.text) == (
+        6,
+        True,
+    )
+    bucket.put("m/2/w", (new / "w").read_bytes())
+    until(lambda: factor_of(client, "m") == 35)
+
+    time.sleep(1)  # the store's clock counts seconds
+    bucket.put("m/2/w", (old / "w").read_bytes())
+    until(lambda: "but not s3://models/m/2/m.onnx" in index(server)["m", "2"][1])
+    bucket.is_down = True
+    until(lambda: "cannot list s3://models/m" in server.repository.troubles.get("m", ""))
+    assert b'rowcall_source_trouble{source="m"} 1' in client.ask(get("/metrics")).body
+    assert (factor_of(client, "m"), caplog.text.count("cannot list")) == (35, 1)
+    strict = configured(serve, tmp_path, (tmp_path / "rowcall.toml").read_text(), watch=True).connect()
+    assert "cannot list" in predicted(strict)
+    with pytest.raises(ModelError, match="no model to serve: cannot list"):
+        configured(serve, tmp_path, (tmp_path / "rowcall.toml").read_text())
+    bucket.is_down = False
+    bucket.put("m/2/m.onnx", (old / "m.onnx").read_bytes())
+    until(lambda: factor_of(client, "m") == factor_of(strict, "m") == 6 and not server.repository.troubles)
+    assert "hidden" not in caplog.text
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    """MLflow's own server. Version N of "fraud" multiplies by N, and version 4 is damaged."""
+    folder = tmp_path_factory.mktemp("mlflow")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    argv = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    argv += ["--workers", "1", "--backend-store-uri", f"sqlite:///{folder}/db"]
+    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log, ExitStack() as stack:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        server = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=log, stderr=log))
+        stack.callback(server.terminate)
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+        import mlflow.sklearn
+
+        for factor in (1, 2, 3, 4):
+            signature = mlflow.models.infer_signature(ROWS, np.ones(1))
+            options = {"signature": signature, "pip_requirements": [], "serialization_format": "cloudpickle"}
+            mlflow.sklearn.save_model(regression(factor), folder / f"saved/{factor}", **options)
+        (folder / "saved/4/model.pkl").write_text("?")
+        deadline = time.monotonic() + 120
+        while "Uvicorn running" not in (folder / "log").read_text():
+            assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
+            time.sleep(0.1)
+        (client := mlflow.MlflowClient()).create_registered_model("fraud")
+        for factor in (1, 2, 3, 4):
+            run = client.create_run("0").info
+            client.log_artifacts(run.run_id, str(folder / f"saved/{factor}"), "model")
+            client.create_model_version("fraud", f"{run.artifact_uri}/model", run.run_id)
+        yield client
+
+
+@pytest.mark.slow
+def test_two_replicas_follow_an_alias_with_no_failed_request(registry, tmp_path):
+    registry.set_registered_model_alias("fraud", "champion", "2")
+    (config := tmp_path / "rowcall.toml").write_text(
+        '[models.m]\nsource = "models:/fraud"\ndefault_version = "champion"'
+    )
+    options = "--config", config, "--watch", "--poll-interval", 0.1, "--allow-load"
+    stop, seen = threading.Event(), ([], [])
+
+    def call(port, answers):
+        client = Client(port)
+        while not stop.wait(0.005):
+            answers.append(predicted(client))
+        client.close()
+
+    with command(*options) as one, command(*options) as other, ThreadPoolExecutor(2) as pool:
+        callers = [pool.submit(call, each.port, own) for each, own in zip((one, other), seen, strict=True)]
+        try:
+            until(lambda: all(seen))
+            for version in (3, 1):
+                registry.set_registered_model_alias("fraud", "champion", str(version))
+                until(lambda version=version: seen[0][-1] == seen[1][-1] == version)
+            registry.set_registered_model_alias("fraud", "champion", "4")  # it does not load
+            for client in (Client(one.port), Client(other.port)):
+                until(lambda client=client: b"unavailable" in client.ask(get("/models/m/rollout")).body)
+                client.close()
+            registry.set_registered_model_alias("fraud", "champion", "3")
+            until(lambda: seen[0][-1] == seen[1][-1] == 3)
+            (client := Client(one.port)).ask(post({"action": "rollback"}, path="/models/m/rollout"))
+            client.close()
+            until(lambda: seen[0][-1] == seen[1][-1] == 2)
+        finally:
+            stop.set()
+        assert [caller.result() for caller in callers] == [None, None]
+    assert [[answer for answer, _ in groupby(answers)] for answers in seen] == [[2, 3, 1, 3, 2]] * 2
+
+
+@pytest.mark.slow
+def test_aliases_give_roles_and_only_those_versions_load(registry, serve, tmp_path, monkeypatch):
+    from rowcall.server.repository.sources import registry as source
+
+    def states():
+        return [each["state"] for each in client.ask(get("/models/m/rollout")).json["versions"]]
+
+    def in_memory():
+        return [slot.version for slot in server.repository.available("m") if slot.endpoint]
+
+    monkeypatch.setattr(source, "_PAGE", 3)
+    monkeypatch.setattr(repository, "SPARE_SECONDS", 0)
+    table = '[models.m]\nsource = "models:/fraud"\ndefault_version = "live"\nshadow = "next"\n'
+    with pytest.raises(InvalidInput, match="default_version: no version has the alias 'live'"):
+        configured(serve, tmp_path, table)
+    registry.set_registered_model_alias("fraud", "live", "1")
+    server = configured(serve, tmp_path, table + 'canary = { version = "few", share = 0 }', watch=True)
+    client = server.connect()
+    assert (states(), in_memory()) == (["default", "standby", "standby", "standby"], ["1"])
+    registry.set_registered_model_alias("fraud", "next", "2")
+    registry.set_registered_model_alias("fraud", "few", "3")
+    until(lambda: states() == ["default", "shadow", "canary", "standby"])
+    for alias in ("live", "next"):
+        registry.delete_registered_model_alias("fraud", alias)
+    until(lambda: in_memory() == ["1", "3"] and "m" in server.repository.troubles)
+    assert (predicted(client), predicted(client, "m/versions/2")) == (1, 2)
+
+
+@pytest.mark.slow
+def test_a_uri_on_the_command_line(registry, serve):
+    registry.set_registered_model_alias("fraud", "one", "3")
+    uris = ["models:/fraud@one", "two=models:/fraud/2", "all=models:/fraud"]
+    server = with_catalog(serve, uris, poll_interval=POLL, watch=True)
+    client = server.connect()
+    assert [predicted(client, route) for route in ("fraud", "two/versions/2", "all")] == [3, 2, 3]
+    registry.set_registered_model_alias("fraud", "one", "1")
+    until(lambda: predicted(client, "fraud") == 1)
+    assert [key for key in index(server) if key[0] == "fraud"] == [("fraud", "1")]
