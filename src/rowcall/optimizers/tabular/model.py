@@ -68,7 +68,7 @@ class OptimizedModel(Wrapper):
         if self.is_whole:
             set_verdict(self, Verdict("independent", "its kernel takes each row alone", by_construction=True))
             self.concurrency = default_workers() if self.thread_safe else 1
-            self.traits = replace(self.traits, predictable_time=seconds < _MAX_STALL * len(plan.leaves()))
+            self.traits = replace(self.traits, predictable_time=seconds < _MAX_STALL)
 
     def run(self, inputs: Tensors) -> Tensors:  # type: ignore[override]
         outputs: Tensors | None = None
