@@ -10,7 +10,8 @@ from rowcall.tensors.signature import Signature, column_names
 
 DEFAULT = "default"  # the method that a model's own `signature` and `run` are
 RAW = "raw"  # the one that takes files or texts, in front of a network of tensors
-EXPLAIN = "explain"  # the one that adds why, which an engine or a job makes when it is first asked
+# The one that adds why. An engine or a job makes it when it is asked for, beside any of the model's own.
+EXPLAIN = "rowcall.explain"
 
 _MAX_DEPTH = 64  # no array has more axes
 
