@@ -31,6 +31,7 @@ def test_a_classifier_refuses_a_text_that_it_cannot_read_whole(tmp_path):
     folder, long = tiny_bert(tmp_path / "m", "Sequence", labels="abc"), "on a mat " * 20
     strict, cutting = rowcall.load(folder), rowcall.load(folder, truncate=True)
     assert strict.fingerprint != cutting.fingerprint
+    cutting.fingerprint = strict.fingerprint  # as in a cache from when every long text was cut
     with rowcall.Engine(cutting, cache=tmp_path / "cache") as engine:
         engine.predict(["the cat " * 15, long])
     with rowcall.Engine(strict, cache=tmp_path / "cache") as engine:
@@ -38,6 +39,7 @@ def test_a_classifier_refuses_a_text_that_it_cannot_read_whole(tmp_path):
             with pytest.raises(rowcall.InvalidInput, match=r"at most 32 tokens.*truncate=True"):
                 engine.predict(rows)
         engine.predict(["the cat " * 15])
+        assert engine.stats().cache_hits == 1
 
 
 def test_a_bart_classifier_answers_as_transformers_does(tmp_path):

@@ -35,8 +35,11 @@ def test_another_spelling_is_refused_unless_the_check_is_off(library, optimize, 
                 engine.predict({"plan": ["free", wrong]})
             assert other.predict({"plan": [wrong]})["prediction"] == unseen
     rows = pd.DataFrame({"plan": ["free"] * 299 + ["PRO"]})
-    got = rowcall.predict(strict, rows, on_error="keep")["prediction"]
-    assert got.isna().tolist() == [False] * 299 + [True]
+    lenient.fingerprint = strict.fingerprint  # as in a cache from before the check
+    rowcall.predict(lenient, rows[-1:], cache=tmp_path / "cache")
+    for cache in (None, tmp_path / "cache", tmp_path / "cache"):
+        got = rowcall.predict(strict, rows, on_error="keep", cache=cache)["prediction"]
+        assert got.isna().tolist() == [False] * 299 + [True]
 
 
 @pytest.mark.parametrize("wrap", [lambda fitted: fitted, make_pipeline], ids=["alone", "in a pipeline"])

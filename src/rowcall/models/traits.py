@@ -59,6 +59,8 @@ class Traits:
     """For a reranker: `run` takes the config `wire.codec.LOGITS`."""
     counters: Callable[[], Mapping[str, int]] | None = None
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
+    check_hits: Callable[[Tensors], None] | None = None
+    """Gets the inputs that the cache answers, to count them and to refuse those that `run` would."""
     join_rows: Callable[[Sequence[Tensors]], Tensors] | None = None
     """Its own way to join requests into a batch, such as into pinned memory."""
     low_precision: str | None = None
@@ -87,6 +89,7 @@ class Traits:
             loose_shapes=False,
             not_warmed=False,
             example=None,
+            check_hits=None,
             join_rows=None,
             prompts=None,
             gives_logits=False,

@@ -25,6 +25,7 @@ log = logging.getLogger("rowcall")
 _CPU_GROUP = 512, 16
 _GPU_GROUP = 32_768, 4096
 _EMPTY_IS_A_TEXT = Column(categories=("",))  # a CSV file cannot tell it from a missing one
+_MOST_SPECIAL = 4  # tokens around a pair of texts
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SUBJECTS = (
     "Good.",
@@ -73,6 +74,7 @@ class TextModel(Composite):
             example=example,
             files=(*files, *network.traits.files),
             count_tokens=tokenizer.count,
+            check_hits=self._check_lengths if tokenizer.truncate is False else None,
             prompts=tokenizer.prompts if self.takes_config else None,
         )
         sample = self._answer(self._encode(example))
@@ -120,6 +122,12 @@ class TextModel(Composite):
         if not self._has_cut:
             self._has_cut = True
             log.warning("%s: long texts are cut at the limit of %d tokens", self._title, limit)
+
+    def _check_lengths(self, inputs: Tensors) -> None:
+        """A character gives at most four tokens, so short texts need not be read."""
+        sizes = np.sum([list(map(len, texts.tolist())) for texts in inputs.values()], axis=0)
+        if (long := 4 * sizes + _MOST_SPECIAL > self._tokenizer.limit).any():
+            self._check_cut(self._encode(take_rows(inputs, long)))
 
     def _check_independence(self, group: tuple[int, int]) -> None:
         """If batching or padding would change a text's answer, each text runs alone."""

@@ -105,7 +105,12 @@ class SklearnModel(TabularModel):
         self.unseen = UnseenCategories(  # only now that no rows are made up
             self._name, self.table.known, self.table.spellers, check_spelling=options.check_spelling
         )
-        self.traits = replace(self.traits, counters=self.unseen.counters, is_regressor="prediction" in sample)
+        self.traits = replace(
+            self.traits,
+            counters=self.unseen.counters,
+            check_hits=self.count_unseen,
+            is_regressor="prediction" in sample,
+        )
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
         if library_code and (digest := file.whole_digest() if file else self._wrapper_digest()):
             facts = estimator_text(

@@ -15,9 +15,9 @@ from rowcall.engine.options import Policy
 from rowcall.engine.pools.cache_scope import CacheScope
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.request import Request
-from rowcall.errors import ModelError, Overloaded
+from rowcall.errors import InvalidInput, ModelError, Overloaded
 from rowcall.models.config import ModelConfig
-from rowcall.tensors import Rows, Tensors, size_in_bytes
+from rowcall.tensors import Rows, Tensors, size_in_bytes, take_rows
 
 log = logging.getLogger("rowcall")
 
@@ -147,6 +147,13 @@ class CachedPool(Pool):
         flights_ended = self._flights_ended
         lookup.entries = self._scope.get(lookup.keys)
         self._warn_if_not_worth_it(time.thread_time() - started, request.rows)
+        if (check := self.version.model.traits.check_hits) and any(lookup.entries):
+            hits = slice(None) if all(lookup.entries) else list(map(bool, lookup.entries))
+            try:
+                check(take_rows(request.inputs, hits))
+            except InvalidInput as error:
+                request.fail(error)
+                return
         if all(lookup.entries):
             self._answer(lookup)
         else:
