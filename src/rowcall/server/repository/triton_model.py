@@ -27,8 +27,9 @@ class ConfiguredModel(Wrapper):
             [self._as_seen(spec, self._inputs.get(spec.name)) for spec in model.signature.inputs],
             [self._as_seen(spec, self._outputs.get(spec.name)) for spec in model.signature.outputs],
         )
-        example = model.traits.example
-        self.traits = replace(model.traits, join_rows=None, example=None if self._inputs else example)
+        self.traits = replace(model.traits, join_rows=None)
+        if self._inputs:
+            self.traits = replace(self.traits, example=None, check_hits=None)
         self.classes = self._labels() or model.classes
         if settings.reshapes and not settings.has_batch_axis:
             set_verdict(self, Verdict("coupled", f"{FILE} reshapes its tensors, and has no max_batch_size"))
