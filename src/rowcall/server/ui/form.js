@@ -122,7 +122,7 @@ class TryBox {
       if (response.ok) {
         const raw = make("details", "", make("summary", "", "As JSON"), make("pre", "", cut(text, 100000)));
         const reply = parseExactly(text), { base_value, contributions, scale, ...outputs } = reply;
-        this.tell(`Answered ${took}`, show(explain ? outputs : reply, this.classes), ...(explain ? explanation(reply) : []), raw);
+        this.tell(`Answered ${took}`, show(explain ? outputs : reply, this.classes), ...(explain ? explanation(reply, this.classes) : []), raw);
       } else {
         this.tell(`Status ${response.status} ${took}`, make("p", "error", errorIn(text)));
       }

@@ -102,7 +102,7 @@ function scores(values, classes) {
 }
 
 // How far each column moves the answer from the base value: bars on either side of zero, the longest first.
-function explanation({ base_value, contributions, scale }) {
+function explanation({ base_value, contributions, scale, label }, classes) {
   const all = Object.entries(contributions).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
   const sum = (pairs) => pairs.reduce((total, [, value]) => total + value, 0), rest = all.slice(MAX_BARS);
   const shown = [...all.slice(0, MAX_BARS), ...(rest.length ? [[`${count(rest.length)} other columns`, sum(rest)]] : [])];
@@ -113,5 +113,6 @@ function explanation({ base_value, contributions, scale }) {
     return [make("span", "", name), both, make("span", "n", (value > 0 ? "+" : "") + signed(value))];
   };
   const total = make("p", "note", `From a base value of ${signed(base_value)} to ${signed(base_value + sum(all))}`);
-  return [make("h4", "", `Contributions to the ${scale}`), make("div", "scores", ...shown.flatMap(line)), total];
+  const subject = !classes ? "" : classes.length === 2 ? " to the positive class" : ` to ${label ?? "the best class"}`;
+  return [make("h4", "", `Contributions${subject} (${scale})`), make("div", "scores", ...shown.flatMap(line)), total];
 }
