@@ -121,6 +121,9 @@ def test_an_unfinished_upload_or_an_outage_changes_nothing_and_is_reported(serve
     assert (factor_of(client, "m"), caplog.text.count("cannot list")) == (35, 1)
     strict = configured(serve, tmp_path, (tmp_path / "rowcall.toml").read_text(), watch=True).connect()
     assert "cannot list" in predicted(strict)
+    for each, tone in [(client, "warn"), (strict, "bad")]:  # the second has no version to answer with
+        (listed,) = each.ask(get("/ui/models?filter=cannot+list&limit=9")).json["models"]
+        assert (listed["tone"], each.ask(get("/ui/models/m")).status) == (tone, 200)
     with pytest.raises(ModelError, match="no model to serve: cannot list"):
         configured(serve, tmp_path, (tmp_path / "rowcall.toml").read_text())
     bucket.is_down = False

@@ -21,7 +21,7 @@ def form_of(method: Method) -> dict[str, Any]:
     return {
         "fields": [_field(method, spec) for spec in method.signature.inputs],
         "classes": metadata.classes(method),
-        "is_tabular": method.traits.takes_categorical,  # only a request tells whether it can be explained
+        "is_tabular": method.traits.is_tabular,  # only a request tells whether it can be explained
     }
 
 
