@@ -12,12 +12,12 @@ from tests.metrics.harness import evaluate, named, specs_of, text
 P = np.array([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0.2, 0.2, 0.6]])
 
 
-def compare(a, b, labels=None, classes=(None, None), options=None, skip_bad=False, **settings):
+def compare(a, b, labels=None, classes=(None, None), options=None, skip_bad=False, roles=(), **settings):
     a, b = named(a), named(b)
     comparison = Comparison(
         specs_of(a), specs_of(b), *classes, options, labelled=labels is not None, **settings
     )
-    comparison.update(a, b, labels, source="data", skip_bad=skip_bad)
+    comparison.update(a, b, labels, source="data", skip_bad=skip_bad, **dict(roles))
     report = comparison.report(rows_per_second=(1000.4, 2000))
     json.dumps(report.to_dict(), allow_nan=False)
     assert all(len(row) == len(table.header) for table in report.tables() for row in table.rows)
@@ -45,6 +45,38 @@ def test_classifiers_with_labels():
         None,
     )
     assert report.tables()[1].rows[-1] == ["rows a second", "1,000", "2,000", ""]
+    assert (report.fixed, report.broke) == ((right_b & ~right_a).sum(), (right_a & ~right_b).sum())
+
+
+def test_changed_classes_are_listed_before_larger_differences():
+    a, b, y = np.array([0.45, 0.6, 0.52, 0.1]), np.array([0.55, 0.99, 0.49, 0.1]), np.array([1, 1, 1, 0])
+    report = compare(a, b, y)
+    changed, others = report.tables()[-2:]
+    assert changed.rows == [
+        ["data, row 0", "1", "0 (0.4500)", "1 (0.5500)", "fixed"],
+        ["data, row 2", "1", "1 (0.5200)", "0 (0.4900)", "broke"],
+    ]
+    assert others.rows == [["data, row 1", "1", "1 (0.6000)", "1 (0.9900)", "0.3900"]]
+    first = {"source": "data", "row": 0, "a": 0, "b": 1, "label": 1, "a_score": 0.45, "b_score": 0.55}
+    assert report.to_dict()["changed"][0] == first | {"outcome": "fixed"}
+
+
+def test_each_group_has_its_change_its_winner_and_what_it_fails():
+    groups, y = np.repeat(["better", "chance", "worse"], 20), np.arange(60) % 2
+    wrong_a, wrong_b = np.arange(60) < 26, np.arange(60) >= 50
+    options = Options(require="each:change.accuracy>=0")
+    report = compare(y ^ wrong_a, y ^ wrong_b, y, options=options, roles={"groups": groups})
+    frame = report.to_frame()
+    assert frame["change.accuracy"].tolist() == pytest.approx([16 / 60, 1, 0.3, -0.5])
+    assert frame["better"].fillna("").tolist() == ["b", "b", "", "a"]
+    assert frame.loc["chance", "p_value"] == pytest.approx(
+        2 / 2**6
+    )  # under 5%, but not under a third of that
+    assert [(row[2], row[-1]) for row in report.tables()[2].rows] == [
+        ("B is better", ""),
+        ("no clear difference", ""),
+        ("A is better", "each:change.accuracy>=0"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import numpy as np
+import pytest
 
+from rowcall.metrics import Options
 from tests.metrics.harness import evaluate
+from tests.metrics.test_comparison import compare
 from tests.server.test_page import browser  # noqa: F401
 
 
@@ -19,6 +22,35 @@ def test_on_a_phone_only_tables_scroll_and_their_row_labels_stay(browser):  # no
         assert label.bounding_box() == before
         assert before["width"] < 180
     assert page.locator("body > .scroll").count() == 3
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 1900), ("print", 718)])
+def test_a_wide_screen_and_paper_show_every_column(browser, media, width):  # noqa: F811
+    random = np.random.default_rng(0)
+    names = [f"product_category_{number}" for number in range(30)]
+    labels, scores = random.choice(names, 900), random.normal(size=(2, 900, 30))
+    metrics = ["accuracy", "top2", "top5", "f1", "precision", "recall", "mcc", "brier", "log_loss", "roc_auc"]
+    page = browser.new_page(viewport={"width": width, "height": 700})
+    page.emulate_media(media=media, color_scheme="dark")
+    for report in (
+        evaluate(scores[0], labels, metrics, model_classes=names, groups=labels, page=True, batch=900),
+        compare(*scores, labels, (names, names), Options(metrics=metrics[:6]), roles={"groups": labels}),
+    ):
+        page.set_content(report.html())
+        right = (
+            "Math.max(...[...document.querySelectorAll('td, th')].map(c => c.getBoundingClientRect().right))"
+        )
+        assert width / 2 < page.evaluate(right) <= width
+        assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
+            media == "print"
+        )
+        # On a screen a long table scrolls under its header, and on paper it is whole.
+        table = page.locator(".scroll", has_text="group").first
+        before = table.locator("thead").bounding_box()
+        assert (table.evaluate("table => (table.scrollTop = 9999, table.scrollTop)") > 100) == (
+            media == "screen"
+        )
+        assert table.locator("thead").bounding_box() == before
 
 
 def test_on_a_phone_the_word_undefined_is_not_broken(browser):  # noqa: F811

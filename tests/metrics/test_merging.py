@@ -10,7 +10,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 from rowcall.metrics import Comparison, Evaluation, Options
-from rowcall.metrics.accumulators import curves, tallies
+from rowcall.metrics.accumulators import curves, points, tallies
 from rowcall.metrics.accumulators.sums import ExactSum, square_terms, sums_by_index
 from rowcall.tensors import take_rows
 from tests.metrics.harness import evaluate, specs_of
@@ -98,6 +98,7 @@ def test_any_sharding_gives_the_same_bits(name, weighted, seed, limit):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tallies, "exact_limit", lambda _: limit)
+        patch.setattr(points, "MOST_POINTS", limit)
         expected, got = whole(make, update), sharded(make, update, rng)
     assert json.dumps(got.to_dict()) == json.dumps(expected.to_dict())
     assert got == expected  # The figures and the worst rows too.
@@ -111,6 +112,7 @@ def test_any_sharding_of_a_comparison(name, seed, labelled):
     rng = np.random.default_rng(seed)
     (a, labels, metrics), (b, _, _) = case(name, rng), case(name, rng)
     options, roles = roles_of(name if labelled else "", rng, weighted=labelled and seed % 2)
+    metrics = metrics and rng.permutation(metrics).tolist()  # the first one is tested
     options = Options(metrics=metrics, **options) if labelled else None
 
     def make():
@@ -122,7 +124,28 @@ def test_any_sharding_of_a_comparison(name, seed, labelled):
             take_rows(a, rows), take_rows(b, rows), truth, positions=rows, **take_rows(roles, rows)
         )
 
-    assert json.dumps(sharded(make, update, rng).to_dict()) == json.dumps(whole(make, update).to_dict())
+    got, expected = sharded(make, update, rng), whole(make, update)
+    assert (json.dumps(got.to_dict()), got.tables()) == (json.dumps(expected.to_dict()), expected.tables())
+
+
+@pytest.mark.parametrize("metric", ["roc_auc", "average_precision", "f1", "accuracy", "log_loss", "ndcg@3"])
+@pytest.mark.parametrize("limit", [40, 1000])
+def test_any_sharding_of_a_weighted_test(metric, limit, monkeypatch):
+    monkeypatch.setattr(tallies, "exact_limit", lambda _: limit)
+    rng = np.random.default_rng(limit)
+    y, queries = rng.integers(0, 2, ROWS), rng.integers(0, 9, ROWS)
+    a, b = ({"y": special.expit(rng.normal(size=ROWS) + skill * (y - 0.5))} for skill in (0, 2))
+    roles = {"weights": rng.random(9)[queries]} | ({"queries": queries} if "@" in metric else {})
+    options = Options(metrics=[metric], weight="w", query="q" if "@" in metric else None)
+
+    def make():
+        return Comparison(specs_of(a), specs_of(b), options=options, labelled=True)
+
+    def update(comparison, rows):
+        comparison.update(take_rows(a, rows), take_rows(b, rows), y[rows], **take_rows(roles, rows))
+
+    test = whole(make, update).test
+    assert (sharded(make, update, rng).test, 0 < test.p_value < 1) == (test, True)
 
 
 @pytest.mark.parametrize("width", [3, 64, 65, 20_000])

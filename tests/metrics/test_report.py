@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.metrics.harness import evaluate, text
+from tests.metrics.test_comparison import compare
 
 P = np.array([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4], [0.3, 0.7]])
 Y = np.array([0, 1, 1, 1])
@@ -80,10 +81,13 @@ def test_the_page_has_its_figures_whatever_the_metrics():
 def test_the_page_escapes_user_text_and_loads_nothing():
     names = ['<b x="1">bold</b>', "</title><i>{{ 7 * 7 }}"]
     labels = text(*names)[Y]
-    page = Page(evaluate(P, labels, model_classes=names, groups=labels, page=True).html(title=names[1]))
-    assert set(names) <= set(page.texts)
-    assert not {"b", "i", "script", "link", "img"} & {tag for tag, _ in page.tags}
-    assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
+    evaluated = evaluate(P, labels, model_classes=names, groups=labels, page=True)
+    compared = compare(P, P[::-1], labels, (names, names), roles={"groups": labels})
+    for report in (evaluated, compared):
+        for page in (Page(report.html(title=names[1])), Page(report._repr_html_())):
+            assert set(names) <= set(page.texts)
+            assert not {"b", "i", "script", "link", "img"} & {tag for tag, _ in page.tags}
+            assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
 
 
 def test_many_classes_list_their_commonest_mistakes():
@@ -106,6 +110,25 @@ def test_an_undefined_value_has_its_reason_in_the_whole_and_in_a_group():
     assert texts[texts.index("undefined") + 1].startswith("it needs rows of 1 and of another class")
     report = evaluate(P, Y, ["roc_auc"], groups=text(*"aabc"))
     assert report.notes[-1].startswith("roc_auc is undefined for group = b; c: it needs rows of 1")
+
+
+def test_a_groups_recall_of_0_has_its_reason():
+    report, why = evaluate(P, Y, ["recall"], groups=text(*"abbb")), "it counts as 0, as no row is labelled 1"
+    assert report.notes[-1] == f"recall is 0 for group = a: {why}."
+    assert report.to_dict()["groups"][0]["remarks"] == {"recall": why}
+    assert why in Page(report.html()).texts
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1, 3e7])
+def test_a_regressors_points_lie_where_its_axes_say(scale):
+    page = Page(evaluate(np.array([2, 9]) * scale, np.array([1, 5]) * scale, ["mae"], page=True).html())
+    ticks = page.texts[page.texts.index("Predictions") + 1 : page.texts.index("Label")]
+    end = float(ticks[-1].replace("M", "e6").replace("bn", "e9")) / scale
+    dots = [re.findall(r"[\d.]+", a["d"])[:2] for tag, a in page.tags if a.get("d", "").endswith("h0")][:2]
+    assert ticks[0] == "0"
+    assert np.array(sorted(np.array(dots, float).tolist())) == pytest.approx(
+        np.array([[1, end - 2], [5, end - 9]]) * 100 / end, abs=0.05
+    )
 
 
 def test_the_manuals_examples_run():

@@ -58,7 +58,7 @@ class PairedTesting:
             elif measure == "pairs":
                 feeds[keys] = JointConfusion, (first, second)
             elif measure == "curves":
-                (ours, positive), (theirs, _) = *first.values(), *second.values()
+                ((ours, positive),), ((theirs, _),) = first.values(), second.values()
                 feeds[keys] = partial(Curves, [0]), {0: (interleaved(ours, theirs), positive)}
             else:
                 changes = (second.astype(np.float64) - first).reshape(a.rows, -1)

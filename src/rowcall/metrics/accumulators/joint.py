@@ -1,6 +1,7 @@
 """What the paired tests need to know about two models' answers to the same rows."""
 
 from collections import Counter
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,45 @@ _MASKS = {width: np.uint64((2**64 - 1) // (2**width + 1)) for width in (16, 8, 4
 _SIGN = np.uint64(2**63)
 
 
+class Coverage:
+    """Whether the rows on which the models differ are as heavy as the others.
+
+    By chance, none of a few heavy rows may differ. The light ones would then give too little variance.
+    """
+
+    def __init__(self) -> None:
+        self._sums, self._heaviest = ExactSum(4), 0.0
+
+    def add(self, differs: Array, weights: Array | None) -> None:
+        if weights is not None:
+            own = np.column_stack([weights > 0, weights * weights])
+            self._sums.add(np.hstack([own, own * differs[:, None]]))
+            self._heaviest = max(self._heaviest, float(weights.max()))
+
+    def merge(self, other: "Coverage") -> None:
+        self._sums.merge(other._sums)
+        self._heaviest = max(self._heaviest, other._heaviest)
+
+    @property
+    def factor(self) -> Fraction:
+        """Scales a variance as if they had the usual weights, or at most as if 4 of the heaviest differed."""
+        rows, squares, differing, their_squares = self._sums.totals()
+        if not their_squares:
+            return Fraction(1)
+        usual = min(squares * differing / rows, their_squares + 4 * Fraction(self._heaviest) ** 2)
+        return max(usual / their_squares, Fraction(1))
+
+
 class Changes:
     """The sum of each row's weighted change in a measure, and that of their squares."""
 
     def __init__(self) -> None:
-        self.rows, self.sum, self.squares = 0, ExactSum(), ExactSum()
+        self.rows, self.sum, self.squares, self.coverage = 0, ExactSum(), ExactSum(), Coverage()
 
     def add(self, changes: Array, rows: Rows, weights: Array | None) -> None:
-        changes = changes[rows] if weights is None else (changes[rows] * weights[rows])[weights[rows] > 0]
+        changes, weights = changes[rows], None if weights is None else weights[rows]
+        self.coverage.add(changes != 0, weights)
+        changes = changes if weights is None else (changes * weights)[weights > 0]
         self.rows += len(changes)
         self.sum.add(changes)
         self.squares.add(square_terms(changes))
@@ -31,6 +63,7 @@ class Changes:
         self.rows += other.rows
         self.sum.merge(other.sum)
         self.squares.merge(other.squares)
+        self.coverage.merge(other.coverage)
 
 
 class JointConfusion:
@@ -39,9 +72,11 @@ class JointConfusion:
     def __init__(self) -> None:
         self.weights: Counter[tuple[Label, ...]] = Counter()
         self.squares: Counter[tuple[Label, ...]] = Counter()
+        self.coverage = Coverage()
 
     def add(self, views: tuple[Any, Any], rows: Rows, weights: Array | None) -> None:
-        a, b = views
+        (a, b), weights = views, None if weights is None else weights[rows]
+        self.coverage.add(a.correct[rows] != b.correct[rows], weights)
         codes = (a.truth[rows] * len(a.names) + a.predicted[rows]) * len(b.names) + b.predicted[rows]
         _, first, cells = np.unique(codes, return_index=True, return_inverse=True)
         names = [
@@ -51,13 +86,14 @@ class JointConfusion:
             sums: Any = (
                 np.bincount(cells).tolist()
                 if weights is None
-                else sums_by_index(cells, weights[rows] ** power, len(first))
+                else sums_by_index(cells, weights**power, len(first))
             )
             counter.update(dict(zip(zip(*names, strict=True), sums, strict=True)))
 
     def merge(self, other: "JointConfusion") -> None:
         self.weights.update(other.weights)
         self.squares.update(other.squares)
+        self.coverage.merge(other.coverage)
 
 
 def interleaved(a: Array, b: Array) -> Array:

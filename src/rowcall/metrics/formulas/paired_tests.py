@@ -27,7 +27,7 @@ def of_means(changes: Changes, weight: Fraction, counts_hits: bool) -> Outcome:
     (total,), (squares,) = changes.sum.totals(), changes.squares.totals()
     if counts_hits:
         return "McNemar", float(total / weight), mcnemar(int(squares - total) // 2, int(squares + total) // 2)
-    return "paired t", float(total / weight), paired_t(changes.rows, total, squares)
+    return "paired t", float(total / weight), paired_t(changes.rows, total, squares * changes.coverage.factor)
 
 
 def of_queries(name: str, a: Queries, b: Queries) -> Outcome:
@@ -70,7 +70,8 @@ def of_counts(name: str, joint: JointConfusion, positives: list[Label | None], c
         differs ^= truth == said
     # A few rows that all favour one model have no variance, so they count for no more than in a sign test.
     rows = weights[differs].sum() ** 2 / ((weights * one_row)[differs].sum() or 1)
-    variance = (weights / one_row * (moves[1] - moves[0]) ** 2).sum() + change**2 / max(rows, 1)
+    variance = (weights / one_row * (moves[1] - moves[0]) ** 2).sum() * float(joint.coverage.factor)
+    variance = max(variance, change**2 / max(rows, 1))
     return "jackknife", change, math.erfc(abs(change) / math.sqrt(2 * variance)) if change else 1.0
 
 
