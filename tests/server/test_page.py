@@ -3,7 +3,6 @@
 import shutil
 import signal
 import threading
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import rowcall
 from rowcall import Signature, TensorSpec
 from rowcall.server.capture.capture import Capture
 from rowcall.tensors.column import Column
-from tests import serving
 from tests.doubles import WAIT, Scaler
 from tests.engine.test_methods import both
 from tests.programs import need
@@ -97,13 +95,12 @@ def test_the_figures_tell_callers_errors_from_failures(serve, visit):
     assert page.locator("path.failed").bounding_box()["height"] > 5
 
 
-def test_trouble_comes_first_and_the_keyboard_reaches_it(serve, visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(serving, "Repository", partial(serving.Repository, max_loaded=2))
+def test_trouble_comes_first_and_the_keyboard_reaches_it(serve, visit, tmp_path):
     put(tmp_path / "m00.onnx", 2)
     for number in range(1, 120):
         shutil.copy(tmp_path / "m00.onnx", tmp_path / f"m{number:02}.onnx")
     (tmp_path / "z <b>&#.onnx").write_text("no model")
-    server = serve([tmp_path])
+    server = serve([tmp_path], max_loaded=2)
     assert [factor_of(server.connect(), name) for name in ("m00", *["z%20%3Cb%3E%26%23"] * 3)] == [
         2,
         503,

@@ -69,7 +69,7 @@ class ModelView {
       });
     }
     Object.keys(KINDS).forEach((kind, n) => this.part(`path.${kind}`).setAttribute("d", paths[n]));
-    const keys = Object.entries(KINDS).flatMap(([kind, text]) => [make("span", kind, "■"), `\u00a0${text} `]);
+    const keys = Object.entries(KINDS).flatMap(([kind, text]) => [make("span", kind, "■"), `\u00a0${text.replace(" ", "\u00a0")} `]);
     fill(this.part(".legend"), ...keys, `· peak\u00a0${number(peak)}/s`);
   }
 }
