@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+from itertools import cycle
 
 import catboost
 import joblib
@@ -20,6 +21,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import rowcall
 from rowcall import InvalidInput, ModelError
+from rowcall.backends.boosters.catboost import CatBoost
 from rowcall.backends.builtin import backend_for, runs_code
 from tests.jobs.harness import command
 
@@ -302,6 +304,29 @@ def test_an_index_that_points_outside_a_tree_is_refused(suffix, tmp_path):
         path.write_bytes(data[: found.end(1)] + value + data[found.end() :])
         with pytest.raises(ModelError, match="is damaged"):
             rowcall.load(path)
+
+
+@pytest.mark.parametrize("growth", ["SymmetricTree", "Lossguide"])
+def test_no_damaged_byte_of_a_catboost_file_ends_the_process(growth, tmp_path):
+    fitted = catboost.CatBoostClassifier(**CAT | {"iterations": 3, "depth": 3}, grow_policy=growth)
+    fitted.fit(TEXT, HIGH, cat_features=["island", "séx"])
+    for key in set(fitted.get_metadata()) - {"class_params"}:  # most of the file, and different in each run
+        del fitted.get_metadata()[key]
+    data, random, refused = CatBoost.bytes_of(fitted), np.random.default_rng(0), 0
+    for place, value in zip(random.integers(4, len(data), 250), cycle([255, 0, 64, 1])):
+        try:
+            CatBoost(data[:place] + bytes([value]) + data[place + 1 :], "m.cbm")  # it runs trial rows
+        except ModelError as error:
+            refused += "is damaged" in str(error)
+    assert refused > 25
+
+
+def test_catboost_refuses_another_spelling_of_a_category_that_it_knows():
+    fitted = catboost.CatBoostClassifier(**CAT).fit(TEXT, TEXT["island"] == "Dream", ["island", "séx"])
+    for island in ("DREAM", "dream", " Dream"):
+        with pytest.raises(InvalidInput, match=f"knows the category 'Dream', but not '{island}'"):
+            answers(fitted, TEXT[:1].assign(island=island))
+    check(answers(fitted, unseen := TEXT[:1].assign(island="ROSS")), fitted, unseen, BOTH)
 
 
 def test_lightgbms_class_numbers_are_judged_only_against_labels_that_hold_them_all(tmp_path):

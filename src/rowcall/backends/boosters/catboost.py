@@ -1,17 +1,18 @@
 """CatBoost's models."""
 
 import json
-import re
 import tempfile
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster, Categories
+from rowcall.backends.boosters.cbm import check_catboost
 from rowcall.backends.unseen import Speller, plainly_spelt
 from rowcall.errors import ModelError
 from rowcall.tensors import Array, Tensors, row_count
@@ -23,9 +24,7 @@ _SEVERAL_LABELS = ("MultiLogloss", "MultiCrossEntropy")
 # What CatBoostRegressor predicts, where that is not the raw value.
 _PREDICTIONS = {"Poisson": "Exponent", "Tweedie": "Exponent", "RMSEWithUncertainty": "RMSEWithUncertainty"}
 _WORTH_A_FRAME = 768  # rows
-# Between line breaks, a value that may have a plainer spelling. Most batches have none.
-_ODD_SPELLING = re.compile(r"\n(?:[\s+]|-?0\d|-?\d+\.0*\n)| \n")
-_TRIED_AT_ONCE, _MOST_REMEMBERED = 64, 100_000  # categories
+_TRIED_AT_ONCE, _MOST_REMEMBERED = 256, 100_000  # categories
 _CLEAR = 1e-6  # a probability that is ahead by this much is not ahead by rounding
 
 
@@ -41,13 +40,15 @@ class CatBoost(Booster):
             return path.read_bytes()
 
     def _read(self, module: Any, given: Categories) -> None:
-        if _stated_size(self.data) > len(self.data):  # CatBoost would load it with a damaged last table
-            raise ModelError(f"cannot load {self.name}: it is cut short")
+        check_catboost(self.data)
         self.native = native = module.CatBoost().load_model(blob=self.data)
         if native.get_embedding_feature_indices():
             raise ModelError(f"{self.name} has embedding features: call it from a function, and load that")
-        loss = json.loads(native.get_metadata().get("params", "{}")).get("loss_function", {})
-        self.objective = loss.get("type", "custom")
+        params = json.loads(native.get_metadata().get("params", "{}"))
+        self.objective = params.get("loss_function", {}).get("type", "custom")
+        # A symmetric tree tests all of its conditions for every row, so few rows show what it knows.
+        is_symmetric = params.get("tree_learner_options", {}).get("grow_policy") == "SymmetricTree"
+        self._rows_for_spelling = 2 if is_symmetric else 16
         classes = np.asarray(native.classes_ if native.classes_ is not None else []).tolist()
         if self.objective not in _SEVERAL_LABELS and (classes or self.objective in _CLASSIFIERS):
             self.classes = classes or [0, 1]
@@ -65,7 +66,7 @@ class CatBoost(Booster):
             for place, name in enumerate(names)
         ]
         self._trial = rows = self._trial_rows()
-        self._well_spelt: set[tuple[int, str]] = set()
+        self._well_spelt: dict[int, set[Any]] = {place: {"", None} for place in self._categories}
         for place in self._categories:
             self.features[place] = replace(
                 self.features[place],
@@ -97,34 +98,36 @@ class CatBoost(Booster):
 
     def _knows_only_digits(self, place: int) -> bool:
         """CatBoost hashes True as "1", and a CSV file spells it "True". Answers show which it knows."""
-        seen = self._knows(place, ["0", "1", *BOOLEAN_DIGITS])
+        seen = self._knows(place, ["0", "1", *BOOLEAN_DIGITS], self._trial)
         return bool(seen[:2].any() and not seen[2:].any())
 
-    def _knows(self, place: int, values: list[str]) -> Array:
-        """Whether each of these categories changes an answer for the trial rows."""
+    def _knows(self, place: int, values: list[str], trial: Array) -> Array:
+        """Whether each of these categories sends a trial row to another leaf than an unseen one does."""
         values = ["never seen", *values]
-        matrix = np.tile(self._trial, (len(values), 1))
-        matrix[:, place] = np.array(values, object).repeat(len(self._trial))
-        raw = self.native.predict(self.pool(matrix), thread_count=1).reshape(len(values), -1)
-        return np.asarray((raw[1:] != raw[0]).any(axis=1))
+        matrix = np.tile(trial, (len(values), 1))
+        matrix[:, place] = np.array(values, object).repeat(len(trial))
+        leaves = self.native.calc_leaf_indexes(self.pool(matrix), thread_count=1).reshape(len(values), -1)
+        return np.asarray((leaves[1:] != leaves[0]).any(axis=1))
 
     def speller(self, place: int) -> Speller | None:
         return partial(self._misspelt, place) if place in self._categories else None
 
     def _misspelt(self, place: int, values: list[Any]) -> tuple[str, str] | None:
-        """CatBoost hashes the integer 7 as "7", so "7.0" or "007" in a file would be another category."""
-        texts = dict.fromkeys(filter(None, values))
-        if not _ODD_SPELLING.search("\n" + "\n".join(texts) + "\n"):
+        """It stores only hashes, so the usual spellings of each new value are tried. It hashes 7 as "7"."""
+        if (checked := self._well_spelt[place]).issuperset(values):
             return None
-        new = (text for text in texts if (place, text) not in self._well_spelt)
-        pairs = [(text, plain) for text in new if (plain := plainly_spelt(text)) != text]
-        for start in range(0, len(pairs), _TRIED_AT_ONCE):
-            some = pairs[start : start + _TRIED_AT_ONCE]
-            known = self._knows(place, [text for pair in some for text in pair])
-            if (wrong := known[1::2] & ~known[::2]).any():
-                return some[int(wrong.argmax())]
-            if len(self._well_spelt) < _MOST_REMEMBERED:
-                self._well_spelt.update((place, text) for text, _ in some if len(text) < 100)
+        new = [text for text in dict.fromkeys(values) if text not in checked]
+        for start in range(0, len(new), _TRIED_AT_ONCE):
+            some = new[start : start + _TRIED_AT_ONCE]
+            if pairs := [(text, other) for text in some for other in _other_spellings(text)]:
+                tried = list(dict.fromkeys(chain.from_iterable(pairs)))
+                known = set(
+                    compress(tried, self._knows(place, tried, self._trial[: self._rows_for_spelling]))
+                )
+                if wrong := [(text, other) for text, other in pairs if other in known and text not in known]:
+                    return wrong[0]
+            if len(checked) < _MOST_REMEMBERED:
+                checked.update(text for text in some if len(text) < 100)
         return None
 
     def pool(self, matrix: Array) -> Any:
@@ -186,6 +189,12 @@ class CatBoost(Booster):
         return best, np.flatnonzero(~(np.abs(lead) > _CLEAR))
 
 
+def _other_spellings(text: str) -> list[str]:
+    plain = plainly_spelt(text)
+    forms = plain, plain.lower(), plain.upper(), plain.title(), plain.capitalize()
+    return [form for form in dict.fromkeys(forms) if form != text]
+
+
 def _pandas_categorical(values: Categorical) -> Any:
     """pandas wants each category once."""
     import pandas as pd
@@ -196,17 +205,3 @@ def _pandas_categorical(values: Categorical) -> Any:
     if len(places) < len(strings):
         codes = np.array([places[text] for text in strings], np.int32).take(codes)
     return pd.Categorical.from_codes(codes, pd.Index(list(places), dtype=object), validate=False)
-
-
-def _stated_size(data: bytes) -> int:
-    """After the magic come the trees, then any tables of category statistics. Each follows its length."""
-
-    def number(at: int) -> int:
-        return int.from_bytes(data[at : at + 4], "little")
-
-    end = 8 + number(4)
-    if data.find(b"static_provider_v1", 0, end) >= 0:
-        tables, end = number(end), end + 4
-        while tables and end <= len(data):
-            tables, end = tables - 1, end + 4 + number(end)
-    return end

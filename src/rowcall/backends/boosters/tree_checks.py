@@ -20,21 +20,21 @@ def check_xgboost(learner: Mapping[str, Any]) -> None:
     )
     model = outer.get("gbtree", outer)["model"]
     if outer["name"] == "gblinear":
-        _require(len(model["weights"]) == (width + 1) * scores, "the number of its weights")
+        require(len(model["weights"]) == (width + 1) * scores, "the number of its weights")
         return
     count = len(trees := model["trees"])
-    _require(sorted(tree["id"] for tree in trees) == list(range(count)), "the numbering of its trees")
-    _require(len(model["tree_info"]) == count and _within(model["tree_info"], 0, scores), "a tree's output")
-    _require(_are_offsets(model.get("iteration_indptr", ()), count), "the list of its iterations")
+    require(sorted(tree["id"] for tree in trees) == list(range(count)), "the numbering of its trees")
+    require(len(model["tree_info"]) == count and within(model["tree_info"], 0, scores), "a tree's output")
+    require(_are_offsets(model.get("iteration_indptr", ()), count), "the list of its iterations")
     weights = outer.get("weight_drop", model.get("weight_drop", ()))
-    _require(len(weights) in (0, count), "the number of its trees' weights")
+    require(len(weights) in (0, count), "the number of its trees' weights")
     if lists := model.get("cats"):
         places = lists["sorted_idx"]
-        sound = _are_offsets(lists["feature_segments"], len(places)) and _within(places, 0, len(places))
+        sound = _are_offsets(lists["feature_segments"], len(places)) and within(places, 0, len(places))
         sound &= all(_are_offsets(each.get("offsets", ()), len(each["values"])) for each in lists["enc"])
-        _require(sound, "a list of categories")
+        require(sound, "a list of categories")
     for number, tree in enumerate(trees):
-        _require(_is_xgboost_tree(tree, width, scores), f"tree {number}")
+        require(_is_xgboost_tree(tree, width, scores), f"tree {number}")
 
 
 def _is_xgboost_tree(tree: Mapping[str, Any], width: int, scores: int) -> bool:
@@ -47,7 +47,7 @@ def _is_xgboost_tree(tree: Mapping[str, Any], width: int, scores: int) -> bool:
         return False
     splits = left != -1
     vectors = tree.get("leaf_weights") if values > 1 else None  # a leaf's `right` numbers its own
-    if vectors is not None and not _within(right[~splits], 0, len(vectors) // values):
+    if vectors is not None and not within(right[~splits], 0, len(vectors) // values):
         return False
     nodes, starts, lengths = (
         np.asarray(tree.get(f"categories_{key}", ()), np.int64) for key in ("nodes", "segments", "sizes")
@@ -55,14 +55,14 @@ def _is_xgboost_tree(tree: Mapping[str, Any], width: int, scores: int) -> bool:
     codes = tree.get("categories", ())
     return (
         _are_children(np.concatenate([left[splits], right[splits]]), 0, count)
-        and _within(left[splits], 0, count - 1)  # it may take the next node for the right child
-        and _within(feature[splits], 0, width)
-        and _within(parents[1:], 0, count)
+        and within(left[splits], 0, count - 1)  # it may take the next node for the right child
+        and within(feature[splits], 0, width)
+        and within(parents[1:], 0, count)
         and len(nodes) == len(starts) == len(lengths)
-        and _within(nodes, 0, count)
+        and within(nodes, 0, count)
         and set(np.flatnonzero(splits & (kinds != 0)).tolist()) <= set(nodes.tolist())
-        and _within(np.concatenate([starts, lengths, starts + lengths]), 0, len(codes) + 1)
-        and _within(codes, 0, _MOST_CATEGORIES)
+        and within(np.concatenate([starts, lengths, starts + lengths]), 0, len(codes) + 1)
+        and within(codes, 0, _MOST_CATEGORIES)
     )
 
 
@@ -81,11 +81,11 @@ def check_lightgbm(header: Mapping[str, str], trees: list[dict[str, str]]) -> No
         header.get("num_tree_per_iteration", scores),
         *re.findall(r"num_class:(\S*)", header.get("objective", "")),
     ]
-    _require(scores > 0 and set(map(int, stated)) == {scores}, "the number of its classes")
+    require(scores > 0 and set(map(int, stated)) == {scores}, "the number of its classes")
     listed = len(header["tree_sizes"].split()) if "tree_sizes" in header else len(trees)
-    _require(listed == len(trees) and not listed % scores, "the number of its trees")
+    require(listed == len(trees) and not listed % scores, "the number of its trees")
     for number, tree in enumerate(trees):
-        _require(_is_lightgbm_tree(tree, int(header["max_feature_idx"]) + 1), f"tree {number}")
+        require(_is_lightgbm_tree(tree, int(header["max_feature_idx"]) + 1), f"tree {number}")
 
 
 def _is_lightgbm_tree(tree: Mapping[str, str], width: int) -> bool:
@@ -98,7 +98,7 @@ def _is_lightgbm_tree(tree: Mapping[str, str], width: int) -> bool:
     if tree.get("is_linear", "0") != "0":
         counts, used = read("num_features"), read("leaf_features")
         sound = len(counts) == leaves and counts.sum() == len(used) == len(read("leaf_coeff", float))
-        if not (sound and _within(counts, 0, width + 1) and _within(used, 0, width)):
+        if not (sound and within(counts, 0, width + 1) and within(used, 0, width)):
             return False
     if leaves == 1:
         return True
@@ -109,26 +109,26 @@ def _is_lightgbm_tree(tree: Mapping[str, str], width: int) -> bool:
     return (
         all(len(array) == leaves - 1 for array in (left, right, feature, decision, threshold))
         and _are_children(np.concatenate([left, right]), -leaves, leaves - 1)  # leaves count from -1 down
-        and _within(feature, 0, width)
-        and _within(threshold[decision & 1 == 1], 0, sets)
+        and within(feature, 0, width)
+        and within(threshold[decision & 1 == 1], 0, sets)
         and (not sets or (len(bounds) == sets + 1 and _are_offsets(bounds, len(read("cat_threshold")))))
     )
 
 
 def _are_children(nodes: Any, low: int, high: int) -> bool:
     """If no node has two parents and the root has none, every path from the root ends."""
-    return _within(nodes, low, high) and bool(nodes.all()) and len(np.unique(nodes)) == len(nodes)
+    return within(nodes, low, high) and bool(nodes.all()) and len(np.unique(nodes)) == len(nodes)
 
 
 def _are_offsets(values: Any, most: int) -> bool:
-    return _within(values, 0, most + 1) and bool((np.diff(values) >= 0).all())
+    return within(values, 0, most + 1) and bool((np.diff(values) >= 0).all())
 
 
-def _within(values: Any, low: int, high: int) -> bool:
+def within(values: Any, low: int, high: int) -> bool:
     values = np.asarray(values)
     return not values.size or bool(low <= values.min() and values.max() < high)
 
 
-def _require(is_sound: bool, what: str) -> None:
+def require(is_sound: bool, what: str) -> None:
     if not is_sound:
         raise ValueError(f"{what} is damaged. Copy or save the file again")
