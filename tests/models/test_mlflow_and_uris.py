@@ -7,6 +7,7 @@ import pickle
 import shutil
 import sys
 import tempfile
+import types
 
 import numpy as np
 import onnx
@@ -104,18 +105,21 @@ def test_a_python_model_with_dates_lists_and_named_outputs(tmp_path):
     assert (got["month"].tolist(), got["total"].tolist()) == ([3, 1], [6, 4])
 
 
-def test_without_all_of_a_signature_it_needs_an_example(tmp_path):
-    from mlflow.models import infer_signature
+def test_a_python_model_without_all_of_a_signature_needs_an_example(tmp_path):
+    import mlflow.pyfunc
+
+    class Twice(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return model_input * 2
 
     rows = backends.ROWS
-    ridge = Ridge().fit(rows, rows[:, 0])
-    for name, signature in (("none", False), ("inputs", infer_signature(rows))):
-        folder = save(ridge, tmp_path / name, signature=signature)
-        with pytest.raises(InvalidInput, match=r"declares no .*example="):
-            rowcall.load(folder)
-        assert answers(folder, rows, example=rows[:2])["prediction"] == pytest.approx(
-            ridge.predict(rows), abs=1e-5
+    for name, signature in (("none", False), ("inputs", mlflow.models.infer_signature(rows))):
+        mlflow.pyfunc.save_model(
+            tmp_path / name, python_model=Twice(), signature=signature, pip_requirements=[]
         )
+        with pytest.raises(InvalidInput, match=r"declares no .*example="):
+            rowcall.load(tmp_path / name)
+        assert answers(tmp_path / name, rows, example=rows[:2])["prediction"] == pytest.approx(rows * 2)
 
 
 TABLE = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40.0) % 3})
@@ -157,6 +161,35 @@ def test_each_model_runs_its_own_code_whenever_it_imports_it(tmp_path):
     assert "shop" not in sys.modules
 
 
+@pytest.mark.parametrize("when", ["load", "predict"])
+def test_code_that_a_model_puts_on_the_path_itself_is_its_own_too(when, tmp_path, monkeypatch):
+    import mlflow.pyfunc
+
+    class Own(mlflow.pyfunc.PythonModel):
+        def load_context(self, context):
+            self.factor = when == "load" and self.find(context)
+
+        def find(self, context):
+            sys.path.append(context.artifacts["source"])
+            import shop_helper
+
+            return shop_helper.FACTOR
+
+        def predict(self, context, model_input, params=None):
+            return model_input["a"].to_numpy() * (self.factor or self.find(context))
+
+    monkeypatch.setitem(sys.modules, "shop_helper", users := types.ModuleType("shop_helper"))
+    users.FACTOR, loaded = 7, []
+    for factor in (2, 3):
+        (source := tmp_path / f"source{factor}").mkdir()
+        (source / "shop_helper.py").write_text(f"FACTOR = {factor}")
+        folder = save_python(Own(), tmp_path / str(factor), np.ones(1), artifacts={"source": str(source)})
+        loaded.append(rowcall.load(folder))
+    loaded.append(pickle.loads(pickle.dumps(loaded[0])))
+    assert [answers(model, TABLE[1:2])["prediction"][0] for model in loaded * 2] == [2, 3, 2] * 2
+    assert sys.modules["shop_helper"] is users
+
+
 def test_what_a_model_returns_overrules_its_declared_outputs(tmp_path):
     import mlflow.pyfunc
     from mlflow.models import infer_signature
@@ -179,26 +212,6 @@ def test_what_a_model_returns_overrules_its_declared_outputs(tmp_path):
     assert answers(folder, TABLE, example=TABLE[:1])["prediction"][1] == 0.5
 
 
-@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
-def test_a_booster_with_category_columns_needs_its_training_frame(library, tmp_path):
-    import lightgbm
-    import mlflow
-    import xgboost
-
-    rows = TABLE.assign(b=pd.Categorical(TABLE["b"].astype(int) * 10 + 10))
-    if library == "xgboost":
-        fitted = xgboost.XGBRegressor(n_estimators=3, n_jobs=1, enable_categorical=True).fit(rows, TABLE["b"])
-    else:
-        options = {"verbose": -1, "num_threads": 1, "min_data_per_group": 2, "min_data_in_leaf": 2}
-        fitted = lightgbm.train(options, lightgbm.Dataset(rows, TABLE["b"]), 3)
-    getattr(mlflow, library).save_model(fitted, tmp_path / "m", signature=False, pip_requirements=[])
-    for example in (None, TABLE):
-        with pytest.raises(InvalidInput, match=r"category columns.*example="):
-            rowcall.load(tmp_path / "m", example=example)
-    got = answers(tmp_path / "m", rows[["b", "a"]], example=rows[:2])
-    assert got["prediction"] == pytest.approx(fitted.predict(rows))
-
-
 def test_requests_are_answered_as_mlflow_does_or_refused(tmp_path):
     import mlflow.pyfunc
     import tritonclient.grpc as triton
@@ -212,7 +225,8 @@ def test_requests_are_answered_as_mlflow_does_or_refused(tmp_path):
     try:
         client, body = server.connect(), {"dataframe_records": [{"id": "c7", "a": 3.0, "b": 0.0}]}
         assert client.ask(post(body, path="/invocations")).json == {"predictions": [{"score": 6}]}
-        assert client.ask(post(body | {"params": {"factor": 9}}, path="/invocations")).status == 400
+        for params in ({"fact": 9}, {"factor": "9"}, [9]):
+            assert client.ask(post(body | {"params": params}, path="/invocations")).status == 400
         inputs = [{"name": name, "datatype": "FP64", "shape": [1], "data": [3]} for name in "ab"]
         assert client.ask(post({"inputs": inputs, "parameters": {"priority": 1}})).status == 200
         reply = client.ask(post({"inputs": inputs, "parameters": {"factor": 9}}))

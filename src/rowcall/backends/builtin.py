@@ -97,9 +97,12 @@ BACKENDS = [
         options=("device", "outputs", "independence", "place", "api_key", "timeout"),
     ),
     Backend(
-        name="an MLflow folder",
-        recognises=lambda path: isinstance(path, Path) and (path / MLMODEL).is_file(),
-        load=_lazy("mlflow.pyfunc:load"),
+        name="an MLflow model",
+        recognises=lambda model: (
+            (isinstance(model, Path) and (model / MLMODEL).is_file())
+            or instance("mlflow.pyfunc", "PyFuncModel")(model)
+        ),
+        load=_lazy("mlflow.model:load"),
         runs_code=True,
         options=("example", "check_spelling"),
     ),

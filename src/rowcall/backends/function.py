@@ -125,7 +125,7 @@ class FunctionModel(Adapter):
         self._times = {} if takes_frame else {s.name: s.column.time for s in inputs if s.column.time}
         self.takes_config = "config" in parameters and "config" not in names
         others = {name: p for name, p in parameters.items() if not (self.takes_config and name == "config")}
-        self._pass = (
+        self.pass_to = (
             partial(_with_frame, inputs) if takes_frame else _convention(function, others, names, bare)
         )
         self.signature = signature or Signature(inputs, self._learn(rows))
@@ -164,7 +164,7 @@ class FunctionModel(Adapter):
         if self._times:
             inputs = inputs | {n: time.as_numpy(inputs[n], f"input {n!r}") for n, time in self._times.items()}
         function = partial(self._function, config=config) if self.takes_config else self._function
-        if inspect.iscoroutine(result := self._pass(function, inputs)):
+        if inspect.iscoroutine(result := self.pass_to(function, inputs)):
             result.close()
             raise ModelError(f"expected {self._name} to return its outputs, got a coroutine. {_AWAIT}")
         return result

@@ -1,7 +1,10 @@
 """The kinds of model that have faster forms. Asking for a model's kind imports no library."""
 
+from collections.abc import Callable
+
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.models.model import Model
+from rowcall.models.wrapper import Composite, Wrapper
 from rowcall.tensors import Tensors
 
 
@@ -13,6 +16,13 @@ class TabularModel(Model):
     def count_unseen(self, inputs: Tensors) -> None:
         """`run` does this itself. It is for rows that another form of the model has answered."""
         self.unseen.count(inputs)
+
+
+class TabularWrapper(Wrapper, Composite):
+    """What a backend puts around a tabular model. The faster form is made inside it."""
+
+    def around(self, make: Callable[[Model], Model]) -> Model:
+        return self.with_parts([make(self.wrapped)])
 
 
 class TorchNetwork(Model):

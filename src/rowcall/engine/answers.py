@@ -27,7 +27,7 @@ class AnswerRule:
         self._threshold, self.signature = threshold, signature
         self._scores = [spec.name for spec in signature.outputs if spec.dtype.kind == "f"]
         if threshold:
-            outputs = {spec.name: spec for spec in (*signature.outputs, threshold.label)}
+            outputs = {spec.name: spec for spec in (*signature.outputs, *threshold.outputs)}
             self.signature = Signature(signature.inputs, outputs.values())
 
     def apply(self, outputs: Tensors) -> Tensors:

@@ -57,6 +57,10 @@ class Traits:
     """For an embedder: its prompts by name. `run` takes the config `wire.codec.PROMPT`."""
     gives_logits: bool = False
     """For a reranker: `run` takes the config `wire.codec.LOGITS`."""
+    mlflow_parameters: tuple[str, ...] = ()
+    """For an MLflow model: the parameters that its method "params" takes."""
+    mlflow_reply: str = ""
+    """How MLflow's server gives its outputs: only the "first", or as "records", "columns" or "lists"."""
     counters: Callable[[], Mapping[str, int]] | None = None
     """Gives what it has counted in this process, by name, such as "unseen_categories"."""
     check_hits: Callable[[Tensors], None] | None = None

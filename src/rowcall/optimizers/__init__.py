@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from rowcall import host
-from rowcall.backends.kinds import TabularModel
+from rowcall.backends.kinds import TabularModel, TabularWrapper
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 
@@ -13,6 +13,8 @@ log = logging.getLogger("rowcall")
 
 def optimized(model: Model, config: ModelConfig) -> Model:
     """What `config.optimize` makes of a model that a backend has just loaded."""
+    if isinstance(model, TabularWrapper):
+        return model.around(lambda inner: optimized(inner, config))
     if not isinstance(model, TabularModel):
         return model
     faster = "optimize is off" if config.optimize == "off" else _on_kernel(model)

@@ -51,6 +51,8 @@ class Column:
     json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
     fits_sample: bool = False  # every value has the type that `json_sample` shows, so none need be looked at
 
+    repeats: str | None = None  # for an output: another one that it gives again, in MLflow's form
+
     # How the model gets it.
     missing_values: tuple[Any, ...] = ()  # the objects that meant "missing" in training. The default is NaN
     as_objects: bool = False

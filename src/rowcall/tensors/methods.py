@@ -12,6 +12,7 @@ DEFAULT = "default"  # the method that a model's own `signature` and `run` are
 RAW = "raw"  # the one that takes files or texts, in front of a network of tensors
 # The one that adds why. An engine or a job makes it when it is asked for, beside any of the model's own.
 EXPLAIN = "rowcall.explain"
+PARAMS = "params"  # the one that takes an MLflow model's parameters, as its config
 
 _MAX_DEPTH = 64  # no array has more axes
 

@@ -14,16 +14,20 @@ def best_columns(table: Array, k: int | None) -> Array:
     return np.argsort(-table if table.dtype.kind == "f" else ~table, axis=1, kind="stable")[:, :k]
 
 
+def without_repeats(outputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [spec for spec in outputs if all(spec.column.repeats != other.name for other in outputs)]
+
+
 def score_outputs(outputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """The outputs that may hold one score for each class."""
-    floats = [spec for spec in outputs if spec.dtype.kind == "f"]
+    floats = [spec for spec in without_repeats(outputs) if spec.dtype.kind == "f"]
     return [spec for spec in floats if spec.shape is None or sum(n != 1 for n in spec.shape[1:]) == 1]
 
 
 def label_output(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
     """The only output that may hold one class for each row."""
     single = [spec for spec in outputs if spec.shape is not None and all(n == 1 for n in spec.shape[1:])]
-    found = [spec for spec in single if spec.dtype.kind != "f"]
+    found = [spec for spec in without_repeats(single) if spec.dtype.kind != "f"]
     return found[0] if len(found) == 1 else None
 
 

@@ -105,7 +105,7 @@ class BoosterModel(TabularModel):
             platform=booster.library,
             size_bytes=len(booster.data),
             counters=self.unseen.counters,
-            check_hits=self.count_unseen,
+            check_hits=self.unseen.count,
         )
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -1,92 +1,59 @@
-"""An MLflow model folder, run through its `python_function` flavour."""
+"""An MLflow model of any flavour, run through its `python_function`."""
 
-import os
-import tempfile
+import io
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas
-from mlflow import models, pyfunc
+from mlflow.exceptions import MlflowException
+from mlflow.pyfunc.scoring_server import predictions_to_json
+from mlflow.types.schema import ParamSpec
 
 from rowcall.backends import function
 from rowcall.backends.frames import spec_like
-from rowcall.backends.own_modules import OwnModules
-from rowcall.backends.unseen import UnseenCategories
+from rowcall.backends.mlflow.saved import PREDICTION, Saved
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, call, try_example
-from rowcall.models.model_files import ModelFiles
 from rowcall.models.names import MLMODEL
-from rowcall.models.traits import uncounted
-from rowcall.tensors import Signature, Tensors, TensorSpec, cast
-from rowcall.tensors.column import Column
-
-_UNNAMED = "prediction"
-# These flavours only compute, so they may be tried on made-up rows.
-_LIBRARIES = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm", "mlflow.catboost")
-_TYPES = {
-    "boolean": "bool",
-    "integer": "int32",
-    "long": "int64",
-    "float": "float32",
-    "double": "float64",
-    "string": "str",
-    "binary": "bytes",
-    "datetime": "datetime64[ns]",
-}
+from rowcall.models.wrapper import Wrapper
+from rowcall.tensors import Signature, Tensors, TensorSpec, cast, listed
+from rowcall.tensors.methods import PARAMS
+from rowcall.tensors.spec import json_spec
 
 
-def load(folder: Path, config: ModelConfig) -> Model:
-    files = ModelFiles(folder / MLMODEL)
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    names = [path.as_posix() for path in paths if "__pycache__" not in path.parts]
-    size = sum(len(files.read(name)) for name in names)
-    predict = _Predict(files, names, folder)
-    inputs, outputs = predict.schemas()
-    example = config.example
-    _check_categories(predict, inputs, example)
+def load(saved: Saved, config: ModelConfig, *, not_native_because: str = "") -> Model:
+    """That reason is for a library's flavour. Such a model only computes, so it may get made-up rows."""
+    predict, (inputs, outputs) = _Predict(saved, bool(not_native_because)), saved.schemas()
     if inputs is None:
-        example = predict.model.input_example if example is None else example
-        if example is None:
+        if (example := saved.model.input_example if config.example is None else config.example) is None:
             raise InvalidInput(
-                f"{folder} declares no signature: load it with ", Option("example"), ", a few real rows"
+                f"{saved.name} declares no signature: load it with ", Option("example"), ", a few real rows"
             )
         model = _by_example(predict, example)
     else:
-        model = _by_signature(predict, inputs, outputs, example)
-    predict.unseen.check_spelling = config.check_spelling
+        model = _by_signature(predict, inputs, outputs, config.example)
+    if predict.series_name is not None:
+        (spec,) = model.signature.outputs
+        named = spec.with_column(replace(spec.column, name=predict.series_name))
+        model.signature = Signature(model.signature.inputs, [named])
     model.traits = replace(
         model.traits,
         platform="mlflow",
-        size_bytes=size,
-        files=files.paths(),
-        counters=predict.unseen.counters,
+        size_bytes=saved.size,
+        files=saved.files.paths() if saved.files else (),
+        mlflow_parameters=tuple(saved.parameters),
+        mlflow_reply=predict.reply,
+        form=f"MLflow's pyfunc, since {not_native_because}" if not_native_because else None,
     )
-    return model
-
-
-def _check_categories(predict: "_Predict", inputs: Any, example: Any) -> None:
-    """MLflow stores no category columns, and a booster would take their plain values for codes."""
-    if predict.loader not in _LIBRARIES or (inputs is not None and inputs.is_tensor_spec()):
-        return
-    raw = predict.model.get_raw_model()
-    booster = raw.get_booster() if hasattr(raw, "get_booster") else getattr(raw, "booster_", raw)
-    types = getattr(booster, "feature_names", None) and getattr(booster, "feature_types", None)
-    if not (count := len(getattr(booster, "pandas_categorical", None) or ()) or list(types or ()).count("c")):
-        return
-    cause = f"{predict.__qualname__} was trained on category columns, which MLflow does not store"
-    if inputs is not None:
-        raise ModelError(f"{cause}. Save the booster with its own save_model, and load that file")
-    if sum(hasattr(kind, "categories") for kind in getattr(example, "dtypes", ())) != count:
-        raise InvalidInput(
-            f"{cause}: load it in Python with ", Option("example"), ", a few rows of the training frame"
-        )
+    return _WithParams(model, predict) if saved.parameters else model
 
 
 def _by_example(predict: "_Predict", example: Any) -> Model:
@@ -98,25 +65,23 @@ def _by_example(predict: "_Predict", example: Any) -> Model:
 
 
 def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) -> Model:
-    specs, takes_frame = _specs(inputs, "X", predict), not inputs.is_tensor_spec()
-    if takes_frame and predict.loader == "mlflow.sklearn":
-        specs = _as_encoded(specs, predict)
+    saved = predict.saved
+    specs, takes_frame = saved.specs(inputs, "X"), not inputs.is_tensor_spec()
     predict.takes_array = not takes_frame and not inputs.has_input_names()
     if outputs is None:
-        if (example := predict.model.input_example if example is None else example) is None:
+        if (rows := _trial_rows(predict, specs, example, takes_frame)) is None:
             raise InvalidInput(
-                f"{predict.__qualname__} declares no outputs: load it with ",
-                Option("example"),
-                ", a few real rows",
+                f"{saved.name} declares no outputs: load it with ", Option("example"), ", a few real rows"
             )
-        return _as_learned(predict, specs, Signature(specs, specs).check(example), takes_frame=takes_frame)
-    declared, learned = _specs(outputs, _UNNAMED, predict), None
-    predict.unnamed = declared[0].name if len(declared) == 1 else _UNNAMED
-    with uncounted(), suppress(RowcallError):
+        return _as_learned(predict, specs, rows, takes_frame=takes_frame)
+    declared, learned = saved.specs(outputs, PREDICTION), None
+    predict.unnamed = declared[0].name if len(declared) == 1 else PREDICTION
+    if outputs.has_input_names():  # until a trial shows otherwise
+        predict.reply = "columns" if outputs.is_tensor_spec() else "records"
+    with suppress(RowcallError):
         if (rows := _trial_rows(predict, specs, example, takes_frame)) is not None:
             learned = _as_learned(predict, specs, rows, takes_frame=takes_frame)
-    in_frame = predict.gave_frame if learned else declared[0].column.by_name
-    predict.outputs = [_output(spec, in_frame) for spec in declared]
+    predict.outputs = [TensorSpec(spec.name, spec.dtype, spec.shape) for spec in declared]
     model = _AsDeclared(predict, Signature(specs, predict.outputs), None, takes_frame=takes_frame)
     if learned and rows is not None and not _describes(model, learned, rows):
         predict.outputs = None
@@ -132,12 +97,11 @@ def _trial_rows(
     if example is not None:
         return signature.check(example)
     with suppress(Exception):  # the stored example may be missing, or in any form
-        return signature.check(predict.model.input_example)
-    if predict.loader not in _LIBRARIES:
+        return signature.check(predict.saved.model.input_example)
+    if not predict.only_computes:
         return None
-    known = {spec.name: [spec.column.categories] for spec in specs if spec.column.categories}
     rows = made_up_rows(
-        lambda rows: _as_learned(predict, specs, rows, takes_frame=takes_frame).answers, signature, known
+        lambda rows: _as_learned(predict, specs, rows, takes_frame=takes_frame).answers, signature, {}
     )
     return rows[0] if rows else None
 
@@ -145,20 +109,7 @@ def _trial_rows(
 def _as_learned(
     predict: "_Predict", specs: list[TensorSpec], rows: Tensors, *, takes_frame: bool
 ) -> function.FunctionModel:
-    model = function.FunctionModel(predict, None, rows, specs, takes_frame=takes_frame)
-    model.signature = Signature(
-        specs, [_output(spec, predict.gave_frame) for spec in model.signature.outputs]
-    )
-    return model
-
-
-def _output(spec: TensorSpec, in_frame: bool) -> TensorSpec:
-    """MLflow's server gives a frame as records, even if it has only one column."""
-    return (
-        spec
-        if spec.is_json
-        else TensorSpec(spec.name, spec.dtype, spec.shape).with_column(Column(by_name=in_frame))
-    )
+    return function.FunctionModel(predict, None, rows, specs, takes_frame=takes_frame)
 
 
 def _describes(declared: Model, learned: Model, rows: Tensors) -> bool:
@@ -169,7 +120,7 @@ def _describes(declared: Model, learned: Model, rows: Tensors) -> bool:
     for spec, in_its_place in zip(declared.signature.outputs, cycle(real.values())):
         if real.get(spec.name, in_its_place).dtype.kind == "f" and spec.dtype.kind != "f":
             return False
-    with uncounted(), suppress(RowcallError):
+    with suppress(RowcallError):
         return bool(call(declared, rows))
     return False
 
@@ -191,88 +142,26 @@ class _AsDeclared(function.FunctionModel):
         return outputs
 
 
-def _as_encoded(specs: list[TensorSpec], predict: "_Predict") -> list[TensorSpec]:
-    """A signature does not tell a column's categories, nor whether its gaps were None or NaN in training."""
-    from rowcall.backends.sklearn.columns import columns_of, trained_on
-
-    names = trained_on(estimator := predict.model.get_raw_model())[0] or []
-    learned = dict(zip(names, columns_of(estimator, len(names)) if names else (), strict=True))
-    result, known = [], {}
-    for spec in specs:
-        if (found := learned.get(spec.column.name)) and found.kind == "category" and spec.dtype.kind == "U":
-            found = found.settled()
-            column = replace(
-                spec.column,
-                kind="category",
-                categories=found.categories,
-                takes_missing=True,
-                is_category=True,
-                missing_values=found.missing_values,
-            )
-            spec = spec.with_column(column)
-            if found.known:
-                known[spec.name] = found.known
-        result.append(spec)
-    predict.unseen = UnseenCategories(predict.__qualname__, known)
-    return result
-
-
-def _specs(schema: Any, unnamed: str, predict: "_Predict") -> list[TensorSpec]:
-    specs = []
-    for place, column in enumerate(schema.inputs):
-        name = column.name
-        if name is None:
-            name = unnamed if len(schema.inputs) == 1 else f"{unnamed.lower()}{place}"
-        if schema.is_tensor_spec():
-            specs.append(TensorSpec(str(name), str if column.type.hasobject else column.type, column.shape))
-            continue
-        kind, shape = column.type, [None]
-        while type(kind).__name__ == "Array":
-            kind, shape = kind.dtype, [*shape, None]
-        if getattr(kind, "name", None) not in _TYPES:
-            raise ModelError(
-                f"{predict.__qualname__}: {name!r} is of the type {column.type}, which a tensor cannot hold. "
-                "Call the model from a function, and load that"
-            )
-        spec = TensorSpec(str(name), _TYPES[kind.name], shape)
-        missing = spec.dtype.kind == "f" or (spec.dtype.kind == "U" and not column.required)
-        described = Column(
-            place if column.name is None else column.name,
-            "text" if kind.name == "string" else "unknown",
-            by_name=column.name is not None,
-            takes_missing=missing,
-            is_quantity=spec.dtype.kind in "if",  # MLflow refuses booleans there too
-            time=spec.column.time,
-        )
-        specs.append(spec.with_column(described))
-    return specs
-
-
 class _Predict:
-    """Its pickle carries the folder's files, which another process loads from a folder of its own."""
-
-    takes_array = gave_frame = False
-    unnamed = _UNNAMED  # the name of a result that has none
+    takes_array = False
+    unnamed = PREDICTION
     outputs: list[TensorSpec] | None = None
+    reply = "lists"  # the form of the last result, for `Traits.mlflow_reply`
+    series_name: str | None = None  # of that result, which MLflow's server gives as records
 
-    def __init__(self, files: ModelFiles, names: list[str], folder: Path) -> None:
-        self._files, self._names, self.__qualname__ = files, names, str(folder)
-        self.unseen = UnseenCategories(self.__qualname__, {})
-        self._load(folder)
-        self.loader = self.model.metadata.flavors["python_function"]["loader_module"]
+    def __init__(self, saved: Saved, only_computes: bool) -> None:
+        self.saved, self.only_computes, self.__qualname__ = saved, only_computes, saved.name
 
-    def schemas(self) -> list[Any]:
-        """Those of the inputs and the outputs. MLflow writes "Any" where it could not infer one."""
-        both = self.model.metadata.get_input_schema(), self.model.metadata.get_output_schema()
-        return [None if s is None or type(s.inputs[0].type).__name__ == "AnyType" else s for s in both]
+    def result(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
+        rows = next(iter(rows.values())) if self.takes_array else rows
+        return self.saved.run(partial(self.saved.model.predict, rows, params))
 
     def __call__(self, rows: Any, /) -> Any:
-        with self._modules.in_place():
-            result = self.model.predict(next(iter(rows.values())) if self.takes_array else rows)
-        self.unseen.count(rows)
-        if isinstance(result, list) and result and isinstance(result[0], Mapping):
+        if isinstance(result := self.result(rows), list) and result and isinstance(result[0], Mapping):
             result = pandas.DataFrame(result)
-        self.gave_frame = isinstance(result, pandas.DataFrame)
+        is_table = isinstance(result, pandas.DataFrame | pandas.Series)
+        self.reply = "records" if is_table else "columns" if isinstance(result, Mapping) else "lists"
+        self.series_name = str(result.name or 0) if isinstance(result, pandas.Series) else None
         if not isinstance(result, Mapping | pandas.DataFrame):
             if self.outputs is None:
                 return {self.unnamed: result}
@@ -284,29 +173,46 @@ class _Predict:
                 return result.set_axis(names, axis=1)  # they are declared without names
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("model", "_copy", "_modules")
-        }
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._copy = tempfile.TemporaryDirectory(prefix="rowcall-")
-        for name in self._names:
-            (path := Path(self._copy.name, name)).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(self._files.read(name))
-        self._load(Path(self._copy.name))
+        self.saved.model  # noqa: B018 (no request should wait for it to load)
 
-    def _load(self, folder: Path) -> None:
-        try:
-            flavors = models.Model.load(str(folder.absolute())).flavors.values()
-            self._modules = OwnModules(
-                [folder / code for code in {each.get("code") for each in flavors} if code]
-            )
-            with self._modules.in_place():
-                self.model = pyfunc.load_model(os.path.abspath(folder))
-        except Exception as error:
-            remedy = ". Install what its requirements.txt lists" * isinstance(error, ImportError)
-            raise ModelError(
-                f"cannot load {self.__qualname__}: {type(error).__name__}: {error}{remedy}"
-            ) from error
+
+class _WithParams(Wrapper):
+    """Parameters may change the type and shape of a result, so a method of its own takes them."""
+
+    def __init__(self, model: Model, predict: _Predict) -> None:
+        super().__init__(model, predict)
+        self._method = _ParamsMethod(model, predict)
+
+    @property
+    def methods(self) -> Mapping[str, Model]:
+        return {**super().methods, PARAMS: self._method}
+
+
+class _ParamsMethod(Wrapper):
+    """Its config is the parameters as a JSON object, and its outputs are the JSON of MLflow's server."""
+
+    wrapped: function.FunctionModel
+
+    def __init__(self, model: Model, predict: _Predict) -> None:
+        super().__init__(model, predict)
+        self._predict, self.takes_config = predict, True
+        by_column = model.traits.mlflow_reply == "columns"
+        names = [spec.name for spec in model.signature.outputs] if by_column else [PREDICTION]
+        self.signature = Signature(model.signature.inputs, [json_spec(name, []) for name in names])
+        self.traits = replace(self.traits, mlflow_reply="columns" if by_column else "lists")
+
+    def run(self, inputs: Tensors, config: str = "") -> Tensors:  # type: ignore[override]
+        params, known = json.loads(config or "{}"), self._predict.saved.parameters
+        for name, value in params.items():
+            if name not in known:
+                raise InvalidInput(f"params: expected any of {listed(known)}, got {name!r:.40}")
+            try:
+                ParamSpec.validate_param_spec(value, known[name])
+            except MlflowException as error:
+                raise InvalidInput(f"params: {name!r}: {error.message:.200}") from None
+        result = self.wrapped.pass_to(partial(self._predict.result, params=params), inputs)
+        predictions_to_json(result, text := io.StringIO())  # type: ignore[no-untyped-call]
+        values = json.loads(text.getvalue())["predictions"]
+        return values if isinstance(values, dict) else {PREDICTION: values}

@@ -66,6 +66,10 @@ def schema_of(estimator: Any, inputs: Sequence[TensorSpec] | None, example: Any)
         # Unused columns stay in the matrix, so that the used ones keep their places.
         inferred = [NUMBER if column == UNUSED else column for column in inferred]
 
+    for name, column in zip(names, inferred, strict=True):
+        if column.needs_categories and name in (column_names(example) or ()):  # no signature has them
+            given[name] = example[name]
+
     declared = inputs is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
         raise InvalidInput(

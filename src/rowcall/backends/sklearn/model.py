@@ -86,12 +86,12 @@ class SklearnModel(TabularModel):
         self._version, self._libraries = sklearn.__version__, files.library_versions(parts)
         self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
         self._has_jobs = not library_code or any(getattr(part, "n_jobs", None) for part in parts)
-        self._outputs = EstimatorOutputs(estimator, parts)
+        self.outputs = EstimatorOutputs(estimator, parts)
         self.table = InputTable(schema := schema_of(estimator, inputs, options.example))
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self.table.rows_of(options.example)
             rows, sample = self._first_run(real, is_declared=inputs is not None)
-            self.classes, self.trial_rows = self._outputs.classes(sample), take_rows(rows, slice(64))
+            self.classes, self.trial_rows = self.outputs.classes(sample), take_rows(rows, slice(64))
             self.traits = replace(self.traits, example=take_rows(rows, [0]))
             with suppress(RowcallError):
                 self._compute(typical := self.table.typical_row())
@@ -101,14 +101,14 @@ class SklearnModel(TabularModel):
             self._describe(sample, options)
             set_verdict(self, verdict := self._examine(rows, parts))
             if real is not None and not verdict.random:
-                load_checks.check_example(self._outputs, schema, options.example, self.table.build(real))
+                load_checks.check_example(self.outputs, schema, options.example, self.table.build(real))
         self.unseen = UnseenCategories(  # only now that no rows are made up
             self._name, self.table.known, self.table.spellers, check_spelling=options.check_spelling
         )
         self.traits = replace(
             self.traits,
             counters=self.unseen.counters,
-            check_hits=self.count_unseen,
+            check_hits=partial(_count_unseen, self.unseen, self.table),  # a bound method would be a cycle
             is_regressor="prediction" in sample,
         )
         # A pickle names other code without holding it, so there the file's bytes do not decide the answers.
@@ -136,7 +136,7 @@ class SklearnModel(TabularModel):
         return outputs
 
     def count_unseen(self, inputs: Tensors) -> None:
-        self.unseen.count(self.table.columns(inputs))
+        _count_unseen(self.unseen, self.table, inputs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for module, version in {"sklearn": state["_version"], **state["_libraries"]}.items():
@@ -164,7 +164,7 @@ class SklearnModel(TabularModel):
         jobs = joblib.parallel_config("sequential") if is_small else nullcontext()
         try:
             with jobs:
-                return self._outputs(self.table.build(inputs))
+                return self.outputs(self.table.build(inputs))
         except RowcallError:
             raise
         except ValueError as error:  # how scikit-learn refuses input. Lines of advice on training follow
@@ -219,8 +219,8 @@ class SklearnModel(TabularModel):
                     )
             specs = {spec.name: spec for spec in options.signature.outputs}
             signature = Signature(signature.inputs, [specs[name] for name in names])
-        self._outputs.wanted = signature.select(options.outputs)
-        self.signature = Signature(signature.inputs, [specs[name] for name in self._outputs.wanted])
+        self.outputs.wanted = signature.select(options.outputs)
+        self.signature = Signature(signature.inputs, [specs[name] for name in self.outputs.wanted])
 
     def _inputs_taking_missing(self) -> list[str]:
         """The inputs in which it may accept a missing value. An estimator's tags do not cover pipelines."""
@@ -263,3 +263,7 @@ class SklearnModel(TabularModel):
                 "it is made of scikit-learn's own estimators" + " and boosters" * any(map(kind_of, parts)),
             )
         return found or UNDECIDED
+
+
+def _count_unseen(unseen: UnseenCategories, table: InputTable, inputs: Tensors) -> None:
+    unseen.count(table.columns(inputs))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from sklearn.utils import _safe_indexing, get_tags
 
-from rowcall.backends.boosters.libraries import kind_of
 from rowcall.backends.sklearn.columns import steps_of
 from rowcall.backends.sklearn.files import is_row_by_row, parts_of
 from rowcall.backends.sklearn.labels import label_rule
 from rowcall.errors import ModelError
+from rowcall.models.registry import instance
 from rowcall.tensors import Array, Tensors
 
 
@@ -20,6 +20,8 @@ class EstimatorOutputs:
 
     def __init__(self, estimator: Any, parts: list[Any]) -> None:
         self.wanted: Collection[str] | None = None
+        self._has_catboost = any(map(instance("catboost", "CatBoost"), parts))
+        self.gave_column = False  # whether `predict` gives its one label a row as a column
         self._names: Array | None = None  # the classes, once `predict` has been seen to give one label a row
         *self._steps, self._last = steps_of(estimator)
         last = self._last
@@ -80,8 +82,8 @@ class EstimatorOutputs:
                 labels[doubtful] = _plain(self._last.predict(_safe_indexing(table, doubtful))).ravel()
                 return labels
         labels = _plain(self._last.predict(table))
-        if kind_of(self._last) and labels.shape[1:] == (1,):  # CatBoost's way, for several classes
-            labels = labels[:, 0]
+        if self._has_catboost and labels.shape[1:] == (1,):  # CatBoost's way, for several classes
+            labels, self.gave_column = labels[:, 0], True
         if labels.ndim == 1 and self._rule:
             self._names = _plain(self._classes).astype(labels.dtype)
         return labels

@@ -9,6 +9,7 @@ from rowcall.errors import InvalidInput, Option
 from rowcall.metrics.options import Options
 from rowcall.metrics.task.labels import NO_CLASS, Classes, Label, canonical, value_list
 from rowcall.tensors import TensorSpec, listed
+from rowcall.tensors.top_k import without_repeats
 
 # How an output is interpreted. CLASSES also covers PROBABILITIES and LOGITS where both give the same result.
 PROBABILITIES, LOGITS, CLASSES, VALUES = "probabilities", "logits", "classes", "values"
@@ -36,7 +37,7 @@ def candidates(specs: Sequence[TensorSpec], output: str | None) -> list[TensorSp
         raise InvalidInput(
             Option("output"), f": expected one of {listed(s.name for s in specs)}, got {output!r}"
         )
-    return chosen
+    return without_repeats(chosen)
 
 
 class Task:

@@ -34,15 +34,20 @@ class Threshold:
         self.classes = self.classes.astype(object) if self.label.is_string else self.classes
         #: The place of the positive one among the `classes`.
         self.positive = task.curve_codes[0]
+        self._names = [self._name, *(spec.name for spec in specs if spec.column.repeats == self._name)]
+        outputs = {spec.name: spec for spec in specs}
+        for name in self._names:
+            column = outputs.get(name, self.label).column
+            outputs[name] = TensorSpec(name, self.label.dtype, (None,)).with_column(column)
         #: The outputs that `apply` gives.
-        self.outputs = list(({spec.name: spec for spec in specs} | {self._name: self.label}).values())
+        self.outputs = list(outputs.values())
 
     def nan_rows(self, outputs: Tensors) -> Array:
         return np.asarray(np.isnan(as_matrix(outputs[self._scores])).any(axis=1))
 
     def apply(self, outputs: Tensors) -> Tensors:
         if not len(outputs[self._scores]):
-            return outputs | {self._name: self.classes[:0]}
+            return outputs | dict.fromkeys(self._names, self.classes[:0])
         batch = self._reader.read(outputs, None)
         if batch.first_bad:
             raise InvalidInput(Option("threshold"), ": ", batch.first_bad)
@@ -52,7 +57,7 @@ class Threshold:
                 f" is a probability, and the output {self._scores!r} holds other scores. For logits, give ",
                 Option("scores", LOGITS),
             )
-        return outputs | {self._name: self.classes[batch.view(self._interpretation).answer]}
+        return outputs | dict.fromkeys(self._names, self.classes[batch.view(self._interpretation).answer])
 
 
 def with_threshold(batch: CheckedBatch, reader: OutputReader) -> CheckedBatch:

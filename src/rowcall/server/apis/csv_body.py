@@ -20,7 +20,7 @@ _HINT = re.compile(
 
 
 class CsvCodec(MlflowCodec):
-    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any]]:
+    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], str]:
         import pyarrow as pa  # all of these are slow to import
 
         from rowcall.data.formats.csv import CsvReader
@@ -56,7 +56,7 @@ class CsvCodec(MlflowCodec):
             raise InvalidInput(_HINT.sub("", str(error))) from None
         except (pa.ArrowException, UnicodeError):
             raise InvalidInput("expected CSV in UTF-8") from None
-        return from_frame(names, rows, model)
+        return *from_frame(names, rows, model), ""
 
 
 def _values(column: Any, field: Any, spec: TensorSpec | None) -> list[Any]:

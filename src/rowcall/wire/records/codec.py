@@ -73,7 +73,7 @@ class RecordsCodec(JsonCodec):
 
     def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
         method, records, envelope = self.read(body, model)
-        signature = model.choices[method]
+        signature = model.method(method).signature
         if self.top_k:
             TopK(self.top_k, signature.outputs)  # refused before the model runs
         kept = _take_kept(records, model.keep, signature)
@@ -123,7 +123,7 @@ class RecordsCodec(JsonCodec):
         check_reply_size(values)
         if envelope.by_column:
             columns = {name: self._values(name, array) for name, array in outputs.items()}
-            text = json_text.encode(columns.popitem()[1] if len(columns) == 1 else columns)
+            text = json_text.encode(columns.popitem()[1] if envelope.bare and len(columns) == 1 else columns)
             return envelope.before + text + envelope.after, ()
         step = max(1, count * _SLICE_VALUES // max(1, values))
         slices = (

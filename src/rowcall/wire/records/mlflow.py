@@ -1,16 +1,19 @@
 """The requests, replies and errors of MLflow's scoring server."""
 
 import base64
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from rowcall.errors import InvalidInput
-from rowcall.tensors import Signature, listed
-from rowcall.tensors.methods import method_for
+from rowcall.tensors import Signature, Tensors, listed
+from rowcall.tensors.methods import PARAMS, method_for
 from rowcall.wire import json_text
-from rowcall.wire.codec import Body, ModelInfo, Reply
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
 from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
 from rowcall.wire.records.layouts import from_inputs, from_instances, from_table, only_key, with_bytes
 
@@ -76,7 +79,29 @@ def _without_extras(records: list[Any], signature: Signature, keep: Sequence[str
     ]
 
 
-_FRAME = Envelope(PREDICTIONS.before, PREDICTIONS.after)
+@dataclass(frozen=True, eq=False)
+class _Envelope(Envelope):
+    keys: Mapping[str, str | None] = field(default_factory=dict)  # an output's name in the reply, or None
+    as_lists: bool = False  # a row's values go without their names
+    params: str = ""
+
+
+@lru_cache(1024)  # requests share a template only if their envelope is the same object
+def _envelope(form: str, names: tuple[str, ...], key: str | None) -> _Envelope:
+    """For `Traits.mlflow_reply`. `key` is what MLflow calls the first output, if not its name."""
+    if form == "columns":
+        return _Envelope(b'{"predictions":', b"}", by_column=True)
+    keys = dict.fromkeys(names[1:]) if form == "first" else {names[0]: key} if key else {}
+    return _Envelope(
+        PREDICTIONS.before,
+        PREDICTIONS.after,
+        form != "records",
+        False,
+        keys,
+        form == "lists" and len(names) > 1,
+    )
+
+
 _LAYOUTS = {"instances": from_instances, "inputs": from_inputs}
 _FORMS = "dataframe_split", "dataframe_records", *_LAYOUTS
 
@@ -86,12 +111,27 @@ class MlflowCodec(RecordsCodec):
     error_type = MlflowError
 
     def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
-        method, records = self._records(body, model)
+        method, records, params = self._records(body, model)
         binary = [spec.name for spec in model.choices[method].inputs if spec.dtype.kind == "S"]
         records = with_bytes(
             _without_extras(records, model.choices[method], model.keep), binary, lambda text: text
         )
-        return method, records, _FRAME if model.choices[method].outputs[0].column.by_name else PREDICTIONS
+        answering = model.method(method := PARAMS if params else method)
+        outputs = answering.signature.outputs
+        names = tuple([spec.name for spec in outputs])
+        envelope = _envelope(answering.traits.mlflow_reply, names, outputs[0].column.name)
+        return method, records, replace(envelope, params=params) if params else envelope
+
+    def decode(self, body: Body, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        request = super().decode(body, json_size, model)
+        request.config = request.envelope.params
+        return request
+
+    def to_rows(self, outputs: Tensors, envelope: Any) -> list[Any]:
+        if keys := envelope.keys:
+            outputs = {key: array for name, array in outputs.items() if (key := keys.get(name, name))}
+        rows = super().to_rows(outputs, envelope)
+        return [list(row.values()) for row in rows] if envelope.as_lists else rows
 
     def bytes_to_json(self, name: str, value: bytes) -> object:
         return base64.b64encode(value).decode()
@@ -99,14 +139,17 @@ class MlflowCodec(RecordsCodec):
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         return status, (json_text.encode(MlflowError(_CODES.get(status, "BAD_REQUEST"), message)), ())
 
-    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any]]:
-        document = self.parse_json(body)
+    def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], str]:
+        """The method, the records, and any parameters as JSON."""
+        document, params = self.parse_json(body), ""
         key = only_key(document, _FORMS, ["params"])
-        if document.get("params") not in (None, {}):
-            raise InvalidInput("params: expected none, since a model's parameters keep their defaults")
+        if (given := document.get("params")) not in (None, {}):
+            if not (known := model.traits.mlflow_parameters) or type(given) is not dict:
+                raise InvalidInput(f"params: expected an object with the model's parameters: {listed(known)}")
+            params = json.dumps(given, sort_keys=True)
         if key == "dataframe_split":
-            return _from_split(document[key], model)
+            return *_from_split(document[key], model), params
         method = method_for(model.choices, document[key])
         if key == "dataframe_records":
-            return method, _from_records(document[key], model.choices[method], model.keep)
-        return method, _LAYOUTS[key](document[key], model.choices[method])
+            return method, _from_records(document[key], model.choices[method], model.keep), params
+        return method, _LAYOUTS[key](document[key], model.choices[method]), params

@@ -70,9 +70,8 @@ def _explanation(model: ModelInfo) -> JsonSchema:
 
 def mlflow(model: ModelInfo) -> ModelSchema:
     """Only the form with records."""
-    return ModelSchema(
-        _object({"dataframe_records": _rows(model, _input_record(model))}), _predictions(model)
-    )
+    gives = _object({"predictions": {}}) if model.traits.mlflow_reply else _predictions(model)
+    return ModelSchema(_object({"dataframe_records": _rows(model, _input_record(model))}), gives)
 
 
 def _predictions(model: ModelInfo) -> JsonSchema:
