@@ -92,6 +92,7 @@ def test_a_balanced_mix_counts_rows_not_batches(uneven, counts):
     targets = [np.resize(part["target"], count) for part, count in zip(data, counts, strict=True)]
     assert [part.rows for part in report.datasets.values()] == counts
     assert report["mae"] == np.concatenate(targets).mean()
+    assert ("mae" in report.intervals) == (uneven != "reset")
     assert done == sorted(done)
     assert done[-1] == pytest.approx(1)
 

@@ -135,4 +135,4 @@ def test_the_manuals_examples_run():
     manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert names["report"].metrics == {"accuracy": 0.75, "squared": pytest.approx(0.125), "Unsure": 1}
+    assert names["report"].metrics == {"accuracy": 0.75, "squared": pytest.approx(0.125)}

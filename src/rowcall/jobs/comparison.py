@@ -66,7 +66,7 @@ def compare(
 ) -> ComparisonReport:
     """Run both models on every row: how often they agree, where they differ most, and how fast each is.
 
-    With a `label`, the report also has each model's metrics and a paired test. The options are `evaluate`'s.
+    With a `label`, it adds each model's metrics and a paired test of the first. The options are `evaluate`'s.
     `require` may name `agreement`, B's metric as `f1`, A's as `a.f1`, and B's less A's as `change.f1`.
     """
     options, reading = split_settings(metrics, settings, weight=weight, query=query, require=require)

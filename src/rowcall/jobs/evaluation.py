@@ -80,6 +80,7 @@ def evaluate(
     job = EvaluateJob(
         label, inputs, by, options, on_error, page_path(report), missing_as_nan, asks_why(explain, None)
     )
+    job.repeats_rows = uneven == "reset"
     datasets = open_datasets(data, reading)
     model = with_data(model, datasets[0], label, options)
     return run_locally(
@@ -97,6 +98,7 @@ class EvaluateJob(Job[Evaluation, Report]):
     page: Path | None
     missing_as_nan: bool = False
     explains: bool = False
+    repeats_rows = False
     reads_labels = True
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
@@ -153,6 +155,7 @@ class EvaluateJob(Job[Evaluation, Report]):
 
     def finish(self, total: Evaluation) -> Report:
         total.reader.sanity_checks.is_regressor = self._is_regressor
+        total.has_intervals = not self.repeats_rows
         return delivered(total.report(), self.page, self._title)
 
 

@@ -62,6 +62,7 @@ class Evaluation:
     ) -> None:
         options = options or Options()
         self.skipped = 0  # A job adds the rows that it drops itself.
+        self.has_intervals = True  # A job that repeats rows turns them off: a repeat is no new evidence.
         self._page, self._by = page, tuple(by)
         self._requirements = requirements(options.require)
         also = [*also, *(each.name for each in self._requirements if each.name not in COUNTS)]
@@ -280,7 +281,11 @@ class Evaluation:
                 )
         remarks = {name: outcome.remark for name, outcome in outcomes.items() if outcome.remark}
         undefined = {name: remark for name, remark in remarks.items() if outcomes[name].value is None}
-        intervals = {name: outcome.interval for name, outcome in outcomes.items() if outcome.interval}
+        intervals = {
+            name: outcome.interval
+            for name, outcome in outcomes.items()
+            if outcome.interval and self.has_intervals
+        }
         built_in = [name for name in outcomes if name not in self._metrics.own]
         return Report(
             rows=tallies.rows,

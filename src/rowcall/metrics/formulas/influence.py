@@ -29,5 +29,5 @@ def average_precision(counts: Array) -> tuple[float, Array]:
 def variance(counts: Array, squares: Array, slopes: Array) -> tuple[float, float]:
     """The variance, and the effective rows of the smaller side. `squares` are sums of squared weights."""
     with np.errstate(divide="ignore", invalid="ignore"):  # for a side of one row
-        rows = counts.sum(axis=1) ** 2 / squares.sum(axis=1)
+        rows = np.nan_to_num(counts.sum(axis=1) ** 2 / squares.sum(axis=1), posinf=0)  # squares may underflow
         return float(((squares * slopes**2).sum(axis=1) * rows / (rows - 1)).sum()), float(rows.min())
