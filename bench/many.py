@@ -33,8 +33,8 @@ def run():
         answers.append((answer[0], time.perf_counter() - began))
     print(f"\nmany: {COUNT:,} XGBoost models of 50 trees, each called twice", flush=True)
     print(f"  XGBoost loads one and answers in {median(s for _, s in answers) * 1000:.1f} ms", flush=True)
-    every, few = (_measure(folder, answers, flags) for flags in ([], ["--max-loaded", str(LIMIT)]))
-    verdict(f"memory with --max-loaded {LIMIT} over that with all", few / every, 0.5, at_most=True)
+    for flags in ([], ["--max-loaded", str(LIMIT)]):
+        _measure(folder, answers, flags)
 
 
 def _measure(folder, answers, flags):
@@ -62,7 +62,7 @@ def _measure(folder, answers, flags):
         f"{len(threads)} threads when idle"
     )
     verdict("percent of a core when idle under --watch", 100 * idle, 1, at_most=True)
-    return memory[1]
+    verdict("memory after the second round over the first", memory[1] / memory[0], 1.05, at_most=True)
 
 
 def _call(client, number, right):

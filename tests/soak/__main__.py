@@ -24,7 +24,7 @@ def main(seconds=600, seed=0):
             raise
     for name, counts in results.items():
         print(
-            f"\nThe server with {name}:",
+            f"\nThe server {name!r}:",
             *(f"{n:>10,} {event}" for event, n in sorted(counts.items())),
             sep="\n",
         )

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from tests.soak import actors, rollout
+from tests.soak import actors, fleet, rollout
 from tests.soak.capture import check_capture
 from tests.soak.protocols import PATIENCE
 from tests.soak.server import CACHE_SIZE, started
@@ -46,7 +46,7 @@ def play(servers, seconds, seed):
             over.set()
 
     for server in servers:
-        for actor, (copies, rest) in CAST.items():
+        for actor, (copies, rest) in (server.cast or CAST).items():
             for _ in range(copies):
                 arguments = actor, server, rest, np.random.default_rng([*seed, len(threads)])
                 threads.append(threading.Thread(target=act, args=arguments, name=actor.__name__, daemon=True))
@@ -82,13 +82,14 @@ def check_cache(folder):
     return max(numbers)
 
 
-def soak(folder, rounds, seconds, seed, slack=SLACK):
-    """The servers share one cache folder. The first third of the rounds warms them. Returns their counts."""
+def soak(folder, rounds, seconds, seed, slack=SLACK, with_registry=True):
+    """`SERVERS` share one cache folder. The first third of the rounds warms them. Returns their counts."""
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(started(folder / name, folder / "cache", *options))
             for name, options in SERVERS.items()
         }
+        servers |= stack.enter_context(fleet.started(folder / "fleet", with_registry))
         warm = {name: dict.fromkeys(SLACK, 0) for name in servers}
         for number in range(rounds):
             play(servers.values(), seconds, [seed, number])
@@ -100,7 +101,8 @@ def soak(folder, rounds, seconds, seed, slack=SLACK):
                 else:
                     held = check_flat(server, warm[name], slack)
                 print(f"round {number + 1} of {rounds}, {name}: {held}", flush=True)
-    for name, server in servers.items():
-        server.count("captured requests checked", check_capture(folder / name / "capture", server.versions))
+    for name in SERVERS:
+        checked = check_capture(folder / name / "capture", servers[name].versions)
+        servers[name].count("captured requests checked", checked)
     generations = check_cache(folder / "cache")
     return {name: {**server.counts, "cache generations": generations} for name, server in servers.items()}

@@ -18,6 +18,8 @@ HOLDINGS = ("threads", "descriptors", "MiB")
 
 
 class Server:
+    cast = None  # its actors, if they are not the usual ones
+
     def __init__(self, process, versions, rollout):
         self.process, self.versions, self.rollout = process, versions, rollout
         self.port, self.grpc_address = process.port, process.grpc_address
@@ -91,9 +93,15 @@ def started(folder, cache, *options):
     options += ("--capture-share", capture.SHARE, "--capture-size", capture.SIZE)
     options += ("--grpc-port", 0, "--watch", "--allow-load", "--workers", 2, "--max-queue", MAX_QUEUE)
     options += ("--max-body", MAX_BODY, "--idle-timeout", IDLE_TIMEOUT)
-    with log.open("w") as errors, command(versions.path, *options, stderr=errors) as process:
+    with running(log, versions.path, *options) as process:
+        yield Server(process, versions, rollout)
+
+
+@contextmanager
+def running(log, *arguments):
+    with log.open("w") as errors, command(*arguments, stderr=errors) as process:
         try:
-            yield Server(process, versions, rollout)
+            yield process
             process.terminate()
             assert process.wait(60) == 0
         finally:

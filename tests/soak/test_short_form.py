@@ -17,9 +17,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 
 def test_faults_together(tmp_path):
     slack = rounds.SLACK | {"MiB": 100, "threads": 16}  # one short round does not warm it fully
-    results = rounds.soak(tmp_path, rounds=2, seconds=1, seed=1, slack=slack)
+    results = rounds.soak(tmp_path, rounds=2, seconds=1, seed=1, slack=slack, with_registry=False)
     assert results["processes"]["workers killed"] >= 1
-    for counts in results.values():
+    assert (
+        results["replica 1"]["decisions followed"] >= 4 and results["replica 1"]["uploads and outages"] >= 2
+    )
+    for counts in map(results.get, rounds.SERVERS):
         assert counts["answers checked"] > 100 and counts["captured requests checked"] > 3
         assert counts["edits of the rollout"] >= 2 and counts["answers checked in a rollout"] > 20
         assert counts["cache generations"] > 4  # so the oldest have been evicted

@@ -203,8 +203,6 @@ class _Caller:
         """It no longer waits. The transport calls this too, if the client leaves or its time is up."""
         if self.slot._let_go(self):
             self.slot.stats.failed(error)
-            if self.call.on_failure:
-                self.call.on_failure(self.call, error)
 
     def refuse(self, error: BaseException) -> None:
         self.fail(error)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rowcall import InvalidInput
+from rowcall.server.repository import loader
 from rowcall.server.rollout import decisions_file
 from tests.server.repositories import factor_of, put, with_catalog
 from tests.server.rollout.test_canary import CANARY
@@ -96,3 +97,14 @@ def test_a_shadow_is_promoted_though_only_one_version_fits_in_memory(site):
     until(lambda: site.status(2)["state"] == "shadow")
     assert [site.answering() for _ in range(3)] == [1] * 3
     until(lambda: site.states() == {1: "standby", 2: "default"})
+
+
+def test_an_evicted_canary_that_cannot_load_is_passed_over_and_not_withdrawn(site, monkeypatch):
+    monkeypatch.setattr(loader, "FIRST_RETRY", 0.01)
+    site.start(CANARY(1), {2: 2, 3: 3}, max_loaded=1)
+    until(lambda: site.answering() == 3)
+    assert factor_of(site.client, "m/versions/2") == 2
+    (site.folder / "m/3/model.onnx").write_text("?")
+    assert [factor_of(site.client, "m") for _ in range(30)] == [503] + [2] * 29
+    site.put(3, 3)
+    until(lambda: site.answering() == 3)

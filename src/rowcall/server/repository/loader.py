@@ -59,6 +59,7 @@ class Loader:
         self._options, self._rollouts = options, rollouts
         self._resident: set[Slot] = set()  # those that are in memory or on their way there
         self._retiring: set[Endpoint] = set()
+        self._early = weakref.WeakSet[Endpoint]()  # from before the server froze the collector's objects
         self._lock, self._turns = threading.Lock(), threading.Semaphore(_LOADS_AT_ONCE)
         self._closed = threading.Event()
 
@@ -176,6 +177,8 @@ class Loader:
         config = self._options.engine_config(source, model, after_edit=after_edit)
         endpoint = Endpoint(slot.name, slot.version, model, config, slot.counters)
         endpoint.stats, endpoint.observers = slot.stats, slot.observers
+        if self.loop is None:
+            self._early.add(endpoint)
         return endpoint
 
     def _make_room(self, slot: Slot, source: Source) -> None:
@@ -205,14 +208,19 @@ class Loader:
         return self._retire(list(filter(None, [slot.hold(None)])))
 
     def _retire(self, endpoints: list[Endpoint]) -> threading.Thread:
-        """Close them once their requests are answered. The list is emptied, so that it holds no model."""
+        """Close it once its requests are answered. It comes in a list, so that no caller holds it."""
 
         def close() -> None:
-            while endpoints and self._await_idle(endpoints[-1]):
-                model = weakref.ref(endpoints[-1].engine.current().model)
-                endpoints[-1].engine.close(None)
+            if endpoints and self._await_idle(endpoints[0]):
+                model, is_frozen = (
+                    weakref.ref(endpoints[0].engine.current().model),
+                    endpoints[0] in self._early,
+                )
+                endpoints[0].engine.close(None)
                 self._retiring.discard(endpoints.pop())
-                if model() and self.limit < math.inf:  # a cycle holds it
+                if model() and not self._closed.wait(_GLANCE) and model():  # a cycle may hold it
+                    if is_frozen and self.limit < math.inf:
+                        gc.unfreeze()
                     gc.collect()
                 host.release_memory()
 

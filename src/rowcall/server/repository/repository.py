@@ -132,10 +132,11 @@ class Repository:
             sources = self._sources_of(name)
             self._refuse_code(name)
             self._unloaded.discard(name)
-            results = [self._reload(key, source, on_request=True) for key, source in sources.items()]
-            if errors := [error for error in results if error]:
-                raise ModelError(as_utf8(with_flags(errors[0])))
+            for key, source in sources.items():
+                self._reload(key, source, on_request=True)
             self._try_default(name)
+            if reasons := [slot.reason for key in sources if (slot := self.slots[key]).reason]:
+                raise ModelError(reasons[0])
             self._drop([k for k in self._keys_of(name) if k not in sources and not self._is_pinned(k)])
             self._list_skipped()
 
@@ -219,7 +220,8 @@ class Repository:
 
     def _reload(self, key: Key, source: Source, *, on_request: bool = False) -> RowcallError | None:
         slot, error = self._slot(key), None
-        if not (slot.description or self._is_eager(source) or key in (self._awaited or ())):
+        is_wanted = (on_request and not source.is_remote) or key in (self._awaited or ())
+        if not (slot.description or is_wanted or self._is_eager(source)):
             with slot.lock:
                 slot.source, slot.reason, slot.stamp, slot.retry_at = source, "", None, math.inf
         elif error := self.loader.load(slot, source, on_request=on_request):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from random import random
+from time import monotonic
 from typing import Any
 
 from rowcall.errors import Unavailable
@@ -44,6 +45,10 @@ class Canary:
         if not self.share or b"rowcall-fingerprint" in headers:
             return self._default.slot
         own, key = self._own, headers.get(self._header)
+        if own.slot.reason and not own.slot.endpoint:  # it was evicted, and its source has failed since
+            if own.slot.retry_at <= monotonic():
+                own.slot.load()
+            return self._default.slot
         draw = policy.position(own.slot.name, own.slot.version, key) if key else random()
         side = own if draw < self.share else self._default
         if self._larger_side.requests > self._window:

@@ -1,14 +1,14 @@
 """The file that keeps the rollouts' decisions through a restart, and through which replicas agree."""
 
 import codecs
-import fcntl
 import logging
 import os
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 
 import msgspec
@@ -105,8 +105,11 @@ class SharedDecisions:
             if path := self._path:
                 try:
                     guard = stack.enter_context(path.with_name(f".{path.name}.lock").open("ab"))
-                    fcntl.flock(guard, fcntl.LOCK_EX)
-                    stack.callback(fcntl.flock, guard, fcntl.LOCK_UN)  # a forked child holds it too
+                    if sys.platform != "win32":
+                        import fcntl
+
+                        fcntl.flock(guard, fcntl.LOCK_EX)
+                        stack.callback(fcntl.flock, guard, fcntl.LOCK_UN)  # a forked child holds it too
                     self._holder = threading.get_ident()
                     stack.callback(setattr, self, "_holder", None)
                 except OSError as error:
@@ -127,13 +130,10 @@ def path_beside(config_file: Path) -> Path:
     return config_file.absolute().with_suffix(".rollout.json")
 
 
-def read(path: Path) -> dict[str, Decisions]:
+def read(path: Path) -> Mapping[str, Decisions]:
     """A file that cannot be read is an error: without it, a version that was rolled back could answer."""
     try:
-        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        if (found := msgspec.json.decode(text, type=_Head).format) != FORMAT:
-            raise ValueError(f"expected format {FORMAT}, got {found}")
-        return msgspec.json.decode(text, type=_Document).models
+        return _decoded(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -141,6 +141,13 @@ def read(path: Path) -> dict[str, Decisions]:
             f"cannot read the rollout's decisions in {path}: {error}. "
             "Delete that file to start again from each default_version"
         ) from None
+
+
+@lru_cache(maxsize=1)  # it is read at each poll, since a network's file system may show an old stamp
+def _decoded(text: bytes) -> Mapping[str, Decisions]:
+    if (found := msgspec.json.decode(text, type=_Head).format) != FORMAT:
+        raise ValueError(f"expected format {FORMAT}, got {found}")
+    return msgspec.json.decode(text, type=_Document).models
 
 
 def write(path: Path, models: Mapping[str, Decisions]) -> None:

@@ -5,7 +5,9 @@ rules for folders read the outline, and its files change when the objects do. A 
 """
 
 import re
+import shutil
 import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -36,9 +38,9 @@ class Bucket(RemoteLister):
         super().__init__(place)
         self.shown = stored.without_keys(place.location).rstrip("/")
         self._filesystem, self._prefix = filesystem, prefix.rstrip("/")
-        self._folder = tempfile.TemporaryDirectory(prefix="rowcall-")
-        last = PurePosixPath(self._prefix).name
-        self.outline = Path(self._folder.name, last if last.strip(".") else "model")
+        folder, last = tempfile.mkdtemp(prefix="rowcall-"), PurePosixPath(self._prefix).name
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.outline = Path(folder, last if last.strip(".") else "model")
         self._outlined, self._last = defaultdict[str, _Objects](dict), defaultdict[str, _Objects](dict)
 
     def read(self, served: Collection[str]) -> list[Found]:

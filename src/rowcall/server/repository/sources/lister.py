@@ -4,8 +4,9 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import monotonic
 
 from rowcall.errors import RowcallError, with_flags
@@ -15,7 +16,7 @@ log = logging.getLogger("rowcall")
 
 REMOTE_POLL = 10.0  # seconds
 _LONGEST_PAUSE = 120.0  # seconds between polls of a source that is down
-_pollers = threading.Semaphore(8)  # each remote source starts one, up to this many
+_pollers = threading.Semaphore(8)  # the threads that all sources share
 _due = SimpleQueue["RemoteLister"]()
 
 
@@ -67,8 +68,6 @@ class RemoteLister(Lister):
         super().__init__(place)
         self._lock, self._asked, self._changes = threading.Lock(), threading.Event(), 0
         self._due_at, self._failures = 0.0, 0
-        if _pollers.acquire(blocking=False):
-            threading.Thread(target=_poll, name="rowcall-poll", daemon=True).start()
 
     @abstractmethod
     def _list(self) -> tuple[bool, str]:
@@ -78,12 +77,13 @@ class RemoteLister(Lister):
         if monotonic() >= self._due_at:
             self._due_at = float("inf")
             _due.put(self)
+        if not _due.empty() and _pollers.acquire(blocking=False):
+            threading.Thread(target=_poll, name="rowcall-poll", daemon=True).start()
         return self._changes
 
     def wait_for_first(self) -> None:
-        if not self._asked.is_set():
+        while not self._asked.wait(0.01):
             self.state()
-            self._asked.wait()
 
     def refresh(self) -> None:
         with self._lock:
@@ -106,5 +106,7 @@ class RemoteLister(Lister):
 
 
 def _poll() -> None:
-    while True:
-        _due.get().refresh()
+    with suppress(Empty):
+        while True:
+            _due.get_nowait().refresh()
+    _pollers.release()
