@@ -257,7 +257,7 @@ class Repository:
         if rollout and default and default.description and not rollout.is_active:
             direct = {name: default, **{(name, version): slot for version, slot in rollout.versions.items()}}
         self.direct.update(direct)
-        for key in {name, *((name, version) for version in before)} - direct.keys():
+        for key in set[str | Key]([name, *((name, version) for version in before)]) - direct.keys():
             self.direct.pop(key, None)
         if default is None:
             self.defaults = {each: slot for each, slot in self.defaults.items() if each != name}
