@@ -96,6 +96,30 @@ def test_trees(model, task):
     assert_close(explained(model, x), reference(model, x))
 
 
+@pytest.mark.parametrize(
+    ("model", "task", "raw"),
+    [
+        (xgb.XGBRegressor(**XGB, booster="dart", rate_drop=0.5), 1, "predict"),
+        (xgb.XGBRegressor(**XGB, gamma=1e9), 1, "predict"),
+        (lgb.LGBMRegressor(**LGB, boosting_type="rf", subsample=0.6, subsample_freq=1), 1, "predict"),
+        (make_pipeline(pre.KBinsDiscretizer(), linear_model.Ridge()), 1, "predict"),
+        (make_pipeline(pre.MinMaxScaler(), linear_model.RidgeClassifier()), 3, "decision_function"),
+        (
+            make_pipeline(pre.PowerTransformer(), ensemble.GradientBoostingClassifier(**FEW)),
+            3,
+            "decision_function",
+        ),
+        (xgb.XGBClassifier(**XGB, multi_strategy="multi_output_tree"), 3, "margin"),
+    ],
+    ids=range(7),
+)
+def test_the_sum_where_there_is_no_reference(model, task, raw):
+    x, y = numbers(task)
+    model.fit(x, y)
+    right = model.predict(x, output_margin=True) if raw == "margin" else getattr(model, raw)(x)
+    np.testing.assert_allclose(explained(model, x).sum(axis=1), right.reshape(200, -1).max(axis=1), atol=1e-5)
+
+
 def test_a_row_has_the_same_bits_alone_in_a_copy_and_without_the_optimizer():
     model = ensemble.RandomForestClassifier(**FEW).fit(*numbers(3))
     x, method = numbers(3, seed=1)[0].repeat(8, axis=0), explaining(rowcall.load(model))

@@ -47,7 +47,7 @@ def test_every_reply_fits_its_routes_schema(serve):
     client = serve(Embedder(), access={"allow_load": True}).connect()
     for route in sorted(ROUTES, key=lambda route: route.path.endswith("unload")):
         path = re.sub(r"\[/versions/{version}\]|[][]", "", route.path).format(name="m", version=1)
-        if path.endswith("/rerank"):  # these need another kind of model: see test_rerank.py
+        if path.endswith(("/rerank", ":explain")):  # these need another kind of model
             continue
         body = BODIES.get(path.rpartition("/")[2], b"")
         response = client.ask(get(path) if route.method == "GET" else post(body, path=path))

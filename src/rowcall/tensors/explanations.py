@@ -11,7 +11,7 @@ from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.json_values import object_array
 from rowcall.tensors.signature import Signature
 from rowcall.tensors.spec import Array, Tensors, TensorSpec, json_spec
-from rowcall.tensors.top_k import best_columns, label_output
+from rowcall.tensors.top_k import best_columns
 
 BASE, CONTRIBUTIONS, REASONS, SCALE = "base_value", "contributions", "reasons", "scale"
 
@@ -41,18 +41,19 @@ def unexplained(signature: Signature) -> Signature:
     return Signature(signature.inputs, signature.outputs[:-2])
 
 
-def answer_output(specs: Sequence[TensorSpec]) -> TensorSpec:
-    """The one that tells a classifier's answer: its label, or else its scores."""
-    return next((spec for spec in specs if spec.name == "label"), label_output(specs) or specs[0])
+def answer_output(specs: Sequence[TensorSpec]) -> str:
+    """The name of the one that best tells a classifier's answer, or ""."""
+    names = {spec.name for spec in specs}
+    return next((name for name in ("label", "probabilities", "scores") if name in names), "")
 
 
-def answers_in(outputs: Tensors, answer: TensorSpec, classes: Sequence[Any]) -> Array:
+def answers_in(outputs: Tensors, name: str, classes: Sequence[Any]) -> Array:
     """The place of each row's class."""
-    labels: Any = outputs[answer.name]
-    if answer.dtype.kind == "f" and (labels.ndim > 1 or answer.name == "scores"):
+    labels: Any = outputs[name]
+    if name != "label":
         scores = labels[:, None] if labels.ndim == 1 else labels
         return np.asarray(scores.argmax(axis=1) if scores.shape[1] > 1 else scores[:, 0] > 0, int)
-    place_of = {name: place for place, name in enumerate(classes)}.__getitem__
+    place_of = {label: place for place, label in enumerate(classes)}.__getitem__
     if type(labels) is Categorical:
         return np.array([*map(place_of, labels.dictionary.tolist())]).take(labels.codes)
     return np.fromiter(map(place_of, labels.ravel().tolist()), int, len(labels))

@@ -1,6 +1,7 @@
 """A tabular model that gives each column's contribution beside its own outputs."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,20 +27,18 @@ class Explaining(Wrapper):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        *self._layers, tabular = layers_of(model)
-        self._layers = [layer for layer in self._layers if hasattr(layer, "inputs_of_wrapped")]
-        names = column_names(model.signature.inputs)
-        is_same = len(names) == len(column_names(tabular.signature.inputs))
-        require(
-            is_same and (self._layers or model.signature.inputs == tabular.signature.inputs),
-            "its inputs are changed before its estimator gets them",
-        )
+        layers: list[Any] = layers_of(model)
+        tabular, self._converters = layers[-1], []
+        for outer, inner in pairwise(layers):
+            if convert := getattr(outer, "inputs_of_wrapped", None):
+                self._converters.append(convert)
+            require(convert or outer.signature.inputs == inner.signature.inputs, "its inputs are reshaped")
         self._explainers: list[Any]
         if catboost := catboost_explainer(tabular):
             self._explainers, self.traits = [catboost], replace(self.traits, predictable_time=False)
         else:
             # A plan is trusted only once its kernel has given the library's answers.
-            is_checked = any(isinstance(layer, OptimizedModel) for layer in layers_of(model))
+            is_checked = any(isinstance(layer, OptimizedModel) for layer in layers)
             if not is_checked and isinstance(reason := faster_model(tabular), str):
                 raise Unsupported(reason)
             self._explainers = [
@@ -47,8 +46,10 @@ class Explaining(Wrapper):
             ]
         self._scores, self._answer = self._explainers[0].scores, answer_output(model.signature.outputs)
         require(self._scores in (1, len(self.classes or ())), "it gives several answers for a row")
+        require(self._answer or not self.classes, "its outputs leave out both the label and the scores")
 
-        added = TensorSpec(BASE, float, (None,)), TensorSpec(CONTRIBUTIONS, float, (None, len(names)))
+        width = len(column_names(model.signature.inputs))
+        added = TensorSpec(BASE, float, (None,)), TensorSpec(CONTRIBUTIONS, float, (None, width))
         self.signature = Signature(model.signature.inputs, [*model.signature.outputs, *added])
         self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, EXPLAIN)
         self.concurrency = default_workers() if self.thread_safe else 1
@@ -63,12 +64,12 @@ class Explaining(Wrapper):
         outputs = self.wrapped.run(inputs)
         if self.traits.counters and self.traits.counters().get("optimizer_mismatches"):
             raise ModelError("it cannot be explained exactly, since its kernel and its library disagree")
-        for layer in self._layers:
-            inputs = layer.inputs_of_wrapped(inputs)  # type: ignore[attr-defined]
+        for convert in self._converters:
+            inputs = convert(inputs)
         if self._scores > 2:
             scores = answers_in(outputs, self._answer, self.classes or ())
         else:
-            scores = np.zeros(len(outputs[self._answer.name]), int) + (self._scores - 1)
+            scores = np.zeros(len(next(iter(outputs.values()))), int) + (self._scores - 1)
         base, contributions = self._explainers[0](inputs, scores)
         if others := [explain(inputs, scores) for explain in self._explainers[1:]]:
             base = sum((each for each, _ in others), base) / len(self._explainers)
