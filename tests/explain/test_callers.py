@@ -117,6 +117,12 @@ def test_a_matrix_is_explained_by_the_datas_columns_and_a_bad_row_is_kept():
     assert bad is None and [reason["column"] for reason in last] == ["rooms"]
 
 
+def test_a_boolean_is_given_as_one():
+    frame = pd.DataFrame({"owns": [True, False, True], "age": [1.5, 2, 0]})
+    found = rowcall.predict(LinearRegression().fit(frame, [9, 2, 7.5]), frame, reasons=2)["reasons"][0]
+    assert [reason["value"] for reason in found] == ["True", "1.5"]
+
+
 def test_reasons_push_towards_the_predicted_class_of_several():
     x = np.eye(3).repeat(5, axis=0)
     model = LogisticRegression().fit(x, np.repeat(["a", "b", "c"], 5))

@@ -1,6 +1,7 @@
 """A job's explanations, which speak of the data's columns."""
 
 import numpy as np
+import pyarrow as pa
 
 from rowcall.data.columns.mapping import ColumnMap
 from rowcall.jobs.scorer import Scored, ScoredGroup, Scorer
@@ -12,19 +13,21 @@ from rowcall.tensors.explanations import Explanations, column_names
 _LISTED_REASONS = 3
 
 
-def explanations_of(scorer: Scorer, columns: ColumnMap, threshold: Threshold | None) -> Explanations:
-    names: list[str] | None = [name for spec in scorer.signature.inputs for name in columns.inputs[spec.name]]
-    width = len(column_names(scorer.signature.inputs))
-    if names and len(names) == 1 < width:  # a column of lists
-        names = [f"{names[0]}_{place}" for place in range(width)]
-    if not width == len(names or ()) == len(set(names or ())):
-        names = None
-    if threshold is None:
-        return Explanations(scorer.signature, scorer.classes, scorer.model.traits.scale, names=names)
-    signature = Signature(scorer.signature.inputs, threshold.outputs)
-    return Explanations(
-        signature, threshold.classes.tolist(), scorer.model.traits.scale, threshold.positive, names
-    )
+def explanations_of(
+    scorer: Scorer, schema: pa.Schema, columns: ColumnMap, threshold: Threshold | None
+) -> Explanations:
+    signature, classes, positive = scorer.signature, scorer.classes, 1
+    own = column_names(signature.inputs)
+    names = [name for spec in signature.inputs for name in columns.inputs[spec.name]]
+    if len(names) == 1 < len(own):  # a column of lists
+        names = [f"{names[0]}_{place}" for place in range(len(own))]
+    if not len(own) == len(names) == len(set(names)):
+        names = own
+    if threshold:
+        signature = Signature(signature.inputs, threshold.outputs)
+        classes, positive = threshold.classes.tolist(), threshold.positive
+    booleans = {field.name for field in schema if field.type == pa.bool_()}
+    return Explanations(signature, classes, scorer.model.traits.scale, positive, names, booleans)
 
 
 def with_reasons(

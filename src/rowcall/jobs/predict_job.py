@@ -98,7 +98,7 @@ class PredictJob(Job[WrittenPart, Written]):
         self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
         if self.explains:
             self._why = explanations_of(
-                scorer, columns, self._top if isinstance(self._top, Threshold) else None
+                scorer, schema, columns, self._top if isinstance(self._top, Threshold) else None
             )
             self._typed = not getattr(format_of(os.fspath(self.output_path(0)))[0], "is_text", False)
             self.outputs = [*self.outputs, *self._why.specs(self.explain, self.reasons, typed=self._typed)]

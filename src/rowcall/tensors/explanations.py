@@ -1,6 +1,6 @@
 """The outputs of the method `explain` as callers get them: by column, and as reasons."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +62,8 @@ def answers_in(outputs: Tensors, name: str, classes: Sequence[Any]) -> Array:
 class Explanations:
     """`signature` has the model's own outputs, and `classes` are what its label calls them.
 
-    `positive` is the place of the class to explain, of two. `names` replace those of the input columns.
+    `positive` is the place of the class to explain, of two. `names` replace those of the input columns, and
+    `booleans` are those of them that came as booleans.
     """
 
     def __init__(
@@ -72,11 +73,13 @@ class Explanations:
         scale: str,
         positive: int = 1,
         names: Sequence[str] | None = None,
+        booleans: Collection[str] = (),
     ) -> None:
         self.signature, self._classes, self._positive = signature, classes, positive
         self.names, self.scale = list(names or column_names(signature.inputs)), scale
         self._columns = [f"contribution_{name}" for name in self.names]
         self._booleans = {n for n, spec in enumerate(signature.inputs) if spec.column.kind == "boolean"}
+        self._booleans |= {n for n, name in enumerate(self.names) if name in booleans}
         self._are_numbers = all(spec.dtype.kind == "f" for spec in signature.inputs) and not self._booleans
         self._answer = answer_output(signature.outputs)
 
