@@ -51,7 +51,7 @@ def test_every_form_of_uri(store, tmp_path, monkeypatch):
         f"runs:/{store[1].run_id}/model": 2,
     }
     for uri, factor in factors.items():
-        assert runs_code(uri)
+        assert runs_code(uri) and repr(rowcall.load(uri)) == f"<MLflow model {uri}>"
         assert rowcall.predict(uri, ROWS)["prediction"].tolist() == pytest.approx(ROWS["a"] * factor)
     gc.collect()
     assert not list(tmp_path.glob("rowcall-*"))

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 MODEL_HELP = (
     "An .onnx, .pt2, .skops, .joblib or .pkl file, an XGBoost, LightGBM or CatBoost file, a split, MLflow "
-    "or Hugging Face folder, any of these under a URI such as s3://, hf://owner/repo, a server's URL, "
-    "file.py:name or package.module:name. To judge stored predictions, column://NAME."
+    "or Hugging Face folder, any of these under a URI such as s3://, models:/NAME@ALIAS, hf://owner/repo, "
+    "a server's URL, file.py:name or package.module:name. To judge stored predictions, column://NAME."
 )
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -11,7 +11,7 @@ import numpy as np
 from rowcall.engine.request import Done, Request
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import AnswerOptions, declarations
-from rowcall.models.model import Model, fingerprint_of
+from rowcall.models.model import ClassNumbers, Model, fingerprint_of
 from rowcall.tensors import Signature, Tensors, listed
 from rowcall.tensors.explanations import Explanations
 from rowcall.tensors.top_k import gives_label
@@ -63,7 +63,7 @@ class AnswerRule:
 def answer_rules(model: Model, options: AnswerOptions) -> Mapping[str, AnswerRule]:
     """By method. The threshold is for the natural one, and for those that give all of its outputs."""
     natural, threshold, rules = next(iter(model.methods.values())), None, {}
-    if options.threshold is not None:
+    if options.threshold is not None or (options.classes and isinstance(natural.classes, ClassNumbers)):
         from rowcall.metrics.options import Options
         from rowcall.metrics.task.threshold import Threshold
 
@@ -83,7 +83,8 @@ def answer_rules(model: Model, options: AnswerOptions) -> Mapping[str, AnswerRul
 
 def pin_of(pin: str | None, options: AnswerOptions) -> str | None:
     """What remote callers know the model by, and may key their caches with."""
-    return fingerprint_of(b"", pin, _of_threshold(options)) if pin and options.threshold is not None else pin
+    changes_labels = options.threshold is not None or options.classes
+    return fingerprint_of(b"", pin, _of_threshold(options)) if pin and changes_labels else pin
 
 
 def _of_threshold(options: AnswerOptions) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from rowcall.metrics import Options
 from rowcall.metrics.task.labels import Classes, to_python, value_list
 from rowcall.metrics.task.task import width_of
 from rowcall.metrics.task.threshold import Threshold
+from rowcall.models.model import ClassNumbers
 from rowcall.tensors import TensorSpec
 from rowcall.tensors.top_k import TopK
 
@@ -69,6 +70,8 @@ def class_picker(
         raise InvalidInput(Option("positive"), " and ", Option("scores"), " go with ", cut)
     if top_k is not None:
         return CheckedTopK(top_k, specs, own, options.class_names, options.output)
+    if options.classes is not None and isinstance(own, ClassNumbers):  # it names the model's own choice
+        return Threshold(specs, own, options)
     if options.output is not None or options.classes is not None:
         hint = "; to choose outputs, give ", Option("outputs")
         raise InvalidInput(Option("output"), " and ", Option("classes"), " go with ", top, " or ", cut, *hint)

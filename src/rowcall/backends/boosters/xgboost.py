@@ -44,7 +44,13 @@ class XGBoost(Booster):
         self._dmatrix, self.thread_safe = module.DMatrix if linear else None, not linear
         if (best := native.attr("best_iteration")) is not None and not linear:
             self.iterations = int(best) + 1
-        wrapper = json.loads(native.attr("scikit_learn") or "{}").get("_estimator_type", "classifier")
+        saved = json.loads(native.attr("scikit_learn") or "{}")  # before 2.0, all of a wrapper's settings
+        if (missing := saved.get("missing")) is not None and not np.isnan(missing):
+            raise ModelError(
+                f"{self.name} was trained with missing={missing}, which XGBoost no longer reads: load it "
+                "into its wrapper, set that parameter there, and give rowcall the wrapper or a pickle of it"
+            )
+        wrapper = saved.get("_estimator_type", "classifier")
         self._classifies = wrapper == "classifier" and self.objective.startswith(("binary:", "multi:"))
         if self._classifies and int(sizes.get("num_target", 1)) == 1:
             self.classes = list(range(max(2, int(sizes["num_class"]))))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import mlflow
 
+from rowcall.backends.mlflow.saved import from_uri
 from rowcall.backends.stored import load_copy
 from rowcall.errors import ModelError
 from rowcall.models.model import Model
@@ -32,7 +33,8 @@ def download(uri: str, folder: Path) -> Path:
 
 
 def load(uri: str, open_model: Callable[[object], Model]) -> Model:
-    scheme, _, path = uri.partition("/")
-    names = [name for name in path.split("/") if name.strip(".")]  # so that messages can show the URI
-    below = names[:-1] if scheme == "runs:" else names  # a run's artifact keeps its own name
-    return load_copy(scheme, lambda folder: open_model(download(uri, folder.joinpath(*below))))
+    token = from_uri.set(uri)
+    try:
+        return load_copy(uri.rpartition("/")[0], lambda folder: open_model(download(uri, folder)))
+    finally:
+        from_uri.reset(token)

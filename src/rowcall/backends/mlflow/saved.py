@@ -4,6 +4,7 @@ import glob
 import os
 import tempfile
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from rowcall.tensors.column import Column
 T = TypeVar("T")
 
 PREDICTION = "prediction"  # the name of a result that has none
+from_uri = ContextVar("from_uri", default="")  # while its copy loads, which is then called by that name
 _TYPES = {
     "boolean": "bool",
     "integer": "int32",
@@ -98,7 +100,7 @@ class SavedFolder(Saved):
     files: ModelFiles
 
     def __init__(self, folder: Path) -> None:
-        self.name, self.files = str(folder), ModelFiles(folder / MLMODEL)
+        self.name, self.files = from_uri.get() or str(folder), ModelFiles(folder / MLMODEL)
         self._root = folder.resolve()  # MLflow does not follow a link
         found = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True, include_hidden=True)))
         self._names = [p.as_posix() for p in found if "__pycache__" not in p.parts and (folder / p).is_file()]
