@@ -124,11 +124,17 @@ def config():
         "`[models.NAME]`. A key overrides the\nflag of the same name, and paths are relative to the file. "
         "[Operations](../operations.md#options-for-each-model) has an example."
     )
-    rows = [("`source`", "A model, or a folder of versions. Without it, the command line gives the model.")]
+    rows = [
+        (
+            "`source`",
+            "A model, a folder, a bucket or `models:/NAME`. Without it, the command line gives the model.",
+        ),
+        ("`allow_code`", "Whether the source's pickles and MLflow models may load."),
+    ]
     for key, declared in declarations(ModelConfig).items():
         rows.append((f"`{key}`", plain(declared.flag.help) if declared.flag else OTHER_KEYS[key]))
     yield table(["Key", "Meaning"], rows)
-    yield "These keys steer [a rollout](../rollout.md)."
+    yield "These keys steer [a rollout](../rollout.md). A version is a number, or an alias of the registry."
     yield table(["Key", "Meaning"], [(f"`{key}`", OTHER_KEYS[key]) for key in KEYS])
 
 

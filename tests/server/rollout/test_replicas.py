@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +109,10 @@ def test_an_evicted_canary_that_cannot_load_is_passed_over_and_not_withdrawn(sit
     assert [factor_of(site.client, "m") for _ in range(30)] == [503] + [2] * 29
     site.put(3, 3)
     until(lambda: site.answering() == 3)
+
+
+def test_a_stored_file_of_replicas_that_differ_is_read(site):
+    site.decisions.write_bytes(Path(__file__).with_name("format_1_replicas.rollout.json").read_bytes())
+    site.put(3, Double(lambda x: x))
+    (site.folder / "m/3/model.onnx").write_bytes(b"x")  # the files that it was withdrawn with
+    assert site.start(CANARY(1), {1: 1, 2: 2}).states() == {1: "standby", 2: "default", 3: "withdrawn"}
