@@ -15,7 +15,7 @@ from bench import flights, in_turn, verdict
 from bench.tabular import seconds_each
 
 ROWS = int(os.environ.get("ROWS", "100000"))
-FOREST_ROWS = ROWS // 200  # `shap` takes tens of milliseconds for each
+FOREST_ROWS = max(1, ROWS // 200)  # `shap` takes tens of milliseconds for each
 ADDED = [f"contribution_{name}" for name in flights.COLUMNS]
 
 
