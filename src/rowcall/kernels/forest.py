@@ -76,9 +76,9 @@ class Forest:
         rows, none = self._rows_of(features, doubtful), self._base[:0]
         columns = np.zeros((self._columns + loops.SCRATCH_ROWS, room), np.uint32)
         scores, (*tests, trees) = np.empty((rows, 0), none.dtype), self._arrays[:5]
-        arrays: Any = *tests, trees[:0], *self._arrays[5:-1], none  # with no trees and no scores
-        work = columns, np.empty(0, np.uint8), scores
-        loops.add_trees[none.dtype](features, doubtful, loops.DESCEND, *work, *arrays, scores)
+        arrays = *tests, trees[:0], *self._arrays[5:-1], none  # with no trees and no scores
+        loop: Any = loops.add_trees[none.dtype]
+        loop(features, doubtful, loops.DESCEND, columns, np.empty(0, np.uint8), scores, *arrays, scores)
         return columns
 
     def _rows_of(self, features: Array, doubtful: Array) -> int:
