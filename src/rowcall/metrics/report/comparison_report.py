@@ -219,7 +219,8 @@ class ComparisonReport:
 
     def _parts(self) -> list[Parts]:
         """A group shows both values and the change of the tested metric, and the change of the others."""
-        ordered = sorted(self._scalars, key=lambda name: not self.test or name != self.test.metric)
+        tested = self.test.metric if self.test else ""
+        ordered = sorted(self._scalars, key=lambda name: name not in (tested, "rmse" * (tested == "mse")))
         both = [f"{side}.{name}" for name in ordered[:1] for side in "ab"]
         names = [*["verdict"] * bool(self.test), *both, *(f"change.{name}" for name in ordered)]
         by = ", ".join(self.by) or "group"
