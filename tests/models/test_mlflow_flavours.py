@@ -240,6 +240,14 @@ def test_jobs_a_link_and_a_loaded_model(tmp_path):
     assert "top_class" in rowcall.predict(folder, PLAIN, top_k=1)
 
 
+def test_a_declared_column_that_the_pipeline_drops_does_not_cost_the_kernel(tmp_path):
+    rows = PLAIN.assign(when=pd.Timestamp("2024-05-31"), id="c7")
+    fitted = make_pipeline(make_column_transformer((OneHotEncoder(), ["plan"])), Ridge()).fit(rows, SCORE)
+    model = rowcall.load(save("sklearn", fitted, tmp_path / "m", rows, **PICKLED))
+    assert network_of(model).is_whole
+    assert answers(model, rows)["prediction"] == pytest.approx(fitted.predict(rows))
+
+
 def test_a_pipeline_runs_its_own_code_in_any_process(tmp_path, monkeypatch):
     loaded = []
     for factor in (2, 3):

@@ -43,6 +43,7 @@ class Inferred(Column):
     reaches_user_code: bool = False  # unconverted, and that code may tell 2 from 2.0
     feeds_vectorizer: bool = False  # by way of that code, so its strings are texts, and "" is one
     example_decides: bool = False  # a booster takes it in several types
+    is_dropped: bool = False  # it is an input only because a signature names it
     needs_categories: bool = field(default=False, compare=False)  # or its values would be taken for codes
     dtype: Any = None  # its tensor's, once that is chosen
 

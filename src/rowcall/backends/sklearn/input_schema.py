@@ -134,7 +134,7 @@ def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferre
         )
     if given is not None and (inferred.kind in ("unknown", "unused") or inferred.example_decides):
         uses = {name: getattr(inferred, name) for name in ("feeds_vectorizer", "is_computed_on", "speller")}
-        return replace(_as_given(name, given), **uses)
+        return replace(_as_given(name, given), is_dropped=inferred == UNUSED, **uses)
     if given is not None and declared:
         if inferred.is_text != (given.dtype.kind == "U"):
             expected = "strings" if inferred.is_text else "numbers"

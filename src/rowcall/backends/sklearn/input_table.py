@@ -24,6 +24,7 @@ class InputTable:
     def __init__(self, schema: InputSchema) -> None:
         self._form, self.names, self._packed = schema.form, schema.names, schema.packed
         self._columns = columns = schema.used
+        self._read = {name: column for name, column in columns.items() if not column.is_dropped}
         self._labels = pd.Index(self.names)  # making it takes longer than making a small frame
         specs = [TensorSpec(name, column.dtype, (None,)) for name, column in columns.items()]
         numbers = all(
@@ -48,7 +49,7 @@ class InputTable:
     def is_plain(self) -> bool:
         """Whether it is columns of numbers and categories, with no dates and no pandas type to restore."""
         return self._form != "flat" and not any(
-            c.time or (c.pandas_dtype is not None and not c.unseen_is_missing) for c in self._columns.values()
+            c.time or (c.pandas_dtype is not None and not c.unseen_is_missing) for c in self._read.values()
         )
 
     def columns(self, inputs: Tensors) -> Tensors:
@@ -67,7 +68,7 @@ class InputTable:
         unused = np.full(len(next(iter(inputs.values()))), np.nan)
         convert = Column.to_pandas if self._form == "frame" else Column.to_numpy
         arrays = {
-            n: convert(self._columns[n], inputs[n], f"input {n!r}") if n in inputs else unused
+            n: convert(self._read[n], inputs[n], f"input {n!r}") if n in self._read else unused
             for n in self.names
         }
         if self._form == "frame":
