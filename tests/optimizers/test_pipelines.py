@@ -12,19 +12,22 @@ from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from sklearn import ensemble, linear_model, svm
 from sklearn import feature_selection as select
 from sklearn import preprocessing as pre
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.decomposition import PCA
+from sklearn.decomposition import NMF, PCA
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, RandomizedSearchCV, TunedThresholdClassifierCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline, make_union
 
 import rowcall
 from rowcall.cli.inspect import lines_of
 from rowcall.models.description import describe
+from rowcall.models.model import verdict_of
 from rowcall.optimizers.tabular import steps as step_readers
 from tests.optimizers.tables import (
     FEW,
@@ -392,3 +395,32 @@ def test_the_line_that_says_which_form_runs():
             f"  runs on      {line}"
             in lines_of(describe(rowcall.load(estimator.fit(x, y), **options))).splitlines()
         )
+
+
+def test_only_listed_estimators_skip_the_checks_of_their_rows():
+    x, y = numbers(2)
+    for step, is_listed in (pre.QuantileTransformer(n_quantiles=9), True), (NMF(2), False):
+        model = rowcall.load(make_pipeline(pre.MinMaxScaler(clip=True), step, GaussianNB()).fit(x, y))
+        assert verdict_of(model).by_construction == is_listed
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_pipelines(seed):
+    random = np.random.default_rng(seed)
+
+    def pick(options):
+        return clone(options[random.integers(len(options))])
+
+    encoder = pick([one_hot(), one_hot(sparse_output=False, min_frequency=6), ordinal(), pre.TargetEncoder()])
+    later = pick([select.SelectPercentile(percentile=70), pre.MaxAbsScaler(), pre.FunctionTransformer()])
+    last = pick([light(), forest(), logistic(), xgb.XGBClassifier(**XGB)])
+    around = [last, calibrated(last, "sigmoid"), FixedThresholdClassifier(last, threshold=0.3)]
+    steps = columns(imputed(pick(NUMERIC_STEPS)), encoder)
+    types = dict.fromkeys(NUMBERS, random.choice(["float32", "float64"]))
+    (frame, y), rows = table(2, seed), new_rows()
+    frame, rows = (each.assign(b=each.b / 1000).astype(types) for each in (frame, rows))
+    estimator = make_pipeline(steps, later, pick(around)).fit(frame, y)
+    model = rowcall.load(estimator)
+    assert model.traits.form.startswith("the kernel")
+    outputs, kept = answered(model, inputs_of(model, rows), least=0.8)
+    assert_as_library(outputs, estimator, rows.iloc[kept], exact=False)

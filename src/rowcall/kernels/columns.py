@@ -115,34 +115,38 @@ def _run_instructions(
                 for row in rows:
                     doubts[row] |= values[row] != values[row]
             else:
-                for row in rows:
-                    values[row] = _changed(code, values[row], operand)
+                _change(code, operand, values, rows)
 
 
 @step
-def _changed(code: int, value: float, operand: float) -> float:
-    """Each leaves a gap a gap, unless it is about gaps or gives 0 or 1."""
+def _change(code: int, operand: float, values: Array, rows: range) -> None:
+    """A gap stays a gap, unless the code is about gaps or gives 0 or 1. One loop would not vectorise."""
     if code == ADD:
-        return value + operand
-    if code == MULTIPLY:
-        return value * operand
-    if code == DIVIDE:
-        return value / operand
-    if code == FILL:
-        return operand if value != value else value
-    if code == IS_GAP:
-        return 1.0 if value != value else 0.0
-    if code == ZERO_IS_GAP:
-        return np.nan if abs(value) <= operand else value
-    if code == IS_ABOVE:
-        return 1.0 if value > operand else 0.0
-    if code == GAP_FROM:
-        return np.nan if value >= operand else value
-    if code == TO_FLOAT32:
-        return np.float64(np.float32(value))
-    if code == AT_LEAST:
-        return operand if value < operand else value
-    return operand if value > operand else value
+        for row in rows:
+            values[row] += operand
+    elif code == MULTIPLY:
+        for row in rows:
+            values[row] *= operand
+    elif code == DIVIDE:
+        for row in rows:
+            values[row] /= operand
+    elif code == TO_FLOAT32:
+        for row in rows:
+            values[row] = np.float32(values[row])
+    elif code == FILL:
+        for row in rows:
+            values[row] = operand if values[row] != values[row] else values[row]
+    elif code == IS_GAP or code == IS_ABOVE:  # noqa: SIM109
+        for row in rows:
+            values[row] = values[row] != values[row] if code == IS_GAP else values[row] > operand
+    elif code == ZERO_IS_GAP or code == GAP_FROM:  # noqa: SIM109
+        for row in rows:
+            is_gap = values[row] >= operand if code == GAP_FROM else abs(values[row]) <= operand
+            values[row] = np.nan if is_gap else values[row]
+    else:
+        for row in rows:
+            is_past = values[row] < operand if code == AT_LEAST else values[row] > operand
+            values[row] = operand if is_past else values[row]
 
 
 @cache

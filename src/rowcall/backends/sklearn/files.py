@@ -19,6 +19,18 @@ from rowcall.tensors import listed
 _TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"]
 # Plain data that an imputer or an MLP keeps.
 _TRUSTED = [*_TREES, "numpy.dtype", "sklearn.neural_network._stochastic_optimizers.AdamOptimizer"]
+_QUICK_AND_ROW_BY_ROW = (
+    *("pipeline", "compose", "preprocessing", "impute._base", "feature_selection", "decomposition._pca"),
+    *(
+        "linear_model",
+        "naive_bayes",
+        "discriminant_analysis",
+        "neural_network._multilayer",
+        "tree",
+        "ensemble",
+    ),
+    *("calibration", "isotonic", "frozen", "model_selection", "multiclass", "multioutput"),
+)
 _LIBRARIES = {
     "sklearn",
     "imblearn",
@@ -98,6 +110,17 @@ def is_row_by_row(part: object) -> bool:
     """Whether it is known code, and applies no function that could look at a whole column."""
     functions = (getattr(part, name, None) for name in ("func", "inverse_func"))
     return is_known_code(part) and all(isinstance(f, np.ufunc) or not callable(f) for f in functions)
+
+
+def is_quick_and_row_by_row(part: object) -> bool:
+    """Whether it is no estimator, a booster, or from a module whose estimators take each row alone.
+
+    Others read their batch, as `NMF` and `IterativeImputer` do, or take so long that checks cost little.
+    """
+    is_listed = type(part).__module__.removeprefix("sklearn.").startswith(_QUICK_AND_ROW_BY_ROW)
+    return is_row_by_row(part) and (
+        is_listed or not isinstance(part, BaseEstimator) or _package_of(part) != "sklearn"
+    )
 
 
 def is_known_code(part: object) -> bool:

@@ -257,11 +257,12 @@ class SklearnModel(TabularModel):
             with suppress(RowcallError):
                 found = probe(partial(call, self), subjects, neighbours, kind="trial")
         # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
-        if found is None and plain:
-            return Verdict(
-                "independent",
-                "it is made of scikit-learn's own estimators" + " and boosters" * any(map(kind_of, parts)),
+        is_listed = all(map(files.is_quick_and_row_by_row, parts))
+        if plain and (found is None or (is_listed and found.word == "independent")):
+            reason = "it is made of scikit-learn's own estimators" + " and boosters" * any(
+                map(kind_of, parts)
             )
+            return Verdict("independent", reason, by_construction=is_listed)
         return found or UNDECIDED
 
 

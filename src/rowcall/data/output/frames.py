@@ -3,11 +3,15 @@
 import sys
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rowcall.data.columns.stored_classes import CLASSES_KEY, stored_by_column
 from rowcall.data.formats.pandas_frames import as_frame
 from rowcall.models.registry import instance
+
+_SCORES = pa.list_(pa.float32()), pa.list_(pa.float64())
 
 
 def without_nameless_index(data: Any) -> Any:
@@ -48,4 +52,8 @@ def _series(column: pa.ChunkedArray) -> Any:
     """With a bad row among them, pandas would make floats of integers, and round the long ones."""
     if column.null_count and (pa.types.is_integer(column.type) or column.type == pa.bool_()):
         return column.to_pandas(integer_object_nulls=True).convert_dtypes()
+    if column.type in _SCORES and not column.null_count and len(pc.list_value_length(column).unique()) == 1:
+        matrix = pc.list_flatten(column).to_numpy().reshape(len(column), len(column[0]))
+        # NumPy makes the rows' views in half of pyarrow's time.
+        return sys.modules["pandas"].Series(np.fromiter(matrix, object, len(matrix)), copy=False)
     return column.to_pandas()

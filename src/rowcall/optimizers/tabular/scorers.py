@@ -12,6 +12,7 @@ from rowcall.tensors import Array
 
 OneHots = Sequence[tuple[int, int, OneHot]]  # with the slot that holds their key, and the number of keys
 
+_FEW_ROWS, _FEW_SCORES = 64, 4
 _MAX_TERMS = 1e5  # in a sum of larger terms, another order may move the result by 1e-9
 _MAX_FLOAT32_TERMS = 200  # and in float32 by 1e-4
 
@@ -72,22 +73,32 @@ class LayerScorer:
                 self._looked_up_terms += np.abs(one_hot.off) @ gains[features] + changes.max()
 
     def __call__(self, slots: Array, doubtful: Array, loop: None = None) -> Array:
-        """The scores, of shape [rows, scores]. A row whose large terms may cancel is marked in `doubtful`."""
+        """The scores, of shape [rows, scores]. A row whose large terms may cancel is marked in `doubtful`.
+
+        The slots are overwritten.
+        """
         for slot in self._unused:  # which may hold gaps
             slots[slot] = 0
         if np.count_nonzero(doubtful):
             slots[:, doubtful] = 0
-        values: Array = slots.T @ self._weights + self._bias
+        values: Array = _product(slots, self._weights) + self._bias
         for slot, table in self._tables:
             values += table.take(slots[slot].astype(np.intp), 0)
         for weights, bias in self._later:
             values = (self._activation(values) if self._activation else values) @ weights + bias
-        terms = self._gains @ np.abs(slots)
+        terms = _product(np.abs(slots, out=slots), self._gains[:, None])[:, 0]
         if np.count_nonzero(large := terms > self._most - self._looked_up_terms):
             if self._relative:
                 large &= terms + self._looked_up_terms > self._most * np.abs(values).min(axis=1)
             doubtful |= large
         return values
+
+
+def _product(slots: Array, weights: Array) -> Array:
+    """For a few scores of many rows, the threads that BLAS would start cost more than the sums."""
+    if slots.shape[1] > _FEW_ROWS and weights.shape[1] <= _FEW_SCORES:
+        return np.asarray(np.einsum("fr,fs->sr", slots, weights).T)
+    return np.asarray(slots.T @ weights)
 
 
 def gains_of(layers: Layers) -> Array:
