@@ -54,7 +54,8 @@ class Walk:
     def _step(self, step: Any, columns: Traces, table: Any, is_first: bool) -> tuple[Traces, Any]:
         name, is_sparse = name_of(step, "sklearn"), sparse.issparse(table)
         require(name in STEPS or name in ("ColumnTransformer", "FeatureUnion"), f"{name} is not converted")
-        require(name in TAKE_SPARSE or not is_sparse, f"{name} gets a sparse matrix")
+        is_identity = name == "FunctionTransformer" and step.func is None
+        require(name in TAKE_SPARSE or is_identity or not is_sparse, f"{name} gets a sparse matrix")
         result = step.transform(table.copy())
         if name not in STEPS:
             return self._branches(step, columns, table, is_first), result
