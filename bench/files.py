@@ -48,7 +48,7 @@ def run():
 
     verdict("speed over the pyarrow loop", over_rowcall("pyarrow", "seconds"), 1.4)
     verdict("speed over pandas", over_rowcall("pandas", "seconds"), 3)
-    verdict("speed over the floor, a pyarrow loop on each core", over_rowcall("floor", "seconds"), 0.9)
+    verdict("speed over the floor, a pyarrow loop on each core", over_rowcall("floor", "seconds"), 1)
     verdict("peak MiB", max(results["rowcall"]["memory"] for results in rounds), 400, at_most=True)
     for what, name, target in (("seconds", "time", 11), ("memory", "memory", 1.2)):
         growth = over_rowcall("rowcall, ten times the rows", what)

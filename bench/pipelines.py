@@ -3,6 +3,7 @@
 `MODELS=calibrated,voting` runs those whose names hold one of these words.
 """
 
+import logging
 import os
 import warnings
 from statistics import median
@@ -143,6 +144,7 @@ def pipelines():
 def run():
     print("\npipelines: times the library's speed, for one record and for 200,000 rows", flush=True)
     warnings.simplefilter("ignore")
+    logging.getLogger("rowcall").setLevel(logging.ERROR)  # a few airports are not among the training rows
     table, whole, others = flights(), [], []
     training, rows = table.sample(TRAINING_ROWS, random_state=0), table[COLUMNS].sample(ROWS, random_state=1)
     chosen = os.environ.get("MODELS", "").split(",")

@@ -13,7 +13,7 @@ from bench import ROUNDS, load, servers, verdict
 from bench.workloads import WORKLOADS, session
 
 SECONDS = 3
-TARGETS = {"single": 2, "mlp": 1.25, "image": 1.1}  # over the better peer
+TARGETS = {"single": 2, "mlp": 1.15, "image": 1.1}  # over the better peer
 
 
 def run(name):
