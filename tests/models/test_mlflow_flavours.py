@@ -137,6 +137,12 @@ OTHERS = {
         NUMBERS,
         {},
     ),
+    "catboost raw": lambda: (
+        "catboost",
+        catboost.CatBoost(CAT | {"objective": "Logloss"}).fit(NUMBERS, Y),
+        NUMBERS,
+        {},
+    ),
     "logarithms": lambda: (
         *("sklearn", LogisticRegression().fit(NUMBERS, Y), NUMBERS),
         PICKLED | {"pyfunc_predict_fn": "predict_log_proba"},

@@ -104,7 +104,7 @@ def _check_trees(trees: _Table, conditions: int) -> None:
     require(0 < scores <= max(values, len(trees.array(16, "<f8")), 1), "the number of its classes")
     require(within(splits, 0, max(conditions, bool(len(steps)))), "a tree's condition")
     is_whole = np.array_equal(starts, sizes.cumsum() - sizes) and sizes.sum() == len(splits)
-    if not len(steps):  # each tree tests one condition on each level
+    if not len(steps) and not len(leaves):  # each tree tests one condition on each level
         is_whole = is_whole and within(sizes, 0, _MOST_DEPTH + 1) and (2**sizes).sum() * scores == values
     elif (
         is_whole := is_whole

@@ -82,7 +82,8 @@ def _answer(raw: Any, method: str, model: Any) -> Answer:
     names = [spec.name for spec in model.signature.outputs]
     if method == "predict_proba" and "probabilities" in names:
         return Answer("probabilities")
-    if method != "predict" or type(raw).__name__ == "CatBoost":  # the base class gives raw scores
+    gives_raw_scores = instance("catboost", "CatBoost")(raw) and not hasattr(raw, "score")  # its base class
+    if method != "predict" or gives_raw_scores:
         raise ModelError(f"no output of the model is what {type(raw).__name__}.{method} gives")
     if not hasattr(raw, "fit"):  # a `Booster` gives what its objective does
         if model.booster.objective in ("multi:softmax", "binary:hinge"):
