@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 
+import joblib
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -117,10 +118,25 @@ def test_a_matrix_is_explained_by_the_datas_columns_and_a_bad_row_is_kept():
     assert bad is None and [reason["column"] for reason in last] == ["rooms"]
 
 
-def test_a_boolean_is_given_as_one():
-    frame = pd.DataFrame({"owns": [True, False, True], "age": [1.5, 2, 0]})
-    found = rowcall.predict(LinearRegression().fit(frame, [9, 2, 7.5]), frame, reasons=2)["reasons"][0]
-    assert [reason["value"] for reason in found] == ["True", "1.5"]
+def test_values_come_back_as_they_were_sent(serve, tmp_path):
+    frame = pd.DataFrame({"owns": [True, False, True], "debt": [12345678901, 2, 0], "age": [0.1, 2, 0]})
+    joblib.dump(model := LinearRegression().fit(frame, [9, 2, 7.5]), path := tmp_path / "model.joblib")
+    frame[:1].to_csv(data := tmp_path / "rows.csv", index=False)
+    records, right = frame[:1].to_dict("records"), {"owns": "true", "debt": "12345678901", "age": "0.1"}
+    rowcall.predict(model, data, reasons=3, to=tmp_path / "out.jsonl")
+    with rowcall.Engine(model) as engine:
+        given = records, records, frame, frame.astype(object).to_dict("series"), pa.table(frame)
+        lists = [engine.predict(each, reasons=3)["reasons"][0] for each in given]
+        (plain,) = engine.predict([records[0] | {"owns": 1}], reasons=3)["reasons"]
+        assert {repr(reason["value"]) for reason in plain} == {"1", "12345678901", "0.1"}
+    lists.append(
+        serve(path).connect().ask(post(records[0], path="/models/m/predict?reasons=3")).json["reasons"]
+    )
+    for reasons in *lists, json.loads((tmp_path / "out.jsonl").read_text())["reasons"]:
+        assert {reason["column"]: json.dumps(reason["value"]) for reason in reasons} == right
+    reasons = rowcall.predict(model, frame, reasons=3)["reasons"][0]
+    assert {reason["column"]: reason["value"] for reason in reasons} == right
+    assert len(rowcall.predict(model, frame[:1] * 0, reasons=3)["reasons"][0]) == 0
 
 
 def test_reasons_push_towards_the_predicted_class_of_several():

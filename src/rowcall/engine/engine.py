@@ -17,7 +17,7 @@ from rowcall.models.config import EngineOptions, ModelConfig
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model
 from rowcall.tensors import Tensors
-from rowcall.tensors.explanations import asks_why
+from rowcall.tensors.explanations import asks_why, boolean_fields
 from rowcall.tensors.methods import EXPLAIN
 
 _CLOSE_TIMEOUT = 5.0  # seconds that an engine which nobody closed gets to finish at exit
@@ -173,8 +173,10 @@ def _explain_row(
     ):
         return None
     explanations: Any = pool.version.explanations
-    checked = pool.version.signature.check(inputs) if reasons else {}
-    return dict(explanations.as_columns(checked, result, explain, reasons))
+    checked, booleans = (
+        (pool.version.signature.check(inputs), boolean_fields(inputs)) if reasons else ({}, ())
+    )
+    return dict(explanations.as_columns(checked, result, explain, reasons, booleans))
 
 
 def _offer_explained(
@@ -188,11 +190,12 @@ def _offer_explained(
     **options: Any,
 ) -> Request:
     """As `Dispatcher.offer`. The reasons need the label, so `outputs` are chosen afterwards."""
+    booleans = boolean_fields(inputs) if reasons else ()
 
     def finish(request: Request) -> None:
         try:
             if request.error is None:
-                result = explanations.as_columns(request.inputs, request.result, explain, reasons)
+                result = explanations.as_columns(request.inputs, request.result, explain, reasons, booleans)
                 request.result = {name: array for name, array in result.items() if name not in unwanted}
         except Exception as error:
             request.error = error

@@ -121,7 +121,7 @@ class EvaluateJob(Job[Evaluation, Report]):
         if self.explains:
             self._threshold = None if options.threshold is None else Threshold(*model, options)
             first = next(iter(schemas))
-            self._why = why = explanations_of(scorer, schemas[first], self.maps[first], self._threshold)
+            self._why = why = explanations_of(scorer, self.maps[first], self._threshold)
             self._new_evaluation = partial(self._new_evaluation, explained=(why.names, why.scale))
         self._is_regressor = scorer.is_regressor
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)

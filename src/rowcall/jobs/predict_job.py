@@ -18,7 +18,7 @@ from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.writer import OutputWriter
 from rowcall.errors import BadData, ModelError, Option
-from rowcall.jobs.explanations import explanations_of
+from rowcall.jobs.explanations import ExplainedColumns, explanations_of
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
 from rowcall.jobs.stored_predictions import naming_classes
@@ -97,11 +97,10 @@ class PredictJob(Job[WrittenPart, Written]):
         )
         self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
         if self.explains:
-            self._why = explanations_of(
-                scorer, schema, columns, self._top if isinstance(self._top, Threshold) else None
-            )
-            self._typed = not getattr(format_of(os.fspath(self.output_path(0)))[0], "is_text", False)
-            self.outputs = [*self.outputs, *self._why.specs(self.explain, self.reasons, typed=self._typed)]
+            why = explanations_of(scorer, columns, self._top if isinstance(self._top, Threshold) else None)
+            typed = not getattr(format_of(os.fspath(self.output_path(0)))[0], "is_text", False)
+            self._explained = ExplainedColumns(why, schema, self.explain, self.reasons, typed=typed)
+            self.outputs = [*self.outputs, *self._explained.specs]
         self._names = schema.names
         log.info("%s", columns)
 
@@ -163,8 +162,7 @@ class PredictJob(Job[WrittenPart, Written]):
                 good = take_rows(outputs, ~bad) if bad.any() else outputs
                 answers = good if self._top is None else good | self._top.apply(good)
                 if self.explains:
-                    asked = scored.inputs_of(rows[~bad]), answers, self.explain, self.reasons
-                    answers = self._why.as_columns(*asked, typed=self._typed)
+                    answers = self._explained(scored, rows[~bad], answers)
                 groups.append((rows[~bad], answers))
         return groups
 

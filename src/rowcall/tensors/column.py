@@ -49,7 +49,7 @@ class Column:
     keeps_small_types: bool = False  # it is float64, but an array of one of `SMALL_TYPES` stays as it is
     time: TimeType | None = None  # its strings are dates or timestamps
     json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
-    fits_sample: bool = False  # every value has the type that `json_sample` shows, so none need be looked at
+    is_arrow: bool = False  # a job makes this `json` output as an Arrow column, of the sample's type
 
     repeats: str | None = None  # for an output: another one that it gives again, in MLflow's form
 

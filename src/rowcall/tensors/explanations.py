@@ -1,19 +1,20 @@
 """The outputs of the method `explain` as callers get them: by column, and as reasons."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rowcall.errors import InvalidInput, Option
-from rowcall.tensors.categorical import Categorical
+from rowcall.tensors.categorical import Categorical, plain
 from rowcall.tensors.json_values import object_array
 from rowcall.tensors.signature import Signature
-from rowcall.tensors.spec import Array, Tensors, TensorSpec, json_spec
+from rowcall.tensors.signature import column_names as frame_columns
+from rowcall.tensors.spec import Array, Tensors, TensorSpec
 from rowcall.tensors.top_k import best_columns
 
 BASE, CONTRIBUTIONS, REASONS, SCALE = "base_value", "contributions", "reasons", "scale"
+_BOOLEANS = {bool, np.bool_}
 
 
 def asks_why(explain: object, reasons: object) -> bool:
@@ -59,11 +60,26 @@ def answers_in(outputs: Tensors, name: str, classes: Sequence[Any]) -> Array:
     return np.fromiter(map(place_of, labels.ravel().tolist()), int, len(labels))
 
 
+def boolean_fields(sent: Any) -> set[str]:
+    """The fields of records, or the columns, that came as booleans. Checked inputs hold them as numbers."""
+    if isinstance(sent, list | tuple):
+        fields = (field for record in sent if isinstance(record, Mapping) for field in record.items())
+        return {name for name, value in fields if type(value) in _BOOLEANS}
+    names = sent if isinstance(sent, Mapping) else frame_columns(sent) or ()
+    return {name for name in names if _has_boolean(sent[name])}
+
+
+def _has_boolean(cells: Any) -> bool:
+    if not isinstance(cells, list | tuple) and not (cells := np.ravel(cells)).dtype.hasobject:
+        return bool(cells.dtype == bool)
+    return not _BOOLEANS.isdisjoint(map(type, cells))
+
+
 class Explanations:
     """`signature` has the model's own outputs, and `classes` are what its label calls them.
 
-    `positive` is the place of the class to explain, of two. `names` replace those of the input columns, and
-    `booleans` are those of them that came as booleans.
+    `positive` is the place of the class to explain, of two. `names` replace those of the input columns.
+    The methods take the names of the columns that came as `booleans`.
     """
 
     def __init__(
@@ -73,36 +89,25 @@ class Explanations:
         scale: str,
         positive: int = 1,
         names: Sequence[str] | None = None,
-        booleans: Collection[str] = (),
     ) -> None:
         self.signature, self._classes, self._positive = signature, classes, positive
         self.names, self.scale = list(names or column_names(signature.inputs)), scale
-        self._columns = [f"contribution_{name}" for name in self.names]
-        self._booleans = {n for n, spec in enumerate(signature.inputs) if spec.column.kind == "boolean"}
-        self._booleans |= {n for n, name in enumerate(self.names) if name in booleans}
-        self._are_numbers = all(spec.dtype.kind == "f" for spec in signature.inputs) and not self._booleans
+        #: The outputs that `explain` adds to a table.
+        self.added = [BASE, *(f"contribution_{name}" for name in self.names)]
         self._answer = answer_output(signature.outputs)
 
-    def specs(self, explain: bool, reasons: int | None, *, typed: bool) -> list[TensorSpec]:
-        """Of what `as_columns` adds."""
-        sample = [[{"column": "", "value": 0.5 if self._are_numbers else "", "contribution": 0.5}]]
-        specs = [TensorSpec(name, float, (None,)) for name in (BASE, *self._columns)] if explain else []
-        listed = json_spec(REASONS, sample)
-        return specs + [listed.with_column(replace(listed.column, fits_sample=typed))] * bool(reasons)
-
     def as_columns(
-        self, inputs: Tensors, outputs: Tensors, explain: bool, reasons: int | None, *, typed: bool = False
+        self, inputs: Tensors, outputs: Tensors, explain: bool, reasons: int | None, booleans: Collection[str]
     ) -> Tensors:
-        """`typed` is for a column that has one type: the reasons' values are text, unless all are numbers."""
         own, base, contributions = self.split(outputs)
         if explain:
-            own |= {BASE: base, **dict(zip(self._columns, contributions.T.copy(), strict=True))}
+            own.update(zip(self.added, (base, *contributions.T.copy()), strict=True))
         if reasons:
-            own[REASONS] = self.reasons(inputs, outputs, reasons, typed and not self._are_numbers)
+            own[REASONS] = self.reasons(inputs, outputs, reasons, booleans)
         return own
 
     def as_records(
-        self, inputs: Tensors, outputs: Tensors, explain: bool, reasons: int | None
+        self, inputs: Tensors, outputs: Tensors, explain: bool, reasons: int | None, booleans: Collection[str]
     ) -> tuple[Tensors, Tensors]:
         """The other outputs, and the fields that are added to them."""
         own, base, contributions = self.split(outputs)
@@ -110,7 +115,7 @@ class Explanations:
         if explain:
             keyed = object_array([dict(zip(self.names, row, strict=True)) for row in contributions.tolist()])
             why = {BASE: base, CONTRIBUTIONS: keyed, SCALE: np.full(len(base), self.scale, object)}
-        return own, why | ({REASONS: self.reasons(inputs, outputs, reasons)} if reasons else {})
+        return own, why | ({REASONS: self.reasons(inputs, outputs, reasons, booleans)} if reasons else {})
 
     def split(self, outputs: Tensors) -> tuple[Tensors, Array, Array]:
         """The other outputs, the base values and the contributions."""
@@ -120,34 +125,34 @@ class Explanations:
             return own, base, contributions
         return own, (self.scale == "probability") - base, 0 - contributions
 
-    def reasons(self, inputs: Tensors, outputs: Tensors, most: int, as_text: bool = False) -> Array:
-        """A column that pushes away from the answer, or not at all, is no reason for it."""
-        push, specs, names = outputs[CONTRIBUTIONS], self.signature.inputs, self.names
+    def ranked(self, outputs: Tensors, most: int) -> tuple[Array, Array, Array]:
+        """The row, the column and the contribution of each reason, row after row.
+
+        A column that pushes away from the answer, or not at all, is no reason for it.
+        """
+        push = outputs[CONTRIBUTIONS]
         if not self._classes:
             push = np.abs(push)
         elif len(self._classes) == 2 and len(push):
             push = np.where(answers_in(outputs, self._answer, self._classes)[:, None], push, -push)
         best = best_columns(push, most)
-        places = np.arange(len(best))[:, None], best
-        counts, sizes = (push[places] > 0).sum(axis=1).tolist(), self.split(outputs)[2][places].tolist()
-        cells: Any = [np.asarray(inputs[spec.name]) for spec in specs]
-        cells = cells[0].T if cells[0].ndim > 1 else cells
+        rows, ranks = (push[np.arange(len(best))[:, None], best] > 0).nonzero()
+        columns = best[rows, ranks]
+        return rows, columns, self.split(outputs)[2][rows, columns]
 
-        def sent(row: int, column: int) -> object:
-            """The check of the inputs has made floats of integers and booleans, and NaN of a gap."""
-            if type(value := cells[column].item(row)) is float:
-                if value != value:
-                    return None
-                if value.is_integer() and abs(value) < 2**53:
-                    value = bool(value) if column in self._booleans and value in (0, 1) else int(value)
-            return str(value) if as_text and value is not None else value
+    def cells(self, inputs: Tensors) -> Any:
+        """The values of each column."""
+        cells = [inputs[spec.name] for spec in self.signature.inputs]
+        return cells[0].T if cells[0].ndim > 1 else cells
 
-        return object_array(
-            [
-                [
-                    {"column": names[column], "value": sent(row, column), "contribution": size}
-                    for column, size in zip(columns[:count], own, strict=False)
-                ]
-                for row, (columns, count, own) in enumerate(zip(best.tolist(), counts, sizes, strict=True))
-            ]
-        )
+    def reasons(self, inputs: Tensors, outputs: Tensors, most: int, booleans: Collection[str] = ()) -> Array:
+        cells, lists = self.cells(plain(inputs)), object_array([[] for _ in outputs[BASE]])
+        for row, column, size in zip(*(each.tolist() for each in self.ranked(outputs, most)), strict=True):
+            name, value = self.names[column], cells[column].item(row)
+            # The check of the inputs has made floats of integers and booleans, and NaN of a gap.
+            if value != value:
+                value = None
+            elif type(value) is float and value.is_integer() and abs(value) < 2**53:
+                value = bool(value) if name in booleans and value in (0, 1) else int(value)
+            lists[row].append({"column": name, "value": value, "contribution": size})
+        return lists

@@ -1,7 +1,7 @@
 """What every protocol decodes a request to, and what a codec may know."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -40,6 +40,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     envelope: Any = None
     method: str = DEFAULT  # the one that is to answer
     explains: bool = False  # it is for the method `explain`
+    booleans: Collection[str] = ()  # the fields that came as booleans, for its reasons
     is_reduced: bool = False  # the reply holds only each row's best classes
     kept: Tensors | None = None  # the fields of its records that pass through
 

@@ -182,7 +182,7 @@ def _tensor(
         if found := quick(batch, names, spec):
             return found
     for name in names if spec.column.is_quantity else ():
-        for row in _booleans(decoded(batch.columns.column(name))):
+        for row in boolean_rows(decoded(batch.columns.column(name))):
             problem = f"{batch.where(row)}, column {name!r}: expected a number, got a boolean"
             errors.setdefault(row, BadData(problem))
     pieces = []
@@ -196,7 +196,7 @@ def _tensor(
     return pieces
 
 
-def _booleans(column: pa.Array) -> list[int]:
+def boolean_rows(column: pa.Array) -> list[int]:
     """The rows that hold true or false."""
     if element(column.type)[0] == pa.bool_():
         return list(pc.indices_nonzero(column.is_valid()).to_pylist())

@@ -23,6 +23,15 @@ from rowcall.tensors.json_values import json_texts
 OutputGroups = Sequence[tuple[Array, Tensors]]
 
 
+class ArrowOutput:
+    """Stands in for the array of an output that `is_arrow`."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, column: pa.Array) -> None:
+        self.column, self.shape = column, (len(column),)
+
+
 class ResultTable:
     """Joins outputs to their input rows. With `flat`, an output of fixed size gets a column for each value.
 
@@ -52,7 +61,7 @@ class ResultTable:
                 name = f"predicted_{name}"
             taken.update(normalized(name + suffix) for suffix in suffixes)
             if spec.is_json:
-                is_nested = nested or spec.column.fits_sample
+                is_nested = nested or spec.column.is_arrow
                 kind = (
                     (declared_type(spec) or pa.string()) if is_nested else JsonText(spec.column.json_sample)
                 )
@@ -76,6 +85,8 @@ class ResultTable:
             kind = self.schema.field(len(columns)).type
             if not arrays:
                 made = [pa.nulls(0, kind)] * (size or 1)
+            elif spec.column.is_arrow:
+                made = [pa.concat_arrays([each.column for each in arrays]).cast(kind)]  # type: ignore[attr-defined]
             elif spec.is_json:
                 made = [_json_column(spec, kind, np.concatenate(arrays))]
             else:
@@ -135,7 +146,7 @@ def _output_columns(spec: TensorSpec, size: int | None, arrays: list[Array]) -> 
 
 def _json_column(spec: TensorSpec, kind: pa.DataType, values: Array) -> pa.Array:
     if not isinstance(kind, JsonText) and declared_type(spec):
-        return pa.array(values, kind) if spec.column.fits_sample else as_declared(spec, values.tolist())
+        return as_declared(spec, values.tolist())
     text = column_of(spec, values)
     return kind.wrap_array(text) if isinstance(kind, JsonText) else text
 

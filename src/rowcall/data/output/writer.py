@@ -85,7 +85,7 @@ class OutputWriter:
         folder, name = posixpath.split(self._path)
         # Hidden, so that what a killed job leaves behind is not taken for data.
         self._temporary = posixpath.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
-        nests = not self._format.is_text and any(s.is_json and not s.column.fits_sample for s in outputs)
+        nests = not self._format.is_text and any(s.is_json and not s.column.is_arrow for s in outputs)
         self._nests_at_end = nests and not is_part
         self._new_results = partial(
             ResultTable, kept, errors=errors, flat=self._format.is_flat, nested=nests and is_part

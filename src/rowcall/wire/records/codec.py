@@ -14,6 +14,7 @@ import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, listed, misaligned, take_rows
+from rowcall.tensors.explanations import boolean_fields
 from rowcall.tensors.json_values import object_array
 from rowcall.tensors.methods import DEFAULT, method_for
 from rowcall.tensors.spec import names_for
@@ -84,6 +85,7 @@ class RecordsCodec(JsonCodec):
             envelope=envelope,
             method=method,
             explains=self._explains,
+            booleans=boolean_fields(records) if self._explains else (),
             is_reduced=bool(self.top_k),
             kept=kept,
         )
@@ -138,7 +140,7 @@ class RecordsCodec(JsonCodec):
     ) -> tuple[Tensors, Tensors]:
         """The model's own outputs, and the fields of the explanation."""
         assert model.explanations
-        own, why = model.explanations.as_records(request.inputs, outputs, *self._asked)
+        own, why = model.explanations.as_records(request.inputs, outputs, *self._asked, request.booleans)
         if taken := why.keys() & set(model.keep):
             raise InvalidInput(f"the explanation would replace the kept field {listed(taken)}")
         return own, why
