@@ -1,53 +1,65 @@
-"""Serve a scikit-learn pipeline, call it with JSON records, and time it beside scikit-learn itself."""
+"""On real flights: serve a record with its reasons, and score a million rows beside XGBoost itself."""
 
 import json
 import subprocess
 import sys
-import time
 from http.client import HTTPConnection
-from statistics import median
+from time import perf_counter
 
+import make_flights
+import make_penguins
 import numpy as np
-from make_penguins import train
+import pyarrow.parquet as pq
+from make_flights import COLUMNS, STRINGS
+
+import rowcall
+
+RECORD = dict(zip(COLUMNS, ["UA", "EWR", "ORD", 7, 18, 45, 719], strict=True))
 
 
-def timed(call, rows):
-    """Each row's answer, and the median time of a call in milliseconds."""
-    answers, times = [], []
-    for row in rows:
-        started = time.perf_counter()
-        answers.append(call(row))
-        times.append(1e3 * (time.perf_counter() - started))
-    return answers, median(times)
+def served(record):
+    command = [sys.executable, "-m", "rowcall", "serve", "flights.ubj", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            banner = server.stdout.readline() or sys.exit("the server did not start")
+            client = HTTPConnection(banner.split("//")[1].strip(), timeout=120)
+            client.request("POST", "/models/flights/predict?reasons=2", json.dumps(record).encode())
+            return client.getresponse().read().decode()
+        finally:
+            server.terminate()
 
 
-def ask(record):
-    client.request("POST", "/models/penguins/predict", json.dumps(record).encode())
-    return json.load(client.getresponse())
+def with_xgboost():
+    frame = pq.read_table("flights.parquet", columns=COLUMNS, read_dictionary=STRINGS).to_pandas()
+    return trained.predict_proba(frame)
 
 
-pipeline, held_out = train(".")
-features = held_out.drop(columns="species")
-records = features.to_dict("records")
-print("Trained penguins.joblib: a one-hot encoder, a scaler and a forest of 100 trees.\n")
+def with_rowcall():
+    return rowcall.predict(model, "flights.parquet", keep="")["probabilities"]
 
-command = [sys.executable, "-m", "rowcall", "serve", "penguins.joblib", "--port", "0"]
-with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-    try:
-        banner = server.stdout.readline() or sys.exit("the server did not start")
-        client = HTTPConnection(banner.split("//")[1].strip(), timeout=30)
-        print(f"{banner}POST {json.dumps(records[0])}\n  -> {json.dumps(ask(records[0]))}\n")
-        replies, served = timed(ask, records)
-    finally:
-        server.terminate()
 
-expected, library = timed(pipeline.predict_proba, [features[n : n + 1] for n in range(len(features))])
-difference = np.abs(np.concatenate(expected) - [reply["probabilities"] for reply in replies]).max()
-print(f"""{len(records)} penguins, one at a time:
-  scikit-learn's predict_proba, in this process  {library:6.2f} ms each
-  rowcall, over HTTP                             {served:6.2f} ms each, {library / served:.0f} times as fast
-  largest difference in a probability            {difference:6.2g}
+def timed(call):
+    """The result and the seconds of a second call, when everything is loaded."""
+    call()
+    started = perf_counter()
+    return call(), perf_counter() - started
+
+
+make_penguins.train(".")  # for the guides
+trained = make_flights.train(".")
+print("Trained flights.ubj: 100 XGBoost trees that say whether a flight arrives late.\n")
+print(f"POST /models/flights/predict?reasons=2 {json.dumps(RECORD)}", flush=True)
+print(f"  -> {served(RECORD)}\n", flush=True)
+
+model = rowcall.load("flights.ubj")
+expected, library = timed(with_xgboost)
+answers, ours = timed(with_rowcall)
+difference = np.abs(np.stack(answers.to_numpy()) - expected).max()
+print(f"""{len(answers):,} flights from Parquet, with strings and gaps:
+  XGBoost's predict_proba              {library:5.2f} s
+  rowcall.predict                      {ours:5.2f} s, {library / ours:.1f} times as fast
+  largest difference in a probability  {difference:5.2g}
 
 Try next:
-  .venv/bin/rowcall serve penguins.joblib      # prints a curl line; /ui has a form
-  .venv/bin/rowcall evaluate penguins.joblib penguins.csv --label species""")
+  .venv/bin/rowcall serve flights.ubj    # prints a curl line; /ui has a form
+  .venv/bin/rowcall evaluate flights.ubj flights.parquet --label late --report report.html""")

@@ -49,9 +49,9 @@ def test_nothing_of_rowcall_is_reached_by_a_string():
 
 
 @pytest.mark.slow
-def test_the_demo_serves_the_answers_of_scikit_learn(tmp_path):
+def test_the_demo_gives_reasons_and_the_answers_of_xgboost(tmp_path):
     output = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True, cwd=tmp_path)
-    assert '-> {"label": "Adelie"' in output and re.search(r"in a probability +0\n", output)
+    assert '"reasons":[{"column":"dep_delay"' in output and re.search(r"in a probability +0\n", output)
 
 
 @pytest.mark.parametrize(
