@@ -41,9 +41,12 @@ def run():
 
     def make_predictor(columns=COLUMNS):
         pipeline = joblib.load(path)
-        return lambda *arrays: pipeline.predict_proba(pd.DataFrame(dict(zip(columns, arrays, strict=True))))[
-            :, 1
-        ]
+
+        def predict(month, day, departure, delay, air_time, distance, hour, carrier, origin, dest):
+            arrays = month, day, departure, delay, air_time, distance, hour, carrier, origin, dest
+            return pipeline.predict_proba(pd.DataFrame(dict(zip(columns, arrays, strict=True))))[:, 1]
+
+        return predict  # Spark counts its parameters
 
     with started(f"local[{cores}]") as spark:
         spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", BATCH)
