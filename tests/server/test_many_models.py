@@ -13,6 +13,7 @@ from rowcall.engine.pools import worker_pool
 from rowcall.server.repository import loader, repository
 from rowcall.server.repository.catalog import Catalog
 from tests.doubles import WAIT
+from tests.graphs import save
 from tests.server.repositories import factor_of, index, put
 from tests.serving import get, post, row, until
 
@@ -135,6 +136,23 @@ def test_an_evicted_default_that_no_longer_loads_gives_way_to_no_other(serve, fo
     assert [factor_of(client, "m3") for _ in range(2)] == [503, 503]
     put(path, 30)
     assert factor_of(client, "m3") == 30
+
+
+def test_a_model_that_real_rows_showed_to_be_coupled_comes_back_coupled(serve, folder):
+    def independence():
+        return client.ask(get("/v2/models/m3")).json["rowcall"]["independence"]
+
+    # Only values above a million reach other rows.
+    text = "<float big = {1e6}> { a = Sub(x, big) b = Relu(a) c = ReduceMax(b) y = Add(x, c) }"
+    save(folder / "m3/1", f"g (float[N,2] x) => (float[N,2] y) {text}")
+    server = serve([folder], max_loaded=1, max_wait=0.02)
+    client = server.connect()
+    was = independence()
+    for step in range(1, 9):
+        client.send(b"".join(post(row(v), path="/v2/models/m3/infer") for v in (step, step * 1e7)))
+        assert [client.read().status for _ in range(2)] == [200, 200]
+    assert (was, independence()) == ("independent", "coupled")
+    assert (factor_of(client, "m1"), factor_of(client, "m3"), independence()) == (1, 1, "coupled")
 
 
 @pytest.mark.parametrize("limit", [None, 2])

@@ -17,7 +17,8 @@ from time import monotonic
 from rowcall import host
 from rowcall.errors import ModelError, RowcallError, Unavailable, with_flags
 from rowcall.loading import files_read
-from rowcall.models.model import Model
+from rowcall.models.description import Description
+from rowcall.models.model import Model, set_verdict
 from rowcall.models.names import python_name
 from rowcall.server.endpoint import Endpoint
 from rowcall.server.repository.model_options import ModelOptions, needs_new_engine
@@ -109,6 +110,8 @@ class Loader:
                     model = self._open(source)
                 if not python_name(source.location):  # code may give the very object that is being served
                     undo.callback(model.close)
+                if slot.description and not slot.endpoint and slot.source == source:
+                    _keep_verdicts(slot.description, model)
                 groups = _file_groups(source, model, inner)
                 own = {path: state for group in groups for path, state in group.items()}
                 if self._rollouts.path and not source.named:
@@ -249,6 +252,14 @@ def _worth(slot: Slot) -> tuple[bool, bool, float]:
     """The least is evicted. One that could not be loaded again goes last, and before it a busy one."""
     endpoint = slot.endpoint
     return bool(slot.reason) or not slot.is_listed, endpoint is not None and endpoint.is_busy, slot.used
+
+
+def _keep_verdicts(before: Description, model: Model) -> None:
+    """Real rows may have shown what made-up ones cannot. An eviction must not have them merged again."""
+    for old in before.methods:
+        method = model.methods.get(old.name)
+        if method and method.fingerprint == old.fingerprint and old.verdict.coupled:
+            set_verdict(method, old.verdict)
 
 
 def _file_groups(source: Source, model: Model, inner: list[tuple[Path, ...]]) -> list[Stamp]:
