@@ -240,3 +240,13 @@ def test_a_uri_on_the_command_line(registry, serve):
     registry.set_registered_model_alias("fraud", "one", "1")
     until(lambda: predicted(client, "fraud") == 1)
     assert [key for key in index(server) if key[0] == "fraud"] == [("fraud", "1")]
+
+
+@pytest.mark.slow
+def test_a_registry_that_is_down_is_named_without_its_password(serve, monkeypatch, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hidden@127.0.0.1:{closed.getsockname()[1]}")
+        client = serve(["m=models:/fraud"], watch=True, strict_readiness=True).connect()
+        assert "cannot list models:/fraud: API request to http://127" in predicted(client)
+    assert (client.ask(get("/health")).status, "hidden" in caplog.text) == (503, False)

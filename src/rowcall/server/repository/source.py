@@ -1,5 +1,6 @@
 """Where one version of a served model comes from."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,7 @@ class Source:
     copies: Copies | None = None
 
     def spelled(self, text: str) -> str:
-        return as_utf8(self.copies.spelled(text) if self.copies else text)
+        return as_utf8(without_passwords(self.copies.spelled(text) if self.copies else text))
 
 
 def file_of(location: str) -> Path | None:
@@ -50,6 +51,11 @@ def file_of(location: str) -> Path | None:
     if path.is_dir():
         return path / (PLAN if (path / PLAN).exists() else "config.json")
     return path
+
+
+def without_passwords(text: str) -> str:
+    """A client's error may quote its server's URL whole."""
+    return re.sub(r"(?<=://)[^/@\s]*:[^@\s]*@", "", text)
 
 
 def as_utf8(text: str) -> str:

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from rowcall.errors import RowcallError, with_flags
-from rowcall.server.repository.source import Source
+from rowcall.server.repository.source import Source, without_passwords
 
 log = logging.getLogger("rowcall")
 
@@ -92,8 +92,8 @@ class RemoteLister(Lister):
                 self._failures, self.has_listed = 0, True
             except Exception as error:  # each client has errors of its own
                 cause = with_flags(error) if isinstance(error, RowcallError) else str(error)
+                cause = without_passwords(cause.replace(self.place.location, self.shown))
                 changed, trouble = False, f"cannot list {self.shown}: {cause}"[:1000]
-                trouble = trouble.replace(self.place.location, self.shown)
                 self._failures += 1
             # The message of an outage may differ each time.
             if trouble != self.trouble and self._failures < 2:
