@@ -213,7 +213,6 @@ def test_aliases_give_roles_and_only_those_versions_load(registry, serve, tmp_pa
         return [slot.version for slot in server.repository.available("m") if slot.endpoint]
 
     monkeypatch.setattr(source, "_PAGE", 3)
-    monkeypatch.setattr(repository, "SPARE_SECONDS", 0)
     table = '[models.m]\nsource = "models:/fraud"\ndefault_version = "live"\nshadow = "next"\n'
     with pytest.raises(InvalidInput, match="default_version: no version has the alias 'live'"):
         configured(serve, tmp_path, table)
@@ -224,6 +223,7 @@ def test_aliases_give_roles_and_only_those_versions_load(registry, serve, tmp_pa
     registry.set_registered_model_alias("fraud", "next", "2")
     registry.set_registered_model_alias("fraud", "few", "3")
     until(lambda: states() == ["default", "shadow", "canary", "standby"])
+    monkeypatch.setattr(repository, "SPARE_SECONDS", 0)
     for alias in ("live", "next"):
         registry.delete_registered_model_alias("fraud", alias)
     until(lambda: in_memory() == ["1", "3"] and "m" in server.repository.troubles)

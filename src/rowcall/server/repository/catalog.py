@@ -85,14 +85,14 @@ class Catalog:
         troubles = {lister.name or lister.shown: lister.trouble for lister in self.listers if lister.trouble}
         rollouts, notices, by_name = {}, [], {lister.name: lister.aliases for lister in self.listers}
         for name, table in self.tables.items():
-            versions = dict(by_name.get(name) or {})
+            versions, trouble = dict(by_name.get(name) or {}), troubles.get(name)
             for key, alias in table.aliases.items():
                 problem = f"{self.config_file}, [models.{name}]: {key}: "
                 if by_name.get(name) is None:
                     raise InvalidInput(f"{problem}expected a number: only a registered model has aliases")
                 if alias in versions:
                     continue
-                problem += troubles.get(name) or f"no version has the alias {alias!r}"
+                problem += trouble or f"no version has the alias {alias!r}"
                 if key != "default_version":
                     notices.append(problem)
                 elif (last := self.rollouts.get(name, NO_SETTINGS).default_version) is None:
