@@ -317,6 +317,14 @@ def test_an_index_that_points_outside_a_tree_is_refused(suffix, tmp_path):
             rowcall.load(path)
 
 
+def test_a_damaged_setting_of_lightgbm_does_not_end_the_process(tmp_path):
+    text = (path := saved(lightgbm.LGBMRegressor(**LGB).fit(X, AMOUNT), tmp_path / "m.txt")).read_text()
+    for sound, damaged in (("[boosting:", "[boosting;"), ("objective=regression", "objective=")):
+        path.write_text(text.replace(sound, damaged))
+        with pytest.raises(ModelError, match="is damaged"):
+            rowcall.load(path)
+
+
 @pytest.mark.parametrize("growth", ["SymmetricTree", "Lossguide"])
 def test_no_damaged_byte_of_a_catboost_file_ends_the_process(growth, tmp_path):
     fitted = catboost.CatBoostClassifier(**CAT | {"iterations": 3, "depth": 3}, grow_policy=growth)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowcall.backends.boosters.booster import Booster, Categories
-from rowcall.backends.boosters.tree_checks import check_lightgbm, lightgbm_blocks
+from rowcall.backends.boosters.tree_checks import check_lightgbm, lightgbm_blocks, require
 from rowcall.errors import ModelError
 from rowcall.models.model import ClassNumbers
 from rowcall.tensors import Array, Tensors
@@ -15,6 +15,7 @@ from rowcall.tensors.column import Column, shows_quantity
 
 # Python ends a file with its categories. Old files, and those saved again from them, have no parameters.
 _END = re.compile(r"\nend of parameters\n|\npandas_categorical:(null|\[.*\])\s*\Z")
+_PARAMETER = re.compile(r"(\[[^:]+: .*\])?")  # another line there ends the process
 
 
 class LightGBM(Booster):
@@ -33,6 +34,8 @@ class LightGBM(Booster):
             raise ModelError(f"cannot load {self.name}: it is cut short" + old * ("\nversion=v2\n" in text))
         header, *trees = lightgbm_blocks(text)
         check_lightgbm(header, trees)
+        parameters = text.partition("\nparameters:\n")[2].partition("\nend of parameters\n")[0]
+        require(all(map(_PARAMETER.fullmatch, parameters.split("\n"))), "the list of its parameters")
         # With the trees' sizes it parses them in parallel, and there any fault aborts the process.
         self.native = module.Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
         self.objective = header.get("objective", "custom").split()[0]

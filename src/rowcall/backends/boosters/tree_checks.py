@@ -77,6 +77,7 @@ def lightgbm_blocks(text: str) -> list[dict[str, str]]:
 
 def check_lightgbm(header: Mapping[str, str], trees: list[dict[str, str]]) -> None:
     scores = int(header["num_class"])
+    require(bool(header.get("objective", "custom").strip()), "its objective")
     stated = [
         header.get("num_tree_per_iteration", scores),
         *re.findall(r"num_class:(\S*)", header.get("objective", "")),
