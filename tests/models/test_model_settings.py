@@ -17,7 +17,9 @@ def test_a_classifier_reads_the_second_text_of_a_pair(tmp_path):
     from transformers import pipeline
 
     model = rowcall.load(tiny_bert(tmp_path, "Sequence", labels="abc"), truncate=True)
-    rows = pd.DataFrame({"id": [1, 2], "text": "the cat sat", "text_pair": ["hello", "on a mat " * 20]})
+    rows = pd.DataFrame(
+        {"id": [1, 2, 3], "text": "the cat sat", "text_pair": ["hello", "", "on a mat " * 20]}
+    )
     own = pipeline("text-classification", str(tmp_path), top_k=None, truncation=True, device="cpu")
     pairs = rows[["text", "text_pair"]].to_dict("records")
     for given, data in ((pairs, rows), (list(rows["text"]), rows[["id", "text"]])):
@@ -42,7 +44,8 @@ def test_a_classifier_refuses_a_text_that_it_cannot_read_whole(tmp_path):
         assert engine.stats().cache_hits == 1
 
 
-def test_a_bart_classifier_answers_as_transformers_does(tmp_path):
+@pytest.mark.parametrize("family", ["Bart", "GPT2"])
+def test_a_classifier_that_reads_the_last_token_answers_as_transformers_does(family, tmp_path):
     import torch
     import transformers
 
@@ -52,11 +55,15 @@ def test_a_bart_classifier_answers_as_transformers_does(tmp_path):
     config = transformers.BartConfig(
         vocab_size=30522, d_model=8, init_std=0.7, eos_token_id=102, pad_token_id=0, **sizes
     )
-    (bart := transformers.BartForSequenceClassification(config).eval()).save_pretrained(folder)
+    if family == "GPT2":  # it has no token for padding
+        config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, initializer_range=0.7)
+    (network := getattr(transformers, f"{family}ForSequenceClassification")(config).eval()).save_pretrained(
+        folder
+    )
     tokenizer, texts = transformers.BertTokenizer.from_pretrained(folder), ["hello", "the cat sat on the mat"]
     with torch.no_grad():
         expected = [
-            bart(tokenizer(text, return_tensors="pt").input_ids).logits.softmax(1)[0] for text in texts
+            network(tokenizer(text, return_tensors="pt").input_ids).logits.softmax(1)[0] for text in texts
         ]
     with rowcall.Engine(folder) as engine:
         np.testing.assert_allclose(engine.predict(texts)["scores"], np.stack(expected), atol=1e-4)

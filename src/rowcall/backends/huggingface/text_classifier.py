@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
-from rowcall.backends.huggingface.reranker import Pair, PairEncoder
+from rowcall.backends.huggingface.reranker import PairEncoder
 from rowcall.backends.huggingface.text_model import TextModel
 from rowcall.models.model import Model
 from rowcall.tensors import Tensors
@@ -29,5 +30,8 @@ class _PairClassifier(TextModel):
     def _pairs(self) -> PairEncoder:
         return PairEncoder(self._tokenizer)
 
-    def _encode(self, inputs: Tensors, config: str = "") -> list[Pair]:
-        return self._pairs.encode(inputs["text"].tolist(), inputs["text_pair"].tolist(), None)
+    def _encode(self, inputs: Tensors, config: str = "") -> list[Any]:
+        """The pipeline reads a text alone if its pair is empty."""
+        texts, seconds = inputs["text"].tolist(), inputs["text_pair"].tolist()
+        rows = zip(texts, seconds, self._pairs.encode(texts, seconds, None), strict=True)
+        return [pair if second else self._tokenizer.encode([text])[0] for text, second, pair in rows]

@@ -97,6 +97,8 @@ def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path
     unread = (*_TRAINING_ONLY, *["pooler"] * headless)
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(f"{path} lacks {len(missing)} of {made.__name__}'s weights, such as {missing[0]!r}")
+    if architecture.endswith("ForSequenceClassification") and getattr(settings, "pad_token_id", 0) is None:
+        module.config.pad_token_id = -1  # no token has it. Without one, GPT-2 and its like refuse two rows
     return module
 
 
