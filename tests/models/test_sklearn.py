@@ -354,7 +354,11 @@ def test_what_cannot_be_loaded_says_why(tmp_path):
         with pytest.raises(ModelError, match="cannot load"):
             rowcall.load(path)
     joblib.dump({"model": 1}, path)
-    for model, cause in ((path, "not an estimator"), (Ridge(), "not fitted"), (DBSCAN().fit(NUMBERS), "new")):
+    for model, cause in (
+        (path, "holds a dict, not an estimator"),
+        (Ridge(), "not fitted"),
+        (DBSCAN().fit(NUMBERS), "new"),
+    ):
         with pytest.raises(ModelError, match=cause):
             rowcall.load(model)
     code = f"import sys, rowcall; sys.modules['sklearn'] = None; rowcall.load({str(path)!r})"

@@ -1,11 +1,14 @@
 """With its default settings, a server keeps its callers' rows, its files and its memory to itself."""
 
 import os
+import pty
 import subprocess
 import sys
 
+import joblib
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 
 import rowcall
@@ -82,6 +85,33 @@ def test_a_librarys_warning_puts_no_value_in_the_log(options, tmp_path, monkeypa
         client.close()
     text = (tmp_path / "log").read_text()
     assert "eve@home" not in text and (options or "UserWarning at " in text)
+
+
+def test_the_curl_line_has_values_of_training_only_in_a_terminal(tmp_path):
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    fitted = make_pipeline(OneHotEncoder(), Ridge()).fit(pd.DataFrame({"email": ["eve@home"]}), [1])
+    joblib.dump(fitted, path := tmp_path / "m.joblib")
+    with command(path, "--optimize", "off") as process:
+        assert "eve@home" not in "".join(process.banner) and '{"email": "text"}' in process.curls[0]
+    screen, terminal = pty.openpty()
+    argv = [sys.executable, "-m", "rowcall", "serve", path, "--port", "0", "--optimize", "off"]
+    with subprocess.Popen(argv, stdout=terminal) as process, open(screen) as lines:
+        os.close(terminal)
+        try:
+            assert "eve@home" in next(line for line in lines if "curl " in line)
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_public_servers_form_shows_the_example_only_behind_a_key(key, serve, monkeypatch):
+    monkeypatch.setattr("rowcall.server.app.is_loopback", lambda _: False)
+    server = serve(rowcall.load(lambda email: email, example=["eve@home"]), access={"api_key": key})
+    request = b"GET /ui/models/m/form HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer k\r\n\r\n"
+    assert server.connect().ask(request).json["fields"][0]["sample"] == ("eve@home" if key else "text")
 
 
 @pytest.mark.parametrize(("before", "expected"), [(None, 0o600), (0o755, 0o600), (0o2750, 0o640)])

@@ -158,7 +158,8 @@ def serve(
             if (description := slot.description) is None:
                 continue
             lines += ["", printable(name), lines_of(description), ""]
-            lines.append(curl_line(address + infer_path(name), description, with_key=api_key is not None))
+            url, is_logged = address + infer_path(name), not sys.stdout.isatty()
+            lines.append(curl_line(url, description, with_key=api_key is not None, is_logged=is_logged))
         print("\n".join(lines), flush=True)
 
     with closing(repository), ExitStack() as stack:

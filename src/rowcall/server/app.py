@@ -88,7 +88,7 @@ async def serve(repository: Repository, config: ServerConfig, ready: Ready, stop
         listeners.append(await _listen(lambda: http(connections), config, config.port, "port"))
         addresses = [each.getsockname() for each in listeners[-1].sockets]
         if config.access.api_key is None and not all(is_loopback(address[0]) for address in addresses):
-            routes.checks_host = False
+            routes.checks_host, server.is_open = False, True
             log.warning(
                 "listening on %s with no %s: anyone who can reach it may call", config.host, Option("api_key")
             )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # it imports pyarrow
     from rowcall.server.capture.capture import Capture
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServerContext:
     repository: Repository
     router: Router
@@ -21,3 +21,4 @@ class ServerContext:
     limits: Limits
     history: History
     capture: "Capture | None" = None
+    is_open: bool = False  # it listens beyond loopback, with no key

@@ -66,6 +66,11 @@ class SklearnModel(TabularModel):
         inputs = options.signature.inputs if options.signature else inputs
         self._name = str(file.path) if file else type(estimator).__name__
         self.traits = replace(self.traits, size_bytes=size, files=file.paths() if file else ())
+        if not hasattr(estimator, "fit"):  # scikit-learn's message would quote it, and it may be data
+            raise ModelError(
+                f"{self._name} holds a {type(estimator).__name__}, not an estimator. Load it in Python, and "
+                "give rowcall the model in it, or a function that calls it"
+            )
         try:
             check_is_fitted(estimator)
             # The caller may go on training theirs.

@@ -9,6 +9,7 @@ from rowcall.server.http.exchange import Exchange
 from rowcall.server.http.routes import BEARER_CHALLENGE, Route, Schema
 from rowcall.server.ui.documents import Document, details, overview
 from rowcall.server.ui.form import form_of
+from rowcall.server.ui.sample_request import without_data
 from rowcall.wire.codec import Body, JsonCodec
 
 _CODEC = JsonCodec()
@@ -43,7 +44,8 @@ def _model(server: ServerContext, exchange: Exchange, _: Body, name: str) -> Doc
 
 
 def _form(server: ServerContext, _: Exchange, __: Body, name: str, version: str | None) -> Document:
-    return form_of(server.router.find(name, version).describe().natural)
+    method = server.router.find(name, version).describe().natural
+    return form_of(without_data(method) if server.is_open else method)
 
 
 def _query(exchange: Exchange) -> dict[str, str]:

@@ -3,12 +3,13 @@
 import json
 import math
 import shlex
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rowcall.models.description import Description, Method
-from rowcall.tensors import Array, TensorSpec
+from rowcall.tensors import Array, Signature, TensorSpec
 from rowcall.tensors.json_values import object_array
 from rowcall.tensors.spec import to_json_text
 from rowcall.wire.oip import json_tensors
@@ -36,16 +37,29 @@ def _request(method: Method) -> tuple[str, int]:
     return json.dumps({"inputs": tensors}, separators=(",", ":")), zeros
 
 
-def curl_line(url: str, description: Description, *, with_key: bool) -> str:
+def without_data(method: Method) -> Method:
+    """For a log or a stranger: the example and the categories of training give way to made-up values."""
+    inputs = [
+        spec.with_column(replace(spec.column, categories=(), json_sample=b"[]"))
+        for spec in method.signature.inputs
+    ]
+    signature = Signature(inputs, method.signature.outputs)
+    return replace(method, signature=signature, traits=replace(method.traits, example=None))
+
+
+def curl_line(url: str, description: Description, *, with_key: bool, is_logged: bool = False) -> str:
     """`url` is the model's tensor route. For columns, texts or files, the records route is shown."""
-    method, key = description.natural, ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
+    method, default = description.natural, description.default
+    if is_logged:
+        method, default = without_data(method), without_data(default)
+    key = ' -H "Authorization: Bearer $ROWCALL_API_KEY"' * with_key
     address, _, name = url.removesuffix("/infer").rpartition("/v2/models/")
     plain = f"curl {shlex.quote(f'{address}/models/{name}/predict')}{key}"
     if record := _record(method):
         return f"{plain} -d {shlex.quote(json.dumps(record))}"
     if takes_a_file(method.signature) and (file := _FILES.get(method.signature.inputs[0].name)):
         return f"{plain} --data-binary @{file}"
-    command, (text, zeros) = f"curl {shlex.quote(url)}{key}", _request(description.default)
+    command, (text, zeros) = f"curl {shlex.quote(url)}{key}", _request(default)
     if not zeros:
         return f"{command} -d {shlex.quote(text)}"
     header = shlex.quote(f"Inference-Header-Content-Length: {len(text)}")
