@@ -1,6 +1,7 @@
 """One row out for each row in, from one version of the input, and nothing that is read is replaced."""
 
 import datetime
+import lzma
 import zipfile
 from pathlib import Path
 
@@ -80,6 +81,15 @@ def test_a_zip_file_of_one_table():
         archive.write("in.csv", "more.csv")
     with pytest.raises(BadData, match="one file in the archive, got 2"):
         DataSet("in.csv.zip")
+
+
+def test_an_xz_file():
+    Path("in.csv.xz").write_bytes(packed := lzma.compress(b"a,b\n1,2\n"))
+    assert rowcall.predict(model_of(total), "in.csv.xz")["y"].to_pylist() == [3]
+    for damaged in (packed[:-20], packed[::-1]):
+        Path("in.csv.xz").write_bytes(damaged)
+        with pytest.raises(BadData, match="cannot be read as"):
+            rowcall.predict(model_of(total), "in.csv.xz")
 
 
 def test_a_duration_keeps_its_unit_as_text():

@@ -30,7 +30,8 @@ def test_another_spelling_is_refused_unless_the_check_is_off(library, optimize, 
     assert strict.fingerprint != lenient.fingerprint  # or a cache would answer what the check refuses
     with rowcall.Engine(strict) as engine, rowcall.Engine(lenient) as other:
         unseen = engine.predict({"plan": ["new"]})["prediction"]
-        for wrong, right in {"PRO": "pro", "pro ": "pro", "7": "007", "7.0": "007"}.items():
+        spellings = {"PRO": "pro", "pro ": "pro", "\uff50ro": "pro", "7": "007", "7.0": "007"}
+        for wrong, right in spellings.items():
             with pytest.raises(InvalidInput, match=rf"'plan'.*'{right}'.*'{wrong}'.*check_spelling=False"):
                 engine.predict({"plan": ["free", wrong]})
             assert other.predict({"plan": [wrong]})["prediction"] == unseen

@@ -30,6 +30,11 @@ def test_numbered_columns_out_of_order_are_refused():
         records(b"f1,f10,f2\n1,3,2")
 
 
+def test_a_data_frames_index_is_no_feature():
+    assert records(b",a,b,c\n0,1,2,3") == [[1, 2, 3]]
+    assert records(b",a,b\n0,1,2") == [[1, 2]]  # which the signature's check refuses
+
+
 def test_the_rules_are_those_of_a_file(serve, churn, tmp_path):
     (path := tmp_path / "rows.csv").write_text('tenure, plan\n n/a, pro\n"1,234.5",free\n-1.5,NULL\n')
     expected = rowcall.predict(churn.model, path)["probabilities"].to_pylist()

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -26,8 +27,8 @@ Speller = Callable[[list[Any]], tuple[str, str] | None]
 
 
 def plainly_spelt(text: str) -> str:
-    """Without spaces around it, and with "007" or "7.0" as "7"."""
-    number = _INTEGER.fullmatch(text := text.strip())
+    """In one Unicode form, without spaces around it, and with "007" or "7.0" as "7"."""
+    number = _INTEGER.fullmatch(text := unicodedata.normalize("NFKC", text).strip())
     return number[1] + number[2] if number else text
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import lzma
 import os
 import posixpath
 import re
@@ -62,11 +63,15 @@ class File:
     @contextmanager
     def _unpacked(self) -> Iterator[tuple[pa.NativeFile, Callable[[], float]]]:
         with self.open() as raw:
-            if (codec := format_of(self.path)[1]) != "zip":
+            if (codec := format_of(self.path)[1]) not in ("xz", "zip"):
                 with pa.input_stream(raw, compression=codec) as stream:
                     yield stream, lambda: raw.tell() / self.size
                 return
             try:
+                if codec == "xz":
+                    with lzma.open(raw) as text:
+                        yield pa.PythonFile(text, "r"), lambda: raw.tell() / self.size
+                    return
                 archive = zipfile.ZipFile(raw)
                 names = [name for name in archive.namelist() if not name.endswith("/")]
                 names = [name for name in names if not _NOT_DATA.match(posixpath.basename(name))] or names
@@ -75,8 +80,8 @@ class File:
                 with archive.open(names[0]) as member:
                     size = archive.getinfo(names[0]).file_size
                     yield pa.PythonFile(member, "r"), lambda: member.tell() / size
-            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # or a password
-                raise ValueError(error) from None
+            except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+                raise ValueError(error) from None  # a RuntimeError asks for a password
 
     def check_unchanged(self) -> None:
         """Rows that were read while the file was written again may come from both versions of it."""

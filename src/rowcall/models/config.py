@@ -121,7 +121,9 @@ class LoadOptions:
     )
     image_mean: float | Sequence[float] | str | None = option(
         check=values.by_channel,
-        flag=Flag(str, "Subtract this from pixels that go from 0 to 1. [default: 0]", "R,G,B"),
+        flag=Flag(
+            str, "Subtract this from pixels that go from 0 to 1. An input of floats needs it.", "R,G,B"
+        ),
     )
     image_std: float | Sequence[float] | str | None = option(
         check=partial(values.by_channel, above=0),

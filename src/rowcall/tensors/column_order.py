@@ -1,10 +1,12 @@
-"""Whether numbered columns stand in the order of their numbers, for the jobs and the server."""
+"""The rules for columns that are taken by position, which the jobs and the server share."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+#: What a data frame's index is called once it has been saved. Row numbers are never features.
+SAVED_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 

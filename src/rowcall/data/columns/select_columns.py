@@ -18,13 +18,11 @@ from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
-from rowcall.tensors.column_order import out_of_order
+from rowcall.tensors.column_order import SAVED_INDEX, out_of_order
 from rowcall.tensors.spec import names_for
 
 Columns = tuple[str, ...]
 
-# What a data frame's index is called once it has been saved. Row numbers are never features.
-_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__")
 _NO_FEATURES = ("index", "capture", "prediction")
 
 
@@ -197,7 +195,7 @@ def _infer_columns(
     free = [
         f
         for f in schema
-        if f.name not in label and not _INDEX.fullmatch(f.name) and origin_of(f) not in _NO_FEATURES
+        if f.name not in label and not SAVED_INDEX.fullmatch(f.name) and origin_of(f) not in _NO_FEATURES
     ]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):

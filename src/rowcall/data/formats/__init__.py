@@ -167,12 +167,13 @@ FORMATS = {
     )
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_ONLY_READ = {".xz": "xz", ".zip": "zip"}
 
 
 def format_of(path: str) -> tuple[Format | None, str | None]:
     """The format and the compression that a file's name declares."""
     stem, suffix = os.path.splitext(path.lower())
-    if codec := "zip" if suffix == ".zip" else COMPRESSIONS.get(suffix):  # a zip file is only read
+    if codec := (COMPRESSIONS | _ONLY_READ).get(suffix):
         suffix = os.path.splitext(stem)[1]
     return next((f for f in FORMATS.values() if suffix in f.suffixes + f.other_suffixes), None), codec
 

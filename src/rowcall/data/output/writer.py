@@ -31,7 +31,7 @@ _MOST_WAITING = 16
 def output_format(path: str, name: str) -> tuple[Format, str | None]:
     """The format and the compression that `path` asks for, if they can be written."""
     format, codec = format_of(path)
-    if format is None or format.writer is None or (codec and not format.is_text) or codec == "zip":
+    if format is None or format.writer is None or (codec and not format.is_text) or codec in ("xz", "zip"):
         raise InvalidInput(
             f"{name}: expected an output that ends in {output_suffixes()}; "
             f"{output_suffixes(text_only=True)} may add {or_list(list(COMPRESSIONS))}. A folder ends in /"

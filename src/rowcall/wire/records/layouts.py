@@ -6,7 +6,7 @@ from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
-from rowcall.tensors.column_order import out_of_order
+from rowcall.tensors.column_order import SAVED_INDEX, out_of_order
 
 
 def only_key(document: Any, forms: Collection[str], optional: Collection[str]) -> str:
@@ -62,7 +62,8 @@ def from_table(
     records = [_record(names, row, number) for number, row in enumerate(rows)]
     (first, *others) = signature.inputs
     if not others and first.name not in names and first.shape != (None,) and not first.column.by_name:
-        features, kept = [n for n in names if n not in keep], [n for n in names if n in keep]
+        kept = [name for name in names if name in keep]
+        features = [name for name in names if name not in keep and not SAVED_INDEX.fullmatch(name)]
         if order := first.column.matrix_order(features):
             features = list(order)
         elif pair := out_of_order(features):
