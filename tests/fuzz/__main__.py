@@ -5,6 +5,7 @@ to the function of that name.
 """
 
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -20,12 +21,16 @@ MORE_MEMORY_MB = {"parquet_file": 5120}
 def fuzz(name, seconds, folder):
     import atheris
 
-    with atheris.instrument_imports(include=["rowcall"]):
+    # Numba compiles the loops afresh, from their plain bytecode, and they raise for an index out of range.
+    os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(folder.parent / "numba"))
+    loops = [f"rowcall.kernels.{name}" for name in ("tree_loops", "shap_loops", "columns")]
+    with atheris.instrument_imports(include=["rowcall"], exclude=loops):
         from tests.fuzz.targets import TARGETS
     target, seeds = TARGETS[name]
     (corpus := folder / "corpus").mkdir()
     for number, seed in enumerate(seeds()):
         (corpus / str(number)).write_bytes(seed)
+        target(seed)  # compiling takes longer than an input may
 
     def run(data):
         """Fuzzing goes on past an exception, and keeps the shortest input for each place that raised one."""

@@ -2,12 +2,14 @@
 
 import json
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
 from rowcall import InvalidInput
+from rowcall.server.apis import records
 from rowcall.server.apis.csv_body import CsvCodec
 from rowcall.wire.codec import DecodedRequest
 from rowcall.wire.graphpipe import codec as graphpipe
@@ -34,6 +36,8 @@ TEMPLATES = TemplateCache()
 HTTP, GRAPHPIPE, GRPC = OipCodec(), graphpipe.GraphPipeCodec(), grpc_codec.GrpcCodec()
 RECORD_CODECS = RecordsCodec(), RecordsCodec(1), TfServingCodec(), MlflowCodec(), CsvCodec()
 RECORD_MODELS = MODEL, model_info((None,), str)
+KEEPING_MODEL = model_info((None,), str)
+KEEPING_MODEL.keep = ("y",)
 
 
 def contents(tensors):
@@ -171,10 +175,48 @@ def records_request(data):
 def records_requests():
     for place, value in enumerate([[1.5, float("nan")], "é"]):
         record = {"x": value}
-        forms = [record, [record], {"instances": [value, {"x": {"b64": "YQ=="}}]}, {"inputs": {"x": [value]}}]
+        forms = [
+            record,
+            [record],
+            [record, record | {"y": [1, {"a": None}]}],
+            {"instances": [value, {"x": {"b64": "YQ=="}}]},
+            {"inputs": {"x": [value]}},
+        ]
         forms += [{"dataframe_records": [record]}, {"dataframe_split": {"columns": ["x"], "data": [[value]]}}]
-        for body in (*(json.dumps(form).encode() for form in forms), b"x,y\n1,2\n", b"x\na\n"):
+        for body in (
+            *(json.dumps(form).encode() for form in forms),
+            b"x,y\n1,2\n",
+            b"x\na\n",
+            b'y,x\n"a,b",c\n',
+        ):
             yield from (bytes([8 * place + codec]) + body for codec in range(len(RECORD_CODECS)))
+
+
+def kept_fields(data):
+    """A model that keeps `y` gives it back as it came. The fast path gives the same reply."""
+    codec, model, body = RECORD_CODECS[sum(data[:1]) % len(RECORD_CODECS)], KEEPING_MODEL, data[1:]
+    with suppress(InvalidInput):
+        request = codec.decode(body, None, model)
+        reply = codec.encode(model, request, outputs := model.signature.check(request.inputs))
+        if codec is RECORD_CODECS[0] and b"NaN" not in body and b"Infinity" not in body:
+            sent, got = (np.ravel(json.loads(text.decode("utf-8-sig"))) for text in (body, reply[0]))
+            assert [record.get("y") for record in got] == [record.get("y") for record in sent]
+        if match := codec.match(body, None, model, TemplateCache()):
+            template, values, _ = match
+            kept = template.take_kept([values], model)
+            assert template.replies(model, [None], kept | outputs) == [reply]
+
+
+def query_string(data):
+    """The options of the records route. A count that is taken is the number that was sent."""
+    with suppress(InvalidInput):
+        query = records._query(SimpleNamespace(target=b"/?" + data), "top_k", "explain", "reasons")
+        for name, text in query.items():
+            assert min(records._count(query, name), 10**9) == min(float(text), 10**9) >= 1
+
+
+def query_strings():
+    return [b"top_k=2&reasons=003", b"reasons=%31+&explain=true", b"reasons=" + b"9" * 30]
 
 
 def reply(data):

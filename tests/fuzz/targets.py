@@ -1,6 +1,6 @@
 """Each target takes any bytes, and raises only if rowcall is at fault. Beside it is what makes its seeds."""
 
-from tests.fuzz import grpc_front, media, messages, settings, stored, streams
+from tests.fuzz import grpc_front, media, messages, settings, stored, streams, trees
 
 TARGETS = {
     target.__name__: (target, seeds)
@@ -10,6 +10,8 @@ TARGETS = {
         (messages.graphpipe_request, messages.graphpipe_requests),
         (messages.grpc_request, messages.grpc_requests),
         (messages.records_request, messages.records_requests),
+        (messages.kept_fields, messages.records_requests),
+        (messages.query_string, messages.query_strings),
         (grpc_front.large_grpc_request, messages.grpc_requests),
         (grpc_front.grpc_connection, grpc_front.grpc_connections),
         (messages.reply, messages.replies),
@@ -29,5 +31,9 @@ TARGETS = {
         (stored.parquet_file, stored.parquet_files),
         (stored.workbook_sheet, stored.workbook_sheets),
         (stored.numeral, stored.numerals),
+        (trees.xgboost_file, trees.edits),
+        (trees.lightgbm_file, trees.edits),
+        (trees.catboost_file, trees.edits),
+        (trees.tree_arrays, trees.tree_seeds),
     ]
 }
