@@ -171,7 +171,9 @@ def test_a_remote_network_with_a_method_in_front_is_followed_when_it_is_replaced
 
 def test_a_description_outlives_its_model_and_can_be_pickled():
     model = both()
-    model.traits = rowcall.Traits(counters=model.close, count_tokens=model.run, join_rows=model.run)
+    model.traits = rowcall.Traits(
+        **dict.fromkeys(["counters", "count_tokens", "join_rows", "check_hits"], model.run)
+    )
     description, alive = describe(model), weakref.ref(model)
     del model
     gc.collect()

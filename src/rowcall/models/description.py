@@ -8,7 +8,7 @@ from rowcall.models.row_axis import RowAxis
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature
-from rowcall.tensors.methods import DEFAULT
+from rowcall.tensors.methods import DEFAULT, choices_among
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Description:
         """The method of `model.signature`. Its fingerprint and its traits stand for the whole model."""
         return next(method for method in self.methods if method.name == DEFAULT)
 
+    @property
+    def choices(self) -> list[Method]:
+        """The methods that a request can pick by its inputs."""
+        names = choices_among({method.name: method.signature for method in self.methods})
+        return [method for method in self.methods if method.name in names]
+
 
 def describe(model: Model) -> Description:
     """With the verdicts as they are now."""
@@ -48,5 +54,8 @@ def describe(model: Model) -> Description:
 
 def _method(name: str, model: Model) -> Method:
     classes = None if model.classes is None else tuple(model.classes)
-    traits = replace(model.traits, count_tokens=None, counters=None, join_rows=None)
+    functions: dict[str, Any] = {
+        trait: None for trait, value in vars(model.traits).items() if callable(value)
+    }
+    traits = replace(model.traits, **functions)
     return Method(name, model.signature, model.fingerprint, classes, verdict_of(model), traits)

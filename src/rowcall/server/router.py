@@ -9,7 +9,6 @@ from rowcall.server.errors import HttpError
 from rowcall.server.repository.repository import NO_WORKER, Repository
 from rowcall.server.slot import Slot
 from rowcall.tensors import Signature, listed
-from rowcall.tensors.methods import choices_among
 
 
 class Router:
@@ -84,7 +83,4 @@ class Router:
 
 
 def _may_suit(slot: Slot, suits: Callable[[Signature], bool]) -> bool:
-    if slot.description is None:
-        return True
-    signatures = {method.name: method.signature for method in slot.describe().methods}
-    return any(map(suits, choices_among(signatures).values()))
+    return slot.description is None or any(suits(method.signature) for method in slot.describe().choices)

@@ -14,7 +14,6 @@ from rowcall.models.description import Method
 from rowcall.server.context import ServerContext
 from rowcall.server.http.routes import Route, Schema, quoted
 from rowcall.server.slot import Slot
-from rowcall.tensors.methods import choices_among
 from rowcall.wire.codec import JsonCodec, ModelSchema
 
 _JSON = "application/json"
@@ -42,7 +41,7 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
             takes, gives = content.get(schema.takes), content.get(schema.gives)
             query: Mapping[str, object] = {}
             if slot and schema.of_model:
-                own = _any_of([schema.of_model(_info(slot, method)) for method in _choices(slot)])
+                own = _any_of([schema.of_model(_info(slot, method)) for method in slot.describe().choices])
                 takes, gives, query = (
                     {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()},
                     {_JSON: {"schema": own.gives}},
@@ -65,11 +64,6 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
-
-
-def _choices(slot: Slot) -> list[Method]:
-    methods = {method.name: method for method in slot.describe().methods}
-    return [methods[name] for name in choices_among({n: each.signature for n, each in methods.items()})]
 
 
 def _info(slot: Slot, method: Method) -> Any:
