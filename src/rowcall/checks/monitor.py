@@ -17,13 +17,7 @@ from rowcall.checks.kinds import Kind, Kinds, checks_needed, input_kinds, output
 from rowcall.checks.neighbours import Run
 from rowcall.checks.probe import SHAPE_VARIES
 from rowcall.checks.real_rows import RealRowProbe
-from rowcall.checks.recheck import (
-    Finding,
-    parts_of,
-    recheck_batch,
-    recheck_request,
-    recheck_row,
-)
+from rowcall.checks.recheck import Finding, parts_of, recheck_batch, recheck_request, recheck_row
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, set_verdict, verdict_of
@@ -59,11 +53,11 @@ class IndependenceMonitor:
 
     def __init__(self, model: Model, config: ModelConfig, on_revoked: Callable[[], None]) -> None:
         self._model, self._config, self._on_revoked = model, config, on_revoked
-        self._real_rows, self._changing = RealRowProbe(batch_tolerance(model.traits)), threading.Lock()
+        tolerance = batch_tolerance(model.traits)
+        self._real_rows, self._changing = RealRowProbe(tolerance), threading.Lock()
         #: Why an earlier verdict or answer no longer holds. After a failed audit, nothing is cached.
         self.revoked: str | None = None
         self.failed_audit = False
-        tolerance = batch_tolerance(model.traits)
         self._tolerance = tolerance.no_finer_than(2) if model.traits.on_gpu else tolerance  # for TF32
         self._checked_kinds: set[Kind] = set()
         self._checks: Counter[Kind] = Counter()

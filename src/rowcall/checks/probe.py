@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from rowcall.checks.closeness import (
-    IDENTICAL,
-    OTHER_BATCH,
-    Tolerance,
-    first_difference,
-    floats_of,
-)
+from rowcall.checks.closeness import IDENTICAL, OTHER_BATCH, Tolerance, first_difference, floats_of
 from rowcall.checks.neighbours import Misaligned, Run, neighbour_effect, run_rows
 from rowcall.errors import InvalidInput, ModelError, RowcallError
 from rowcall.models.verdict import Verdict
@@ -73,10 +67,8 @@ def probe_missing(run: Run, rows: Tensors, missing: Tensors, tolerance: Toleranc
         batch = take_rows(rows, [place % row_count(rows) for place in range(7)])
         for name, at in hole:
             batch[name][(slice(1, None, 2), *at)] = missing[name].flat[0]
-        reason, together = (
-            f"the answer for a row that lacks {hole[0][0]!r} depends on the rows beside it",
-            None,
-        )
+        reason = f"the answer for a row that lacks {hole[0][0]!r} depends on the rows beside it"
+        together = None
         try:
             together = run_rows(run, batch, [*range(7)])
             for row in (1, 3, 5):

@@ -5,7 +5,7 @@ import threading
 import msgspec
 import numpy as np
 
-from rowcall.checks.closeness import OTHER_BATCH, Tolerance
+from rowcall.checks.closeness import Tolerance
 from rowcall.checks.neighbours import Run
 from rowcall.checks.probe import SUBJECTS, probe, repeats
 from rowcall.errors import InvalidInput, ModelError
@@ -22,7 +22,7 @@ class RealRowProbe:
     _MOST_INCONCLUSIVE = 16  # probes whose rows all got one answer, before that is taken as agreement
     _SHAPES = 64
 
-    def __init__(self, tolerance: Tolerance = OTHER_BATCH) -> None:
+    def __init__(self, tolerance: Tolerance) -> None:
         self._tolerance = tolerance
         self.repeatable = False  # an input has run twice, with one answer
         self.only_magnitude = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
@@ -42,11 +42,11 @@ class RealRowProbe:
             self._busy.release()
 
     def last_rows(self, inputs: Tensors, config: str) -> Tensors:
-        """Those that were last examined for such inputs."""
+        """The rows that the probe last ran for inputs of this shape."""
         return self._kept.get((row_shapes(inputs), config), inputs)
 
     def has_other_magnitude(self, inputs: Tensors) -> bool:
-        """Rows of one magnitude cannot show a division by the batch's largest value. These might."""
+        """Rows of one magnitude cannot show a division by the batch's largest value. Other rows might."""
         sizes = _magnitudes(inputs)
         return bool(((sizes / _ALIKE > self.only_magnitude) | (sizes < self.only_magnitude / _ALIKE)).any())
 

@@ -125,6 +125,9 @@ def parts_of(count: int, witnesses: Collection[Witness], *, halves: bool) -> lis
 
 
 def _allowing(rounding: float, tolerance: Tolerance) -> Tolerance:
-    """A float64 may be a clock's reading, so it may move only as much as the model is known to round."""
+    """The tolerance for a cached answer, widened to the `rounding` that the model has shown.
+
+    For float64 it starts far tighter than between batches: a stale timestamp is off by a tiny share.
+    """
     share = min(_ROUNDING_SLACK * rounding, CANCELLATION.single)
     return replace(tolerance, single=max(tolerance.single, share), double=max(SAME_BATCH.double, share))

@@ -10,9 +10,8 @@ import typer
 
 from rowcall.models.config import Flag, ModelConfig, checked, declarations
 
-_Group = tuple[
-    list[inspect.Parameter], Callable[..., object]
-]  # its members, and what is made of their values
+# The members of a group, and what is made of their values.
+_Group = tuple[list[inspect.Parameter], Callable[..., object]]
 
 
 class ConfigFlags:

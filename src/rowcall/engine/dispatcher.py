@@ -72,14 +72,14 @@ class Dispatcher:
         _dispatchers.add(self)
 
     def pool_for(self, inputs: object) -> Pool:
-        """That of the current version's method that the inputs are for."""
+        """The pool of the current version's method that the inputs are for."""
         pool = self.pool
         if pool.others and type(inputs) is not Rows:
             return pool.others.get(method_for(pool.version.choices, inputs), pool)
         return pool
 
     def explain_pool(self) -> Pool:
-        """That of the current version's method `explain`. The first call makes it, which may take seconds.
+        """The pool of the current version's `explain`. The first call makes it, which may take seconds.
 
         It has workers of its own, so that no prediction waits for an explanation.
         """
@@ -106,16 +106,8 @@ class Dispatcher:
     ) -> Request:
         """`offer_to` the method of the current version that the inputs are for."""
         while True:
-            request = self.offer_to(
-                self.pool_for(inputs),
-                inputs,
-                outputs,
-                done,
-                timeout,
-                copy=copy,
-                inline_budget=inline_budget,
-                config=config,
-            )
+            pool = self.pool_for(inputs)
+            request = self.offer_to(pool, inputs, outputs, done, timeout, copy, inline_budget, config)
             if request is not None:
                 return request
 
@@ -126,7 +118,6 @@ class Dispatcher:
         outputs: Iterable[str] | None,
         done: Done,
         timeout: float | None = None,
-        *,
         copy: bool = False,
         inline_budget: float = 0.0,
         config: str = "",
@@ -201,10 +192,8 @@ class Dispatcher:
                 old = new
                 if self.closed is None:
                     old, self.pool = self.pool, new
-                    self._pools = [
-                        *(pool for pool in self._pools if not pool.drained.is_set()),
-                        *_with_others(new),
-                    ]
+                    draining = [pool for pool in self._pools if not pool.drained.is_set()]
+                    self._pools = draining + _with_others(new)
                     old.version.hand_over(new.version)
             for pool in _with_others(old):
                 pool.retire()

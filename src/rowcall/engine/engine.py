@@ -167,10 +167,9 @@ def _explain_row(
     dispatcher: Dispatcher, explain: bool, reasons: int | None, inputs: object
 ) -> Tensors | None:
     """As `Pool.run_row`."""
-    if (
-        not asks_why(explain, reasons)
-        or (result := (pool := dispatcher.explain_pool()).run_row(inputs)) is None
-    ):
+    if not asks_why(explain, reasons):
+        return None
+    if (result := (pool := dispatcher.explain_pool()).run_row(inputs)) is None:
         return None
     explanations: Any = pool.version.explanations
     checked, booleans = (

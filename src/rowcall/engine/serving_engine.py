@@ -142,10 +142,11 @@ class ServingEngine:
         self.count_joined = self._dispatcher.counters.accepted
         #: For a proxy, whose remote model may be replaced.
         self.follow, self.on_invalid_input = self._dispatcher.follow, self._dispatcher.on_invalid_input
+        self.stats, self.close = self._dispatcher.stats, self._dispatcher.close
         self._new_handle()
 
     def current(self) -> VersionHandle:
-        """That of the default method, which leads to the others."""
+        """The handle of the default method, which leads to the others."""
         pool, (known, handle) = self._dispatcher.pool, self._current
         if pool is known and handle.cheap_rows is pool.version.cheap_rows:
             return handle
@@ -161,9 +162,6 @@ class ServingEngine:
         self._dispatcher.explain_pool()
         self._new_handle()
 
-    def close(self, timeout: float | None) -> None:
-        self._dispatcher.close(timeout)
-
     @property
     def ready(self) -> bool:
         """False while every worker process is hanging or being replaced."""
@@ -178,9 +176,6 @@ class ServingEngine:
     def is_busy(self) -> bool:
         return self._dispatcher.is_busy
 
-    def stats(self) -> Stats:
-        return self._dispatcher.stats()
-
     def _check_suits(self, model: Model) -> None:
         """A model that does not suit the options is closed, and never served."""
         try:
@@ -191,10 +186,8 @@ class ServingEngine:
 
     def _new_handle(self) -> VersionHandle:
         pool = self._dispatcher.pool
-        self._current = (
-            pool,
-            (handle := self._handle_of(pool, answer_rules(pool.version.model, self._config))),
-        )
+        handle = self._handle_of(pool, answer_rules(pool.version.model, self._config))
+        self._current = pool, handle
         return handle
 
     def _handle_of(self, pool: Pool, rules: Mapping[str, AnswerRule]) -> VersionHandle:

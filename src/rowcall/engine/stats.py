@@ -28,9 +28,7 @@ class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._steps = [[0, 0.0] for _ in range(64)]
-        self._requests = self._rows = self._rows_computed = self._batches = self._cache_hits = (
-            self._revoked
-        ) = 0
+        self._requests = self._rows = self._rows_computed = self._batches = self._hits = self._revoked = 0
 
     def accepted(self, rows: int, requests: int = 1) -> None:
         with self._lock:
@@ -52,7 +50,7 @@ class Counters:
 
     def hit(self, rows: int) -> None:
         with self._lock:
-            self._cache_hits += rows
+            self._hits += rows
 
     def revoked(self) -> None:
         with self._lock:
@@ -60,12 +58,5 @@ class Counters:
 
     def snapshot(self, dropped: int = 0) -> Stats:
         with self._lock:
-            return Stats(
-                self._requests,
-                self._rows,
-                self._rows_computed,
-                self._batches,
-                self._cache_hits,
-                dropped,
-                self._revoked,
-            )
+            counts = self._requests, self._rows, self._rows_computed, self._batches, self._hits
+            return Stats(*counts, dropped, self._revoked)

@@ -127,6 +127,9 @@ class JsonCodec:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InvalidInput(f"expected a JSON object with this route's fields: {error}") from None
 
+    def match(self, body: Any, json_size: int | None, model: ModelInfo, templates: Any) -> Any:
+        """See `InferenceCodec`. By default, no request takes the fast path."""
+
     def encode_error(self, status: int, message: str) -> tuple[int, Reply]:
         """The HTTP status and the body that tell this API's clients about an error."""
         return status, (json_text.encode(ErrorReply(message)), ())

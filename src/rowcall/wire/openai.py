@@ -14,7 +14,6 @@ from rowcall.tensors.methods import method_that
 from rowcall.wire import json_text
 from rowcall.wire.codec import PROMPT, SLOW_BYTES, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.oip.json_tensors import check_reply_size
-from rowcall.wire.template import TemplateCache
 
 MAX_TEXTS = 2048
 _SLOW_TEXT = SLOW_BYTES >> 7  # tokenizing is much slower than parsing
@@ -101,9 +100,6 @@ class EmbeddingsCodec(JsonCodec):
                     "In LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
                 ) from None
             raise InvalidInput(f"expected `input` as a text or up to {MAX_TEXTS:,} texts: {error}") from None
-
-    def match(self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache) -> None:
-        return None
 
     def slow_size(self, body: EmbeddingsRequest, json_size: int | None) -> int:
         size = sum([len(text) + 3 for text in body.texts])  # as JSON, with quotes and commas

@@ -12,7 +12,6 @@ from rowcall.tensors.top_k import best_columns
 from rowcall.wire import json_text
 from rowcall.wire.codec import LOGITS, SLOW_BYTES, UNCUT, Body, DecodedRequest, JsonCodec, ModelInfo, Reply
 from rowcall.wire.openai import MAX_TEXTS
-from rowcall.wire.template import TemplateCache
 
 _MAX_QUERY = 1 << 15  # characters. Each document's row holds the query
 
@@ -101,9 +100,6 @@ class RerankCodec(JsonCodec):
             return json_text.decode(msgspec.json.Decoder(kind), bytes(body))
         except msgspec.ValidationError as error:
             raise InvalidInput(f"expected a `query` and up to {MAX_TEXTS:,} `documents`: {error}") from None
-
-    def match(self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache) -> None:
-        return None
 
     def slow_size(self, body: RerankRequest, json_size: int | None) -> int:
         size = sum([len(body.query) + len(text) for text in body.passages])

@@ -14,9 +14,8 @@ from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
 from rowcall.wire.records.codec import RecordsCodec
 from rowcall.wire.records.files import FileCodec, is_json
-from rowcall.wire.records.kserve import ExplainCodec
 from rowcall.wire.records.mlflow import MlflowCodec
-from rowcall.wire.records.tf_serving import TfServingCodec
+from rowcall.wire.records.tf_serving import ExplainCodec, TfServingCodec
 
 _MLFLOW = MlflowCodec()
 # MLflow also takes Parquet. That is left out, since a damaged footer makes pyarrow end the process.

@@ -36,9 +36,8 @@ def decode(
     """The tensor in `size` bytes of `body`. Numbers share its memory if they are aligned."""
     count = value_count(shape)
     if dtype.hasobject:
-        return np.fromiter(split_strings(bytes(body[start : start + size]), count), object, count).reshape(
-            shape
-        )
+        strings = split_strings(bytes(body[start : start + size]), count)
+        return np.fromiter(strings, object, count).reshape(shape)
     if count * dtype.itemsize != size:
         raise InvalidInput(
             f"expected {count * dtype.itemsize:,} bytes for {dtype} shape {shape_text(shape)}, got {size:,}"

@@ -25,6 +25,7 @@ _Request, _Response = MESSAGES["ModelInferRequest"], MESSAGES["ModelInferRespons
 _FINAL = _Response(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()
 _ID, _RAW_OUTPUT, _INFER_RESPONSE = 3, 6, 2  # the numbers of the fields that are written by hand
 _STEP = 1 << 16  # typed values that are converted at once, so that other threads get their turn
+_CONTENTS = get_args(ContentType)
 _FIELDS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -186,12 +187,8 @@ def _check_parameters(parameters: Any) -> None:
 
 
 def _check_content_type(parameters: Any) -> None:
-    if "content_type" in parameters and (kind := parameters["content_type"].string_param) not in get_args(
-        ContentType
-    ):
-        raise InvalidInput(
-            f"the parameter content_type: expected {listed(get_args(ContentType))}, got {kind!r:.40}"
-        )
+    if "content_type" in parameters and (kind := parameters["content_type"].string_param) not in _CONTENTS:
+        raise InvalidInput(f"the parameter content_type: expected {listed(_CONTENTS)}, got {kind!r:.40}")
 
 
 def _count_parameter(parameters: Any, name: str) -> int:
@@ -246,10 +243,8 @@ def _array(tensor: Any, raw: Body | None, unparsed: list[memoryview]) -> Array:
     field, count = _FIELDS.get(tensor.datatype, "raw contents"), binary_tensors.value_count(shape)
     if unparsed:
         fill_contents(tensor.contents, unparsed, field, count)
-    filled, values = (
-        [each.name for each, _ in tensor.contents.ListFields()],
-        getattr(tensor.contents, field, ()),
-    )
+    filled = [each.name for each, _ in tensor.contents.ListFields()]
+    values = getattr(tensor.contents, field, ())
     if set(filled) - {field} or len(values) != count:
         came = f"{len(values):,} there" if set(filled) <= {field} else " and ".join(filled)
         raise InvalidInput(f"expected {count:,} values in {field} for {shape_text(shape)}, got {came}")

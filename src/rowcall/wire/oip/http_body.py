@@ -22,23 +22,23 @@ from rowcall.wire.oip.datatypes import DATATYPES, DTYPES, dtype_named
 
 T = TypeVar("T")
 
-_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _ABSENT = msgspec.Raw(b"null")
 #: Those of MLServer's that leave the values as they are. "base64" is one that does not.
 ContentType = Literal["np", "pd", "str", "datetime"]
 
 
 class TensorParameters(msgspec.Struct, gc=False):
-    binary_data_size: _Size | None = None
+    binary_data_size: Count | None = None
     binary_data: bool | None = None
-    classification: _Size | None = None
+    classification: Count | None = None
     content_type: ContentType | None = None
     shared_memory_region: str | None = None  # refused, because ignoring it would give a wrong answer
 
 
 class InputTensor(msgspec.Struct, gc=False):
     name: str
-    shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
+    shape: Annotated[list[Count], msgspec.Meta(max_length=32)]
     datatype: str
     parameters: TensorParameters | None = None
     # A plain default would have to be written into the JSON schema, which msgspec cannot do for a `Raw`.
@@ -54,7 +54,7 @@ class RequestParameters(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     """Any other is refused, since its sender expects it to change the answer."""
 
     binary_data_output: bool | None = None
-    timeout: _Size | None = None
+    timeout: Count | None = None
     # Other servers' clients send these, and they change no answer.
     content_type: ContentType | None = None
     headers: Any = None

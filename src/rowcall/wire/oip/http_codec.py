@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, pairwise, repeat
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -16,6 +16,7 @@ from rowcall.wire.codec import SLOW_BYTES, SLOW_COPY, Body, DecodedRequest, Json
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.http_body import (
     ContentType,
+    Count,
     InferResponse,
     OutputTensor,
     decode_request,
@@ -24,15 +25,13 @@ from rowcall.wire.oip.http_body import (
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
 from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     """A request with any field that is not listed here gets no template."""
 
 
 class _InputParameters(_Strict):
-    binary_data_size: _Count | None = None
+    binary_data_size: Count | None = None
     content_type: ContentType | None = None
 
 
@@ -55,7 +54,7 @@ class _Output(_Strict):
 
 class _Parameters(_Strict):
     binary_data_output: bool = False
-    timeout: _Count | None = None
+    timeout: Count | None = None
     content_type: ContentType | None = None
 
 
@@ -246,9 +245,8 @@ def _remember_frame(
         if binary:
             clean = piece == values
         else:
-            clean = piece == template.packers[0](*_decode_values(values)) and _is_empty(
-                request.inputs[0].data
-            )
+            packed = template.packers[0](*_decode_values(values))
+            clean = piece == packed and _is_empty(request.inputs[0].data)
         if clean and request.id == other_id:
             templates.add(key, (template, len(values) * binary))
 

@@ -128,12 +128,10 @@ class RecordsCodec(JsonCodec):
             text = json_text.encode(columns.popitem()[1] if envelope.bare and len(columns) == 1 else columns)
             return envelope.before + text + envelope.after, ()
         step = max(1, count * _SLICE_VALUES // max(1, values))
-        slices = (
-            [outputs]
-            if step >= count
-            else [take_rows(outputs, slice(i, i + step)) for i in range(0, count, step)]
-        )
-        return wrap([json_text.encode(self.to_rows(part, envelope))[1:-1] for part in slices], envelope), ()
+        starts = range(0, count, step)
+        slices = [outputs] if step >= count else [take_rows(outputs, slice(i, i + step)) for i in starts]
+        texts = [json_text.encode(self.to_rows(part, envelope))[1:-1] for part in slices]
+        return b"".join([envelope.before, b",".join(texts), envelope.after]), ()
 
     def explained(
         self, model: ModelInfo, request: DecodedRequest, outputs: Tensors
@@ -210,7 +208,7 @@ def _present(names: Sequence[str], records: Sequence[Any]) -> list[str]:
 
 
 def _take_kept(records: Sequence[Any], keep: Sequence[str], signature: Signature) -> Tensors:
-    """Those that any record has, with None for the other records. An input also stays in its record."""
+    """Moves each field of `keep` out of the records, with None where one lacks it. An input is copied."""
     kept = {}
     for name in _present(keep, records):
         take: Any = dict.get if name in names_for(signature.inputs, [name]) else dict.pop
@@ -218,10 +216,6 @@ def _take_kept(records: Sequence[Any], keep: Sequence[str], signature: Signature
             [take(each, name, None) if type(each) is dict else None for each in records]
         )
     return kept
-
-
-def wrap(rows: Sequence[bytes], envelope: Envelope) -> bytes:
-    return b"".join([envelope.before, b",".join(rows), envelope.after])
 
 
 def _each(convert: Callable[[Any], object], array: Array) -> Array:

@@ -92,14 +92,8 @@ def _envelope(form: str, names: tuple[str, ...], key: str | None) -> _Envelope:
     if form == "columns":
         return _Envelope(b'{"predictions":', b"}", by_column=True)
     keys = dict.fromkeys(names[1:]) if form == "first" else {names[0]: key} if key else {}
-    return _Envelope(
-        PREDICTIONS.before,
-        PREDICTIONS.after,
-        form != "records",
-        False,
-        keys,
-        form == "lists" and len(names) > 1,
-    )
+    as_lists = form == "lists" and len(names) > 1
+    return _Envelope(PREDICTIONS.before, PREDICTIONS.after, form != "records", keys=keys, as_lists=as_lists)
 
 
 _LAYOUTS = {"instances": from_instances, "inputs": from_inputs}
@@ -112,10 +106,9 @@ class MlflowCodec(RecordsCodec):
 
     def read(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], Envelope]:
         method, records, params = self._records(body, model)
-        binary = [spec.name for spec in model.choices[method].inputs if spec.dtype.kind == "S"]
-        records = with_bytes(
-            _without_extras(records, model.choices[method], model.keep), binary, lambda text: text
-        )
+        signature = model.choices[method]
+        binary = [spec.name for spec in signature.inputs if spec.dtype.kind == "S"]
+        records = with_bytes(_without_extras(records, signature, model.keep), binary, lambda text: text)
         answering = model.method(method := PARAMS if params else method)
         outputs = answering.signature.outputs
         names = tuple([spec.name for spec in outputs])

@@ -4,9 +4,11 @@ import base64
 from typing import Any
 
 from rowcall.errors import InvalidInput
+from rowcall.tensors import Tensors
 from rowcall.tensors.methods import method_for
-from rowcall.wire.codec import Body, ModelInfo
-from rowcall.wire.records.codec import PREDICTIONS, Envelope, RecordsCodec
+from rowcall.wire import json_text
+from rowcall.wire.codec import Body, DecodedRequest, ModelInfo, Reply
+from rowcall.wire.records.codec import PREDICTIONS, RECORDS, Envelope, RecordsCodec
 from rowcall.wire.records.layouts import from_inputs, from_instances, only_key, with_bytes
 
 _FORMS = {
@@ -30,6 +32,15 @@ class TfServingCodec(RecordsCodec):
 
     def bytes_to_json(self, name: str, value: bytes) -> object:
         return {"b64": base64.b64encode(value).decode()}
+
+
+class ExplainCodec(TfServingCodec):
+    """KServe's explain request. Its reply has the predictions, and beside them an explanation for each."""
+
+    def encode(self, model: ModelInfo, request: DecodedRequest, outputs: Tensors) -> Reply:
+        own, why = self.explained(model, request, outputs)
+        text, _ = TfServingCodec().encode(model, request, own)
+        return b'%s,"explanations":%s}' % (text[:-1], json_text.encode(self.to_rows(why, RECORDS))), ()
 
 
 def _encoded_text(value: Any) -> Any:
