@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypedDict
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ from rowcall.data.formats.whole_files import in_runs
 from rowcall.data.part import Part
 from rowcall.data.path_column import PathColumn
 from rowcall.data.readahead import read_in_order
-from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of, with_head
+from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.host import usable_cpus
 from rowcall.tensors import listed
@@ -82,10 +83,8 @@ class DataSet:
             self.name = ", ".join(locations)
             forced = None if format is None else FORMATS[format]
             found = (file for location in locations for file in find_files(location, forced))
-            self.files = [
-                replace(file, encoding=encoding, sheet=None if sheet is None else str(sheet))
-                for file in found
-            ]
+            sheet = None if sheet is None else str(sheet)
+            self.files = [replace(file, encoding=encoding, sheet=sheet) for file in found]
         else:
             self.name, self._stream = NAME, stream_of(data)
         given = vars(dialect) | {"quotes": None if quotes else False, "encoding": encoding, "sheet": sheet}
@@ -127,14 +126,16 @@ class DataSet:
         if self._stream is None:
             return Batches(partial(self._read_files, names))
         if (paths := self._paths) and paths.contents in names:
-            stored = Batches(partial(self._stream.batches, paths.stored(names), self.name))
+            stored = Batches(partial(self._stream.batches, paths.stored(names)))
             return Batches(partial(paths.read, stored, names))
-        return Batches(partial(self._stream.batches, names, self.name))
+        return Batches(partial(self._stream.batches, names))
 
     def head(self, columns: Sequence[str]) -> list[Batch]:
         """The first rows, at no loss to data that can be read only once."""
         if self._stream is not None and self._stream.once:
-            first, self._stream = with_head(self._stream)
+            rest = self._stream.batches(self._stream.schema.names)
+            first = first_rows(rest)
+            self._stream = replace(self._stream, read=lambda names: (b.columns for b in chain(first, rest)))
             return first
         with closing(iter(self.batches(columns))) as batches:
             return first_rows(batches)
@@ -160,10 +161,8 @@ class DataSet:
                 fields = {field.name: field for field in with_index_marked(schema)}
                 fields |= {key: self._folder_field(key) for key in file.partition if key not in fields}
                 # A header without rows does not show which columns are numbers. The next file may.
-                known, settled = (
-                    ColumnNames(list(fields)),
-                    any(content_of(field) != "nothing" for field in schema),
-                )
+                settled = any(content_of(field) != "nothing" for field in schema)
+                known = ColumnNames(list(fields))
             for field in schema:
                 if origin_of(field) == "capture":
                     optional.add(fields.setdefault(field.name, field).name)

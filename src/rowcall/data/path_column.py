@@ -110,6 +110,5 @@ def contents_of(filesystem: fs.FileSystem, path: str) -> bytes | str:
 
 def column_of(contents: Sequence[bytes | str]) -> tuple[pa.Array, dict[int, str]]:
     problems = {row: found for row, found in enumerate(contents) if isinstance(found, str)}
-    return pa.array(
-        [found if isinstance(found, bytes) else None for found in contents], pa.binary()
-    ), problems
+    files = [found if isinstance(found, bytes) else None for found in contents]
+    return pa.array(files, pa.binary()), problems

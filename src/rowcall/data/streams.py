@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
@@ -46,7 +46,7 @@ class Stream:
     #: Whether a second pass would give nothing, or run a query again.
     once: bool = False
 
-    def batches(self, names: list[str], source: str = NAME) -> Generator[Batch, None, None]:
+    def batches(self, names: list[str]) -> Generator[Batch, None, None]:
         """Read on the caller's thread, as a database cursor may demand."""
         read, total = 0, self.rows or np.inf
         known = set(self.schema.names)
@@ -54,7 +54,7 @@ class Stream:
             left_out = tuple(name for name in chunk.column_names if name not in known)
             for rows in _record_batches(chunk.select(names)):
                 before, read = read, read + rows.num_rows
-                batch = Batch(rows, source, before + 1, done=read / total, left_out=left_out)
+                batch = Batch(rows, NAME, before + 1, done=read / total, left_out=left_out)
                 yield from batch.split(before / total)
 
 
@@ -115,13 +115,6 @@ def first_rows(batches: Iterator[Batch]) -> list[Batch]:
         head.append(batch)
         rows, size = rows + len(batch), size + batch.columns.nbytes
     return head
-
-
-def with_head(stream: Stream) -> tuple[list[Batch], Stream]:
-    """The first rows, and a stream that still starts with them."""
-    batches = stream.batches(stream.schema.names)
-    head = first_rows(batches)
-    return head, replace(stream, read=lambda names: (batch.columns for batch in chain(head, batches)))
 
 
 def _record_batches(chunk: Chunk) -> Iterator[pa.RecordBatch]:

@@ -144,7 +144,7 @@ def shows_quantity(numbers: Iterable[Any]) -> bool:
 
 
 def booleans_as_digits(texts: Any) -> Any:
-    """Of an array of strings, or of a `Categorical`."""
+    """An array of strings or a `Categorical`, with "1" in the place of "true" and "0" in that of "false"."""
     if type(texts) is Categorical:
         return Categorical(texts.codes, booleans_as_digits(texts.dictionary))
     items = texts.tolist()

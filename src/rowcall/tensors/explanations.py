@@ -18,7 +18,7 @@ _BOOLEANS = {bool, np.bool_}
 
 
 def asks_why(explain: object, reasons: object) -> bool:
-    """Checks the two options."""
+    """Whether either option asks for an explanation. A bad value of either is refused."""
     if not isinstance(explain, bool | np.bool_):
         raise InvalidInput(Option("explain"), f": expected True or False, got {explain!r}")
     if reasons is not None and (
@@ -43,7 +43,7 @@ def unexplained(signature: Signature) -> Signature:
 
 
 def answer_output(specs: Sequence[TensorSpec]) -> str:
-    """The name of the one that best tells a classifier's answer, or ""."""
+    """The name of the output that best tells a classifier's answer, or ""."""
     names = {spec.name for spec in specs}
     return next((name for name in ("label", "probabilities", "scores") if name in names), "")
 

@@ -20,10 +20,8 @@ class RecordReader:
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs, self._blank = specs, dict.fromkeys(spec.name for spec in specs)
         numbers = [spec for spec in specs if spec._cell_type is float]
-        self._numbers, self._others = (
-            [s.name for s in numbers],
-            [s for s in specs if s._cell_type is not float],
-        )
+        self._numbers = [spec.name for spec in numbers]
+        self._others = [spec for spec in specs if spec._cell_type is not float]
         self._takes_missing = all(spec.column.takes_missing for spec in numbers)
         self._quantities = [spec.name for spec in numbers if spec.column.is_quantity]
 

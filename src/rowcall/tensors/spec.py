@@ -44,13 +44,8 @@ class TensorSpec:
 
     def __init__(self, name: str, dtype: DTypeLike, shape: Sequence[int | None] | None) -> None:
         resolved = JSON if isinstance(dtype, str) and dtype == "json" else np.dtype(dtype)
-        if resolved.kind == "M" and (unit := np.datetime_data(resolved.str)[0]) in (
-            "D",
-            "s",
-            "ms",
-            "us",
-            "ns",
-        ):
+        unit = np.datetime_data(resolved.str)[0] if resolved.kind == "M" else None
+        if unit in ("D", "s", "ms", "us", "ns"):
             object.__setattr__(self, "column", Column(time=TimeType(unit)))
             resolved = np.dtype(str)
         is_json = resolved.metadata == JSON.metadata

@@ -93,12 +93,10 @@ class TopK:
         if self.labels is None and "label" not in self._label.name.lower():  # it may be a count or an id
             return
         rows = np.flatnonzero((scores.min(axis=1) < 0) | ~np.isclose(scores.sum(axis=1), 1, atol=0.01))
+        if not len(rows):
+            return
         names = range(scores.shape[1]) if self.labels is None else self.labels
-        places = (
-            {name: place for place, name in zip(range(scores.shape[1]), names, strict=False)}
-            if len(rows)
-            else {}
-        )
+        places = dict(zip(names, range(scores.shape[1]), strict=False))
         labels = np.asarray(outputs[self._label.name]).reshape(-1)[rows].tolist()
         own = np.array([places.get(label, -1) for label in labels], int)
         if ((own >= 0) & (scores[rows, own] < scores[rows].max(axis=1))).any():

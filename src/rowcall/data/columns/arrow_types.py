@@ -39,10 +39,8 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    types = pa.types
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)) or (
-        kind == pa.bool_()
-    )
+    is_fraction = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return bool(is_fraction or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
 def element(kind: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
@@ -101,9 +99,8 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     if any(map(pa.types.is_decimal, inner)) and any(map(pa.types.is_floating, inner)):
         return pa.string()  # Arrow would choose the float, and round the decimals
     try:
-        schemas = [
-            pa.schema([("column", element(k)[0] if pa.types.is_dictionary(k) else k)]) for k in (one, other)
-        ]
+        kinds = (element(kind)[0] if pa.types.is_dictionary(kind) else kind for kind in (one, other))
+        schemas = [pa.schema([("column", kind)]) for kind in kinds]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return pa.string()

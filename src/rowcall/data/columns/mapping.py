@@ -102,12 +102,11 @@ class ColumnMap:
             kept = [field.name for field in schema if field.name not in used and origin_of(field) != "file"]
         else:
             kept = list(dict.fromkeys(names.select([] if keep == "" else keep, Option("keep"))))
+        # Unless `keep` asks for it, a column of files that feeds the model passes on only their paths.
+        fed = set[str]().union(*self.inputs.values()) if keep is None else set()
+        types = ((name, schema.field(name).type) for name in kept)
         #: The columns that pass through.
-        self.kept = pa.schema((name, schema.field(name).type) for name in kept)
-        for name in {name for columns in self.inputs.values() for name in columns if keep is None} & {*kept}:
-            self.kept = self.kept.set(
-                kept.index(name), pa.field(name, without_bytes(schema.field(name).type))
-            )
+        self.kept = pa.schema((name, without_bytes(kind) if name in fed else kind) for name, kind in types)
         needed = {*self.label, *groups, *aside, *kept}.union(*self.inputs.values())
         #: The columns to read.
         self.columns = [name for name in schema.names if name in needed]
@@ -165,11 +164,9 @@ def _narrowed(pieces: Pieces, dtype: np.dtype[Any]) -> Pieces:
 
 
 def _column_summary(names: Columns) -> str:
-    return (
-        name_list(names)
-        if len(names) <= 20
-        else f"{name_list(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
-    )
+    if len(names) <= 20:
+        return name_list(names)
+    return f"{name_list(names[:3])}, ..., {names[-1]!r} ({len(names)} columns)"
 
 
 def _tensor(
@@ -209,7 +206,7 @@ def boolean_rows(column: pa.Array) -> list[int]:
 
 
 def _number(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
-    """A table's usual column, in a few steps. Nothing if it is another, or if a row is bad."""
+    """The quick way for one column of integers or floats. Empty for any other column, or if a row is bad."""
     field = batch.columns.schema.field(names[0])
     if spec.is_string or not (pa.types.is_integer(field.type) or pa.types.is_floating(field.type)):
         return []
@@ -224,7 +221,7 @@ def _number(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
 
 
 def _category(batch: Batch, names: Columns, spec: TensorSpec) -> Pieces:
-    """A column of strings or integers as a `Categorical`. Nothing if it is another, or if a row is bad."""
+    """A column of strings or integers as a `Categorical`. Empty for any other column, or if a row is bad."""
     field = batch.columns.schema.field(names[0])
     kind = values_type(field.type)
     if len(names) > 1 or spec.dtype.kind != "U" or spec.column.time:
@@ -260,11 +257,8 @@ def _stack_columns(
     fields = [schema.field(name) for name in names]
     columns = [fill_missing(bytes_of(batch.columns.column(field.name)), field, spec) for field in fields]
     first, takes_none = fields[0], spec.column.takes_missing
-    if (
-        len(names) > 1
-        and len({c.type for c in columns}) == 1
-        and all(f.metadata == first.metadata for f in fields)
-    ):
+    are_alike = len({c.type for c in columns}) == 1 and all(f.metadata == first.metadata for f in fields)
+    if len(names) > 1 and are_alike:
         # Many columns of one type convert several times faster when concatenated first.
         try:
             values = dense(pa.concat_arrays(columns), spec.dtype, mark_of(first), takes_none)

@@ -63,10 +63,9 @@ def _has_huge_integer(column: pa.Array) -> bool:
 
 
 def _strings(column: pa.Array, untyped: bool, hints: Column) -> pa.Array:
-    if is_text(column.type) or pa.types.is_integer(column.type) or column.type == pa.null():
-        column = column.cast(pa.large_string())
-    else:
+    if not (is_text(column.type) or pa.types.is_integer(column.type) or column.type == pa.null()):
         return column
+    column = column.cast(pa.large_string())
     if not untyped:
         return column
     if hints.time:

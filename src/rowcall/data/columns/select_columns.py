@@ -192,19 +192,16 @@ def _infer_columns(
             "Change that column, or name others with ",
             _InputOption("inputs", spec.name, "COLUMNS"),
         )
-    free = [
-        f
-        for f in schema
-        if f.name not in label and not SAVED_INDEX.fullmatch(f.name) and origin_of(f) not in _NO_FEATURES
-    ]
+    free = [f for f in schema if f.name not in label and origin_of(f) not in _NO_FEATURES]
+    free = [field for field in free if not SAVED_INDEX.fullmatch(field.name)]
+    empty = [field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()]
     # A header alone cannot tell numbers from text, and with no rows a wrong guess does no harm.
     if blank := bool(free) and all(content_of(field) == "nothing" for field in schema):
         usable = free
     elif spec.is_json:
         usable = [field for field in free if pa.types.is_nested(field.type)]
     elif spec.is_string:
-        usable = [field for field in free if holds_strings(field)]
-        usable = _likeliest_strings(usable, spec)
+        usable = _likeliest_strings([field for field in free if holds_strings(field)], spec)
     else:
         usable = [field for field in free if is_numeric(field)]
     scalars = tuple(field.name for field in usable if not cell_shape(field))
@@ -217,9 +214,8 @@ def _infer_columns(
     if spec.is_string and None in (row_shape(spec) or (None,) * (spec.shape is None)):
         # Do not feed two text columns, such as a title and a review, as one row of two strings.
         fits = [option for option in fits if len(option) == 1]
-    ambiguity = (
-        _ambiguity(free, scalars, spec) if fits and not blank and set(fits[0]) <= set(scalars) else None
-    )
+    takes_scalars = fits and not blank and set(fits[0]) <= set(scalars)
+    ambiguity = _ambiguity(free, empty, scalars, spec) if takes_scalars else None
     if alone and len(fits) == 1 and not ambiguity:
         return fits[0]
     if blank:
@@ -239,9 +235,7 @@ def _infer_columns(
     else:
         reason = f"the data has {len(usable)} {kind} column{'s' * (len(usable) != 1)}"
         reason += f" besides the label: {name_list([f.name for f in usable])}" if label and usable else ""
-        if empty := [
-            field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()
-        ]:
+        if empty:
             reason += f", and no values in the first rows of {name_list(empty)}"
     if alone:
         guesses = list(reversed(fits or options))
@@ -268,9 +262,9 @@ def _likeliest_strings(fields: list[pa.Field], spec: TensorSpec) -> list[pa.Fiel
     return [field for field in fields if not is_file_struct(field.type)]
 
 
-def _ambiguity(free: list[pa.Field], taken: Columns, spec: TensorSpec) -> str | None:
+def _ambiguity(free: list[pa.Field], empty: list[str], taken: Columns, spec: TensorSpec) -> str | None:
     """Why the number of columns may match only by chance, such as an id in place of a feature."""
-    if empty := [field.name for field in free if content_of(field) == "nothing" or field.type == pa.null()]:
+    if empty:
         return f"{name_list(empty)} may be meant too, with no values in the first rows"
     if not spec.is_string and (amounts := [field.name for field in free if content_of(field) == "amounts"]):
         return f"{name_list(amounts)} may be meant too, with units or signs that would have to be removed"
@@ -293,11 +287,9 @@ def _example(schema: pa.Schema, guesses: Sequence[Columns], spec: TensorSpec) ->
             columns = tuple(likely_run(columns, schema.names, size))
         if not columns or _mismatch(schema, columns, spec):
             continue
-        spans = (
-            [f"{columns[0]}:{columns[-1]}", columns[0].rstrip("0123456789") + "*"]
-            if len(columns) > 3 and not out_of_order(columns)
-            else []
-        )
+        spans = []
+        if len(columns) > 3 and not out_of_order(columns):
+            spans = [f"{columns[0]}:{columns[-1]}", columns[0].rstrip("0123456789") + "*"]
         for selector in [*spans, *([",".join(columns)] if len(columns) <= 12 else [])]:
             with suppress(InvalidInput):
                 if names.select(selector, Option("inputs")) == columns:

@@ -12,11 +12,9 @@ CLASSES_KEY = "rowcall.classes"
 
 
 def with_classes(field: pa.Field, stored: object) -> pa.Field:
-    return (
-        field.with_metadata((field.metadata or {}) | {CLASSES_KEY: stored})
-        if isinstance(stored, str)
-        else field
-    )
+    if not isinstance(stored, str):
+        return field
+    return field.with_metadata((field.metadata or {}) | {CLASSES_KEY: stored})
 
 
 def stored_by_column(schema: pa.Schema) -> Mapping[str, str]:

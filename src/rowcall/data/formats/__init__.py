@@ -5,7 +5,7 @@ Rows name their code by import string, so that `rowcall --help` can list them wi
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -58,6 +58,17 @@ class Format:
 
 # rowcall's own models refuse these, so each is a bad row, and is not passed over.
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".ppm", ".pgm", ".dcm")
+_JSON_LINES = Format(
+    name="jsonl",
+    title="JSON Lines",
+    suffixes=(".jsonl",),
+    other_suffixes=(".ndjson",),
+    options=("encoding",),
+    reader="json.lines:JsonReader",
+    writer="json.lines:JsonLinesWriter",
+    is_text=True,
+    is_schemaless=True,
+)
 
 FORMATS = {
     row.name: row
@@ -82,29 +93,9 @@ FORMATS = {
             is_text=True,
             is_flat=True,
         ),
-        Format(
-            name="jsonl",
-            title="JSON Lines",
-            suffixes=(".jsonl",),
-            other_suffixes=(".ndjson",),
-            options=("encoding",),
-            reader="json.lines:JsonReader",
-            writer="json.lines:JsonLinesWriter",
-            is_text=True,
-            is_schemaless=True,
-        ),
+        _JSON_LINES,
         # Either name may hold either layout, so they share a reader. It is written as JSON Lines.
-        Format(
-            name="json",
-            title="JSON",
-            suffixes=(),
-            other_suffixes=(".json",),
-            options=("encoding",),
-            reader="json.lines:JsonReader",
-            writer="json.lines:JsonLinesWriter",
-            is_text=True,
-            is_schemaless=True,
-        ),
+        replace(_JSON_LINES, name="json", title="JSON", suffixes=(), other_suffixes=(".json",)),
         Format(
             name="lines",
             title="text",

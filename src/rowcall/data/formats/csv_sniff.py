@@ -87,9 +87,8 @@ def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     fields = list(map(text_field, names, columns, marks))
     if is_txt and dialect.header_row is None and not _has_word_above_numbers(rows, header_row - 1):
         fields = [with_origin(field, "corpus") for field in fields]
-    return CsvLayout(
-        delimiter, header_row, width, pa.schema(fields), header_notice(rows, header_row, names, dialect)
-    )
+    notice = header_notice(rows, header_row, names, dialect)
+    return CsvLayout(delimiter, header_row, width, pa.schema(fields), notice)
 
 
 def find_header(rows: Rows, dialect: CsvDialect, name: str, *, delimited: bool = True) -> int:
@@ -113,7 +112,7 @@ def header_notice(rows: Rows, header_row: int, names: list[str], dialect: CsvDia
 def total_problem(last_row: list[str], above: Iterable[list[str]]) -> str:
     """A row of totals has numbers where the others do, so nothing else would show that it is no data."""
     place, first = next(((i, cell.strip()) for i, cell in enumerate(last_row) if cell.strip()), (0, ""))
-    if not _TOTAL.fullmatch(first) or not any(is_numeral(cell.strip()) for cell in last_row):
+    if not _TOTAL.fullmatch(first) or not _has_number(last_row):
         return ""
     # In a column of ratings, "average" is a value like any other.
     if "total" not in first.lower() and any(row[place:] and row[place].strip() == first for row in above):
@@ -194,14 +193,7 @@ def _header_row(rows: Rows, name: str, delimited: bool) -> int:
         header = first
     if header != first and _filled(rows[header - 1]) and not _has_word_above_numbers(rows, header):
         if not any(filled[first][1:]):
-            other = " with a ", Option("delimiter"), " that the cells do not hold"
-            raise InvalidInput(
-                f"{name}: row {first + 1} may be a title or the header. Give ",
-                Option("header_row", header + 1),
-                " if it is a title, or ",
-                Option("header_row", first + 1),
-                *(other if delimited else [" if it is the header"]),
-            )
+            raise _title_or_header(name, first + 1, header + 1, may_be_cut_wrongly=delimited)
         header = first
     if is_data(rows, header):
         raise InvalidInput(
@@ -213,23 +205,26 @@ def _header_row(rows: Rows, name: str, delimited: bool) -> int:
         )
     # A title of several cells looks like a header. Suspect one if a fuller row, or the row after a blank
     # one, also holds names.
-    later = (
-        i for i in filled if i > header and (sum(filled[i]) > sum(filled[header]) or i - 1 not in filled)
-    )
-    rival = next(later, None)
-    if (
-        rival
-        and _has_word_above_numbers(rows, rival)
-        and not any(is_numeral(cell.strip()) for cell in rows[rival])
-    ):
-        raise InvalidInput(
-            f"{name}: row {header + 1} may be a title or the header. Give ",
-            Option("header_row", rival + 1),
-            " if it is a title, or ",
-            Option("header_row", header + 1),
-            " if it is the header",
-        )
+    later = (i for i in filled if i > header)
+    rival = next((i for i in later if sum(filled[i]) > sum(filled[header]) or i - 1 not in filled), None)
+    if rival and _has_word_above_numbers(rows, rival) and not _has_number(rows[rival]):
+        raise _title_or_header(name, header + 1, rival + 1)
     return header + 1
+
+
+def _title_or_header(name: str, row: int, later: int, *, may_be_cut_wrongly: bool = False) -> InvalidInput:
+    other_delimiter = " with a ", Option("delimiter"), " that the cells do not hold"
+    return InvalidInput(
+        f"{name}: row {row} may be a title or the header. Give ",
+        Option("header_row", later),
+        " if it is a title, or ",
+        Option("header_row", row),
+        *(other_delimiter if may_be_cut_wrongly else [" if it is the header"]),
+    )
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(is_numeral(cell.strip()) for cell in row)
 
 
 def is_data(rows: Rows, index: int) -> bool:

@@ -75,12 +75,8 @@ def _arrays(file: File) -> Iterator[list[_StoredArray]]:
             return
         try:
             archive = stack.enter_context(zipfile.ZipFile(raw))
-            yield [
-                _StoredArray(
-                    m.filename.removesuffix(".npy"), stack.enter_context(archive.open(m)), m.file_size
-                )
-                for m in archive.infolist()
-            ]
+            members = ((m, stack.enter_context(archive.open(m))) for m in archive.infolist())
+            yield [_StoredArray(m.filename.removesuffix(".npy"), data, m.file_size) for m, data in members]
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise ValueError(error) from None
 
@@ -92,32 +88,30 @@ class NumpyReader:
             self.schema = pa.schema((name, c.type) for array in arrays for name, c in array.columns.items())
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        return _batches(self._file, names)
-
-
-def _batches(file: File, names: Sequence[str]) -> Iterator[Batch]:
-    with _arrays(file) as arrays:
-        arrays = [array for array in arrays if not array.columns.keys().isdisjoint(names)]
-        if len({array.rows for array in arrays}) > 1:
-            lengths = ", ".join(f"{array.rows} in {array.name!r}" for array in arrays)
-            raise InvalidInput(
-                f"{file.name}: expected the same number of rows in every array, got {lengths}. "
-                "Choose among them with ",
-                Option("inputs"),
-                ", ",
-                Option("label"),
-                " and, for `predict`, ",
-                Option("keep"),
-            )
-        if unread := sum(array.unread for array in arrays):
-            raise InvalidInput(
-                f"{file.name} has {unread:,} bytes after the rows that its header declares, as when "
-                "np.save is called twice on one open file. Save all the rows as one array"
-            )
-        step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
-        for runs in zip(*(array.runs(step) for array in arrays), strict=True):
-            columns = {}
-            for array, run in zip(arrays, runs, strict=True):
-                columns.update(array_columns(array.name, run))
-            first, read = read + 1, read + len(runs[0])
-            yield Batch(pa.record_batch(columns).select(names), file.name, first, done=read / arrays[0].rows)
+        file = self._file
+        with _arrays(file) as arrays:
+            arrays = [array for array in arrays if not array.columns.keys().isdisjoint(names)]
+            if len({array.rows for array in arrays}) > 1:
+                lengths = ", ".join(f"{array.rows} in {array.name!r}" for array in arrays)
+                raise InvalidInput(
+                    f"{file.name}: expected the same number of rows in every array, got {lengths}. "
+                    "Choose among them with ",
+                    Option("inputs"),
+                    ", ",
+                    Option("label"),
+                    " and, for `predict`, ",
+                    Option("keep"),
+                )
+            if unread := sum(array.unread for array in arrays):
+                raise InvalidInput(
+                    f"{file.name} has {unread:,} bytes after the rows that its header declares, as when "
+                    "np.save is called twice on one open file. Save all the rows as one array"
+                )
+            step, read = rows_per_batch(sum(array.row_bytes for array in arrays)), 0
+            for runs in zip(*(array.runs(step) for array in arrays), strict=True):
+                columns = {}
+                for array, run in zip(arrays, runs, strict=True):
+                    columns.update(array_columns(array.name, run))
+                first, read = read + 1, read + len(runs[0])
+                rows = pa.record_batch(columns).select(names)
+                yield Batch(rows, file.name, first, done=read / arrays[0].rows)

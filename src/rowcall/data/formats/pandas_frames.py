@@ -28,12 +28,8 @@ def table_of(data: Any) -> pa.Table:
             raise
         table = _table_of_odd_columns(data)
     if instance("pandas", "DataFrame")(data) and isinstance(stored := data.attrs.get(CLASSES_KEY), dict):
-        table = pa.table(
-            table.columns,
-            schema=pa.schema(
-                [with_classes(f, stored.get(f.name)) for f in table.schema], table.schema.metadata
-            ),
-        )
+        fields = [with_classes(field, stored.get(field.name)) for field in table.schema]
+        table = pa.table(table.columns, schema=pa.schema(fields, table.schema.metadata))
     # After filtering or shuffling, Arrow turns row numbers into a column. Any other index holds keys.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
     return table.drop_columns([field.name for field in nameless if is_number(field.type)])
@@ -87,8 +83,10 @@ def with_origin(field: pa.Field, place: str) -> pa.Field:
 
 
 def origin_of(field: pa.Field) -> str:
-    """ "index" or "folder" for a column that comes from one, "corpus" for one whose name may be a line of
-    a text, "capture" for one that a server wrote beside a request's inputs, "prediction" for one
-    that a `column://` model reads or that was given as the label, and "" for an ordinary column.
+    """Where a column comes from, or "" for an ordinary one.
+
+    "index": a data frame's index. "folder": the names of folders. "file": the bytes of files. "corpus": a
+    .txt file whose header may be its first text. "capture": a server wrote it beside a request's inputs.
+    "prediction": a `column://` model reads it, or it was given as the label.
     """
     return str((field.metadata or {}).get(b"rowcall.place", b"").decode(errors="replace"))

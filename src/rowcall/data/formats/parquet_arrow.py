@@ -49,12 +49,43 @@ def _open_parquet(file: File, raw: pa.NativeFile, dictionaries: Sequence[int] = 
 
 class ParquetReader:
     def __init__(self, part: Part) -> None:
-        self._part = part
+        self._file, self._groups = part.file, part.row_groups
         with part.file.open() as raw:
             self.schema = _open_parquet(part.file, raw).schema_arrow
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        return _parquet_batches(self._part.file, names, self._part.row_groups)
+        file, footer = self._file, _footer(self._file)
+        groups = range(footer.num_row_groups) if self._groups is None else self._groups
+        if far := [name for name in names if name in _int96(file).overflowing]:
+            raise InvalidInput(
+                f"{file.name}: no timestamp type holds both its nanoseconds and the dates before 1677 or "
+                f"after 2262 in {name_list(far)}. Leave that out with ",
+                Option("keep"),
+            )
+        # The footer's own total is not used, since some writers leave it at 0.
+        counts = row_counts(file)
+        rows, read, total = sum(counts[groups.start : groups.stop]), sum(counts[: groups.start]), sum(counts)
+        end = read + rows
+        with file.open() as raw:
+            parquet = _open_parquet(file, raw)
+            wanted = set(names)
+            leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
+            size = _decoded_size(parquet, groups, leaves)
+            if repeating := _repeating_strings(parquet, groups, leaves):
+                size -= len(repeating) * rows * (_STRING_BYTES - _CODE_BYTES)
+                parquet = _open_parquet(file, raw, repeating)
+            step = rows_per_batch(size / max(rows, 1))
+            if repeating and (largest := max(counts[groups.start : groups.stop])) > step:
+                # A batch ends with its row group's dictionary, so equal ones leave no short batch there.
+                step = min(-(-largest // round(largest / step)), MAX_ROWS)
+            for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
+                first, read = read + 1, read + columns.num_rows
+                yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
+            # A column that is not a list has a value for each row.
+            flat = [leaf for leaf in leaves if not footer.schema.column(leaf).max_repetition_level]
+            lengths = {sum(footer.row_group(n).column(leaf).num_values for n in groups) for leaf in flat}
+            if read != end or lengths - {rows}:
+                raise ValueError(f"its footer declares {rows:,} rows where its columns hold another number")
 
 
 def parquet_writer(stream: pa.NativeFile, schema: pa.Schema, file_name: str) -> pq.ParquetWriter:
@@ -72,41 +103,6 @@ def row_groups(file: File) -> Iterator[range]:
         if size >= BATCH_BYTES // 4 or index + 1 == footer.num_row_groups:
             yield range(start, index + 1)
             start, size = index + 1, 0
-
-
-def _parquet_batches(file: File, names: Sequence[str], groups: range | None) -> Iterator[Batch]:
-    footer = _footer(file)
-    groups = range(footer.num_row_groups) if groups is None else groups
-    if far := [name for name in names if name in _int96(file).overflowing]:
-        raise InvalidInput(
-            f"{file.name}: no timestamp type holds both its nanoseconds and the dates before 1677 or after "
-            f"2262 in {name_list(far)}. Leave that out with ",
-            Option("keep"),
-        )
-    # The footer's own total is not used, since some writers leave it at 0.
-    counts = row_counts(file)
-    rows, read, total = sum(counts[groups.start : groups.stop]), sum(counts[: groups.start]), sum(counts)
-    end = read + rows
-    with file.open() as raw:
-        parquet = _open_parquet(file, raw)
-        wanted = set(names)
-        leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-        size = _decoded_size(parquet, groups, leaves)
-        if repeating := _repeating_strings(parquet, groups, leaves):
-            size -= len(repeating) * rows * (_STRING_BYTES - _CODE_BYTES)
-            parquet = _open_parquet(file, raw, repeating)
-        step = rows_per_batch(size / max(rows, 1))
-        if repeating and (largest := max(counts[groups.start : groups.stop])) > step:
-            # A batch ends with its row group's dictionary, so equal ones leave no short batch there.
-            step = min(-(-largest // round(largest / step)), MAX_ROWS)
-        for columns in parquet.iter_batches(step, groups, names, use_threads=False) if rows > 0 else ():
-            first, read = read + 1, read + columns.num_rows
-            yield Batch(_checked(columns.select(names)), file.name, first, done=read / max(total, read))
-        # A column that is not a list has a value for each row.
-        flat = [leaf for leaf in leaves if not footer.schema.column(leaf).max_repetition_level]
-        lengths = {sum(footer.row_group(group).column(leaf).num_values for group in groups) for leaf in flat}
-        if read != end or lengths - {rows}:
-            raise ValueError(f"its footer declares {rows:,} rows where its columns hold another number")
 
 
 @lru_cache(maxsize=8)

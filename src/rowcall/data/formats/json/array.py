@@ -27,7 +27,7 @@ def items_as_lines(chunks: Chunks, name: str, longest: int) -> Iterator[tuple[by
         place, lines, problem = 0 if is_open else text.index("[") + 1, [], ""
         is_open = True
         while not is_closed and not problem:
-            place = _skip_space(text, place)
+            place = space.end() if (space := _SPACE.match(text, place)) else place
             if is_closed := not rows and text.startswith("]", place):
                 place += 1
                 break
@@ -43,9 +43,8 @@ def items_as_lines(chunks: Chunks, name: str, longest: int) -> Iterator[tuple[by
                     lines.append(text[place:end].replace("\n", " ") + "\n")
                     place, rows, is_closed = after.end(), rows + 1, after[1] == "]"
                 else:
-                    problem = (
-                        f"got {rest!r} in place of a comma" if (rest := text[end:].strip()[:40]) else _CUT
-                    )
+                    rest = text[end:].strip()[:40]
+                    problem = f"got {rest!r} in place of a comma" if rest else _CUT
         if lines:
             yield "".join(lines).encode(), done
         text = text[place:].lstrip()
@@ -57,8 +56,3 @@ def items_as_lines(chunks: Chunks, name: str, longest: int) -> Iterator[tuple[by
         if problem and (not chunk or len(text) > longest):
             limit = f", in items of at most {longest >> 20} MiB" if chunk else ""
             raise InvalidInput(f"{name}, row {rows + 1}: expected a valid JSON array{limit}, {problem}")
-
-
-def _skip_space(text: str, place: int) -> int:
-    space = _SPACE.match(text, place)
-    return space.end() if space else place

@@ -33,7 +33,23 @@ class JsonReader:
         self.schema = _infer_schema(part.file) if part.schema is None else part.schema
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        return _batches(self._file, pa.schema(map(self.schema.field, names)))
+        schema, first = pa.schema(map(self.schema.field, names)), 1
+        for block, done in _blocks(self._file):
+            problems = {}
+            try:
+                columns = [column.combine_chunks() for column in _parse(block, schema).columns]
+            except pa.ArrowException:
+                records = list(map(_record, _lines(block).values()))
+                problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
+                objects = [record if isinstance(record, dict) else {} for record in records]
+                columns = [
+                    column_of_values([o.get(field.name) for o in objects], field.type) for field in schema
+                ]
+            rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+            count = block.count(b"\n")
+            numbers = first if rows.num_rows == count else first + np.fromiter(_lines(block), int)
+            yield Batch(rows, self._file.name, numbers, problems, done)
+            first += count
 
 
 class JsonLinesWriter:
@@ -120,24 +136,6 @@ def _merge_key_orders(orders: Iterable[list[str]]) -> list[str]:
             else:
                 merged.insert(place, key)
     return merged
-
-
-def _batches(file: File, schema: pa.Schema) -> Iterator[Batch]:
-    first = 1
-    for block, done in _blocks(file):
-        problems = {}
-        try:
-            columns = [column.combine_chunks() for column in _parse(block, schema).columns]
-        except pa.ArrowException:
-            records = list(map(_record, _lines(block).values()))
-            problems = {row: record for row, record in enumerate(records) if isinstance(record, str)}
-            objects = [record if isinstance(record, dict) else {} for record in records]
-            columns = [column_of_values([o.get(field.name) for o in objects], field.type) for field in schema]
-        rows = pa.RecordBatch.from_arrays(columns, schema=schema)
-        count = block.count(b"\n")
-        numbers = first if rows.num_rows == count else first + np.fromiter(_lines(block), int)
-        yield Batch(rows, file.name, numbers, problems, done)
-        first += count
 
 
 def _blocks(file: File) -> Iterator[tuple[bytes, float]]:

@@ -44,11 +44,8 @@ def read_sheet(file: File) -> Cells:
         rows: Cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
         merged = [] if is_ods else sheet.merged_cell_ranges
         if archive:
-            _restore(
-                rows,
-                ods_cells(archive, sheet.name, merged) if is_ods else xlsx_cells(archive, sheet.name),
-                file,
-            )
+            exact = ods_cells(archive, sheet.name, merged) if is_ods else xlsx_cells(archive, sheet.name)
+            _restore(rows, exact, file)
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError) as error:
         if isinstance(error, calamine.PasswordError) or _ENCRYPTED in stream.getvalue():
             raise InvalidInput(f"{file.name} has a password: save a copy without one") from None

@@ -76,10 +76,8 @@ def _table(file: File, dialect: CsvDialect) -> _Sheet:
         rows[number - 1] = [""] * len(rows[0])  # spaces would make a column of numbers text
     columns: list[tuple[str, list[Any]]] = []
     for place in range(len(rows[0])):
-        name, cells = (
-            sample[header_row - 1][place].strip() if header_row else "",
-            [rows[r][place] for r in body],
-        )
+        name = sample[header_row - 1][place].strip() if header_row else ""
+        cells = [rows[r][place] for r in body]
         # A table often stands away from the sheet's edge.
         if name or any(map(_is_filled, cells)):
             columns.append((name or (f"Unnamed: {place}" if header_row else str(len(columns))), cells))
@@ -111,9 +109,8 @@ def _column(name: str, cells: list[Any], mark: Mark) -> tuple[pa.Field, pa.Array
         values = [value and datetime.datetime.fromisoformat(value.isoformat()) for value in values]
     elif len(kinds) != 1 or kinds & {str, Uncomputed, int}:
         text = [as_marked(_text(v), mark) if type(v) in _NUMBERS else _text(v) or None for v in cells]
-        return text_field(name, [cell or "" for cell in text[:SAMPLE_ROWS]], mark), pa.array(
-            text, pa.string()
-        )
+        sample = [cell or "" for cell in text[:SAMPLE_ROWS]]
+        return text_field(name, sample, mark), pa.array(text, pa.string())
     column = pa.array(values)
     return pa.field(name, column.type), column
 

@@ -64,14 +64,11 @@ def xlsx_cells(archive: zipfile.ZipFile, sheet: str) -> Found:
 
     def links(path: str, key: str) -> dict[str, str]:
         folder, name = posixpath.split(path)
-        return {
-            link.get(key, "").rpartition("/")[2]: posixpath.normpath(
-                posixpath.join("/", folder, link.get("Target", ""))
-            )
-            .lstrip("/")
-            .lower()
-            for link in parsed(posixpath.join(folder, "_rels", f"{name}.rels"))
-        }
+        targets = {}
+        for link in parsed(posixpath.join(folder, "_rels", f"{name}.rels")):
+            target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", "")))
+            targets[link.get(key, "").rpartition("/")[2]] = target.lstrip("/").lower()
+        return targets
 
     path = links("", "Type").get("officeDocument", "xl/workbook.xml")
     if not path.endswith(".xml") or path not in members:
