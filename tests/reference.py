@@ -63,14 +63,16 @@ def commands():
     for name, command in found.items():
         for option in (each for each in command.params if each.param_type_name == "option"):
             spelled, text = option.get_help_record(typer.Context(command))
-            users.setdefault((f"`{spelled}`", plain(text)), []).append(name)
+            users.setdefault((f"`{spelled.replace(' range>', '>')}`", plain(text)), []).append(name)
     for name, command in found.items():
         usage = " ".join(command.collect_usage_pieces(typer.Context(command)))
         yield f"## {name}\n\n`rowcall {name} {usage}`\n\n{plain(command.help)}"
         if own := [row for row, names in users.items() if names == [name]]:
             yield table(["Option", "Meaning"], own)
-    shared = [(*row, ", ".join(names)) for row, names in users.items() if len(names) > 1]
-    yield f"## Options of several commands\n\n{table(['Option', 'Meaning', 'Commands'], shared)}"
+    yield "## Options of several commands"
+    for names in dict.fromkeys(tuple(names) for names in users.values() if len(names) > 1):
+        yield f"### {', '.join(names)}"
+        yield table(["Option", "Meaning"], [row for row in users if tuple(users[row]) == names])
 
 
 def call(name, function):
@@ -114,14 +116,18 @@ def routes():
         "with its models' own fields,\nat `/openapi.json`. [Serving](../serving.md) has the formats, errors "
         "and limits, and [gRPC](../grpc.md) its own calls."
     )
-    rows = [(f"`{r.method} {r.path}`", r.schema.summary, "No" if r.public else "Yes") for r in ROUTES]
-    yield table(["Route", "For", "Needs the key"], rows)
+    for title, public in (("Behind the API key", False), ("Without the key", True)):
+        paths = {}
+        for route in (each for each in ROUTES if each.public == public):
+            paths.setdefault(route.schema.summary, []).append(f"`{route.method} {route.path}`")
+        yield f"## {title}"
+        yield table(["Route", "For"], [(", ".join(same), summary) for summary, same in paths.items()])
 
 
 def config():
     yield (
         "# rowcall.toml\n\n`rowcall serve --config rowcall.toml` reads one table for each model, named "
-        "`[models.NAME]`. A key overrides the\nflag of the same name, and paths are relative to the file. "
+        "`[models.NAME]`. Paths are relative\nto the file. "
         "[Operations](../operations.md#options-for-each-model) has an example."
     )
     rows = [
@@ -131,9 +137,12 @@ def config():
         ),
         ("`allow_code`", "Whether the source's pickles and MLflow models may load."),
     ]
-    for key, declared in declarations(ModelConfig).items():
-        rows.append((f"`{key}`", plain(declared.flag.help) if declared.flag else OTHER_KEYS[key]))
-    yield table(["Key", "Meaning"], rows)
+    declared = declarations(ModelConfig)
+    yield table(
+        ["Key", "Meaning"], rows + [(f"`{k}`", OTHER_KEYS[k]) for k in declared if not declared[k].flag]
+    )
+    flags = ", ".join(f"`{key}`" for key in declared if declared[key].flag)
+    yield f"These keys override [the flag of the same name](commands.md#serve): {flags}."
     yield "These keys steer [a rollout](../rollout.md). A version is a number, or an alias of the registry."
     yield table(["Key", "Meaning"], [(f"`{key}`", OTHER_KEYS[key]) for key in KEYS])
 

@@ -1,7 +1,7 @@
 """Tensors to keys and entries, and entries back to tensors, a whole column at a time.
 
 A *unit* is what one key stands for: a row, or all of a coupled model's request. Both have the same form,
-since a row is a request of one row. The stored format rests on this file: see docs/cache.md.
+since a row is a request of one row. The stored format rests on this file: see the package's docstring.
 """
 
 import hashlib
