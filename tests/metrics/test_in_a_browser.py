@@ -53,9 +53,15 @@ def test_a_wide_screen_and_paper_show_every_column(browser, media, width):  # no
         assert table.locator("thead").bounding_box() == before
 
 
-def test_on_a_phone_the_word_undefined_is_not_broken(browser):  # noqa: F811
-    report = evaluate(np.array([0.5, 2.5]), np.array([0.0, 2.5]), metrics=["mape"])
-    page = browser.new_page(viewport={"width": 375, "height": 700})
+def test_every_plot_is_large_enough_to_read(browser):  # noqa: F811
+    page = browser.new_page()
+    page.set_content(evaluate(np.array([0.2, 0.7]), np.array([0, 1]), page=True).html())
+    assert [plot.bounding_box()["height"] > 300 for plot in page.locator("svg").all()] == [True] * 3
+
+
+def test_on_a_phone_no_value_is_broken(browser):  # noqa: F811
+    report = evaluate(np.array([0.012622, 2.5]), np.array([0.0, 2.5]), metrics=["mape", "mae"])
+    page = browser.new_page(viewport={"width": 350, "height": 700})
     page.set_content(report.html("title"))
     lines = "dd => { const r = new Range(); r.selectNode(dd.firstChild); return r.getClientRects().length }"
-    assert page.locator(".values dd", has_text="undefined").evaluate(lines) == 1
+    assert [value.evaluate(lines) for value in page.locator(".values dd").all()] == [1, 1]

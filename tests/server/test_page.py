@@ -177,6 +177,9 @@ def test_a_large_input_has_a_sample_that_works(serve, visit):
     page = visit(serve(model_of(run, inputs, [(n, "int64", (None,)) for n in ("size", "same")])), form=True)
     page.get_by_label("id int64").fill(str(2**62 + 1))
     expect(send(page).locator("dd")).to_have_text([str(3 * 224 * 224), str(2**62 + 1)])
+    for label, text in (("id int64", "true"), ("x float32", "[0.5, false]")):
+        page.get_by_label(label).fill(text)
+        expect(send(page)).to_have_text(f"{label.split()[0]}: expected a number, got a boolean")
 
 
 def test_bytes_beside_other_inputs_are_typed_as_text(serve, visit):

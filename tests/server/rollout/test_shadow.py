@@ -262,7 +262,8 @@ def test_one_that_differs_is_held_through_a_restart_until_its_files_are_replaced
         20,
         True,
     )
-    assert (site.restart(watch=True).answering(), site.status(3)["reason"]) == (1, reason)
+    before = site.status(3)
+    assert (site.restart(watch=True).answering(), site.status(3)) == (1, before)
     site.put(3, 2)
     until(lambda: site.answering() == 3)
 

@@ -130,7 +130,7 @@ class Evidence:
             repeated=self._repeated,
             seconds=seconds,
             default_seconds=default_seconds,
-            differing_rows=list(self._differing),
+            differing_rows=tuple(self._differing),
         )
 
     def _count_classes(self, picked: PickedClasses) -> None:

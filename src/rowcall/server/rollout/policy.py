@@ -30,6 +30,7 @@ class Hold(msgspec.Struct, frozen=True):
     reason: str
     fingerprint: str | None = None  # a field of the format that decides nothing
     files: str | msgspec.UnsetType = msgspec.UNSET
+    evidence: "Figures | msgspec.UnsetType" = msgspec.UNSET  # it is written, so it has no caller's data
 
 
 class Decisions(msgspec.Struct, frozen=True):
@@ -100,7 +101,7 @@ class Figures(msgspec.Struct, frozen=True):
     repeated: int = 0
     seconds: float | None = None
     default_seconds: float | None = None
-    differing_rows: list[dict[str, dict[str, Any]]] = []
+    differing_rows: tuple[dict[str, dict[str, Any]], ...] = ()
 
 
 def plan(settings: RolloutSettings, decisions: Decisions, loaded: Loaded, present: str | None = None) -> Plan:

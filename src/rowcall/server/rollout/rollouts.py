@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.server.errors import HttpError
 from rowcall.server.rollout import policy
@@ -232,7 +234,9 @@ class Rollouts:
                 return
             promoted = self._decisions_of(trial.name).choosing(trial.version, f"promoted: {reason}")
             if not (agrees and self._commit(trial.name, promoted)):
-                self._hold(trial, "held", f"{reason}, but {_UNWRITTEN}" if agrees else reason)
+                reason = f"{reason}, but {_UNWRITTEN}" if agrees else reason
+                evidence = replace(shadow.figures, error=shadow.failure, differing_rows=())
+                self._hold(trial, Hold("held", reason, evidence=evidence))
 
     def _withdraw_soon(self, trial: Trial, reason: str) -> None:
         """On the event loop's thread. The canary has stopped taking requests already."""
@@ -240,13 +244,13 @@ class Rollouts:
         def withdraw() -> None:
             with self._deciding():
                 if trial in self._canaries.get(trial.name, ()) and trial.is_current():
-                    self._hold(trial, "withdrawn", reason)
+                    self._hold(trial, Hold("withdrawn", reason))
 
         threading.Thread(target=withdraw, name="rowcall-withdraw").start()
 
-    def _hold(self, trial: Trial, state: Literal["held", "withdrawn"], reason: str) -> None:
+    def _hold(self, trial: Trial, hold: Hold) -> None:
         """It holds at once. If it cannot be written, each poll tries again."""
-        hold = Hold(state, reason, files=trial.slots[1].digest)
+        hold = replace(hold, files=trial.slots[1].digest)
         change = partial(Decisions.holding, version=trial.version, hold=hold)
         self._file.owe(trial.name, change)
         decisions = change(self._decisions_of(trial.name))
@@ -319,7 +323,7 @@ class Rollouts:
             own_shadows[version] = shadows[trial] = self._shadows.get(name, {}).get(trial) or Shadow(
                 *trial.slots, trial.rule, lambda: self.keeps_rows, partial(self._judge_shadow, trial)
             )
-        kept = {v: figures for v in plan.held if old and (figures := old.figures(v))}
+        kept = {v: own for v, hold in plan.held.items() if (own := (old and old.figures(v)) or hold.evidence)}
         rollout = Rollout(settings, decisions, plan, versions, canary, own_shadows, kept)
         if rollout.is_active and old and old.plan.default not in (None, plan.default):
             reason = decisions.chosen.get(plan.default, "by default_version")

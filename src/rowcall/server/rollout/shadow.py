@@ -193,7 +193,7 @@ class Shadow:
                 answered.rows[0], f"it refuses the inputs, or lacks one of the outputs: {error}"
             )
         except InvalidInput as error:
-            self._evidence.failed(answered.rows[0], f"it refuses the inputs with {origin_of(error)}", error)
+            self._evidence.failed(answered.rows[0], "it refuses the inputs", error)
         except RowcallError as error:
             self._evidence.failed(answered.rows[0], f"the model failed with {origin_of(error)}", error)
         else:

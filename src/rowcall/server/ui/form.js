@@ -39,13 +39,15 @@ class Field {
   }
 
   json() {
-    const { name, kind, optional, shape, blank } = this.spec, text = this.input.value.trim();
+    const { name, kind, type, optional, shape, blank } = this.spec, text = this.input.value.trim();
     if (!text && blank !== undefined) {
       if (shape.reduce((a, b) => a * b) > MAX_BLANKS) throw new Error(`${name} is too large for JSON: send it as a binary tensor.`);
       return shape.reduceRight((inner, size) => `[${Array(size).fill(inner)}]`, JSON.stringify(blank));
     }
     if (!text && optional) return "null";
     if (kind === "text") return JSON.stringify(this.input.value);
+    // The server takes a boolean as 0 or 1, unless the model shows that the column is a quantity.
+    if (/^(float|u?int)/.test(type) && /true|false/.test(text)) throw new Error(`${name}: expected a number, got a boolean`);
     try {
       JSON.parse(text);
       return text;

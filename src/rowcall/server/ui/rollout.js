@@ -69,6 +69,6 @@ function differences(row, ...versions) {
   const size = ([, a, b]) => (typeof a === "number" && typeof b === "number" ? Math.abs(a - b) : Number.MAX_VALUE);
   const all = found("", row.default, row.shadow).sort((x, y) => size(y) - size(x));
   const rows = all.slice(0, MAX_DIFFERENCES).map(([place, a, b]) => [place, show(a), show(b)]);
-  const rest = all.length > rows.length ? make("p", "note", `and ${count(all.length - rows.length)} smaller ones`) : "";
+  const rest = all.length > rows.length ? make("p", "note", `and ${count(all.length - rows.length)} smaller`) : "";
   return make("div", "", table(["Output", ...versions.map((version) => `Version ${version}`)], rows, "differences"), rest);
 }
