@@ -15,6 +15,7 @@ from sklearn import preprocessing as pre
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
@@ -221,6 +222,46 @@ def test_the_features_of_a_column_are_added_up(last, sparse, dtype):
     assert_close(explained(model, frame), by_column(right, model[0].get_feature_names_out(), frame.columns))
 
 
+def doubled(table):
+    return np.column_stack([table, table * 2])
+
+
+@pytest.mark.parametrize(
+    ("last", "sparse"),
+    [
+        (ensemble.HistGradientBoostingRegressor(**HIST), False),
+        (xgb.XGBRegressor(**XGB), True),
+        (lgb.LGBMRegressor(**LGB), True),
+        (catboost.CatBoostRegressor(**CAT), False),
+        (linear_model.Ridge(), False),
+    ],
+    ids=["histogram", "xgboost", "lightgbm", "catboost", "linear"],
+)
+def test_steps_of_the_library_that_keep_columns_apart(last, sparse):
+    """Any step does that gets only one column."""
+    branches = make_column_transformer(
+        (
+            make_pipeline(SimpleImputer(), pre.QuantileTransformer(n_quantiles=9), pre.SplineTransformer()),
+            ["b", "a"],
+        ),
+        (make_pipeline(SimpleImputer(), pre.FunctionTransformer(doubled)), ["c"]),
+        (
+            TfidfVectorizer(max_features=5) if sparse else pre.OrdinalEncoder(max_categories=5),
+            "shop" if sparse else ["shop"],
+        ),
+        sparse_threshold=float(sparse),
+    )
+    frame, y = table(1)
+    model = make_pipeline(branches, last).fit(frame := frame[[*NUMBERS, "shop"]], y)
+    features = branches.transform(frame)
+    if hasattr(last, "coef_"):
+        right = np.column_stack([features * last.coef_, np.full(len(frame), last.intercept_)])
+    else:
+        right = reference(last, features)
+    b, a, c, shop, base = (part.sum(axis=1) for part in np.split(right, [7, 14, 16, -1], axis=1))
+    assert_close(explained(model, frame), np.column_stack([a, b, c, shop, base]))
+
+
 def test_catboost_with_categories_from_its_file(tmp_path):
     frame, y = table(2)
     frame = frame.drop(columns="colour")
@@ -270,13 +311,21 @@ def test_linear_terms_are_against_the_scalers_means(last, task, centres):
     )
 
 
-def test_the_score_beneath_a_calibration_and_a_threshold():
+@pytest.mark.parametrize(
+    "model", [lgb.LGBMClassifier(**LGB), catboost.CatBoostClassifier(**CAT)], ids=range(2)
+)
+def test_the_score_beneath_a_calibration_and_a_threshold(model):
     x, y = numbers(2)
-    calibrated = CalibratedClassifierCV(lgb.LGBMClassifier(**LGB), cv=3).fit(x, y)
+    calibrated = CalibratedClassifierCV(model, cv=3).fit(x, y)
     folds = [reference(each.estimator, x) for each in calibrated.calibrated_classifiers_]
     assert_close(explained(calibrated, x), np.mean(folds, axis=0))
-    cut = FixedThresholdClassifier(ensemble.RandomForestClassifier(**FEW), threshold=0.2).fit(x, y)
+    cut = FixedThresholdClassifier(model, threshold=0.2).fit(x, y)
     assert_close(explained(cut, x), reference(cut.estimator_, x))
+
+
+@pytest.mark.parametrize(("task", "scale"), [(2, "log-odds"), (3, "score")])
+def test_only_a_score_that_is_log_odds_is_called_so(task, scale):
+    assert explaining(rowcall.load(lgb.LGBMClassifier(**LGB).fit(*numbers(task)))).traits.scale == scale
 
 
 @pytest.mark.parametrize("optimize", ["auto", "off"])

@@ -9,26 +9,41 @@ from rowcall.backends.boosters.booster import cause_of
 from rowcall.backends.boosters.libraries import booster_of
 from rowcall.backends.boosters.model import BoosterModel
 from rowcall.models.registry import instance
-from rowcall.optimizers.tabular.plan import columns_in
+from rowcall.optimizers.tabular.plan import Steps, columns_in
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.tensors import Array, Tensors
 
 _CLASSES = "CatBoost", "CatBoostClassifier", "CatBoostRegressor", "CatBoostRanker"
 
 
-def catboost_explainer(model: Any) -> "CatBoostExplainer | None":
-    """For a model whose last step is CatBoost."""
+def catboost_explainers(model: Any) -> list["CatBoostExplainer"]:
+    """One for each CatBoost model whose mean is the raw score. Any other model has none."""
     if isinstance(model, BoosterModel):
         if model.booster.library != "catboost":
-            return None
-        return CatBoostExplainer(model, model.booster, model.matrix, range(len(model.booster.features)))
-    from rowcall.backends.sklearn.columns import steps_of  # they import scikit-learn
-    from rowcall.optimizers.tabular import pipelines
+            return []
+        return [CatBoostExplainer(model, model.booster, model.matrix, range(len(model.booster.features)))]
+    return _explainers_in(model, model.estimator, [])
 
-    if not instance("catboost", "CatBoost")(last := steps_of(model.estimator)[-1]):
-        return None
+
+def _explainers_in(model: Any, estimator: Any, before: list[Any]) -> list["CatBoostExplainer"]:
+    from rowcall.backends.sklearn.columns import steps_of  # they import scikit-learn
+    from rowcall.optimizers.explain.sources import traces_of
+
+    *steps, last = *before, *steps_of(estimator)
+    if (name := name_of(last, "sklearn")) == "CalibratedClassifierCV":
+        folds = [fold.estimator for fold in last.calibrated_classifiers_]
+        require(
+            all(np.array_equal(f.classes_, last.classes_) for f in folds), "one of its folds lacks a class"
+        )
+        return [each for fold in folds for each in _explainers_in(model, fold, steps)]
+    if name in ("FixedThresholdClassifier", "TunedThresholdClassifierCV"):
+        return _explainers_in(model, getattr(last, "estimator_", last.estimator), steps)
+    if not instance("catboost", "CatBoost")(last):
+        return []
     require((name := name_of(last, "catboost")) in _CLASSES, f"{name} is not converted")
-    return CatBoostExplainer(model, booster_of(last), *pipelines.sources_of(model))
+    library = Steps(model.table.build, steps, model.traits.example)
+    sources = [trace.source for trace in traces_of(model, library)]
+    return [CatBoostExplainer(model, booster_of(last), library.transform, sources)]
 
 
 class CatBoostExplainer:

@@ -12,7 +12,7 @@ from rowcall.kernels.shap import FEW_ROWS
 from rowcall.models.model import Model, fingerprint_of
 from rowcall.models.traits import uncounted
 from rowcall.models.wrapper import Wrapper, layers_of
-from rowcall.optimizers.explain.catboost import catboost_explainer
+from rowcall.optimizers.explain.catboost import catboost_explainers
 from rowcall.optimizers.explain.plans import PlanExplainer
 from rowcall.optimizers.tabular import faster_model, plan_of
 from rowcall.optimizers.tabular.model import OptimizedModel
@@ -34,16 +34,14 @@ class Explaining(Wrapper):
                 self._converters.append(convert)
             require(convert or outer.signature.inputs == inner.signature.inputs, "its inputs are reshaped")
         self._explainers: list[Any]
-        if catboost := catboost_explainer(tabular):
-            self._explainers, self.traits = [catboost], replace(self.traits, predictable_time=False)
+        if catboost := catboost_explainers(tabular):
+            self._explainers, self.traits = catboost, replace(self.traits, predictable_time=False)
         else:
             # A plan is trusted only once its kernel has given the library's answers.
             is_checked = any(isinstance(layer, OptimizedModel) for layer in layers)
             if not is_checked and isinstance(reason := faster_model(tabular), str):
                 raise Unsupported(reason)
-            self._explainers = [
-                PlanExplainer(plan, tabular.signature.inputs) for plan in plan_of(tabular).beneath()
-            ]
+            self._explainers = [PlanExplainer(plan, tabular) for plan in plan_of(tabular).beneath()]
         self._scores, self._answer = self._explainers[0].scores, answer_output(model.signature.outputs)
         require(self._scores in (1, len(self.classes or ())), "it gives several answers for a row")
         require(self._answer or not self.classes, "its outputs leave out both the label and the scores")
@@ -53,7 +51,11 @@ class Explaining(Wrapper):
         self.signature = Signature(model.signature.inputs, [*model.signature.outputs, *added])
         self.fingerprint = model.fingerprint and fingerprint_of(b"", model.fingerprint, EXPLAIN)
         self.concurrency = default_workers() if self.thread_safe else 1
-        self.traits = replace(self.traits, scale=self._explainers[0].scale)
+        # Before a softmax, a class's own score is not its log-odds.
+        scale = self._explainers[0].scale
+        self.traits = replace(
+            self.traits, scale="score" if scale == "log-odds" and self._scores > 1 else scale
+        )
         self._compile()
 
     @property

@@ -1,7 +1,8 @@
 """The contributions of a plan's columns: TreeSHAP for trees, and the terms of a linear model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,8 +14,8 @@ from rowcall.optimizers.tabular import links
 from rowcall.optimizers.tabular.columns import Columns, zeros_as_gaps
 from rowcall.optimizers.tabular.plan import Ensemble, Features, Layers, Plan, columns_in
 from rowcall.optimizers.tabular.scorers import OneHots, forest_of
-from rowcall.optimizers.tabular.signals import Unsupported, require
-from rowcall.tensors import Array, Tensors, TensorSpec, take_rows
+from rowcall.optimizers.tabular.signals import require
+from rowcall.tensors import Array, Tensors, take_rows
 from rowcall.tensors.column import SMALL_FLOATS
 from rowcall.tensors.spec import small_types
 
@@ -22,24 +23,36 @@ _BLOCK_CELLS = 1 << 15  # features times rows. Every tree reads a block, so it m
 
 
 class PlanExplainer:
-    """The kernel makes the features. The library makes those of the rows that the kernel doubts."""
+    """The kernel makes the features. The library does for doubtful rows, and if a step is not converted."""
 
-    def __init__(self, plan: Plan, inputs: Sequence[TensorSpec]) -> None:
+    def __init__(self, plan: Plan, model: Any) -> None:
         features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
-        if not isinstance(features, Features) or features.library:
-            raise Unsupported(f"its step {plan.library_step} may mix columns")
         require(isinstance(scorer, Ensemble) or len(scorer.weights) == 1, "it is a network")
-        self._plan, self._width = plan, len(columns_in(features.inputs))
-        self._features, self._sources = features, np.zeros(predictor.width, int)
-        for feature in features.numbers.keys() & range(predictor.width):
-            self._sources[feature] = features.numbers[feature].source
-        for lookup in features.lookups:
-            self._sources[[*lookup.tables, *lookup.one_hot.features]] = lookup.source
+        self._plan, self._width = plan, len(columns_in(model.signature.inputs))
         self._wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
-        self._columns = Columns(features, predictor, self._wanted)
-        self._terms = self._terms_of(self._columns.slots, self._columns.one_hots)
-        self._typed = [spec.name for spec in inputs if spec.column.keeps_small_types]
-        self._rows = 256 * max(1, _BLOCK_CELLS // 256 // (self._columns.width + self._width))
+        self._columns: Columns | None = None
+        if isinstance(features, Features) and not features.library:
+            self._means, self._sources = features.means, np.zeros(predictor.width, int)
+            for feature in features.numbers.keys() & range(predictor.width):
+                self._sources[feature] = features.numbers[feature].source
+            for lookup in features.lookups:
+                self._sources[[*lookup.tables, *lookup.one_hot.features]] = lookup.source
+            self._columns = Columns(features, predictor, self._wanted)
+            self._terms = self._terms_of(self._columns.slots, self._columns.one_hots)
+        else:
+            from rowcall.optimizers.explain.sources import traces_of  # it imports scikit-learn
+
+            assert plan.steps
+            traces = traces_of(model, plan.steps)
+            require(len(traces) == predictor.width, "its steps do not give the features that it takes")
+            self._means, self._sources = (
+                np.array([t.mean for t in traces]),
+                np.array([t.source for t in traces]),
+            )
+            self._terms = self._library_terms
+        self._typed = [spec.name for spec in model.signature.inputs if spec.column.keeps_small_types]
+        slots = self._columns.width if self._columns else len(self._wanted)
+        self._rows = 256 * max(1, _BLOCK_CELLS // 256 // (slots + self._width))
 
         factors = {link.func: link.args[0] for link in predictor.links if isinstance(link, partial)}
         self._divisor = factors.get(links.over, 1)
@@ -54,7 +67,9 @@ class PlanExplainer:
 
     def __call__(self, inputs: Tensors, scores: Array) -> tuple[Array, Array]:
         """Each row's base value and contributions, for its raw score among `scores`."""
-        if self._typed and not SMALL_FLOATS.isdisjoint(small_types(inputs, self._typed)):
+        if not self._columns or (
+            self._typed and not SMALL_FLOATS.isdisjoint(small_types(inputs, self._typed))
+        ):
             found, doubtful = np.empty((len(scores), self._width)), np.ones(len(scores), bool)
         else:
             found, doubtful = self._explain(self._terms, self._columns.blocks(inputs, self._rows), scores)
@@ -84,9 +99,7 @@ class PlanExplainer:
 
     def _terms_of(self, slots: Mapping[int, int], one_hots: OneHots) -> "TreeShap | _LinearTerms":
         if isinstance(scorer := self._plan.predictor.scorer, Layers):
-            return _LinearTerms(
-                scorer.weights[0], self._features.means, self._sources, self._width, slots, one_hots
-            )
+            return _LinearTerms(scorer.weights[0], self._means, self._sources, self._width, slots, one_hots)
         forest = forest_of(scorer, self._plan.predictor.width, slots, one_hots)
         return TreeShap(scorer.trees, forest, self._sources, self._width)
 
@@ -103,8 +116,11 @@ class PlanExplainer:
             is_code = np.isin(self._wanted, trees.feature[trees.member_set >= 0])
         for start in range(0, matrix.shape[0], self._rows):
             block = matrix[start : start + self._rows]
-            block = np.array(block.toarray() if sparse.issparse(block) else block, float).T
-            slots = np.ascontiguousarray(zeros_as_gaps(block, zeros[:, None]))
+            if sparse.issparse(block):
+                cells, block = block.tocoo(), np.full(block.shape, np.nan if predictor.sparse_gaps else 0.0)
+                cells.sum_duplicates()
+                block[cells.row, cells.col] = cells.data
+            slots = np.ascontiguousarray(zeros_as_gaps(np.array(block, float).T, zeros[:, None]))
             # The boosters drop a code's fraction, and find one that is out of range in no set.
             codes = slots[is_code]
             slots[is_code] = np.where((codes <= -1) | (codes >= MAX_CODE), MAX_CODE - 1, np.floor(codes))

@@ -1,7 +1,6 @@
 """The plan of a scikit-learn estimator or pipeline."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,7 +27,7 @@ from rowcall.optimizers.tabular.plan import (
 )
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.tracing import Trace
-from rowcall.optimizers.tabular.walk import Walk, dtypes_of, title_of
+from rowcall.optimizers.tabular.walk import dtypes_of, title_of
 from rowcall.tensors import Tensors
 
 _MOST_FEATURES = 20_000  # from the library's steps. Its own trees are faster on a wider, sparse matrix
@@ -43,25 +42,21 @@ def plan_of(model: Any, example: Tensors) -> Plan | Combined:
     return plan
 
 
-def sources_of(model: Any) -> tuple[Callable[[Tensors], Any], list[int]]:
-    """What makes the table for a pipeline's last step, and the input column behind each of its columns."""
-    source = _source_of(model, model.traits.example).then(steps_of(model.estimator)[:-1])
-    require(source.columns, "it takes text, dates or pandas types")
-    library = source.library
-    traces = Walk(0).through(library.steps, source.columns or [], library.first(library.example))
-    return library.transform, [trace.source for trace in traces]
+def input_traces(model: Any) -> list[Trace]:
+    """The columns that the first step gets. One that the estimator does not use has no input."""
+    specs = columns_in(model.signature.inputs)
+    columns = [Trace(n, spec.is_string) for n, spec in enumerate(specs)]
+    if len(model.signature.inputs[0].shape) > 1:
+        return columns
+    used = {spec.name: column for spec, column in zip(specs, columns, strict=True)}
+    return [used.get(name, Trace(-1, False)) for name in model.table.names]
 
 
 def _source_of(model: Any, example: Tensors) -> Source:
-    """A column that the estimator does not use has no input."""
-    table, specs = model.table, columns_in(model.signature.inputs)
-    columns = [Trace(n, spec.is_string) for n, spec in enumerate(specs)]
-    if len(model.signature.inputs[0].shape) == 1:
-        used = {spec.name: column for spec, column in zip(specs, columns, strict=True)}
-        columns = [used.get(name, Trace(-1, False)) for name in table.names]
+    table = model.table
     example = {spec.name: example[spec.name] for spec in model.signature.inputs}
     rows = {name: model.trial_rows[name].astype(array.dtype) for name, array in example.items()}
-    return Source(Steps(table.build, [], example), columns if table.is_plain else None, rows)
+    return Source(Steps(table.build, [], example), input_traces(model) if table.is_plain else None, rows)
 
 
 def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combined:
@@ -114,4 +109,4 @@ def _with_features(last: Any, source: Source, predictor: Predictor, categories: 
             predictor.output, "predict"
         )
         last_step = getattr(last, method)
-    return Plan(features, predictor, partial(matrix_of, library, categories), rows, step, last_step)
+    return Plan(features, predictor, partial(matrix_of, library, categories), rows, step, last_step, library)

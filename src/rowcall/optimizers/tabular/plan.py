@@ -125,6 +125,7 @@ class Plan:
     library_step: str | None = None  # the last step that runs in its library
     #: The library's values for a matrix of features, where `rows` cannot be made to lie on thresholds.
     last_step: Link | None = None
+    steps: Steps | None = None  # all those before the last
 
     @property
     def output(self) -> str:
