@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from rowcall import InvalidInput
+from rowcall import InvalidInput, ModelError
+from rowcall.backends.boosters.xgboost import XGBoost
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.graphpipe.flatbuffers import FlatTable, FlatVector, build
 from rowcall.wire.oip.grpc_messages import MESSAGES
 from tests.fuzz.messages import GRAPHPIPE, GRPC, HTTP, MODEL
+from tests.fuzz.trees import sound_files
 
 
 def readers_of_an_empty_tensor(shape, datatype):
@@ -36,3 +38,13 @@ def test_a_few_bytes_cannot_claim_a_huge_empty_tensor(datatype):
                 read()
     for shape in ([0, 3, 2048, 2048], [1000, 0]):
         assert [list(read().shape) for read in readers_of_an_empty_tensor(shape, datatype)] == [shape] * 6
+
+
+def test_an_xgboost_tree_with_vectors_in_its_leaves_cannot_lack_an_array():
+    sound = sound_files("xgboost")[2]
+    damaged = [sound.replace(b'"size_leaf_vector":"3"', b'"size_leaf_vector":"2"')]
+    for key in (b'"leaf_weights":', b'"loss_changes":', b'"sum_hessian":'):
+        damaged += [sound.replace(key, b'"other":'), sound.replace(key, key + b'[],"other":')]
+    for data in damaged:
+        with pytest.raises(ModelError, match="tree 0 is damaged"):
+            XGBoost(data, "m.json")

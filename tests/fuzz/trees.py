@@ -21,7 +21,7 @@ NUMERALS += [b"", b"0.5", b"1e39", b"NaN", b"nan", b"inf", b"0 0", b"0,0"]
 
 
 @cache
-def _sound_files(library):
+def sound_files(library):
     """Each has few trees, so that most edits hit one."""
     random = np.random.default_rng(0)
     x = pd.DataFrame({"a": random.normal(size=90), "c": pd.Categorical(random.choice(list("pqrstu"), 90))})
@@ -53,7 +53,7 @@ def _sound_files(library):
 
 def _edited(library, data):
     """The first byte picks a sound file. Each three more replace a text's number, or a binary's byte."""
-    files = _sound_files(library)
+    files = sound_files(library)
     file = files[sum(data[:1]) % len(files)]
     is_text = b"\0" not in file
     pieces = re.split(rb"(-?\d[\d.eE+-]*)", file) if is_text else bytearray(file)

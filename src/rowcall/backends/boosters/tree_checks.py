@@ -43,12 +43,13 @@ def _is_xgboost_tree(tree: Mapping[str, Any], width: int, scores: int) -> bool:
     count, values = int(tree["tree_param"]["num_nodes"]), int(tree["tree_param"]["size_leaf_vector"])
     kinds = np.asarray(tree.get("split_type", np.zeros(len(left))))
     others = kinds, tree["split_conditions"], tree["default_left"]
-    if not count or values > scores or any(len(array) != count for array in (*arrays, *others)):
+    if not count or values not in (0, 1, scores) or any(len(array) != count for array in (*arrays, *others)):
         return False
     splits = left != -1
-    vectors = tree.get("leaf_weights") if values > 1 else None  # a leaf's `right` numbers its own
-    if vectors is not None and not within(right[~splits], 0, len(vectors) // values):
-        return False
+    if values > 1:  # XGBoost checks no array of such a tree. A leaf's `right` numbers its vector
+        shortest = min(len(tree.get(key, ())) for key in ("loss_changes", "sum_hessian"))
+        if shortest < count or not within(right[~splits], 0, len(tree.get("leaf_weights", ())) // values):
+            return False
     nodes, starts, lengths = (
         np.asarray(tree.get(f"categories_{key}", ()), np.int64) for key in ("nodes", "segments", "sizes")
     )
