@@ -88,7 +88,9 @@ def pipeline():
 
 def assert_own(outputs, estimator, rows):
     np.testing.assert_array_equal(outputs["label"], estimator.predict(rows))
-    np.testing.assert_allclose(np.stack(outputs["probabilities"]), estimator.predict_proba(rows), atol=1e-12)
+    right = estimator.predict_proba(rows)
+    atol = 1e-6 if right.dtype == np.float32 else 1e-12  # the kernel sums a linear model's terms in float64
+    np.testing.assert_allclose(np.stack(outputs["probabilities"]), right, atol=atol)
 
 
 def answers(model, rows, **options):

@@ -156,9 +156,7 @@ def test_the_form_of_a_table_model(serve, visit, churn):
     page.get_by_label("tenure").fill("2")
     page.get_by_role("button", name="Explain").click()
     row = churn.frame[1:2].assign(tenure=2.0)
-    expect(page.locator(".answer h4")).to_have_text(
-        f"Contributions to {churn.model.predict(row)[0]} (score)"
-    )
+    expect(page.locator(".answer h4")).to_have_text(f"Contributions to {churn.model.predict(row)[0]} (score)")
     expect(page.locator(".answer > .scores > span").first).to_have_text("tenure")
     expect(page.locator(".answer > .note")).to_contain_text(
         f"to {churn.model.decision_function(row).max():.4g}"

@@ -55,7 +55,7 @@ def features_for(source: Source, predictor: Predictor, categories: Categories) -
         try:
             features, branches = _traced(source, cut, predictor, categories)
         except Unsupported as found:
-            reason = found if found.step or not reason.step else reason
+            reason = found if found.step or not cut else reason
             continue
         before = None if cut is None else reason.step or (title_of(steps[cut - 1]) if cut else "a data frame")
         return features, ", ".join(dict.fromkeys(branches)) or before

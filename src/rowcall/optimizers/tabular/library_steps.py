@@ -23,7 +23,8 @@ class LibraryTable:
         self._steps, self._sample = steps, steps.transform(steps.example)
         self._is_frame, self._layout = isinstance(self._sample, pd.DataFrame), _layout(self._sample)
         require(
-            self._is_frame or (is_numeric(self._sample) and not sparse.issparse(self._sample)), "no table"
+            self._is_frame or (is_numeric(self._sample) and not sparse.issparse(self._sample)),
+            "its steps give a sparse matrix, or no table of numbers",
         )
         kinds = [_kind_of(column) for _, column in self._sample.items()] if self._is_frame else []
         self._kinds = {place: kind for place, kind in enumerate(kinds) if kind}
