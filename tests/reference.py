@@ -119,7 +119,7 @@ def routes():
     for title, public in (("Behind the API key", False), ("Without the key", True)):
         paths = {}
         for route in (each for each in ROUTES if each.public == public):
-            paths.setdefault(route.schema.summary, []).append(f"`{route.method} {route.path}`")
+            paths.setdefault(route.summary, []).append(f"`{route.method} {route.path}`")
         yield f"## {title}"
         yield table(["Route", "For"], [(", ".join(same), summary) for summary, same in paths.items()])
 

@@ -11,7 +11,7 @@ import rowcall
 from rowcall.server import app
 from rowcall.server.apis import ROUTES
 from rowcall.server.http.reader import RequestReader
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import Route
 from rowcall.server.repository.source import Source
 from rowcall.server.router import Router
 from rowcall.wire.codec import JsonCodec
@@ -54,19 +54,19 @@ def test_every_reply_fits_its_routes_schema(serve):
         if (route.method, path) == ("POST", "/models/m/rollout"):
             continue  # it needs a rowcall.toml, and replies as GET does
         assert response.status == 200, path
-        if route.schema.of_model:
+        if route.of_model:
             assert b"[1.0,1.0]" in response.body
-        elif route.schema.gives is None:
+        elif route.gives is None:
             assert response.body == b""
-        elif isinstance(route.schema.gives, str):
-            assert response.getheader("Content-Type").startswith(route.schema.gives)
+        elif isinstance(route.gives, str):
+            assert response.getheader("Content-Type").startswith(route.gives)
         else:  # decoding drops any field that the type does not declare
-            typed = msgspec.json.decode(response.body, type=route.schema.gives)
+            typed = msgspec.json.decode(response.body, type=route.gives)
             assert json.loads(msgspec.json.encode(typed)) == response.json, path
 
 
 def test_the_schemas_can_be_written_as_json_schema():
-    kinds = [kind for route in ROUTES for kind in (route.schema.takes, route.schema.gives)]
+    kinds = [kind for route in ROUTES for kind in (route.takes, route.gives)]
     _, components = msgspec.json.schema_components([k for k in kinds if not isinstance(k, str | None)])
     assert components["InferRequest"]["required"] == ["inputs"]
     assert components["EmbeddingsRequest"]["required"] == ["input"]
@@ -83,7 +83,7 @@ def test_a_new_route_is_one_row(serve, monkeypatch):
     def greet(server, exchange, greeting, name):
         return f"{greeting.word} {server.router.find(name).name}"
 
-    route = Route("POST", "/models/{name}:greet", PlainErrors(), Schema("Greet", Greeting), greet)
+    route = Route("POST", "/models/{name}:greet", greet, "Greet", takes=Greeting, codec=PlainErrors())
     monkeypatch.setattr(app, "ROUTES", [*ROUTES, route])
     client = serve(Scaler()).connect()
     assert client.ask(post({"word": "hi"}, path="/models/m:greet")).json == "hi m"

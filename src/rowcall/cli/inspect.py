@@ -7,7 +7,7 @@ from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.options import AsJson, ModelName, load_named
 from rowcall.cli.stdout import require_stdout
 from rowcall.models.config import LoadOptions, ModelConfig
-from rowcall.text import printable as printable
+from rowcall.text import printable
 
 if TYPE_CHECKING:
     from rowcall.models.description import Description, Method

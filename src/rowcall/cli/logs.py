@@ -4,7 +4,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -36,15 +36,13 @@ def log_as_text() -> None:
 
 @contextmanager
 def log_through(stream: Any) -> Iterator[None]:
-    """Write the notices to another stream for a while, and then close it."""
-    handlers = [each for each in log.handlers if isinstance(each, logging.StreamHandler)]
-    before = [handler.setStream(stream) for handler in handlers]
-    try:
+    """Write the notices to another stream for a while."""
+    with ExitStack() as undo:
+        for handler in log.handlers:
+            if isinstance(handler, logging.StreamHandler):
+                undo.callback(handler.setStream, handler.stream)
+                handler.setStream(stream)
         yield
-    finally:
-        stream.close()
-        for handler, own in zip(handlers, before, strict=True):
-            handler.setStream(own)
 
 
 def log_as_json() -> None:

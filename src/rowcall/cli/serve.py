@@ -10,13 +10,14 @@ import typer
 from typer.core import TyperCommand
 
 from rowcall.cli.groups import ConfigFlags
-from rowcall.cli.inspect import lines_of, printable
+from rowcall.cli.inspect import lines_of
 from rowcall.cli.logs import log, log_as_json, log_through, log_warnings_without_messages
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
 from rowcall.models.option_values import size_in_bytes
 from rowcall.server.limits import Limits
+from rowcall.text import printable
 
 _DEFAULT = Limits()
 _CAPTURE_SIZE = "1GiB"
@@ -167,6 +168,7 @@ def serve(
         if access_log:
             # Its lines may fill a pipe that nobody reads. A notice must not wait behind them either.
             stack.enter_context(log_through(writer := LogWriter(sys.stderr.fileno())))
+            stack.callback(writer.close)
         if (traces := traces_if_asked()) or writer:
             requests_log = AccessLog(writer, log_format == "json", traces.record if traces else None)
         if capture is not None:

@@ -1,16 +1,16 @@
 """What a job shows: a progress bar on standard error, and its report on standard output."""
 
 import json
-import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import rowcall
+from rowcall.cli.logs import log_through
 from rowcall.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -57,13 +57,8 @@ def progress_bar() -> Iterator[Callable[[int, float], None] | None]:
     console = Console(stderr=True, soft_wrap=True)
     with (
         Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar,
-        ExitStack() as undo,
+        log_through(sys.stderr),  # the bar has replaced it, so that notices appear above the bar
     ):
-        # The bar replaces sys.stderr. Log through the replacement, so that notices appear above the bar.
-        for handler in logging.getLogger("rowcall").handlers:
-            if isinstance(handler, logging.StreamHandler):
-                undo.callback(handler.setStream, handler.stream)
-                handler.setStream(sys.stderr)
         task, began = bar.add_task("", total=1), monotonic()
 
         def advance(rows: int, done: float) -> None:

@@ -111,12 +111,8 @@ class Endpoint(Coalescer):
                     why = handle.explanations if decoded.explains else None
                     outputs = why.split(request.result)[0] if why else request.result
                     rows = request.inputs, outputs, [call], [request.rows]
-                    notify(
-                        self.observers,
-                        Answered(
-                            handle, *rows, monotonic() - began, request.config, [decoded.id], decoded.kept
-                        ),
-                    )
+                    facts = monotonic() - began, request.config, [decoded.id], decoded.kept
+                    notify(self.observers, Answered(handle, *rows, *facts))
             elif is_proxy and isinstance(request.error, ModelChanged) and successors < MAX_SUCCESSORS:
                 successors += 1
                 yield from self._run_in_thread(call, 0, self.engine.follow, handle.model)
@@ -133,12 +129,8 @@ class Endpoint(Coalescer):
                 handle = self.engine.current()
             handle = handle.method(decoded.method)
             timeout = min(decoded.timeout or _PATIENCE, call.timeout or _PATIENCE)
-            if (
-                handle.submit(
-                    decoded.inputs, decoded.outputs, ended.put, timeout, decoded.config, decoded.explains
-                )
-                is None
-            ):
+            inputs, outputs = decoded.inputs, decoded.outputs
+            if handle.submit(inputs, outputs, ended.put, timeout, decoded.config, decoded.explains) is None:
                 return False
             self.engine.dispatch()
             if (request := ended.get(timeout=_PATIENCE)).error:
@@ -238,8 +230,6 @@ def _decode_and_check(call: Call, body: Any, handle: VersionHandle) -> DecodedRe
 
 def _encode(call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors) -> Reply:
     if decoded.top:
-        outputs, decoded.top = (
-            top_classes(outputs, decoded.top, handle.classes, handle.row_axis.of_output),
-            None,
-        )
+        outputs = top_classes(outputs, decoded.top, handle.classes, handle.row_axis.of_output)
+        decoded.top = None
     return call.codec.encode(handle, decoded, outputs)

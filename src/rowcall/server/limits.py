@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rowcall.errors import Option
+from rowcall.errors import DeadlineExceeded, Option
 from rowcall.server.errors import TooLarge
 from rowcall.wire import compression
 
@@ -29,6 +29,13 @@ class Limits:
     def max_unread(self) -> int:
         """Bytes of replies that wait for their clients, after which slow readers are disconnected."""
         return max(256 << 20, 2 * self.max_body)
+
+    def no_answer(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"no answer within {self.timeout:g} s (", Option("timeout"), ")")
+
+    def stalled(self) -> DeadlineExceeded:
+        seconds = self.idle_timeout
+        return DeadlineExceeded(f"the request stalled for {seconds:g} s (", Option("idle_timeout"), ")")
 
     def expanded(self, body: bytes | memoryview, coding: bytes) -> bytes:
         """Decompress a body or a gRPC message, within a bound that grows with its size."""

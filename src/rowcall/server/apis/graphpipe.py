@@ -7,7 +7,7 @@ from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer, infer_path, quoted
+from rowcall.server.http.routes import Route, infer, infer_path, quoted
 from rowcall.tensors import TensorSpec
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, JsonCodec
@@ -88,10 +88,12 @@ ROUTES = [
     Route(
         "POST",
         _PATH,
-        GraphPipeCodec(),
-        Schema("Run a model, or get its metadata", _FLATBUFFERS, _FLATBUFFERS),
         _post,
+        "Run a model, or get its metadata",
+        _FLATBUFFERS,
+        _FLATBUFFERS,
+        GraphPipeCodec(),
         raw_body=True,
     ),
-    Route("GET", _PATH, _JSON, Schema("A model's inputs and outputs", gives=GraphPipeMetadata), _get),
+    Route("GET", _PATH, _get, "A model's inputs and outputs", GraphPipeMetadata),
 ]

@@ -6,10 +6,9 @@ import msgspec
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
-from rowcall.wire.codec import Body, JsonCodec
+from rowcall.server.http.routes import Route
+from rowcall.wire.codec import Body
 
-_CODEC = JsonCodec()
 _LIVE, _READY = "Whether the server runs", "Whether any model can answer"
 
 
@@ -34,20 +33,11 @@ def _ready_text(server: ServerContext, exchange: Exchange, _: Body) -> None:
 
 
 ROUTES = [
-    Route(
-        "GET", "/v2/health/live", _CODEC, Schema(_LIVE, gives=Health), lambda *_: {"live": True}, public=True
-    ),
+    Route("GET", "/v2/health/live", lambda *_: {"live": True}, _LIVE, Health, public=True),
     *(
-        Route("GET", path, _CODEC, Schema(_READY, gives=Health, statuses=(200, 503)), _ready, public=True)
+        Route("GET", path, _ready, _READY, Health, statuses=(200, 503), public=True)
         for path in ("/v2/health/ready", "/health", "/ping")
     ),
-    Route("GET", "/control/is_alive", _CODEC, Schema(_LIVE, gives="text/plain"), _live_text, public=True),
-    Route(
-        "GET",
-        "/control/is_ready",
-        _CODEC,
-        Schema(_READY, gives="text/plain", statuses=(200, 503)),
-        _ready_text,
-        public=True,
-    ),
+    Route("GET", "/control/is_alive", _live_text, _LIVE, "text/plain", public=True),
+    Route("GET", "/control/is_ready", _ready_text, _READY, "text/plain", statuses=(200, 503), public=True),
 ]

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import Route
 from rowcall.server.request_stats import LATENCY_BOUNDS
 from rowcall.server.rollout.status import status_of
-from rowcall.wire.codec import Body, JsonCodec
+from rowcall.wire.codec import Body
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0)
 _SECONDS_EDGES = [0, *(LATENCY_BOUNDS.index(bound) + 1 for bound in _SECONDS), None]
@@ -70,7 +70,7 @@ def _prometheus(server: ServerContext) -> bytes:
             continue
         endpoint, requests = slot.endpoint, slot.stats
         stats, sizes = slot.engine_stats(), slot.counters.batches_by_size()
-        add("requests_total", sum(requests.latencies) + requests.errors.total())
+        add("requests_total", slot.stats.requests)
         for cause, count in requests.errors.items():
             add("errors_total", count, cause=cause)
         for counter in ("rows", "rows_computed", "cache_hits", "cache_writes_dropped", "verdicts_revoked"):
@@ -117,4 +117,4 @@ def _metrics(server: ServerContext, exchange: Exchange, _: Body) -> None:
     )
 
 
-ROUTES = [Route("GET", "/metrics", JsonCodec(), Schema("Prometheus metrics", gives="text/plain"), _metrics)]
+ROUTES = [Route("GET", "/metrics", _metrics, "Prometheus metrics", "text/plain")]

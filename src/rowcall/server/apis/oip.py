@@ -8,13 +8,12 @@ import msgspec
 from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer
+from rowcall.server.http.routes import Route, infer
 from rowcall.server.repository.control import change_model
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.http_body import InferRequest, InferResponse
 from rowcall.wire.oip.http_codec import OipCodec
 
-_CODEC = OipCodec()
 _MODEL = "/v2/models/{name}[/versions/{version}]"
 
 
@@ -70,60 +69,47 @@ ROUTES = [
     Route(
         "POST",
         f"{_MODEL}/infer",
-        _CODEC,
-        Schema("Run a model", InferRequest, InferResponse),
         infer,
+        "Run a model",
+        InferResponse,
+        InferRequest,
+        OipCodec(),
         raw_body=True,
     ),
     Route(
         "GET",
         "/v2",
-        _CODEC,
-        Schema("The server's name, version and extensions", gives=metadata.ServerMetadata),
         lambda *_: metadata.SERVER,
+        "The server's name, version and extensions",
+        metadata.ServerMetadata,
     ),
     # This comes before the next row, which would take "stats" for a model's name.
-    Route(
-        "GET",
-        "/v2/models/stats",
-        _CODEC,
-        Schema("Every model's statistics", gives=metadata.Statistics),
-        _statistics,
-    ),
-    Route(
-        "GET", _MODEL, _CODEC, Schema("A model's inputs and outputs", gives=ModelMetadataWithFacts), _model
-    ),
-    Route("GET", f"{_MODEL}/ready", _CODEC, Schema("Whether a model can answer", gives=ModelReady), _ready),
-    Route(
-        "GET",
-        "/v1/models/{name}",
-        _CODEC,
-        Schema("The same, as KServe's first protocol asks", gives=ModelReady),
-        _ready,
-    ),
-    Route("GET", f"{_MODEL}/config", _CODEC, Schema("Triton's config", gives=metadata.TritonConfig), _config),
-    Route(
-        "GET", f"{_MODEL}/stats", _CODEC, Schema("Model statistics", gives=metadata.Statistics), _statistics
-    ),
+    Route("GET", "/v2/models/stats", _statistics, "Every model's statistics", metadata.Statistics),
+    Route("GET", _MODEL, _model, "A model's inputs and outputs", ModelMetadataWithFacts),
+    Route("GET", f"{_MODEL}/ready", _ready, "Whether a model can answer", ModelReady),
+    Route("GET", "/v1/models/{name}", _ready, "The same, as KServe's first protocol asks", ModelReady),
+    Route("GET", f"{_MODEL}/config", _config, "Triton's config", metadata.TritonConfig),
+    Route("GET", f"{_MODEL}/stats", _statistics, "Model statistics", metadata.Statistics),
     Route(
         "POST",
         "/v2/repository/index",
-        _CODEC,
-        Schema("Every model and its state", RepositoryRequest, list[metadata.IndexEntry]),
         _index,
+        "Every model and its state",
+        list[metadata.IndexEntry],
+        RepositoryRequest,
     ),
     Route(
         "POST",
         "/v2/repository/models/{name}/load",
-        _CODEC,
-        Schema("Load a model again from its files", RepositoryRequest),
         partial(_change, "load"),
+        "Load a model again from its files",
+        takes=RepositoryRequest,
     ),
     Route(
         "POST",
         "/v2/repository/models/{name}/unload",
-        _CODEC,
-        Schema("Stop serving a model", RepositoryRequest),
         partial(_change, "unload"),
+        "Stop serving a model",
+        takes=RepositoryRequest,
     ),
 ]

@@ -2,7 +2,7 @@
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer_by_hub_name
+from rowcall.server.http.routes import Route, infer_by_hub_name
 from rowcall.wire.openai import (
     EmbeddingsCodec,
     EmbeddingsReply,
@@ -25,12 +25,6 @@ def _models(server: ServerContext, *_: object) -> ModelList:
 
 
 ROUTES = [
-    Route("GET", "/v1/models", _CODEC, Schema("The served models", gives=ModelList), _models),
-    Route(
-        "POST",
-        "/v1/embeddings",
-        _CODEC,
-        Schema("Embed texts", EmbeddingsRequest, EmbeddingsReply),
-        _embed,
-    ),
+    Route("GET", "/v1/models", _models, "The served models", ModelList, codec=_CODEC),
+    Route("POST", "/v1/embeddings", _embed, "Embed texts", EmbeddingsReply, EmbeddingsRequest, _CODEC),
 ]

@@ -12,22 +12,25 @@ import msgspec
 import rowcall
 from rowcall.models.description import Method
 from rowcall.server.context import ServerContext
-from rowcall.server.http.routes import Route, Schema, quoted
+from rowcall.server.http.routes import Route, quoted
 from rowcall.server.slot import Slot
-from rowcall.wire.codec import JsonCodec, ModelSchema
+from rowcall.wire.codec import ModelSchema
 
 _JSON = "application/json"
 
 
 def with_description(routes: Sequence[Route]) -> list[Route]:
     """The routes, and one that describes them."""
-    schema = Schema("This description", gives=dict[str, Any])
-    routes = [*routes, Route("GET", "/openapi.json", JsonCodec(), schema, lambda s, *_: _document(s, routes))]
+
+    def describe(server: ServerContext, *_: object) -> object:
+        return _document(server, routes)
+
+    routes = [*routes, Route("GET", "/openapi.json", describe, "This description", dict[str, Any])]
     return routes
 
 
 def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
-    kinds = [kind for r in routes for kind in (r.schema.takes, r.schema.gives, r.codec.error_type)]
+    kinds = [kind for r in routes for kind in (r.takes, r.gives, r.codec.error_type)]
     types = [kind for kind in kinds if not isinstance(kind, str | None)]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content: dict[object, object] = {kind: {kind: {}} for kind in kinds if isinstance(kind, str)}
@@ -36,17 +39,13 @@ def _document(server: ServerContext, routes: Sequence[Route]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     ids: set[str] = set()
     for route in routes:
-        schema = route.schema
         for path, slot in _paths(route, slots):
-            takes, gives = content.get(schema.takes), content.get(schema.gives)
+            takes, gives = content.get(route.takes), content.get(route.gives)
             query: Mapping[str, object] = {}
-            if slot and schema.of_model:
-                own = _any_of([schema.of_model(_info(slot, method)) for method in slot.describe().choices])
-                takes, gives, query = (
-                    {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()},
-                    {_JSON: {"schema": own.gives}},
-                    own.query,
-                )
+            if slot and route.of_model:
+                own = _any_of([route.of_model(_info(slot, method)) for method in slot.describe().choices])
+                takes = {kind: {"schema": body} for kind, body in {_JSON: own.takes, **own.files}.items()}
+                gives, query = {_JSON: {"schema": own.gives}}, own.query
             operation = _operation(route, path, takes, gives, content[route.codec.error_type], slots)
             operation["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in query.items()]
             while operation["operationId"] in ids:  # two models' names may differ only in their punctuation
@@ -80,17 +79,13 @@ def _any_of(schemas: Sequence[ModelSchema]) -> ModelSchema:
 
 def _paths(route: Route, slots: Sequence[Slot]) -> Iterator[tuple[str, Slot | None]]:
     """A route whose fields are a model's own is listed for each model, at its default version."""
-    paths = _expanded(route.path)
-    if not route.schema.of_model:
+    paths, explains = _expanded(route.path), route.path.endswith(":explain")
+    if not route.of_model:
         yield from ((path or "/", None) for path in paths)
     elif "{name}" in route.path or len(slots) == 1:
-        slots = [
-            s
-            for s in slots
-            if s.description
-            and (s.description.default.traits.is_tabular or not route.path.endswith(":explain"))
-        ]
-        yield from ((paths[0].replace("{name}", quoted(s.name)), s) for s in slots)
+        for slot in slots:
+            if slot.description and (not explains or slot.description.default.traits.is_tabular):
+                yield paths[0].replace("{name}", quoted(slot.name)), slot
 
 
 def _expanded(path: str) -> list[str]:
@@ -104,10 +99,7 @@ def _expanded(path: str) -> list[str]:
 def _operation(
     route: Route, path: str, takes: object, gives: object, error: object, slots: Sequence[Slot]
 ) -> dict[str, Any]:
-    examples = {
-        "name": [slot.name for slot in slots],
-        "version": [slot.version for slot in slots],
-    }
+    examples = {"name": [slot.name for slot in slots], "version": [slot.version for slot in slots]}
     parameters = [
         {
             "name": name,
@@ -119,11 +111,11 @@ def _operation(
     ]
     responses = {
         str(status): {"description": HTTPStatus(status).phrase} | ({"content": gives} if gives else {})
-        for status in route.schema.statuses
+        for status in route.statuses
     }
     operation = {
         "operationId": "_".join(re.findall(r"[A-Za-z0-9]+", f"{route.method.lower()} {path}")),
-        "summary": route.schema.summary,
+        "summary": route.summary,
         "parameters": parameters,
         "responses": responses | {"default": {"description": "An error", "content": error}},
     }

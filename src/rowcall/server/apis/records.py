@@ -8,7 +8,7 @@ from rowcall.server.apis.csv_body import CsvCodec
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer
+from rowcall.server.http.routes import Route, infer
 from rowcall.tensors import listed
 from rowcall.wire.codec import Body
 from rowcall.wire.records import schema
@@ -83,33 +83,37 @@ ROUTES = [
     Route(
         "POST",
         "/models/{name}[/versions/{version}]/predict",
-        RecordsCodec(),
-        Schema("Run the model on a record, a list of them, or a file", of_model=schema.records),
         _predict,
+        "Run the model on a record, a list of them, or a file",
+        of_model=schema.records,
+        codec=RecordsCodec(),
         raw_body=True,
     ),
     Route(
         "POST",
         "/v1/models/{name}[/versions/{version}]:predict",
-        TfServingCodec(),
-        Schema("Run the model, as TensorFlow Serving and KServe do", of_model=schema.tf_serving),
         _instances,
+        "Run the model, as TensorFlow Serving and KServe do",
+        of_model=schema.tf_serving,
+        codec=TfServingCodec(),
         raw_body=True,
     ),
     Route(
         "POST",
         "/v1/models/{name}[/versions/{version}]:explain",
-        ExplainCodec(),
-        Schema("Run the model and explain its answers, as KServe does", of_model=schema.kserve_explain),
         _explain,
+        "Run the model and explain its answers, as KServe does",
+        of_model=schema.kserve_explain,
+        codec=ExplainCodec(),
         raw_body=True,
     ),
     Route(
         "POST",
         "/invocations",
-        _MLFLOW,
-        Schema("Run the only model, as MLflow does", of_model=schema.mlflow),
         _invocations,
+        "Run the only model, as MLflow does",
+        of_model=schema.mlflow,
+        codec=_MLFLOW,
         raw_body=True,
     ),
 ]

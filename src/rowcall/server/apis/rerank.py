@@ -2,7 +2,7 @@
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema, infer_by_hub_name
+from rowcall.server.http.routes import Route, infer_by_hub_name
 from rowcall.wire.rerank import (
     EitherRerankRequest,
     Rank,
@@ -20,11 +20,9 @@ def _rerank(server: ServerContext, exchange: Exchange, request: RerankRequest) -
 
 
 ROUTES = [
-    Route(
-        "POST", "/rerank", _CODEC, Schema(_SUMMARY, EitherRerankRequest, list[Rank] | RerankReply), _rerank
-    ),
+    Route("POST", "/rerank", _rerank, _SUMMARY, list[Rank] | RerankReply, EitherRerankRequest, _CODEC),
     *(
-        Route("POST", path, _CODEC, Schema(_SUMMARY, RerankRequest, RerankReply), _rerank)
+        Route("POST", path, _rerank, _SUMMARY, RerankReply, RerankRequest, _CODEC)
         for path in ("/v1/rerank", "/v2/rerank")
     ),
 ]

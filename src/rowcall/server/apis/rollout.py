@@ -6,14 +6,13 @@ import msgspec
 
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, Schema
+from rowcall.server.http.routes import Route
 from rowcall.server.repository.control import check_allowed
 from rowcall.server.rollout.rollouts import Action
 from rowcall.server.rollout.status import RolloutStatus, status_of
 from rowcall.wire import json_text
-from rowcall.wire.codec import Body, JsonCodec
+from rowcall.wire.codec import Body
 
-_CODEC = JsonCodec()
 _PATH = "/models/{name}/rollout"
 
 
@@ -35,6 +34,6 @@ def _act(server: ServerContext, exchange: Exchange, request: RolloutRequest, nam
 
 
 ROUTES = [
-    Route("GET", _PATH, _CODEC, Schema("Each version's role and figures", gives=RolloutStatus), _status),
-    Route("POST", _PATH, _CODEC, Schema("Promote or roll back", RolloutRequest, RolloutStatus), _act),
+    Route("GET", _PATH, _status, "Each version's role and figures", RolloutStatus),
+    Route("POST", _PATH, _act, "Promote or roll back", RolloutStatus, RolloutRequest),
 ]

@@ -6,13 +6,12 @@ from urllib.parse import parse_qsl
 from rowcall.errors import InvalidInput
 from rowcall.server.context import ServerContext
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import BEARER_CHALLENGE, Route, Schema
+from rowcall.server.http.routes import BEARER_CHALLENGE, Route
 from rowcall.server.ui.documents import Document, details, overview
 from rowcall.server.ui.form import form_of
 from rowcall.server.ui.sample_request import without_data
-from rowcall.wire.codec import Body, JsonCodec
+from rowcall.wire.codec import Body
 
-_CODEC = JsonCodec()
 _PAGE_POLICY = (
     b"Content-Security-Policy: default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     b"connect-src 'self'; img-src data: blob:; form-action 'none'; frame-ancestors 'none'\r\n"
@@ -53,21 +52,14 @@ def _query(exchange: Exchange) -> dict[str, str]:
 
 
 ROUTES = [
-    Route(
-        "GET",
-        "/ui",
-        _CODEC,
-        Schema("The status page", gives="text/html", statuses=(200, 401)),
-        _page,
-        public=True,
-    ),
-    Route("GET", "/ui/models", _CODEC, Schema("The status page's list", gives=Document), _models),
-    Route("GET", "/ui/models/{name}", _CODEC, Schema("The status page's open model", gives=Document), _model),
+    Route("GET", "/ui", _page, "The status page", "text/html", statuses=(200, 401), public=True),
+    Route("GET", "/ui/models", _models, "The status page's list", Document),
+    Route("GET", "/ui/models/{name}", _model, "The status page's open model", Document),
     Route(
         "GET",
         "/ui/models/{name}[/versions/{version}]/form",
-        _CODEC,
-        Schema("The fields of the status page's form", gives=Document),
         _form,
+        "The fields of the status page's form",
+        Document,
     ),
 ]

@@ -7,13 +7,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from rowcall.errors import DeadlineExceeded, Option, RowcallError
+from rowcall.errors import DeadlineExceeded, RowcallError
 from rowcall.server.access_log import Entry, safe_text
 from rowcall.server.call import InferenceCodec, Pending
 from rowcall.server.errors import Cancelled, logged_status, message_of
 from rowcall.server.grpc.http2 import Http2Connection
 from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
-from rowcall.server.limits import MAX_PIPELINED, Limits
+from rowcall.server.limits import MAX_PIPELINED
 from rowcall.wire import compression
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_stream_reply
@@ -64,7 +64,7 @@ class Infer(Rpc, _Inference):
     def on_tick(self) -> None:
         limits, age = self.method.server.limits, self.connection.shared.now - self.began
         if age >= limits.timeout:
-            self.withdraw(error := _no_answer(limits))
+            self.withdraw(error := limits.no_answer())
             self.end(error)
         super().on_tick()
 
@@ -149,7 +149,7 @@ class StreamInfer(StreamingRpc):
         limits, now = self.method.server.limits, self.connection.shared.now
         for call in list(self._waiting):
             if call.data is None and now - call.began >= limits.timeout:
-                call.withdraw(error := _no_answer(limits))
+                call.withdraw(error := limits.no_answer())
                 call.outcome = error
         self.send_answers()
         super().on_tick()
@@ -179,7 +179,3 @@ def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: 
     if b"rowcall-fingerprint" in rpc.headers:
         call.fingerprint = rpc.headers[b"rowcall-fingerprint"].decode("latin-1")
     slot.infer(call, request)
-
-
-def _no_answer(limits: Limits) -> DeadlineExceeded:
-    return DeadlineExceeded(f"no answer within {limits.timeout:g} s (", Option("timeout"), ")")

@@ -207,10 +207,7 @@ class Rpc:
         if now - self.began >= self.seconds:
             self.end(DeadlineExceeded("the call's deadline has passed"))
         elif self._awaits_bytes() and now - self._progress_at >= limits.idle_timeout:
-            seconds = limits.idle_timeout
-            self.end(
-                DeadlineExceeded(f"the request stalled for {seconds:g} s (", Option("idle_timeout"), ")")
-            )
+            self.end(limits.stalled())
 
     def _awaits_bytes(self) -> bool:
         return not self._client_done

@@ -5,7 +5,7 @@ import socket
 from collections import deque
 from typing import Protocol, cast
 
-from rowcall.errors import DeadlineExceeded, Option
+from rowcall.errors import Option
 from rowcall.server.access_log import AccessLog
 from rowcall.server.errors import Cancelled, HttpError
 from rowcall.server.http.exchange import CLOSE, Exchange
@@ -87,14 +87,8 @@ class Connection(RequestReader):
         self._transport = cast(asyncio.Transport, transport)
         self._connections.add(self)
         if len(self._connections.open) > (limit := self._connections.limits.max_connections):
-            self._refuse(
-                HttpError(
-                    503,
-                    f"the server has its limit of {limit:,} connections (",
-                    Option("max_connections"),
-                    ")",
-                )
-            )
+            reached = f"the server has its limit of {limit:,} connections ("
+            self._refuse(HttpError(503, reached, Option("max_connections"), ")"))
 
     def eof_received(self) -> bool:
         self._done_reading = self._client_done = True
@@ -174,9 +168,7 @@ class Connection(RequestReader):
         now, limits = self._connections.now, self._connections.limits
         for exchange in list(self._waiting):
             if now - exchange.began >= limits.timeout:
-                exchange.cancel(
-                    DeadlineExceeded(f"no answer within {limits.timeout:g} s (", Option("timeout"), ")")
-                )
+                exchange.cancel(limits.no_answer())
         self._abort_if_client_left()
         unsent, self._unsent = self._unsent, self._transport.get_write_buffer_size()
         if self._unsent != unsent or (self._waiting and not unsent):
@@ -185,14 +177,7 @@ class Connection(RequestReader):
             self._transport.close()
         elif now - self._last_progress >= limits.idle_timeout:
             if not self._done_reading and self._mid_request:
-                self._refuse(
-                    HttpError(
-                        408,
-                        f"the request stalled for {limits.idle_timeout:g} s (",
-                        Option("idle_timeout"),
-                        ")",
-                    )
-                )
+                self._refuse(HttpError(408, limits.stalled()))
             else:
                 self._transport.abort()
 

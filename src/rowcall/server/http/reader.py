@@ -159,10 +159,8 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
         self._exchange, self._target, self._headers = exchange, b"", {}
         if b"x-request-id" in headers and (request_id := safe_text(headers[b"x-request-id"])):
-            exchange.request_id, exchange.reply_headers = (
-                request_id,
-                b"X-Request-Id: %b\r\n" % request_id.encode(),
-            )
+            exchange.request_id = request_id
+            exchange.reply_headers = b"X-Request-Id: %b\r\n" % request_id.encode()
         if (text := headers.get(b"inference-header-content-length")) is not None:
             if len(text) > 20 or not (text.isdigit() or text.rstrip().isdigit()):
                 raise HttpError(400, f"Inference-Header-Content-Length: expected a number, got {text[:40]!r}")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -34,32 +34,23 @@ BEARER_CHALLENGE = _BASIC_CHALLENGE.replace(b"Basic", b"Bearer")
 
 
 @dataclass(frozen=True)
-class Schema:
-    """`takes` and `gives` are each a msgspec type for JSON, a media type for other content, or None.
-
-    Where they depend on the model, `of_model` describes them.
-    """
-
-    summary: str
-    takes: object = None
-    gives: object = None
-    of_model: Callable[[ModelInfo], ModelSchema] | None = None
-    statuses: tuple[int, ...] = (200,)  # those that come with `gives`
-
-
-@dataclass(frozen=True)
 class Route:
     """In `path`, `{name}` stands for one segment, and a part in square brackets may be left out.
 
-    `handler` gets the server, the exchange, the body parsed as `schema.takes`, and the path's segments. It
-    returns a value to send as JSON, or None if it replies by itself. `codec` encodes any error.
+    `handler` gets the server, the exchange, the body parsed as `takes`, and the path's segments. It returns
+    a value to send as JSON, or None if it replies by itself. `takes` and `gives` are each a msgspec type for
+    JSON, a media type for other content, or None. Where they depend on the model, `of_model` describes them.
     """
 
     method: Literal["GET", "POST"]
     path: str
-    codec: JsonCodec
-    schema: Schema
     handler: Callable[..., object]
+    summary: str
+    gives: object = None
+    takes: object = None
+    codec: JsonCodec = field(default_factory=JsonCodec)  # it also encodes any error
+    of_model: Callable[[ModelInfo], ModelSchema] | None = None
+    statuses: tuple[int, ...] = (200,)  # those that come with `gives`
     raw_body: bool = False  # the handler gets bytes, which the codec decodes once it knows the model
     public: bool = False  # it needs no API key
 
@@ -73,9 +64,7 @@ class RouteTable:
         #: Whether a foreign host name is refused. A server that has a key, or is public, has any name.
         self.checks_host = not self._has_key
         self._own_host: bytes | None = None  # the last that passed
-        self._parsers = ThreadPoolExecutor(
-            4, "rowcall-parse"
-        )  # for large bodies whose model is not yet known
+        self._parsers = ThreadPoolExecutor(4, "rowcall-parse")  # for large bodies that name their model
 
     def admit(self, exchange: Exchange) -> None:
         """Called at the headers of a large request. On any route, only a caller with the key may send one."""
@@ -104,10 +93,10 @@ class RouteTable:
                 self._check_key(exchange)
             if route.handler is infer:  # a plain call is much cheaper than the general one in `_run`
                 infer(self._server, exchange, body, parts[0], parts[1])
-            elif route.raw_body or not route.schema.takes:
+            elif route.raw_body or not route.takes:
                 self._run(route, exchange, parts, body)
             elif len(body) <= SLOW_BYTES:
-                self._run(route, exchange, parts, route.codec.parse(body, route.schema.takes))
+                self._run(route, exchange, parts, route.codec.parse(body, route.takes))
             else:
                 parse = asyncio.get_running_loop().run_in_executor(
                     self._parsers, _parse, route, exchange, body
@@ -141,10 +130,8 @@ class RouteTable:
         for pattern, route in self._routes:
             if match := pattern.fullmatch(path):
                 if route.method == method.replace("HEAD", "GET"):
-                    found = (
-                        route,
-                        tuple(part and unquote(part, errors="surrogateescape") for part in match.groups()),
-                    )
+                    parts = (part and unquote(part, errors="surrogateescape") for part in match.groups())
+                    found = route, tuple(parts)
                     if method == "POST" and len(exchange.target) < 256:
                         if len(self._recent_posts) >= _MAX_CACHED_TARGETS:
                             self._recent_posts.clear()
@@ -233,7 +220,7 @@ def _path(exchange: Exchange) -> str:
 
 
 def _parse(route: Route, exchange: Exchange, body: Body) -> Any:
-    return route.codec.parse(body, route.schema.takes) if exchange.data is None else None
+    return route.codec.parse(body, route.takes) if exchange.data is None else None
 
 
 def _fail(exchange: Exchange, error: Exception) -> None:
