@@ -16,6 +16,14 @@ FOLDER = Path(__file__).parent.parent / "docs/reference"
 WITH_METHODS = "Engine", "Metric", "Model", "Report"
 WITHOUT_CALL = "Metric", "Model", "Report", "Traits"
 ENGINE = "../engine.md"
+# The pages that describe these names' options, so that their docstrings need not stand here too.
+TOPICS = dict.fromkeys(("predict", "evaluate", "compare"), "files") | {
+    "load": "models",
+    "optimize": "optimize",
+    "split": "splitting",
+    "Cache": "cache",
+    "Engine": "engine",
+}
 CANARY, PROMOTE = (", ".join(f"`{key}`" for key in r.__struct_fields__) for r in (CanaryRule, PromotionRule))
 # The keys that have no flag, and so no help.
 OTHER_KEYS = {
@@ -85,7 +93,8 @@ def call(name, function):
 
 def python():
     yield (
-        "# The Python API\n\nThe package ships its type annotations. [`rowcall.metrics`](../metrics.md) and "
+        "# The Python API\n\nA keyword means what [the flag of that name](commands.md) does, and `help()` "
+        "describes each one.\n[`rowcall.metrics`](../metrics.md) and "
         "[`rowcall.graph`](../splitting.md) are\ndescribed with their topics, and so are "
         "[a model's attributes and traits](../models.md#your-own-model)."
     )
@@ -96,7 +105,10 @@ def python():
             yield f"## {module.__name__}.{name}"
             if name not in WITHOUT_CALL:
                 yield call(name, value)
-            yield inspect.getdoc(value)
+            text = inspect.getdoc(value)
+            if module is rowcall and name in TOPICS:
+                text = f"{text.splitlines()[0]} See [{TOPICS[name]}.md](../{TOPICS[name]}.md)."
+            yield text
             if name in WITH_METHODS:
                 methods = [(n, m) for n, m in vars(value).items() if inspect.isfunction(m) and n[0] != "_"]
                 yield table(
