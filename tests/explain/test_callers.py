@@ -1,6 +1,7 @@
 """Explanations in the engine, in jobs and behind a port."""
 
 import asyncio
+import gzip
 import json
 import threading
 
@@ -16,6 +17,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import rowcall
 from rowcall.optimizers.explain.plans import PlanExplainer
 from rowcall.server.capture.capture import Capture
+from rowcall.wire.records.codec import RecordsCodec
 from tests.doubles import WAIT
 from tests.jobs.harness import command
 from tests.serving import get, post
@@ -212,6 +214,23 @@ def test_the_routes(loans, serve, tmp_path):
     server.stop()
     captured = pq.read_table(tmp_path)
     assert len(captured) == 181 and "base_value" not in captured.column_names
+
+
+def test_the_server_explains_on_threads_that_no_prediction_needs(loans, serve, monkeypatch):
+    ask, threads = serve(loans.path).connect().ask, {}
+    for owner, name in (PlanExplainer, "__call__"), (RecordsCodec, "decode"), (RecordsCodec, "encode"):
+
+        def noting(*given, name=name, own=getattr(owner, name)):  # noqa: B008
+            threads[name] = threading.current_thread().name
+            return own(*given)
+
+        monkeypatch.setattr(owner, name, noting)
+    for _ in range(50):  # by now a run this short would be inline
+        assert ask(post(loans.records[0], path="/models/m/predict?explain=true")).status == 200
+    assert threads["__call__"] != threads["decode"]
+    body = gzip.compress(json.dumps(loans.records * 40).encode())
+    assert ask(post(body, "Content-Encoding: gzip", path="/models/m/predict?explain=true")).status == 200
+    assert threads["decode"] == threads["encode"] == "rowcall-explain_0"
 
 
 def test_a_network_is_refused_and_goes_on_serving(serve):

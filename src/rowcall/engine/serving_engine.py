@@ -108,9 +108,10 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         """
         if self._rule:
             outputs, done = None, self._rule.before(done, outputs)
-        pool = self._pool.others[EXPLAIN] if explains else self._pool
+        # An explanation never runs on the event loop, where predictions would wait for it.
+        pool, budget = (self._pool.others[EXPLAIN], 0.0) if explains else (self._pool, _INLINE_BUDGET)
         return self._dispatcher.offer_to(
-            pool, inputs, outputs, done, timeout, inline_budget=_INLINE_BUDGET, config=config
+            pool, inputs, outputs, done, timeout, inline_budget=budget, config=config
         )
 
     def run_row(self, inputs: Tensors) -> Tensors | None:

@@ -18,6 +18,8 @@ class InferenceCodec(Protocol):
     `json_size` is HTTP's Inference-Header-Content-Length.
     """
 
+    explains: bool
+
     def match(
         self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:

@@ -35,6 +35,7 @@ log = logging.getLogger("rowcall")
 
 T = TypeVar("T")
 
+_FEW_EXPLAINED = 16  # records, whose explanations the event loop encodes itself
 _PATIENCE = 60.0  # seconds for a request that no caller waits for
 
 
@@ -53,7 +54,7 @@ class Endpoint(Coalescer):
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
         self._threads: ThreadPoolExecutor | None = None
         self._thread_jobs = 0
-        self._builder = ThreadPoolExecutor(1, "rowcall-explain")
+        self._explain_thread = ThreadPoolExecutor(1, "rowcall-explain")  # so that no prediction waits either
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
@@ -78,8 +79,8 @@ class Endpoint(Coalescer):
                 decoded = yield from self._run_in_thread(call, size, _decode_and_check, call, body, handle)
             else:
                 decoded = call.codec.decode(body, call.json_size, handle)
-            if decoded.explains and handle.explanations is None:
-                yield from self._run_in_thread(call, len(body), self.engine.add_explain, on=self._builder)
+            if call.codec.explains and handle.explanations is None:
+                yield from self._run_in_thread(call, len(body), self.engine.add_explain)
                 continue
             handle = handle.method(decoded.method)
             check_declared_size(decoded, handle)
@@ -92,7 +93,7 @@ class Endpoint(Coalescer):
                     timeout = _time_left(timeout, began)
             submitted = monotonic() if call.entry else began
             request = handle.submit(
-                decoded.inputs, decoded.outputs, done, timeout, decoded.config, decoded.explains
+                decoded.inputs, decoded.outputs, done, timeout, decoded.config, call.codec.explains
             )
             if request is None:  # a swap has retired the version
                 continue
@@ -108,7 +109,7 @@ class Endpoint(Coalescer):
                 yield from self._encode_and_reply(call, handle, decoded, request.result, began)
                 if self.observers:
                     # To a capture or a rollout, an answer that was explained is an answer like any other.
-                    why = handle.explanations if decoded.explains else None
+                    why = handle.explanations if call.codec.explains else None
                     outputs = why.split(request.result)[0] if why else request.result
                     rows = request.inputs, outputs, [call], [request.rows]
                     facts = monotonic() - began, request.config, [decoded.id], decoded.kept
@@ -124,13 +125,16 @@ class Endpoint(Coalescer):
         handle, ended = self.engine.current(), SimpleQueue[Request]()
         try:
             decoded = _decode_and_check(call, body, handle)
-            if decoded.explains:
+            if call.codec.explains:
                 self.engine.add_explain()
                 handle = self.engine.current()
             handle = handle.method(decoded.method)
             timeout = min(decoded.timeout or _PATIENCE, call.timeout or _PATIENCE)
             inputs, outputs = decoded.inputs, decoded.outputs
-            if handle.submit(inputs, outputs, ended.put, timeout, decoded.config, decoded.explains) is None:
+            if (
+                handle.submit(inputs, outputs, ended.put, timeout, decoded.config, call.codec.explains)
+                is None
+            ):
                 return False
             self.engine.dispatch()
             if (request := ended.get(timeout=_PATIENCE)).error:
@@ -150,7 +154,7 @@ class Endpoint(Coalescer):
     def _encode_and_reply(
         self, call: Call, handle: VersionHandle, decoded: DecodedRequest, outputs: Tensors, began: float
     ) -> Steps:
-        if decoded.is_slow_to_encode(outputs):
+        if decoded.is_slow_to_encode(outputs) or (call.codec.explains and decoded.records > _FEW_EXPLAINED):
             text, blobs = yield from self._run_in_thread(call, 0, _encode, call, handle, decoded, outputs)
         else:
             text, blobs = _encode(call, handle, decoded, outputs)
@@ -178,12 +182,7 @@ class Endpoint(Coalescer):
             self._fail(call, error)
 
     def _run_in_thread(
-        self,
-        call: Call,
-        size: int,
-        work: Callable[..., T],
-        *arguments: Any,
-        on: ThreadPoolExecutor | None = None,
+        self, call: Call, size: int, work: Callable[..., T], *arguments: Any
     ) -> Generator[None, None, T]:
         """`size` is the bytes that the work holds while it waits. It is dropped if the call ends first."""
         if size and self._undecoded_bytes and self._undecoded_bytes + size > MAX_QUEUED_BYTES:
@@ -191,7 +190,8 @@ class Endpoint(Coalescer):
         self._undecoded_bytes += size
         self._thread_jobs += 1
         self._threads = threads = self._threads or ThreadPoolExecutor(2, "rowcall-codec")
-        future = (on or threads).submit(lambda: work(*arguments) if call.data is None else None)
+        own = self._explain_thread if call.codec.explains else threads
+        future = own.submit(lambda: work(*arguments) if call.data is None else None)
         future.add_done_callback(partial(self._deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size

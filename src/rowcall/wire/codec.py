@@ -39,8 +39,7 @@ class DecodedRequest(msgspec.Struct, gc=False):
     records: int = 0  # for a protocol of records, with what goes around the rows of its reply
     envelope: Any = None
     method: str = DEFAULT  # the one that is to answer
-    explains: bool = False  # it is for the method `explain`
-    booleans: Collection[str] = ()  # the fields that came as booleans, for its reasons
+    booleans: Collection[str] = ()  # the fields that came as booleans, for the reasons
     is_reduced: bool = False  # the reply holds only each row's best classes
     kept: Tensors | None = None  # the fields of its records that pass through
 
@@ -117,6 +116,7 @@ class ErrorReply(msgspec.Struct):
 class JsonCodec:
     """How an HTTP API reads a typed JSON body and writes an error. An API with other forms overrides it."""
 
+    explains = False  # its requests are for the method `explain`
     error_type: Any = ErrorReply  # what `encode_error` writes
     max_objects: float = math.inf  # the server sets it on a copy, for a compressed body
 

@@ -33,7 +33,7 @@ class _Decompressing:
     def __init__(self, codec: Any, coding: bytes, size: int, limits: Limits) -> None:
         self._codec, self._coding, self._limits = copy.copy(codec), coding, limits
         self._codec.max_objects = limits.max_strings(size)
-        self.encode, self.encode_error = codec.encode, codec.encode_error
+        self.encode, self.encode_error, self.explains = codec.encode, codec.encode_error, codec.explains
 
     def match(self, *_: object) -> None:
         return None

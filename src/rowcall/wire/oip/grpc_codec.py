@@ -54,6 +54,8 @@ class _Template(TensorTemplate):
 class GrpcCodec:
     """Each `body` is a parsed `ModelInferRequest`, or a `LargeRequest`."""
 
+    explains = False
+
     def match(
         self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:

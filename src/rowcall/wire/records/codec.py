@@ -50,12 +50,12 @@ class RecordsCodec(JsonCodec):
     nan, infinity = b"null", b"1e999"
 
     def __init__(self, top_k: int | None = None, explain: bool = False, reasons: int | None = None) -> None:
-        self.top_k, self._asked, self._explains = top_k, (explain, reasons), bool(explain or reasons)
+        self.top_k, self._asked, self.explains = top_k, (explain, reasons), bool(explain or reasons)
 
     def match(
         self, body: Body, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:
-        if self._explains or len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
+        if self.explains or len(body) > _MAX_JOINED_BYTES or self.slow_size(body, json_size):
             return None
         method, records, envelope = self.read(body, model)
         if method != DEFAULT:
@@ -84,8 +84,7 @@ class RecordsCodec(JsonCodec):
             records=len(records),
             envelope=envelope,
             method=method,
-            explains=self._explains,
-            booleans=boolean_fields(records) if self._explains else (),
+            booleans=boolean_fields(records) if self.explains else (),
             is_reduced=bool(self.top_k),
             kept=kept,
         )
@@ -116,7 +115,7 @@ class RecordsCodec(JsonCodec):
                     f"expected one record, got {count:,}: this model's outputs are not row for row"
                 )
             outputs = {name: array[None] for name, array in outputs.items()}
-        outputs, why = self.explained(model, request, outputs) if self._explains else (outputs, {})
+        outputs, why = self.explained(model, request, outputs) if self.explains else (outputs, {})
         if self.top_k:
             outputs = _with_top_k(outputs, model, self.top_k)
         outputs = outputs | why if why else outputs
