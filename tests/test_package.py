@@ -62,6 +62,7 @@ def test_the_demo_gives_reasons_and_the_answers_of_xgboost(tmp_path):
         ("predict", "delimeter", "delimiter"),
         ("load", "devices", "device"),
         ("Engine", "worker", "workers"),
+        ("Cache", "maxbytes", "max_bytes"),
     ],
 )
 def test_a_misspelt_keyword_gets_the_nearest_name(name, typed, meant):

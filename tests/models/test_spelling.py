@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 import rowcall
 from rowcall import InvalidInput
@@ -57,3 +57,22 @@ def test_catboost_knows_an_integer_in_one_spelling(wrap, tmp_path):
     path.write_text("plan,store\n007,7\nfree,8.0\n")
     expected = fitted.predict([["007", 7], ["free", 8]])
     np.testing.assert_array_equal(rowcall.predict(model, path)["prediction"], expected)
+
+
+@pytest.mark.parametrize("ordinal", [False, True])
+def test_an_onnx_graphs_encoders(ordinal, tmp_path):
+    skl2onnx = pytest.importorskip("skl2onnx", exc_type=ImportError)
+    lenient = {"handle_unknown": "use_encoded_value", "unknown_value": -1}
+    encoder = OrdinalEncoder(**lenient) if ordinal else OneHotEncoder(handle_unknown="ignore")
+    rows = PLANS.assign(land=["de", "fr"] * 30)
+    fitted = make_pipeline(encoder, Ridge()).fit(rows, AMOUNTS)
+    types = [(name, skl2onnx.common.data_types.StringTensorType([None, 1])) for name in rows]
+    (path := tmp_path / "m.onnx").write_bytes(
+        skl2onnx.to_onnx(fitted, initial_types=types).SerializeToString()
+    )
+    with rowcall.Engine(path) as engine, rowcall.Engine(rowcall.load(path, check_spelling=False)) as other:
+        (unseen,) = engine.predict({"plan": [["new"]], "land": [["de"]]}).values()
+        assert unseen == pytest.approx(fitted.predict(rows[:1].assign(plan="new"))[0], abs=1e-6)
+        with pytest.raises(InvalidInput, match=r"'plan'.*'pro'.*'PRO'"):
+            engine.predict(misspelt := {"plan": [["PRO"]], "land": [["de"]]})
+        assert [*other.predict(misspelt).values()] == [unseen]

@@ -43,7 +43,7 @@ ONNX = Backend(
     recognises=suffix(".onnx", ".ort"),
     load=_lazy("onnx.model:load"),
     runs_code=False,
-    options=("device", "outputs", "independence"),
+    options=("device", "outputs", "independence", "check_spelling"),
 )
 
 # The first row that recognises a model loads it.
@@ -94,7 +94,7 @@ BACKENDS = [
         recognises=lambda path: isinstance(path, Path) and (path / PLAN).is_file(),
         load=_lazy("pipeline.model:PipelineModel"),
         runs_code=False,
-        options=("device", "outputs", "independence", "place", "api_key", "timeout"),
+        options=("device", "outputs", "independence", "place", "api_key", "timeout", "check_spelling"),
     ),
     Backend(
         name="an MLflow model",

@@ -6,6 +6,7 @@ from numbers import Real
 
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
+from rowcall.models.keywords import checks_keywords
 
 SMALLEST = 1 << 19
 
@@ -34,6 +35,9 @@ class Cache:
             raise InvalidInput(Option("max_bytes"), f": expected from 512 KiB to 64 TiB, got {size!r}")
         if not isinstance(self.namespace, str | None) or self.namespace == "":
             raise InvalidInput(Option("namespace"), f": expected some text, got {self.namespace!r}")
+
+
+Cache.__init__ = checks_keywords(Cache.__init__)  # type: ignore[method-assign]
 
 
 def as_cache(cache: object) -> Cache | None:

@@ -110,7 +110,7 @@ class LoadOptions:
         True,
         check=values.boolean,
         flag=Flag(bool, "Refuse a category that the model knows in another spelling, such as PRO for pro."),
-        only_for="a scikit-learn estimator, a booster or an MLflow model",
+        only_for="a scikit-learn estimator, a booster, an MLflow model or an ONNX graph",
     )
     image_size: int | Sequence[int] | str | None = option(
         check=values.image_size,

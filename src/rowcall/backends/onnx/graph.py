@@ -17,6 +17,8 @@ _RANDOM = {
     "Multinomial",
     "Bernoulli",
 }
+_PASS_ON = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}  # these change no string
+_PASS_ON |= {"Gather", "Slice", "ArrayFeatureExtractor", "Concat", "Where"}
 _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
 # Operators whose work follows the values in their inputs, from the given input on.
 _SIZED_BY_VALUE = {
@@ -141,3 +143,16 @@ def categories(graph: onnx.GraphProto) -> dict[str, list[list[Any]]]:
                 values = [v for a in node.attribute for v in (*a.ints, *map(bytes.decode, a.strings))]
                 known.setdefault(min(upstream), []).append(values)
     return known
+
+
+def known_strings(graph: onnx.GraphProto) -> dict[str, set[str]]:
+    """For each input of strings: the categories of the encoders that may get its values as they are."""
+    strings = [v.name for v in fed_inputs(graph) if v.type.tensor_type.elem_type == onnx.TensorProto.STRING]
+    sources, known = {name: {name} for name in strings}, {name: set[str]() for name in strings}
+    for node in graph.node if strings else ():
+        upstream = {source for name in node.input for source in sources.get(name, ())}
+        sources |= dict.fromkeys(node.output if node.op_type in _PASS_ON else (), upstream)
+        for attribute in node.attribute:
+            for source in upstream if attribute.name in ("cats_strings", "keys_strings") else ():
+                known[source].update(map(bytes.decode, attribute.strings))
+    return {name: categories for name, categories in known.items() if any(categories)}

@@ -20,6 +20,7 @@ from rowcall.backends.onnx.inputs import batch_axis_warnings, inputs_that_take_n
 from rowcall.backends.onnx.output_shapes import true_outputs, unsqueezed_fingerprint
 from rowcall.backends.onnx.session import open_session, plain
 from rowcall.backends.row_by_row import run_each, run_none
+from rowcall.backends.unseen import UnseenCategories
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, RowcallError
@@ -68,6 +69,7 @@ class OnnxModel(OnnxNetwork):
 
     thread_safe = True
     _session: Any
+    _count_unseen: Any
 
     def __init__(self, source: ModelFiles, options: ModelConfig) -> None:
         outputs, self._device = options.outputs, options.one_device
@@ -76,7 +78,8 @@ class OnnxModel(OnnxNetwork):
         graph = file.proto.graph
         self._path = source.path
         self.source, self.options = source, options.for_other_process()
-        self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs)
+        spelling = ["any spelling"] * (not options.check_spelling)
+        self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs, *spelling)
         self.classes = onnx_graph.class_labels(graph)
         self.concurrency, self._threads = cpu_budget(options.workers) if on_cpu else (GPU_CALLS, 1)
         onnx_edits.ensure_default_opset(file.proto)
@@ -95,7 +98,7 @@ class OnnxModel(OnnxNetwork):
             files=source.paths(),
         )
         self.categories = onnx_graph.categories(graph)
-        self.row_by_row = False
+        self.row_by_row, self._count_unseen = False, None
 
         forced = onnx_graph.coupling(file.proto)
         if onnx_edits.has_batch_of_one(graph):
@@ -108,6 +111,10 @@ class OnnxModel(OnnxNetwork):
         set_verdict(self, found)
         if self._squeezed and found.coupled:
             self.fingerprint = unsqueezed_fingerprint(self.fingerprint)
+        if known := onnx_graph.known_strings(graph):  # only now that no rows are made up
+            unseen = UnseenCategories(str(self._path), known, check_spelling=options.check_spelling)
+            self._count_unseen = count = partial(_count_unseen, unseen)
+            self.traits = replace(self.traits, counters=unseen.counters, check_hits=count)
 
     def run(self, inputs: Tensors) -> Tensors:
         if self.row_by_row and (rows := row_count(inputs)) > 1:
@@ -115,6 +122,8 @@ class OnnxModel(OnnxNetwork):
         # Given bytes, the runtime would compute on their repr. And it ignores an array's byte order.
         if self._takes_strings or _has_swapped_bytes(inputs):
             inputs = self.signature.check(inputs)
+            if self._count_unseen:
+                self._count_unseen(inputs)
         if self._rows_known and not any(map(len, inputs.values())):
             return run_none(self.run, inputs)
         try:
@@ -222,6 +231,10 @@ class OnnxModel(OnnxNetwork):
         if refused or not (self.traits.not_warmed or re.search("alloc|memory", cause, re.IGNORECASE)):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"the model failed on {shapes}: {cause}")
+
+
+def _count_unseen(unseen: UnseenCategories, inputs: Tensors) -> None:
+    unseen.count({name: array.ravel() for name, array in inputs.items()})
 
 
 def _has_swapped_bytes(inputs: Tensors) -> bool:

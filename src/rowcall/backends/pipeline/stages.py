@@ -100,7 +100,8 @@ def open_stage(folder: Path, stage: Stage, device: Device, options: ModelConfig)
 def _local(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> tuple[Model, str | None]:
     from rowcall.backends.onnx.model import OnnxModel
 
-    model = OnnxModel(ModelFiles(folder / stage.file), ModelConfig(device=device, workers=options.workers))
+    config = ModelConfig(device=device, workers=options.workers, check_spelling=options.check_spelling)
+    model = OnnxModel(ModelFiles(folder / stage.file), config)
     return model, model.fingerprint
 
 

@@ -1,6 +1,5 @@
 """A model's own requests and replies, as JSON Schema."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,8 +130,7 @@ def _types(spec: TensorSpec, nullable: bool) -> str | list[str]:
 
 def _field(spec: TensorSpec, value: JsonSchema, whole: bool) -> JsonSchema:
     if spec.is_json:
-        samples = json.loads(spec.column.json_sample)[:1]
-        value = {"description": "Any JSON value."} | ({"examples": samples} if samples else {})
+        value = {"description": "Any JSON value."}
     if spec.shape is None:
         return {"description": f"Values of {spec.dtype.name}, in any shape."}
     axes: Sequence[int | None] = spec.shape if whole else spec.shape[1:]
