@@ -72,6 +72,7 @@ def test_each_group_has_its_change_its_winner_and_what_it_fails():
     assert frame.loc["chance", "p_value"] == pytest.approx(
         2 / 2**6
     )  # under 5%, but not under a third of that
+    assert report.tables()[2].header[-2:] == ["agreement, 95% interval", "NOT MET"]
     assert [(row[2], row[-1]) for row in report.tables()[2].rows] == [
         ("B is better", ""),
         ("no clear difference", ""),

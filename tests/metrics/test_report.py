@@ -63,6 +63,9 @@ def test_tables():
     assert confusion.rows == [["0", "1", "0"], ["1", "1", "2"]]
     with pytest.raises(KeyError, match="the report has 'confusion', 'accuracy'"):
         report["f1"]
+    report = evaluate(np.tile([0.1, 0.6, 0.4, 0.8], 9), np.tile([0, 0, 1, 1], 9), ["roc_auc"])
+    interval = "{:.4f} to {:.4f}".format(*report.intervals["roc_auc"])
+    assert report.tables()[0].rows[1:] == [["roc_auc", "0.7500"], ["roc_auc, 95% interval", interval]]
 
 
 def test_the_page_has_its_figures_whatever_the_metrics():

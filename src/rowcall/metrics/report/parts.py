@@ -24,9 +24,10 @@ class Parts(NamedTuple):
     verdicts: Sequence[Verdict] = ()
 
     def table(self) -> Table:
-        """It ends with the interval of the first value that has one, and with what is not met."""
+        """It ends with the first interval that is not of only one of two models, and with what is not met."""
         found, (title, header), unmet = self._values(), self._heading(), self._unmet()
-        ranged = [at for at in range(len(self.names)) if any(row[at].interval for _, row in found)][:1]
+        shared = (at for at, name in enumerate(self.names) if not name.startswith(("a.", "b.")))
+        ranged = [at for at in shared if any(row[at].interval for _, row in found)][:1]
         header += [*(f"{self.names[at]}, 95% interval" for at in ranged), *["NOT MET"] * any(unmet)]
         rows = [
             [*head, *(v.value for v in row), *(span(row[at].interval) for at in ranged), failed][

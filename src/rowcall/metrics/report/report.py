@@ -92,11 +92,12 @@ class Report:
 
     def tables(self) -> list[Table]:
         """What a terminal shows, above the `notes`."""
-        rows = [[name, self.metrics[name]] for name in self._scalars]
-        if self.accuracy_interval:
-            interval = span(self.accuracy_interval)
-            rows.insert(self._scalars.index("accuracy") + 1, ["accuracy, 95% interval", interval])
-        tables = [table("", ["Metric", "Value"], [["rows", self.rows], *rows])]
+        rows: list[tuple[str, object]] = [("rows", self.rows)]
+        for name in self._scalars:
+            rows.append((name, self.metrics[name]))
+            if name in ("accuracy", "roc_auc") and name in self.intervals:
+                rows.append((f"{name}, 95% interval", span(self.intervals[name])))
+        tables = [table("", ["Metric", "Value"], rows)]
         tables += [parts.table() for parts in self._parts()]
         if len(self.by_class) > 2:
             worst = self.by_class[:_WORST_CLASSES]
