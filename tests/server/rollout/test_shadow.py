@@ -1,5 +1,8 @@
 """Mirrored requests, their comparison, and promotion on that evidence."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -266,6 +269,27 @@ def test_one_that_differs_is_held_through_a_restart_until_its_files_are_replaced
     assert (site.restart(watch=True).answering(), site.status(3)) == (1, before)
     site.put(3, 2)
     until(lambda: site.answering() == 3)
+
+
+def test_stored_evidence_is_read_whole(site):
+    site.decisions.write_text(
+        stored := Path(__file__).with_name("format_1_evidence.rollout.json").read_text()
+    )
+    evidence = json.loads(stored)["models"]["m"]["held"]["2"]["evidence"]
+    assert site.start(PROMOTE, {1: 2, 2: 2}).status(2)["shadow"] == evidence
+
+
+@pytest.mark.parametrize("run", [lambda x: int("456789x"), lambda x: x * 0 + 456789])
+def test_stored_evidence_has_no_callers_data(site, run):
+    capture = Capture(site.folder / "captured", share=1, max_bytes=1 << 24)
+    site.start(PROMOTE, {1: 2, 2: Double(run)}, server={"capture": capture})
+    records(site, [{"x": [value, value]} for value in range(1, 21)])
+    until(lambda: site.states()[2] == "held")
+    stored = json.loads(site.decisions.read_text())["models"]["m"]["held"]["2"]["evidence"]
+    shown, kept = (
+        str([each["error"], each["differing_rows"]]) for each in (site.status(2)["shadow"], stored)
+    )
+    assert "456789" in shown and "456789" not in kept
 
 
 def test_evidence_for_one_model_does_not_count_for_its_replacement(site):
