@@ -52,17 +52,17 @@ def sound_files(library):
 
 
 def _edited(library, data):
-    """The first byte picks a sound file. Each three more replace a text's number, or a binary's byte."""
-    files = sound_files(library)
-    file = files[sum(data[:1]) % len(files)]
-    is_text = b"\0" not in file
-    pieces = re.split(rb"(-?\d[\d.eE+-]*)", file) if is_text else bytearray(file)
+    """The first byte picks a sound file, and whether each three more replace a number in it or a byte."""
+    files, choice = sound_files(library), sum(data[:1])
+    file = files[choice % len(files)]
+    by_number = b"\0" not in file and choice < 128
+    pieces = re.split(rb"(-?\d[\d.eE+-]*)", file) if by_number else bytearray(file)
     for low, high, value in zip(data[1::3], data[2::3], data[3::3], strict=False):
-        if is_text:
+        if by_number:
             pieces[(low + 256 * high) % (len(pieces) // 2) * 2 + 1] = NUMERALS[value % len(NUMERALS)]
         else:
             pieces[(low + 256 * high) % len(pieces)] = value
-    return b"".join(pieces) if is_text else bytes(pieces)
+    return b"".join(pieces) if by_number else bytes(pieces)
 
 
 def _booster_file(library, data):
@@ -95,7 +95,7 @@ def catboost_file(data):
 
 
 def edits():
-    return [bytes([file]) + edit for file in range(8) for edit in (b"", b"\x40\x00\x04")]
+    return [bytes([file]) + edit for file in (*range(8), 128) for edit in (b"", b"\x40\x00\x04")]
 
 
 def _run_kernels(trees, base, width):
