@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rowcall import InvalidInput, ModelError
+from rowcall.backends.boosters.lightgbm import LightGBM
 from rowcall.backends.boosters.xgboost import XGBoost
 from rowcall.wire.graphpipe import codec as graphpipe
 from rowcall.wire.graphpipe.flatbuffers import FlatTable, FlatVector, build
@@ -48,3 +49,9 @@ def test_an_xgboost_tree_with_vectors_in_its_leaves_cannot_lack_an_array():
     for data in damaged:
         with pytest.raises(ModelError, match="tree 0 is damaged"):
             XGBoost(data, "m.json")
+
+
+@pytest.mark.parametrize("byte", [b"\0", b"\r"])
+def test_lightgbm_cannot_be_made_to_read_other_lines_than_were_checked(byte):
+    with pytest.raises(ModelError, match="its text is damaged"):
+        LightGBM(sound_files("lightgbm")[0].replace(b"[bagging_", b"[bagg" + byte, 1), "m.txt")

@@ -32,6 +32,7 @@ class LightGBM(Booster):
         if not _END.search(text):
             old = ", or is from an old LightGBM: load it with lightgbm.Booster, and save it again"
             raise ModelError(f"cannot load {self.name}: it is cut short" + old * ("\nversion=v2\n" in text))
+        require("\0" not in text and "\r" not in text, "its text")  # LightGBM would end it, or a line, there
         header, *trees = lightgbm_blocks(text)
         check_lightgbm(header, trees)
         parameters = text.partition("\nparameters:\n")[2].partition("\nend of parameters\n")[0]
