@@ -41,7 +41,11 @@ class Truncated(lmdb.CorruptedError):
 
 @dataclass(eq=False)
 class Environment:
-    """A transaction is made under `reading` or `writing`, so that a fork can wait for it to end."""
+    """A transaction is made under `reading` or `writing`, so that a fork can wait for it to end.
+
+    A `flock` of `file` keeps writers apart from processes that may only read. Those cannot enter LMDB's table
+    of readers, so a writer would reuse the pages under them.
+    """
 
     handle: lmdb.Environment
     file: BinaryIO
@@ -74,18 +78,6 @@ class Environment:
                 self.lock_file.truncate(LOCK_SIZE)
         return self.lost_lock
 
-    @contextmanager
-    def flocked(self, how: int) -> Iterator[None]:
-        """Keeps writers apart from processes that may only read.
-
-        Those cannot enter LMDB's table of readers, so a writer would reuse the pages under them.
-        """
-        fcntl.flock(self.file, how)
-        try:
-            yield
-        finally:
-            fcntl.flock(self.file, fcntl.LOCK_UN)
-
     def close(self) -> None:
         self._restore_lock_file()
         self.handle.close()
@@ -94,10 +86,17 @@ class Environment:
             file.close()
 
 
+@contextmanager
+def flocked(file: BinaryIO, how: int) -> Iterator[None]:
+    fcntl.flock(file, how)
+    try:
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do: a child forked meanwhile holds it too
+
+
 _open: dict[Path, Environment] = {}
-_opening = (
-    threading.RLock()
-)  # reentrant, since garbage collection may release an environment while it is held
+_opening = threading.RLock()  # reentrant, since the collector may release an environment while it is held
 _held_for_fork: list[threading.Lock] = []
 _left_by_fork: list[Environment] = []
 

@@ -5,14 +5,14 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import lmdb
 
 from rowcall.cache.crash_marks import GUARD
 from rowcall.cache.entries import Entry
-from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged, Truncated
+from rowcall.cache.environment import DAMAGE, LOCK_SIZE, Damaged, Truncated, flocked
 from rowcall.cache.generation import NAME, Generation, new_name, parse_name
 from rowcall.errors import Option
 from rowcall.file_modes import PRIVATE_FOLDER
@@ -46,12 +46,8 @@ def _size_of(path: Path) -> int:
 @contextmanager
 def guarded(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Held while files are made, opened or removed: LMDB would make anew a file that had just gone."""
-    with open(folder / GUARD, "ab") as guard:
-        fcntl.flock(guard, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        try:
-            yield
-        finally:
-            fcntl.flock(guard, fcntl.LOCK_UN)  # a child forked meanwhile holds the descriptor too
+    with open(folder / GUARD, "ab") as guard, flocked(guard, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
+        yield
 
 
 class Folder:
@@ -162,10 +158,7 @@ class Folder:
         """The generations, with what other processes did to them. A lookup never waits for one."""
         with suppress(OSError):
             if generation_names(self.path) != self._listed:
-                if self.writable:
-                    with guarded(self.path, wait=False):
-                        self._refresh()
-                else:
+                with guarded(self.path, wait=False) if self.writable else nullcontext():
                     self._refresh()
         return self._generations
 

@@ -77,7 +77,7 @@ class Generation:
 
     def put(self, records: Iterable[tuple[bytes, bytes]]) -> None:
         """All of them or none. Raises `lmdb.MapFullError` at its capacity."""
-        with self._shared.writing, self._shared.flocked(fcntl.LOCK_EX):
+        with self._shared.writing, environment.flocked(self._shared.file, fcntl.LOCK_EX):
             self._shared.check_sizes()
             self._env.reader_check()  # a killed reader would keep old pages from being used again
             with marked(self._shared.guard, self.path.name), self._env.begin(write=True) as transaction:
@@ -100,7 +100,7 @@ class Generation:
 
     def _look_up(self, keys: Sequence[bytes], flags: int, *, values: bool) -> Any:
         shared = self._shared
-        apart = nullcontext() if shared.writable else shared.flocked(fcntl.LOCK_SH | flags)
+        apart = nullcontext() if shared.writable else environment.flocked(shared.file, fcntl.LOCK_SH | flags)
         with shared.reading, apart:
             shared.check_sizes()
             with marked(shared.guard, self.path.name), self._env.begin() as transaction:

@@ -40,10 +40,6 @@ class Cache:
 Cache.__init__ = checks_keywords(Cache.__init__)  # type: ignore[method-assign]
 
 
-def as_cache(cache: object) -> Cache | None:
-    return cache if isinstance(cache, Cache | None) else Cache(cache)  # type: ignore[arg-type]
-
-
 def cache_of(config: ModelConfig) -> Cache | None:
     if isinstance(config.cache, Cache | None):
         return config.cache

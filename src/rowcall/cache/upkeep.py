@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -99,14 +99,9 @@ def _existing(folder: Path) -> Path:
 
 
 def _open(folder: Path, names: list[str]) -> list[Generation | None]:
-    def each(writable: bool) -> list[Generation | None]:
-        paths = (folder / name for name in names)
+    writable, paths = os.access(folder, os.W_OK), (folder / name for name in names)
+    with guarded(folder) if writable else nullcontext():
         return [Generation(path, writable=writable) if path.exists() else None for path in paths]
-
-    if not os.access(folder, os.W_OK):
-        return each(False)
-    with guarded(folder):
-        return each(True)
 
 
 def _read(generation: Generation, newer: list[Generation], result: Survey) -> None:

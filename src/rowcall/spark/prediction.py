@@ -75,9 +75,8 @@ def _lazy_frame(job: PredictJob, runner: SparkRunner[WrittenPart, Written], df: 
     columns = job.maps[DATA]
     fed = {name for names in columns.inputs.values() for name in names}
     selection, frame = FrameColumns.of(df, columns.columns, fed)
-    added = list(ResultTable(job.kept, job.outputs, errors=job.on_error == "keep", nested=True).schema)[
-        len(job.kept) :
-    ]
+    table = ResultTable(job.kept, job.outputs, errors=job.on_error == "keep", nested=True)
+    added = list(table.schema)[len(job.kept) :]
     fields = [df.schema[name] for name in job.kept.names]
     stored = {name: {CLASSES_KEY: text} for name, text in stored_by_column(pa.schema(added)).items()}
     fields += [StructField(field.name, from_arrow_type(spark_type(field.type))) for field in added]

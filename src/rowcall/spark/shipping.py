@@ -13,8 +13,9 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 import rowcall
-from rowcall.cache.settings import as_cache
+from rowcall.cache.settings import cache_of
 from rowcall.engine.pools.cache_scope import require_identity
+from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, verdict_of
 from rowcall.models.pickling import pickled
 from rowcall.models.wrapper import Adapter
@@ -42,7 +43,7 @@ def with_model(
 
     With `lazy`, Spark shows its errors to the user directly, so they are not marked for the driver.
     """
-    if settings := as_cache(cache):
+    if settings := cache_of(ModelConfig(cache=cache)):
         require_identity(model, settings)
         if settings.folder is not None and not str(settings.folder).startswith("~"):
             # An executor works in a folder that is new for each application.
@@ -104,7 +105,7 @@ def _send(spark: SparkSession, model: Model) -> tuple[str, executor.Sent]:
 
 
 def _layers(model: object) -> list[str]:
-    """The wrappers tell a tabular model in its own library from the same one as a graph."""
+    """The wrappers tell a tabular model in its own library from the same model on a kernel."""
     return [type(model).__name__, *(_layers(model.wrapped) if isinstance(model, Adapter) else [])]
 
 

@@ -1,10 +1,10 @@
 """What a Spark job reads: a DataFrame, or files, whose rows never pass through the JVM."""
 
-import os
 from collections.abc import Sequence
 
 from pyspark.sql import SparkSession
 
+from rowcall.data.streams import are_paths
 from rowcall.errors import InvalidInput
 from rowcall.jobs.parts.shares import Piece, share_count
 from rowcall.spark import session
@@ -17,8 +17,7 @@ def is_frame(data: object, **for_files: object) -> bool:
         if given := [name for name, value in for_files.items() if value is not None]:
             raise InvalidInput(f"{listed(given)}: expected with paths only, got a DataFrame")
         return True
-    items = data if isinstance(data, list | tuple) else [data]
-    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+    if not are_paths(data):
         raise InvalidInput(
             f"expected a Spark DataFrame or paths, got a {type(data).__module__}.{type(data).__name__}"
         )
