@@ -16,13 +16,8 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
     """For a pandas column. It takes a missing value unless it holds NumPy's integers or booleans."""
     dtype, name = example.dtype, str(label)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-        column = Column(
-            label,
-            "number",
-            by_name=True,
-            takes_missing=dtype.kind == "f",
-            is_quantity=shows_quantity(example),
-        )
+        takes_nan, is_quantity = dtype.kind == "f", shows_quantity(example)
+        column = Column(label, "number", by_name=True, takes_missing=takes_nan, is_quantity=is_quantity)
         return TensorSpec(name, dtype, (None,)).with_column(column)
     values = np.asarray(getattr(dtype, "categories", example), object).tolist()
     present = [value for value in values if not is_missing(value)]
@@ -51,9 +46,8 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
         as_objects=kind in ("boolean", "integer"),
         pandas_dtype=dtype,
     )
-    return TensorSpec(name, str if kind in ("time", "category", "text") else float, (None,)).with_column(
-        column
-    )
+    is_string = kind in ("time", "category", "text")
+    return TensorSpec(name, str if is_string else float, (None,)).with_column(column)
 
 
 def frame_of(specs: Sequence[TensorSpec], inputs: Tensors) -> Any:

@@ -32,13 +32,11 @@ def load(function: Callable[..., Any], config: ModelConfig) -> Model:
     signature, example = config.signature, config.example
     if signature is None and example is None:
         signature, example = getattr(function, "signature", None), getattr(function, "example", None)
-    if signature is None:  # the example runs as the signature is learned
-        return (
-            _from_frame(function, example) if _is_frame(example) else FunctionModel(function, None, example)
-        )
-    return try_example(
-        FunctionModel(function, signature, example, takes_frame=_wants_frame(function)), example
-    )
+    if signature is not None:
+        model = FunctionModel(function, signature, example, takes_frame=_wants_frame(function))
+        return try_example(model, example)
+    # The example runs as the signature is learned.
+    return _from_frame(function, example) if _is_frame(example) else FunctionModel(function, None, example)
 
 
 def _wants_frame(function: Callable[..., Any]) -> bool:

@@ -15,7 +15,7 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others start a program
 
 _TOO_LARGE = f"expected an image of at most {MAX_PIXELS // 10**6} megapixels"
-# By EXIF orientation.
+# By EXIF orientation. `ImageOps.exif_transpose` would also write the EXIF again, which damage makes fail.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

@@ -1,6 +1,7 @@
 """The kinds of model that have faster forms. Asking for a model's kind imports no library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rowcall.backends.unseen import UnseenCategories
 from rowcall.models.model import Model
@@ -23,6 +24,26 @@ class TabularWrapper(Wrapper, Composite):
 
     def around(self, make: Callable[[Model], Model]) -> Model:
         return self.with_parts([make(self.wrapped)])
+
+
+class AroundNetwork(Composite):
+    """A text or image model. `recipe` holds the arguments that make it, of which the network is the last."""
+
+    def __init__(self, *recipe: Any) -> None:
+        self._recipe = recipe
+
+    @property
+    def parts(self) -> Sequence[Model]:
+        return self._recipe[-1:]
+
+    def with_parts(self, parts: Sequence[Model]) -> Model:
+        return type(self)(*self._recipe[:-1], parts[0])
+
+    def close(self) -> None:
+        self.parts[0].close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._recipe
 
 
 class TorchNetwork(Model):

@@ -103,7 +103,7 @@ def _misspelt(name: str, value: str, right: str) -> InvalidInput:
 
 
 def _distinct(values: Any) -> Any:
-    """At least those of the rows."""
+    """The values that the rows have. There may be repeats, and values that no row has."""
     if type(values) is Categorical:
         return (values if len(values) < len(values.dictionary) else values.dictionary).tolist()
     return (np.unique(values) if values.dtype.kind in "biuf" else values).tolist()

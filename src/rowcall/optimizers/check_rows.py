@@ -28,11 +28,11 @@ class CheckRows:
     groups: Sequence[Tensors]
     source: str
     given: Sequence[Tensors]
-    """Those that are the user's."""
+    """The groups of the user's own rows, without the built-in ones."""
     digest: str
-    """Of the user's rows. It is empty if there are none."""
+    """The digest of the user's rows. It is empty if there are none."""
     method: str = DEFAULT
-    """The one that they are for."""
+    """The method that takes these rows."""
 
     @property
     def count(self) -> int:

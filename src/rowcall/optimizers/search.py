@@ -162,12 +162,8 @@ class Search:
     def _key(self, enough_rows: bool) -> str | None:
         if self.original.fingerprint is None or not self._candidates:
             return None
-        settings = (
-            self._level,
-            astuple(self._bounds),
-            [*self._candidates],
-            enough_rows or self._level == "exact",
-        )
+        enough_rows = enough_rows or self._level == "exact"
+        settings = self._level, astuple(self._bounds), [*self._candidates], enough_rows
         method = checked_method(self.original)
         natural = [] if method == DEFAULT else [self.original.methods[method].fingerprint]
         return store.key_of(self.original.fingerprint, self.original.traits.on_gpu, *settings, *natural)
@@ -184,12 +180,8 @@ def _chosen(trials: Sequence[Trial]) -> tuple[Trial, ...]:
         if trial.status == "passed" and trial.gain >= MARGIN * (best.gain if best else 1):
             best = trial
     reason = f"it is not clearly faster than {best.candidate if best else 'the original'}"
-    slower = partial(structs.replace, status="slower", reason=reason)
+    kept, slower = {"status": "kept"}, {"status": "slower", "reason": reason}
     return tuple(
-        structs.replace(trial, status="kept")
-        if trial is best
-        else slower(trial)
-        if trial.status == "passed"
-        else trial
+        structs.replace(trial, **(kept if trial is best else slower)) if trial.status == "passed" else trial
         for trial in trials
     )

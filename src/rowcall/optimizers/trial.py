@@ -52,12 +52,9 @@ def _trial(
     others += other_lengths(model.signature, _repeated(sample, 3))
     trial = checked(model, faster, candidate, groups, bounds, others)
     if trial.status == "passed":
-        if candidate.level == "fast" and trial.rows < check_rows.ENOUGH:
-            problem: str | None = (
-                f"it ran only {trial.rows} of the rows, and must be checked on {check_rows.ENOUGH}"
-            )
-        else:
-            problem = _coupling(network_of(faster), batch)
+        too_few = f"it ran only {trial.rows} of the rows, and must be checked on {check_rows.ENOUGH}"
+        has_too_few = candidate.level == "fast" and trial.rows < check_rows.ENOUGH
+        problem = too_few if has_too_few else _coupling(network_of(faster), batch)
         if not problem and rows.method != DEFAULT and candidate.exact_network:
             problem = _difference_in_tensors(network_of(model), network_of(faster), batch)
         trial = replace(trial, status="rejected", reason=problem) if problem else trial

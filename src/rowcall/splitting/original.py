@@ -136,13 +136,7 @@ class Original:
     def _read(self) -> onnx_file.OnnxFile:
         """With the edits that loading makes."""
         file = onnx_file.read(self._source)
-        graph = file.proto.graph
-        onnx_edits.ensure_default_opset(file.proto)
-        onnx_edits.unzip_maps(graph)
-        if self._outputs is not None:
-            onnx_edits.keep_outputs(graph, self._outputs)
-        if onnx_edits.has_batch_of_one(graph) and not self.facts.row_by_row:
-            onnx_edits.free_batch_axis(graph)
+        onnx_edits.adapt(file.proto, self._outputs, any_batch=not self.facts.row_by_row)
         return file
 
 

@@ -76,6 +76,3 @@ class SplitReport:
 def size_text(size: int) -> str:
     power = min(3, (len(str(size)) - 1) // 3)
     return f"{size / 1000**power:,.1f} {' kMG'[power]}B" if power else f"{size} B"
-
-
-# Names come from the model's file. A control character would steer a terminal, and XML has none.

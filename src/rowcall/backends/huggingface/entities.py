@@ -59,11 +59,8 @@ class EntityTagger(TextModel):
 
     def _answer(self, encodings: Sequence["_Window"]) -> Tensors:
         logits, _ = self._forward(encodings)
-        return {
-            "entities": object_array(
-                [list(self._entities(*both)) for both in zip(encodings, logits, strict=True)]
-            )
-        }
+        entities = [list(self._entities(*both)) for both in zip(encodings, logits, strict=True)]
+        return {"entities": object_array(entities)}
 
     def _entities(self, window: "_Window", logits: Array) -> Iterator[Entity]:
         places = np.flatnonzero(np.equal(window.special_tokens_mask, 0))

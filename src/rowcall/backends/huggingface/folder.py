@@ -77,8 +77,8 @@ def open_folder(
     head = Embedder.read(sentence, options) if task == "embedding" else Classifier.read(config)
     tokenizer = read_tokenizer(files, config, sentence, by_transformers=not weights.endswith(GRAPHS))
     if task == "embedding":
-        return TextModel(title, tokenizer, network, head, files.paths())
-    return TextClassifier(title, replace(tokenizer, truncate=options.truncate), network, head, files.paths())
+        return TextModel(title, tokenizer, head, files.paths(), network)
+    return TextClassifier(title, replace(tokenizer, truncate=options.truncate), head, files.paths(), network)
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:

@@ -2,8 +2,7 @@
 
 import logging
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rowcall.backends.huggingface.heads import Classifier
 from rowcall.backends.huggingface.sentence_config import (
@@ -16,10 +15,6 @@ from rowcall.models.model import Model
 from rowcall.models.model_files import ModelFiles
 from rowcall.models.with_method import WithMethod
 from rowcall.tensors.methods import RAW
-
-if TYPE_CHECKING:
-    from rowcall.backends.huggingface.text_model import TextModel
-    from rowcall.backends.huggingface.tokenizer import Tokenizer
 
 log = logging.getLogger("rowcall")
 
@@ -44,7 +39,7 @@ def with_raw_texts(
             _check_scores_pairs(model, config, head)
         head = Classifier(head.classes, "softmax" if tags else read_activation(files, config))
         kind = EntityTagger if tags else Reranker
-        return WithMethod(model, RAW, partial(_raw_method, kind, title, tokenizer, head, files.paths()))
+        return WithMethod(model, RAW, partial(kind, title, tokenizer, head, files.paths()))
     except RowcallError as error:
         log.warning("%s takes no %s: %s", title, "texts" if tags else "pairs of texts", error)
         return model
@@ -56,14 +51,3 @@ def _check_scores_pairs(network: Model, config: dict[str, Any], head: Classifier
     inputs = [spec.name for spec in network.signature.inputs]
     if config.get("type_vocab_size", 0) > 1 and "token_type_ids" not in inputs:
         raise ModelError("without token_type_ids, its network cannot tell the query from the document")
-
-
-def _raw_method(
-    kind: type["TextModel"],
-    title: str,
-    tokenizer: "Tokenizer",
-    head: Classifier,
-    files: tuple[Path, ...],
-    network: Model,
-) -> Model:
-    return kind(title, tokenizer, network, head, files)

@@ -10,12 +10,12 @@ import numpy as np
 
 from rowcall.backends.huggingface.heads import Classifier, Embedder
 from rowcall.backends.huggingface.tokenizer import Tokenizer
+from rowcall.backends.kinds import AroundNetwork
 from rowcall.checks.closeness import batch_tolerance
 from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrapper import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.column import Column
 
@@ -36,7 +36,7 @@ _SUBJECTS = (
 _NEIGHBOURS = ("no", "Rows of very different lengths share a batch. " * 4, "?")
 
 
-class TextModel(Composite):
+class TextModel(AroundNetwork):
     _TEXTS: ClassVar[tuple[str, ...]] = ("text",)  # its inputs
     _KIND = "text"  # in the fingerprint
 
@@ -44,11 +44,11 @@ class TextModel(Composite):
         self,
         title: str,
         tokenizer: Tokenizer,
-        network: Model,
         head: Embedder | Classifier,
         files: tuple[Path, ...],
+        network: Model,
     ) -> None:
-        self._recipe = title, tokenizer, network, head, files
+        super().__init__(title, tokenizer, head, files, network)
         self._title, self._tokenizer, self._network, self._head = title, tokenizer, network, head
         self._inputs = {spec.name: spec.dtype for spec in network.signature.inputs}
         outputs = [spec.name for spec in network.signature.outputs]
@@ -90,20 +90,6 @@ class TextModel(Composite):
         encodings = self._encode(inputs, config)
         self._check_cut(encodings)
         return self._answer_by_length(encodings)
-
-    @property
-    def parts(self) -> Sequence[Model]:
-        return [self._network]
-
-    def with_parts(self, parts: Sequence[Model]) -> Model:
-        title, tokenizer, _, head, files = self._recipe
-        return type(self)(title, tokenizer, parts[0], head, files)
-
-    def close(self) -> None:
-        self._network.close()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), self._recipe
 
     def __repr__(self) -> str:
         return f"<text model {self._title}>"

@@ -18,13 +18,8 @@ with needs_extra("text", "A text model"):
     from rowcall.backends.huggingface.long_texts import Shortener
 
 _FILES = (
-    *(
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-    ),
+    *("config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
 _COUNT_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their first positions are unused

@@ -2,7 +2,6 @@
 
 import struct
 import threading
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -12,10 +11,10 @@ import numpy as np
 from rowcall import host
 from rowcall.backends.images.head import Head
 from rowcall.backends.images.preparation import Preparation
+from rowcall.backends.kinds import AroundNetwork
 from rowcall.errors import InvalidInput
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
-from rowcall.models.wrapper import Composite
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
 
 _MOST_DECODERS = 16
@@ -35,10 +34,11 @@ class ImageForm:
         return ImageModel(self, network)
 
 
-class ImageModel(Composite):
+class ImageModel(AroundNetwork):
     """A few images at a time go through the network, while other workers decode theirs."""
 
     def __init__(self, form: ImageForm, network: Model) -> None:
+        super().__init__(form, network)
         self._form, self._network, head = form, network, form.head
         (self._pixels,) = network.signature.inputs
         self._draft = form.preparation.side if network.traits.draft_images else None
@@ -88,19 +88,6 @@ class ImageModel(Composite):
             answers += [self._answer(np.stack([*alike])) for _, alike in groupby(prepared, np.shape)]
         return answers[0] if len(answers) == 1 else join_rows(answers)
 
-    @property
-    def parts(self) -> Sequence[Model]:
-        return [self._network]
-
-    def with_parts(self, parts: Sequence[Model]) -> Model:
-        return ImageModel(self._form, parts[0])
-
-    def close(self) -> None:
-        self._network.close()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return ImageModel, (self._form, self._network)
-
     def __repr__(self) -> str:
         return f"<image model {self._form.title}>"
 
@@ -122,7 +109,7 @@ class ImageModel(Composite):
         return self._form.head(outputs) if self._form.head else outputs
 
 
-def _made_up_image(seed: int, side: int = 16) -> bytes:
-    """Coloured noise as a BMP file, which takes no library to write."""
-    pixels = np.random.default_rng(seed).bytes(3 * side * side)
-    return b"BM" + struct.pack("<I4xIIHHHH", 26 + len(pixels), 26, 12, side, side, 1, 24) + pixels
+def _made_up_image(seed: int) -> bytes:
+    """16 x 16 pixels of coloured noise as a BMP file, which takes no library to write."""
+    pixels = np.random.default_rng(seed).bytes(3 * 16 * 16)
+    return b"BM" + struct.pack("<I4xIIHHHH", 26 + len(pixels), 26, 12, 16, 16, 1, 24) + pixels

@@ -9,7 +9,19 @@ from rowcall.errors import UnsuitedOption
 from rowcall.tensors import listed
 
 
-def unzip_maps(graph: onnx.GraphProto) -> None:
+def adapt(proto: onnx.ModelProto, outputs: Sequence[str] | None, *, any_batch: bool = False) -> None:
+    """The edits that loading makes. With `any_batch`, an export for one row takes any number of them."""
+    # A graph of classic ML operators alone may not import the domain that Identity is in.
+    if all(opset.domain not in ("", "ai.onnx") for opset in proto.opset_import):
+        proto.opset_import.append(onnx.helper.make_opsetid("", 13))
+    _unzip_maps(proto.graph)
+    if outputs is not None:
+        _keep_outputs(proto.graph, outputs)
+    if any_batch and has_batch_of_one(proto.graph):
+        free_batch_axis(proto.graph)
+
+
+def _unzip_maps(graph: onnx.GraphProto) -> None:
     """Turn each ZipMap output, a dict a row, back into the [rows, classes] tensor that it is made from."""
     outputs = {value.name: value for value in graph.output}
     for node in graph.node:
@@ -28,13 +40,7 @@ def unzip_maps(graph: onnx.GraphProto) -> None:
                 )
 
 
-def ensure_default_opset(proto: onnx.ModelProto) -> None:
-    """A graph of classic ML operators alone may not import the domain that Identity is in."""
-    if all(opset.domain not in ("", "ai.onnx") for opset in proto.opset_import):
-        proto.opset_import.append(onnx.helper.make_opsetid("", 13))
-
-
-def keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+def _keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     """Make `names`, outputs or inner tensors, the graph's outputs, and drop the nodes that none needs."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     known = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}

@@ -39,11 +39,8 @@ def read(source: ModelFiles) -> OnnxFile:
     if not proto.graph.output:
         if path.suffix.lower() not in (".onnx", ".ort"):
             raise ModelError(other_kind(path) or f"{path} is not a model of any kind that rowcall runs")
-        cause = (
-            "a Git LFS pointer"
-            if data.startswith(b"version https://git-lfs")
-            else "cut short or another format"
-        )
+        is_pointer = data.startswith(b"version https://git-lfs")
+        cause = "a Git LFS pointer" if is_pointer else "cut short or another format"
         raise ModelError(f"{path} is not an ONNX model: its {len(data):,} bytes are {cause}")
 
     files: dict[str, bytes] = {}

@@ -30,13 +30,7 @@ from rowcall.models.model_files import ModelFiles
 from rowcall.models.multi_device import on_each_device
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import UNDECIDED, Verdict, declared, from_inputs, without_rows
-from rowcall.tensors import (
-    Signature,
-    Tensors,
-    TensorSpec,
-    row_count,
-    shape_text,
-)
+from rowcall.tensors import Signature, Tensors, TensorSpec, row_count, shape_text
 from rowcall.tensors.column import Column
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
@@ -82,10 +76,7 @@ class OnnxModel(OnnxNetwork):
         self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs, *spelling)
         self.classes = onnx_graph.class_labels(graph)
         self.concurrency, self._threads = cpu_budget(options.workers) if on_cpu else (GPU_CALLS, 1)
-        onnx_edits.ensure_default_opset(file.proto)
-        onnx_edits.unzip_maps(graph)
-        if outputs is not None:
-            onnx_edits.keep_outputs(graph, outputs)
+        onnx_edits.adapt(file.proto, outputs)
         self.batch_axis_warnings = batch_axis_warnings(graph)
         self._takes_nan = inputs_that_take_nan(graph)
         self.traits = Traits(

@@ -28,7 +28,7 @@ class LoadedStage:
 
     @property
     def calls(self) -> int:
-        """Those worth having in flight."""
+        """How many calls of this stage are worth having in flight."""
         return _REMOTE_CALLS if self.device.host else self.model.concurrency
 
     def run(self, tensors: Tensors) -> Tensors:

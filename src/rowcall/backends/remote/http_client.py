@@ -91,9 +91,8 @@ class HttpLink(_ConnectionPool):
             return Metadata(signature_of(tensors), document.get("rowcall", {}))
 
     def settings(self) -> Settings:
-        with suppress(
-            RowcallError, ValueError, AttributeError, KeyError, TypeError
-        ):  # it may have no such route
+        # The server may have no such route.
+        with suppress(RowcallError, ValueError, AttributeError, KeyError, TypeError):
             config = json.loads(self.exchange(f"{self.path}/config")[1])
             optional = [each["name"] for each in config.get("input", ()) if each.get("optional")]
             return Settings(int(config.get("max_batch_size", 0)), optional)

@@ -13,11 +13,8 @@ def inputs(module: Any, first_name: str, floats: np.dtype[Any]) -> list[TensorSp
     """From a Hugging Face model's configuration, or else from the first layer."""
     main = getattr(module, "main_input_name", None)
     if main == "input_ids":
-        names = [
-            main,
-            "attention_mask",
-            *["token_type_ids"] * (getattr(module.config, "type_vocab_size", 0) > 1),
-        ]
+        has_types = getattr(module.config, "type_vocab_size", 0) > 1
+        names = [main, "attention_mask", *["token_type_ids"] * has_types]
         return [TensorSpec(name, np.int64, (None, None)) for name in names]
     if main == "pixel_values":
         size = getattr(module.config, "image_size", None)
@@ -39,10 +36,8 @@ def trial_batches(module: Any, specs: list[TensorSpec]) -> list[Tensors]:
         return batches_of_ones(specs, 64)
     batches = batches_of_ones(specs, 4)
     # The classifiers of BART and its relatives read the token that ends a text.
-    if (
-        isinstance(end := getattr(module.config, "eos_token_id", None), int)
-        and module.config.is_encoder_decoder
-    ):
+    end = getattr(module.config, "eos_token_id", None)
+    if isinstance(end, int) and module.config.is_encoder_decoder:
         for batch in batches:
             batch["input_ids"][:, -1] = end
     return batches

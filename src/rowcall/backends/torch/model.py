@@ -126,11 +126,7 @@ class TorchModel(TorchNetwork):
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate|ALLOC_FAILED", cause):
             return OutOfMemory(f"{self._device} has too little memory for {shapes}")
         # It has run other rows, so what its own checks raise is about these.
-        checks = IndexError | ValueError | AssertionError | RuntimeError
-        if (
-            not self.traits.not_warmed
-            and isinstance(error, checks)
-            and not re.search("(?i)cuda|cudnn|cublas", cause)
-        ):
+        is_a_check = isinstance(error, IndexError | ValueError | AssertionError | RuntimeError)
+        if is_a_check and not self.traits.not_warmed and not re.search("(?i)cuda|cudnn|cublas", cause):
             return InvalidInput(f"the model refused the input {shapes}: {cause}")
         return ModelError(f"{self._title} failed on {shapes}: {cause}")

@@ -81,13 +81,12 @@ class ProgramModel(TorchModel):
         return self._module(*positional, **keywords)
 
     def _specs(self, tensors: dict[str, Tensor]) -> list[TensorSpec]:
-        shapes = {name: [n if isinstance(n, int) else None for n in t.shape] for name, t in tensors.items()}
-        return [
-            TensorSpec(
-                name, numpy_type(tensors[name].dtype), [None, *shape[1:]] if self._most_rows == 1 else shape
-            )
-            for name, shape in shapes.items()
-        ]
+        specs = []
+        for name, tensor in tensors.items():
+            shape = [n if isinstance(n, int) else None for n in tensor.shape]
+            shape = [None, *shape[1:]] if self._most_rows == 1 else shape
+            specs.append(TensorSpec(name, numpy_type(tensor.dtype), shape))
+        return specs
 
     def close(self) -> None:
         """The graph's module refers to itself, so only the collector would free its weights."""

@@ -81,11 +81,10 @@ def _built(config: dict[str, Any], weights: dict[str, Any], headless: bool, path
         )
     settings = transformers.CONFIG_MAPPING[kind].from_dict(without_kernels(config))
     settings.use_cache = False
-    if headless or not architecture:
-        encoder = architecture.endswith("EncoderModel")
-        made = getattr(transformers, architecture) if encoder else transformers.MODEL_MAPPING[type(settings)]
-    else:
+    if architecture and (not headless or architecture.endswith("EncoderModel")):
         made = getattr(transformers, architecture)
+    else:
+        made = transformers.MODEL_MAPPING[type(settings)]
     transformers.logging.disable_progress_bar()
     try:
         module, report = made.from_pretrained(

@@ -73,13 +73,15 @@ class GraphRunner(Runner):
         return {s.name: a.astype(s.dtype) for s, a in zip(self._outputs, arrays, strict=False)}
 
 
-def _write(network: Model, batch: Tensors, folder: Path) -> None:
+def _write(network: Any, batch: Tensors, folder: Path) -> None:
     if isinstance(network, TorchNetwork):
         from rowcall.optimizers.graph.export import export
 
         file, conditions = export(network, batch)
     else:
-        file, conditions = _own_graph(network)
+        file, conditions = onnx_file.read(network.source), [shapes.ONE_ROW] if network.row_by_row else []
+        outputs = [spec.name for spec in network.signature.outputs]
+        edits.adapt(file.proto, outputs, any_batch=not network.row_by_row)
     count_bad_indices(file.proto)
     names = {old: f"weights-{number}" for number, old in enumerate(file.weights)}
     for old, new in names.items():
@@ -90,16 +92,3 @@ def _write(network: Model, batch: Tensors, folder: Path) -> None:
     onnx.save(file.proto, folder / GRAPH)
     inputs = [value.name for value in fed_inputs(file.proto.graph)]
     (folder / _CALLING).write_text(json.dumps({"inputs": inputs, "conditions": conditions}))
-
-
-def _own_graph(network: Any) -> tuple[onnx_file.OnnxFile, list[shapes.Expression]]:
-    """An ONNX model's graph, with the edits that loading it made."""
-    file = onnx_file.read(network.source)
-    edits.ensure_default_opset(file.proto)
-    edits.unzip_maps(file.proto.graph)
-    edits.keep_outputs(file.proto.graph, [spec.name for spec in network.signature.outputs])
-    if network.row_by_row:
-        return file, [shapes.ONE_ROW]
-    if edits.has_batch_of_one(file.proto.graph):
-        edits.free_batch_axis(file.proto.graph)
-    return file, []
