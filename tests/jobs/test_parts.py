@@ -164,11 +164,12 @@ def test_the_order_of_the_inputs_counts():
         predict(data=data[::-1], resume=True)
 
 
-def test_a_model_without_a_fingerprint_is_known_by_its_answers(caplog):
+@pytest.mark.parametrize("later", [None, "gained in a later release"])
+def test_a_model_without_a_fingerprint_is_known_by_its_answers(later, caplog):
     stop_early(fingerprint=None)
     with pytest.raises(InvalidInput, match="the model gives other answers"):
-        predict(Doubler(fingerprint=None, factor=2.000001), resume=True)
-    predict(Doubler(fingerprint=None), resume=True)
+        predict(Doubler(fingerprint=later, factor=2.000001), resume=True)
+    predict(Doubler(fingerprint=later), resume=True)
     assert_complete()
     assert "has no fingerprint" in caplog.text
 

@@ -63,7 +63,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         inputs = self.inputs
         if old.version == 1:
             inputs = [msgspec.structs.replace(file, digest=None) for file in inputs]
-        keys = [key for key in _MODEL_CHANGES if self.model.get(key) != old.model.get(key)]
+        keys = [key for key in _MODEL_CHANGES if key in self.model and self.model[key] != old.model.get(key)]
         if keys == ["answers"] and (self.options, inputs) != (old.options, old.inputs):
             keys = []  # it may have been given other rows
         changes: list[tuple[object, ...]] = [(_MODEL_CHANGES[key],) for key in keys[:1]]
@@ -107,13 +107,21 @@ def manifest_of(
     dataset: DataSet,
     pieces: Sequence[Piece],
     options: Mapping[str, object],
+    earlier: Manifest | None,
 ) -> Manifest:
+    """A model that the `earlier` job knew by its answers is known by them again."""
     counts = Counter(piece.source.file for piece in pieces)
-    model = {}
-    if scorer.model.fingerprint is not None:
+    model, known = {}, earlier.model.get("answers", "") if earlier else ""
+    if scorer.model.fingerprint is not None and not known:
         model = {"fingerprint": scorer.model.fingerprint}
     elif pieces:
-        model = {"code": _digest(_code_of(scorer.model)), "answers": _digest(_answers(job, scorer, pieces))}
+        code = _code_of(scorer.model)
+        model = {} if code is None else {"code": _digest(code)}
+        answers = _answers(job, scorer, pieces)
+        # The release that began the job may not have known the model's classes.
+        model["answers"] = (
+            known if known == _digest([None, *answers]) else _digest([scorer.classes, *answers])
+        )
     with ThreadPoolExecutor(8) as pool:  # object storage is slow to open a file
         digests = list(pool.map(File.digest, dataset.files))
         named = [_digest(list(pool.map(_identity, files))) for files in _named_files(pieces)]
@@ -139,11 +147,13 @@ def _identity(file: File) -> tuple[object, ...]:
     return file.path, file.size, file.modified, file.size <= MAX_FILE_BYTES and file.digest()
 
 
-def _code_of(model: object) -> str:
+def _code_of(model: object) -> str | None:
     """All of the file that was named as the model. Any other file may also hold the call that resumes."""
     own = users_object(model)
     own = own if inspect.isroutine(own) else type(own)
     module = getattr(own, "__module__", None) or ""
+    if module.startswith("rowcall."):  # a backend's code changes with each release
+        return None
     with suppress(OSError, TypeError, KeyError):
         if module.startswith(FILE_MODULE):
             return Path(str(sys.modules[module].__file__)).read_text("latin-1")
@@ -157,7 +167,7 @@ def _answers(job: Job[Any, Any], scorer: Scorer, pieces: Sequence[Piece]) -> lis
     rows = (replace(batch.slice(row, row + 1), done=1) for batch in batches for row in range(len(batch)))
     with closing(batches):
         scored = [one for row in islice(rows, SAMPLE_ROWS) for one in scorer.score([row], job.feed)]
-    return [scorer.classes, *([group.outputs for group in one.groups] for one in scored)]
+    return [[group.outputs for group in one.groups] for one in scored]
 
 
 def _digest(value: object) -> str:

@@ -59,7 +59,9 @@ class FolderJob(FixedTypesJob):
 
     def plan(self, scorers: Sequence[Scorer], schemas: Mapping[str, pa.Schema]) -> None:
         super().plan(scorers, schemas)
-        self._manifest = manifest_of(self, scorers[0], self._dataset, self.pieces, self._options)
+        self._manifest = manifest_of(
+            self, scorers[0], self._dataset, self.pieces, self._options, self._earlier
+        )
         if self._earlier is None:
             owner = self._folder.manifest() if self._folder.has_parts() else None
             if owner and (not self.pieces or self._manifest.changes_from(owner)):
@@ -76,7 +78,7 @@ class FolderJob(FixedTypesJob):
             )
         if "answers" in self._manifest.model:
             log.warning(
-                "%s has no fingerprint, so it was recognised only by its code and its first %d answers",
+                "%s has no fingerprint in this job, so it was known by its code and its first %d answers",
                 *(scorers[0].model_title, SAMPLE_ROWS),
             )
 
