@@ -179,6 +179,9 @@ def test_evaluate(loans, tmp_path):
     best = (row if loans.scores[worst] >= 0.3 else -row).argmax()
     assert "Mean absolute contribution (log-odds)" in page.read_text()
     assert f"{COLUMNS[best]} {row[best]:+.3g}" in page.read_text()
+    rowcall.evaluate(loans.path, data, report=page, label="late", explain=True, positive=0)
+    best = (row if loans.scores[worst] >= 0.5 else -row).argmax()
+    assert f"{COLUMNS[best]} {-row[best]:+.3g}" in page.read_text()
 
 
 def test_the_routes(loans, serve, tmp_path):

@@ -241,7 +241,12 @@ def test_steps_of_the_library_that_keep_columns_apart(last, sparse):
     """Any step does that gets only one column."""
     branches = make_column_transformer(
         (
-            make_pipeline(SimpleImputer(), pre.QuantileTransformer(n_quantiles=9), pre.SplineTransformer()),
+            make_pipeline(
+                SimpleImputer(),
+                SimpleImputer(missing_values=0),
+                pre.QuantileTransformer(n_quantiles=9),
+                pre.SplineTransformer(),
+            ),
             ["b", "a"],
         ),
         (make_pipeline(SimpleImputer(), pre.FunctionTransformer(doubled)), ["c"]),

@@ -120,8 +120,10 @@ class EvaluateJob(Job[Evaluation, Report]):
         self._new_evaluation = partial(Evaluation, *model, options, page=self.page is not None, by=by)
         if self.explains:
             self._threshold = None if options.threshold is None else Threshold(*model, options)
-            first = next(iter(schemas))
-            self._why = why = explanations_of(scorer, self.maps[first], self._threshold)
+            task = self._new_evaluation().reader.task_from_signature(label_width=1)
+            codes = task.curve_codes if task and len(scorer.classes or ()) == 2 else None
+            columns, positive = next(iter(self.maps.values())), codes[0] if codes else 1
+            self._why = why = explanations_of(scorer, columns, self._threshold, positive)
             self._new_evaluation = partial(self._new_evaluation, explained=(why.names, why.scale))
         self._is_regressor = scorer.is_regressor
         self._title = f"{scorer.model_title} on {next(iter(schemas))}" + " and more" * (len(schemas) > 1)

@@ -20,8 +20,10 @@ from rowcall.tensors.spec import json_spec
 _LISTED_REASONS = 3
 
 
-def explanations_of(scorer: Scorer, columns: ColumnMap, threshold: Threshold | None) -> Explanations:
-    signature, classes, positive = scorer.signature, scorer.classes, 1
+def explanations_of(
+    scorer: Scorer, columns: ColumnMap, threshold: Threshold | None, positive: int = 1
+) -> Explanations:
+    signature, classes = scorer.signature, scorer.classes
     own = column_names(signature.inputs)
     names = [name for spec in signature.inputs for name in columns.inputs[spec.name]]
     if len(names) == 1 < len(own):  # a column of lists

@@ -10,8 +10,8 @@ from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.tracing import Trace
 from rowcall.optimizers.tabular.walk import Walk
 
-#: Not converted, but they make the same number of features from each column, in the columns' order.
-_KEEP_COLUMNS_APART = "QuantileTransformer", "SplineTransformer"
+#: Even if not converted, they make the same number of features from each column, in the columns' order.
+_KEEP_COLUMNS_APART = "QuantileTransformer", "SimpleImputer", "SplineTransformer"
 
 
 def traces_of(model: Any, library: Steps) -> Sequence[Trace]:
@@ -33,8 +33,9 @@ class _SourceWalk(Walk):
                 len({column.source for column in columns}) == 1
             ):  # whatever the step does, it has nothing to mix
                 columns = columns[:1]
-            elif name_of(step, "sklearn") not in _KEEP_COLUMNS_APART:
+            elif name_of(step, "sklearn") not in _KEEP_COLUMNS_APART or getattr(step, "add_indicator", False):
                 raise
         result = step.transform(table.copy())
         each = (*getattr(result, "shape", [1]), 1)[1] // len(columns)
+        require(each, "it drops columns")
         return [Trace(column.source, False) for column in columns for _ in range(each)], result
