@@ -55,3 +55,10 @@ def test_an_xgboost_tree_with_vectors_in_its_leaves_cannot_lack_an_array():
 def test_lightgbm_cannot_be_made_to_read_other_lines_than_were_checked(byte):
     with pytest.raises(ModelError, match="its text is damaged"):
         LightGBM(sound_files("lightgbm")[0].replace(b"[bagging_", b"[bagg" + byte, 1), "m.txt")
+
+
+def test_an_xgboost_leaf_cannot_claim_categories_that_its_tree_does_not_list():
+    document = json.loads(sound_files("xgboost")[0])
+    document["learner"]["gradient_booster"]["model"]["trees"][0]["split_type"][-1] = 1
+    with pytest.raises(ModelError, match="tree 0 is damaged"):
+        XGBoost(json.dumps(document).encode(), "m.json")
