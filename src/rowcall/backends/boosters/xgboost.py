@@ -32,7 +32,7 @@ class XGBoost(Booster):
                 f"{self.name} is in XGBoost's old binary format: load it with an XGBoost before 3.1, and "
                 "save it again as a .ubj or .json file"
             )
-        document = ubjson.Reader(self.data).value() if self.data[:2] == b"{L" else json.loads(self.data)
+        document = ubjson.loads(self.data) if self.data[:2] == b"{L" else json.loads(self.data)
         check_xgboost(document["learner"])
         self._stores_utf8 = list(document["version"]) >= [3, 4]
         self.native = native = module.Booster({"nthread": 1}, model_file=bytearray(self.data))
