@@ -6,6 +6,7 @@ import pickle
 import lightgbm as lgb
 import numpy as np
 import pytest
+import sklearn
 import xgboost as xgb
 from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
@@ -351,6 +352,52 @@ def test_only_that_step_runs_in_the_library_and_once_for_all_members(monkeypatch
     assert calls == [pre.QuantileTransformer]
 
 
+def test_members_whose_branches_share_a_name_keep_their_own_columns():
+    def member(places):
+        return make_pipeline(make_column_transformer((PCA(1), places), remainder="passthrough"), forest())
+
+    x, y = numbers(2)
+    vote = ensemble.VotingClassifier([("a", member([0, 1])), ("b", member([2, 3]))], voting="soft").fit(x, y)
+    assert_as_library(converted(vote, whole=False).run({"X": x}), vote, x, exact=True)
+
+
+@pytest.mark.parametrize("step", [SimpleImputer(), pre.Normalizer("max")])
+def test_lightgbm_reads_the_tiny_values_of_a_sparse_matrix(step):
+    frame = table(2)[0].assign(a=np.arange(200.0) % 3 - 1, b=1.0, c=0.0)
+    estimator = make_pipeline(columns(step, one_hot(), sparse_threshold=1), light()).fit(frame, frame.a < 0)
+    model = converted(estimator, whole=isinstance(step, SimpleImputer))
+    rows = frame[:3].assign(a=np.float32([-1e-35, -1e-36, -1e-34]).astype(float))
+    assert_as_library(answered(model, inputs_of(model, rows))[0], estimator, rows, exact=True)
+
+
+def test_a_selector_with_pandas_output_keeps_each_columns_type():
+    frame, y = table(2)
+    frame = frame[NUMBERS].fillna(0).assign(b=1.0).astype({"a": np.float32})
+    estimator = make_pipeline(select.VarianceThreshold(), pre.StandardScaler(), light())
+    check(estimator.set_output(transform="pandas").fit(frame, y), frame, exact=True, example=frame[:9])
+
+
+def test_pandas_output_from_the_global_setting_reaches_the_workers():
+    frame, y = table(2)
+    first = columns(imputed(), "passthrough", verbose_feature_names_out=False)
+    with sklearn.config_context(transform_output="pandas"):
+        estimator = make_pipeline(first, columns(quantiles(), ordinal()), forest()).fit(frame, y)
+        with rowcall.Engine(estimator) as engine:
+            assert_as_library(engine.predict(frame), estimator, frame, exact=True)
+
+
+def test_a_ufunc_gets_small_integers_as_they_are(tmp_path):
+    frame, y = table(2)
+    (frame := frame[["floor"]].astype(np.int8)).to_parquet(path := tmp_path / "rows.parquet")
+    estimator = make_pipeline(pre.FunctionTransformer(np.log1p), pre.KBinsDiscretizer(9), forest()).fit(
+        frame, y
+    )
+    with rowcall.Engine(estimator) as engine:
+        assert_as_library(engine.predict(frame), estimator, frame, exact=True)
+    got = np.stack(rowcall.predict(estimator, path)["probabilities"].to_numpy())
+    np.testing.assert_array_equal(got, estimator.predict_proba(frame))
+
+
 def test_a_release_that_rounds_otherwise_keeps_its_step(monkeypatch):
     right = step_readers._yeo_johnson
     monkeypatch.setattr(step_readers, "_yeo_johnson", lambda *given: np.nextafter(right(*given), 9))
@@ -390,6 +437,11 @@ def test_the_line_that_says_which_form_runs():
         (forest(), {}, "the kernel"),
         (forest(), {"optimize": "off"}, "its library, since optimize is off"),
         (svm.SVC(), {}, "its library, since SVC is not converted"),
+        (
+            make_pipeline(PCA(2).set_output(transform="polars"), forest()),
+            {},
+            "its library, since its steps give a Polars frame",
+        ),
     ]:
         assert (
             f"  runs on      {line}"

@@ -13,7 +13,7 @@ from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed
 from rowcall.tensors.casting import is_missing
-from rowcall.tensors.column import SMALL_FLOATS, Column
+from rowcall.tensors.column import SMALL_FLOATS, SMALL_TYPES, Column
 from rowcall.tensors.spec import small_types
 
 _MOST_LISTED = 10  # categories in an error
@@ -21,7 +21,9 @@ _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
 
 class InputTable:
-    def __init__(self, schema: InputSchema) -> None:
+    def __init__(self, schema: InputSchema, *, has_ufunc: bool) -> None:
+        # With no float32 beside them, small integers give float64. But the log of an int8 is a float16.
+        self._small = SMALL_TYPES if has_ufunc else SMALL_FLOATS
         self._form, self.names, self._packed = schema.form, schema.names, schema.packed
         self._columns = columns = schema.used
         self._read = {name: column for name, column in columns.items() if not column.is_dropped}
@@ -55,11 +57,14 @@ class InputTable:
     def columns(self, inputs: Tensors) -> Tensors:
         return dict(zip(self.names, inputs[self._packed].T, strict=True)) if self._packed else inputs
 
+    def small_types(self, inputs: Tensors) -> str:
+        """The letters of the inputs' types, or "" if the estimator computes as it does for float64."""
+        return "" if self._small.isdisjoint(types := small_types(inputs, self._keeping)) else types
+
     def build(self, inputs: Tensors) -> Any:
         """A new frame or array: some estimators work in place."""
-        types = set(small_types(inputs, self._keeping))
-        if types and types.isdisjoint(SMALL_FLOATS):  # with no float32 beside them, integers give float64
-            inputs, types = inputs | {name: inputs[name].astype(float) for name in self._keeping}, set()
+        if not (types := self.small_types(inputs)):
+            inputs = inputs | {name: inputs[name].astype(float, copy=False) for name in self._keeping}
         if self._is_block and (not types or len({array.dtype for array in inputs.values()}) == 1):
             columns = () if self._packed else [inputs[name] for name in self.names]
             matrix = inputs[self._packed].copy() if self._packed else np.stack(columns).T

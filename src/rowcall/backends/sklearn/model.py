@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import joblib
+import numpy as np
 import sklearn
+from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from rowcall.backends.boosters import model as boosters
@@ -78,6 +80,9 @@ class SklearnModel(TabularModel):
             parts = files.parts_of(estimator)
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
+        if (output := sklearn.get_config()["transform_output"]) != "default":  # only this thread has it
+            for step in (part for part in parts if isinstance(part, TransformerMixin)):
+                vars(step).setdefault("_sklearn_output_config", {}).setdefault("transform", output)
         # scikit-learn's estimators keep no state while they predict. Of other code nothing is known.
         library_code = all(map(files.is_known_code, parts))
         self.thread_safe = library_code and all(
@@ -92,7 +97,8 @@ class SklearnModel(TabularModel):
         self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
         self._has_jobs = not library_code or any(getattr(part, "n_jobs", None) for part in parts)
         self.outputs = EstimatorOutputs(estimator, parts)
-        self.table = InputTable(schema := schema_of(estimator, inputs, options.example))
+        has_ufunc = any(isinstance(getattr(part, "func", None), np.ufunc) for part in parts)
+        self.table = InputTable(schema := schema_of(estimator, inputs, options.example), has_ufunc=has_ufunc)
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self.table.rows_of(options.example)
             rows, sample = self._first_run(real, is_declared=inputs is not None)

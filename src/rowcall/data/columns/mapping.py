@@ -31,7 +31,7 @@ from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, shape_text
 from rowcall.tensors.categorical import Categorical
-from rowcall.tensors.column import SMALL_FLOATS, SMALL_TYPES
+from rowcall.tensors.column import SMALL_TYPES
 from rowcall.tensors.json_values import json_rows, object_array, parsed
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
@@ -121,15 +121,14 @@ class ColumnMap:
         return "; ".join(f"{name} <- {_column_summary(columns)}" for name, columns in self.inputs.items())
 
     def _small_types(self, schema: pa.Schema) -> dict[int, np.dtype[Any]]:
-        """By place, the inputs that keep their columns' type. Small integers matter only beside float32."""
+        """By place, the inputs that keep their columns' type."""
         found = {}
         for place, spec in enumerate(self._specs):
             if spec.column.keeps_small_types:
                 own = {natural_dtype(schema.field(name).type) for name in self.inputs[spec.name]}
                 if all(dtype.char in SMALL_TYPES for dtype in own):
                     found[place] = np.result_type(*own)
-        found = {place: dtype for place, dtype in found.items() if dtype.char in SMALL_TYPES}
-        return found if any(dtype.char in SMALL_FLOATS for dtype in found.values()) else {}
+        return {place: dtype for place, dtype in found.items() if dtype.char in SMALL_TYPES}
 
     def feed(self, batch: Batch, *, labels: bool = False, advise: bool = False) -> Feed:
         """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad.

@@ -156,6 +156,13 @@ def _lightgbm(booster: Booster) -> Predictor:
     )
 
 
+def for_sparse_lightgbm(ensemble: Ensemble) -> Ensemble:
+    """LightGBM reads a sparse matrix's tiny values as they are."""
+    threshold = ensemble.trees.threshold
+    threshold = np.where(threshold == np.nextafter(-_ZERO, -1), -_ZERO, threshold)
+    return replace(ensemble, trees=replace(ensemble.trees, threshold=threshold))
+
+
 def _lightgbm_tree(block: dict[str, str], target: int) -> tuple[Tree, set[tuple[int, bool]]]:
     """With the tree come its splits' features, each with whether the split takes zero for a gap."""
 

@@ -22,8 +22,6 @@ from rowcall.optimizers.tabular.plan import Combined, Plan
 from rowcall.optimizers.tabular.signals import Mismatch, Unsupported, require
 from rowcall.tensors import Array, Tensors, row_count, take_rows
 from rowcall.tensors.categorical import labels_of, plain
-from rowcall.tensors.column import SMALL_FLOATS
-from rowcall.tensors.spec import small_types
 
 Reader = Callable[[Model, Tensors | None], Plan | Combined]
 
@@ -97,7 +95,7 @@ class OptimizedModel(Wrapper):
 
     def form_for(self, inputs: Tensors) -> Form | None:
         """Steps compute in float32 if the rows come in it. Such a form is made when it is first needed."""
-        if not self._typed or SMALL_FLOATS.isdisjoint(types := small_types(inputs, self._typed)):
+        if not self._typed or not (types := self.wrapped.table.small_types(inputs)):
             return self.form
         # That takes as long as loading, which an event loop must not wait for.
         if (

@@ -20,6 +20,7 @@ from rowcall.optimizers.tabular.plan import (
     Ensemble,
     Features,
     Layers,
+    Link,
     Plan,
     Predictor,
     Steps,
@@ -28,7 +29,7 @@ from rowcall.optimizers.tabular.plan import (
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.tracing import Trace
 from rowcall.optimizers.tabular.walk import dtypes_of, title_of
-from rowcall.tensors import Tensors
+from rowcall.tensors import Array, Tensors
 
 _MOST_FEATURES = 20_000  # from the library's steps. Its own trees are faster on a wider, sparse matrix
 
@@ -86,9 +87,13 @@ def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combin
 def _with_features(last: Any, source: Source, predictor: Predictor, categories: Categories) -> Plan:
     library, scorer = source.library, predictor.scorer
     sample = library.transform(library.example)
+    require(not type(sample).__module__.startswith("polars"), "its steps give a Polars frame")
     require(sample.shape[1] == predictor.width, "its steps do not give the features that it takes")
     if sparse.issparse(sample) and not kind_of(last):
         predictor = replace(predictor, takes_missing=False)
+    is_sparse_lightgbm = sparse.issparse(sample) and name_of(last, "lightgbm").startswith("LGBM")
+    if is_sparse_lightgbm and isinstance(scorer, Ensemble):
+        predictor = replace(predictor, scorer=boosters.for_sparse_lightgbm(scorer))
     if isinstance(scorer, Layers) and np.result_type(*dtypes_of(sample), scorer.weights[0]) == np.float32:
         predictor = replace(predictor, scorer=replace(scorer, is_float32=True))
     features: Features | Steps
@@ -108,5 +113,9 @@ def _with_features(last: Any, source: Source, predictor: Predictor, categories: 
         method = {"probabilities": "predict_proba", "scores": "decision_function"}.get(
             predictor.output, "predict"
         )
-        last_step = getattr(last, method)
+        last_step = partial(_run, getattr(last, method), is_sparse_lightgbm)
     return Plan(features, predictor, partial(matrix_of, library, categories), rows, step, last_step, library)
+
+
+def _run(method: Link, as_sparse: bool, matrix: Array) -> Array:
+    return method(sparse.csr_matrix(matrix) if as_sparse else matrix)

@@ -109,7 +109,7 @@ class Steps:
         if key not in done:
             done[key] = self.first(inputs)
         for step in self.steps:
-            before, key = key, (*key, getattr(step, "branch_name", id(step)))
+            before, key = key, (*key, id(getattr(step, "branch_columns", step)))
             if key not in done:
                 done[key] = step.transform(done[before])
         return done[key]

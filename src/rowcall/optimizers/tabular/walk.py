@@ -23,11 +23,10 @@ from rowcall.optimizers.tabular.tracing import Trace
 class Select:
     """The columns that a branch takes, as a step."""
 
-    branch_name: str
-    columns: Any
+    branch_columns: Any  # the same object for the members of an ensemble that share the branch
 
     def transform(self, table: Any) -> Any:
-        return table if self.columns is None else _safe_indexing(table, self.columns, axis=1)
+        return table if self.branch_columns is None else _safe_indexing(table, self.branch_columns, axis=1)
 
 
 class Walk:
@@ -63,7 +62,8 @@ class Walk:
         if getattr(step, "func", None) or name == "PowerTransformer":
             require(set(types) <= {np.dtype("f4"), np.dtype("f8")}, f"{name} does not give floats")
         require(np.float16 not in types, f"{name} computes in float16")
-        types = types if len(types) == len(columns) else types[:1] * len(columns)
+        if len(types) != len(columns):  # a selector with pandas output leaves each column its own type
+            types = dtypes_of(table) if len(set(types)) > 1 else types[:1] * len(columns)
         columns = [
             _given_to(column, dtype == np.float32 and "Encoder" not in name, is_sparse)
             for column, dtype in zip(columns, types, strict=True)
@@ -78,7 +78,7 @@ class Walk:
             places = step._transformer_to_input_indices[name] if chosen else range(len(columns))
             if not places or branch == "drop":
                 continue
-            select, dropped = Select(name, chosen[0] if chosen else None), len(self.dropped)
+            select, dropped = Select(chosen[0] if chosen else None), len(self.dropped)
             unused -= set(places)
             try:
                 own = [columns[place] for place in places]
