@@ -394,6 +394,9 @@ def test_a_ufunc_gets_small_integers_as_they_are(tmp_path):
     )
     with rowcall.Engine(estimator) as engine:
         assert_as_library(engine.predict(frame), estimator, frame, exact=True)
+        parts = engine.predict(frame, explain=True)
+    total = parts["base_value"] + sum(v for k, v in parts.items() if k.endswith("floor"))
+    np.testing.assert_allclose(total, estimator.predict_proba(frame)[:, 1], atol=1e-9)
     got = np.stack(rowcall.predict(estimator, path)["probabilities"].to_numpy())
     np.testing.assert_array_equal(got, estimator.predict_proba(frame))
 

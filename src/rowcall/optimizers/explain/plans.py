@@ -16,8 +16,6 @@ from rowcall.optimizers.tabular.plan import Ensemble, Features, Layers, Plan, co
 from rowcall.optimizers.tabular.scorers import OneHots, forest_of
 from rowcall.optimizers.tabular.signals import require
 from rowcall.tensors import Array, Tensors, take_rows
-from rowcall.tensors.column import SMALL_FLOATS
-from rowcall.tensors.spec import small_types
 
 _BLOCK_CELLS = 1 << 15  # features times rows. Every tree reads a block, so it must stay in the cache
 
@@ -50,7 +48,8 @@ class PlanExplainer:
                 np.array([t.source for t in traces]),
             )
             self._terms = self._library_terms
-        self._typed = [spec.name for spec in model.signature.inputs if spec.column.keeps_small_types]
+        is_typed = any(spec.column.keeps_small_types for spec in model.signature.inputs)
+        self._small_types = model.table.small_types if is_typed else None
         slots = self._columns.width if self._columns else len(self._wanted)
         self._rows = 256 * max(1, _BLOCK_CELLS // 256 // (slots + self._width))
 
@@ -67,9 +66,7 @@ class PlanExplainer:
 
     def __call__(self, inputs: Tensors, scores: Array) -> tuple[Array, Array]:
         """Each row's base value and contributions, for its raw score among `scores`."""
-        if not self._columns or (
-            self._typed and not SMALL_FLOATS.isdisjoint(small_types(inputs, self._typed))
-        ):
+        if not self._columns or (self._small_types and self._small_types(inputs)):
             found, doubtful = np.empty((len(scores), self._width)), np.ones(len(scores), bool)
         else:
             found, doubtful = self._explain(self._terms, self._columns.blocks(inputs, self._rows), scores)
