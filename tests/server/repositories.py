@@ -2,10 +2,12 @@
 
 import os
 import threading
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
 from rowcall.server.repository.catalog import Catalog
+from rowcall.server.repository.loader import Loader
 from tests import serving
 from tests.graphs import save, times
 
@@ -30,6 +32,24 @@ def with_catalog(serve, arguments, config_file=None, poll_interval=10, **options
     catalog = partial(Catalog, config_file=config_file, poll_interval=poll_interval)
     with mock.patch.object(serving, "Catalog", catalog):
         return serve(arguments, **options)
+
+
+@contextmanager
+def held_load(monkeypatch, name):
+    """A load of that model does not end before the block does. It gives an event for the load's start."""
+
+    def open_model(own, source):
+        if source.name == name:
+            began.set()
+            gate.wait()
+        return real(own, source)
+
+    began, gate, real = threading.Event(), threading.Event(), Loader._open
+    monkeypatch.setattr(Loader, "_open", open_model)
+    try:
+        yield began
+    finally:
+        gate.set()
 
 
 class Bucket:
@@ -64,8 +84,8 @@ class Bucket:
         query = f"scheme=http&endpoint_override=127.0.0.1:{self._server.port}&region=us-east-1"
         return f"s3://test:hidden@models/{prefix}?{query}"
 
-    def put(self, key, data):
-        self._store.put_object("models", key, data)
+    def put(self, key, data, storage=None):
+        self._store.put_object("models", key, data, storage)
 
     def delete(self, key):
         self._store.delete_object("models", key)

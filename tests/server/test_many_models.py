@@ -197,3 +197,15 @@ def test_a_watch_reads_the_folders_only_after_a_change(serve, folder, monkeypatc
     for path, factor in [("m1/1", 10), ("m1/2", 20)]:
         put(folder / path / "model.onnx", factor)
         until(lambda factor=factor: factor_of(client, "m1") == factor)
+
+
+def test_one_slow_look_does_not_put_off_the_next(serve, folder, monkeypatch):
+    def state(catalog):
+        looks.append(real(catalog))
+        return looks[-1]
+
+    looks, real = [], Catalog.state
+    monkeypatch.setattr(Catalog, "state", state)
+    monkeypatch.setattr(repository, "thread_time", lambda: 100.0 * (len(looks) > 9))  # the tenth takes 100 s
+    serve([folder], watch=True)
+    until(lambda: len(looks) > 11)

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import groupby
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -19,7 +20,7 @@ from sklearn.linear_model import LinearRegression
 from rowcall import InvalidInput, ModelError
 from rowcall.server.repository import loader, repository
 from tests.graphs import parse, times
-from tests.server.repositories import Bucket, factor_of, index, with_catalog
+from tests.server.repositories import Bucket, factor_of, held_load, index, put, with_catalog
 from tests.server.test_watch import graph_and_weights
 from tests.serving import Client, command, get, post, until
 
@@ -132,6 +133,39 @@ def test_an_unfinished_upload_or_an_outage_changes_nothing_and_is_reported(serve
     assert "hidden" not in caplog.text
 
 
+def test_an_archived_object_holds_up_only_its_version(serve, bucket):
+    bucket.put("m/1/model.json", b"{}", "GLACIER")
+    bucket.put("m/2/model.onnx", parse(times(2)).SerializeToString())
+    server = with_catalog(serve, [bucket.uri("m")])
+    assert factor_of(server.connect(), "m") == 2
+    assert server.repository.troubles == {"s3://models/m": "s3://models/m/1 is archived, or cannot be read"}
+
+
+def test_a_call_to_a_source_that_is_down_frees_no_other_model(serve, bucket):
+    for factor in (1, 2):
+        bucket.put(f"all/m{factor}.onnx", parse(times(factor)).SerializeToString())
+    server = with_catalog(serve, [bucket.uri("all")], poll_interval=POLL, watch=True, max_loaded=1)
+    client = server.connect()
+    assert [factor_of(client, name) for name in ("m1", "m2")] == [1, 2]
+    bucket.is_down = True
+    until(lambda: not server.repository.slots["m1", "1"].is_listed)
+    assert [factor_of(client, name) for name in ("m1", "m2")] == [503, 2]
+    bucket.is_down = False
+    assert factor_of(client, "m1") == 1
+
+
+def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "_LOADS_AT_ONCE", 1)
+    for factor in (1, 2):
+        put(tmp_path / f"m{factor}.onnx", factor)
+    bucket.put("all/far.onnx", parse(times(3)).SerializeToString())
+    server = with_catalog(serve, [str(tmp_path), bucket.uri("all")], max_loaded=3)
+    with held_load(monkeypatch, "far") as began:
+        server.repository.defaults["far"].load()
+        until(began.is_set)
+        assert [factor_of(server.connect(), name) for name in ("m1", "m2")] == [1, 2]
+
+
 @pytest.fixture(scope="module")
 def registry(tmp_path_factory):
     """MLflow's own server. Version N of "fraud" multiplies by N, and version 4 is damaged."""
@@ -240,6 +274,44 @@ def test_a_uri_on_the_command_line(registry, serve):
     registry.set_registered_model_alias("fraud", "one", "1")
     until(lambda: predicted(client, "fraud") == 1)
     assert [key for key in index(server) if key[0] == "fraud"] == [("fraud", "1")]
+
+
+@pytest.mark.slow
+def test_a_freed_version_keeps_its_place_if_its_alias_moves_to_a_damaged_one(registry, serve):
+    registry.set_registered_model_alias("fraud", "freed", "3")
+    uris = ["m=models:/fraud@freed", "two=models:/fraud/2"]
+    server = with_catalog(serve, uris, poll_interval=POLL, watch=True, max_loaded=1)
+    client = server.connect()
+    assert [predicted(client, name) for name in ("m", "two")] == [3, 2]
+    registry.set_registered_model_alias("fraud", "freed", "4")
+    until(lambda: index(server).get(("m", "4"), "?")[0] == "UNAVAILABLE")
+    assert predicted(client) == 3
+
+
+@pytest.mark.slow
+def test_a_registered_model_is_listed_only_after_a_change(registry, monkeypatch):
+    from rowcall.server.repository.sources import lister_for
+    from rowcall.server.repository.sources import registry as source
+    from rowcall.server.repository.sources.lister import Place
+
+    def polled():
+        source._summaries.cache_clear()
+        lister.poll()
+        return [each.version for each in lister.read(())], lister.aliases, listing.call_count
+
+    monkeypatch.setattr(source, "_PAGE", 1)
+    registry.create_registered_model("quiet")
+    first = registry.get_model_version("fraud", "1")
+    (lister := lister_for(Place(None, "models:/quiet"))).read(())
+    monkeypatch.setattr(lister, "_list", listing := mock.Mock(wraps=lister._list))
+    assert polled() == ([], {}, 0)
+    for _ in range(2):
+        registry.create_model_version("quiet", first.source, first.run_id)
+    assert polled() == polled() == (["1", "2"], {}, 1)
+    registry.set_registered_model_alias("quiet", "a", "2")
+    assert polled() == polled() == (["1", "2"], {"a": 2}, 2)
+    registry.delete_model_version("quiet", "1")
+    assert polled() == polled() == (["2"], {"a": 2}, 3)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 from rowcall import InvalidInput
 from rowcall.server.repository import loader
 from rowcall.server.rollout import decisions_file
-from tests.server.repositories import factor_of, put, with_catalog
+from tests.server.repositories import factor_of, held_load, put, with_catalog
 from tests.server.rollout.test_canary import CANARY
 from tests.server.rollout.test_shadow import Double
 from tests.serving import post, row, until
@@ -40,6 +40,15 @@ def test_each_follows_the_others_decisions(replica, limit):
     for client, action, version in [(one, "promote", 3), (other, "rollback", 2), (one, "rollback", 1)]:
         assert act(client, action) == str(version)
         until(lambda version=version: factor_of(one, "m") == factor_of(other, "m") == version)
+
+
+def test_a_rollback_is_followed_while_another_model_loads(replica, site, monkeypatch):
+    one, other = replica(2), replica(2, ["m", "slow"], watch=True)
+    with held_load(monkeypatch, "slow") as began:
+        put(site.folder / "m/4/model.onnx", 4)
+        until(began.is_set)
+        assert act(one, "rollback") == "1"
+        until(lambda: factor_of(other, "m") == 1)
 
 
 def test_decisions_made_at_once_are_all_kept(replica, site):

@@ -61,8 +61,9 @@ class Loader:
         self._resident: set[Slot] = set()  # those that are in memory or on their way there
         self._retiring: set[Endpoint] = set()
         self._early = weakref.WeakSet[Endpoint]()  # from before the server froze the collector's objects
-        self._lock, self._turns = threading.Lock(), threading.Semaphore(_LOADS_AT_ONCE)
-        self._closed = threading.Event()
+        # Local loads and remote ones each have their own turns, since a source may hang.
+        self._turns = [threading.Semaphore(_LOADS_AT_ONCE) for _ in range(2)]
+        self._lock, self._closed = threading.Lock(), threading.Event()
 
     @property
     def has_room(self) -> bool:
@@ -73,7 +74,8 @@ class Loader:
         with slot.lock:
             stamp = stamp_for(slot, source)
             try:
-                self._make_room(slot, source)
+                if slot.is_listed and not slot.reason:  # a load that is likely to fail frees no other model
+                    self._make_room(slot, source)
                 self.put_in(slot, self.prepare(slot, source, stamp, on_request=on_request))
             except RowcallError as error:
                 self.note_failure(slot, source, stamp, error)
@@ -81,7 +83,7 @@ class Loader:
         return None
 
     def load_on_demand(self, slot: Slot) -> None:
-        with self._turns, slot.lock:
+        with self._turns[bool(slot.source and slot.source.is_remote)], slot.lock:
             if slot.endpoint:
                 return
             if slot.source is None or self._closed.is_set():

@@ -99,8 +99,10 @@ class Repository:
         if not watch and not self.defaults:
             hint = "a folder needs files such as NAME.onnx or NAME/1/model.onnx"
             raise ModelError(f"no model to serve: {next(iter(self.troubles.values()), hint)}")
-        if watch or self.rollouts.path:
-            threading.Thread(target=self._poll, args=(watch,), name="rowcall-watch", daemon=True).start()
+        if watch:
+            threading.Thread(target=self._watch, name="rowcall-watch", daemon=True).start()
+        if self.rollouts.path:
+            threading.Thread(target=self._follow_replicas, name="rowcall-replicas", daemon=True).start()
 
     @property
     def any_ready(self) -> bool:
@@ -294,16 +296,20 @@ class Repository:
         if any(settings.promote or settings.canary for settings in catalog.rollouts.values()):
             self.rollouts.check_writable()
 
-    def _poll(self, watch: bool) -> None:
-        """Follow other replicas' decisions, and with `watch` the sources and rowcall.toml."""
+    def _follow_replicas(self) -> None:
+        """On a thread of its own, so that a rollback waits for no other model's load."""
+        while not self._closed.wait(POLL_INTERVAL):
+            self.rollouts.sync()
+
+    def _watch(self) -> None:
+        """Follow the sources and rowcall.toml."""
         seen: dict[Key, tuple[Source, Stamp]] = {}
         config_files = [self._catalog.config_file] if self._catalog.config_file else []
         applied: object = None  # the file may have changed while the models loaded
         looks: list[object] = [None, None, None]
-        last, next_look = Stamp(), 0.0
+        last, next_look, costs = Stamp(), 0.0, [0.0]
         while not self._closed.wait(POLL_INTERVAL):
-            self.rollouts.sync()
-            if not watch or monotonic() < next_look:
+            if monotonic() < next_look:
                 continue
             with self._changing, suppress(OSError):  # a folder that cannot be read now may be later
                 began, before, last = thread_time(), last, stamp_of(config_files)
@@ -311,7 +317,8 @@ class Repository:
                 self._free_spares()
                 looks = [*looks[1:], (last, count, self._catalog.state())]
                 if looks[0] == looks[1] == looks[2] and not seen and not self._has_changed_slot():
-                    next_look = monotonic() + (thread_time() - began) / _IDLE_SHARE
+                    costs = [costs[-1], thread_time() - began]  # a garbage collection may fall into one
+                    next_look = monotonic() + min(costs) / _IDLE_SHARE
                     continue
                 # A file that did not change between two polls is probably no longer being written.
                 if config_files and last == before and applied not in (last, (last, count)):
@@ -363,13 +370,15 @@ class Repository:
 
     def _has_heir(self, gone: Key, sources: Collection[Key]) -> bool:
         """A version that is gone is dropped only once another can answer for its name."""
+        old = self.slots[gone]
+        can_answer = old.endpoint or (old.source and old.source.named)  # an alias has left it, but it exists
         for slot in reversed(self.available(gone[0])):
             if (slot.name, slot.version) in sources:
-                if self.slots[gone].endpoint and not slot.description:
+                if can_answer and not slot.description:
                     slot.load().exception()
                 if slot.available:
                     return True
-        return not self.slots[gone].endpoint
+        return not can_answer
 
     def _apply_edit(self) -> bool:
         """Load all that the edit of rowcall.toml changes, and only then put it in. False if it is refused."""

@@ -101,28 +101,32 @@ class Bucket(RemoteLister):
         configs = (key for each in now.values() for key in each if key.endswith(triton_config.FILE))
         configured = tuple(key.removesuffix(triton_config.FILE) for key in configs)
         with ThreadPoolExecutor(16) as pool:
-            heads = list(pool.map(lambda key: self._head(key, configured), keys))
-        for version in settled:
+            heads = dict(zip(keys, pool.map(lambda key: self._head(key, configured), keys), strict=True))
+        unread = {_version_of(key) for key, head in heads.items() if head is None}
+        for version in (settled := [each for each in settled if each not in unread]):
             for key in self._outlined[version].keys() - now[version].keys():
                 self._remove(self.outline / key)
             self._outlined[version] = now[version]
-        for key, head in zip(keys, heads, strict=True):
-            with suppress(
-                NotADirectoryError, FileExistsError, IsADirectoryError
-            ):  # a key may be a prefix too
+        for key in (key for key in keys if _version_of(key) not in unread):
+            with suppress(NotADirectoryError, FileExistsError, IsADirectoryError):  # a key may be a prefix
                 (self.outline / key).parent.mkdir(parents=True, exist_ok=True)
-                (self.outline / key).write_bytes(head)
-        unfinished = [f"{self.shown}/{each}" for each in changed if now[each] != last[each]]
-        return bool(settled), f"the upload of {', '.join(unfinished[:5])} is not finished" * bool(unfinished)
+                (self.outline / key).write_bytes(heads[key] or b"")
+        troubles = [f"the upload of {self.shown}/{v} is not finished" for v in changed if now[v] != last[v]]
+        troubles += [f"{self.shown}/{each} is archived, or cannot be read" for each in sorted(unread)]
+        return bool(settled), "; ".join(troubles[:5])
 
-    def _head(self, key: str, configured: tuple[str, ...]) -> bytes:
-        """What lies beside a config.pbtxt and in no version's folder is needed whole."""
+    def _head(self, key: str, configured: tuple[str, ...]) -> bytes | None:
+        """None if it cannot be read. But a config.pbtxt, and the files beside it, are needed, and whole."""
         parts = key.split("/")
         is_setting = not any(map(str.isdigit, parts[:-1])) and key.startswith(configured)
         if builtin.backend_for(self.outline / "none" / parts[-1]) or (len(parts) > 3 and not is_setting):
             return b""
-        with self._filesystem.open_input_file(f"{self._prefix}/{key}") as file:
+        with (
+            suppress(*[OSError] * (not is_setting)),
+            self._filesystem.open_input_file(f"{self._prefix}/{key}") as file,
+        ):
             return bytes(file.read(min(file.size(), _MOST_TEXT if is_setting else _HEAD)))
+        return None
 
     def _remove(self, path: Path) -> None:
         with suppress(OSError):  # it stops at the first folder that is not empty

@@ -85,6 +85,9 @@ class RemoteLister(Lister):
         while not self._asked.wait(0.01):
             self.state()
 
+    def poll(self) -> None:
+        self.refresh()
+
     def refresh(self) -> None:
         with self._lock:
             try:
@@ -108,5 +111,5 @@ class RemoteLister(Lister):
 def _poll() -> None:
     with suppress(Empty):
         while True:
-            _due.get_nowait().refresh()
+            _due.get_nowait().poll()
     _pollers.release()

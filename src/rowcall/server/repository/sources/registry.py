@@ -2,8 +2,14 @@
 
 import os
 import re
+import threading
+import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
+from time import monotonic
+from typing import Any
 
 from rowcall.backends.mlflow.registry import client
 from rowcall.errors import ModelError
@@ -12,10 +18,11 @@ from rowcall.server.repository.sources.lister import Found, Place, RemoteLister
 
 _URI = re.compile(r"models:/(?!m-[0-9a-f]{32}\Z)(?P<name>[^/@]+)(@(?P<alias>[^/@]+)|/(?P<version>[0-9]+))?")
 _PAGE = 1000
+_SEARCHED = 20  # models of a search, for each that is served. So many cost less than a listing of that one
+_listers, _searching = weakref.WeakSet["Registry"](), threading.Lock()
 
-# By itself the client tries again for minutes, and draws bars in the log.
+# By itself the client tries again for minutes.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 
 class Registry(RemoteLister):
@@ -25,7 +32,19 @@ class Registry(RemoteLister):
         super().__init__(place)
         self._uri, self._found, self.aliases = uri, list[Found](), {}
         self.name = self._name = place.name or uri["name"]
+        self._summary: object = None
+        _listers.add(self)
         self.state()
+
+    def poll(self) -> None:
+        """All registered models share one search a round, which shows those that need no listing."""
+        if self._summary and not self.trouble:
+            with _searching:
+                summaries = _summaries(turn := monotonic() // self.place.poll_interval)
+            if summaries.get(self._uri["name"]) == self._summary:
+                self._due_at = (turn + 1) * self.place.poll_interval
+                return
+        self.refresh()
 
     def read(self, served: Collection[str]) -> list[Found]:
         self.wait_for_first()
@@ -33,8 +52,8 @@ class Registry(RemoteLister):
 
     def _list(self) -> tuple[bool, str]:
         name, alias, only = self._uri.group("name", "alias", "version")
-        registry = client()
-        aliases = {each: int(number) for each, number in registry.get_registered_model(name).aliases.items()}
+        model = (registry := client()).get_registered_model(name)
+        aliases = {each: int(number) for each, number in model.aliases.items()}
         if alias and not (only := str(aliases.get(alias, ""))):
             raise ModelError(f"it has no alias {alias!r}")
         versions, token = [registry.get_model_version(name, only)] if only else [], None
@@ -52,8 +71,26 @@ class Registry(RemoteLister):
             elif each.status == "PENDING_REGISTRATION":
                 unfinished.append(location)
         changed = (found, aliases) != (self._found, self.aliases)
-        self._found, self.aliases = found, aliases
+        self._found, self.aliases, self._summary = found, aliases, _summary_of(model)
         return changed, f"the upload of {', '.join(unfinished)} is not finished" * bool(unfinished)
+
+
+@lru_cache(maxsize=1)  # for one turn
+def _summaries(turn: float) -> dict[str, object]:
+    summaries, token, most = dict[str, object](), None, _SEARCHED * len(_listers)
+    with suppress(Exception):  # a model that is left out is listed, and that reports the cause
+        while len(summaries) < most:
+            page = client().search_registered_models(max_results=min(most, _PAGE), page_token=token)
+            summaries |= {model.name: _summary_of(model) for model in page}
+            if not (token := page.token):
+                break
+    return summaries
+
+
+def _summary_of(model: Any) -> object:
+    """Moving an alias does not change the model's time."""
+    newest = {each.version for each in model.latest_versions or ()}
+    return model.last_updated_timestamp, dict(model.aliases), newest
 
 
 def lister_for(place: Place) -> Registry | None:
