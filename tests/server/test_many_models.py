@@ -179,6 +179,7 @@ def test_an_idle_model_holds_no_thread(serve, folder, tmp_path, monkeypatch):
             large = json.dumps(row(value)).encode() + b" " * (1 << 20)
             reply = client.ask(post(large, path=f"/v2/models/m{factor}/infer"))
             assert reply.json["outputs"][0]["data"] == [value * factor] * 2
+        assert client.ask(post({"x": [1, 2]}, path="/models/m1/predict?explain=true")).status == 400
         until(lambda: not [each for each in set(threading.enumerate()) - before if "rowcall" in each.name])
 
 

@@ -19,6 +19,7 @@ from sklearn.linear_model import LinearRegression
 
 from rowcall import InvalidInput, ModelError
 from rowcall.server.repository import loader, repository
+from rowcall.server.repository.catalog import Catalog
 from tests.graphs import parse, times
 from tests.server.repositories import Bucket, factor_of, held_load, index, put, with_catalog
 from tests.server.test_watch import graph_and_weights
@@ -69,6 +70,13 @@ def test_pickles_have_versions_only_with_allow_code(serve, tmp_path, request, pl
     assert predicted(client, "m/versions/2") == 2
     with pytest.raises(InvalidInput, match=r"allow_code: expected .* beside the source"):
         configured(serve, tmp_path, "[models.m]\nallow_code = true")
+
+
+def test_an_edit_does_not_take_a_served_folder_for_an_mlflow_model(tmp_path):
+    put(tmp_path / "models/m.onnx", 2)
+    catalog = Catalog([str(tmp_path / "models")])
+    (tmp_path / "models/MLmodel").write_text("flavors: {}")
+    assert [(each.name, each.named) for each in catalog.edited().sources().values()] == [("m", False)]
 
 
 def test_a_bucket_is_read_as_a_folder_is(serve, bucket, tmp_path):

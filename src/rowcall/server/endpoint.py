@@ -52,9 +52,8 @@ class Endpoint(Coalescer):
         super().__init__(ServingEngine(name, version, model, config, counters))
         self.name, self.version, self.config = name, version, config
         # Each model has its own threads for large bodies and replies, so that none waits behind another's.
-        self._threads: ThreadPoolExecutor | None = None
+        self._threads: dict[bool, ThreadPoolExecutor] = {}  # by whether they explain
         self._thread_jobs = 0
-        self._explain_thread = ThreadPoolExecutor(1, "rowcall-explain")  # so that no prediction waits either
         self._undecoded_bytes = 0  # of the bodies that wait for another thread
         self._last_failure = ""
 
@@ -189,16 +188,16 @@ class Endpoint(Coalescer):
             raise Overloaded("too many large requests wait to be decoded")
         self._undecoded_bytes += size
         self._thread_jobs += 1
-        self._threads = threads = self._threads or ThreadPoolExecutor(2, "rowcall-codec")
-        own = self._explain_thread if call.codec.explains else threads
-        future = own.submit(lambda: work(*arguments) if call.data is None else None)
+        if (explains := call.codec.explains) not in self._threads:
+            count, name = (1, "rowcall-explain") if explains else (2, "rowcall-codec")
+            self._threads[explains] = ThreadPoolExecutor(count, name)
+        future = self._threads[explains].submit(lambda: work(*arguments) if call.data is None else None)
         future.add_done_callback(partial(self._deliver_soon, self._resume, call))
         yield
         self._undecoded_bytes -= size
         self._thread_jobs -= 1
-        if not self._thread_jobs:  # an idle model holds no thread
-            self._threads = None
-            threads.shutdown(wait=False)
+        while self._threads and not self._thread_jobs:  # an idle model holds no thread
+            self._threads.popitem()[1].shutdown(wait=False)
         if call.data is not None:
             raise Cancelled
         return cast(T, future.result())

@@ -40,7 +40,8 @@ class Catalog:
         self._reserved = {name: table.source for name, table in self.tables.items() if table.source}
         places = [Place(*_name_and_location(argument), False, poll_interval) for argument in arguments]
         places += [Place(n, at, self.tables[n].allow_code, poll_interval) for n, at in self._reserved.items()]
-        known = {p: each for p, each in before._places.items() if URL.match(p.location)} if before else {}
+        # A served folder stays one, or a file put there could make it a named model, which may run code.
+        known = {p: it for p, it in before._places.items() if it or URL.match(p.location)} if before else {}
         self._places: dict[Place, Lister | None] = {
             p: known[p] if p in known else lister_for(p) for p in places
         }
