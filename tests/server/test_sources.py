@@ -20,6 +20,7 @@ from sklearn.linear_model import LinearRegression
 from rowcall import InvalidInput, ModelError
 from rowcall.server.repository import loader, repository
 from rowcall.server.repository.catalog import Catalog
+from rowcall.server.repository.sources.lister import Place, RemoteLister
 from tests.graphs import parse, times
 from tests.server.repositories import Bucket, factor_of, held_load, index, put, with_catalog
 from tests.server.test_watch import graph_and_weights
@@ -169,9 +170,23 @@ def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, m
     bucket.put("all/far.onnx", parse(times(3)).SerializeToString())
     server = with_catalog(serve, [str(tmp_path), bucket.uri("all")], max_loaded=3)
     with held_load(monkeypatch, "far") as began:
-        server.repository.defaults["far"].load()
+        loading = server.repository.defaults["far"].load()
         until(began.is_set)
         assert [factor_of(server.connect(), name) for name in ("m1", "m2")] == [1, 2]
+    loading.result()
+
+
+def test_sources_that_hang_hold_up_no_other_kind():
+    def lister(listing):
+        return type("Kind", (RemoteLister,), {"read": None, "_list": lambda _: (listing(), "")})
+
+    hung, quick = lister((gate := threading.Event()).wait), lister(bool)(Place(None, "quick"))
+    try:
+        for _ in range(9):
+            hung(Place(None, "hung")).state()
+        until(lambda: (quick.state(), quick.has_listed)[1])
+    finally:
+        gate.set()
 
 
 @pytest.fixture(scope="module")
@@ -300,7 +315,6 @@ def test_a_freed_version_keeps_its_place_if_its_alias_moves_to_a_damaged_one(reg
 def test_a_registered_model_is_listed_only_after_a_change(registry, monkeypatch):
     from rowcall.server.repository.sources import lister_for
     from rowcall.server.repository.sources import registry as source
-    from rowcall.server.repository.sources.lister import Place
 
     def polled():
         source._summaries.cache_clear()

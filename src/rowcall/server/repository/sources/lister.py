@@ -16,8 +16,6 @@ log = logging.getLogger("rowcall")
 
 REMOTE_POLL = 10.0  # seconds
 _LONGEST_PAUSE = 120.0  # seconds between polls of a source that is down
-_pollers = threading.Semaphore(8)  # the threads that all sources share
-_due = SimpleQueue["RemoteLister"]()
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,12 @@ class RemoteLister(Lister):
     """It keeps its last listing, so only the first `read` waits, and an outage changes nothing."""
 
     has_listed = False
+    _pollers: threading.Semaphore
+    _due: SimpleQueue["RemoteLister"]
+
+    def __init_subclass__(cls) -> None:
+        """Each kind has its own threads, so a registry that hangs holds up no bucket."""
+        cls._pollers, cls._due = threading.Semaphore(8), SimpleQueue[RemoteLister]()
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
@@ -76,9 +80,9 @@ class RemoteLister(Lister):
     def state(self) -> object:
         if monotonic() >= self._due_at:
             self._due_at = float("inf")
-            _due.put(self)
-        if not _due.empty() and _pollers.acquire(blocking=False):
-            threading.Thread(target=_poll, name="rowcall-poll", daemon=True).start()
+            self._due.put(self)
+        if not self._due.empty() and self._pollers.acquire(blocking=False):
+            threading.Thread(target=self._poll_all, name="rowcall-poll", daemon=True).start()
         return self._changes
 
     def wait_for_first(self) -> None:
@@ -107,9 +111,8 @@ class RemoteLister(Lister):
             self._due_at, self._changes = monotonic() + pause, self._changes + changed
         self._asked.set()
 
-
-def _poll() -> None:
-    with suppress(Empty):
-        while True:
-            _due.get_nowait().poll()
-    _pollers.release()
+    def _poll_all(self) -> None:
+        with suppress(Empty):
+            while True:
+                self._due.get_nowait().poll()
+        self._pollers.release()
