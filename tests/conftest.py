@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import signal
@@ -61,3 +62,11 @@ def minilm():
     from huggingface_hub import hf_hub_download
 
     return lambda name: hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+
+
+@pytest.fixture(autouse=True)
+def own_log_level():
+    """A command that runs in this process sets the level, which would show in later tests' logs."""
+    level = (log := logging.getLogger("rowcall")).level
+    yield
+    log.setLevel(level)

@@ -59,18 +59,16 @@ def predicted(model, data, folder, **options):
         ("Paimon", "snapshot/snapshot-1"),
     ],
 )
-def test_a_lakehouse_table_is_refused_however_it_is_reached(kind, log, echo, tmp_path, caplog):
+def test_a_lakehouse_table_is_refused_however_it_is_reached(kind, log, echo, tmp_path):
     table = tmp_path / "lake" / "t"
     file = table / "data" / "day=1" / "a.parquet"
     for path in (file, table / log):
         path.parent.mkdir(parents=True)
     pq.write_table(pa.table({"x": [1.0]}), file)
     (table / log).write_text("{}")
-    for location in (table, table.parent, file.parent, table / "**/*.parquet", table.as_uri()):
+    for location in (table, table.parent, file.parent, table / "**/*.parquet", table.as_uri(), file):
         with pytest.raises(InvalidInput, match=f"{kind} table"):
             predicted(echo, location, tmp_path)
-    assert predicted(echo, file, tmp_path)["y"].to_pylist() == [1]
-    assert f"{kind} table" in caplog.text
 
 
 @pytest.mark.parametrize("seed", SEEDS)

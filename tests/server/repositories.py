@@ -67,6 +67,7 @@ class Bucket:
             return start("403 Forbidden", []) and [] if self.is_down else app(environ, start)
 
         app, self._store = create_backend_app("s3"), s3_backends["123456789012"]["aws"]
+        self._store.reset()  # moto keeps one store for the process
         self._store.create_bucket("models", "us-east-1")
         quiet = type("Quiet", (WSGIRequestHandler,), {"log": lambda *_: None})
         self._server = make_server("127.0.0.1", 0, answer, threaded=True, request_handler=quiet)
@@ -76,9 +77,7 @@ class Bucket:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
-        for key in list(self._store.get_bucket("models").keys):
-            self.delete(key)
-        self._store.delete_bucket("models")
+        self._store.reset()
 
     def uri(self, prefix):
         query = f"scheme=http&endpoint_override=127.0.0.1:{self._server.port}&region=us-east-1"

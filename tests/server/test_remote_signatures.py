@@ -94,7 +94,7 @@ def test_an_optional_input_may_be_given_or_left_out(url, cache):
 
 
 def test_a_signature_stands_in_for_one_that_the_server_does_not_declare(url):
-    with pytest.raises(rowcall.ModelError, match="give them with signature="):
+    with pytest.raises(rowcall.ModelError, match="with `signature=`"):
         rowcall.load(url + "ute")
     signature = Signature(*([TensorSpec(name, "float32", (None, 1))] for name in "xy"))
     for address in (url + "ute", url):

@@ -1,8 +1,10 @@
 """A tokenizer, a network and a head as one model of strings."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -74,7 +76,10 @@ class TextModel(AroundNetwork):
             example=example,
             files=(*files, *network.traits.files),
             count_tokens=tokenizer.count,
-            check_hits=self._check_lengths if tokenizer.truncate is False else None,
+            # A bound method would be a cycle, which keeps the weights in memory.
+            check_hits=partial(TextModel._check_lengths, weakref.proxy(self))
+            if tokenizer.truncate is False
+            else None,
             prompts=tokenizer.prompts if self.takes_config else None,
         )
         sample = self._answer(self._encode(example))

@@ -71,7 +71,7 @@ class Explaining(Wrapper):
         if self._scores > 2:
             scores = answers_in(outputs, self._answer, self.classes or ())
         else:
-            scores = np.zeros(len(next(iter(outputs.values()))), int) + (self._scores - 1)
+            scores = np.array([self._scores - 1]).repeat(len(next(iter(outputs.values()))))
         base, contributions = self._explainers[0](inputs, scores)
         if others := [explain(inputs, scores) for explain in self._explainers[1:]]:
             base = sum((each for each, _ in others), base) / len(self._explainers)

@@ -83,8 +83,10 @@ class PlanExplainer:
     ) -> tuple[Array, Array]:
         found, doubts, stop = np.empty((len(scores), self._width)), np.empty(len(scores), bool), 0
         for slots, doubtful in blocks:
+            if len(scores) == 1:
+                return terms(slots, doubtful, scores.item()).T, doubtful
             rows = slice(stop, stop := stop + len(doubtful))
-            if self.scores <= 2 or len(doubtful) == 1:
+            if self.scores <= 2:
                 found[rows] = terms(slots, doubtful, int(scores[rows.start])).T
             else:
                 for score in np.unique(scores[rows]).tolist():

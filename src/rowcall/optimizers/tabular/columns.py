@@ -110,10 +110,8 @@ class Columns:
             numbers = np.concatenate(parts, dtype=float) if parts[1:] else parts[0].astype(float, copy=False)
         else:
             numbers = np.concatenate([*map(inputs.__getitem__, self._names)], dtype=float).reshape(-1, rows)
-        keys = np.empty((len(self._finders), rows), np.int32)
-        for place, (name, column, find) in enumerate(self._finders):
-            keys[place] = find(inputs[name] if column is None else inputs[name][:, column])
-        yield self._program(numbers, keys)
+        keys = [find(inputs[name] if n is None else inputs[name][:, n]) for name, n, find in self._finders]
+        yield self._program(numbers, np.array(keys, np.int32) if keys else np.empty((0, rows), np.int32))
 
 
 def has_calls(number: Number) -> bool:
@@ -133,7 +131,9 @@ class _StringKeys:
     def __call__(self, column: Any) -> Any:
         if type(column) is Categorical and len(column) > len(column.dictionary):
             return np.array(self(column.dictionary), np.int32).take(column.codes)
-        return list(map(self._numbers.get, column.tolist(), repeat(self._other)))
+        if len(values := column.tolist()) == 1:
+            return (self._numbers.get(values[0], self._other),)
+        return list(map(self._numbers.get, values, repeat(self._other)))
 
 
 class _NumberKeys:
