@@ -1,7 +1,9 @@
 import math
+import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -59,3 +61,17 @@ def test_threads_share_one_heap_for_each_cpu(monkeypatch):
     assert heaps() == 1
     monkeypatch.setenv("MALLOC_ARENA_MAX", "3")
     assert heaps() == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux" or host.usable_cpus() < 2, reason="it needs two CPUs of Linux")
+def test_a_thread_moves_off_a_cpu_that_computes_and_is_not_pinned(monkeypatch):
+    allowed, asked = os.sched_getaffinity(0), []
+    monkeypatch.setattr(host, "_current_cpu", lambda: min(allowed))
+    monkeypatch.setattr(host, "_computing", {})
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: asked.append(cpus))
+    with host.on_a_free_cpu():
+        assert not asked
+        with ThreadPoolExecutor(1) as other:
+            other.submit(host.on_a_free_cpu()(lambda: None)).result()
+    assert asked == [allowed - {min(allowed)}, allowed]
+    assert not host._computing

@@ -5,13 +5,17 @@ import gc
 import math
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 _M_ARENA_MAX = -8  # from malloc.h
+# A `PyDLL` keeps the GIL, which would take longer to get back than the call does.
+_current_cpu = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+_computing: dict[int, int] = {}  # each thread's CPU
 _after_fork: weakref.WeakKeyDictionary[object, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
@@ -20,6 +24,27 @@ def usable_cpus() -> int:
     if sys.platform != "linux":
         return os.cpu_count() or 1
     return max(1, math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+@contextmanager
+def on_a_free_cpu() -> Iterator[None]:
+    """Around a short computation. It moves this thread off a CPU on which another one computes.
+
+    Linux may wake two workers on one CPU, and takes milliseconds to move one to a CPU that is idle. The
+    thread is not pinned, so the kernel may still move it.
+    """
+    thread = threading.get_ident()
+    if _current_cpu:
+        if _current_cpu() in (taken := {*_computing.values()}):
+            with suppress(OSError):  # a sandbox may forbid it
+                if free := (allowed := os.sched_getaffinity(0)) - taken:
+                    os.sched_setaffinity(0, free)
+                    os.sched_setaffinity(0, allowed)
+        _computing[thread] = _current_cpu()
+    try:
+        yield
+    finally:
+        _computing.pop(thread, None)
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

@@ -2,8 +2,10 @@
 
 import math
 import threading
+from contextlib import nullcontext
 from time import monotonic, sleep
 
+from rowcall import host
 from rowcall.engine.batching.backlog import Backlog
 from rowcall.engine.options import Policy
 from rowcall.engine.pools.pool import Pool
@@ -33,6 +35,7 @@ class WorkerPool(Pool):
         self._running_cost, self._sheds_load = 0, policy.sheds_load
         self._workers = len(version.replicas)
         self._may_run_inline = version.predictable_time and config.mode == "batched" and not config.max_wait
+        self._placed = host.on_a_free_cpu if version.predictable_time and self._workers > 1 else nullcontext
         self._inline_replica = version.replicas[0]
         self._inline: tuple[Request, ...] | None = None  # what runs on a caller's thread now
         self._stopped_waiting = False
@@ -110,10 +113,11 @@ class WorkerPool(Pool):
     def _enter_inline(self, requests: tuple[Request, ...]) -> bool:
         """The gate for every run on a caller's thread. It never waits for the model.
 
-        Only one run is inline at a time, so the requests that come meanwhile are still merged.
+        Only one run is inline at a time, so the requests that come meanwhile are still merged. None is while
+        a worker runs, since that worker's answers would wait for the event loop.
         """
         with self._lock:
-            if self._inline is not None or self._backlog.groups or self._retired:
+            if self._inline is not None or self._running or self._backlog.groups or self._retired:
                 return False
             if (model_lock := self._inline_replica.lock) and not model_lock.acquire(blocking=False):
                 return False
@@ -204,7 +208,8 @@ class WorkerPool(Pool):
                 self._call_worker()
         began = monotonic()
         if group.key is not None:
-            self.version.run(batch, replica, group.sizer)
+            with self._placed():
+                self.version.run(batch, replica, group.sizer)
         elif not self._probe_first(batch[0], replica):
             self.version.run(batch, replica)
         with self._lock:
