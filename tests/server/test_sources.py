@@ -17,6 +17,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 
+import rowcall
 from rowcall import InvalidInput, ModelError
 from rowcall.server.repository import loader, repository
 from rowcall.server.repository.catalog import Catalog
@@ -78,6 +79,15 @@ def test_an_edit_does_not_take_a_served_folder_for_an_mlflow_model(tmp_path):
     catalog = Catalog([str(tmp_path / "models")])
     (tmp_path / "models/MLmodel").write_text("flavors: {}")
     assert [(each.name, each.named) for each in catalog.edited().sources().values()] == [("m", False)]
+
+
+@pytest.mark.parametrize("path", ["m.onnx", "m/1/model.onnx", "1/model.onnx"])
+def test_nor_does_a_restart(path, bucket, tmp_path):
+    put(tmp_path / "models" / path, 2)
+    (tmp_path / "models/MLmodel").write_text("flavors: {}")
+    for source in str(tmp_path / "models"), bucket.upload(tmp_path, "models"):
+        with pytest.raises(rowcall.ModelError, match="MLmodel file, which runs code, beside the model"):
+            Catalog([source])
 
 
 def test_a_bucket_is_read_as_a_folder_is(serve, bucket, tmp_path):

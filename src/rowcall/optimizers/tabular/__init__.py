@@ -1,6 +1,6 @@
 """Trees, linear models and small networks on rowcall's kernels.
 
-A reader for each library gives a `Plan`, `KernelForm` runs it, and `OptimizedModel` holds it to the library.
+A reader for each library gives a `Plan`, a `Form` runs it, and `OptimizedModel` holds it to the library.
 """
 
 import warnings
@@ -18,14 +18,17 @@ from rowcall.tensors import Tensors
 
 
 def faster_model(model: Model) -> Model | str:
-    """A model that gives the same answers, with `model` as its `wrapped`. Or the reason why there is none."""
+    """A model that gives the same answers, with `model` as its `wrapped`. Or the reason why there is none.
+
+    A server logs that reason, so it leaves out an error's message, which may quote values of training.
+    """
     with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
         try:
             plan = plan_of(model)
         except (Unsupported, BadTrees) as reason:
             return str(reason)
         except Exception as error:  # another release of a library may keep its fitted values elsewhere
-            return f"it could not be converted: {type(error).__name__}: {error}"
+            return f"it could not be converted: {type(error).__name__}"
         try:
             return OptimizedModel(model, plan, plan_of)
         except (Unsupported, BadTrees) as reason:
@@ -35,7 +38,7 @@ def faster_model(model: Model) -> Model | str:
             return f"its kernel gave another answer: {mismatch}"
         except Exception as error:
             Faults(model).report_error(error)
-            return f"its kernel raised {type(error).__name__}: {error}"
+            return f"its kernel raised {type(error).__name__}"
 
 
 def plan_of(model: Model, example: Tensors | None = None) -> Plan | Combined:

@@ -22,7 +22,7 @@ from rowcall.backends import builtin, stored
 from rowcall.errors import ModelError
 from rowcall.models.model import Model
 from rowcall.server.repository import triton_config
-from rowcall.server.repository.sources.folder import FolderReader
+from rowcall.server.repository.sources.folder import FolderReader, is_one_model
 from rowcall.server.repository.sources.lister import Found, Place, RemoteLister
 
 _Objects = dict[str, tuple[int, int]]  # the size and the time of each key below the prefix
@@ -150,5 +150,6 @@ def lister_for(place: Place) -> Bucket | None:
         if filesystem.get_file_info(prefix.rstrip("/")).is_file:
             return None
     bucket.refresh()
-    is_one = builtin.backend_for(bucket.outline) if bucket.has_listed else PurePosixPath(prefix).suffix
-    return None if is_one else bucket
+    if not bucket.has_listed:
+        return None if PurePosixPath(prefix).suffix else bucket
+    return None if is_one_model(bucket.outline, bucket.shown, place) else bucket

@@ -21,6 +21,7 @@ _ONNX = "model.onnx"
 _OTHER_MODELS = (
     ".py .pt .pth .ckpt .pickle .h5 .keras .pb .tflite .plan .engine .gguf .safetensors .ubj .xgb .cbm"
 )
+_MLFLOW_PARTS = ("model", "data", "artifacts", "components", "code", "extra_files")
 _CODE = (
     "runs code when it is loaded, so name it itself, or set allow_code = true for its source in rowcall.toml"
 )
@@ -47,7 +48,20 @@ class Folder(Lister):
 
 
 def lister_for(place: Place) -> Folder | None:
-    return None if builtin.backend_for(Path(place.location)) else Folder(place)
+    return None if is_one_model(Path(place.location), place.location, place) else Folder(place)
+
+
+def is_one_model(folder: Path, shown: str, place: Place) -> bool:
+    """An MLmodel file that was put among served models must not get their permission to run its code."""
+    if (folder / "MLmodel").is_file() and not place.allow_code:
+        found = FolderReader((), allow_code=False).read(folder, None)
+        tops = {Path(each.source.location).relative_to(folder).parts[0] for each in found if not each.reason}
+        if others := sorted(top for top in tops if top.partition(".")[0] not in _MLFLOW_PARTS):
+            raise ModelError(
+                f"{shown} holds an MLmodel file, which runs code, beside the model {others[0]!r}. Move one "
+                "of them, or set allow_code = true for this source to serve it as an MLflow model"
+            )
+    return builtin.backend_for(folder) is not None
 
 
 class FolderReader:
