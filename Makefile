@@ -23,7 +23,7 @@ test-latest: | $(BIN)/python
 	.venv/latest/bin/pip $(INSTALL) --editable '.[$(EXTRAS)]'
 	.venv/latest/bin/pip $(INSTALL) --no-deps graphpipe
 	.venv/latest/bin/pytest --numprocesses 2 --dist loadfile \
-		tests/test_backends.py tests/models tests/optimizers/test_tabular.py tests/data
+		tests/test_backends.py tests/models tests/data tests/explain tests/optimizers/test_tabular.py tests/optimizers/test_pipelines.py
 
 quick: lint
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
