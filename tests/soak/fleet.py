@@ -45,7 +45,8 @@ def ask(server, model, random):
             try:
                 outputs = client.receive()
             except Refused as refusal:  # an evicted version cannot come back while its bucket is down
-                if (model.name, refusal.status) != ("b", 503) or outages == server.fleet.outages & ~1:
+                was_down = outages % 2 or outages != server.fleet.outages
+                if (model.name, refusal.status) != ("b", 503) or not was_down:
                     raise
                 return None
         server.versions.check([(version := int(outputs["version"])) % COUNT], inputs, outputs)
