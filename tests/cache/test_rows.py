@@ -339,3 +339,24 @@ def test_any_history_agrees_with_the_uncached_model(graphs, mode, steps):
             known |= new
     engine.close()
     shutil.rmtree(folder)
+
+
+class Labeller(rowcall.Model):
+    """Its outputs are trusted, so they reach the cache as they are."""
+
+    independence, fingerprint, traits = "independent", "labeller", rowcall.Traits(trusted_io=True)
+    signature = Signature(Scaler().signature.inputs, [TensorSpec("label", str, (None,))])
+
+    def __init__(self, label):
+        self.label = label
+
+    def run(self, inputs):
+        return {"label": np.array([self.label] * len(inputs["x"]), object)}
+
+
+@pytest.mark.parametrize(("label", "hits", "dropped"), [(np.str_("é"), 2, 0), ("\ud800", 0, 2)])
+def test_numpy_strings_are_stored_and_what_cannot_be_is_dropped(tmp_path, label, hits, dropped):
+    for _ in range(2):
+        with rowcall.Engine(Labeller(label), cache=tmp_path) as engine:
+            assert engine.predict(rows(1, 2))["label"].tolist() == [label] * 2
+    assert (engine.stats().cache_hits, engine.stats().cache_writes_dropped) == (hits, dropped)

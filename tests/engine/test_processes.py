@@ -248,9 +248,9 @@ def test_the_probe_the_cache_config_and_a_swap():
         for _ in range(2):
             assert engine.predict(rows(1, 50))["output"].tolist() == [2, 100]
         assert (engine.replicas[0].independence, engine.stats().cache_hits) == ("independent", 2)
-        ended = threading.Event()
-        request = engine._dispatcher.offer(rows(1), None, lambda _: ended.set(), config="abc")
-        engine._dispatcher.dispatch()
+        ended, dispatcher = threading.Event(), engine._dispatcher
+        request = dispatcher.offer_to(dispatcher.pool, rows(1), None, lambda _: ended.set(), config="abc")
+        dispatcher.dispatch()
         assert ended.wait(WAIT) and request.result["output"] == 5
         engine.swap(rowcall.load(lambda x: x - x.mean(), example=rows(1)))
         assert engine.predict(rows(1, 51))["output"].tolist() == [-25, 25]

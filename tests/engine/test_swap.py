@@ -1,13 +1,19 @@
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 import rowcall
 from rowcall import EngineClosed, ModelError
-from tests.doubles import Scaler, occupied, rows
+from rowcall.engine.serving_engine import ServingEngine
+from rowcall.models.config import ModelConfig
+from tests.doubles import WAIT, Scaler, occupied, rows
 from tests.graphs import save, times
+from tests.serving import until
 
 
 @pytest.mark.parametrize("balance", ["fifo", "round_robin"])
@@ -59,6 +65,24 @@ def test_accepted_work_ends_on_the_old_model_while_the_new_one_answers():
     assert engine.stats().requests == 3
     with pytest.raises(EngineClosed):
         engine.swap(old)
+
+
+@pytest.mark.parametrize("cache", [None, rowcall.Cache()])
+def test_a_swap_between_a_servers_submit_and_its_dispatch_wakes_the_old_model(cache):
+    engine, answers = ServingEngine("m", "1", Scaler(), ModelConfig(cache=cache)), SimpleQueue()
+    engine.current().submit({"x": rows(1)}, None, answers.put, None, "")
+    engine.swap(Scaler(10))
+    engine.dispatch()
+    assert answers.get(timeout=WAIT).result["y"][0, 0] == 2
+    engine.close(WAIT)
+
+
+def test_the_engine_lets_go_of_a_model_that_was_replaced():
+    with rowcall.Engine(Scaler()) as engine:
+        engine.predict(rows(1))
+        old = weakref.ref(engine.replicas[0])
+        engine.swap(Scaler())
+        until(lambda: gc.collect() >= 0 and old() is None)
 
 
 def test_a_model_that_does_not_load_or_run_leaves_the_old_one(tmp_path):

@@ -20,7 +20,15 @@ Entry = tuple[Any, ...]  # the packed shapes of a unit's outputs, then each outp
 
 _LONGEST_KEY = 72  # a unit that fits is its own key, which saves the digest
 
-pack = msgspec.msgpack.Encoder().encode
+
+def _plain_string(value: object) -> str | bytes:
+    """msgspec refuses a subclass, such as the NumPy strings that may be an estimator's classes."""
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"expected a string, got a {type(value).__name__}")
+    return value.encode().decode() if isinstance(value, str) else bytes(value)
+
+
+pack = msgspec.msgpack.Encoder(enc_hook=_plain_string).encode
 unpack = msgspec.msgpack.Decoder().decode
 
 

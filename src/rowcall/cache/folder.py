@@ -85,7 +85,7 @@ class Folder:
             except DAMAGE as error:
                 self._discard(generation.path.name, error)
                 continue
-            except lmdb.Error as error:
+            except (OSError, MemoryError, OverflowError, lmdb.Error) as error:  # garbage may pass for a size
                 self.warn("read", f"cannot read {generation.path.name} ({error}): try `rowcall cache check`")
                 continue
             if damaged:
@@ -97,7 +97,7 @@ class Folder:
                 keys = [key for key in keys if key not in found]
 
     def fresh(self, keys: list[bytes]) -> set[bytes]:
-        with suppress(lmdb.Error):
+        with suppress(OSError, lmdb.Error):
             return {key for generation in self._current()[:FRESH] for key in generation.holds(keys)}
         return set()
 

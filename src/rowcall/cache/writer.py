@@ -115,4 +115,9 @@ class Writer:
         return True
 
     def _put(self, entries: dict[bytes, Entry], labels: list[tuple[bytes, bytes]]) -> int:
-        return self._folder.put([(key, seal(key, entries[key])) for key in sorted(entries)], labels)
+        """Returns how many were lost."""
+        try:
+            return self._folder.put([(key, seal(key, entries[key])) for key in sorted(entries)], labels)
+        except Exception as error:  # if this thread ended, a job would wait for it for ever
+            self._folder.warn("store", f"cannot store some rows ({type(error).__name__}: {error})")
+            return len(entries)

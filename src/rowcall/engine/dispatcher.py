@@ -1,13 +1,12 @@
 """The engine's core: a request comes with a callback, and goes to the current version's pool."""
 
-import logging
-import os
 import threading
-import weakref
 from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from time import monotonic, sleep
+from time import sleep
 
+from rowcall import host
 from rowcall.cache.settings import cache_of
 from rowcall.engine.deadlines import Deadlines
 from rowcall.engine.options import Policy
@@ -20,16 +19,7 @@ from rowcall.engine.relay import Relay
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Counters, Stats
 from rowcall.engine.version import Version
-from rowcall.errors import (
-    DeadlineExceeded,
-    EngineClosed,
-    InvalidInput,
-    ModelChanged,
-    ModelError,
-    Option,
-    Overloaded,
-    RowcallError,
-)
+from rowcall.errors import DeadlineExceeded, EngineClosed, InvalidInput, ModelChanged, RowcallError
 from rowcall.loading import Owned, is_owned, open_model
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
@@ -42,10 +32,7 @@ from rowcall.tensors.signature import column_names
 # Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
 # loop that runs it is held up for no longer.
 INLINE_BUDGET = 0.0005
-log = logging.getLogger("rowcall")
 _LONGEST_CONFIG = 4096  # it is hashed into the key of every row
-
-_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 class Dispatcher:
@@ -57,7 +44,7 @@ class Dispatcher:
         self.config, self._policy = config, policy
         self.counters = counters or Counters()
         self._deadlines = Deadlines()
-        self._lock = threading.Lock()  # guards changes of `pool`, `_pools` and `closed`
+        self._lock = threading.Lock()  # guards changes of `pool` and `closed`, and additions to `_pools`
         self._swapping = threading.RLock()
         self._asking_upstream = threading.Lock()
         self.closed: str | None = None
@@ -68,8 +55,9 @@ class Dispatcher:
         except BaseException:
             self._close_cache(None)
             raise
-        self._pools = _with_others(self.pool)  # the current one, and those that still drain
-        _dispatchers.add(self)
+        self._pools: dict[Future[None], Pool] = {}  # the current ones, and those that still drain
+        self._track(self.pool)
+        host.call_after_fork(self._forget_threads)
 
     def pool_for(self, inputs: object) -> Pool:
         """The pool of the current version's method that the inputs are for."""
@@ -102,12 +90,11 @@ class Dispatcher:
         *,
         copy: bool = False,
         inline_budget: float = 0.0,
-        config: str = "",
     ) -> Request:
         """`offer_to` the method of the current version that the inputs are for."""
         while True:
             pool = self.pool_for(inputs)
-            request = self.offer_to(pool, inputs, outputs, done, timeout, copy, inline_budget, config)
+            request = self.offer_to(pool, inputs, outputs, done, timeout, copy, inline_budget)
             if request is not None:
                 return request
 
@@ -177,11 +164,11 @@ class Dispatcher:
             return None
 
     def dispatch(self) -> None:
+        """Wake the current version's workers. A pool that a swap has retired has woken its own."""
         pool = self.pool
         pool.dispatch()
-        if pool.others:
-            for other in pool.others.values():
-                other.dispatch()
+        for other in pool.others.values():
+            other.dispatch()
 
     def swap(self, model: object) -> None:
         with self._swapping:
@@ -192,10 +179,9 @@ class Dispatcher:
                 old = new
                 if self.closed is None:
                     old, self.pool = self.pool, new
-                    draining = [pool for pool in self._pools if not pool.drained.is_set()]
-                    self._pools = draining + _with_others(new)
+                    self._track(new)
                     old.version.hand_over(new.version)
-            for pool in _with_others(old):
+            for pool in old.with_others():
                 pool.retire()
             if old is new:
                 raise EngineClosed("the engine was closed during the swap")
@@ -222,17 +208,17 @@ class Dispatcher:
     def close(self, timeout: float | None) -> None:
         with self._lock:
             self.closed = self.closed or "the engine is closed"
-            pools = self._pools
+            pools = self._pools.copy().values()
         for pool in pools:
             pool.retire()
         if any(pool.is_worker_thread() for pool in pools):  # from a callback, it would wait for itself
             threading.Thread(target=self.close, args=(timeout,), daemon=True).start()
             return
-        deadline = None if timeout is None else monotonic() + timeout
+        wait([pool.drained for pool in pools], timeout)
         for pool in pools:
-            if not pool.drained.wait(None if deadline is None else deadline - monotonic()):
+            if not pool.drained.done():
                 pool.abandon()
-                self._pools = [other for other in self._pools if other is not pool]
+                self._pools.pop(pool.drained, None)
         self._deadlines.close()
         self._close_cache(timeout)
 
@@ -243,7 +229,7 @@ class Dispatcher:
 
     @property
     def is_busy(self) -> bool:
-        return any(pool.unfinished() for pool in self._pools)
+        return any(pool.unfinished() for pool in self._pools.copy().values())
 
     def stats(self) -> Stats:
         return self.counters.snapshot(self._scopes.store.dropped if self._scopes else 0)
@@ -251,6 +237,18 @@ class Dispatcher:
     def flush(self) -> None:
         if self._scopes:
             self._scopes.store.flush()
+
+    def _track(self, pool: Pool) -> None:
+        """Hold a version's pools until they have drained, and no longer: they keep its model in memory."""
+        pools = self._pools
+        for each in pool.with_others():
+            pools[each.drained] = each
+            each.drained.add_done_callback(lambda drained: pools.pop(drained, None))
+
+    def _forget_threads(self) -> None:
+        self.closed = "an engine's threads do not survive a fork: make the engine in the child process"
+        self._scopes, self._pools, self._deadlines = None, {}, Deadlines()
+        self._lock, self._swapping = threading.Lock(), threading.RLock()
 
     def _close_cache(self, timeout: float | None) -> None:
         if self._scopes:
@@ -275,7 +273,7 @@ class Dispatcher:
         forget = self._deadlines.watch(request, timeout)
         try:
             queued = relay.offer(pool) if relay else pool.offer(request, timeout)
-        except Overloaded:
+        except Exception:
             if forget():
                 raise
             return True  # it timed out first, and has ended
@@ -292,7 +290,7 @@ class Dispatcher:
         )
         try:
             if serving:
-                _take_over(version, serving)
+                version.take_over(serving)
             previous = serving.model if serving else None
             scope = self._scopes.scope_for(model, previous) if self._scopes else None
         except BaseException:
@@ -321,7 +319,8 @@ class Dispatcher:
                 version, self._scope.for_method(EXPLAIN, model) if self._scope and not self.closed else None
             )
             if self.closed is None:
-                pool.others, self._pools = {**pool.others, EXPLAIN: new}, [*self._pools, new]
+                pool.others = {**pool.others, EXPLAIN: new}
+                self._track(new)
                 return
         new.retire()
 
@@ -332,10 +331,6 @@ class Dispatcher:
         else:
             pool = WorkerPool(version, self.config, policy=self._policy)
         return CachedPool(pool, scope, self.config, self._policy) if scope else pool
-
-
-def _with_others(pool: Pool) -> list[Pool]:
-    return [pool, *pool.others.values()]
 
 
 def _check(inputs: object, pool: Pool) -> Tensors:
@@ -352,45 +347,3 @@ def _check_config(model: Model, text: str) -> None:
         raise InvalidInput(f"expected no config, since this model takes none, got {text[:40]!r}")
     if len(text) > _LONGEST_CONFIG:
         raise InvalidInput(f"expected a config of at most {_LONGEST_CONFIG:,} characters, got {len(text):,}")
-
-
-def _take_over(version: Version, serving: Version) -> None:
-    """Each method is tried on the rows that it answered last, or keeps them for the next swap."""
-    if version.model.traits.not_warmed:
-        _warm_up(version, serving)
-    elif version.signature.inputs == serving.signature.inputs:
-        version.earlier_sample = serving.sample or serving.earlier_sample
-    for method in version.others.keys() & serving.others.keys():
-        _take_over(version.others[method], serving.others[method])
-
-
-def _warm_up(version: Version, serving: Version) -> None:
-    """Try a model that ran no made-up row on inputs that the current one runs. If it fails, it is broken."""
-    sample = serving.sample or serving.earlier_sample or serving.model.traits.example
-    names = [spec.name for spec in version.signature.inputs]
-    if sample and len(sample) == len(names) and sample.keys() != set(names):  # the inputs were renamed
-        sample = dict(zip(names, sample.values(), strict=True))
-    try:
-        checked = version.signature.check(sample or {})
-    except InvalidInput:
-        log.warning(
-            "%r has run no row yet. To try it before a swap, give %s.", version.model, Option("example")
-        )
-        return
-    try:
-        version.replicas[0].run(checked)
-    except RowcallError as error:  # its message may quote a caller's values, and this one is logged
-        hint = ". If it is meant to refuse them, load it with ", Option("example")
-        raise ModelError(f"{version.model!r} fails on rows that the current model answered", *hint) from error
-    version.sample = checked
-
-
-def _forget_threads() -> None:
-    for dispatcher in _dispatchers:
-        dispatcher.closed = "an engine's threads do not survive a fork: make the engine in the child process"
-        dispatcher._scopes = None
-        dispatcher._lock, dispatcher._pools, dispatcher._deadlines = threading.Lock(), [], Deadlines()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)

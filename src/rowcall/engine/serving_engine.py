@@ -170,8 +170,7 @@ class ServingEngine:
 
     @property
     def waiting_rows(self) -> int:
-        pool = self._dispatcher.pool
-        return sum(each.waiting_rows for each in (pool, *pool.others.values()))
+        return sum(pool.waiting_rows for pool in self._dispatcher.pool.with_others())
 
     @property
     def is_busy(self) -> bool:

@@ -20,7 +20,7 @@ from rowcall.engine.replicas.hang_detector import WorkerHung
 from rowcall.engine.replicas.replica import Replica, replicate
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Counters
-from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.replaceable import upstream_of
@@ -93,6 +93,7 @@ class Version:
         # CPU time leaves out the wait for the GIL, which would make a short run look long.
         self._clock = time.thread_time if self.predictable_time else time.perf_counter
         self._owner, self._drained = owner, itertools.count(1)
+        self._method_of_replicas = method if owner else DEFAULT  # `explain` has replicas of its own
         self.replicas: list[Replica]
         if owner and (config.processes or not model.thread_safe):
             self.replicas = [replica.for_method(method) for replica in owner.replicas]
@@ -199,6 +200,16 @@ class Version:
         self._owned = self._owned and not self.model.traits.trusted_io
         return [replica.model for replica in self.replicas]
 
+    def take_over(self, serving: "Version") -> None:
+        """Before a swap: each method is tried on the rows that it answered last, or keeps them for later."""
+        sample = serving.sample or serving.earlier_sample
+        if self.model.traits.not_warmed:
+            self._warm_up(sample or serving.model.traits.example or {})
+        elif self.signature.inputs == serving.signature.inputs:
+            self.earlier_sample = sample
+        for method in self.others.keys() & serving.others.keys():
+            self.others[method].take_over(serving.others[method])
+
     def hand_over(self, successor: "Version") -> None:
         """A model that is swapped in for itself must not be closed under its successor."""
         if successor.model is self.model:
@@ -225,6 +236,23 @@ class Version:
                 log.warning("%r failed to close: %s", model, error)
         if ours:  # it takes milliseconds, which a short job with the caller's own model would notice
             host.release_memory()
+
+    def _warm_up(self, sample: Tensors) -> None:
+        """Try a model that ran no made-up row on inputs that the current one runs. A failure is its fault."""
+        names, example = [spec.name for spec in self.signature.inputs], Option("example")
+        if len(sample) == len(names) and sample.keys() != set(names):  # the inputs were renamed
+            sample = dict(zip(names, sample.values(), strict=True))
+        try:
+            checked = self.signature.check(sample)
+        except InvalidInput:
+            log.warning("%r has run no row yet. To try it before a swap, give %s.", self.model, example)
+            return
+        try:
+            self.replicas[0].run(checked, method=self._method_of_replicas)
+        except RowcallError as error:  # its message may quote a caller's values, and this one is logged
+            problem = f"{self.model!r} fails on rows that the current model answered"
+            raise ModelError(problem, ". If it is meant to refuse them, load it with ", example) from error
+        self.sample = checked
 
     def _check_request(self, run: Run, request: Rows) -> None:
         most = most_rows(request.size // request.count, on_gpu=self.model.traits.on_gpu)
@@ -304,7 +332,7 @@ class Version:
         return outputs
 
     def _call(self, replica: Replica, callers: list[Request], hang_factor: float, inputs: Tensors) -> Tensors:
-        outputs = replica.run(inputs, callers[0].config, callers, hang_factor)
+        outputs = replica.run(inputs, callers[0].config, callers, hang_factor, self._method_of_replicas)
         self.independence.check_outputs(inputs, outputs, callers[0].config)
         return outputs
 

@@ -72,12 +72,8 @@ class CachedPool(Pool):
         self._recorded = self._monitor.revoked, self._monitor.failed_audit
 
     def offer(self, request: Request, timeout: float | None, *, accepted: bool = False) -> bool:
-        lookup = _Lookup(request, timeout)
-        with self._lock:
-            if self._retired:
-                return False
-            self._lookups.add(lookup)
-        request.withdraw = lambda _: self._leave(lookup)
+        if not self._enter(lookup := _Lookup(request, timeout)):
+            return False
         try:
             if self._needs_worker(request):
                 self._bypass(lookup, accepted=accepted, check_only=True)
@@ -108,6 +104,7 @@ class CachedPool(Pool):
             self._inner.retire()
         else:
             self._inner.stop_waiting()
+            self._inner.dispatch()  # a server's pool may have no thread, and callers now wake the new pool
 
     def unfinished(self) -> list[Request]:
         with self._lock:
@@ -165,15 +162,18 @@ class CachedPool(Pool):
         whole = self._flight_request(flight, request.checked, request.outputs, whole=False)
         if self._join(lookup, flight):
             for start in range(0, request.rows, _PIECE):
-                if whole.open:
-                    piece = _Lookup(whole.part(start, min(start + _PIECE, request.rows)), None)
-                    self._enter(piece)
+                piece = _Lookup(whole.part(start, min(start + _PIECE, request.rows)), None)
+                if whole.open and self._enter(piece):
                     self._resume(piece)
 
-    def _enter(self, lookup: _Lookup) -> None:
+    def _enter(self, lookup: _Lookup) -> bool:
+        """A retired pool takes only the pieces of a request that it still has."""
         with self._lock:
+            if self._retired and not (lookup.request.whole and self._lookups):
+                return False
             self._lookups.add(lookup)
         lookup.request.withdraw = lambda _: self._leave(lookup)
+        return True
 
     def _fetch(self, lookup: _Lookup, flights_ended: int | None, *, accepted: bool) -> None:
         """Join the flights that carry missing rows, and start one for the rest."""
@@ -218,11 +218,8 @@ class CachedPool(Pool):
 
     def _audit(self, lookup: _Lookup) -> None:
         """Have one of its hits computed again. The lookup goes on when that has been compared."""
-        request, row, flight = (
-            lookup.request,
-            random.randrange(len(lookup.keys)),
-            _Flight(lookup, [], {lookup}),
-        )
+        request, flight = lookup.request, _Flight(lookup, [], {lookup})
+        row = random.randrange(len(lookup.keys))
         inputs = request.checked.take([row]) if lookup.by_row else request.checked
         inner = self._flight_request(flight, inputs, self.version.all_outputs, whole=True)
         inner.check_only, lookup.audited = True, True
@@ -268,8 +265,8 @@ class CachedPool(Pool):
                 units = entries_of(inner.result, rows, self.version.signature.outputs)
                 entries = dict(zip(flight.keys, units, strict=True))
                 self._scope.put(entries, size_in_bytes(inner.result))  # before anyone has the answer
-            except MemoryError as exhausted:
-                error = exhausted
+            except Exception as failure:  # if it went further, nothing would end those who wait
+                error = failure
         with self._lock:
             self._flights_ended += 1
             for key in flight.keys:
@@ -284,11 +281,12 @@ class CachedPool(Pool):
                 lookup.computed_entries.append(entries)
                 lookup.flights.discard(flight)
                 ready += [] if lookup.flights else [lookup]
-        if isinstance(error, RowsCoupled) or inner.cached is not None:
+        if (isinstance(error, RowsCoupled) and self._is_outdated(owner)) or inner.cached is not None:
             pass  # each lookup goes on below, under the verdict as it is now
         elif owner in waiters and error is not None:
             owner.request.fail(error)
-        elif owner in waiters and not inner.check_only and (not flight.keys or _is_all_of(flight, owner)):
+        elif owner in waiters and not inner.check_only and len(flight.keys) in (0, len(owner.keys)):
+            # The flight carried the whole request: past the cache, or as misses only.
             self._finish(owner, {name: inner.result[name] for name in owner.request.outputs})
         for lookup in ready:
             if not lookup.request.open:
@@ -359,11 +357,9 @@ class CachedPool(Pool):
 
     def _warn_if_not_worth_it(self, seconds: float, rows: int) -> None:
         """Warn once if a lookup costs more than the model. The sums are rough, so they take no lock."""
-        self._seconds, self._rows, self._requests = (
-            self._seconds + seconds,
-            self._rows + rows,
-            self._requests + 1,
-        )
+        self._seconds += seconds
+        self._rows += rows
+        self._requests += 1
         enough = self._requests >= 50 or (self._requests >= 4 and self._rows >= 4000)
         if enough and self.version.row_seconds < self._seconds / self._rows and self._scope.first_warning():
             log.warning(
@@ -371,7 +367,3 @@ class CachedPool(Pool):
                 "would be faster without one.",
                 *(self.version.model, 1e6 * self.version.row_seconds, 1e6 * self._seconds / self._rows),
             )
-
-
-def _is_all_of(flight: _Flight, lookup: _Lookup) -> bool:
-    return len(flight.keys) == len(lookup.keys)

@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 from rowcall.engine.request import Request
 from rowcall.engine.version import Version
@@ -21,7 +22,7 @@ class Pool(ABC):
 
     def __init__(self, version: Version) -> None:
         self.version = version
-        self.drained = threading.Event()
+        self.drained: Future[None] = Future()
         self._lock = threading.Lock()
         self._retired = False
 
@@ -31,6 +32,9 @@ class Pool(ABC):
 
         Work that was `accepted` earlier is taken even if the queue is full.
         """
+
+    def with_others(self) -> list["Pool"]:
+        return [self, *self.others.values()]
 
     @property
     def waiting_rows(self) -> int:
@@ -68,5 +72,7 @@ class Pool(ABC):
             replica.abandon()
 
     def _free(self) -> None:
-        self.version.free()
-        self.drained.set()
+        try:
+            self.version.free()
+        finally:
+            self.drained.set_result(None)

@@ -36,8 +36,8 @@ class ChildProcess:
     def __init__(self, threads: int) -> None:
         self.ended, self.killed = threading.Event(), False
         self._signalling, self._talking = threading.Lock(), threading.Lock()
-        _children.add(self)
         self._held = ExitStack()
+        _children.add(self)
         with ExitStack() as held, ExitStack() as given:
             self._memory = SharedMemory()
             held.enter_context(self._memory.file)

@@ -65,7 +65,7 @@ class ProcessReplica(Replica):
         self._closed = False
         self._failures = 0
         self._error: RowcallError | None = None  # of the last start that failed
-        self._turn = threading.Lock()  # each signature's pool has a thread for this process
+        self._turn = threading.Lock()  # each method's pool has a thread for this process
         self._running: tuple[int, float, HangDetector] | None = None  # the rows, and since when
         self._hung: ChildProcess | None = None
         self._leave_by = 0.0
@@ -112,7 +112,7 @@ class ProcessReplica(Replica):
         raise WorkerDied(f"the model's worker process {child.exit_reason}")
 
     def for_method(self, method: str) -> Replica:
-        return _MethodReplica(self, method)
+        return self
 
     def begin_close(self) -> None:
         with self._changed:
@@ -227,29 +227,3 @@ class ProcessReplica(Replica):
             self._changed.notify_all()
         if self._failures == _TRIES:
             log.error("%r: %s. It will be tried again", self.model, self._error)
-
-
-class _MethodReplica(Replica):
-    """The same process, asked for another of the model's methods."""
-
-    def __init__(self, process: ProcessReplica, method: str) -> None:
-        self.model, self._process, self._method = process.model.methods[method], process, method
-
-    @property
-    def up(self) -> bool:  # type: ignore[override]
-        return self._process.up
-
-    def wait_until_free(self, timeout: float | None) -> bool:
-        return self._process.wait_until_free(timeout)
-
-    def run(
-        self,
-        inputs: Tensors,
-        config: str = "",
-        callers: Sequence[Request] = (),
-        hang_factor: float = math.inf,
-    ) -> Tensors:
-        return self._process.run(inputs, config, callers, hang_factor, self._method)
-
-    def abandon(self) -> None:
-        self._process.abandon()

@@ -11,6 +11,7 @@ from rowcall.engine.request import Request
 from rowcall.models.model import Model, call, call_for_job
 from rowcall.models.wrapper import users_object
 from rowcall.tensors import Tensors
+from rowcall.tensors.methods import DEFAULT
 
 log = logging.getLogger("rowcall")
 
@@ -54,8 +55,12 @@ class Replica:
         config: str = "",
         callers: Sequence[Request] = (),
         hang_factor: float = math.inf,
+        method: str = DEFAULT,
     ) -> Tensors:
-        """The run may be stopped when it is overdue and a caller has left, or `hang_factor` times overdue."""
+        """The last three are for a worker process, which answers all of a model's methods.
+
+        It is stopped when the run is overdue and a caller has left, or is `hang_factor` times overdue.
+        """
         if self.lock is None:
             return self._call(self.model, inputs, config)
         with self.lock:
