@@ -28,8 +28,8 @@ def compressed_bodies():
 
 
 class Recorder(RequestReader):
-    def __init__(self):
-        super().__init__(SharedReadState(Limits(max_body=LIMIT)))
+    def __init__(self, shared):
+        super().__init__(shared)
         self.events = []
 
     def feed(self, data, step):
@@ -65,7 +65,9 @@ def http_stream(data):
     if data:
         stream = data[1:].replace(b"~", b"x" * 35_000, 3)
         step = (1 + data[0]) * (1 + len(stream) // 256)
-        cut, whole = Recorder().feed(stream, step), Recorder().feed(stream, len(stream))
+        shared = SharedReadState(Limits(max_body=LIMIT))
+        cut, whole = Recorder(shared).feed(stream, step), Recorder(shared).feed(stream, len(stream))
+        assert Recorder(shared).feed(stream, step) == cut  # by now its heads are known
         if 431 in cut or 431 in whole:  # a long head is refused after some read, before any flaw in the next
             last = min(events.index(431) for events in (cut, whole) if 431 in events)
             cut, whole = cut[:last], whole[:last]
@@ -87,4 +89,5 @@ def http_streams():
         get("/v2", "A: ~", "A: b", "Connection: keep-alive").replace(b"1.1", b"1.0"),
         get("a:1", method="CONNECT"),
     ]
-    return [step + request + get("/next") for request in requests for step in (b"\0", b"\x20")]
+    repeated = bytes([len(post(b"{}")) - 1]) + post(b"{}") * 2
+    return [repeated, *(step + request + get("/next") for request in requests for step in (b"\0", b"\x20"))]

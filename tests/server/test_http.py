@@ -3,6 +3,7 @@
 import json
 import socket
 import struct
+import time
 
 import numpy as np
 import pytest
@@ -29,6 +30,20 @@ def test_a_request_may_come_a_byte_at_a_time(serve):
     for byte in post(row(1)) + post(row(2)):
         client.send(bytes([byte]))
     assert [first_value(client.read()) for _ in range(2)] == [2, 4]
+
+
+def test_a_head_that_came_before_means_the_same_however_the_rest_arrives(serve):
+    client = serve(Scaler()).connect()
+    assert [first_value(client.ask(post(row(n)))) for n in (1, 2, 3)] == [2, 4, 6]
+    assert client.ask(LIVE).status == 200
+    for first, rest in ((post(row(4))[:-1], b"}" + post(row(5))), (post(row(4)) + b"PO", post(row(5))[2:])):
+        client.send(first)
+        time.sleep(0.02)
+        client.send(rest)
+        assert [first_value(client.read()) for _ in range(2)] == [8, 10]
+    client.send(LIVE[:-4])  # all of a known head, which then goes on
+    time.sleep(0.02)
+    assert client.ask(b"\r\nOrigin: http://elsewhere\r\n\r\n").status == 403
 
 
 def test_a_request_right_behind_a_large_one(serve):

@@ -31,7 +31,7 @@ class Exchange(msgspec.Struct, eq=False):
     began: float
     method: bytes = b""
     target: bytes = b""
-    headers: dict[bytes, bytes] = {}
+    headers: dict[bytes, bytes] = {}  # never changed, since requests with the same head share it
     json_size: int | None = None  # the length of the JSON that binary tensors follow
     connection_header: bytes = b""
     reply_headers: bytes = b""  # whole lines, for an answer or an error

@@ -7,6 +7,7 @@ the calls between two objects were a tenth of the cost of a small request.
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from typing import Any
 
 import httptools
 import numpy as np
@@ -21,6 +22,7 @@ log = logging.getLogger("rowcall")
 
 READ_SIZE = 1 << 16
 _ALIGNMENT = 64
+_SMALL_REQUEST, _KNOWN_HEADS = 10_000, 256  # bytes; how many heads of such requests are remembered
 
 
 class SharedReadState:
@@ -31,6 +33,8 @@ class SharedReadState:
         self.buffer = memoryview(bytearray(READ_SIZE))
         self.upload_budget = limits.max_uploading  # bytes that unfinished bodies may still take
         self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
+        #: Clients repeat a head byte for byte, so it is parsed once. The key has the body's length too.
+        self.known_heads: dict[tuple[bytes, int], tuple[Any, ...]] = {}
 
 
 class RequestReader(asyncio.BufferedProtocol, ABC):
@@ -39,6 +43,8 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         self._parser = httptools.HttpRequestParser(self)
         self._done_reading = False
         self._last_progress = shared.now
+        self._between_requests = True
+        self._new_head: tuple[bytes, int] | None = None  # its key, if this read may be one small request
         self._target = b""  # set during the head
         self._headers: dict[bytes, bytes] = {}
         self._head_size = 0  # bytes in the reads since a head or body last made progress
@@ -80,7 +86,15 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         shared = self._shared
         if not self._head_size:  # a slow head must not keep resetting the idle timer
             self._last_progress = shared.now
+        self._new_head = None
         try:
+            if self._between_requests and nbytes < _SMALL_REQUEST:
+                head, blank, body = shared.buffer[:nbytes].tobytes().partition(b"\r\n\r\n")
+                if blank and (fields := shared.known_heads.get(key := (head, len(body)))):
+                    self._head_size = 0
+                    self._receive(Exchange(self._send, shared.now, *fields), body)
+                    return
+                self._new_head = key if blank else None
             if self._large_body is None:
                 self._head_size += nbytes
                 self._head_split = self._target != b""
@@ -141,6 +155,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
 
     # The `on_` methods are the parser's callbacks.
 
+    def on_message_begin(self) -> None:
+        self._between_requests = False
+
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
@@ -197,11 +214,24 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
             self._exchange = self._large_body = None
             self._body = b""
             self._received = self._charged = self._head_size = 0
+            self._between_requests = True
+            if self._new_head:
+                self._remember_head(self._new_head, exchange, len(body))
             if type(body) is bytearray:
                 body = bytes(body) if len(body) <= READ_SIZE else memoryview(body)
             self._receive(exchange, body)  # type: ignore[arg-type]
 
+    def _remember_head(self, key: tuple[bytes, int], exchange: Exchange, body_size: int) -> None:
+        """Only if the read held this request and nothing else. A request with an id does not come again."""
+        known, self._new_head = self._shared.known_heads, None
+        if body_size == key[1] and not exchange.request_id:
+            if len(known) >= _KNOWN_HEADS:
+                known.clear()
+            start = exchange.method, exchange.target
+            known[key] = *start, exchange.headers, exchange.json_size, exchange.connection_header
+
     def _prepare_for_body(self, exchange: Exchange, length: bytes | None) -> None:
+        self._new_head = None  # such a head has effects of its own, so it is parsed each time
         self._admit(exchange)
         size = int(length.rstrip()[-20:]) if length else 0  # llhttp checked that it fits 64 bits
         coding = exchange.headers.get(b"transfer-encoding")
