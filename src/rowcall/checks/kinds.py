@@ -20,16 +20,19 @@ def checks_needed(kind: Kind) -> int:
     return 3 if kind[0] in _MISSING else 1
 
 
-def input_kinds(inputs: Tensors) -> Kinds:
-    """What is special about the values: missing ones, and the range of the numbers or the texts' lengths."""
+def input_kinds(inputs: Tensors, *, witnesses: bool = True) -> Kinds:
+    """What is special about the values: missing ones, and the range of the numbers or the texts' lengths.
+
+    Without `witnesses` only the keys are right. That is four times as fast for a read-only array, such as
+    Arrow's, which `argmin` would copy.
+    """
     kinds: Kinds = {}
     for name, array in inputs.items():
         if not array.size:
             continue
         is_text, width = array.dtype.hasobject, array.size // len(array)
         values = length_array(array) if is_text else array
-        low, high = int(values.argmin()), int(values.argmax())  # each finds a NaN, if there is one
-        least, most = values.item(low), values.item(high)
+        least, most = values.min().item(), values.max().item()  # each is a NaN, if there is one
         if is_text and not least:
             kinds |= _missing(("empty", name), values.reshape(-1, width) == 0, values.reshape(-1, width))
         elif not (math.isfinite(least) and math.isfinite(most)):
@@ -37,10 +40,10 @@ def input_kinds(inputs: Tensors) -> Kinds:
             values = np.nan_to_num(table, nan=0, posinf=0, neginf=0)
             kinds |= _missing(("NaN", name), np.isnan(table), values)
             kinds |= _missing(("infinity", name), np.isinf(table), values)
-            low, high = int(values.argmin()), int(values.argmax())
-            least, most = values.item(low), values.item(high)
+            least, most = values.min().item(), values.max().item()
+        low, high = (int(values.argmin()) // width, int(values.argmax()) // width) if witnesses else (0, 0)
         # A number far outside the earlier ones, such as -999, may also stand for a missing value.
-        least, most, low, high = _magnitude(least), _magnitude(most), low // width, high // width
+        least, most = _magnitude(least), _magnitude(most)
         kinds["least", name, least], kinds["most", name, most] = (low, high), (high, low)
         if is_text:
             kinds["spread", name, most - least] = low, high

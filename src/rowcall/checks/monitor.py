@@ -107,7 +107,8 @@ class IndependenceMonitor:
         """Whether a request must be checked before it is answered in parts, or from the cache."""
         if not self._checking or rows < 2:
             return False
-        return _is_larger(rows, self._checked_request_rows) or bool(self._new(input_kinds(inputs)))
+        kinds = input_kinds(inputs, witnesses=False)
+        return _is_larger(rows, self._checked_request_rows) or not self._checked_kinds.issuperset(kinds)
 
     @uncounted()
     def check_request(self, run: Run, request: Rows, most: int, target_seconds: float) -> None:
@@ -132,7 +133,7 @@ class IndependenceMonitor:
                 if count >= wanted or growth < 2:
                     break
                 count, before = min(wanted, int(count * growth)), seconds
-            if self._checking and self._check(run, sample, outputs, self._kinds(sample, outputs)):
+            if self._checking and self._check(run, sample, outputs):
                 checked = math.inf if count < wanted or count == most else count
                 self._checked_request_rows = max(self._checked_request_rows, checked)
 
@@ -140,11 +141,11 @@ class IndependenceMonitor:
         """For a batch that is not one caller's whole request: check it if it is new, or audit it if due."""
         if not self._checking or rows < 2:
             return
-        kinds = self._kinds(inputs, outputs)
+        kinds = self._kinds(inputs, outputs, witnesses=False)
         if _is_larger(rows, self._checked_rows) or not self._checked_kinds.issuperset(kinds):
-            self._check(run, inputs, outputs, kinds)
+            self._check(run, inputs, outputs)
         elif self._batch_budget.allows(seconds, least_cost=2 * seconds / rows):
-            self._audit_batch(run, inputs, outputs, [row for row, _ in kinds.values()])
+            self._audit_batch(run, inputs, outputs)
 
     def wants_audit(self, hits: int) -> bool:
         """Count hits of the cache, and say whether one of them should run again.
@@ -220,16 +221,17 @@ class IndependenceMonitor:
             Option("independence", "coupled"),
         )
 
-    def _kinds(self, inputs: Tensors, outputs: Tensors) -> Kinds:
-        return input_kinds(inputs) | output_kinds(outputs) if self._shapes_may_vary else input_kinds(inputs)
+    def _kinds(self, inputs: Tensors, outputs: Tensors, *, witnesses: bool = True) -> Kinds:
+        kinds = input_kinds(inputs, witnesses=witnesses)
+        return kinds | output_kinds(outputs) if self._shapes_may_vary else kinds
 
     def _new(self, kinds: Kinds) -> Kinds:
         return {kind: rows for kind, rows in kinds.items() if kind not in self._checked_kinds}
 
     @uncounted()
-    def _check(self, run: Run, inputs: Tensors, outputs: Tensors, kinds: Kinds) -> bool:
+    def _check(self, run: Run, inputs: Tensors, outputs: Tensors) -> bool:
         """Whether the batch passed. After a doubt it has not, so the next such batch is checked too."""
-        count, new = row_count(inputs), self._new(kinds)
+        count, new = row_count(inputs), self._new(self._kinds(inputs, outputs))
         parts = parts_of(count, new.values(), halves=count > self._checked_rows or not new)
         finding = recheck_batch(run, inputs, outputs, parts, self._tolerance)
         self._note(finding)
@@ -241,8 +243,9 @@ class IndependenceMonitor:
         return True
 
     @uncounted()
-    def _audit_batch(self, run: Run, inputs: Tensors, outputs: Tensors, witnesses: list[int]) -> None:
+    def _audit_batch(self, run: Run, inputs: Tensors, outputs: Tensors) -> None:
         began, rows = monotonic(), row_count(inputs)
+        witnesses = [row for row, _ in self._kinds(inputs, outputs).values()]
         parts = [np.array([row]) for row in {random.randrange(rows), random.choice(witnesses or [0])}]
         self._note(recheck_batch(run, inputs, outputs, parts, self._tolerance), audit=True)
         self._batch_budget.spent(monotonic() - began)
