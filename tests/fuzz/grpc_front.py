@@ -77,9 +77,7 @@ async def _talk(stream, step):
     for start in range(0, len(stream), step):
         if transport.closed:
             break
-        piece = stream[start : start + step]
-        connection.get_buffer(-1)[: len(piece)] = piece
-        connection.buffer_updated(len(piece))
+        connection.data_received(stream[start : start + step])
         await asyncio.sleep(0)
         echo.answer()
     if step % 2:

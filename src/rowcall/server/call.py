@@ -3,6 +3,8 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
+import msgspec
+
 from rowcall.server.access_log import Entry
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import DecodedRequest, ModelInfo, Reply
@@ -40,25 +42,30 @@ class Pending(Protocol):
         """The transport calls this if the client leaves, or its time is up."""
 
 
-class Call(Protocol):
-    """One inference request, as HTTP or gRPC received it. Only its first reply or failure is sent."""
+class Call(msgspec.Struct, kw_only=True, eq=False):
+    """One inference request, as HTTP or gRPC received it. Only its first reply or failure is sent.
+
+    It is a struct since one is made for every request, and few of these fields are ever set.
+    """
 
     codec: InferenceCodec
-    json_size: int | None
-    timeout: float | None
-    fingerprint: str | None  # if set, only the model with this fingerprint may answer
-    request_id: str  # its X-Request-Id, or empty
-    entry: Entry | None  # for the access log and the traces
+    json_size: int | None = None  # the length of the JSON that binary tensors follow
+    timeout: float | None = None
+    fingerprint: str | None = None  # if set, only the model with this fingerprint may answer
+    request_id: str = ""  # its X-Request-Id
+    entry: Entry | None = None  # for the access log and the traces
     #: A canary sets it. It gets the call, the error if one is known, and the `body` if that was kept.
-    on_failure: Callable[..., None] | None
+    on_failure: Callable[..., None] | None = None
     #: The router sets it. It gives the version that answers if the chosen one does not load.
-    reroute: Callable[[], Any] | None
-    data: bytes | None  # None until the call has ended
+    reroute: Callable[[], Any] | None = None
+    data: bytes | None = None  # None until the call has ended
 
     # The endpoint sets these.
-    request: Pending | None
-    steps: Any  # the `Steps` that are left, while the call waits
+    request: Pending | None = None
+    steps: Any = None  # the `Steps` that are left, while the call waits
 
-    def reply(self, text: bytes, blobs: Sequence[bytes]) -> None: ...
+    def reply(self, text: bytes, blobs: Sequence[bytes]) -> None:
+        raise NotImplementedError
 
-    def fail(self, error: BaseException) -> None: ...
+    def fail(self, error: BaseException) -> None:
+        raise NotImplementedError

@@ -25,7 +25,7 @@ class WatchHealth(Rpc):
     """Sends the status at once, and each change within a tick."""
 
     _service: str | None = None
-    _status = ""
+    _status: str = ""
 
     def on_message(self, message: Body, compressed: bool) -> None:
         self._service = self.parse("HealthCheckRequest", message, compressed).service[:80]

@@ -53,7 +53,7 @@ class Stream(Protocol):
 Opener = Callable[["Http2Connection", int, dict[bytes, bytes]], Stream | None]
 
 
-class Http2Connection(asyncio.BufferedProtocol):
+class Http2Connection(asyncio.Protocol):
     """Callbacks on the event loop's thread: no task and no timer is made for a stream.
 
     It is one of HTTP's `Connections`, whose limits, clock and timer it shares. `open_stream` gets each
@@ -87,15 +87,12 @@ class Http2Connection(asyncio.BufferedProtocol):
         self.shared.remove(self)
         self._lose_streams()
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self.shared.buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
+    def data_received(self, data: bytes) -> None:
         self._heard_at, self._pinged = self.shared.now, False
         if self._closed_at is not None:
             return
         try:
-            self._session.receive_data(self.shared.buffer[:nbytes])
+            self._session.receive_data(data)
             if self._session.want_write:
                 self._flush_soon()
         except (NGH2Error, ValueError):  # it is not HTTP/2, or is a flood

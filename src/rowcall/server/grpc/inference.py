@@ -1,51 +1,29 @@
 """The gRPC methods that run a model: ModelInfer and ModelStreamInfer."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
+import msgspec
+
 from rowcall.errors import DeadlineExceeded, RowcallError
 from rowcall.server.access_log import Entry, safe_text
-from rowcall.server.call import InferenceCodec, Pending
 from rowcall.server.errors import Cancelled, logged_status, message_of
-from rowcall.server.grpc.http2 import Http2Connection
-from rowcall.server.grpc.rpc import Method, Rpc, StreamingRpc
+from rowcall.server.grpc.rpc import GrpcCall, Rpc, StreamingRpc
 from rowcall.server.limits import MAX_PIPELINED
 from rowcall.wire import compression
 from rowcall.wire.codec import Body
-from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_stream_error, encode_stream_reply
+from rowcall.wire.oip.grpc_codec import encode_stream_error, encode_stream_reply
 from rowcall.wire.oip.grpc_messages import parse
 from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest
 
 _QUICK_EXPANSION = 16  # so that one read of many compressed calls is not seconds of the event loop's time
 
 
-class _Inference:
-    """The fields of a `Call`. Most calls never set any."""
-
-    codec: InferenceCodec = GrpcCodec()
-    json_size: int | None = None
-    timeout: float | None = None
-    fingerprint: str | None = None
-    on_failure: Callable[..., None] | None = None
-    reroute: Callable[[], Any] | None = None
-    request_id = ""
-    entry: Entry | None = None
-    request: Pending | None = None
-    steps: Any = None
-    data: bytes | None = None
-
-    def withdraw(self, error: BaseException) -> None:
-        """Take the request out of the engine's queue."""
-        request, self.request, self.data = self.request, None, b""
-        if request is not None:
-            request.fail(error)
-
-
-class Infer(Rpc, _Inference):
+class Infer(Rpc):
     def on_message(self, message: Body, compressed: bool) -> None:
         _start(self, self, _request(self, message, compressed), self.seconds)
 
@@ -69,16 +47,11 @@ class Infer(Rpc, _Inference):
         super().on_tick()
 
 
-class _StreamedInference(_Inference):
-    id = ""
+class _StreamedInference(GrpcCall):
+    _stream: "StreamInfer"
+    began: float
+    id: str = ""
     outcome: Sequence[bytes] | BaseException = ()
-
-    def __init__(self, stream: "StreamInfer") -> None:
-        self._stream, self.began = stream, stream.connection.shared.now
-        if stream.request_id:
-            self.request_id = stream.request_id
-        if stream.line:
-            self.entry = replace(stream.line, began=monotonic())
 
     def log(self, error: BaseException | None) -> None:
         if self.entry:
@@ -100,13 +73,12 @@ class _StreamedInference(_Inference):
 class StreamInfer(StreamingRpc):
     """Requests run together and are answered in order. One that fails does not end the stream."""
 
-    def __init__(
-        self, connection: Http2Connection, stream_id: int, method: Method, headers: dict[bytes, bytes]
-    ) -> None:
-        super().__init__(connection, stream_id, method, headers)
-        self._strict = headers.get(b"triton_grpc_error") == b"true"  # then a failure does end it
-        self._waiting: deque[_StreamedInference] = deque()
-        self.line, self.entry = self.entry, None  # each request is logged, in place of the stream
+    _waiting: deque[_StreamedInference] = msgspec.field(default_factory=deque)
+    _line: Entry | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._line, self.entry = self.entry, None  # each request is logged, in place of the stream
 
     def unanswered(self) -> int:
         return len(self._waiting)
@@ -115,7 +87,10 @@ class StreamInfer(StreamingRpc):
         return len(self._waiting) < MAX_PIPELINED and super().has_room()
 
     def on_message(self, message: Body, compressed: bool) -> None:
-        self._waiting.append(call := _StreamedInference(self))
+        call = _StreamedInference(self, self.connection.shared.now, request_id=self.request_id)
+        if self._line:
+            call.entry = replace(self._line, began=monotonic())
+        self._waiting.append(call)
         try:
             request = _request(self, message, compressed)
             call.id = request.id
@@ -132,7 +107,7 @@ class StreamInfer(StreamingRpc):
                 call.log(outcome if isinstance(outcome, BaseException) else None)
             if not isinstance(outcome, BaseException):
                 self.send(encode_stream_reply(outcome))
-            elif self._strict:
+            elif self.headers.get(b"triton_grpc_error") == b"true":  # then a failure does end the stream
                 self.end(outcome)
             else:
                 self.send(encode_stream_error(call.id, message_of(outcome)))
@@ -168,14 +143,14 @@ def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
     return LargeRequest(message) if len(message) > SMALL_MESSAGE else parse("ModelInferRequest", message)
 
 
-def _start(rpc: Rpc, call: "Infer | _StreamedInference", request: Any, seconds: float) -> None:
+def _start(rpc: Rpc, call: GrpcCall, request: Any, seconds: float) -> None:
     server = rpc.method.server
     slot = server.router.route(request.model_name, request.model_version, call, rpc.headers)
     if call.entry:
         call.entry.model, call.entry.version = slot.name, slot.version
     if not seconds:
         raise DeadlineExceeded("the deadline had passed when the request came")
-    call.timeout = min(seconds, server.limits.timeout)
+    call.timeout = seconds if seconds < server.limits.timeout else server.limits.timeout
     if b"rowcall-fingerprint" in rpc.headers:
         call.fingerprint = rpc.headers[b"rowcall-fingerprint"].decode("latin-1")
     slot.infer(call, request)

@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from rowcall.errors import DeadlineExceeded, InvalidInput, Option, RowcallError
-from rowcall.server.access_log import Entry, safe_text
+from rowcall.server.access_log import safe_text
+from rowcall.server.call import Call, InferenceCodec
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import (
     Cancelled,
@@ -22,6 +24,7 @@ from rowcall.server.errors import (
 from rowcall.server.grpc.http2 import Headers, Http2Connection
 from rowcall.wire import compression
 from rowcall.wire.codec import Body
+from rowcall.wire.oip.grpc_codec import GrpcCodec
 from rowcall.wire.oip.grpc_messages import parse
 from rowcall.wire.oip.grpc_request import SMALL_MESSAGE
 
@@ -58,33 +61,46 @@ class Method:
     calls: int = 0  # in progress
 
 
-class Rpc:
+class GrpcCall(Call, kw_only=True):
+    codec: InferenceCodec = GrpcCodec()
+
+    def withdraw(self, error: BaseException) -> None:
+        """Take the request out of the engine's queue."""
+        request, self.request, self.data = self.request, None, b""
+        if request is not None:
+            request.fail(error)
+
+
+class Rpc(GrpcCall):
     """A call whose client sends one message. A subclass takes that in `on_message`, and ends the call."""
 
-    _buffer = bytearray()  # bytes of unfinished messages. Only an empty one is shared between calls
-    _client_done = _replying = _ended = False
-    request_id = ""
+    connection: Http2Connection
+    _id: int
+    method: Method
+    headers: dict[bytes, bytes]
+    began: float = 0.0
+    coding: bytes = b"identity"
+    seconds: float = math.inf  # until its deadline
     reply_headers: Headers = _HEADERS
-    entry: Entry | None = None  # in the access log
+    _buffer: bytearray = bytearray()  # bytes of unfinished messages
+    _progress_at: float = 0.0
+    _client_done: bool = False
+    _replying: bool = False
+    _ended: bool = False
 
-    def __init__(
-        self, connection: Http2Connection, stream_id: int, method: Method, headers: dict[bytes, bytes]
-    ) -> None:
-        self.connection, self._id, self.method = connection, stream_id, method
-        self.began = self._progress_at = connection.shared.now
-        self.coding = headers.get(b"grpc-encoding", b"identity")
-        if self.coding != b"identity" and self.coding not in compression.ENCODINGS:
-            raise HttpError(501, f"grpc-encoding: expected gzip, deflate or identity, got {self.coding!r}")
-        self.seconds = math.inf  # until its deadline
-        if (text := headers.get(b"grpc-timeout")) is not None:
-            if len(text) > 20 or not text[:-1].isdigit() or text[-1:] not in _UNITS:
-                raise InvalidInput(f"grpc-timeout: expected a number and a unit, got {text[:40]!r}")
-            self.seconds = int(text[:-1]) * _UNITS[text[-1:]]
-        self.headers = headers
+    def __post_init__(self) -> None:
+        headers, shared = self.headers, self.connection.shared
+        self.began = self._progress_at = shared.now
+        if b"grpc-encoding" in headers:
+            self.coding = coding = headers[b"grpc-encoding"]
+            if coding != b"identity" and coding not in compression.ENCODINGS:
+                raise HttpError(501, f"grpc-encoding: expected gzip, deflate or identity, got {coding!r}")
+        if b"grpc-timeout" in headers:
+            self.seconds = _seconds(headers[b"grpc-timeout"])
         if b"x-request-id" in headers:
             self.request_id, self.reply_headers = id_and_headers(headers)
-        if connection.shared.access_log:
-            self.entry = connection.log_entry(headers, self.request_id)
+        if shared.access_log:
+            self.entry = self.connection.log_entry(headers, self.request_id)
 
     def on_message(self, message: Body, compressed: bool) -> None:
         raise NotImplementedError
@@ -107,10 +123,7 @@ class Rpc:
 
     def _store(self, data: bytes) -> None:
         shared = self.connection.shared
-        if self._buffer:
-            self._buffer += data
-        else:
-            self._buffer = bytearray(data)
+        self._buffer += data
         self._progress_at = shared.now
         shared.upload_budget -= len(data)
         if shared.upload_budget < 0:
@@ -161,16 +174,15 @@ class Rpc:
         if self._ended:
             return
         size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
-        if size >> 32:
+        if size <= SMALL_MESSAGE:
+            parts = (size.to_bytes(_PREFIX) + b"".join(parts),)
+        elif size < 1 << 32:
+            parts = size.to_bytes(_PREFIX), *parts
+        else:
             self.end(TooLarge(f"expected a reply of under 4 GiB, got {size:,} bytes"))
             return
-        parts = size.to_bytes(_PREFIX), *parts
-        self.connection.send(
-            self._id,
-            None if self._replying else self.reply_headers,
-            parts if size > SMALL_MESSAGE else (b"".join(parts),),
-            _OK if last else None,
-        )
+        headers = None if self._replying else self.reply_headers
+        self.connection.send(self._id, headers, parts, _OK if last else None)
         self._replying = True
         if last:
             self._ended = True
@@ -194,7 +206,7 @@ class Rpc:
             self._ended = True
             self.method.calls -= 1
             self.connection.shared.upload_budget += len(self._buffer)
-            self._buffer = Rpc._buffer
+            self._buffer = bytearray()
             self._log(Cancelled())
 
     def _log(self, error: BaseException | None) -> None:
@@ -222,7 +234,9 @@ class Rpc:
 class StreamingRpc(Rpc):
     """A call whose client sends any number of messages. Each is taken when there is room for its answer."""
 
-    _paused = _stopping = _reading = False
+    _paused: bool = False
+    _stopping: bool = False
+    _reading: bool = False
 
     def unanswered(self) -> int:
         return 0
@@ -275,6 +289,13 @@ class StreamingRpc(Rpc):
         """It answers the requests that it has taken, and ends. An open stream would delay the shutdown."""
         self._stopping = True
         self.on_writable()
+
+
+@lru_cache(maxsize=256)  # clients round their deadlines, so the same texts come again
+def _seconds(text: bytes) -> float:
+    if len(text) > 20 or not text[:-1].isdigit() or text[-1:] not in _UNITS:
+        raise InvalidInput(f"grpc-timeout: expected a number and a unit, got {text[:40]!r}")
+    return int(text[:-1]) * _UNITS[text[-1:]]
 
 
 def logged(error: BaseException) -> BaseException:

@@ -124,7 +124,7 @@ class Connection(RequestReader):
 
     def _send_continue(self) -> None:
         self._waiting.append(
-            Exchange(self._send, self._connections.now, data=b"HTTP/1.1 100 Continue\r\n\r\n")
+            Exchange(on_reply=self._send, began=self._connections.now, data=b"HTTP/1.1 100 Continue\r\n\r\n")
         )
         self._send()
 
@@ -188,7 +188,7 @@ class Connection(RequestReader):
                 self._transport.abort()
 
     def _refuse(self, error: HttpError) -> None:
-        exchange = self._exchange or Exchange(self._send, self._connections.now)
+        exchange = self._exchange or Exchange(on_reply=self._send, began=self._connections.now)
         self._reset_request()
         if self._done_reading:
             return

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rowcall.server.access_log import Entry
-from rowcall.server.call import Pending
+from rowcall.server.call import Call
 from rowcall.server.errors import HttpError, logged_status, message_of, status_of
 from rowcall.wire.codec import SLOW_COPY, JsonCodec
 
@@ -24,28 +23,19 @@ _BINARY_HEAD = _JSON_HEAD.replace(_JSON, b"application/octet-stream")
 _MIXED_HEAD = _BINARY_HEAD[:-2] + b"Inference-Header-Content-Length: %d\r\n\r\n"
 
 
-class Exchange(msgspec.Struct, eq=False):
-    """It is a `Call` to an endpoint, if its route runs a model. Only the event loop's thread uses it."""
+class Exchange(Call, kw_only=True):
+    """Only the event loop's thread uses it. Its `data` is the reply, once there is one."""
 
     on_reply: Callable[[], None]
     began: float
     method: bytes = b""
     target: bytes = b""
-    headers: dict[bytes, bytes] = {}  # never changed, since requests with the same head share it
-    json_size: int | None = None  # the length of the JSON that binary tensors follow
+    #: Never changed, since requests with the same head share it.
+    headers: dict[bytes, bytes] = msgspec.field(default_factory=dict)
     connection_header: bytes = b""
     reply_headers: bytes = b""  # whole lines, for an answer or an error
-    request_id: str = ""
-    entry: Entry | None = None  # in the access log
     failure: int = 0  # the status of its error, which GraphPipe's reply does not show
     codec: Any = _NO_ROUTE_YET  # the route's
-    timeout: float | None = None
-    fingerprint: str | None = None
-    on_failure: Callable[..., None] | None = None
-    reroute: Callable[[], Any] | None = None
-    request: Pending | None = None
-    steps: Any = None
-    data: bytes | None = None  # the reply, once there is one
     rest: Sequence[bytes] = ()  # the body of a reply that is too large to copy; `data` is then its head
 
     def reply(

@@ -11,7 +11,7 @@ class LoggedConnection(Connection):
         super()._receive(exchange, body)
 
     def _refuse(self, error: HttpError) -> None:
-        self._exchange = self._exchange or Exchange(self._send, self._connections.now)
+        self._exchange = self._exchange or Exchange(on_reply=self._send, began=self._connections.now)
         self._log_reply(self._exchange)
         super()._refuse(error)
 

@@ -7,10 +7,10 @@ the calls between two objects were a tenth of the cost of a small request.
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from typing import Any
 
 import httptools
 import numpy as np
+from msgspec.structs import replace
 
 from rowcall.errors import Option
 from rowcall.server.access_log import safe_text
@@ -34,7 +34,7 @@ class SharedReadState:
         self.upload_budget = limits.max_uploading  # bytes that unfinished bodies may still take
         self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
         #: Clients repeat a head byte for byte, so it is parsed once. The key has the body's length too.
-        self.known_heads: dict[tuple[bytes, int], tuple[Any, ...]] = {}
+        self.known_heads: dict[tuple[bytes, int], Exchange] = {}
 
 
 class RequestReader(asyncio.BufferedProtocol, ABC):
@@ -90,9 +90,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         try:
             if self._between_requests and nbytes < _SMALL_REQUEST:
                 head, blank, body = shared.buffer[:nbytes].tobytes().partition(b"\r\n\r\n")
-                if blank and (fields := shared.known_heads.get(key := (head, len(body)))):
+                if blank and (known := shared.known_heads.get(key := (head, len(body)))):
                     self._head_size = 0
-                    self._receive(Exchange(self._send, shared.now, *fields), body)
+                    self._receive(replace(known, on_reply=self._send, began=shared.now), body)
                     return
                 self._new_head = key if blank else None
             if self._large_body is None:
@@ -173,7 +173,13 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         self._head_size = 0
         if parser.should_upgrade():
             return
-        exchange = Exchange(self._send, self._shared.now, parser.get_method(), self._target, headers)
+        exchange = Exchange(
+            on_reply=self._send,
+            began=self._shared.now,
+            method=parser.get_method(),
+            target=self._target,
+            headers=headers,
+        )
         self._exchange, self._target, self._headers = exchange, b"", {}
         if b"x-request-id" in headers and (request_id := safe_text(headers[b"x-request-id"])):
             exchange.request_id = request_id
@@ -227,8 +233,7 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
         if body_size == key[1] and not exchange.request_id:
             if len(known) >= _KNOWN_HEADS:
                 known.clear()
-            start = exchange.method, exchange.target
-            known[key] = *start, exchange.headers, exchange.json_size, exchange.connection_header
+            known[key] = replace(exchange, on_reply=None)  # it must not keep this connection alive
 
     def _prepare_for_body(self, exchange: Exchange, length: bytes | None) -> None:
         self._new_head = None  # such a head has effects of its own, so it is parsed each time
