@@ -267,7 +267,8 @@ def test_stopping_sends_goaway_and_answers_the_calls_that_have_begun(serve, conn
 
 def test_only_small_messages_are_parsed_on_the_event_loop(serve, connect, monkeypatch):
     client, sizes = connect(serve(Scaler(), grpc=True)), []
-    monkeypatch.setattr(inference, "parse", lambda kind, data: sizes.append(len(data)) or parse(kind, data))
+    read = inference._SMALL_REQUESTS.read
+    monkeypatch.setattr(inference._SMALL_REQUESTS, "read", lambda data: sizes.append(len(data)) or read(data))
     for stream, width in ((1, 2), (3, 10_000)):
         client.send(
             headers(stream, INFER, GZIP) + data(stream, framed(gzip.compress(request(1, width)), True))

@@ -1,4 +1,4 @@
-"""A large gRPC request is taken apart by hand. Protobuf's own parser is the reference."""
+"""A large or a repeated gRPC request is taken apart by hand. Protobuf's own parser is the reference."""
 
 import gzip
 
@@ -7,9 +7,9 @@ import pytest
 
 from rowcall import InvalidInput
 from rowcall.wire.oip import grpc_request
-from rowcall.wire.oip.grpc_codec import GrpcCodec
+from rowcall.wire.oip.grpc_codec import GrpcCodec, encode_request
 from rowcall.wire.oip.grpc_messages import field_head, parse, serialize
-from rowcall.wire.oip.grpc_request import LargeRequest
+from rowcall.wire.oip.grpc_request import LargeRequest, RepeatedRequest, SmallRequests
 from tests.fuzz.messages import contents, grpc_requests
 from tests.serving import model_info
 
@@ -23,6 +23,20 @@ def decode(body, dtype="float32", shape=(None, None)):
 def typed(datatype="FP32", shape=(1, MANY), name="x", **values):
     tensor = {"name": name, "datatype": datatype, "shape": shape, "contents": values}
     return serialize("ModelInferRequest", {"model_name": "m", "inputs": [tensor]})
+
+
+def test_a_request_that_repeats_a_frame_has_its_own_values_and_its_own_model():
+    def message(model, value):
+        return encode_request(model, "", {"x": np.full((1, 2), value, "f4")}, []).SerializeToString()
+
+    small = SmallRequests()
+    read = [small.read(message(*each)) for each in [("a", 1), ("a", 2), ("b", 3), ("b", 4), ("a", 5)]]
+    assert [type(each) is RepeatedRequest for each in read] == [False, True, False, True, False]
+    assert [each.model_name for each in read] == [*"aabba"]
+    assert [decode(each).inputs["x"][0, 1] for each in read] == [1, 2, 3, 4, 5]
+    # Here the last bytes are an id, which only looks like the values.
+    with_id = [message("a", 0) + field_head(3, 10) + field_head(7, 8) + text for text in (bytes(8), b"x" * 8)]
+    assert [small.read(data).id[2:] for data in with_id] == ["\0" * 8, "x" * 8]
 
 
 def test_it_is_read_as_protobuf_reads_it():

@@ -17,9 +17,9 @@ from rowcall.server.limits import MAX_PIPELINED
 from rowcall.wire import compression
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_codec import encode_stream_error, encode_stream_reply
-from rowcall.wire.oip.grpc_messages import parse
-from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest
+from rowcall.wire.oip.grpc_request import SMALL_MESSAGE, LargeRequest, SmallRequests
 
+_SMALL_REQUESTS = SmallRequests()
 _QUICK_EXPANSION = 16  # so that one read of many compressed calls is not seconds of the event loop's time
 
 
@@ -140,7 +140,7 @@ def _request(rpc: Rpc, message: Body, compressed: bool) -> Any:
                 message, partial(limits.expanded, message, rpc.coding), limits.max_strings(size)
             )
         message = data
-    return LargeRequest(message) if len(message) > SMALL_MESSAGE else parse("ModelInferRequest", message)
+    return LargeRequest(message) if len(message) > SMALL_MESSAGE else _SMALL_REQUESTS.read(bytes(message))
 
 
 def _start(rpc: Rpc, call: GrpcCall, request: Any, seconds: float) -> None:

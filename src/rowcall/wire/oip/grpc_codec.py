@@ -16,7 +16,7 @@ from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
-from rowcall.wire.oip.grpc_request import LargeRequest, fill_contents
+from rowcall.wire.oip.grpc_request import LargeRequest, RepeatedRequest, fill_contents
 from rowcall.wire.oip.http_body import ContentType, RequestParameters
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
 from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
@@ -52,14 +52,19 @@ class _Template(TensorTemplate):
 
 
 class GrpcCodec:
-    """Each `body` is a parsed `ModelInferRequest`, or a `LargeRequest`."""
+    """Each `body` is a parsed `ModelInferRequest`, a `RepeatedRequest` or a `LargeRequest`."""
 
     explains = False
 
     def match(
         self, body: Any, json_size: int | None, model: ModelInfo, templates: TemplateCache
     ) -> Match | None:
-        if type(body) is LargeRequest:
+        if type(body) is RepeatedRequest:
+            template = templates.get(("grpc frame", body.frame))
+            if template and len(body.values) == template.sizes[0]:
+                return template, [body.values], ""
+            body = _Request.FromString(body.frame + body.values)
+        elif type(body) is LargeRequest:
             return None
         raw, frame, request_id = body.raw_input_contents[:], b"", body.id
         if len(raw) == 1:  # fields are written in order, so the values come last
@@ -106,6 +111,8 @@ class GrpcCodec:
         return len(body.data) if type(body) is LargeRequest else 0
 
     def decode(self, body: Any, json_size: int | None, model: ModelInfo) -> DecodedRequest:
+        if type(body) is RepeatedRequest:
+            body = _Request.FromString(body.frame + body.values)
         if is_large := type(body) is LargeRequest:
             max_strings, (body, raw, typed) = body.max_strings, body.split()
         else:

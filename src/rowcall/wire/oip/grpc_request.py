@@ -1,7 +1,8 @@
-"""A large `ModelInferRequest`, taken apart without parsing its values.
+"""A `ModelInferRequest`, taken apart without parsing its values.
 
 Protobuf's parser holds the GIL, copies every value, and can make forty bytes of each one that it reads. So
-it gets only what the request declares, and typed values once they have been counted.
+of a large request it gets only what the request declares, and typed values once they have been counted. A
+small request is parsed whole, unless it differs from an earlier one only in its values.
 """
 
 import math
@@ -9,20 +10,56 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count, islice
-from typing import Any
+from typing import Any, ClassVar
 
+import msgspec
 import numpy as np
 
 from rowcall.errors import InvalidInput
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_messages import field_head, not_protobuf, parse
+from rowcall.wire.template import MAX_TEMPLATE_BYTES
 
 SMALL_MESSAGE = 1 << 16  # bytes; up to here, a message is parsed whole
 _MAX_FIELDS, _MAX_DECLARED = 1 << 14, 1 << 20  # a request's fields and bytes, apart from its values
+_KNOWN_FRAMES = 256
 _NAMES, _INPUTS, _RAW = (1, 2, 3), 5, 7  # the numbers of a request's fields
 _CONTENTS = 5  # and of an input's
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 _PACKED_SIZES = {"fp32_contents": 4, "fp64_contents": 8}
+
+
+class RepeatedRequest(msgspec.Struct, gc=False):
+    """A `frame` that came before, and then the `values` of its one raw tensor."""
+
+    frame: bytes
+    values: bytes
+    model_name: str
+    model_version: str
+    id: ClassVar[str] = ""
+
+
+class SmallRequests:
+    """Clients repeat the bytes before a lone tensor's values. The last such frame of each length is kept."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[bytes, str, str]] = {}  # by the length of the whole message
+
+    def read(self, data: bytes) -> Any:
+        """A `RepeatedRequest`, or else the parsed message."""
+        if (last := self._last.get(len(data))) and data.startswith(last[0]):
+            frame, name, version = last
+            return RepeatedRequest(frame, data[len(frame) :], name, version)
+        request = parse("ModelInferRequest", data)
+        if not (request.id or request.parameters) and len(raw := request.raw_input_contents) == 1:
+            values = raw.pop()
+            frame = request.SerializeToString() + field_head(_RAW, len(values))
+            raw.append(values)
+            if data == frame + values and len(frame) <= MAX_TEMPLATE_BYTES:
+                if len(self._last) >= _KNOWN_FRAMES:
+                    self._last.clear()
+                self._last[len(data)] = frame, request.model_name, request.model_version
+        return request
 
 
 class LargeRequest:
