@@ -43,6 +43,7 @@ def test_exit_statuses(digits):
             (["serve", digits.path, "--port", taken.getsockname()[1]], 1, "--port"),
             (["serve", digits.path, digits.path], 2, "two models are named 'digits'"),
             (["serve", digits.path, "--max-body", "lots"], 2, "--max-body"),
+            (["predict", "absent.onnx", "rows.csv", "-o", "out.xlsx"], 2, "expected an output that ends in"),
             (["serve"], 2, "MODEL"),
         ]:
             result = run(*arguments)

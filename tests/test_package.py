@@ -68,3 +68,9 @@ def test_the_demo_gives_reasons_and_the_answers_of_xgboost(tmp_path):
 def test_a_misspelt_keyword_gets_the_nearest_name(name, typed, meant):
     with pytest.raises(TypeError, match=f"{name}.*{typed!r}. Did you mean {meant!r}"):
         getattr(rowcall, name)("m.onnx", **{typed: 1})
+
+
+@pytest.mark.parametrize("name", ["predict", "evaluate", "Engine"])
+def test_a_keyword_of_load_is_sent_there(name):
+    with pytest.raises(TypeError, match=r"rowcall.load\(model, outputs=...\)"):
+        getattr(rowcall, name)("m.onnx", outputs=["label"])

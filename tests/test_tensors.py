@@ -88,7 +88,7 @@ def test_a_request_is_held_against_the_signature():
         ({"a": [[1, 2]], "b": 1, "c": 1}, "got 'a', 'b', 'c'"),
         ({"a": [1, 2], "b": 1}, r"'a': expected shape \[\?, 2\], got \[2\]; one row has shape \[1, 2\]"),
         ({"a": [[1, 2]], "b": [1]}, r"'b': expected shape \[\], got \[1\]"),
-        ([[1, 2]], "expected a dict"),
+        ([[1, 2]], "expected a data frame, .* or a dict .*got list"),
     ]:
         with pytest.raises(InvalidInput, match=message):
             signature.check(inputs)

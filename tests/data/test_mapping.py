@@ -80,6 +80,7 @@ def test_only_the_columns_that_have_a_role_are_read():
         (schema("Ab aB c"), THREE, {"label": "ab"}, "'Ab', 'aB'"),
         (schema("a b", t=pa.date32()), THREE, {"inputs": "*"}, "'t' holds date32"),
         (schema("a c"), model(a=("f4", [None]), b=("f4", [None])), {}, "input b: .*no column has its name"),
+        (schema("c"), model(a=("f4", [None]), b=("f4", [None])), {}, "input a: .*Also absent: 'b'"),
         (schema("", s=pa.string(), t=pa.string()), model(text=(str, [None])), {}, "2 text columns"),
     ],
 )

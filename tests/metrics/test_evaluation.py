@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from sklearn.metrics import f1_score
 
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.metrics import BadRow, Evaluation, Options, evaluation
@@ -158,6 +159,7 @@ def test_a_group_is_judged_with_the_classes_of_the_whole_run():
         (P, Y, {"metrics": ["top0"]}, "from 1 up"),
         (P, Y, {"metrics": ["mae"]}, "3 values a row, but the label has 1"),
         (P, Y, {"metrics": [3]}, "expected a metric's name"),
+        (P, Y, {"metrics": [f1_score]}, "scikit-learn's f1_score .* name, such as 'f1'"),
         (P, Y, {"classes": "a,b"}, "scores 3 classes, but 2 are named"),
         (P, Y, {"classes": "a,b,a"}, "each class once"),
         (P, Y, {"positive": 5}, "positive=: expected one of 0, 1, 2, got 5"),

@@ -141,6 +141,7 @@ def test_a_request_that_forbids_truncation_gets_no_answer_for_a_cut_text(tmp_pat
     [
         ("m.keras", "a Keras model.*export it to ONNX"),
         ("m.PTH", "a PyTorch checkpoint.*pass the module"),
+        ("rows.csv", "looks like data.*the model first"),
         ("m.xyz", "not a model of any kind"),
         ("m/saved_model.pb", "a TensorFlow SavedModel"),
     ],

@@ -43,7 +43,7 @@ def test_an_engine_takes_records():
         (GOOD | {"plan": 7}, "record 1, field 'plan': expected str"),
         (GOOD | {"visits": 1.5}, "record 1, field 'visits': expected int32"),
         (GOOD | {"history": [1]}, r"record 1, field 'history': expected shape \[2\], as in record 0"),
-        ([1, 2], "record 1: expected fields with names, got a list"),
+        ([1, 2], "record 1: expected fields with names, got a list; the model takes 'tenure', "),
     ],
 )
 def test_an_error_names_the_record_and_the_field(record, message):

@@ -275,6 +275,21 @@ def test_an_example_or_a_signature_settles_what_the_estimator_does_not_tell(tmp_
     assert_own(answers(nameless, frame[SIZES[::-1]], example=frame[:2]), nameless, NUMBERS)
 
 
+@pytest.mark.parametrize("as_function", [False, True])
+def test_the_bins_of_pd_cut_are_categories(as_function, tmp_path):
+    age = np.arange(1.0, 61)
+    rows = pd.DataFrame({"band": pd.cut(age, [0, 9, 40, 50]), "age": age})
+    encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["band"]))
+    estimator = make_pipeline(encoder, Ridge()).fit(rows, age)
+    model = rowcall.load(estimator.predict if as_function else estimator, example=rows[:5])
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    with rowcall.Engine(model) as engine:
+        (direct,) = engine.predict(rows).values()
+    from_file = rowcall.predict(model, tmp_path / "rows.csv").columns[-1]
+    for answers in (direct, rowcall.predict(model, rows).iloc[:, -1], from_file):
+        np.testing.assert_allclose(answers, estimator.predict(rows))
+
+
 def test_integers_stay_integers_for_code_that_can_tell():
     def spelling(*before):
         return make_pipeline(*before, FunctionTransformer(spelled), OneHotEncoder(handle_unknown="ignore"))
@@ -411,6 +426,15 @@ def test_a_missing_value_that_the_estimator_refuses_is_a_bad_row(tmp_path):
     for data in (X[SIZES], {"X": pa.array(matrix.tolist(), from_pandas=True)}):
         rowcall.predict(tolerant, data, to=out)
         assert_own(pd.read_parquet(out), tolerant, matrix)
+
+
+def test_a_job_names_the_classes_and_a_label_that_is_an_input(pipeline, caplog):
+    model = rowcall.load(pipeline)
+    with caplog.at_level("INFO", "rowcall"):
+        rowcall.predict(model, X)
+    assert "'probabilities', in order: " + ", ".join(map(repr, pipeline.classes_)) in caplog.text
+    with pytest.raises(InvalidInput, match="label=: 'sex' is an input of the model"):
+        rowcall.evaluate(model, X, label="sex")
 
 
 def test_no_other_column_stands_in_for_a_named_one(tmp_path):

@@ -57,6 +57,16 @@ def test_any_model_without_code_has_versions(serve, tmp_path):
     assert list(index(serve([tmp_path / "trees"]))) == keys[:2]
 
 
+def test_a_version_whose_name_is_no_number_is_listed(serve, tmp_path):
+    put(tmp_path / "m/1/model.onnx", 2)
+    write(tmp_path, {"m/notes/README.md": ""})
+    server = serve([tmp_path], watch=True)
+    put(tmp_path / "m/v2/model.onnx", 3)
+    until(lambda: ("m/v2", "1") in index(server))
+    assert "its name is not a number" in index(server)["m/v2", "1"][1]
+    assert len(index(server)) == 2
+
+
 def test_what_is_not_served_is_listed_and_logged_once(serve, tmp_path, caplog):
     put(tmp_path / "good/1/model.onnx", 2)
     put(tmp_path / "python/1/part.onnx", 2)

@@ -8,7 +8,7 @@ import numpy as np
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Tensors, TensorSpec
 from rowcall.tensors.casting import is_missing, with_missing_filled
-from rowcall.tensors.column import Column, Kind, shows_quantity
+from rowcall.tensors.column import Column, Kind, shows_quantity, with_named_bins
 from rowcall.tensors.times import TimeType, with_times_as_text
 
 
@@ -19,7 +19,7 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
         takes_nan, is_quantity = dtype.kind == "f", shows_quantity(example)
         column = Column(label, "number", by_name=True, takes_missing=takes_nan, is_quantity=is_quantity)
         return TensorSpec(name, dtype, (None,)).with_column(column)
-    values = np.asarray(getattr(dtype, "categories", example), object).tolist()
+    values = np.asarray(getattr(with_named_bins(example).dtype, "categories", example), object).tolist()
     present = [value for value in values if not is_missing(value)]
     time, types = TimeType.of(example), set(map(type, present))
     kind: Kind = "number"

@@ -20,6 +20,7 @@ _KINDS = {
         "a pickle",
         "If it holds a scikit-learn estimator that you trust, rename it to .pkl",
     ),
+    (".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"): ("data", "Name the model first, and then the data"),
     (".zip", ".tar", ".gz", ".tgz", ".mar"): ("an archive", "Unpack it, and name the model inside"),
 }
 _FOLDERS = {

@@ -79,8 +79,8 @@ class UnseenCategories:
         if first:
             # A category may be a person's name or address, so the log gets only the columns.
             log.warning(
-                "%s never saw some categories in %s, and its answers for those rows may be poor; "
-                "others are only counted",
+                "%s never saw some categories in %s, and its answers for those rows may be poor. "
+                "Later ones are counted, with no notice",
                 self._title,
                 ", ".join(map(repr, list(found)[:_MOST_NAMED])) + ", ..." * (len(found) > _MOST_NAMED),
             )

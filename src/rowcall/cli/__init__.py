@@ -21,9 +21,10 @@ from rowcall.cli.stdout import checked_stdout
 from rowcall.errors import BadData, InvalidInput, RowcallError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=ServeCommand)(flattened(serve))
+# Without `short_help`, the list of commands cuts each description off at the end of its line.
+app.command(cls=ServeCommand, short_help=serve.__doc__)(flattened(serve))
 for command in (predict, evaluate, compare, optimize, split, inspect):
-    app.command()(flattened(command))
+    app.command(short_help=command.__doc__)(flattened(command))
 app.add_typer(cache.app, name="cache")
 
 

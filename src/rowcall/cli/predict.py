@@ -62,8 +62,11 @@ def predict(
     """Write a model's outputs for every row, in the order of the input."""
     from rowcall.cache.settings import cache_of
     from rowcall.data.files import check_not_read
+    from rowcall.data.output.writer import names_a_folder, output_format
 
     check_not_read(to, Option("to"), [model, config.example])
+    if not spark and "://" not in to and not names_a_folder(to, resume):
+        output_format(to, to)  # refuses a wrong name before the model takes its time to load
     loaded = load_for_job(model, config, data, reading, label)
     with job_function("predict", spark, processes=config.processes) as run:
         run(

@@ -103,6 +103,14 @@ class PredictJob(Job[WrittenPart, Written]):
             self.outputs = [*self.outputs, *self._explained.specs]
         self._names = schema.names
         log.info("%s", columns)
+        self._say_order_of_classes()
+
+    def _say_order_of_classes(self) -> None:
+        """The names probabilities_0, probabilities_1 and so on do not tell."""
+        for spec in self.outputs:
+            classes = spec.column.categories
+            if spec.shape == (None, len(classes)) and classes != tuple(range(len(classes))):
+                log.info("the classes of %r, in order: %s", spec.name, name_list(list(map(str, classes))))
 
     def feed(self, batch: Batch) -> Feed:
         lost = batch.left_out

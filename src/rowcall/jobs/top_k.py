@@ -73,6 +73,11 @@ def class_picker(
     if options.classes is not None and isinstance(own, ClassNumbers):  # it names the model's own choice
         return Threshold(specs, own, options)
     if options.output is not None or options.classes is not None:
-        hint = "; to choose outputs, give ", Option("outputs")
+        hint = (
+            "; to choose outputs, load the model with ",
+            Option("outputs"),
+            ". A file to write is ",
+            Option("to"),
+        )
         raise InvalidInput(Option("output"), " and ", Option("classes"), " go with ", top, " or ", cut, *hint)
     return None

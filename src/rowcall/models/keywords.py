@@ -6,6 +6,8 @@ from difflib import get_close_matches
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
 
+from rowcall.models.config import LoadOptions
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -54,4 +56,6 @@ def _check(function: Callable[..., object], keywords: Iterable[str], known: Coll
     for name in keywords:
         if name not in known:
             hint = "".join(f". Did you mean {near!r}?" for near in get_close_matches(name, known, n=1))
+            if name in inspect.signature(LoadOptions).parameters:
+                hint = f". Give it to load, as in rowcall.load(model, {name}=...), and pass that model"
             raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}{hint}")

@@ -127,7 +127,8 @@ class Column:
                 list(array) if array.ndim > 1 else array, dtype=object if array.dtype.hasobject else None
             )
         if hasattr(dtype, "categories"):
-            codes = dtype.categories.astype(object).get_indexer(pd.Index(series, dtype=object))
+            known = pd.Index([*map(str, dtype.categories)]) if _holds_bins(dtype) else dtype.categories
+            codes = known.astype(object).get_indexer(pd.Index(series, dtype=object))
             if not self.unseen_is_missing and len(odd := series[codes < 0].dropna()):
                 raise InvalidInput(f"{what}: {odd.tolist()[0]!r} is not among the example's categories")
             return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
@@ -135,6 +136,16 @@ class Column:
             return series if dtype is None else series.astype(dtype)
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"{what}: expected {dtype}, as in the example: {error}") from None
+
+
+def _holds_bins(dtype: object) -> bool:
+    return type(getattr(dtype, "categories", None)).__name__ == "IntervalIndex"
+
+
+def with_named_bins(values: Any) -> Any:
+    """A column from `pd.cut` with its bins as text, such as "(0, 5]". Anything else stays as it is."""
+    is_binned = _holds_bins(getattr(values, "dtype", None)) and hasattr(values, "cat")
+    return values.cat.rename_categories(str) if is_binned else values
 
 
 def shows_quantity(numbers: Iterable[Any]) -> bool:

@@ -73,17 +73,23 @@ def _are_plain_numbers(values: list[Any], takes_missing: bool, quantities: Itera
 
 def _values(specs: Sequence[TensorSpec], record: object, number: int) -> list[Any]:
     if not isinstance(record, Mapping):
-        raise InvalidInput(f"record {number}: expected fields with names, got a {type(record).__name__}")
+        kind = type(record).__name__
+        raise InvalidInput(f"record {number}: expected fields with names, got a {kind}; {_takes(specs)}")
     taken = set(fields := names_for(specs, record))
     for field in record:
         if field not in taken:
-            known = ", ".join(repr(spec.name) for spec in specs[:20]) + ", ..." * (len(specs) > 20)
-            raise WrongInputs(f"record {number}, field {field!r:.80}: unknown; the model takes {known}")
+            raise WrongInputs(f"record {number}, field {field!r:.80}: unknown; {_takes(specs)}")
     for spec, field in zip(specs, fields, strict=True):
         if field is None:
             remedy = "; give null (None) if it is missing" * spec.column.takes_missing
             raise InvalidInput(f"record {number}, field {spec.name!r}: expected it in every record{remedy}")
     return [record[field] for field in fields]
+
+
+def _takes(specs: Sequence[TensorSpec]) -> str:
+    return (
+        "the model takes " + ", ".join(repr(spec.name) for spec in specs[:20]) + ", ..." * (len(specs) > 20)
+    )
 
 
 def _tensor(spec: TensorSpec, values: list[Any]) -> NDArray[Any]:

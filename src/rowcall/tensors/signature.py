@@ -71,7 +71,10 @@ class Signature:
             if (columns := column_names(inputs)) is not None and self._takes_columns(columns):
                 return self._from_frame(inputs, columns)
             if len(specs) != 1:
-                raise WrongInputs(f"expected a dict of the inputs {listed(s.name for s in specs)}")
+                raise WrongInputs(
+                    "expected a data frame, a list of records or a dict of arrays with the inputs "
+                    f"{listed(s.name for s in specs)}, got {type(inputs).__name__}"
+                )
             if columns and (order := specs[0].column.matrix_order(columns)):
                 inputs = np.column_stack([inputs[name] for name in order])  # type: ignore[index]
             return {specs[0].name: specs[0].check(inputs)}

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from rowcall.errors import InvalidInput
 from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.categorical import Categorical
-from rowcall.tensors.column import SMALL_TYPES, Column
+from rowcall.tensors.column import SMALL_TYPES, Column, with_named_bins
 from rowcall.tensors.json_values import JSON, json_texts, object_array, parsed
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -141,6 +141,8 @@ class TensorSpec:
             raise InvalidInput(f"{what}: expected a number, got a boolean")
         if column.time:
             value = with_times_as_text(value)
+        elif self.is_string:
+            value = with_named_bins(value)
         takes_none = column.takes_missing or column.time is not None  # `_check_times` has a better message
         dtype = self.dtype
         if column.keeps_small_types and not isinstance(value, list | tuple):
@@ -165,6 +167,8 @@ class TensorSpec:
         if (fed := self.shape_for(shape)) is not None:
             return array if fed == shape else array.reshape(fed)
         hint = f"; one row has shape {shape_text((1, *shape))}" if (None, *shape) == expected else ""
+        if hint and not shape and column.by_name:
+            hint += ", and one record goes in a list"
         raise InvalidInput(
             f"input {self.name!r}: expected shape {shape_text(expected)}, got {shape_text(shape)}{hint}"
         )

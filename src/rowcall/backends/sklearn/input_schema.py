@@ -20,7 +20,7 @@ from rowcall.backends.sklearn.columns import (
 )
 from rowcall.errors import InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
-from rowcall.tensors.column import shows_quantity
+from rowcall.tensors.column import shows_quantity, with_named_bins
 from rowcall.tensors.signature import column_names
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -162,7 +162,7 @@ def _as_given(name: str, given: Any) -> Inferred:
         )
         return Inferred(kind="time", values=texts or (time.sample,), time=time, dtype=str)
     restored = given.dtype if isinstance(given.dtype, pd.api.extensions.ExtensionDtype) else None
-    values = np.asarray(getattr(restored, "categories", given))
+    values = np.asarray(getattr(with_named_bins(given).dtype, "categories", given))
     found = NUMBER if values.dtype.kind == "f" else of_values(values)
     if found == UNKNOWN:
         raise InvalidInput(

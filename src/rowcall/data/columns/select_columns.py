@@ -84,12 +84,15 @@ def choose_columns(
                 raise InvalidInput(option, f": {reason}")
         elif own and own not in label and not _mismatch(schema, (own,), spec):
             columns = (own,)
+        elif own in label and spec.column.by_name:
+            raise InvalidInput(Option("label"), f": {own!r} is an input of the model. Name another column")
         else:
             if spec.is_string and not label and not by:
                 _check_header(schema, known)
             taken = {*label, *filter(None, map(names.find, known)), *(n for c in chosen.values() for n in c)}
             alone = len(specs) == 1 and not spec.column.by_name
-            columns = _infer_columns(schema, spec, own, label, by, alone, taken)
+            absent = [name for name in known if not (name in selectors or names.find(name))]
+            columns = _infer_columns(schema, spec, own, label, by, alone, taken, absent)
         check_order(columns, selectors.get(spec.name), _InputOption("inputs", spec.name))
         chosen[spec.name] = with_contents(schema, columns) if spec.is_string else columns
     return chosen
@@ -158,7 +161,7 @@ def _mismatch(schema: pa.Schema, columns: Columns, spec: TensorSpec) -> str | No
         return None if len(fields) == 1 else f"the model takes {spec}, which is one column"
     for field in fields:
         if not _converts(field, spec):
-            return f"the model takes {spec}, and the column {field.name!r} holds {field.type}"
+            return f"the model takes {spec}, and the column {field.name!r} holds {field.type!s:.80}"
     shapes = [
         () if spec.is_string and content_of(field) == "lists" else cell_shape(field) for field in fields
     ]
@@ -182,8 +185,12 @@ def _infer_columns(
     by: Columns,
     alone: bool,
     taken: set[str],
+    absent: list[str],
 ) -> Columns:
-    """`own` is the column with the input's name. `taken` have another role, and so are never suggested."""
+    """`own` is the column with the input's name. `taken` have another role, and so are never suggested.
+
+    `absent` are all the inputs that no column is named after.
+    """
     own = None if own in label else own
     # A single value with the input's name may be one of its features, as x is among x, y and z.
     if own and (cell_shape(schema.field(own)) or not _converts(schema.field(own), spec)):
@@ -227,6 +234,8 @@ def _infer_columns(
         reason = _mismatch(schema, (own,), spec)
     elif not alone:
         reason = "no column has its name"
+        if also := [name for name in absent if name != spec.name]:
+            reason += f". Also absent: {name_list(also)}"
     elif fits:
         reason = "it could take " + " or ".join(f"[{name_list(option)}]" for option in fits)
         reason += f", but {ambiguity}" if ambiguity else ""

@@ -9,6 +9,7 @@ from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.errors import InvalidInput
 from rowcall.models.registry import instance
+from rowcall.tensors.column import with_named_bins
 
 
 def as_frame(data: Any) -> Any:
@@ -41,7 +42,7 @@ def _with_named_bins(data: Any) -> Any:
         for place, dtype in enumerate(data.dtypes):
             if instance("pandas", "IntervalIndex")(getattr(dtype, "categories", None)):
                 data = data.copy(deep=False)
-                data.isetitem(place, data.iloc[:, place].cat.rename_categories(str))
+                data.isetitem(place, with_named_bins(data.iloc[:, place]))
     return data
 
 

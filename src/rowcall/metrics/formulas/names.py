@@ -130,6 +130,13 @@ def by_name(options: Options) -> dict[str, Formula | Metric | RowLoss]:
                 f"with update, merge and result; got {metric!r}"
             )
         name = name_of(metric)
+        if not isinstance(metric, str) and str(getattr(metric, "__module__", "")).startswith(
+            "sklearn.metrics"
+        ):
+            raise InvalidInput(
+                f"scikit-learn's {name} needs all the rows at once, and rowcall judges them in batches. Give "
+                "a metric's name, such as 'f1' or 'mae', or a function (outputs, labels) -> loss of each row"
+            )
         if name in named and not (isinstance(metric, str) and isinstance(named[name], Formula)):
             raise InvalidInput(f"two metrics are called {name!r}: give yours another `name` attribute")
         named[name] = formula(metric, options) if isinstance(metric, str) else metric

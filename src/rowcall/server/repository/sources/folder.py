@@ -77,18 +77,23 @@ class FolderReader:
         if not (name or (folder / triton_config.FILE).is_file() or self._holds_versions(folder)):
             return [each for child in self._children(folder) for each in self._child(child)]
         versions = self._versions(folder, name or folder.resolve().name)
+        beside = f"is not in a numbered folder, and {folder} is served as one model"
+        return versions + [_skipped(c.name, "1", c, beside) for c in self._other_models(folder, versions)]
+
+    def _other_models(self, folder: Path, versions: list[Found]) -> list[Path]:
         paths = [Path(each.source.location) for each in versions]
         known = {*paths, *(parent for path in paths for parent in path.parents)}
-        others = [c for c in self._children(folder) if c not in known and self._is_or_holds_model(c)]
-        beside = f"is not in a numbered folder, and {folder} is served as one model"
-        return versions + [_skipped(child.name, "1", child, beside) for child in others]
+        return [c for c in self._children(folder) if c not in known and self._is_or_holds_model(c)]
 
     def _child(self, path: Path) -> list[Found]:
         name = path.stem if path.is_file() else path.name
         if self._is_model(path):
             return [Found("1", self._source(name, path))]
         if path.is_dir():
-            return self._versions(path, name)
+            versions = self._versions(path, name)
+            others = filter(Path.is_dir, self._other_models(path, versions)) if self._numbered(path) else ()
+            misnamed = "is no version, since its name is not a number"
+            return versions + [_skipped(f"{name}/{c.name}", "1", c, misnamed) for c in others]
         return [_skipped(name, "1", path, self._why_not(path))] if self._looks_like_model(path) else []
 
     def _versions(self, folder: Path, name: str) -> list[Found]:
