@@ -156,7 +156,7 @@ def test_a_flavour_is_its_librarys_model_and_answers_as_mlflows_server(case, tmp
     flavour, fitted, rows, options = (CLASSIFIERS | OTHERS)[case]()
     folder, some = save(flavour, fitted, tmp_path / "m", rows, **options), rows[:20][rows.columns[::-1]]
     with both_servers(folder) as ask:
-        assert_same(*ask(json={"dataframe_split": some.to_dict("split")}))
+        assert_same(*ask(json={"dataframe_split": some.to_dict("split"), "params": {"undeclared": 1}}))
         assert_same(*ask(json={"dataframe_records": some[:1].assign(id="c7").to_dict("records")}))
         assert_same(*ask(data=some.to_csv(index=False), headers={"Content-Type": "text/csv"}))
     if case in CLASSIFIERS:

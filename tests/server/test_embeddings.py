@@ -99,6 +99,7 @@ def test_dimensions_keep_the_leading_values_at_length_one(serve, tmp_path, encod
 def test_the_list_of_models_usage_without_a_tokenizer_and_token_ids(serve):
     client = client_of(serve(Embedder()))
     assert [(model.id, model.object) for model in client.models.list()] == [("m", "model")]
+    assert client.models.list().models == ["m"]  # as KServe has it
     assert client.embeddings.create(model="m", input="a").usage.total_tokens == 0
     for ids in ([[9906, 1917]], [9906, 1917]):
         with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):

@@ -26,6 +26,7 @@ def test_inference_and_metadata(serve, digits):
         assert requests.get(url).json()["inputs"] == [
             {"name": "X", "description": "", "shape": [-1, 64], "type": 10}
         ]
+    assert requests.get(f"http://{server.address}/").json()["status"] == "alive"  # as KServe's client asks
     for route in ("is_ready", "is_alive"):
         assert requests.get(f"http://{server.address}/control/{route}").text == "ok"
     assert requests.get(f"http://{server.address}/control/shutdown").status_code == 404

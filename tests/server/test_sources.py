@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -160,17 +161,38 @@ def test_an_archived_object_holds_up_only_its_version(serve, bucket):
     assert server.repository.troubles == {"s3://models/m": "s3://models/m/1 is archived, or cannot be read"}
 
 
-def test_a_call_to_a_source_that_is_down_frees_no_other_model(serve, bucket):
-    for factor in (1, 2):
-        bucket.put(f"all/m{factor}.onnx", parse(times(factor)).SerializeToString())
-    server = with_catalog(serve, [bucket.uri("all")], poll_interval=POLL, watch=True, max_loaded=1)
-    client = server.connect()
-    assert [factor_of(client, name) for name in ("m1", "m2")] == [1, 2]
+def test_a_freed_version_needs_nothing_from_its_source(serve, bucket, tmp_path, monkeypatch):
+    def copies():
+        return [path for path in tmp_path.glob("rowcall-*/*") if path.is_file()]
+
+    old, new = graph_and_weights(tmp_path / "old", 2, 3), graph_and_weights(tmp_path / "new", 5, 7)
+    for name in ("m.onnx", "w"):
+        bucket.put(f"all/m/1/{name}", (old / name).read_bytes())
+    for factor, key in enumerate(("named.onnx", "all/other/1/a.onnx", "all/untried.onnx"), 1):
+        bucket.put(key, parse(times(factor)).SerializeToString())
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    uris = [bucket.uri("all"), bucket.uri("named.onnx")]
+    server = with_catalog(serve, uris, poll_interval=POLL, watch=True, max_loaded=1)
+    client, names = server.connect(), ("m", "named", "other")
+    assert [factor_of(client, name) for name in names] == [6, 1, 2]
+    assert {path.parent.stat().st_mode & 0o077 for path in copies()} == {0}
+
     bucket.is_down = True
-    until(lambda: not server.repository.slots["m1", "1"].is_listed)
-    assert [factor_of(client, name) for name in ("m1", "m2")] == [503, 2]
+    until(lambda: not server.repository.slots["m", "1"].is_listed)
+    assert [factor_of(client, name) for name in (*names, "untried")] == [6, 1, 2, 503]
     bucket.is_down = False
-    assert factor_of(client, "m1") == 1
+    time.sleep(1)  # the store's clock counts seconds
+    bucket.put("all/m/1/w", (new / "w").read_bytes())
+    until(lambda: "but not s3://models/all/m/1/m.onnx" in index(server)["m", "1"][1])
+    assert (index(server)["m", "1"][0], [factor_of(client, name) for name in names]) == ("READY", [6, 1, 2])
+    bucket.put("all/m/1/m.onnx", (new / "m.onnx").read_bytes())
+    until(lambda: not index(server)["m", "1"][1])
+    assert [factor_of(client, name) for name in (*names, "m")] == [35, 1, 2, 35]
+
+    next(path for path in copies() if path.name == "named.onnx").unlink()
+    assert factor_of(client, "named") == 1
+    bucket.delete("all/other/1/a.onnx")
+    until(lambda: "a.onnx" not in [path.name for path in copies()])
 
 
 def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, monkeypatch):
@@ -319,6 +341,8 @@ def test_a_freed_version_keeps_its_place_if_its_alias_moves_to_a_damaged_one(reg
     registry.set_registered_model_alias("fraud", "freed", "4")
     until(lambda: index(server).get(("m", "4"), "?")[0] == "UNAVAILABLE")
     assert predicted(client) == 3
+    with mock.patch("mlflow.artifacts.download_artifacts", side_effect=OSError):
+        assert [predicted(client, name) for name in ("two", "m")] == [2, 3]
 
 
 @pytest.mark.slow
@@ -339,18 +363,26 @@ def test_a_registered_model_is_listed_only_after_a_change(registry, monkeypatch)
     assert polled() == ([], {}, 0)
     for _ in range(2):
         registry.create_model_version("quiet", first.source, first.run_id)
-    assert polled() == polled() == (["1", "2"], {}, 1)
+    assert polled() == polled() == (["1", "2"], {"latest": 2}, 1)
     registry.set_registered_model_alias("quiet", "a", "2")
-    assert polled() == polled() == (["1", "2"], {"a": 2}, 2)
+    assert polled() == polled() == (["1", "2"], {"a": 2, "latest": 2}, 2)
     registry.delete_model_version("quiet", "1")
-    assert polled() == polled() == (["2"], {"a": 2}, 3)
+    assert polled() == polled() == (["2"], {"a": 2, "latest": 2}, 3)
+    for uri in ("models:/quiet@latest", "models:/quiet/Latest"):
+        (found,) = lister_for(Place(None, uri)).read(())
+        assert found.version == registry.get_model_version_by_alias("quiet", "latest").version
 
 
 @pytest.mark.slow
-def test_a_registry_that_is_down_is_named_without_its_password(serve, monkeypatch, caplog):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hidden@127.0.0.1:{closed.getsockname()[1]}")
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_registry_that_is_down_is_named_without_its_password(serve, monkeypatch, caplog, hangs):
+    with socket.socket() as registry:
+        registry.bind(("127.0.0.1", 0))
+        if hangs:
+            registry.listen()
+            monkeypatch.setattr("rowcall.server.repository.sources.registry.PATIENCE", 0.1)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hidden@127.0.0.1:{registry.getsockname()[1]}")
         client = serve(["m=models:/fraud"], watch=True, strict_readiness=True).connect()
-        assert "cannot list models:/fraud: API request to http://127" in predicted(client)
+        cause = "the registry gave no answer within 0.1 s" if hangs else "API request to http://127"
+        assert f"cannot list models:/fraud: {cause}" in predicted(client)
     assert (client.ask(get("/health")).status, "hidden" in caplog.text) == (503, False)

@@ -126,3 +126,13 @@ def test_nothing_is_sent_unless_asked(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
             assert traces_if_asked() is None
+
+
+@pytest.mark.parametrize("setting", ["OTEL_PROPAGATORS=absent", "OTEL_EXPORTER_OTLP_PROTOCOL=http/json"])
+def test_a_clusters_setting_that_cannot_be_followed_stops_no_server(setting, tmp_path):
+    name, _, value = setting.partition("=")
+    env = os.environ | {"OTEL_TRACES_EXPORTER": "console, otlp", name: value}
+    env["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://127.0.0.1:1"
+    with command(save(tmp_path, times(2), "m.onnx"), env=env, stderr=subprocess.PIPE) as server:
+        server.terminate()
+        assert "no traces are sent" in (notice := server.stderr.read()) and value in notice

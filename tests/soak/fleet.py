@@ -10,7 +10,7 @@ import pandas as pd
 
 from tests.server.repositories import Bucket
 from tests.serving import post
-from tests.soak.protocols import FORMS, PATIENCE, Refused, client_for, connect
+from tests.soak.protocols import FORMS, PATIENCE, client_for, connect
 from tests.soak.server import Server, running
 from tests.soak.versions import COUNT, Versions, model_bytes, some_rows
 
@@ -30,8 +30,8 @@ class Model:
 
 
 def ask(server, model, random):
-    """The version that answers, once its answer is checked. None if an outage excuses a refusal."""
-    since, outages = model.settled, server.fleet.outages
+    """The version that answers, once its answer is checked."""
+    since = model.settled
     if model.name == "g":
         with connect(server) as client:
             reply = client.ask(post({"a": 1}, path="/models/g/predict"))
@@ -42,13 +42,7 @@ def ask(server, model, random):
         form, inputs = random.choice([form for form in FORMS if form != "graphpipe"]), some_rows(random, 3)
         with client_for(server, form, model.name) as client:
             client.send(inputs)
-            try:
-                outputs = client.receive()
-            except Refused as refusal:  # an evicted version cannot come back while its bucket is down
-                was_down = outages % 2 or outages != server.fleet.outages
-                if (model.name, refusal.status) != ("b", 503) or not was_down:
-                    raise
-                return None
+            outputs = client.receive()
         server.versions.check([(version := int(outputs["version"])) % COUNT], inputs, outputs)
     assert version in model.history[since:], f"{model.name}: {version} answered in the time of others"
     server.count("answers checked")
@@ -86,12 +80,9 @@ def upload(server, random, over):
     with model.moving_to(version := model.history[-1] + 1, fleet.replicas, random):
         fleet.bucket.put(f"b/{version}/model.onnx", model_bytes(version % COUNT))
     fleet.bucket.delete(f"b/{version - 3}/model.onnx")
-    fleet.outages += 1  # odd from the start of one until both replicas have got over it
     fleet.bucket.is_down = True
     over.wait(random.random() / 2)
     fleet.bucket.is_down = False
-    await_version(fleet.replicas, model, random)
-    fleet.outages += 1
     server.count("uploads and outages")
 
 
@@ -128,7 +119,7 @@ def started(folder, with_registry):
         (folder / f"f/{number}").mkdir(parents=True)
         (folder / f"f/{number}/model.onnx").write_bytes(model_bytes(number))
     with ExitStack() as stack:
-        fleet = SimpleNamespace(bucket=stack.enter_context(Bucket()), outages=0, replicas=[])
+        fleet = SimpleNamespace(bucket=stack.enter_context(Bucket()), replicas=[])
         fleet.bucket.put("b/1/model.onnx", model_bytes(1))
         fleet.models = {name: Model(name, 1) for name in "fbg"[: 2 + with_registry]}
         tables = (

@@ -139,8 +139,8 @@ def _unpacked(result, error: InferenceServerException | None):
             "version": result.get_response().model_version
         }
     if error.status() is None:  # within a stream, an error is only its text
-        is_unavailable = "queue" in (text := error.message()) or "is not ready" in text
-        raise Refused(503 if is_unavailable else 400 if "input" in text else 500, error)
+        text = error.message()
+        raise Refused(503 if "queue" in text else 400 if "input" in text else 500, error)
     raise Refused(_STATUSES.get(error.status().removeprefix("StatusCode."), 500), error)
 
 

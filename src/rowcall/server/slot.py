@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Literal
 
+from rowcall.backends.copies import Copy
 from rowcall.engine.serving_engine import MAX_QUEUED_BYTES, Counters, Stats, timed_out
 from rowcall.errors import Overloaded, Unavailable
 from rowcall.models.config import ModelConfig
@@ -46,7 +47,8 @@ class Slot:
         self.lock = threading.RLock()
         self.stamp: Stamp | None = None  # the state of its files just before the last load
         self.served: Stamp = {}  # the state of the files that its model came from
-        self.digest = ""  # of those files, if the version may be part of a rollout
+        self.copy: tuple[Source, Copy] | None = None  # of a remote model: its source, and its files here
+        self.digest = ""  # of the served files, if the version may be part of a rollout
         self.is_listed = True  # whether its source is up and still has it
         self.retry_at, self.failures = math.inf, 0  # when it may load again with no change, after failures
 
@@ -64,17 +66,22 @@ class Slot:
         return self.source is not None and (self.description is not None or not self.reason)
 
     @property
+    def can_answer(self) -> bool:
+        """It has a model in memory or in a local copy, or else nothing is known against its source."""
+        return bool(self.endpoint or self.copy or (self.source and not self.reason))
+
+    @property
     def state(self) -> State:
         if self.endpoint:
             return "loaded"
         if not self._loading.done():
             return "loading"
-        return "not loaded" if self.source and not self.reason else "unavailable"
+        return "not loaded" if self.can_answer else "unavailable"
 
     @property
     def ready(self) -> bool:
         endpoint = self.endpoint
-        return endpoint.engine.ready if endpoint else self.source is not None and not self.reason
+        return endpoint.engine.ready if endpoint else self.can_answer
 
     @property
     def pins(self) -> dict[str, str | None]:

@@ -5,21 +5,18 @@ import os
 from time import monotonic, time_ns
 from typing import Any
 
-from rowcall.errors import InvalidInput, MissingExtra, needs_extra
+from rowcall.errors import MissingExtra, needs_extra
 from rowcall.server.access_log import Entry
 
 log = logging.getLogger("rowcall")
+
+_EXPORTERS = {"otlp": "http/protobuf", "otlp_proto_http": "http/protobuf", "otlp_proto_grpc": "grpc"}
 
 
 class Traces:
     """It has a provider of its own, so a model's code may set the global one."""
 
-    def __init__(self) -> None:
-        protocol = _variable("PROTOCOL") or "http/protobuf"
-        if protocol not in ("http/protobuf", "grpc"):
-            raise InvalidInput(
-                f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {protocol!r}"
-            )
+    def __init__(self, protocol: str) -> None:
         with needs_extra("traces", "sending traces"):
             from opentelemetry import propagate, trace
             from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as OverGrpc
@@ -28,6 +25,8 @@ class Traces:
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+        if protocol not in _EXPORTERS.values():
+            raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {protocol!r}")
         # The exporter's troubles belong in the log. The other messages quote a caller's malformed headers.
         own = logging.getLogger("opentelemetry")
         own.handlers, own.propagate = [logging.NullHandler()], False
@@ -37,7 +36,7 @@ class Traces:
         provider.add_span_processor(BatchSpanProcessor(OverGrpc() if protocol == "grpc" else OverHttp()))
         self._tracer, self._propagator = provider.get_tracer("rowcall"), propagate.get_global_textmap()
         self._kind, self._error = trace.SpanKind.SERVER, trace.StatusCode.ERROR
-        self._fields = {name.encode(): name for name in self._propagator.fields}
+        self._fields = {name.lower().encode(): name for name in self._propagator.fields}
 
     def record(self, entry: Entry, status: int) -> None:
         """A request that reaches no model, such as a probe's, is traced only if its caller traces it."""
@@ -70,15 +69,19 @@ class Traces:
 
 
 def traces_if_asked() -> Traces | None:
-    """A cluster may set the variables for all its programs, so a missing extra does not stop the server."""
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _variable("ENDPOINT") else "")
-    if "otlp" in exporter.split(",") and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true":
+    """A cluster may set the variables for all its programs, so what cannot be followed stops no server."""
+    names = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _variable("ENDPOINT") else "")
+    exporter = next((name for name in map(str.strip, names.split(",")) if name in _EXPORTERS), None)
+    if exporter and os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() != "true":
         try:
-            return Traces()
-        except MissingExtra as error:
-            log.warning("%s", error)
+            return Traces((exporter == "otlp" and _variable("PROTOCOL")) or _EXPORTERS[exporter])
+        except (MissingExtra, ValueError) as error:  # as for a propagator that is not installed
+            log.warning("no traces are sent: %s", error)
     return None
 
 
-def _variable(name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+def _variable(name: str) -> str:
+    value = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
+        f"OTEL_EXPORTER_OTLP_{name}"
+    )
+    return (value or "").strip()

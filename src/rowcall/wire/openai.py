@@ -67,6 +67,7 @@ class ModelEntry(msgspec.Struct):
 
 class ModelList(msgspec.Struct):
     data: list[ModelEntry]
+    models: list[str]  # KServe's first protocol has the same route, and reads this
     object: Literal["list"] = "list"
 
 

@@ -98,11 +98,11 @@ def test_rates_are_current_and_over_one_window(site, wait):
     assert view(site)["traffic"]["answered"] == 5210
 
 
-@pytest.mark.parametrize(("error", "tone"), [(KeyError, "bad"), (rowcall.InvalidInput, "warn")])
-def test_a_canary_that_fails_callers_shows_before_and_after_it_is_withdrawn(site, wait, error, tone):
+@pytest.mark.parametrize("error", [KeyError, rowcall.InvalidInput])
+def test_a_canary_that_fails_callers_shows_before_and_after_it_is_withdrawn(site, wait, error):
     site.start(CANARY, {1: Scaler(), 2: failing(error)})
     until(lambda: send(site, row(1)) != {200})
-    until(lambda: told(site)[0] == tone)
+    until(lambda: told(site)[0] == "bad")
     until(lambda: send(site, row(1)) and site.states()[2] == "withdrawn")
     wait(400)
     assert told(site)[0] == "warn"

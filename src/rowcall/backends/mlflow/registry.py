@@ -7,8 +7,8 @@ from pathlib import Path
 
 import mlflow
 
+from rowcall.backends.copies import new_copy
 from rowcall.backends.mlflow.saved import from_uri
-from rowcall.backends.stored import load_copy
 from rowcall.errors import ModelError
 from rowcall.models.model import Model
 
@@ -35,6 +35,7 @@ def download(uri: str, folder: Path) -> Path:
 def load(uri: str, open_model: Callable[[object], Model]) -> Model:
     token = from_uri.set(uri)
     try:
-        return load_copy(uri.rpartition("/")[0], lambda folder: open_model(download(uri, folder)))
+        with new_copy(uri) as copy:
+            return copy.open(download(uri, copy.folder), open_model)
     finally:
         from_uri.reset(token)

@@ -40,6 +40,7 @@ class GraphPipeMetadata(TypedDict):
     description: str
     inputs: list[GraphPipeTensor]
     outputs: list[GraphPipeTensor]
+    status: str  # KServe's first protocol asks at "/" whether the server is alive
 
 
 def _post(
@@ -76,6 +77,7 @@ def _get(
         "description": "",
         "inputs": [_tensor(spec) for spec in signature.inputs],
         "outputs": [_tensor(spec) for spec in signature.outputs],
+        "status": "alive",
     }
 
 

@@ -21,7 +21,8 @@ def _embed(server: ServerContext, exchange: Exchange, request: EmbeddingsRequest
 
 
 def _models(server: ServerContext, *_: object) -> ModelList:
-    return ModelList([ModelEntry(name) for name in server.repository.defaults])
+    names = list(server.repository.defaults)
+    return ModelList(list(map(ModelEntry, names)), names)
 
 
 ROUTES = [

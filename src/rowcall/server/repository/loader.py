@@ -8,13 +8,14 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
 
 from rowcall import host
+from rowcall.backends.copies import copy_of
 from rowcall.errors import ModelError, RowcallError, Unavailable, with_flags
 from rowcall.loading import files_read
 from rowcall.models.description import Description
@@ -83,11 +84,14 @@ class Loader:
         return None
 
     def load_on_demand(self, slot: Slot) -> None:
-        with self._turns[bool(slot.source and slot.source.is_remote)], slot.lock:
+        downloads = bool(slot.source and slot.source.is_remote and not slot.copy)
+        with self._turns[downloads], slot.lock:
             if slot.endpoint:
                 return
             if slot.source is None or self._closed.is_set():
                 raise Unavailable("it is no longer served")
+            if self._restore(slot):
+                return
             said = slot.reason
             if (error := self.load(slot, slot.source)) and slot.reason != said:
                 log.error("%s did not load: %s", slot, slot.reason)
@@ -141,6 +145,8 @@ class Loader:
             endpoint = loaded.endpoint or slot.endpoint or self._endpoint(slot, loaded.source, loaded.model)
             slot.source, slot.reason, slot.digest = loaded.source, "", loaded.digest
             slot.stamp = slot.served = loaded.stamp
+            copy = copy_of(model.wrapped if isinstance(model := loaded.model, ConfiguredModel) else model)
+            slot.copy = copy and (loaded.source, copy)
             slot.used, slot.retry_at, slot.failures = monotonic(), math.inf, 0
             if (old := slot.hold(endpoint)) and old is not endpoint:
                 self._retire([old])
@@ -156,7 +162,7 @@ class Loader:
 
     def drop(self, slot: Slot) -> None:
         with slot.lock:
-            slot.source, slot.retry_at = None, math.inf
+            slot.source, slot.copy, slot.retry_at = None, None, math.inf
             if slot.endpoint:
                 log.info("unloaded %s", slot)
                 self._release(slot)
@@ -171,6 +177,20 @@ class Loader:
         for endpoint in (*(slot.endpoint for slot in slots), *self._retiring):
             if endpoint:
                 endpoint.engine.close(CLOSE_TIMEOUT)
+
+    def _restore(self, slot: Slot) -> bool:
+        """Load a freed remote version from its copy. Only the watcher asks its source what has changed."""
+        if slot.copy and slot.description and slot.copy[1].is_whole:
+            source, copy = slot.copy
+            source = replace(source, location=str(copy.path), store=copy)
+            self._make_room(slot, source)
+            with suppress(RowcallError), _as_rowcall_error(source):  # the load from its source reports it
+                _keep_verdicts(slot.description, model := self._open(source))
+                slot.hold(self._endpoint(slot, source, model))
+                slot.used = monotonic()
+                return True
+        slot.copy = None
+        return False
 
     def _open(self, source: Source) -> Model:
         model = self._options.open(source)
@@ -302,4 +322,4 @@ def _as_rowcall_error(source: Source) -> Iterator[None]:
         error.parts = tuple(source.spelled(part) if type(part) is str else part for part in error.parts)
         raise
     except (Exception, SystemExit) as cause:  # a user's code may do anything as it loads
-        raise ModelError(f"cannot load {source.location}: {cause!r}") from cause
+        raise ModelError(source.spelled(f"cannot load {source.location}: {cause!r}")) from cause

@@ -45,7 +45,7 @@ class ModelOptions:
             try:
                 load = partial(open_model, config=config, may_run_code=may_run_code)
                 with confined_to(source.folder):
-                    model = source.copies.open(Path(location), load) if source.copies else load(location)
+                    model = source.store.open(Path(location), load) if source.store else load(location)
                 break
             except InvalidInput as error:
                 if (name := _refused_option(error, optional - refusals.keys())) is None:

@@ -356,7 +356,7 @@ class Repository:
             if now != (slot.source, slot.stamp):
                 self._reload(key, source) if before.get(key) == now else seen.update({key: now})
             elif _is_due(slot):
-                self._reload(key, source) if slot.endpoint else slot.load()
+                self._reload(key, source) if slot.can_answer else slot.load()
         if self._catalog.rollouts != self.rollouts.settings:  # an alias has moved
             self.rollouts.configure(self._catalog.rollouts)
         for name in {name for name, _ in before} if self.loader.limit == math.inf else ():
@@ -371,14 +371,14 @@ class Repository:
     def _has_heir(self, gone: Key, sources: Collection[Key]) -> bool:
         """A version that is gone is dropped only once another can answer for its name."""
         old = self.slots[gone]
-        can_answer = old.endpoint or (old.source and old.source.named)  # an alias has left it, but it exists
+        is_in_use = old.endpoint or (old.source and old.source.named)  # named: its alias has moved on
         for slot in reversed(self.available(gone[0])):
             if (slot.name, slot.version) in sources:
-                if can_answer and not slot.description:
+                if is_in_use and not slot.description:
                     slot.load().exception()
                 if slot.available:
                     return True
-        return not can_answer
+        return not is_in_use
 
     def _apply_edit(self) -> bool:
         """Load all that the edit of rowcall.toml changes, and only then put it in. False if it is refused."""

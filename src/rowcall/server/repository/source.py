@@ -14,8 +14,8 @@ from rowcall.server.repository.triton_config import TensorSettings
 Key = tuple[str, str]  # a model's name and version
 
 
-class Copies(Protocol):
-    """A store whose objects have stand-ins on this machine. A source's location is then one of those."""
+class Store(Protocol):
+    """Remote objects that have stand-ins on this machine. A source's location is then one of those."""
 
     def open(self, path: Path, open_model: Callable[[object], Model]) -> Model: ...
 
@@ -37,10 +37,10 @@ class Source:
     allow_code: bool = False
     is_remote: bool = False  # it is loaded only once it is called or has a role
     created: int = 0  # tells a registry's version from a deleted one of the same number
-    copies: Copies | None = None
+    store: Store | None = None
 
     def spelled(self, text: str) -> str:
-        return as_utf8(without_passwords(self.copies.spelled(text) if self.copies else text))
+        return as_utf8(without_passwords(self.store.spelled(text) if self.store else text))
 
 
 def file_of(location: str) -> Path | None:

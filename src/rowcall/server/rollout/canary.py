@@ -1,6 +1,7 @@
 """Sends a share of a model's requests to another version, and watches how often each side fails."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from random import random
 from time import monotonic
 from typing import Any
 
-from rowcall.errors import Unavailable
+from rowcall.errors import InvalidInput, Unavailable
 from rowcall.server.call import Call
 from rowcall.server.errors import Cancelled
 from rowcall.server.rollout import policy
@@ -35,17 +36,13 @@ class Canary:
         self._larger_side = self._own if rule.share > 0.5 else self._default
         self._window = _WINDOW * max(rule.share, 1 - rule.share) / max(min(rule.share, 1 - rule.share), 0.001)
         self.share = rule.share
-
-    @property
-    def failures(self) -> int:
-        """Recent ones that were its own fault."""
-        return self._own.failures
+        self.refused_at = -math.inf  # when it last took a request for invalid that the default answers
 
     def pick(self, call: Call, headers: Mapping[bytes, bytes]) -> Slot:
         if not self.share or b"rowcall-fingerprint" in headers:
             return self._default.slot
         own, key = self._own, headers.get(self._header)
-        if own.slot.reason and not own.slot.endpoint:  # it was evicted, and its source has failed since
+        if not own.slot.can_answer:  # it was evicted, and its source has failed since
             if own.slot.retry_at <= monotonic():
                 own.slot.load()
             return self._default.slot
@@ -70,6 +67,8 @@ class Canary:
 
         def finish(answers: bool) -> None:
             side.second_tries -= 1
+            if answers and side is self._own and isinstance(error, InvalidInput):
+                self.refused_at = monotonic()
             self._count(side, is_fault=answers)
 
         def try_other() -> None:

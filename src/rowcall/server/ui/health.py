@@ -27,18 +27,13 @@ def troubles_of(repository: Repository, history: History, name: str) -> list[Tro
         has_callers = slot is default or default is None or bool(rollout and version == rollout.plan.canary)
         for tone, text in (*_of_loading(slot, has_callers), *_of_traffic(slot, history)):
             found.append(Trouble(tone, f"Version {version} {text}"))
-    if of_source := repository.troubles.get(name):
-        found.append(Trouble("warn" if default else "bad", of_source))
-    for version in missing_versions(repository, name):
-        found.append(
-            Trouble(
-                "warn" if default else "bad", f"Version {version} is named in rowcall.toml, but is not there"
-            )
-        )
+    missing = [
+        f"Version {v} is named in rowcall.toml, but is not there" for v in missing_versions(repository, name)
+    ]
+    for text in filter(None, [repository.troubles.get(name), *missing]):
+        found.append(Trouble("warn" if default else "bad", text))
     if rollout and rollout.is_active:
-        found += (Trouble("warn", text) for text in _of_rollout(rollout, history))
-        if default is None:
-            found.append(Trouble("bad", "It has no default version that can answer"))
+        found += _of_rollout(rollout, history)
     return sorted(found, key=lambda trouble: trouble.tone)
 
 
@@ -46,7 +41,7 @@ def _of_loading(slot: Slot, has_callers: bool) -> Iterator[Trouble]:
     tone: Literal["bad", "warn"] = "bad" if has_callers and not slot.skipped else "warn"
     if slot.endpoint and not slot.ready:
         yield Trouble(tone, f"is not ready: {NO_WORKER}")
-    if slot.endpoint and slot.reason:
+    if slot.reason and slot.can_answer:
         yield Trouble("warn", f"failed to reload, and its old model still answers: {slot.reason}")
     elif slot.reason not in ("", "unloaded"):
         yield Trouble(tone, f"is unavailable: {slot.reason}")
@@ -78,18 +73,16 @@ def _of_traffic(slot: Slot, history: History) -> Iterator[Trouble]:
             yield Trouble("warn", f"{words} of its recent requests, {errors:,} of {sum(window):,}")
 
 
-def _of_rollout(rollout: Rollout, history: History) -> Iterator[str]:
+def _of_rollout(rollout: Rollout, history: History) -> Iterator[Trouble]:
     plan = rollout.plan
     for version, hold in plan.held.items():
         if int(version) > int(plan.default or 0):  # a later default has settled the others
-            yield f"Version {version} is {hold.state}: {hold.reason}"
+            yield Trouble("warn", f"Version {version} is {hold.state}: {hold.reason}")
     for version, shadow in rollout.shadows.items():
         if shadow.failure and version not in plan.held:
-            yield f"Version {version} fails as a shadow: {shadow.failure}"
+            yield Trouble("warn", f"Version {version} fails as a shadow: {shadow.failure}")
     # A canary that wants other inputs fails with a caller's error. Only the canary knows whose fault it was.
-    if (
-        rollout.canary
-        and rollout.canary.failures
-        and history.counts(rollout.versions[str(plan.canary)]).invalid_input
-    ):
-        yield f"Version {plan.canary}, the canary, refuses requests that the default answers"
+    if rollout.canary and history.covers(rollout.canary.refused_at):
+        yield Trouble("bad", f"Version {plan.canary}, the canary, refuses requests that the default answers")
+    if rollout.default is None:
+        yield Trouble("bad", "It has no default version that can answer")

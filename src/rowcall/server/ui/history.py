@@ -62,6 +62,9 @@ class History:
                 self._totals.setdefault(slot, deque(maxlen=STEPS + 1)).append(_totals_of(slot, now))
         self._starts.append(now)
 
+    def covers(self, time: float) -> bool:
+        return time >= self._starts[0]
+
     def is_stalled(self, slot: Slot) -> bool:
         return self._waits.get(slot, 0) >= _FEW_STEPS and not self.counts(slot, _FEW_STEPS).answered
 

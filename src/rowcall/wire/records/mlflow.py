@@ -136,8 +136,10 @@ class MlflowCodec(RecordsCodec):
         """The method, the records, and any parameters as JSON."""
         document, params = self.parse_json(body), ""
         key = only_key(document, _FORMS, ["params"])
-        if (given := document.get("params")) not in (None, {}):
-            if not (known := model.traits.mlflow_parameters) or type(given) is not dict:
+        known, is_mlflow_model = model.traits.mlflow_parameters, bool(model.traits.mlflow_reply)
+        # MLflow hands no parameters to a model that declares none, so they change no answer there either.
+        if (given := document.get("params")) not in (None, {}) and (known or not is_mlflow_model):
+            if not known or type(given) is not dict:
                 raise InvalidInput(f"params: expected an object with the model's parameters: {listed(known)}")
             params = json.dumps(given, sort_keys=True)
         if key == "dataframe_split":

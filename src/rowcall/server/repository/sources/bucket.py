@@ -48,7 +48,7 @@ class Bucket(RemoteLister):
         found = reader.read(self.outline, self.name) if self.outline.is_dir() else []
         self.ignored_keys = reader.ignored_keys
         return [
-            Found(f.version, replace(f.source, is_remote=True, copies=self), self.spelled(f.reason))
+            Found(f.version, replace(f.source, is_remote=True, store=self), self.spelled(f.reason))
             for f in found
         ]
 
