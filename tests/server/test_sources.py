@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import groupby
 from unittest import mock
 
@@ -193,6 +193,17 @@ def test_a_freed_version_needs_nothing_from_its_source(serve, bucket, tmp_path, 
     assert factor_of(client, "named") == 1
     bucket.delete("all/other/1/a.onnx")
     until(lambda: "a.onnx" not in [path.name for path in copies()])
+
+
+def test_the_copies_are_removed_at_exit(bucket, tmp_path):
+    for factor in (1, 2):
+        bucket.put(f"all/m{factor}.onnx", parse(times(factor)).SerializeToString())
+    with command(bucket.uri("all"), "--max-loaded", 1, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+        with closing(Client(server.port)) as client:
+            assert [factor_of(client, name) for name in ("m1", "m2")] == [1, 2]
+        assert len(list(tmp_path.glob("rowcall-*/*.onnx"))) == 2
+        server.terminate()
+        assert (server.wait(), list(tmp_path.glob("rowcall-*"))) == (0, [])
 
 
 def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, monkeypatch):

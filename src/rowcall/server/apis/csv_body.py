@@ -14,9 +14,8 @@ from rowcall.wire.codec import Body, ModelInfo
 from rowcall.wire.records.mlflow import MlflowCodec, from_frame
 
 _SAMPLE_BYTES = 1 << 14
-_HINT = re.compile(
-    r"(\. Give|, or give) \w+=.*| \(\w+=\)"
-)  # at a job's options, which a request does not have
+# A reader's hint at a job's options, which a request does not have.
+_HINT = re.compile(r"(\. Give|, or give) \w+=.*| \(\w+=\)")
 
 
 class CsvCodec(MlflowCodec):

@@ -59,7 +59,7 @@ class Loader:
         self.loop: asyncio.AbstractEventLoop | None = None  # once requests come
         self.limit = max_loaded or math.inf
         self._options, self._rollouts = options, rollouts
-        self._resident: set[Slot] = set()  # those that are in memory or on their way there
+        self._resident: set[Slot] = set()  # the slots that are in memory or on their way there
         self._retiring: set[Endpoint] = set()
         self._early = weakref.WeakSet[Endpoint]()  # from before the server froze the collector's objects
         # Local loads and remote ones each have their own turns, since a source may hang.
@@ -146,7 +146,7 @@ class Loader:
             slot.source, slot.reason, slot.digest = loaded.source, "", loaded.digest
             slot.stamp = slot.served = loaded.stamp
             copy = copy_of(model.wrapped if isinstance(model := loaded.model, ConfiguredModel) else model)
-            slot.copy = copy and (loaded.source, copy)
+            slot.copy = (loaded.source, copy) if copy else None
             slot.used, slot.retry_at, slot.failures = monotonic(), math.inf, 0
             if (old := slot.hold(endpoint)) and old is not endpoint:
                 self._retire([old])
@@ -233,14 +233,12 @@ class Loader:
         return self._retire(list(filter(None, [slot.hold(None)])))
 
     def _retire(self, endpoints: list[Endpoint]) -> threading.Thread:
-        """Close it once its requests are answered. It comes in a list, so that no caller holds it."""
+        """Close an endpoint once it is idle. It comes in a list, so that no caller keeps it in memory."""
 
         def close() -> None:
             if endpoints and self._await_idle(endpoints[0]):
-                model, is_frozen = (
-                    weakref.ref(endpoints[0].engine.current().model),
-                    endpoints[0] in self._early,
-                )
+                model = weakref.ref(endpoints[0].engine.current().model)
+                is_frozen = endpoints[0] in self._early
                 endpoints[0].engine.close(None)
                 self._retiring.discard(endpoints.pop())
                 if model() and not self._closed.wait(_GLANCE) and model():  # a cycle may hold it
@@ -271,13 +269,13 @@ def stamp_for(slot: Slot, source: Source) -> Stamp:
 
 
 def _worth(slot: Slot) -> tuple[bool, bool, float]:
-    """The least is evicted. One that could not be loaded again goes last, and before it a busy one."""
+    """The slot of least worth is evicted. Busy slots go later, and those in trouble go last."""
     endpoint = slot.endpoint
     return bool(slot.reason) or not slot.is_listed, endpoint is not None and endpoint.is_busy, slot.used
 
 
 def _keep_verdicts(before: Description, model: Model) -> None:
-    """Real rows may have shown what made-up ones cannot. An eviction must not have them merged again."""
+    """Real rows may have shown that a model is coupled. It must not be batched again after an eviction."""
     for old in before.methods:
         method = model.methods.get(old.name)
         if method and method.fingerprint == old.fingerprint and old.verdict.coupled:

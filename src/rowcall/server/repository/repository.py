@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+from collections import deque
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -62,7 +63,7 @@ class Repository:
         self._observers: list[Observer] = []
         self._unloaded: set[str] = set()
         self._awaited: set[Key] | None = None  # the versions that must load before the server is ready
-        self._has_listed = False  # whether every source has answered, and its models are in
+        self._has_listed = False  # whether every source has answered, and its versions have their slots
         self._notices: set[str] = set()
         self._changing = threading.Lock()
         self._closed = threading.Event()
@@ -235,7 +236,7 @@ class Repository:
         return error
 
     def _drop(self, keys: Collection[Key], reason: str = "") -> None:
-        """With a reason they are still listed."""
+        """With a `reason`, the versions stay in the index, as unavailable."""
         slots = [self.slots[key] for key in keys if key in self.slots]
         self._publish({key: self._slot(key, reason) if reason else None for key in keys})
         for slot in slots:
@@ -267,7 +268,7 @@ class Repository:
             self.defaults = self.defaults | {name: default}
 
     def _is_pinned(self, key: Key) -> bool:
-        """Such a version goes on serving when its files are gone, since no other may take its place."""
+        """A rollout's default goes on serving when its files are gone, if no other may take its place."""
         rollout = self.rollouts.by_name.get(key[0])
         if rollout is None or not rollout.is_active or rollout.plan.default != key[1]:
             return False
@@ -307,7 +308,7 @@ class Repository:
         config_files = [self._catalog.config_file] if self._catalog.config_file else []
         applied: object = None  # the file may have changed while the models loaded
         looks: list[object] = [None, None, None]
-        last, next_look, costs = Stamp(), 0.0, [0.0]
+        last, next_look, costs = Stamp(), 0.0, deque([0.0], maxlen=5)
         while not self._closed.wait(POLL_INTERVAL):
             if monotonic() < next_look:
                 continue
@@ -317,7 +318,7 @@ class Repository:
                 self._free_spares()
                 looks = [*looks[1:], (last, count, self._catalog.state())]
                 if looks[0] == looks[1] == looks[2] and not seen and not self._has_changed_slot():
-                    costs = [costs[-1], thread_time() - began]  # a garbage collection may fall into one
+                    costs.append(thread_time() - began)  # a garbage collection or a stall may fall into some
                     next_look = monotonic() + min(costs) / _IDLE_SHARE
                     continue
                 # A file that did not change between two polls is probably no longer being written.

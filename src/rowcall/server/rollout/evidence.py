@@ -38,9 +38,8 @@ class Evidence:
         # For the outputs that a comparison leaves out: the rows that differ only there, and by how much.
         self._differ_elsewhere, self._largest_elsewhere = 0, dict[str, float]()
         self._scales = defaultdict[str, Scale](Scale)
-        self._classes = defaultdict[str | None, ClassTally](
-            ClassTally
-        )  # by output; None for the picked class
+        # By output, and under None for the class that each version picks.
+        self._classes = defaultdict[str | None, ClassTally](ClassTally)
         self._timed, self._seconds = 0, np.zeros(2)
         #: About the last error. It is logged, so it quotes no value.
         self.failure = self._error = ""

@@ -50,9 +50,10 @@ class Rollout:
     decisions: Decisions
     plan: Plan
     versions: Mapping[str, Slot]  # those that are available
+    last_figures: Mapping[str, Figures]  # of the held versions that are no longer mirrored
     canary: Canary | None
     shadows: Mapping[str, Shadow]
-    last_figures: Mapping[str, Figures]  # of the held versions that are no longer mirrored
+    trials: Mapping[Trial, Any]  # the same canary and shadows, by what they were started for
 
     @property
     def default(self) -> Slot | None:
@@ -78,8 +79,6 @@ class Rollouts:
         self._on_change, self._lock = on_change, threading.Lock()
         self._decisions: dict[str, Decisions] = {}
         self._slots: dict[str, Mapping[str, Slot]] = {}
-        self._canaries: dict[str, dict[Trial, Canary]] = {}
-        self._shadows: dict[str, dict[Trial, Shadow]] = {}
         self._closed = False
 
     def configure(self, settings: Mapping[str, RolloutSettings]) -> None:
@@ -177,9 +176,10 @@ class Rollouts:
 
     def close(self) -> None:
         with self._lock:
-            for shadow in (each for shadows in self._shadows.values() for each in shadows.values()):
-                shadow.stop()
-            self._shadows, self._closed = {}, True
+            self._closed = True
+            for rollout in self.by_name.values():
+                for shadow in rollout.shadows.values():
+                    shadow.stop()
 
     @contextmanager
     def _deciding(self) -> Iterator[None]:
@@ -220,9 +220,14 @@ class Rollouts:
     def _available(self, name: str) -> dict[str, Slot]:
         return {version: slot for version, slot in self._slots.get(name, {}).items() if slot.available}
 
+    def _running(self, trial: Trial) -> Any:
+        """Its canary or its shadow, or None if it has ended or has yet to start."""
+        rollout = self.by_name.get(trial.name)
+        return rollout.trials.get(trial) if rollout else None
+
     def _judge_shadow(self, trial: Trial, shadow: Shadow) -> None:
         def is_candidate() -> bool:
-            runs = self._shadows.get(trial.name, {}).get(trial) is shadow and trial.is_current()
+            runs = not self._closed and self._running(trial) is shadow and trial.is_current()
             return runs and self.by_name[trial.name].plan.candidate == trial.version
 
         agrees, reason = policy.judge(trial.rule, shadow.figures, shadow.failure)
@@ -243,7 +248,7 @@ class Rollouts:
 
         def withdraw() -> None:
             with self._deciding():
-                if trial in self._canaries.get(trial.name, ()) and trial.is_current():
+                if self._running(trial) and trial.is_current():
                     self._hold(trial, Hold("withdrawn", reason))
 
         threading.Thread(target=withdraw, name="rowcall-withdraw").start()
@@ -267,15 +272,15 @@ class Rollouts:
         """Give each version its role. A canary or a shadow whose trial is still the same goes on."""
         if self._closed:
             return
-        canaries, shadows, old = dict[Trial, Canary](), dict[Trial, Shadow](), self.by_name.get(name)
-        by_name = dict(self.by_name)
+        by_name, old = dict(self.by_name), self.by_name.get(name)
         if versions := self._available(name):
-            by_name[name] = self._rollout(name, versions, canaries, shadows)
+            by_name[name] = self._rollout(name, versions, old)
         else:
             by_name.pop(name, None)
-        for trial in self._shadows.get(name, {}).keys() - shadows.keys():
-            self._shadows[name][trial].stop()
-        self.by_name, self._canaries[name], self._shadows[name] = by_name, canaries, shadows
+        self.by_name = by_name
+        for trial, ended in old.trials.items() if old else ():
+            if isinstance(ended, Shadow) and not self._running(trial):
+                ended.stop()
         self._on_change(name, old.versions if old else ())
 
     def _plan(self, name: str, versions: Mapping[str, Slot], present: str | None) -> Plan:
@@ -291,19 +296,12 @@ class Rollouts:
                 return meanwhile
         return Plan(plan.default, None, frozenset(), None, plan.held) if untried else plan
 
-    def _rollout(
-        self,
-        name: str,
-        versions: dict[str, Slot],
-        canaries: dict[Trial, Canary],
-        shadows: dict[Trial, Shadow],
-    ) -> Rollout:
+    def _rollout(self, name: str, versions: dict[str, Slot], old: Rollout | None) -> Rollout:
         settings, decisions = self.settings.get(name, NO_SETTINGS), self._decisions_of(name)
-        old = self.by_name.get(name)
         plan = self._plan(name, versions, old.plan.default if old else None)
         if plan.default is None:
-            return Rollout(settings, decisions, plan, versions, None, {}, {})
-        default, canary, own_shadows = versions[plan.default], None, {}
+            return Rollout(settings, decisions, plan, versions, {}, None, {}, {})
+        default, canary, shadows, trials = versions[plan.default], None, {}, {}
         if settings.promote and default.digest and plan.default not in (decisions.files or {}):
             change = partial(Decisions.with_files, version=plan.default, digest=default.digest)
             self._decisions[name] = decisions = change(decisions)
@@ -315,16 +313,16 @@ class Rollouts:
 
         if plan.canary:
             trial = trial_of(plan.canary, settings.canary)
-            canary = canaries[trial] = self._canaries.get(name, {}).get(trial) or Canary(
+            canary = trials[trial] = self._running(trial) or Canary(
                 *trial.slots, trial.rule, partial(self._withdraw_soon, trial)
             )
         for version in plan.shadows:
             trial = trial_of(version, settings.promote or PromotionRule())
-            own_shadows[version] = shadows[trial] = self._shadows.get(name, {}).get(trial) or Shadow(
+            shadows[version] = trials[trial] = self._running(trial) or Shadow(
                 *trial.slots, trial.rule, lambda: self.keeps_rows, partial(self._judge_shadow, trial)
             )
         kept = {v: own for v, hold in plan.held.items() if (own := (old and old.figures(v)) or hold.evidence)}
-        rollout = Rollout(settings, decisions, plan, versions, canary, own_shadows, kept)
+        rollout = Rollout(settings, decisions, plan, versions, kept, canary, shadows, trials)
         if rollout.is_active and old and old.plan.default not in (None, plan.default):
             reason = decisions.chosen.get(plan.default, "by default_version")
             log.info("%s: version %s is now the default (%s)", name, plan.default, reason)

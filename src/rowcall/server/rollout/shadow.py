@@ -81,8 +81,9 @@ class Shadow:
         return self._evidence.failure
 
     def stop(self) -> None:
-        self._default.observers.remove(self._observe)
-        self._stopped.set()
+        if not self._stopped.is_set():
+            self._default.observers.remove(self._observe)
+            self._stopped.set()
 
     def _observe(self, answered: Answered) -> None:
         """On the event loop's thread."""

@@ -61,19 +61,15 @@ def status_of(repository: Repository, name: str) -> RolloutStatus:
 
 def _role(rollout: Rollout, version: str) -> tuple[State, str, float]:
     """Its state, the reason, and its share."""
-    plan, rule, share = (
-        rollout.plan,
-        rollout.settings.promote,
-        rollout.canary.share if rollout.canary else 0.0,
-    )
+    plan, share = rollout.plan, rollout.canary.share if rollout.canary else 0.0
     if version == plan.default:
         return "default", rollout.decisions.chosen.get(version, ""), 1 - share
     if hold := plan.held.get(version):
         return hold.state, hold.reason, 0.0
     reason = ""
     if shadow := rollout.shadows.get(version):
-        judged = rule and version == plan.candidate
-        reason = policy.judge(rule, shadow.figures, shadow.failure)[1] if rule and judged else shadow.failure
+        rule = rollout.settings.promote if version == plan.candidate else None
+        reason = policy.judge(rule, shadow.figures, shadow.failure)[1] if rule else shadow.failure
     if version == plan.canary:
         return "canary", reason, share
     return "shadow" if shadow else "standby", reason, 0.0

@@ -99,10 +99,8 @@ class History:
         totals = np.zeros((len(self._starts) + 1, len(Counts._fields)), int)
         for slot in slots:
             totals += [*(self._at(slot, start).counts for start in self._starts), _counts_of(slot)]
-        spans, counts = (
-            pairwise([*self._starts, monotonic()]),
-            map(Counts._make, np.diff(totals, axis=0).tolist()),
-        )
+        spans = pairwise([*self._starts, monotonic()])
+        counts = map(Counts._make, np.diff(totals, axis=0).tolist())
         return [
             (round(end - start, 2), each.answered, each.invalid_input + each.cancelled, each.failed)
             for (start, end), each in zip(spans, counts, strict=True)
@@ -117,13 +115,9 @@ class History:
 
 
 def _counts_of(slot: Slot) -> Counts:
-    stats = slot.stats
-    errors, invalid, cancelled = (
-        stats.errors.total(),
-        stats.errors["invalid_input"],
-        stats.errors["cancelled"],
-    )
-    return Counts(stats.requests - errors, errors - invalid - cancelled, invalid, cancelled)
+    errors = slot.stats.errors
+    total, invalid, cancelled = errors.total(), errors["invalid_input"], errors["cancelled"]
+    return Counts(slot.stats.requests - total, total - invalid - cancelled, invalid, cancelled)
 
 
 def _totals_of(slot: Slot, time: float) -> _Totals:

@@ -81,7 +81,7 @@ class Bucket(RemoteLister):
                 raise ModelError(f"the upload of {self.shown}/{key} is not finished")
 
     def _objects(self, folder: Path) -> _Objects:
-        """pyarrow asks for each page. A key that would lead out of the outline is no model's."""
+        """pyarrow fetches every page of the listing. A key that would lead out of the outline is left out."""
         below = PurePosixPath(self._prefix, folder.relative_to(self.outline))
         infos = self._filesystem.get_file_info(fs.FileSelector(str(below), recursive=True))
         if len(infos) > _MOST_OBJECTS:

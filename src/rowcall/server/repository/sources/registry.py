@@ -24,7 +24,7 @@ _URI = re.compile(
     r"([@/](?P<latest>(?i:latest))|@(?P<alias>[^/@]+)|/(?P<version>[0-9]+))?"
 )
 _PAGE = 1000
-_SEARCHED = 20  # models of a search, for each that is served. So many cost less than a listing of that one
+_SEARCHED = 20  # models that a search reads for each served model. They cost less than listing that model
 _listers, _searching = weakref.WeakSet["Registry"](), threading.Lock()
 
 # By itself the client tries again for minutes.
@@ -45,7 +45,7 @@ class Registry(RemoteLister):
         self.state()
 
     def poll(self) -> None:
-        """All registered models share one search a round, which shows those that need no listing."""
+        """All registered models share one search a round. A model that it shows unchanged is not listed."""
         if self._summary and not self.trouble:
             with _searching:
                 summaries = _summaries(turn := monotonic() // self.place.poll_interval)
