@@ -11,7 +11,7 @@ from rowcall.errors import InvalidInput
 from rowcall.kernels.shap import TreeShap
 from rowcall.kernels.tree_loops import MAX_CODE
 from rowcall.optimizers.tabular import links
-from rowcall.optimizers.tabular.columns import Columns, zeros_as_gaps
+from rowcall.optimizers.tabular.columns import Columns, MatrixColumns
 from rowcall.optimizers.tabular.plan import Ensemble, Features, Layers, Plan, columns_in
 from rowcall.optimizers.tabular.scorers import OneHots, forest_of
 from rowcall.optimizers.tabular.signals import require
@@ -27,7 +27,7 @@ class PlanExplainer:
         features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
         require(isinstance(scorer, Ensemble) or len(scorer.weights) == 1, "it is a network")
         self._plan, self._width = plan, len(columns_in(model.signature.inputs))
-        self._wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
+        self._library_columns = MatrixColumns(predictor, wanted := predictor.features_read())
         self._columns: Columns | None = None
         if isinstance(features, Features) and not features.library:
             self._means, self._sources = features.means, np.zeros(predictor.width, int)
@@ -35,22 +35,19 @@ class PlanExplainer:
                 self._sources[feature] = features.numbers[feature].source
             for lookup in features.lookups:
                 self._sources[[*lookup.tables, *lookup.one_hot.features]] = lookup.source
-            self._columns = Columns(features, predictor, self._wanted)
+            self._columns = Columns(features, predictor, wanted)
             self._terms = self._terms_of(self._columns.slots, self._columns.one_hots)
         else:
             from rowcall.optimizers.explain.sources import traces_of  # it imports scikit-learn
 
-            assert plan.steps
             traces = traces_of(model, plan.steps)
             require(len(traces) == predictor.width, "its steps do not give the features that it takes")
-            self._means, self._sources = (
-                np.array([t.mean for t in traces]),
-                np.array([t.source for t in traces]),
-            )
+            self._means = np.array([trace.mean for trace in traces])
+            self._sources = np.array([trace.source for trace in traces])
             self._terms = self._library_terms
         is_typed = any(spec.column.keeps_small_types for spec in model.signature.inputs)
         self._small_types = model.table.small_types if is_typed else None
-        slots = self._columns.width if self._columns else len(self._wanted)
+        slots = (self._columns or self._library_columns).width
         self._rows = 256 * max(1, _BLOCK_CELLS // 256 // (slots + self._width))
 
         factors = {link.func: link.args[0] for link in predictor.links if isinstance(link, partial)}
@@ -104,22 +101,13 @@ class PlanExplainer:
 
     @cached_property
     def _library_terms(self) -> "TreeShap | _LinearTerms":
-        return self._terms_of({feature: slot for slot, feature in enumerate(self._wanted)}, ())
+        return self._terms_of(self._library_columns.slots, ())
 
     def _library_blocks(self, inputs: Tensors) -> Iterator[tuple[Array, Array]]:
-        predictor, matrix = self._plan.predictor, self._plan.matrix(inputs)[:, self._wanted]
-        zeros = np.array([predictor.zero_gaps.get(feature, -1) for feature in self._wanted])
-        is_code = np.zeros(len(zeros), bool)
-        if isinstance(predictor.scorer, Ensemble):
-            trees = predictor.scorer.trees
-            is_code = np.isin(self._wanted, trees.feature[trees.member_set >= 0])
-        for start in range(0, matrix.shape[0], self._rows):
-            block = matrix[start : start + self._rows]
-            if sparse.issparse(block):
-                cells, block = block.tocoo(), np.full(block.shape, np.nan if predictor.sparse_gaps else 0.0)
-                cells.sum_duplicates()
-                block[cells.row, cells.col] = cells.data
-            slots = np.ascontiguousarray(zeros_as_gaps(np.array(block, float).T, zeros[:, None]))
+        scorer, columns, is_code = self._plan.predictor.scorer, self._library_columns, np.zeros(0, int)
+        if isinstance(scorer, Ensemble):
+            is_code = np.isin([*columns.slots], scorer.trees.feature[scorer.trees.member_set >= 0])
+        for slots, _ in columns.blocks(self._plan.steps.matrix(inputs), self._rows):
             # The boosters drop a code's fraction, and find one that is out of range in no set.
             codes = slots[is_code]
             slots[is_code] = np.where((codes <= -1) | (codes >= MAX_CODE), MAX_CODE - 1, np.floor(codes))

@@ -24,13 +24,7 @@ def faster_model(model: Model) -> Model | str:
     """
     with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
         try:
-            plan = plan_of(model)
-        except (Unsupported, BadTrees) as reason:
-            return str(reason)
-        except Exception as error:  # another release of a library may keep its fitted values elsewhere
-            return f"it could not be converted: {type(error).__name__}"
-        try:
-            return OptimizedModel(model, plan, plan_of)
+            return OptimizedModel(model, plan_of)
         except (Unsupported, BadTrees) as reason:
             return str(reason)
         except Mismatch as mismatch:
@@ -43,9 +37,14 @@ def faster_model(model: Model) -> Model | str:
 
 def plan_of(model: Model, example: Tensors | None = None) -> Plan | Combined:
     """`example` is a row in the types that the plan is for, where inputs keep their small types."""
-    if isinstance(model, BoosterModel):
-        return boosters.plan_of(model)
     require(isinstance(model, TabularModel), "it is not a scikit-learn estimator or a booster")
-    from rowcall.optimizers.tabular import pipelines  # it imports scikit-learn
+    try:
+        if isinstance(model, BoosterModel):
+            return boosters.plan_of(model)
+        from rowcall.optimizers.tabular import pipelines  # it imports scikit-learn
 
-    return pipelines.plan_of(model, example or model.traits.example or {})
+        return pipelines.plan_of(model, example or model.traits.example or {})
+    except (Unsupported, BadTrees):
+        raise
+    except Exception as error:  # another release of a library may keep its fitted values elsewhere
+        raise Unsupported(f"it could not be converted: {type(error).__name__}") from error

@@ -14,7 +14,7 @@ from rowcall.backends.boosters.tree_checks import lightgbm_blocks
 from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
 from rowcall.optimizers.tabular import links
 from rowcall.optimizers.tabular.hard_rows import hard_inputs
-from rowcall.optimizers.tabular.plan import Ensemble, Link, Plan, Predictor, columns_in
+from rowcall.optimizers.tabular.plan import Ensemble, Link, Plan, Predictor, Steps, columns_in
 from rowcall.optimizers.tabular.signals import name_of, require
 from rowcall.optimizers.tabular.tracing import Trace, features_of, with_categories
 from rowcall.tensors import Array
@@ -51,8 +51,9 @@ def plan_of(model: Any) -> Plan:
     predictor = predictor_of(model.booster, classifies)
     traces = [Trace(n, spec.is_string) for n, spec in enumerate(columns_in(specs))]
     traces = with_categories(traces, model.booster.features)
-    features = features_of(specs, traces, model.matrix, model.traits.example)
-    return Plan(features, predictor, model.matrix, hard_inputs(features, predictor, model.traits.example))
+    steps = Steps(model.matrix, [], model.traits.example)
+    features = features_of(specs, traces, steps)
+    return Plan(features, predictor, steps, hard_inputs(features, predictor, steps.example))
 
 
 def require_plain(wrapper: Any, library: str) -> None:
@@ -82,6 +83,16 @@ def predictor_of(booster: Booster, classifies: bool) -> Predictor:
     if after[-1:] == [links.sigmoid] and booster.objective != "multiclassova":
         after[-1] = links.two_classes
     return replace(predictor, links=after, output="probabilities")
+
+
+def for_sparse_matrix(predictor: Predictor) -> Predictor:
+    """XGBoost takes the zeros that the matrix leaves out for gaps. LightGBM reads tiny values as they are."""
+    if predictor.sparse_gaps:
+        return replace(predictor, zero_gaps=dict.fromkeys(range(predictor.width), 0.0))
+    ensemble: Any = predictor.scorer
+    threshold = ensemble.trees.threshold
+    threshold = np.where(threshold == np.nextafter(-_ZERO, -1), -_ZERO, threshold)
+    return replace(predictor, scorer=replace(ensemble, trees=replace(ensemble.trees, threshold=threshold)))
 
 
 def _xgboost(booster: Booster) -> Predictor:
@@ -154,13 +165,6 @@ def _lightgbm(booster: Booster) -> Predictor:
         takes_missing=True,
         zero_gaps={feature: _ZERO for feature, is_gap in kinds if is_gap},
     )
-
-
-def for_sparse_lightgbm(ensemble: Ensemble) -> Ensemble:
-    """LightGBM reads a sparse matrix's tiny values as they are."""
-    threshold = ensemble.trees.threshold
-    threshold = np.where(threshold == np.nextafter(-_ZERO, -1), -_ZERO, threshold)
-    return replace(ensemble, trees=replace(ensemble.trees, threshold=threshold))
 
 
 def _lightgbm_tree(block: dict[str, str], target: int) -> tuple[Tree, set[tuple[int, bool]]]:

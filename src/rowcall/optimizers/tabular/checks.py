@@ -7,7 +7,6 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import itemgetter
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from rowcall.errors import Option
 from rowcall.models.model import Model, title_of
 from rowcall.optimizers.tabular.form import Form, form_of
 from rowcall.optimizers.tabular.hard_rows import hard_features
-from rowcall.optimizers.tabular.plan import Combined, Plan, Steps
+from rowcall.optimizers.tabular.plan import Combined, LibraryFeatures, Plan
 from rowcall.optimizers.tabular.signals import Mismatch
 from rowcall.tensors import Tensors, take_rows
 
@@ -31,9 +30,8 @@ def check_last_steps(plan: Plan | Combined) -> None:
             check_last_steps(part)
     elif last_step := plan.last_step:
         predictor, name = plan.predictor, plan.output
-        predictor = replace(predictor, zero_gaps={}) if predictor.sparse_gaps else predictor
         rows = {"X": hard_features(predictor, range(predictor.width))}
-        form = form_of(replace(plan, features=Steps(itemgetter("X"), [], rows), predictor=predictor))
+        form = form_of(replace(plan, features=LibraryFeatures(lambda rows, _: rows["X"])))
         each_loop(
             form,
             lambda found: {name: found[name].ravel()},

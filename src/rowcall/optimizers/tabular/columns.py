@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from rowcall.kernels import columns as kernel
 from rowcall.optimizers.tabular.plan import (
@@ -18,6 +19,7 @@ from rowcall.optimizers.tabular.plan import (
     Operation,
     Predictor,
     columns_in,
+    dtypes_of,
 )
 from rowcall.tensors import Array, Tensors, take_rows
 from rowcall.tensors.categorical import Categorical
@@ -34,7 +36,6 @@ class Columns:
     def __init__(self, features: Features, predictor: Predictor, wanted: Sequence[int]) -> None:
         specs, gaps = columns_in(features.inputs), predictor.zero_gaps
         numeric = {source: n for n, source in enumerate(n for n, s in enumerate(specs) if not s.is_string)}
-        self.library = features.library
         self._names = [spec.name for spec in features.inputs if not spec.is_string]
         self._has_matrix = any(len(spec.shape or ()) == 2 for spec in features.inputs)
         own = {*features.numbers}.union(*(lookup.tables for lookup in features.lookups))
@@ -74,14 +75,14 @@ class Columns:
             count, key_slot, one_hot = len(lookup.keys), len(self.slots) + place, lookup.one_hot
             zero = np.array([gaps.get(feature, -1) for feature in one_hot.features.tolist()])
             one_hot = replace(
-                one_hot, on=zeros_as_gaps(one_hot.on, zero), off=zeros_as_gaps(one_hot.off, zero)
+                one_hot, on=_zeros_as_gaps(one_hot.on, zero), off=_zeros_as_gaps(one_hot.off, zero)
             )
             self.one_hots.append((key_slot, count, one_hot))
             by_slot, refused = {key_slot: np.arange(float(count))}, np.zeros(count, bool)
             for feature, table in lookup.tables.items():
                 refused |= (np.abs(table) > MAX_FLOAT) | (np.isnan(table) & (not predictor.takes_missing))
                 if feature in self.slots:
-                    by_slot[self.slots[feature]] = zeros_as_gaps(table, gaps.get(feature, -1))
+                    by_slot[self.slots[feature]] = _zeros_as_gaps(table, gaps.get(feature, -1))
             for slot, table in by_slot.items():
                 program.append((kernel.LOOK_UP, slot, size, place))
                 tables.append(table)
@@ -114,11 +115,43 @@ class Columns:
         yield self._program(numbers, np.array(keys, np.int32) if keys else np.empty((0, rows), np.int32))
 
 
+class MatrixColumns:
+    """Stands in for `Columns` where the library makes all the features, as a sparse matrix too."""
+
+    one_hots = ()
+
+    def __init__(self, predictor: Predictor, wanted: Sequence[int]) -> None:
+        self._wanted, self._takes_missing = np.array(wanted, int), predictor.takes_missing
+        # Here a sparse matrix shows which cells it leaves out, and a zero that it stores is no gap.
+        self._absent, gaps = (np.nan, {}) if predictor.sparse_gaps else (0.0, predictor.zero_gaps)
+        self._zeros = np.array([gaps.get(feature, -1) for feature in wanted])[:, None] if gaps else None
+        self.slots, self.width = {feature: slot for slot, feature in enumerate(wanted)}, len(wanted)
+
+    def blocks(self, table: Any, most_rows: int) -> Iterator[tuple[Array, Array]]:
+        limit = MAX_FLOAT if all(dtype.kind in "fb" for dtype in dtypes_of(table)) else MAX_INTEGER
+        table = table.tocsr() if sparse.issparse(table) else np.asarray(table, float)
+        for start in range(0, table.shape[0], most_rows):
+            yield self._slots_of(table[start : start + most_rows], limit)
+
+    def _slots_of(self, matrix: Any, limit: float) -> tuple[Array, Array]:
+        values = matrix.data if sparse.issparse(matrix) else matrix
+        refused = np.abs(values) > limit if self._takes_missing else ~(np.abs(values) <= limit)
+        if sparse.issparse(matrix):
+            doubtful = np.zeros(matrix.shape[0], bool)
+            doubtful[matrix.tocoo().row[refused]] = True
+            slots, cells = np.full((self.width, len(doubtful)), self._absent), matrix[:, self._wanted].tocoo()
+            cells.sum_duplicates()
+            slots[cells.col, cells.row] = cells.data
+        else:
+            doubtful, slots = np.asarray(refused.any(axis=1)), np.ascontiguousarray(matrix.T[self._wanted])
+        return slots if self._zeros is None else _zeros_as_gaps(slots, self._zeros), doubtful
+
+
 def has_calls(number: Number) -> bool:
     return any(isinstance(code, kernel.Call) for code, _ in number.operations)
 
 
-def zeros_as_gaps(values: Array, largest: Any) -> Array:
+def _zeros_as_gaps(values: Array, largest: Any) -> Array:
     return np.where(np.abs(values) <= largest, np.nan, values)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rowcall.kernels.forest import Forest
 from rowcall.kernels.links import best_classes
-from rowcall.optimizers.tabular.columns import Columns
+from rowcall.optimizers.tabular.columns import Columns, MatrixColumns
 from rowcall.optimizers.tabular.plan import Combined, Done, Ensemble, Features, Plan
 from rowcall.optimizers.tabular.scorers import LayerScorer, forest_of
 from rowcall.optimizers.tabular.signals import require
@@ -61,30 +62,33 @@ def form_of(plan: Plan | Combined) -> Form:
 
 
 class KernelForm(Form):
+    columns: Columns | MatrixColumns
+    scorer: Forest | LayerScorer
+
     def __init__(self, plan: Plan) -> None:
         features, predictor, scorer = plan.features, plan.predictor, plan.predictor.scorer
         self.has_several_labels = predictor.has_several_labels
-        self.output, self._links = predictor.output, predictor.links
-        wanted = scorer.trees.features() if isinstance(scorer, Ensemble) else range(predictor.width)
-        if isinstance(features, Features):
-            self.columns = columns = Columns(features, predictor, wanted)
-        else:
-            from rowcall.optimizers.tabular.library_steps import LibraryColumns  # it imports scikit-learn
-
-            self.columns = columns = LibraryColumns(features, predictor, wanted)  # type: ignore[assignment]
+        self.output, self._links, self._library = predictor.output, predictor.links, features.library
+        self.columns = columns = (
+            Columns(features, predictor, predictor.features_read())
+            if isinstance(features, Features)
+            else MatrixColumns(predictor, predictor.features_read())
+        )
         if isinstance(scorer, Ensemble):
             self.scorer = forest_of(scorer, predictor.width, columns.slots, columns.one_hots)
             self.error, clear, cells = 0.0, _CLEAR[scorer.base.itemsize], len(scorer.base)
         else:
             is_relative = predictor.output == "prediction" and not predictor.links
-            self.scorer = LayerScorer(scorer, columns.width, columns.slots, columns.one_hots, is_relative)  # type: ignore[assignment]
+            self.scorer = LayerScorer(scorer, columns.width, columns.slots, columns.one_hots, is_relative)
             self.error = (FLOAT32_ERROR if scorer.is_float32 else _FLOAT64_ERROR) * (not predictor.exact_ties)
             clear, cells = _CLEAR[8], sum(weights.shape[1] for weights in scorer.weights)
         self.lead = 0.0 if predictor.exact_ties else max(clear, 2 * self.error)
         self.loops, self._most_rows = self.scorer.loops, max(256, _BLOCK_CELLS // (columns.width + cells))
 
     def values(self, inputs: Tensors, loop: int | None, done: Done) -> Values | None:
-        if (table := self.columns.library(inputs, done) if self.columns.library else inputs) is None:
+        try:
+            table = self._library(inputs, done) if self._library else inputs
+        except Exception:  # the library gives the answer, or the error
             return None
         loop, blocks = loop if loop in self.loops else None, []
         for slots, doubtful in self.columns.blocks(table, self._most_rows):

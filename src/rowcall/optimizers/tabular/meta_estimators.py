@@ -14,7 +14,7 @@ from sklearn.base import is_classifier
 from rowcall.backends.sklearn.files import is_known_code, parts_of
 from rowcall.backends.sklearn.labels import label_rule
 from rowcall.optimizers.tabular import links
-from rowcall.optimizers.tabular.features import Categories, Source, features_for
+from rowcall.optimizers.tabular.features import Source, plan_for
 from rowcall.optimizers.tabular.plan import Combined, Layers, Plan, Predictor, Steps
 from rowcall.optimizers.tabular.signals import Unsupported, require
 from rowcall.optimizers.tabular.tracing import Trace
@@ -88,11 +88,8 @@ def _with_threshold(model: Any, source: Source, raw: bool, read: Read) -> Combin
 
 
 def _voting(model: Any, source: Source, raw: bool, read: Read) -> Combined:
-    parts, weights, name = (
-        [read(member, source) for member in model.estimators_],
-        model._weights_not_none,
-        title_of(model),
-    )
+    parts = [read(member, source) for member in model.estimators_]
+    weights, name = model._weights_not_none, title_of(model)
     if not is_classifier(model):
         return Combined(name, parts, partial(_average, weights), "prediction")
     places = np.arange(len(model.classes_))
@@ -144,8 +141,7 @@ def _passed_through(source: Source) -> Plan:
     width = source.library.transform(source.library.example).shape[1]
     require(width <= _MOST_PASSED, f"it passes more than {_MOST_PASSED:,} features through")
     predictor = Predictor(Layers([np.eye(width)], [np.zeros(width)]), width, exact_ties=True)
-    features, step = features_for(source, predictor, Categories())
-    return Plan(features, predictor, source.library.transform, source.rows, step)
+    return replace(plan_for(source, predictor), rows=source.rows)
 
 
 def _side_by_side(starts: Sequence[int], dtype: Any, *parts: Array) -> Array:

@@ -35,9 +35,10 @@ class OptimizedModel(Wrapper):
 
     wrapped: Any
 
-    def __init__(self, original: Model, plan: Plan | Combined, read: Reader) -> None:
-        """`read` gives the plan for a row of other types."""
+    def __init__(self, original: Model, read: Reader) -> None:
+        """`read` gives a model's plan: for the types of an example row, or else for the model's own."""
         super().__init__(original)
+        plan = read(original, None)
         self.form, self._read = form_of(plan), read
         self.is_whole = not plan.library_steps()
         # A user's own step may read other rows, so a doubtful row then takes its whole batch to the library.
@@ -97,7 +98,7 @@ class OptimizedModel(Wrapper):
         """Steps compute in float32 if the rows come in it. Such a form is made when it is first needed."""
         if not self._typed or not (types := self.wrapped.table.small_types(inputs)):
             return self.form
-        # That takes as long as loading, which an event loop must not wait for.
+        # Making a form takes as long as loading, which an event loop must not wait for.
         if (
             types not in self._small_forms
             and len(self._small_forms) < _MOST_FORMS

@@ -13,11 +13,11 @@ from rowcall.backends.sklearn.columns import steps_of
 from rowcall.optimizers.tabular import boosters
 from rowcall.optimizers.tabular.columns import has_calls
 from rowcall.optimizers.tabular.estimators import ESTIMATORS
-from rowcall.optimizers.tabular.features import Categories, Source, features_for, matrix_of, rows_to_check
+from rowcall.optimizers.tabular.features import Source, plan_for
+from rowcall.optimizers.tabular.library_steps import library_features
 from rowcall.optimizers.tabular.meta_estimators import META_ESTIMATORS
 from rowcall.optimizers.tabular.plan import (
     Combined,
-    Ensemble,
     Features,
     Layers,
     Link,
@@ -25,13 +25,16 @@ from rowcall.optimizers.tabular.plan import (
     Predictor,
     Steps,
     columns_in,
+    dtypes_of,
 )
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.tracing import Trace
-from rowcall.optimizers.tabular.walk import dtypes_of, title_of
+from rowcall.optimizers.tabular.walk import title_of
 from rowcall.tensors import Array, Tensors
 
 _MOST_FEATURES = 20_000  # from the library's steps. Its own trees are faster on a wider, sparse matrix
+
+_METHODS = {"probabilities": "predict_proba", "scores": "decision_function", "prediction": "predict"}
 
 
 def plan_of(model: Any, example: Tensors) -> Plan | Combined:
@@ -63,7 +66,7 @@ def _source_of(model: Any, example: Tensors) -> Source:
 def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combined:
     """With `raw`, its values are those of `decision_function`."""
     *steps, last = steps_of(estimator)
-    source, name, categories = source.then(steps), name_of(last, "sklearn"), Categories()
+    source, name = source.then(steps), name_of(last, "sklearn")
     if name in META_ESTIMATORS:
         return META_ESTIMATORS[name](last, source, raw, _read)
     if kind := kind_of(last):
@@ -72,7 +75,9 @@ def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combin
         predictor = boosters.predictor_of(booster, hasattr(last, "predict_proba"))
         if any(feature.kind == "category" for feature in booster.features):
             # XGBoost refuses a new category, unless rowcall's own table has made a gap of it.
-            categories = Categories(booster.features, kind.library != "xgboost" or not source.library.steps)
+            takes_unseen = kind.library != "xgboost" or not source.library.steps
+            library = replace(source.library, booster_features=booster.features)
+            source = replace(source, library=library, takes_unseen=takes_unseen)
     else:
         require(name in ESTIMATORS, f"{name} is not converted")
         predictor = ESTIMATORS[name](last)
@@ -81,40 +86,34 @@ def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combin
     if encoder := vars(last).get("_preprocessor"):  # histogram boosting's own, for categories
         source, last = source.then([encoder]), copy.copy(last)
         last._preprocessor = None
-    return _with_features(last, source, predictor, categories)
+    return _with_features(last, source, predictor)
 
 
-def _with_features(last: Any, source: Source, predictor: Predictor, categories: Categories) -> Plan:
+def _with_features(last: Any, source: Source, predictor: Predictor) -> Plan:
     library, scorer = source.library, predictor.scorer
     sample = library.transform(library.example)
     require(not type(sample).__module__.startswith("polars"), "its steps give a Polars frame")
     require(sample.shape[1] == predictor.width, "its steps do not give the features that it takes")
-    if sparse.issparse(sample) and not kind_of(last):
+    if (is_sparse := sparse.issparse(sample)) and kind_of(last):
+        predictor = boosters.for_sparse_matrix(predictor)
+    elif is_sparse:
         predictor = replace(predictor, takes_missing=False)
-    is_sparse_lightgbm = sparse.issparse(sample) and name_of(last, "lightgbm").startswith("LGBM")
-    if is_sparse_lightgbm and isinstance(scorer, Ensemble):
-        predictor = replace(predictor, scorer=boosters.for_sparse_lightgbm(scorer))
-    if isinstance(scorer, Layers) and np.result_type(*dtypes_of(sample), scorer.weights[0]) == np.float32:
-        predictor = replace(predictor, scorer=replace(scorer, is_float32=True))
-    features: Features | Steps
+    if isinstance(scorer, Layers):  # its steps take the time, so it is converted only with some of them
+        is_float32 = np.result_type(*dtypes_of(sample), scorer.weights[0]) == np.float32
+        return plan_for(source, replace(predictor, scorer=replace(scorer, is_float32=is_float32)))
     try:
-        features, step = features_for(source, predictor, categories)
+        plan = plan_for(source, predictor)
     except Unsupported as reason:
-        # A linear model's steps take the time, and a booster's categories are known only to its library.
-        if isinstance(scorer, Layers) or categories.features or predictor.width > _MOST_FEATURES:
+        # A booster's categories are known only to its library.
+        if library.booster_features or predictor.width > _MOST_FEATURES:
             raise
-        features, step = library, reason.step or title_of([last, *library.steps][-1])
-    rows, last_step = rows_to_check(features, source, predictor), None
-    if isinstance(features, Features) and sparse.issparse(sample) and predictor.sparse_gaps:
-        predictor = replace(predictor, zero_gaps=dict.fromkeys(range(predictor.width), 0.0))
-    if isinstance(scorer, Ensemble) and (
-        isinstance(features, Steps) or step or any(map(has_calls, features.numbers.values()))
-    ):
-        method = {"probabilities": "predict_proba", "scores": "decision_function"}.get(
-            predictor.output, "predict"
-        )
-        last_step = partial(_run, getattr(last, method), is_sparse_lightgbm)
-    return Plan(features, predictor, partial(matrix_of, library, categories), rows, step, last_step, library)
+        step = reason.step or title_of([last, *library.steps][-1])
+        plan = Plan(library_features(library), predictor, library, source.rows, step)
+    numbers = plan.features.numbers.values() if isinstance(plan.features, Features) else ()
+    if not plan.library_step and not any(map(has_calls, numbers)):
+        return plan
+    method = getattr(last, _METHODS[predictor.output])
+    return replace(plan, last_step=partial(_run, method, is_sparse and not predictor.sparse_gaps))
 
 
 def _run(method: Link, as_sparse: bool, matrix: Array) -> Array:

@@ -1,15 +1,18 @@
 """A tabular model as plain values, which can be pickled. A reader for each library makes one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from rowcall.kernels.columns import Call
 from rowcall.kernels.trees import Trees
 from rowcall.optimizers.tabular.signals import Unsupported
 from rowcall.tensors import Array, Tensors, TensorSpec
+from rowcall.tensors.column import Column
 
 Link = Callable[[Array], Array]
 Operation = tuple[int | Call, Any]  # an instruction's code in `kernels.columns`, and its operand
@@ -53,6 +56,9 @@ class Predictor:
     sparse_gaps: bool = False  # what a sparse matrix leaves out is missing, and not 0
     zero_gaps: Mapping[int, float] = field(default_factory=dict)  # by feature: a value this small is missing
 
+    def features_read(self) -> Sequence[int]:
+        return self.scorer.trees.features() if isinstance(self.scorer, Ensemble) else range(self.width)
+
 
 @dataclass(frozen=True)
 class Number:
@@ -91,8 +97,27 @@ class Features:
     numbers: Mapping[int, Number]  # by feature. Those below 0 are dropped, after a step that may refuse them
     lookups: Sequence[Lookup]
     means: Array  # by feature: its value at the mean that a scaler holds, or else 0
-    #: Runs the steps that are not converted. It makes `inputs` from the model's own, or None if it cannot.
-    library: Callable[[Tensors, Done], Tensors | None] | None = None
+    #: Runs the steps that are not converted, and makes `inputs` from the model's own.
+    library: Callable[[Tensors, Done], Tensors] | None = None
+
+
+@dataclass(frozen=True)
+class LibraryFeatures:
+    """The library makes all of the predictor's features, as a table of numbers or a sparse matrix."""
+
+    library: Callable[[Tensors, Done], Any]
+
+
+@dataclass(frozen=True)
+class Select:
+    """The columns that a branch takes, as a step. None is all of them."""
+
+    columns: Any
+
+    def transform(self, table: Any) -> Any:
+        from sklearn.utils import _safe_indexing
+
+        return table if self.columns is None else _safe_indexing(table, self.columns, axis=1)
 
 
 @dataclass(frozen=True)
@@ -102,6 +127,8 @@ class Steps:
     first: Callable[[Tensors], Any]  # from the inputs to what the first step takes
     steps: Sequence[Any]
     example: Tensors
+    #: The features of a booster after these steps, if it encodes a data frame's categories itself.
+    booster_features: Sequence[Column] = ()
 
     def transform(self, inputs: Tensors, done: Done | None = None) -> Any:
         """The members of an ensemble share `done`, so that a step before all of them runs once."""
@@ -109,23 +136,31 @@ class Steps:
         if key not in done:
             done[key] = self.first(inputs)
         for step in self.steps:
-            before, key = key, (*key, id(getattr(step, "branch_columns", step)))
+            # Each member has its own `Select` for a shared branch, but the same list of columns.
+            before, key = key, (*key, id(step.columns if isinstance(step, Select) else step))
             if key not in done:
                 done[key] = step.transform(done[before])
         return done[key]
 
+    def matrix(self, inputs: Tensors) -> Any:
+        """The features as an array or a sparse matrix, with a booster's category as its code."""
+        table = self.transform(inputs)
+        for place, feature in enumerate(self.booster_features):
+            if feature.kind == "category":
+                codes = {category: code for code, category in enumerate(feature.categories)}
+                table.isetitem(place, [codes.get(value, np.nan) for value in table.iloc[:, place].tolist()])
+        return table.tocsr() if sparse.issparse(table) else np.asarray(table, float)
+
 
 @dataclass(frozen=True)
 class Plan:
-    features: Features | Steps
+    features: Features | LibraryFeatures
     predictor: Predictor
-    #: The library's own features for the model's inputs, as an array or a sparse matrix.
-    matrix: Callable[[Tensors], Any]
+    steps: Steps  # all those before the predictor
     rows: Tensors  # inputs on which a fault would show
     library_step: str | None = None  # the last step that runs in its library
     #: The library's values for a matrix of features, where `rows` cannot be made to lie on thresholds.
     last_step: Link | None = None
-    steps: Steps | None = None  # all those before the last
 
     @property
     def output(self) -> str:
@@ -177,8 +212,10 @@ class Combined:
 
 def columns_in(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """The input that holds each column: its own, or a matrix."""
-    return [spec for spec in specs for _ in range(width_of(spec))]
+    widths = (math.prod(length or 1 for length in (spec.shape or ())[1:]) for spec in specs)
+    return [spec for spec, width in zip(specs, widths, strict=True) for _ in range(width)]
 
 
-def width_of(spec: TensorSpec) -> int:
-    return int(np.prod([length or 1 for length in (spec.shape or ())[1:]]))
+def dtypes_of(table: Any) -> list[Any]:
+    """A data frame has a type for each column, and any other table has one."""
+    return list(table.dtypes) if hasattr(table, "iloc") else [table.dtype]

@@ -72,7 +72,7 @@ class LayerScorer:
                 changes = np.bincount(keys, np.abs(change) * gains[features[owners]], count)
                 self._looked_up_terms += np.abs(one_hot.off) @ gains[features] + changes.max()
 
-    def __call__(self, slots: Array, doubtful: Array, loop: None = None) -> Array:
+    def __call__(self, slots: Array, doubtful: Array, loop: int | None = None) -> Array:
         """The scores, of shape [rows, scores]. A row whose large terms may cancel is marked in `doubtful`.
 
         The slots are overwritten.

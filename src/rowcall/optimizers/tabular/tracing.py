@@ -5,14 +5,23 @@ made of them at load.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from rowcall.optimizers.tabular.plan import MAX_CELLS, Features, Lookup, Number, OneHot, Operation, columns_in
+from rowcall.optimizers.tabular.plan import (
+    MAX_CELLS,
+    Features,
+    Lookup,
+    Number,
+    OneHot,
+    Operation,
+    Steps,
+    columns_in,
+)
 from rowcall.optimizers.tabular.signals import Unsupported, require
 from rowcall.tensors import Array, Tensors, TensorSpec
 
@@ -38,7 +47,7 @@ class Trace:
     mean: float = 0.0
 
 
-def with_categories(traces: list[Trace], features: list[Any], takes_unseen: bool = True) -> list[Trace]:
+def with_categories(traces: list[Trace], features: Sequence[Any], takes_unseen: bool = True) -> list[Trace]:
     """A booster encodes the categories of a data frame itself."""
     return [
         replace(trace, encoded=True, keys=feature.categories, takes_unseen=takes_unseen)
@@ -48,13 +57,8 @@ def with_categories(traces: list[Trace], features: list[Any], takes_unseen: bool
     ]
 
 
-def features_of(
-    specs: Sequence[TensorSpec], traces: Sequence[Trace], library: Callable[[Tensors], Any], example: Tensors
-) -> Features:
-    """`library` makes the same features, as an array or a sparse matrix. `example` is a row for it.
-
-    The traces that are dropped come last.
-    """
+def features_of(specs: Sequence[TensorSpec], traces: Sequence[Trace], library: Steps) -> Features:
+    """`library` makes the same features. The traces that are dropped come last."""
     require(all(trace.source >= 0 for trace in traces), "it takes a column that is not an input")
     columns, numbers = columns_in(specs), {}
     encoded: dict[int, dict[int, Trace]] = defaultdict(dict)
@@ -72,11 +76,12 @@ def features_of(
         tables = {source: _Table(columns[source], own, only_known) for source, own in encoded.items()}
         with suppress(Exception):  # then gaps and unseen categories are left to the library
             rows = max(len(table.keys) for table in tables.values())
-            step = max(1, MAX_CELLS // len(traces)) if isinstance(library(example), np.ndarray) else rows
+            is_dense = isinstance(library.matrix(library.example), np.ndarray)
+            step = max(1, MAX_CELLS // len(traces)) if is_dense else rows
             for start in range(0, rows, step):
                 places = range(start, min(rows, start + step))
                 keys = {n: [t.keys[place % len(t.keys)] for place in places] for n, t in tables.items()}
-                matrix = library(with_columns(example, columns, keys, len(places)))
+                matrix = library.matrix(with_columns(library.example, columns, keys, len(places)))
                 for table in tables.values():
                     table.add(matrix[: max(0, len(table.keys) - start)], start)
             return Features(specs, numbers, [table.lookup(source) for source, table in tables.items()], means)

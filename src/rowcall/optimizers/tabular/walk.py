@@ -4,29 +4,19 @@ The row is the library's own, so it shows in which type each step computes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.utils import _safe_indexing
 
 from rowcall.backends.sklearn.columns import steps_of
 from rowcall.kernels.columns import TO_FLOAT32
+from rowcall.optimizers.tabular.plan import Select, dtypes_of
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.optimizers.tabular.steps import STEPS, TAKE_SPARSE, Traces
 from rowcall.optimizers.tabular.tracing import Trace
-
-
-@dataclass(frozen=True)
-class Select:
-    """The columns that a branch takes, as a step."""
-
-    branch_columns: Any  # the same object for the members of an ensemble that share the branch
-
-    def transform(self, table: Any) -> Any:
-        return table if self.branch_columns is None else _safe_indexing(table, self.branch_columns, axis=1)
 
 
 class Walk:
@@ -109,10 +99,6 @@ class Walk:
 def _given_to(column: Trace, is_float32: bool, is_sparse: bool) -> Trace:
     operations = (*column.operations, *[(TO_FLOAT32, 0)] * (is_float32 and not column.is_float32))
     return replace(column, operations=operations, is_float32=is_float32, is_sparse=is_sparse)
-
-
-def dtypes_of(table: Any) -> list[Any]:
-    return list(table.dtypes) if isinstance(table, pd.DataFrame) else [table.dtype]
 
 
 def is_numeric(table: Any) -> bool:
