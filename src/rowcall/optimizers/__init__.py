@@ -17,14 +17,15 @@ def optimized(model: Model, config: ModelConfig) -> Model:
         return model.around(lambda inner: optimized(inner, config))
     if not isinstance(model, TabularModel):
         return model
-    faster = "optimize is off" if config.optimize == "off" else _on_kernel(model)
+    faster = "optimize is off" if config.optimize == "off" else on_kernel(model)
     if not isinstance(faster, str):
         return faster
     model.traits = replace(model.traits, form=f"its library, since {faster}")
     return model
 
 
-def _on_kernel(model: Model) -> Model | str:
+def on_kernel(model: Model) -> Model | str:
+    """A tabular model on its kernel, or the reason why it stays in its library."""
     with host.collector_paused():  # it would scan the libraries' objects several times as Numba is imported
         try:
             from rowcall.optimizers.tabular import faster_model

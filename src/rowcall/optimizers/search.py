@@ -27,6 +27,7 @@ from rowcall.optimizers.check_rows import ENOUGH, check_rows, checked_method, ex
 from rowcall.optimizers.child import trial_in_child
 from rowcall.optimizers.graph.candidate import files_in
 from rowcall.optimizers.network import FasterNetwork, network_of, with_network
+from rowcall.optimizers.tabular_trial import tabular_trial
 from rowcall.optimizers.trial import checked
 from rowcall.tensors import Tensors
 from rowcall.tensors.methods import DEFAULT
@@ -113,8 +114,6 @@ class Search:
     def run(self) -> Record:
         trials = _chosen([self._try(candidate) for candidate in self._candidates.values()])
         if isinstance(self._network, TabularModel):
-            from rowcall.optimizers.tabular_trial import tabular_trial
-
             trial, faster = tabular_trial(self.original, self.rows.groups)
             trials, self._built_here = (trial,), {trial.candidate: faster} if faster else {}
         record = Record(
