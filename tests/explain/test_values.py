@@ -16,6 +16,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
@@ -326,6 +327,13 @@ def test_the_score_beneath_a_calibration_and_a_threshold(model):
     assert_close(explained(calibrated, x), np.mean(folds, axis=0))
     cut = FixedThresholdClassifier(model, threshold=0.2).fit(x, y)
     assert_close(explained(cut, x), reference(cut.estimator_, x))
+
+
+def test_a_calibration_that_reverses_the_score_beneath_is_refused():
+    x, y = numbers(2)
+    calibrated = CalibratedClassifierCV(FrozenEstimator(lgb.LGBMClassifier(**LGB).fit(x, y))).fit(x, 1 - y)
+    with pytest.raises(rowcall.InvalidInput, match="a higher score into a lower probability"):
+        explained(calibrated, x)
 
 
 @pytest.mark.parametrize(("task", "scale"), [(2, "log-odds"), (3, "score")])

@@ -13,7 +13,7 @@ _CELLS_A_CUT, _MOST_CELLS = 8, 1 << 14  # of the grid that finds a number's bin
 _MOST_WORDS = 1 << 28  # 1 GiB of bits, one for each category and each set of them
 _BLOCK_CELLS = 1 << 18  # columns times rows. A large tree is read from memory once for each block
 _FEW_ROWS = 16  # for fewer, a level's fixed cost is more than the branches that it saves
-_SPLITS_A_STEP = 1  # one step of a walk takes as long as sweeping a whole block through so many splits
+_NO_ROOM = np.empty(0, np.uint8)  # only the sweep needs any
 
 
 class Forest:
@@ -26,7 +26,8 @@ class Forest:
         self.width = int(trees.feature.max()) + 1 if is_split.any() else 0
         binned, cuts, grid = _bins(trees, np.flatnonzero(is_split & (trees.member_set < 0)), nodes)
         coded, words = _words(trees, np.flatnonzero(trees.member_set >= 0), nodes, 2 * len(binned), len(grid))
-        self._columns = 2 * len(binned) + int(coded["width"].sum())
+        self._columns = 2 * len(binned) + int(coded["width"].sum()) + loops.SCRATCH_ROWS
+        self._most_rows = 64 + _BLOCK_CELLS // (self._columns + 3)  # in a block
 
         tree_of, first, counts = _number_leaves(trees)
         table = np.zeros(len(counts), loops.TREE)
@@ -44,12 +45,15 @@ class Forest:
         table["split_count"] = np.bincount(tree_of[swept], minlength=len(table))
         table["splits"] = table["split_count"].cumsum() - table["split_count"]
 
+        # One step of a walk takes about as long as sweeping a whole block through one split.
         # A walk adds a leaf for each tree too, and the sweep makes each plane for a whole block.
         steps, sweep = np.log2(counts).sum() + len(counts), len(splits) + 8 * len(planes)
-        self._walked_rows = sweep / (_SPLITS_A_STEP * steps) if len(splits) else _FEW_ROWS
+        self._walked_rows = sweep / steps if len(splits) else _FEW_ROWS
         self._room = (len(planes) + 5) * loops.SWEPT_ROWS
         self._base, integers = np.array(base), np.concatenate([grid, words])
-        self._arrays = binned, cuts, coded, integers, table, nodes, planes, splits, leaves, self._base
+        tests, layouts = (binned, cuts, coded, integers), (nodes, planes, splits, leaves)
+        self._arrays = *tests, table, *layouts, self._base
+        self._without_trees = *tests, table[:0], *layouts, self._base[:0]
         self.nodes = nodes
 
     def __call__(self, features: Array, doubtful: Array, loop: int | None = None) -> Array:
@@ -57,28 +61,24 @@ class Forest:
 
         A row whose category is not a whole number from 0 to 2^24 is marked in `doubtful`.
         """
-        rows = self._rows_of(features, doubtful)
+        rows, base = self._rows_of(features, doubtful), self._base
         if loop is None:
             loop = loops.WALK if rows <= self._walked_rows else self.loops[-1]
-        block, room = min(rows, 64 + _BLOCK_CELLS // (self._columns + 8)) or 1, 0
         if loop == loops.SWEEP:
-            block, room = loops.SWEPT_ROWS, self._room
-        width, dtype = len(self._base), self._base.dtype
-        columns = np.empty((self._columns + loops.SCRATCH_ROWS, block), np.uint32)
-        work = columns, np.empty(room, np.uint8), np.empty((width, block), dtype)
-        loops.add_trees[dtype](
-            features, doubtful, loop, *work, *self._arrays, scores := np.empty((rows, width), dtype)
-        )
+            block, room = loops.SWEPT_ROWS, np.empty(self._room, np.uint8)
+        else:
+            block, room = min(rows, self._most_rows) or 1, _NO_ROOM
+        columns = np.empty((self._columns, block), np.uint32)
+        totals, scores = np.empty((len(base), block), base.dtype), np.empty((rows, len(base)), base.dtype)
+        loops.add_trees[base.dtype](features, doubtful, loop, columns, room, totals, *self._arrays, scores)
         return scores
 
     def columns_of(self, features: Array, doubtful: Array, room: int) -> Array:
         """The integers that `nodes` test, of shape [columns, room]. `room` is at least the number of rows."""
-        rows, none = self._rows_of(features, doubtful), self._base[:0]
-        columns = np.zeros((self._columns + loops.SCRATCH_ROWS, room), np.uint32)
-        scores, (*tests, trees) = np.empty((rows, 0), none.dtype), self._arrays[:5]
-        arrays = *tests, trees[:0], *self._arrays[5:-1], none  # with no trees and no scores
-        loop: Any = loops.add_trees[none.dtype]
-        loop(features, doubtful, loops.DESCEND, columns, np.empty(0, np.uint8), scores, *arrays, scores)
+        columns = np.zeros((self._columns, room), np.uint32)
+        none = np.empty((self._rows_of(features, doubtful), 0), self._base.dtype)  # no totals and no scores
+        add_trees = loops.add_trees[none.dtype]
+        add_trees(features, doubtful, loops.DESCEND, columns, _NO_ROOM, none, *self._without_trees, none)
         return columns
 
     def _rows_of(self, features: Array, doubtful: Array) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.backends.boosters.model import default_workers
+from rowcall.backends.boosters.model import BoosterModel, default_workers
 from rowcall.errors import ModelError
 from rowcall.kernels.shap import FEW_ROWS
 from rowcall.models.model import Model, fingerprint_of
@@ -33,6 +33,8 @@ class Explaining(Wrapper):
             if convert := getattr(outer, "inputs_of_wrapped", None):
                 self._converters.append(convert)
             require(convert or outer.signature.inputs == inner.signature.inputs, "its inputs are reshaped")
+        if not isinstance(tabular, BoosterModel):
+            _require_rising_calibration(tabular.estimator)
         self._explainers: list[Any]
         if catboost := catboost_explainers(tabular):
             self._explainers, self.traits = catboost, replace(self.traits, predictable_time=False)
@@ -73,9 +75,10 @@ class Explaining(Wrapper):
         else:
             scores = np.array([self._scores - 1]).repeat(len(next(iter(outputs.values()))))
         base, contributions = self._explainers[0](inputs, scores)
-        if others := [explain(inputs, scores) for explain in self._explainers[1:]]:
-            base = sum((each for each, _ in others), base) / len(self._explainers)
-            contributions = sum((each for _, each in others), contributions) / len(self._explainers)
+        if (count := len(self._explainers)) > 1:
+            others = [explain(inputs, scores) for explain in self._explainers[1:]]
+            base = sum((each for each, _ in others), base) / count
+            contributions = sum((each for _, each in others), contributions) / count
         return outputs | {BASE: base, CONTRIBUTIONS: contributions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,3 +90,11 @@ class Explaining(Wrapper):
         with uncounted():
             for rows in (1, FEW_ROWS + 1) if self.traits.example else ():
                 self.run(take_rows(self.traits.example or {}, [0] * rows))
+
+
+def _require_rising_calibration(estimator: Any) -> None:
+    """Reasons follow the score beneath a calibration. Of scikit-learn's curves, only the sigmoid can fall."""
+    from rowcall.backends.sklearn.files import parts_of  # it imports scikit-learn
+
+    slopes = (-part.a_ for part in parts_of(estimator) if type(part).__name__ == "_SigmoidCalibration")
+    require(min(slopes, default=0) >= 0, "its calibration turns a higher score into a lower probability")

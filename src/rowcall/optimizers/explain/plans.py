@@ -78,10 +78,11 @@ class PlanExplainer:
     def _explain(
         self, terms: "TreeShap | _LinearTerms", blocks: Iterator[tuple[Array, Array]], scores: Array
     ) -> tuple[Array, Array]:
+        if len(scores) == 1:
+            ((slots, doubtful),) = blocks
+            return terms(slots, doubtful, scores.item()).T, doubtful
         found, doubts, stop = np.empty((len(scores), self._width)), np.empty(len(scores), bool), 0
         for slots, doubtful in blocks:
-            if len(scores) == 1:
-                return terms(slots, doubtful, scores.item()).T, doubtful
             rows = slice(stop, stop := stop + len(doubtful))
             if self.scores <= 2:
                 found[rows] = terms(slots, doubtful, int(scores[rows.start])).T
@@ -127,12 +128,9 @@ class _LinearTerms:
         self._sums = [sparse.csr_array((own, places), (width, len(features))) for own in weights[features].T]
         self._tables = []
         for slot, count, one_hot in hot:
-            table = np.tile((one_hot.off - means[one_hot.features]) @ weights[one_hot.features], (count, 1))
-            for feature, keys, change in zip(
-                one_hot.features, one_hot.keys, one_hot.on - one_hot.off, strict=True
-            ):
-                table[keys] += change * weights[feature]
-            self._tables += [(slot, sources[feature], table) for feature in one_hot.features[:1]]
+            if len(own := one_hot.features):
+                table = one_hot.sums(weights[own], count) - means[own] @ weights[own]
+                self._tables.append((slot, sources[own[0]], table))
 
     def __call__(self, slots: Array, doubtful: Array, score: int) -> Array:
         terms: Array = self._sums[score] @ (slots[self._slots] - self._means)

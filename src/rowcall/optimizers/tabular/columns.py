@@ -104,15 +104,28 @@ class Columns:
             for start in range(0, rows, most_rows):
                 yield from self.blocks(take_rows(inputs, slice(start, start + most_rows)), most_rows)
             return
-        if not self._names:
-            numbers = np.empty((0, rows))
-        elif self._has_matrix:
-            parts = [inputs[name].reshape(rows, -1).T for name in self._names]
-            numbers = np.concatenate(parts, dtype=float) if parts[1:] else parts[0].astype(float, copy=False)
+        if self._finders:
+            found = [
+                find(inputs[name] if n is None else inputs[name][:, n]) for name, n, find in self._finders
+            ]
+            keys = np.array(found, np.int32)
         else:
-            numbers = np.concatenate([*map(inputs.__getitem__, self._names)], dtype=float).reshape(-1, rows)
-        keys = [find(inputs[name] if n is None else inputs[name][:, n]) for name, n, find in self._finders]
-        yield self._program(numbers, np.array(keys, np.int32) if keys else np.empty((0, rows), np.int32))
+            keys = np.empty((0, rows), np.int32)
+        yield self._program(self._numbers_of(inputs, rows), keys)
+
+    def _numbers_of(self, inputs: Tensors, rows: int) -> Array:
+        """The columns that are not strings, as float64 of shape [columns, rows]."""
+        names = self._names
+        if len(names) == 1:
+            return inputs[names[0]].reshape(rows, -1).T.astype(float, copy=False)
+        if not names:
+            return np.empty((0, rows))
+        arrays = map(inputs.__getitem__, names)
+        if self._has_matrix:
+            return np.concatenate([array.reshape(rows, -1).T for array in arrays], dtype=float)
+        if rows == 1:  # joining takes twice as long for each array
+            return np.fromiter(map(np.ndarray.item, arrays), float, len(names))[:, None]
+        return np.concatenate([*arrays], dtype=float).reshape(-1, rows)
 
 
 class MatrixColumns:

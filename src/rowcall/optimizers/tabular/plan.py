@@ -77,6 +77,13 @@ class OneHot:
     off: Array
     keys: Sequence[Array]  # for each feature, the numbers of the keys for which it is on
 
+    def sums(self, weights: Array, key_count: int) -> Array:
+        """For each key, the sum of these features times their `weights`, which has a row for each feature."""
+        owners = np.repeat(np.arange(len(self.keys)), list(map(len, self.keys)))
+        sums = np.tile(self.off @ weights, (key_count, 1))
+        np.add.at(sums, np.concatenate(self.keys), (self.on - self.off)[owners, None] * weights[owners])
+        return sums
+
 
 @dataclass(frozen=True)
 class Lookup:

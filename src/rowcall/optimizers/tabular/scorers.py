@@ -64,13 +64,11 @@ class LayerScorer:
         self._tables, self._looked_up_terms = [], 0.0
         for slot, count, one_hot in one_hots:
             if len(features := one_hot.features):
-                owners = np.repeat(np.arange(len(features)), list(map(len, one_hot.keys)))
-                keys, change = np.concatenate(one_hot.keys), (one_hot.on - one_hot.off)[owners]
-                table = np.tile(one_hot.off @ first[features], (count, 1))
-                np.add.at(table, keys, change[:, None] * first[features[owners]])
-                self._tables.append((slot, table))
-                changes = np.bincount(keys, np.abs(change) * gains[features[owners]], count)
-                self._looked_up_terms += np.abs(one_hot.off) @ gains[features] + changes.max()
+                self._tables.append((slot, one_hot.sums(first[features], count)))
+                # No key's terms are larger than those of all features off, plus its own changes.
+                changes = replace(one_hot, on=np.abs(one_hot.on - one_hot.off), off=np.zeros(len(features)))
+                largest = changes.sums(gains[features, None], count).max()
+                self._looked_up_terms += np.abs(one_hot.off) @ gains[features] + largest
 
     def __call__(self, slots: Array, doubtful: Array, loop: int | None = None) -> Array:
         """The scores, of shape [rows, scores]. A row whose large terms may cancel is marked in `doubtful`.
