@@ -465,3 +465,20 @@ def test_a_skops_file_may_hold_an_imputer_and_a_network(tmp_path):
     skops.io.dump(fitted, tmp_path / "m.skops")
     answer = rowcall.load(tmp_path / "m.skops").run({"X": rows})["probabilities"]
     np.testing.assert_allclose(answer, fitted.predict_proba(rows), atol=1e-9)
+
+
+def test_a_skops_file_may_calibrate_vote_and_search_but_names_no_other_code(tmp_path):
+    path, rows, kinds = tmp_path / "m.skops", NUMBERS[::3], KINDS[::3]
+    search = GridSearchCV(LogisticRegression(), {"C": [1, 2]}, scoring="f1_macro", cv=2)
+    members = [("searched", search), ("calibrated", CalibratedClassifierCV(forest(), cv=2))]
+    skops.io.dump(fitted := VotingClassifier(members, voting="soft").fit(rows, kinds), path)
+    assert_own(answers(path, rows), fitted, rows)
+
+    searched, calibrated = fitted.estimators_
+    step = FunctionTransformer().fit(rows).set_params(func=searched.scorer_)
+    searched.scorer_ = metrics.make_scorer(spelled)
+    calibrated.calibrated_classifiers_[0].estimator.estimators_[0].tree_.feature[0] = 4
+    for estimator, cause in ((searched, "not trust: .*spelled"), (step, "scorer"), (calibrated, "outside")):
+        skops.io.dump(estimator, path)
+        with pytest.raises(ModelError, match=cause):
+            rowcall.load(path)

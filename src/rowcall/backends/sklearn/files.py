@@ -15,10 +15,23 @@ from rowcall.backends.boosters.libraries import LIBRARIES
 from rowcall.errors import ModelError, RowcallError
 from rowcall.tensors import listed
 
-# These hold no code. skops distrusts them only because their indices are followed unchecked.
-_TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"]
-# Plain data that an imputer or an MLP keeps.
-_TRUSTED = [*_TREES, "numpy.dtype", "sklearn.neural_network._stochastic_optimizers.AdamOptimizer"]
+# A scorer calls whichever method the file names, so it is accepted only where no prediction calls it.
+_SCORERS = "sklearn.metrics._scorer"
+# The classes that a .skops file may hold beyond those that skops trusts, by module.
+_TRUSTED = {
+    # skops distrusts trees only because their indices are followed unchecked. They are checked here.
+    "sklearn.tree._tree": ["Tree"],
+    "sklearn.ensemble._hist_gradient_boosting.predictor": ["TreePredictor"],
+    # These hold plain data, and other objects that must be trusted themselves.
+    "numpy": ["dtype"],
+    "sklearn.calibration": ["_CalibratedClassifier", "_SigmoidCalibration", "_TemperatureScaling"],
+    "sklearn.compose._column_transformer": ["make_column_selector"],
+    "sklearn.model_selection._search_successive_halving": ["HalvingGridSearchCV", "HalvingRandomSearchCV"],
+    "sklearn.neural_network._stochastic_optimizers": ["AdamOptimizer", "SGDOptimizer"],
+    "sklearn.utils._bunch": ["Bunch"],
+    "sklearn.utils._metadata_requests": ["MetadataRequest", "MethodMetadataRequest"],
+    _SCORERS: ["_Scorer", "_PassthroughScorer", "_CurveScorer"],
+}
 _QUICK_AND_ROW_BY_ROW = (
     *("pipeline", "compose", "preprocessing", "impute._base", "feature_selection", "decomposition._pca"),
     *(
@@ -143,15 +156,31 @@ def _from_skops(data: bytes, path: Path) -> Any:
 
     if not data:
         raise ModelError(f"cannot load {path}: it is empty")
-    if untrusted := [name for name in skops.io.get_untrusted_types(data=data) if name not in _TRUSTED]:
+    trusted = [f"{module}.{name}" for module, names in _TRUSTED.items() for name in names] + _training_tools()
+    if untrusted := [name for name in skops.io.get_untrusted_types(data=data) if name not in trusted]:
         raise ModelError(
             f"{path} holds types that skops does not trust: {listed(untrusted)}. If you do, load it with "
             "skops.io.load(..., trusted=[...]) in a Python file, and name that as file.py:name"
         )
-    estimator = skops.io.loads(data, trusted=_TRUSTED)
-    if not all(map(_has_sound_trees, parts_of(estimator))):
+    parts = parts_of(estimator := skops.io.loads(data, trusted=trusted))
+    if any(getattr(part, "__module__", None) == _SCORERS for part in parts):
+        raise ModelError(f"cannot load {path}: it predicts with a scorer, which may call any method")
+    if not all(map(_has_sound_trees, parts)):
         raise ModelError(f"cannot load {path}: one of its trees points outside its nodes or its columns")
     return estimator
+
+
+def _training_tools() -> list[str]:
+    """The splitters and the metrics that a search or a selector keeps. They only compute on arrays."""
+    from sklearn import feature_selection, metrics, model_selection
+
+    tools = [
+        *(each for each in vars(model_selection).values() if hasattr(each, "get_n_splits")),
+        *(metrics.get_scorer(name)._score_func for name in metrics.get_scorer_names()),
+        *(metrics.fbeta_score, metrics.cohen_kappa_score, metrics.mean_pinball_loss),
+        *(each for each in vars(feature_selection).values() if isinstance(each, FunctionType)),
+    ]
+    return [f"{tool.__module__}.{tool.__name__}" for tool in tools]
 
 
 def _has_sound_trees(part: Any) -> bool:
