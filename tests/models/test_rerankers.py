@@ -82,6 +82,13 @@ def test_each_way_to_save_one(tmp_path, kind):
     np.testing.assert_allclose(scores(model), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
 
 
+def test_a_tokenizer_may_keep_the_token_types_from_the_network(tmp_path):
+    typed = rowcall.load(folder := tiny_bert(tmp_path, "Sequence")).methods["raw"]
+    change(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    np.testing.assert_allclose(scores(folder), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
+    assert rowcall.load(folder).methods["raw"].fingerprint != typed.fingerprint
+
+
 def test_a_problem_type_makes_one_label_a_score_of_one_text(tmp_path):
     folder = tiny_bert(tmp_path, "Sequence", problem_type="regression")
     signature = rowcall.load(folder).signature

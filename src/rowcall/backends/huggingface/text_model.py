@@ -64,9 +64,10 @@ class TextModel(AroundNetwork):
             raise ModelError(f"{title}: {warning}")
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
         self.classes, self.takes_config = head.classes, isinstance(head, Embedder) and bool(tokenizer.prompts)
-        self.fingerprint = fingerprint_of(
-            b"", self._KIND, network.fingerprint, tokenizer.facts(), astuple(head)
-        )
+        facts = [self._KIND, network.fingerprint, tokenizer.facts(), astuple(head)]
+        if len(self._TEXTS) == 2 and "token_type_ids" in self._inputs and not tokenizer.gives_types:
+            facts.append("one type")
+        self.fingerprint = fingerprint_of(b"", *facts)
         self._has_cut = False
         example = self._rows(_SUBJECTS[:1])
         self.traits = replace(
@@ -170,7 +171,8 @@ class TextModel(AroundNetwork):
         mask = positions < lengths[:, None]
         ids, types = np.full(mask.shape, self._tokenizer.padding), np.zeros(mask.shape, int)
         ids[mask] = [token for encoding in encodings for token in encoding.ids]
-        types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
+        if self._tokenizer.gives_types:
+            types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
         made = dict(zip(_TOKEN_INPUTS, (ids, mask, types, mask * positions), strict=True))
         outputs = call(self._network, {name: made[name].astype(kind) for name, kind in self._inputs.items()})
         return outputs[self._reads], lengths

@@ -35,6 +35,7 @@ class Tokenizer:
     lower: bool
     prompts: Mapping[str, str]
     pools_prompt: bool
+    gives_types: bool  # or else the network gets both texts of a pair as one type
     #: For a classifier: whether a text over the limit is cut, or refused. None for other models.
     truncate: bool | None = None
 
@@ -101,8 +102,10 @@ def read_tokenizer(
     backend.enable_truncation(
         limit, stride=int(limit * overlap), direction=settings.get("truncation_side", "right")
     )
+    gives_types = "token_type_ids" in (settings.get("model_input_names") or ["token_type_ids"])
+    prompts, pools_prompt = sentence.prompts, sentence.pools_prompt
     return Tokenizer(
-        backend, limit, padding, sentence.prompt, sentence.lower, sentence.prompts, sentence.pools_prompt
+        backend, limit, padding, sentence.prompt, sentence.lower, prompts, pools_prompt, gives_types
     )
 
 
