@@ -85,6 +85,15 @@ def test_a_pipeline_gets_a_missing_category_as_in_training_and_counts_an_unseen_
     assert model.traits.counters() == {"unseen_categories": 1}
 
 
+def test_categories_of_bytes_reach_the_estimator_as_bytes(tmp_path):
+    from mlflow.models import infer_signature
+
+    rows = pd.DataFrame({"code": [b"u", b"v", b"w"]})
+    fitted = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge()).fit(rows, [1, 5, 9])
+    model = save(fitted, tmp_path / "m", signature=infer_signature(rows))
+    assert answers(model, rows)["prediction"] == pytest.approx(fitted.predict(rows))
+
+
 def test_a_python_model_with_dates_lists_and_named_outputs(tmp_path):
     import mlflow.pyfunc
     from mlflow.types.schema import Array, ColSpec, DataType, Schema

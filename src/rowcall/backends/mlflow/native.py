@@ -87,7 +87,7 @@ def _answer(raw: Any, method: str, model: Any) -> Answer:
         raise ModelError(f"no output of the model is what {type(raw).__name__}.{method} gives")
     if not hasattr(raw, "fit"):  # a `Booster` gives what its objective does
         if model.booster.objective in ("multi:softmax", "binary:hinge"):
-            return Answer("label", dtype="float32")
+            return Answer(names[0], dtype="float32")
         is_binary = model.classes and model.booster.objective.startswith("binary") and len(names) > 1
         return Answer(names[-1], np.s_[:, 1] if is_binary else ...)
     # CatBoost gives the labels of several classes as a column, and some estimators pass that on.

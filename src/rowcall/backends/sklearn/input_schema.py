@@ -75,6 +75,10 @@ def schema_of(estimator: Any, inputs: Sequence[TensorSpec] | None, example: Any)
         raise InvalidInput(
             Option("signature"), f": expected an input for each of {listed(names)}, got one matrix"
         )
+    binary = {spec.name for spec in inputs or () if spec.dtype.kind == "S"}
+    for name, column in zip(names, inferred, strict=True):
+        if name in binary and column.kind == "unknown":  # it would get text, which matches no bytes
+            raise InvalidInput(Option("signature"), f": expected numbers or strings in {name!r}, got bytes")
     used = {
         name: _typed(name, column, given.get(name), declared).settled()
         for name, column in zip(names, inferred, strict=True)
