@@ -286,3 +286,9 @@ def test_a_plan_that_disagrees_with_a_stage_is_refused(folder):
     (folder / "plan.json").write_text(json.dumps(plan))
     with pytest.raises(ModelError, match=r"^stage1: .*disagree on the tensors 'x'"):
         rowcall.load(folder)
+
+
+def test_its_stages_may_take_any_spelling():
+    lenient = rowcall.load(FORMAT_1, check_spelling=False)
+    assert lenient.fingerprint != rowcall.load(FORMAT_1).fingerprint
+    assert_same(lenient.run(X), {"y": ANSWER["y"]})

@@ -17,6 +17,7 @@ from rowcall.tensors.categorical import Categorical
 
 log = logging.getLogger("rowcall")
 
+ANY_SPELLING = "any spelling"  # in the fingerprint of a model that was loaded with `check_spelling=False`
 _MOST_NAMED = 3  # columns in the notice
 _FEW_ROWS = 64  # up to here, it is quicker to look at every value than to find the distinct ones
 _counting = threading.Lock()  # not in the counter, which is pickled with its model

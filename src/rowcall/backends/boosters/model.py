@@ -14,7 +14,7 @@ from rowcall.backends.boosters.booster import Booster, Categories, cause_of
 from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
 from rowcall.backends.fingerprint_texts import features_text, signature_text
 from rowcall.backends.kinds import TabularModel
-from rowcall.backends.unseen import UnseenCategories
+from rowcall.backends.unseen import ANY_SPELLING, UnseenCategories
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import library_of
 from rowcall.models.config import ModelConfig
@@ -90,7 +90,7 @@ class BoosterModel(TabularModel):
         self._empty = take_rows(sample, slice(0))
         facts = booster.library, booster.version, features_text(features), signature_text(self.signature)
         self.fingerprint = fingerprint_of(
-            hashlib.sha256(booster.data).digest(), *facts, *["any spelling"] * (not check_spelling)
+            hashlib.sha256(booster.data).digest(), *facts, *[ANY_SPELLING] * (not check_spelling)
         )
         set_verdict(
             self, Verdict("independent", f"{booster.title} predicts each row alone", by_construction=True)

@@ -20,7 +20,7 @@ from rowcall.backends.onnx.inputs import batch_axis_warnings, inputs_that_take_n
 from rowcall.backends.onnx.output_shapes import true_outputs, unsqueezed_fingerprint
 from rowcall.backends.onnx.session import open_session, plain
 from rowcall.backends.row_by_row import run_each, run_none
-from rowcall.backends.unseen import UnseenCategories
+from rowcall.backends.unseen import ANY_SPELLING, UnseenCategories
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.checks.probe import probe
 from rowcall.errors import InvalidInput, ModelError, Option, OutOfMemory, RowcallError
@@ -72,7 +72,7 @@ class OnnxModel(OnnxNetwork):
         graph = file.proto.graph
         self._path = source.path
         self.source, self.options = source, options.for_other_process()
-        spelling = ["any spelling"] * (not options.check_spelling)
+        spelling = [ANY_SPELLING] * (not options.check_spelling)
         self.fingerprint = fingerprint_of(file.digest, "onnx", self._device.kind, outputs, *spelling)
         self.classes = onnx_graph.class_labels(graph)
         self.concurrency, self._threads = cpu_budget(options.workers) if on_cpu else (GPU_CALLS, 1)

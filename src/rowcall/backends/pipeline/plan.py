@@ -38,11 +38,11 @@ class Stage(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
     def file(self) -> str:
         return f"{self.name}.onnx"
 
-    def fingerprint(self, kind: object) -> str:
-        """What its files have as a model of their own, on this kind of device."""
+    def fingerprint(self, kind: str, *facts: str) -> str:
+        """What its files have as a model of their own, on this kind of device. `facts` are its options."""
         names = [self.file, *sorted(self.sha256.keys() - {self.file})]
         digests = b"".join(bytes.fromhex(self.sha256[name]) for name in names)
-        return fingerprint_of(digests, "onnx", kind, None)
+        return fingerprint_of(digests, "onnx", kind, None, *facts)
 
 
 class Tensor(Struct, forbid_unknown_fields=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rowcall.backends.onnx.output_shapes import unsqueezed_fingerprint
 from rowcall.backends.pipeline.plan import Plan, Stage
+from rowcall.backends.unseen import ANY_SPELLING
 from rowcall.device import Device
 from rowcall.errors import InvalidInput, ModelChanged, ModelError, Option, RowcallError, Unavailable
 from rowcall.models.config import ModelConfig
@@ -79,6 +80,8 @@ def open_stage(folder: Path, stage: Stage, device: Device, options: ModelConfig)
         )
         try:
             known = [stage.fingerprint(kind) for kind in _KINDS]
+            if not options.check_spelling:
+                known += [stage.fingerprint(kind, ANY_SPELLING) for kind in _KINDS]
             if found not in (*known, *map(unsqueezed_fingerprint, known)):
                 where = device.host or folder / stage.file
                 raise ModelError(

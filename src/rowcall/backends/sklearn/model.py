@@ -25,7 +25,7 @@ from rowcall.backends.sklearn import files, load_checks
 from rowcall.backends.sklearn.input_schema import schema_of
 from rowcall.backends.sklearn.input_table import InputTable
 from rowcall.backends.sklearn.outputs import EstimatorOutputs
-from rowcall.backends.unseen import UnseenCategories
+from rowcall.backends.unseen import ANY_SPELLING, UnseenCategories
 from rowcall.checks.probe import SUBJECTS, probe
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError
 from rowcall.models.config import ModelConfig
@@ -127,7 +127,7 @@ class SklearnModel(TabularModel):
             facts = estimator_text(
                 self._version, self.table.fingerprint_text, self.signature.outputs, self._libraries
             )
-            facts += "any spelling" * (not options.check_spelling)
+            facts += ANY_SPELLING * (not options.check_spelling)
             self.fingerprint = hashlib.sha256(digest + facts.encode()).hexdigest()
 
     def run(self, inputs: Tensors) -> Tensors:
