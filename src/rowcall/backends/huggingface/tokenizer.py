@@ -35,7 +35,7 @@ class Tokenizer:
     lower: bool
     prompts: Mapping[str, str]
     pools_prompt: bool
-    gives_types: bool  # or else the network gets both texts of a pair as one type
+    gives_types: bool = True  # or else the network gets both texts of a pair as one type
     #: For a classifier: whether a text over the limit is cut, or refused. None for other models.
     truncate: bool | None = None
 
