@@ -94,6 +94,19 @@ def test_categories_of_bytes_reach_the_estimator_as_bytes(tmp_path):
     assert answers(model, rows)["prediction"] == pytest.approx(fitted.predict(rows))
 
 
+def test_a_python_model_gets_numpys_own_strings_where_it_declares_them(tmp_path):
+    import mlflow.pyfunc
+
+    class Joined(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return np.char.str_len(model_input["text"]) + np.char.str_len(model_input["code"])
+
+    rows = {"text": np.array(["a", "bcd"]), "code": np.array([b"xy", b""])}
+    signature = mlflow.models.infer_signature(rows, np.array([3, 3]))
+    mlflow.pyfunc.save_model(tmp_path / "m", python_model=Joined(), signature=signature, pip_requirements=[])
+    assert answers(tmp_path / "m", rows)["prediction"].tolist() == [3, 3]
+
+
 def test_a_python_model_with_dates_lists_and_named_outputs(tmp_path):
     import mlflow.pyfunc
     from mlflow.types.schema import Array, ColSpec, DataType, Schema

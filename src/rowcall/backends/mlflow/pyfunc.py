@@ -68,6 +68,9 @@ def _by_signature(predict: "_Predict", inputs: Any, outputs: Any, example: Any) 
     saved = predict.saved
     specs, takes_frame = saved.specs(inputs, "X"), not inputs.is_tensor_spec()
     predict.takes_array = not takes_frame and not inputs.has_input_names()
+    if not takes_frame:
+        types = zip(specs, inputs.numpy_types(), strict=True)
+        predict.numpy_strings = {spec.name: kind for spec, kind in types if kind.kind in "US"}
     if outputs is None:
         if (rows := _trial_rows(predict, specs, example, takes_frame)) is None:
             raise InvalidInput(
@@ -151,8 +154,11 @@ class _Predict:
 
     def __init__(self, saved: Saved, only_computes: bool) -> None:
         self.saved, self.only_computes, self.__qualname__ = saved, only_computes, saved.name
+        self.numpy_strings: dict[str, Any] = {}  # tensors for which MLflow refuses an array of objects
 
     def result(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
+        if self.numpy_strings:
+            rows = rows | {name: rows[name].astype(kind) for name, kind in self.numpy_strings.items()}
         rows = next(iter(rows.values())) if self.takes_array else rows
         return self.saved.run(partial(self.saved.model.predict, rows, params))
 
