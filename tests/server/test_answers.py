@@ -116,6 +116,8 @@ def test_kept_fields_come_back_in_every_form_of_records(serve):
         reply = client.ask(post(body, *headers, path=MLFLOW))
         assert reply.json == {"predictions": [{"id": "007", "y": [2, 4]}]}
     assert client.ask(post({"instances": [[1, 2]]}, path=TF)).json == {"predictions": [[2, 4]]}
+    short = {"dataframe_records": [{"user_id": 7, "a": 1}]}
+    assert "'user_id' looks like an identifier" in client.ask(post(short, path=MLFLOW)).json["message"]
     assert "unknown" in client.ask(post({"x": [1, 2], "di": 1}, path=PREDICT)).json["error"]
 
 

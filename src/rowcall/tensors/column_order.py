@@ -6,8 +6,20 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 #: What a data frame's index is called once it has been saved. Row numbers are never features.
-SAVED_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__")
+SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+#: As in id, customer_id and PassengerId. A column without a name is most often row numbers too.
+IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|uuid)|index)|.*[a-z]I[dD]|Unnamed: \d+")
 _NUMBER = re.compile(r"[0-9]{1,18}")
+
+
+def doubtful_feature(features: Iterable[str], columns: Iterable[str]) -> str | None:
+    """An identifier or a label among the features, which may only fill the place of a missing feature.
+
+    Where all the `columns` are identifiers, as for a recommender, nothing else can be meant.
+    """
+    if all(map(IDENTIFIER.fullmatch, columns)):
+        return None
+    return next((n for n in features if IDENTIFIER.fullmatch(n) or n.lower() in ("label", "target")), None)
 
 
 def out_of_order(names: Sequence[str]) -> tuple[str, str] | None:

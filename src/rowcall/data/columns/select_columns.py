@@ -18,7 +18,7 @@ from rowcall.data.formats.pandas_frames import origin_of
 from rowcall.data.formats.parse_numbers import content_of
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import TensorSpec, listed
-from rowcall.tensors.column_order import SAVED_INDEX, out_of_order
+from rowcall.tensors.column_order import SAVED_INDEX, doubtful_feature, out_of_order
 from rowcall.tensors.spec import names_for
 
 Columns = tuple[str, ...]
@@ -222,7 +222,7 @@ def _infer_columns(
         # Do not feed two text columns, such as a title and a review, as one row of two strings.
         fits = [option for option in fits if len(option) == 1]
     takes_scalars = fits and not blank and set(fits[0]) <= set(scalars)
-    ambiguity = _ambiguity(free, empty, scalars, spec) if takes_scalars else None
+    ambiguity = _ambiguity(free, empty, fits[0], spec) if takes_scalars else None
     if alone and len(fits) == 1 and not ambiguity:
         return fits[0]
     if blank:
@@ -279,6 +279,8 @@ def _ambiguity(free: list[pa.Field], empty: list[str], taken: Columns, spec: Ten
         return f"{name_list(amounts)} may be meant too, with units or signs that would have to be removed"
     if len(taken) > 1 and (folders := [f.name for f in free if f.name in taken and origin_of(f) == "folder"]):
         return f"the folder names do not say where {name_list(folders)} stands among them"
+    if doubtful := doubtful_feature(taken, (field.name for field in free)):
+        return f"{doubtful!r} looks like an identifier or a label, so a feature may be missing"
     return None
 
 

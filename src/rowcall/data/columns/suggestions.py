@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from rowcall.tensors.column_order import families
+from rowcall.tensors.column_order import IDENTIFIER, families
 
 _NOT_FEATURE = re.compile(
     r"(.*[_ ])?(id|uuid|label|target)s?|index|key|class|truth|y|y_true|outcome|path|file_?name|url", re.I
@@ -14,7 +14,8 @@ _NOT_FEATURE = re.compile(
 def likely_features(names: Iterable[str]) -> tuple[str, ...]:
     """Without those that are plainly an identifier or a label. Beside an x, y is a coordinate."""
     names = list(names)
-    return tuple(n for n in names if not _NOT_FEATURE.fullmatch(n) or (n == "y" and "x" in names))
+    others = {name for name in names if _NOT_FEATURE.fullmatch(name) or IDENTIFIER.fullmatch(name)}
+    return tuple(name for name in names if name not in others or (name == "y" and "x" in names))
 
 
 def likely_run(offered: Sequence[str], names: Sequence[str], size: int) -> Sequence[str]:

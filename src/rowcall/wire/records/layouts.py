@@ -6,7 +6,7 @@ from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Signature, listed
-from rowcall.tensors.column_order import SAVED_INDEX, out_of_order
+from rowcall.tensors.column_order import SAVED_INDEX, doubtful_feature, out_of_order
 
 
 def only_key(document: Any, forms: Collection[str], optional: Collection[str]) -> str:
@@ -66,6 +66,11 @@ def from_table(
         features = [name for name in names if name not in keep and not SAVED_INDEX.fullmatch(name)]
         if order := first.column.matrix_order(features):
             features = list(order)
+        elif doubtful := doubtful_feature(features, features):
+            raise InvalidInput(
+                f"the column {doubtful!r:.80} looks like an identifier or a label, and the model does not "
+                "know its columns' names. Leave it out, or, if it is a feature, send the rows as 'inputs'"
+            )
         elif pair := out_of_order(features):
             raise InvalidInput(
                 f"the order of the columns is in doubt, since {pair[0]!r} comes before {pair[1]!r}. Send "
