@@ -71,6 +71,16 @@ def test_older_files_lack_a_column_that_was_added(tmp_path):
     assert rows(tmp_path) == [{"n": 1, "s": {"a": 1, "b": None}, "new": None}, *later.to_pylist()]
 
 
+@pytest.mark.parametrize("scheme", ["file:", "file://"])
+def test_a_shallow_clone_reads_the_files_of_its_source(scheme, tmp_path):
+    source, clone = tmp_path / "my table", tmp_path / "clone"
+    deltalake.write_deltalake(source, pa.table({"n": [1, 2]}))
+    deltalake.write_deltalake(clone, pa.table({"n": [0]}))
+    (add,) = logged(source, "add")
+    commit(clone, {"add": add | {"path": f"{source.as_uri()}/{add['path']}".replace("file://", scheme)}})
+    assert sorted(rows(clone), key=lambda row: row["n"]) == reference(clone) == [{"n": n} for n in range(3)]
+
+
 def test_deletion_vectors_are_applied(tmp_path, monkeypatch):
     monkeypatch.setattr("rowcall.data.batch.MAX_ROWS", 32_768)
     path, settings = tmp_path / "my table", {"delta.enableDeletionVectors": "true"}

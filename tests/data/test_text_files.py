@@ -135,6 +135,18 @@ def test_text_that_is_not_utf8(read, name, encoding):
 def test_a_byte_that_is_not_utf8_far_into_the_file(read):
     with pytest.raises(InvalidInput, match="is not UTF-8"):
         read(b"a,b,c\n" + b"1,2,x\n" * 20_000 + b"1,2,caf\xe9\n")
+    with pytest.raises(InvalidInput, match="is not UTF-8"):
+        read(b'{"x":[1,2],"c":"x"}\n' * 30 + b'{"x":[1,2],"c":"caf\xe9"}\n', "rows.jsonl")
+
+
+def test_half_an_emoji_in_json_is_one_bad_row(read):
+    found = read('{"x":[1,2],"t":"\\ud83d\\ude00"}\n{"x":[3,4],"t":"\\ud83d"}\n', "rows.jsonl")
+    assert (found["x"], found["kept"][0]) == ([[1, 2]], {"t": "\U0001f600"})
+    assert found["errors"] == ["row 2: expected whole characters, got '\\ud83d', which is half of one"]
+
+
+def test_a_header_below_a_long_preamble(read):
+    assert read(f"# {'setting ' * 40}\n" * 300 + CLEAN, header_row=301)["x"] == VALUES
 
 
 def test_columns_that_pass_through_stay_as_typed(read):
@@ -244,6 +256,8 @@ def test_json_lines_keep_dates_ids_and_late_keys(read, monkeypatch, block):
 def test_true_among_decimals_passes_through_as_true(read):
     found = read('{"x":[1,2],"t":1.5}\n{"x":[1,2],"t":true}\n', "rows.jsonl")
     assert found["kept"] == [{"t": "1.5"}, {"t": "true"}]
+    found = read('{"x":[1,2],"t":{"v":1.5}}\n{"x":[1,2],"t":{"v":true}}\n', "rows.jsonl")
+    assert found["kept"] == [{"t": '{"v": 1.5}'}, {"t": '{"v": true}'}]
 
 
 @pytest.mark.parametrize("inputs", [None, "a,b"])

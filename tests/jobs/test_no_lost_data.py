@@ -6,6 +6,8 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 import rowcall
@@ -52,6 +54,41 @@ def test_a_column_that_only_a_later_file_has():
         with pytest.raises(BadData, match=r"more\.csv: the output would lose 'who'"):
             rowcall.predict(model_of(total), ["in.csv", "more.csv"], keep=keep)
     assert rowcall.predict(model_of(total), ["in.csv", "more.csv"], keep="a")["y"].to_pylist() == [3, 7]
+
+
+def test_a_folder_name_that_only_a_later_file_has():
+    Path("shop=7").mkdir()
+    Path("shop=7/more.csv").write_text("a,b\n3,4\n")
+    with pytest.raises(BadData, match="the output would lose 'shop'"):
+        rowcall.predict(model_of(total), ".")
+
+
+NOON = datetime.datetime(2024, 2, 29, 12)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [NOON.date(), NOON],
+        [NOON, 5],
+        [NOON, NOON.replace(tzinfo=datetime.UTC)],
+        [NOON, pd.Timestamp(NOON) + pd.Timedelta(1, "ns")],
+        [1.5, True],
+    ],
+)
+def test_python_objects_of_several_types_pass_through_as_text(values):
+    columns = {"a": [1, 2], "b": [3, 4], "k": values}
+    frame = pd.DataFrame(columns | {"k": pd.Series(values, dtype=object)})
+    objects = pl.DataFrame(columns | {"k": pl.Series(values, dtype=pl.Object)})
+    for data in (columns, frame, [{"a": 1, "b": 2, "k": value} for value in values], objects, objects.lazy()):
+        rowcall.predict(model_of(total), data, inputs="a,b", to="out.csv")
+        assert pd.read_csv("out.csv")["k"].str.lower().tolist() == [str(value).lower() for value in values]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_the_fields_of_an_npy_file_keep_names_beyond_latin_1():
+    np.save("in.npy", np.zeros(2, [("温度", "f4"), ("é", "f4")]))
+    assert DataSet("in.npy").schema.names == ["温度", "é"]
 
 
 def test_a_label_is_not_written_beside_nan_scores():

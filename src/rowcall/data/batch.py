@@ -78,9 +78,16 @@ class Batch:
         return replace(self.slice(start, stop), done=self.done - (self.done - since) * (1 - stop / len(self)))
 
 
+def size_of(values: pa.Array | pa.RecordBatch | pa.Table) -> int:
+    try:
+        return int(values.nbytes)
+    except pa.ArrowTypeError:  # pyarrow 22 and older cannot measure views, which Polars gives for text
+        return int(values.get_total_buffer_size())
+
+
 def _decoded_bytes(columns: pa.RecordBatch) -> int:
     """The size with dictionaries decoded, which may exceed the 2 GiB that one string array can hold."""
-    size: int = columns.nbytes
+    size = size_of(columns)
     for place, kind in enumerate(columns.schema.types):
         if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):
             column = columns.column(place)
@@ -88,7 +95,7 @@ def _decoded_bytes(columns: pa.RecordBatch) -> int:
             longest = pc.max(lengths).as_py() or 0
             if longest > _SHORT:
                 size += pc.sum(lengths.take(column.indices)).as_py() or 0
-            size -= column.dictionary.nbytes
+            size -= size_of(column.dictionary)
     return size
 
 

@@ -1,5 +1,6 @@
 """Paths, folders, globs and URIs, resolved to the files that they name."""
 
+import codecs
 import errno
 import hashlib
 import lzma
@@ -54,11 +55,18 @@ class File:
         return self.filesystem.open_input_file(self.path)
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
-        """The text as UTF-8, `size` bytes at a time, each with the fraction of the file read so far."""
+        """The text as UTF-8, `size` bytes at a time, each with the fraction of the file read so far.
+
+        A byte-order mark is left out.
+        """
         with self._unpacked() as (stream, done):
             text = pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
-            while chunk := text.read(size):
+            chunk = text.read(size).removeprefix(codecs.BOM_UTF8)
+            if b"\0" in chunk[:4]:  # no text starts so, though it is valid as UTF-8
+                raise UnicodeError
+            while chunk:
                 yield chunk, min(done(), 1.0)
+                chunk = text.read(size)
 
     @contextmanager
     def _unpacked(self) -> Iterator[tuple[pa.NativeFile, Callable[[], float]]]:
@@ -112,7 +120,7 @@ class File:
         except InvalidInput as error:
             raise BadData(error) from None
         except (pa.ArrowException, OSError, ValueError) as error:
-            if isinstance(error, UnicodeError) or (self.format.is_text and "invalid UTF8" in str(error)):
+            if isinstance(error, UnicodeError):
                 raise BadData(
                     f"{self.name} is not {self.encoding or 'UTF-8'} text: name its encoding, as in ",
                     Option("encoding", "cp1252"),

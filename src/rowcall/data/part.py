@@ -97,7 +97,8 @@ class Part:
                 Option("keep"),
             )
         first = ColumnNames(self.columns)
-        return own, tuple(name for name in present if name not in known and first.find(name) is None)
+        names = [*present, *self.file.partition]
+        return own, tuple(name for name in names if name not in known and first.find(name) is None)
 
 
 def check_distinct(names: Sequence[str], source: str) -> None:

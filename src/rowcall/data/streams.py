@@ -16,11 +16,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch
-from rowcall.data.columns.arrow_types import column_of_values, is_text
+from rowcall.data.batch import BATCH_BYTES, Batch, rows_per_batch, size_of
 from rowcall.data.columns.names import name_list
 from rowcall.data.formats.pandas_frames import table_of, with_index_marked
-from rowcall.data.formats.parse_numbers import text_field, widen_field
+from rowcall.data.formats.parse_numbers import widen_field
 from rowcall.data.part import check_distinct
 from rowcall.errors import BadData, InvalidInput
 from rowcall.models.registry import instance
@@ -113,7 +112,7 @@ def first_rows(batches: Iterator[Batch]) -> list[Batch]:
     head, rows, size = [], 0, 0
     while rows < _SAMPLE_ROWS and size < _SAMPLE_BYTES and (batch := next(batches, None)) is not None:
         head.append(batch)
-        rows, size = rows + len(batch), size + batch.columns.nbytes
+        rows, size = rows + len(batch), size + size_of(batch.columns)
     return head
 
 
@@ -132,9 +131,9 @@ def _lazy_frame(frame: Any) -> Stream:
     def read(names: list[str]) -> Iterator[Chunk]:
         # By position, since Polars takes some names for patterns.
         chosen = frame.select(polars.nth([schema.get_field_index(name) for name in names]))
-        return map(pa.table, chosen.collect_batches(chunk_size=_CHUNK_ROWS))
+        return map(table_of, chosen.collect_batches(chunk_size=_CHUNK_ROWS))
 
-    schema = pa.table(polars.DataFrame(schema=frame.collect_schema())).schema
+    schema = table_of(polars.DataFrame(schema=frame.collect_schema())).schema
     return Stream(schema, read)
 
 
@@ -205,7 +204,7 @@ def _iterator(items: Iterable[object]) -> Stream:
             known = fields.get(field.name)
             is_first = known is None or known.type == pa.null()
             fields[field.name] = field if is_first else widen_field(known, field.type)
-        rows, size = rows + len(chunk), size + chunk.nbytes
+        rows, size = rows + len(chunk), size + size_of(chunk)
         if not is_list and (rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES):
             break
 
@@ -224,7 +223,7 @@ def _chunks(items: Iterator[Any]) -> Iterator[pa.Table]:
         if isinstance(item, Mapping):
             table = _table_of_records(list(map(_record, chain([item], islice(items, count - 1)))))
             # As Python objects, values take several times their size in Arrow.
-            count = min(4 * count, rows_per_batch(8 * table.nbytes / max(len(table), 1)))
+            count = min(4 * count, rows_per_batch(8 * size_of(table) / max(len(table), 1)))
         elif _is_in_memory(item):
             table = table_of(_copied(item))
         else:
@@ -255,17 +254,9 @@ def _copied(value: Any) -> Any:
 
 
 def _table_of_records(records: list[dict[Any, Any]]) -> pa.Table:
-    fields, columns = [], []
-    for key in dict.fromkeys(chain.from_iterable(records)):
-        values = [record.get(key) for record in records]
-        column = column_of_values(values, None)
-        is_mixed = is_text(column.type) and not all(isinstance(value, str | None) for value in values)
-        sample = column.drop_null()[:200].to_pylist() if is_mixed else []
-        fields.append(text_field(str(key), sample) if is_mixed else pa.field(str(key), column.type))
-        columns.append(column)
-    if not columns:
+    if not (keys := dict.fromkeys(chain.from_iterable(records))):
         raise BadData(f"{NAME}: expected a value in each record, got empty dicts")
-    return pa.table(columns, schema=pa.schema(fields))
+    return table_of({key: [record.get(key) for record in records] for key in keys})
 
 
 def _any_of(module: str, *names: str) -> Callable[[object], object]:

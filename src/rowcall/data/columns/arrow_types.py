@@ -2,15 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowcall.errors import InvalidInput
 from rowcall.tensors import Array
 from rowcall.tensors.categorical import Categorical
 
@@ -19,6 +22,8 @@ ARRAY_COLUMN = "data"
 
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _TEXTS = {pa.string().id, pa.large_string().id, pa.string_view().id}
+# A value is of the first sort that fits, since a bool is also a number, and a datetime a date.
+_SORTS = (bool, np.bool_), Number, datetime, date, time, timedelta, str, bytes
 
 
 def values_type(kind: pa.DataType) -> pa.DataType:
@@ -137,49 +142,32 @@ def array_columns(name: str, array: Array) -> dict[str, pa.Array]:
     return {name: from_numpy(array)}
 
 
-def as_table(data: object) -> pa.Table:
-    """An Arrow table, a data frame, an array or a dict of arrays as a table."""
-    try:
-        if isinstance(data, np.ndarray):
-            return pa.table(array_columns(ARRAY_COLUMN, np.atleast_1d(data)))
-        if isinstance(data, Mapping):
-            columns = {str(name): _column(values) for name, values in data.items()}
-            if len(set(map(len, columns.values()))) > 1:
-                lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in columns.items())
-                raise ValueError(f"expected the same number of rows in every column, got {lengths}")
-            return pa.table(columns)
-        return pa.table(data)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise InvalidInput(f"data: {'; '.join(map(str, error.args))}") from None
-
-
-def _column(values: Any) -> pa.Array | pa.ChunkedArray:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, list | tuple) and any(getattr(row, "ndim", 0) > 1 for row in values[:1]):
-        return pa.array([row.tolist() for row in values])
-    if getattr(values, "ndim", 1) > 1 or isinstance(values, np.ndarray):
-        return from_numpy(np.asanyarray(values))
-    if isinstance(values, str | bytes):
-        raise ValueError(f"expected an array or a list for each column, got {values[:20]!r}")
-    return pa.array(values)
-
-
-def column_of_values(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+def column_of_values(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
     """Python's values as a column. If they have no one type, or not `kind`, it is their JSON text."""
-    # Among floats, Arrow would turn true into 1.0.
-    if not {bool, float} <= set(_types(values)):
+    if not arrow_would_change(values):
         with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(values, kind)
     return pa.array([None if value is None else value_as_text(value) for value in values], pa.string())
 
 
-def _types(values: Iterable[Any]) -> Iterator[type]:
-    for value in values:
-        if isinstance(value, list):
-            yield from _types(value)
-        else:
-            yield type(value)
+def arrow_would_change(values: Sequence[Any]) -> bool:
+    """Arrow makes values fit the type of others without a word: true becomes 1.0, and noon only its date."""
+    types = set(map(type, values))
+    sorts = {next((sort for sort in _SORTS if issubclass(each, sort)), None) for each in types} - {None}
+    if len(sorts) > 1:
+        return True
+    if datetime in sorts:
+        moments = [value for value in values if isinstance(value, datetime)]
+        has_nanoseconds = any(getattr(moment, "nanosecond", 0) for moment in moments)  # as in pandas
+        return has_nanoseconds or len({moment.tzinfo is None for moment in moments}) > 1
+    if dict in types:
+        fields = defaultdict(list)
+        for key, item in chain.from_iterable(value.items() for value in values if type(value) is dict):
+            fields[key].append(item)
+        return any(map(arrow_would_change, fields.values()))
+    if types & {list, tuple}:
+        return arrow_would_change(list(chain.from_iterable(v for v in values if type(v) in (list, tuple))))
+    return False
 
 
 def value_as_text(value: object) -> str:

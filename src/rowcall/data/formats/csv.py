@@ -1,6 +1,5 @@
 """CSV and TSV files."""
 
-import codecs
 import logging
 import posixpath
 import re
@@ -31,7 +30,7 @@ class CsvReader:
         file, dialect = part.file, part.dialect
         self._file = file
         self._quotes = dialect.quotes
-        self._layout: CsvLayout = find_layout(_sample(file), dialect, file.name)
+        self._layout: CsvLayout = find_layout(_sample(file, dialect.header_row or 0), dialect, file.name)
         self.schema = self._layout.schema
         # As Arrow reads it, a quote opens a cell only at the cell's start. Arrow would also let a stray one
         # swallow the rows after it, so here it must close at the end of a cell.
@@ -65,15 +64,13 @@ class CsvReader:
     def _blocks(self, names: Sequence[str]) -> Iterator[tuple[Batch, str]]:
         """Each block's rows, with the end of its text."""
         layout = self._layout
-        rest, number, done = b"", 1, 0.0
+        rest, number = b"", 1
         # Blocks are cut here, not by Arrow's streaming reader, to know each row's number and the fraction
         # read. The last line may lack its line end.
-        for chunk, fraction in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
+        for chunk, done in chain(self._file.chunks(BATCH_BYTES), [(b"", 1.0)]):
             if not chunk and not rest:
                 break
-            chunk = chunk or b"\n"
-            block = rest + chunk if done else chunk.removeprefix(codecs.BOM_UTF8)
-            done = fraction
+            block = rest + (chunk or b"\n")
             while number <= layout.header_row and (skipped := self._row.match(block)):
                 block, number = block[skipped.end() :], number + 1
             end = self._whole_rows(block)
@@ -217,18 +214,15 @@ def _too_long(where: str, has_quote: bool) -> InvalidInput:
     return InvalidInput(f"{where}: {limit}", *(hint if has_quote else ()))
 
 
-def _sample(file: File) -> str:
-    """The first whole lines of the file: at least 20, or 3 if they are very long."""
+def _sample(file: File, header_row: int) -> str:
+    """The first whole lines of the file: at least 20 below `header_row`, or 3 if they are very long."""
     head, lines, end = bytearray(), 0, 0
     for chunk, _ in file.chunks(_SAMPLE_BYTES):
+        if lines - header_row >= (20 if end < BATCH_BYTES else 3):
+            return head[:end].decode()
         if ends := max(chunk.count(b"\n"), chunk.count(b"\r")):
             lines, end = lines + ends, len(head) + max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         head += chunk
         if len(head) - end > LONGEST_ROW:
             raise _too_long(f"{file.name}, row {lines + 1}", False)
-        if len(chunk) == _SAMPLE_BYTES and lines >= (20 if end < BATCH_BYTES else 3):
-            del head[end:]
-            break
-    if b"\0" in head[:4]:
-        raise UnicodeError
-    return head.decode("utf-8-sig")
+    return head.decode()

@@ -60,9 +60,10 @@ class CsvLayout:
 
 def find_layout(sample: str, dialect: CsvDialect, name: str) -> CsvLayout:
     """The layout of the file `name`, which starts with `sample`."""
-    tables = {d: split_rows(sample, d, dialect.quotes) for d in dialect.delimiter or _DELIMITERS}
-    is_txt = ".txt" in PurePath(name.lower()).suffixes[-2:]
     start = max((dialect.header_row or 0) - 1, 0)
+    count = start + SAMPLE_ROWS
+    tables = {d: split_rows(sample, d, dialect.quotes, count) for d in dialect.delimiter or _DELIMITERS}
+    is_txt = ".txt" in PurePath(name.lower()).suffixes[-2:]
     delimiter = max(tables, key=lambda d: _regular_share(tables[d][start:]))
     if not dialect.delimiter and not _regular_share(tables[delimiter][start:]):
         delimiter = "\t" if ".tsv" in name.lower() or is_txt else ","
@@ -154,14 +155,14 @@ def _check_delimiter(rows: Rows, dialect: CsvDialect, name: str) -> None:
         raise InvalidInput(f"{name}: the numbers are separated by spaces. Give ", Option("delimiter", " "))
 
 
-def split_rows(sample: str, delimiter: str, quotes: bool) -> Rows:
+def split_rows(sample: str, delimiter: str, quotes: bool, count: int = SAMPLE_ROWS) -> Rows:
     rows: Rows = []
     lines = io.StringIO(sample, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
     # The module's limit on a cell, 128 KiB by default, would hide a long document's row from the sample.
     csv.field_size_limit(max(csv.field_size_limit(), len(sample)))
     with suppress(csv.Error):
-        rows.extend(islice(reader, SAMPLE_ROWS))
+        rows.extend(islice(reader, count))
     return rows
 
 

@@ -1,5 +1,6 @@
 """Delta Lake tables. `deltalake` reads the log, and the files that it lists are read as Parquet."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,14 +75,14 @@ def table_files(filesystem: fs.FileSystem, path: str, location: str) -> list[Fil
     commit = filesystem.get_file_info(f"{path}/_delta_log/{table.version():020}.json")
     files: list[File] = []
     for entry in entries:
-        own = unquote(entry["path"])
-        is_outside = "://" in own or own.startswith("file:")  # as in a shallow clone
+        uri = re.sub("^file:/(?!/)", "file:///", entry["path"])  # Spark writes one slash
+        own, is_outside = unquote(uri), "://" in uri  # as in a shallow clone
         bits = deleted.get(own if is_outside else f"{unquote(table.table_uri).rstrip('/')}/{own}", b"")
         if int.from_bytes(bits).bit_count() != (entry.get("deletion_vector") or {}).get("cardinality", 0):
             raise BadData(f"{location}: the deleted rows of {own} cannot be told. {_EXPORT}")
         files.append(
             DeltaFile(
-                *(locate(entry["path"]) if is_outside else (filesystem, f"{path}/{own}")),
+                *(locate(uri) if is_outside else (filesystem, f"{path}/{own}")),
                 name=own if is_outside else f"{location.rstrip('/')}/{own}",
                 size=entry["size_bytes"],
                 format=FORMATS["delta"],

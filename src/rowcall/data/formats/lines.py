@@ -23,8 +23,6 @@ class LinesReader:
         self._file = part.file
         with closing(self._lines(part.file, 1 << 16)) as runs:
             sample = next((lines[:200] for lines, _ in runs if any(map(str.strip, lines))), [])
-        if "\0" in "".join(sample)[:4]:  # UTF-16, which is also valid as UTF-8
-            raise UnicodeError
         # A line such as "None" or "5%" is text here, where in a table it hints at a column of numbers.
         field = text_field(_COLUMN, sample)
         is_numeric = content_of(field) in ("numbers", "lists")
@@ -42,7 +40,7 @@ class LinesReader:
     @staticmethod
     def _lines(file: File, size: int) -> Generator[tuple[list[str], float], None, None]:
         """Runs of whole lines without their ends, with the fraction of the file read."""
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
         rest = ""
         for chunk, done in chain(file.chunks(size), [(b"", 1.0)]):
             *lines, rest = (rest + decoder.decode(chunk, final=not chunk)).split("\n")

@@ -27,11 +27,14 @@ class _StoredArray:
 
     def __init__(self, name: str, stream: IO[bytes], size: int) -> None:
         self.name, self._stream = name, stream
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        version = npy.read_magic(stream)
+        header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         try:
             shape, self._by_column, self._dtype = header(stream)
         except (SyntaxError, TokenError, TypeError) as error:
             raise ValueError(f"the header of {name!r} is damaged: {error}") from None
+        if version == (3, 0) and self._dtype.names:  # its header is UTF-8, and that of version 2 Latin-1
+            self._dtype.names = tuple(field.encode("latin-1").decode() for field in self._dtype.names)
         declared, held = math.prod(shape) * self._dtype.itemsize, size - stream.tell()
         if self._dtype.hasobject:
             raise ValueError(f"{name!r} holds pickled objects: save it as numbers or as strings")

@@ -1,10 +1,22 @@
-"""What pandas needs beyond Arrow's own conversion: its index, and columns of mixed objects."""
+"""Frames, arrays and Python's own values as tables, where Arrow's conversion would lose or change some."""
 
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from rowcall.data.columns.arrow_types import ARRAY_COLUMN, as_table, is_number
+from rowcall.data.columns.arrow_types import (
+    ARRAY_COLUMN,
+    array_columns,
+    arrow_would_change,
+    column_of_values,
+    from_numpy,
+    is_number,
+    is_text,
+)
 from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.errors import InvalidInput
@@ -20,54 +32,90 @@ def as_frame(data: Any) -> Any:
 
 
 def table_of(data: Any) -> pa.Table:
-    """As `as_table`. A pandas column whose values have no one type is text, as it is in JSON Lines."""
-    data = _with_named_bins(as_frame(data))
+    """An Arrow table, a data frame, an array or a dict of columns.
+
+    A column of Python objects that have no one type is text, as it is in JSON Lines.
+    """
+    data = as_frame(data)
     try:
-        table = as_table(data)
-    except InvalidInput:
-        if not (hasattr(data, "iloc") and hasattr(data, "columns")):
-            raise
-        table = _table_of_odd_columns(data)
-    if instance("pandas", "DataFrame")(data) and isinstance(stored := data.attrs.get(CLASSES_KEY), dict):
-        fields = [with_classes(field, stored.get(field.name)) for field in table.schema]
-        table = pa.table(table.columns, schema=pa.schema(fields, table.schema.metadata))
+        if isinstance(data, np.ndarray):
+            return pa.table(array_columns(ARRAY_COLUMN, np.atleast_1d(data)))
+        if isinstance(data, Mapping):
+            return _from_columns(data)
+        if instance("polars", "DataFrame")(data):
+            return _from_polars(data)
+        table = _from_pandas(data) if instance("pandas", "DataFrame")(data) else pa.table(data)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise InvalidInput(f"data: {'; '.join(map(str, error.args))}") from None
     # After filtering or shuffling, Arrow turns row numbers into a column. Any other index holds keys.
     nameless = [field for field in table.schema if field.name.startswith("__index_level_")]
     return table.drop_columns([field.name for field in nameless if is_number(field.type)])
 
 
-def _with_named_bins(data: Any) -> Any:
-    """The bins of `pd.cut` as pandas shows them. In Arrow they would lose which end is closed."""
-    if instance("pandas", "DataFrame")(data):
-        for place, dtype in enumerate(data.dtypes):
-            if instance("pandas", "IntervalIndex")(getattr(dtype, "categories", None)):
-                data = data.copy(deep=False)
-                data.isetitem(place, with_named_bins(data.iloc[:, place]))
-    return data
+def _from_columns(data: Mapping[Any, Any]) -> pa.Table:
+    fields, columns = [], []
+    for name, values in data.items():
+        columns.append(column := _column(values))
+        is_mixed = isinstance(values, list | tuple) and is_text(column.type)
+        is_mixed = is_mixed and not all(isinstance(value, str | None) for value in values)
+        fields.append(_mixed_field(str(name), column) if is_mixed else pa.field(str(name), column.type))
+    if len(set(map(len, columns))) > 1:
+        lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in zip(data, columns, strict=True))
+        raise ValueError(f"expected the same number of rows in every column, got {lengths}")
+    return pa.table(columns, schema=pa.schema(fields))
 
 
-def _table_of_odd_columns(frame: Any) -> pa.Table:
-    mixed, frame = [], frame.copy(deep=False)
-    for place, (name, column) in enumerate(list(frame.items())):
-        if hasattr(column, "sparse"):  # which Arrow lacks
-            frame.isetitem(place, column.sparse.to_dense())
-        elif column.dtype == object and not _has_one_type(column):
-            frame.isetitem(place, column.map(str, na_action="ignore"))
-            mixed.append(str(name))
-    table = as_table(frame)
-    for place, name in enumerate(table.column_names):
-        if name in mixed:
-            text = table.column(place).cast(pa.string())
-            table = table.set_column(place, text_field(name, text.drop_null()[:200].to_pylist()), text)
-    return table
+def _column(values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, list | tuple):
+        are_matrices = any(getattr(row, "ndim", 0) > 1 for row in values[:1])
+        return column_of_values([row.tolist() for row in values] if are_matrices else values, None)
+    if getattr(values, "ndim", 1) > 1 or isinstance(values, np.ndarray):
+        return from_numpy(np.asanyarray(values))
+    if isinstance(values, str | bytes):
+        raise ValueError(f"expected an array or a list for each column, got {values[:20]!r}")
+    return pa.array(values)
 
 
-def _has_one_type(column: Any) -> bool:
-    try:
-        pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return False
-    return True
+def _mixed_field(name: str, text: pa.Array) -> pa.Field:
+    return text_field(name, text.drop_null()[:200].to_pylist())
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    frame, mixed = frame.copy(deep=False), {}
+    for place, dtype in enumerate(frame.dtypes):
+        if instance("pandas", "IntervalIndex")(getattr(dtype, "categories", None)):
+            # In Arrow, the bins of `pd.cut` would lose which end is closed.
+            frame.isetitem(place, with_named_bins(frame.iloc[:, place]))
+        elif instance("pandas", "SparseDtype")(dtype):  # which Arrow lacks
+            frame.isetitem(place, frame.iloc[:, place].sparse.to_dense())
+        elif dtype == np.dtype(object):
+            objects = frame.iloc[:, place]
+            if (column := _in_one_type(objects)) is None:
+                column = mixed[place] = pa.array(objects.map(str, na_action="ignore"), pa.string())
+            frame.isetitem(place, sys.modules["pandas"].arrays.ArrowExtensionArray(column))
+    table = pa.table(frame)
+    fields = [_mixed_field(f.name, mixed[n]) if n in mixed else f for n, f in enumerate(table.schema)]
+    if isinstance(stored := frame.attrs.get(CLASSES_KEY), dict):
+        fields = [with_classes(field, stored.get(field.name)) for field in fields]
+    return pa.table(table.columns, schema=pa.schema(fields, table.schema.metadata))
+
+
+def _in_one_type(objects: Any) -> pa.Array | None:
+    with suppress(pa.ArrowException, OverflowError, TypeError):
+        column = pa.array(objects, from_pandas=True)
+        if is_text(column.type) or not arrow_would_change(objects.dropna().tolist()):
+            return column
+    return None
+
+
+def _from_polars(frame: Any) -> pa.Table:
+    """Polars would hand over a Python object as its address, and has 128-bit integers, which Arrow lacks."""
+    polars = sys.modules["polars"]
+    odd = [column for column in frame if str(column.dtype) in ("Object", "Int128", "UInt128")]
+    texts = [polars.Series(c.name, [v if v is None else str(v) for v in c], polars.String) for c in odd]
+    return pa.table(frame.with_columns(texts) if texts else frame)
 
 
 def with_index_marked(schema: pa.Schema) -> pa.Schema:

@@ -42,9 +42,9 @@ def result_for(data: Any, columns: list[str], table: pa.Table, kept: int) -> Any
         return polars.DataFrame([*map(data.to_series, places), *polars.from_arrow(table.select(added))])
     if instance("polars", "LazyFrame")(data):
         polars, types = sys.modules["polars"], data.collect_schema()
-        return polars.DataFrame(
-            [c.cast(types[c.name]) if i < kept else c for i, c in enumerate(polars.from_arrow(table))]
-        )
+        # Python objects came as text, which no cast turns back.
+        own = {name: types[name] for name in table.column_names[:kept] if types[name] != polars.Object}
+        return polars.DataFrame([c.cast(own.get(c.name, c.dtype)) for c in polars.from_arrow(table)])
     return table
 
 

@@ -1,6 +1,5 @@
 """JSON files: one object a line, or one array of objects."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +22,7 @@ from rowcall.errors import InvalidInput
 
 _BLANK_LINE = re.compile(rb"\n\s")  # or an indented one
 _LONG_INTEGER = re.compile(rb"(?<![0-9.])[0-9]{16,}+(?![.eE])")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # JavaScript leaves one alone when it cuts a text in an emoji
 _DEEPEST = 100  # as in Arrow's parser. Python's goes deeper than the code after it can
 _LONGEST_LINE = 256 << 20  # Arrow parses a block of under 2 GiB, and a line is copied for each chunk it spans
 
@@ -75,6 +75,7 @@ def _infer_schema(file: File) -> pa.Schema:
     identifiers = set()
     orders: dict[str, list[str]] = {}
     for block, _ in _blocks(file):
+        block.decode()  # pyarrow 20 would pass on text that is not UTF-8
         try:
             table = _parse(block, None)
             columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -142,8 +143,7 @@ def _blocks(file: File) -> Iterator[tuple[bytes, float]]:
     """Runs of whole lines, with the fraction of the file read."""
     chunks = file.chunks(BATCH_BYTES)
     first, done = next(chunks, (b"", 1.0))
-    first, rest = first.removeprefix(codecs.BOM_UTF8), b""
-    chunks = chain([(first, done)], chunks)
+    chunks, rest = chain([(first, done)], chunks), b""
     if first.lstrip().startswith(b"["):
         chunks = items_as_lines(chunks, file.name, _LONGEST_LINE)
     for chunk, done in chunks:
@@ -182,6 +182,10 @@ def _record(line: bytes) -> dict[str, Any] | str:
     text = line.decode()
     try:
         record = json.loads(text)
+        if _SURROGATE.search(text):
+            json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        return f"expected whole characters, got {error.object[error.start]!r}, which is half of one"
     except (ValueError, RecursionError):
         record = None
     if text.count("[") + text.count("{") > _DEEPEST and _is_too_deep(record):
