@@ -1,13 +1,13 @@
 """Which metric a comparison tests, and how."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from rowcall.metrics.accumulators.joint import Changes, JointConfusion, interleaved
+from rowcall.metrics.accumulators.joint import Changes, JointConfusion, interleaved, spread_out
 from rowcall.metrics.accumulators.sums import row_sums
 from rowcall.metrics.accumulators.tallies import Curves, Tallies, TallyKey, feed
 from rowcall.metrics.formulas import paired_tests
@@ -49,16 +49,25 @@ class PairedTesting:
 
     def feeds(self, a: CheckedBatch, b: CheckedBatch, queries: Array | None) -> dict[Any, tuple[Any, Any]]:
         """As `feed`, for a batch that the readers have observed."""
+
+        @cache  # a model's key is in several pairs
+        def fed(batch: CheckedBatch, key: TallyKey) -> tuple[Any, Any]:
+            make, values = feed(key, batch, {}, queries)
+            if key.measure != "curves":
+                return make, values
+            ((scores, positive),) = values.values()
+            return make, (spread_out(scores), positive)
+
         feeds: dict[Any, tuple[Any, Any]] = {}
         for keys in (keys for name in self._metrics for keys in self._keys(name)):
-            both = [feed(key, batch, {}, queries) for key, batch in zip(keys, (a, b), strict=True)]
+            both = fed(a, keys[0]), fed(b, keys[1])
             (_, first), (_, second), measure = *both, keys[0].measure
             if measure == "queries":
                 feeds |= dict(zip(enumerate(keys), both, strict=True))
             elif measure == "pairs":
                 feeds[keys] = JointConfusion, (first, second)
             elif measure == "curves":
-                ((ours, positive),), ((theirs, _),) = first.values(), second.values()
+                (ours, positive), (theirs, _) = first, second
                 feeds[keys] = partial(Curves, [0]), {0: (interleaved(ours, theirs), positive)}
             else:
                 changes = (second.astype(np.float64) - first).reshape(a.rows, -1)

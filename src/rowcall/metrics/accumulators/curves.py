@@ -17,14 +17,18 @@ def exact_limit(curves: int) -> int:
 def score_keys(scores: Array) -> Array:
     """Integers that order and tie as the doubles do."""
     bits = np.ascontiguousarray(scores).view(np.int64)
-    return np.where(bits < 0, -(bits & _MAGNITUDE), bits)
+    return _signed(bits & _MAGNITUDE, bits >> 63)
 
 
 def probability_keys(probabilities: Array) -> Array:
     """As `score_keys`, but as fine near 1 as near 0, so that confident rows stay apart when binned."""
-    upper = probabilities > 0.5
-    from_half = score_keys(np.where(upper, 1 - probabilities, probabilities)) - np.float64(0.5).view(np.int64)
-    return np.where(upper, -from_half, from_half)
+    from_half = score_keys(np.minimum(probabilities, 1 - probabilities)) - np.float64(0.5).view(np.int64)
+    return _signed(from_half, -(probabilities > 0.5).astype(np.int64))
+
+
+def _signed(values: Array, signs: Array) -> Array:
+    """Negated where `signs` is -1, and not where it is 0. `np.where` is slow for random signs."""
+    return np.asarray((values ^ signs) - signs)
 
 
 class Curve:
@@ -96,18 +100,19 @@ class Curve:
                 lost = int(np.partition(changes, -self._limit)[-self._limit]).bit_length()
                 keys >>= lost
                 self._shift += lost
-            starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+            ends = np.flatnonzero(np.append(keys[1:] != keys[:-1], True))
             top = max(run[3] for run in self._runs)
             counts = np.concatenate([_lowered(c, top - own) for _, c, _, own in self._runs], axis=2)
-            counts = np.add.reduceat(counts.take(order, axis=2), starts, axis=2)
-            self._runs = [(keys[starts], counts, self._shift, top)]
+            # Most keys occur once, and `np.add.reduceat` is slow over so many short stretches.
+            counts = counts.take(order, axis=2).cumsum(axis=2).take(ends, axis=2)
+            self._runs = [(keys[ends], np.diff(counts, prepend=0), self._shift, top)]
         self._unsorted, self._pending = [], 0
         return self._runs[0][1]
 
     def _steps(self) -> tuple[Array, Array, Array, Array]:
         """From the highest score down: negatives, positives, and the running totals of each."""
         counts = from_limbs(self._compact())[:, ::-1]
-        negatives, positives = counts[:, counts.any(axis=0)]
+        negatives, positives = counts.compress(counts.any(axis=0), axis=1)
         return negatives, positives, negatives.cumsum(), positives.cumsum()
 
     def bins(self) -> tuple[Array, Array, Array]:
@@ -127,7 +132,7 @@ class Curve:
 
     @property
     def has_both_sides(self) -> bool:
-        return bool(self._compact().any(axis=(0, 2)).all())
+        return bool(self._compact().any(axis=2).any(axis=0).all())
 
     def roc_auc(self) -> tuple[float, float]:
         """The area, in which a tie counts half, and the most that binning can have moved it."""

@@ -96,12 +96,18 @@ class JointConfusion:
         self.coverage.merge(other.coverage)
 
 
-def interleaved(a: Array, b: Array) -> Array:
-    """One key from the upper halves of two, with their bits in turn. A `Curve` then bins both alike."""
-    halves = (np.stack([a, b]).view(np.uint64) ^ _SIGN) >> 32
+def spread_out(keys: Array) -> Array:
+    """The upper half of each key, with a gap beside each bit."""
+    half = (keys.view(np.uint64) ^ _SIGN) >> 32
     for width, mask in _MASKS.items():
-        halves = (halves | halves << width) & mask
-    return np.asarray((halves[0] << 1 | halves[1]).view(np.int64))
+        half |= half << width
+        half &= mask
+    return half
+
+
+def interleaved(a: Array, b: Array) -> Array:
+    """One key from two that are `spread_out`, with their bits in turn. A `Curve` then bins both alike."""
+    return np.asarray((a << 1 | b).view(np.int64))
 
 
 def apart(keys: Array) -> list[Array]:

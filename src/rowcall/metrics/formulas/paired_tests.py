@@ -45,7 +45,7 @@ def of_areas(name: str, joint: Curve, exact_change: float) -> Outcome | None:
         places = np.unique(~own, return_inverse=True)[1]
         area, slope = getattr(influence, name)(np.stack([np.bincount(places, side) for side in counts]))
         areas.append(area)
-        slopes.append(slope[:, places])
+        slopes.append(slope.take(places, axis=1))
     variance, rows = influence.variance(counts, squares, slopes[1] - slopes[0])
     if not rows >= LEAST_ROWS:
         return None
