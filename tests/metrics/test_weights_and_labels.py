@@ -136,6 +136,25 @@ def test_intervals():
             assert evaluate(Z[:rows, 0], Z[:rows, 1], weights=w).intervals["mae"] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("positives", "weights"), [(60, (1, 30)), (1000, (8, 1))])
+def test_intervals_follow_weights_that_differ_by_class(positives, weights):
+    random, y = np.random.default_rng(0), np.arange(2000) < positives
+    said, w = random.random(2000) < np.where(y, 0.7, 0.05), np.array(weights, float)[y * 1]
+    names = ["recall", "precision", "accuracy"]
+    found = evaluate(said * 0.9, y, names, weights=w).intervals
+    found |= evaluate(said * 1.0, y * 1.0, ["mae"], weights=w).intervals
+    assert found["recall"] == pytest.approx(evaluate(said * 0.9, y, names).intervals["recall"])
+    for name, hits, base in (("precision", y, said), ("accuracy", y == said, 1), ("mae", y != said, 1)):
+        resampled = random.poisson(1, (500, 2000)) * w * base
+        width = np.ptp(np.quantile(resampled @ hits / resampled.sum(axis=1), [0.025, 0.975]))
+        assert 0.92 * width < np.ptp(found[name]) < 3 * width
+
+
+def test_one_value_is_not_judged_against_several_labels():
+    with pytest.raises(InvalidInput, match="but the label has 2"):
+        evaluate(Z[:, 0], Z[:, :2])
+
+
 def test_what_has_no_value():
     assert "labels are 0" in evaluate([1.5, 2], [0, 2.5], ["mape"]).undefined["mape"]
     assert evaluate([1.5, 2], [0, 2.5], ["mape"], weights=[0, 1])["mape"] == 0.2

@@ -67,18 +67,34 @@ class Total:
     def __init__(self, width: int, cancels: bool = False) -> None:
         self.sum, self.squares = ExactSum(width), ExactSum()
         self._cancels = cancels
+        # With weights: the sums of 1, of the rows' means and of their squares, each times the squared weight.
+        self._moments = ExactSum(3)
 
     def add(self, values: Array, rows: Rows, weights: Array | None) -> None:
         values, weights = values[rows], None if weights is None else weights[rows]
         self.sum.add(_weighted(values, weights, self._cancels))
-        if values.dtype.kind == "f" and not self._cancels:
-            matrix = values.reshape(len(values), -1)
-            with np.errstate(over="ignore"):
-                self.squares.add(_weighted((row_sums(matrix) / matrix.shape[1]) ** 2, weights))
+        # The interval of a share of rows with no weights follows from the share alone.
+        if self._cancels or (values.dtype.kind == "b" and (weights is None or values.ndim > 1)):
+            return
+        matrix = values.reshape(len(values), -1)
+        means = row_sums(matrix) / matrix.shape[1]
+        with np.errstate(over="ignore"):
+            self.squares.add(_weighted(means**2, weights))
+            if weights is not None:
+                self._moments.add(_weighted(np.vander(means, 3, increasing=True), weights * weights))
 
     def merge(self, other: "Total") -> None:
         self.sum.merge(other.sum)
         self.squares.merge(other.squares)
+        self._moments.merge(other._moments)
+
+    def variance_of_heavy_rows(self, mean: float) -> float:
+        """The variance around `mean` if each row counts by its squared weight, or 0 without weights.
+
+        The error of a weighted mean follows this one. It is the larger where the heavy rows vary most.
+        """
+        squares, first, second = self._moments.totals()
+        return float(second / squares) - 2 * mean * float(first / squares) + mean * mean if squares else 0.0
 
 
 def _weighted(values: Array, weights: Array | None, exactly: bool = False) -> Array:
@@ -94,19 +110,25 @@ class ConfusionCounts:
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[Label, Label]] = Counter()
+        #: The sums of the squared weights. Empty without weights.
+        self.squares: Counter[tuple[Label, Label]] = Counter()
 
     def add(self, view: Any, rows: Rows, weights: Array | None) -> None:
         names, size = view.names, len(view.names)
         pairs = view.truth[rows] * size + view.predicted[rows]
         cells, times = np.unique(pairs, return_counts=True)
-        counts: Any = times.tolist()
-        if weights is not None:
-            counts = sums_by_index(cells.searchsorted(pairs), weights[rows], len(cells))
-        for cell, count in zip(cells.tolist(), counts, strict=True):
-            self.counts[names[cell // size], names[cell % size]] += count
+        keys = [(names[cell // size], names[cell % size]) for cell in cells.tolist()]
+        if weights is None:
+            self.counts.update(dict(zip(keys, times.tolist(), strict=True)))
+            return
+        indices = cells.searchsorted(pairs)
+        for counter, power in ((self.counts, 1), (self.squares, 2)):
+            sums: Any = sums_by_index(indices, weights[rows] ** power, len(cells))
+            counter.update(dict(zip(keys, sums, strict=True)))
 
     def merge(self, other: "ConfusionCounts") -> None:
         self.counts.update(other.counts)
+        self.squares.update(other.squares)
 
 
 class Bins:

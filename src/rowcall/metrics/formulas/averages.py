@@ -12,13 +12,14 @@ from rowcall.metrics.report.significance import mean_interval, wilson_interval
 
 def share(scope: Scope, total: Total) -> MetricValue:
     value = total.sum.mean(scope.weight)
-    return MetricValue(value, interval=wilson_interval(value, scope.effective_rows))
+    interval = wilson_interval(value, scope.effective_rows, total.variance_of_heavy_rows(value))
+    return MetricValue(value, interval=interval)
 
 
 def mean(scope: Scope, total: Total, most: float = math.inf) -> MetricValue:
     """Of a measure that lies from 0 to `most`."""
     value = total.sum.mean(scope.weight)
-    variance = total.squares.mean(scope.weight) - value * value
+    variance = max(total.squares.mean(scope.weight) - value * value, total.variance_of_heavy_rows(value))
     return MetricValue(value, interval=mean_interval(value, variance, scope.effective_rows, most))
 
 

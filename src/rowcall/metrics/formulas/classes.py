@@ -39,12 +39,16 @@ def class_counts(scope: Scope, tally: ConfusionCounts | Total) -> dict[Label, Cl
     if isinstance(tally, Total):
         sums, width = tally.sum.totals(), len(scope.classes)
         return {name: ClassCounts(*sums[code::width]) for code, name in enumerate(scope.classes)}
+    return _by_class(tally.counts)
+
+
+def _by_class(cells: Counter[tuple[Label, Label]]) -> dict[Label, ClassCounts]:
     actual: Counter[Label] = Counter()
     claimed: Counter[Label] = Counter()
-    for (label, predicted), count in tally.counts.items():
+    for (label, predicted), count in cells.items():
         actual[label] += count
         claimed[predicted] += count
-    return {c: ClassCounts(tally.counts[c, c], claimed[c], actual[c]) for c in actual.keys() | claimed.keys()}
+    return {c: ClassCounts(cells[c, c], claimed[c], actual[c]) for c in actual.keys() | claimed.keys()}
 
 
 def amount(count: int | Fraction) -> int | float:
@@ -65,9 +69,9 @@ def confusion(scope: Scope, pairs: ConfusionCounts) -> MetricValue:
 
 
 def retrieval(name: str, average: str | None, scope: Scope, tally: ConfusionCounts | Total) -> MetricValue:
+    if average is None and scope.positive is not None and isinstance(tally, ConfusionCounts):
+        return _of_positive(name, scope.positive, tally)
     counts = class_counts(scope, tally)
-    if average is None and scope.positive is not None:
-        return _of_positive(name, scope, counts.get(scope.positive, ClassCounts(0, 0, 0)))
     whole = ClassCounts(*map(sum, zip(*counts.values(), strict=True)))
     if average == "micro":
         return MetricValue(whole.score(name))
@@ -77,13 +81,23 @@ def retrieval(name: str, average: str | None, scope: Scope, tally: ConfusionCoun
     return MetricValue(math.fsum(c.score(name) for c in counts.values()) / len(counts))
 
 
-def _of_positive(name: str, scope: Scope, counts: ClassCounts) -> MetricValue:
+def _of_positive(name: str, positive: Label, pairs: ConfusionCounts) -> MetricValue:
+    counts, squares = (
+        _by_class(cells).get(positive, ClassCounts(0, 0, 0))
+        for cells in (pairs.counts, pairs.squares or pairs.counts)
+    )
     if not counts.base(name):
         how = {"precision": "predicted", "recall": "labelled", "f1": "labelled or predicted"}[name]
-        return MetricValue(0.0, f"it counts as 0, as no row is {how} {quoted(scope.positive)}")
+        return MetricValue(0.0, f"it counts as 0, as no row is {how} {quoted(positive)}")
     # F1 is 2J / (1 + J), where J is the share of hits among the rows that are labelled or predicted.
-    base = counts.claimed + counts.actual - counts.hits if name == "f1" else counts.base(name)
-    low, high = wilson_interval(float(counts.hits / base), float(base / scope.weight) * scope.effective_rows)
+    base, base_squares = (
+        each.claimed + each.actual - each.hits if name == "f1" else each.base(name)
+        for each in (counts, squares)
+    )
+    # Only the weights of the rows in the base matter: the two classes often have very different ones.
+    share, squared = Fraction(counts.hits, base), base_squares or 1
+    variance = (squares.hits * (1 - share) ** 2 + (base_squares - squares.hits) * share**2) / squared
+    low, high = wilson_interval(float(share), float(base**2 / squared), float(variance))
     interval = (2 * low / (1 + low), 2 * high / (1 + high)) if name == "f1" else (low, high)
     return MetricValue(counts.score(name), interval=interval)
 

@@ -7,8 +7,10 @@ from functools import lru_cache
 _Z_95 = 1.959963984540054
 
 
-def wilson_interval(share: float, rows: float) -> tuple[float, float]:
-    """Wilson's 95% interval for a proportion."""
+def wilson_interval(share: float, rows: float, variance: float = 0) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion. Weighted rows whose `variance` is higher count as fewer."""
+    if variance > (usual := share * (1 - share)) > 0:
+        rows *= usual / variance
     pull = _Z_95**2 / max(rows, 1)
     centre = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)

@@ -126,7 +126,11 @@ class Task:
         elif label_width == self.width:
             self.classifies = self.regresses = self.undecided = True
         else:
-            self.classifies = self.width > 1 and label_width > 0
+            # One value against several labels is refused when the first batch is read.
+            self.classifies, self.regresses = (
+                self.width > 1 and label_width > 0,
+                self.width == 1 < label_width,
+            )
 
         self.value_output = judged.name
         if self.regresses and judged.is_string:
