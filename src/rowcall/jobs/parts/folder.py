@@ -44,9 +44,10 @@ class PartsFolder:
         #: It keeps the readers of the parts that were removed, for those that take their place.
         self.marker_path = f"{self._path}/{self._marker}"
         self._token = f".run-{secrets.token_hex(8)}"
+        with self._naming_errors():
+            if self._filesystem.get_file_info(self._path).type == fs.FileType.File:
+                raise InvalidInput(f"{self.name}: expected a folder for the parts, got a file")
         names = self._sizes()
-        if self._filesystem.get_file_info(self._path).type == fs.FileType.File:
-            raise InvalidInput(f"{self.name}: expected a folder for the parts, got a file")
         unfinished = any(name.startswith(_UNFINISHED) for name in names)
         ours = (unfinished or (resume and _SUCCESS in names)) and all(map(_OURS.fullmatch, names))
         if names and (not ours or any(file.path.startswith(f"{self._path}/") for file in inputs)):
@@ -146,9 +147,10 @@ class PartsFolder:
         return f"part-{number:08}{self._suffix}"
 
     def _sizes(self) -> dict[str, int]:
-        with suppress(OSError):
-            return {i.base_name: i.size for i in self._filesystem.get_file_info(fs.FileSelector(self._path))}
-        return {}
+        """A listing that fails must not pass for an empty folder, whose parts a job would then remove."""
+        with self._naming_errors():
+            found = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
+        return {info.base_name: info.size for info in found}
 
     def _read(self, name: str) -> bytes:
         with self._filesystem.open_input_stream(f"{self._path}/{name}", compression=None) as stream:
