@@ -371,3 +371,4 @@ def test_a_regressor_is_judged_on_its_own_two_label_values(values):
     y = np.where(x[:, 0] > 0, *values)
     ridge = Ridge().fit(x, y)
     assert rowcall.evaluate(ridge, {"X": x, "y": y}, label="y")["r2"] == pytest.approx(ridge.score(x, y))
+    assert rowcall.compare(ridge, ridge, x, label=y).b["r2"] == pytest.approx(ridge.score(x, y))

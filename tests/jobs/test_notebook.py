@@ -21,7 +21,8 @@ def trained():
 
 
 @pytest.mark.parametrize(
-    "label", [Y, Y.rename(None), Y.astype("category"), Y.to_numpy(), pl.Series(Y.tolist()), pa.array(Y)]
+    "label",
+    [Y, Y.rename(None), Y.astype("category"), Y.to_numpy(), pl.Series(Y.tolist()), pa.array(Y), Y.tolist()],
 )
 def test_labels_of_any_kind_go_with_data_of_any_kind(trained, label):
     model, expected = rowcall.load(trained, optimize="off"), trained.score(X.to_numpy(), Y)
@@ -33,12 +34,13 @@ def test_the_column_that_a_series_came_from_is_no_feature(trained):
     expected = trained.score(X.to_numpy(), Y)
     assert rowcall.evaluate(trained, X.assign(y=Y == "yes"), label=Y)["accuracy"] == expected
     assert rowcall.compare(trained, trained, X, label=Y.to_numpy()).b["accuracy"] == expected
+    assert rowcall.optimize(trained, X, label=Y).metrics["original"]["accuracy"] == expected
 
 
 def test_several_targets():
     targets = pd.DataFrame(RANDOM.normal(size=(90, 2)), X.index, ["u", "v"])
     model = LinearRegression().fit(X, targets)
-    for label in (targets, targets.to_numpy()):
+    for label in (targets, targets.to_numpy(), targets.to_numpy().tolist()):
         assert rowcall.evaluate(model, X, label=label)["r2"] == pytest.approx(model.score(X, targets))
 
 
@@ -48,6 +50,7 @@ def test_labels_that_may_be_of_other_rows_are_refused(trained):
         (X, Y[:5], "got 5 for 90 rows"),
         (iter([X]), Y[:5], "got 5 for 90 or more rows"),
         (iter([X[:5]]), Y, "got 90 for 5 rows"),
+        (X, list(range(90)), "give the labels themselves as an array"),
         ("rows.csv", Y, "a column's name"),
         ([X, X], Y, "a column's name"),
     ):

@@ -108,9 +108,8 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
             output_b=self.output_b,
             tolerance=self.tolerance,
         )
-        options = replace(
-            self.options, task=new(for_regressors(self.options, scorers)).task
-        )  # which checks them
+        # Making a comparison checks the options, and finds the task that they imply.
+        options = replace(self.options, task=new(for_regressors(self.options, scorers)).task)
         classes = b.classes if a.classes is None else a.classes
         if (label := self.label) is not None:
             label, options = match_labels(schema, label, classes, options)
@@ -142,6 +141,7 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
         if self.page:
             self._roles.show(*self._maps_by_model)
         self._new_comparison = partial(new, options, by=columns.by)
+        self._has_regressor = a.is_regressor or b.is_regressor
         self._title = f"{a.model_title} (A) and {b.model_title} (B) on {self._dataset}"
 
     @property
@@ -197,6 +197,8 @@ class CompareJob(Job[TimedComparison, ComparisonReport]):
         return TimedComparison(a.comparison.merge(b.comparison), a.rows + b.rows, a.seconds + b.seconds)
 
     def finish(self, total: TimedComparison) -> ComparisonReport:
+        for reader in total.comparison.readers:
+            reader.sanity_checks.is_regressor = self._has_regressor
         rows, (seconds_a, seconds_b) = total.rows, total.seconds.tolist()
         report = total.comparison.report((rows / seconds_a, rows / seconds_b) if rows else None)
         rough = ["The speeds are rough: the models ran for under a second."] * (seconds_a + seconds_b < 1)

@@ -1,7 +1,8 @@
-"""`label=` as a series, an array or a frame, which becomes columns of the data."""
+"""`label=` as a series, an array, a list or a frame, which becomes columns of the data."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -17,12 +18,21 @@ class LabelValues(Protocol):
     def __array__(self) -> Any: ...
 
 
+def _are_names(label: Any) -> bool:
+    """A list names columns, unless it has an item twice, or one that cannot be a name."""
+    if isinstance(label, list | tuple) or instance("pandas", "Index")(label):
+        return all(isinstance(item, str | Integral) for item in label) and len(set(label)) == len(label)
+    return not hasattr(label, "__array__")
+
+
 def with_labels(data: Any, label: Any) -> tuple[object, Selector]:
     """The data with a column for each one of the labels, and their names. A label that is a name is kept."""
-    if not hasattr(label, "__array__") or instance("pandas", "Index")(label):
+    if _are_names(label):
         return data, label
     if are_paths(data) or (isinstance(data, list | tuple) and not are_records(data)):
-        problem = ": expected a column's name, since an array goes only with one data set in Python"
+        problem = (
+            ": expected a column's name, since the labels themselves go only with one data set in Python"
+        )
         raise InvalidInput(Option("label"), problem)
     own = list(getattr(label, "columns", [getattr(label, "name", None)]))
     label, rows = as_frame(label), as_frame(data)

@@ -138,7 +138,12 @@ def match_labels(
 ) -> tuple[Selector, Options]:
     """Label columns named as the classes go in their order. Multi-label ones name a model's classes."""
     names = ColumnNames(schema.names)
-    if options.task == "regression" or len(columns := names.select(label, Option("label"))) < 2:
+    try:
+        columns = names.select(label, Option("label"))
+    except InvalidInput as error:
+        hint = ". A list of different items names columns: give the labels themselves as an array"
+        raise InvalidInput(error, hint * (isinstance(label, list | tuple) and len(label) > 1)) from None
+    if options.task == "regression" or len(columns) < 2:
         return label, options
     if (classes := options.class_names or classes) is None:
         return label, replace(options, classes=columns) if options.task == "multilabel" else options

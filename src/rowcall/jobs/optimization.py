@@ -13,6 +13,7 @@ from rowcall.data.dataset import DataSet, ReadOptions
 from rowcall.data.streams import rereadable
 from rowcall.errors import InvalidInput, Option
 from rowcall.jobs.evaluation import evaluate
+from rowcall.jobs.given_labels import LabelValues, with_labels
 from rowcall.jobs.job import Inputs
 from rowcall.jobs.judging import JudgingSettings, split_settings
 from rowcall.jobs.method import method_for_columns
@@ -59,7 +60,7 @@ def optimize(
     data: object = None,
     *,
     level: str = "fast",
-    label: Selector | None = None,
+    label: Selector | LabelValues | None = None,
     min_cosine: float | None = None,
     min_agreement: float | None = None,
     max_difference: float | None = None,
@@ -86,6 +87,7 @@ def optimize(
     if label is not None and data is None:
         raise InvalidInput(Option("label"), " needs data")
     _, reading = split_settings(metrics, settings)
+    data, label = with_labels(data, label)
     data = data if label is None else rereadable(data)  # each candidate is judged on all of it
     original = open_model(model, replace(config.without_search(), optimize="off"))
     judge = partial(

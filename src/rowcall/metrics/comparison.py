@@ -75,12 +75,12 @@ class Comparison:
         self._tolerance = tolerance
         self._shares_classes = (classes_a is None) != (classes_b is None)
         self._evaluations = [Evaluation(*side, by=by, also=also) for side in settings] if labelled else []
-        self._readers = [e.reader for e in self._evaluations] or [
+        self.readers = [e.reader for e in self._evaluations] or [
             OutputReader(*side, None) for side in settings
         ]
-        for reader in self._readers:
+        for reader in self.readers:
             reader.task_from_signature(label_width=int(labelled))
-        self._testing = PairedTesting(self._readers, also) if labelled else None
+        self._testing = PairedTesting(self.readers, also) if labelled else None
         self._groups: defaultdict[Any, _Agreement] = defaultdict(_Agreement)
         self._grouped = False
         # Kept for each pair of interpretations that no row has ruled out.
@@ -111,11 +111,11 @@ class Comparison:
         if (labels is not None) != bool(self._evaluations):
             raise InvalidInput("expected labels with every batch of a labelled comparison, and with no other")
         roles = RowRoles(groups, weights, queries)
-        batches, kept, roles = good_batches(self._readers, [outputs_a, outputs_b], labels, skip_bad, roles)
+        batches, kept, roles = good_batches(self.readers, [outputs_a, outputs_b], labels, skip_bad, roles)
         agree = np.zeros(len(next(iter(outputs_a.values()))), bool)
         if batches:
             places = row_numbers(
-                self._readers[0].rows + self.skipped if positions is None else positions, kept
+                self.readers[0].rows + self.skipped if positions is None else positions, kept
             )
             agree[kept] = self._count(batches[0], batches[1], roles, source, places, values)
             if on_classes and (pair := self._pairs()[0]) != _AS_VALUES:
@@ -126,18 +126,18 @@ class Comparison:
     @property
     def task(self) -> str:
         """The option `task`, as the metrics imply it."""
-        return self._readers[0].options.task
+        return self.readers[0].options.task
 
     @property
     def rows(self) -> int:
-        return self._readers[0].rows
+        return self.readers[0].rows
 
     def compares(self, output: str) -> bool:
         """Whether A's output counts, once there are rows. A classifier's embedding, say, does not."""
-        task = self._readers[0].task
+        task = self.readers[0].task
         if task and (task.classifies or task.regresses):
             return output in (task.value_output, task.label_output, task.score_output)
-        return self._readers[0].options.output in (None, output)
+        return self.readers[0].options.output in (None, output)
 
     def _count(
         self,
@@ -155,7 +155,7 @@ class Comparison:
                     batch, roles.groups, None, source, places, roles.weights, roles.queries
                 )
             else:
-                self._readers[side].observe(batch)
+                self.readers[side].observe(batch)
         flags: dict[tuple[tuple[str, str], str], Array] = {}
         for pair in self._pairs():
             answers = None if pair == _AS_VALUES else PickedClasses(a.view(pair[0]), b.view(pair[1]))
@@ -191,10 +191,10 @@ class Comparison:
                 for interpretation in r.interpretations
                 if r.task and interpretation != VALUES
             ]
-            for r in self._readers
+            for r in self.readers
         ]
         pairs = list(dict.fromkeys(product(sides[0], sides[1])))
-        is_open = not pairs or any(VALUES in reader.interpretations for reader in self._readers)
+        is_open = not pairs or any(VALUES in reader.interpretations for reader in self.readers)
         return [*pairs, _AS_VALUES] if is_open else pairs
 
     def merge(self, other: "Comparison") -> "Comparison":
@@ -205,7 +205,7 @@ class Comparison:
             if self._evaluations:
                 self._evaluations[side].merge(other._evaluations[side])
             else:
-                self._readers[side].merge(other._readers[side])
+                self.readers[side].merge(other.readers[side])
         self.skipped += other.skipped
         self._grouped |= other._grouped
         for group, agreement in other._groups.items():
@@ -218,11 +218,11 @@ class Comparison:
 
     def report(self, rows_per_second: tuple[float, float] | None = None) -> ComparisonReport:
         """`rows_per_second` is the speed of each model, as the job timed it."""
-        if not self._readers[0].rows:
+        if not self.readers[0].rows:
             raise no_rows(self.skipped)
         pair = self._pairs()[0]
         reports = [evaluation.report() for evaluation in self._evaluations]
-        notes = [list(report.notes) for report in reports] or [reader.notes() for reader in self._readers]
+        notes = [list(report.notes) for report in reports] or [reader.notes() for reader in self.readers]
         whole = _Agreement()
         for agreement in self._groups.values():
             whole.merge(agreement)
@@ -285,18 +285,18 @@ class Comparison:
             ]
             if (
                 whole.largest is not None
-                and self._readers[0].interpretations[0] != self._readers[1].interpretations[0]
+                and self.readers[0].interpretations[0] != self.readers[1].interpretations[0]
             ):
                 notes.append(
                     "One model gives logits and the other probabilities, so differences mean little."
                 )
-            if whole.largest is not None and self._readers[0].task:
-                positive = self._readers[0].task.positive
+            if whole.largest is not None and self.readers[0].task:
+                positive = self.readers[0].task.positive
                 of = "the class that it picks" if positive is None else f"the class {quoted(positive)}"
                 notes.append(f"In a listed row, a model's score is its probability of {of}.")
             if self._shares_classes:
                 notes.append("One model lists no classes, and is taken to have the other's, in their order.")
-        if self._readers[0].options.weight is not None:
+        if self.readers[0].options.weight is not None:
             notes.append(
                 "The agreement, and the rows fixed and broken, count each row once, whatever its weight."
             )

@@ -17,8 +17,6 @@ class Threshold:
     """Picks each row's class as `evaluate` does. It replaces the model's label output, or adds `label`."""
 
     def __init__(self, specs: Sequence[TensorSpec], own: Sequence[object] | None, options: Options) -> None:
-        # A row is written before the later ones are seen, so they cannot show that the scores are logits.
-        self._interpretation = LOGITS if options.scores == LOGITS else PROBABILITIES
         self._reader = OutputReader(specs, own, options, {CLASSES})
         task = self._reader.task_from_signature(label_width=0)
         if task is None or task.classes is None or task.score_output is None:
@@ -48,32 +46,29 @@ class Threshold:
     def apply(self, outputs: Tensors) -> Tensors:
         if not len(outputs[self._scores]):
             return outputs | dict.fromkeys(self._names, self.classes[:0])
-        batch = self._reader.read(outputs, None)
-        if batch.first_bad:
-            raise InvalidInput(Option("threshold"), ": ", batch.first_bad)
-        if batch.improbable_rows and self._reader.options.scores == "auto":
-            raise InvalidInput(
-                Option("threshold"),
-                f" is a probability, and the output {self._scores!r} holds other scores. For logits, give ",
-                Option("scores", LOGITS),
-            )
-        return outputs | dict.fromkeys(self._names, self.classes[batch.view(self._interpretation).answer])
+        return outputs | dict.fromkeys(self._names, self.classes[_picked(self._reader.read(outputs, None))])
+
+
+def _picked(batch: CheckedBatch) -> Array:
+    """Each row's class number. Later rows are not seen yet, so only the option can tell of logits."""
+    scores = batch.task.options.scores
+    if batch.first_bad:
+        raise InvalidInput(Option("threshold"), ": ", batch.first_bad)
+    if batch.improbable_rows and scores == "auto":
+        problem = f" is a probability, and the output {batch.task.score_output!r} holds other scores. Give "
+        raise InvalidInput(
+            Option("threshold"), problem, Option("scores", LOGITS), " or ", Option("scores", PROBABILITIES)
+        )
+    return np.asarray(batch.view(LOGITS if scores == LOGITS else PROBABILITIES).answer)
 
 
 def with_threshold(batch: CheckedBatch, reader: OutputReader) -> CheckedBatch:
     """The batch, with the classes that the threshold picks in place of the model's own label output."""
     read = reader.read(batch.outputs, None)
-    task, scores = read.task, reader.options.scores
+    task = read.task
     if (name := task.model_label_output) is None:
         return batch
-    if read.first_bad:
-        raise InvalidInput(Option("threshold"), ": ", read.first_bad)
-    if read.improbable_rows and scores == "auto":  # the metric gets each row once, before later ones are seen
-        raise InvalidInput(
-            *(Option("threshold"), f" is a probability, and the output {task.score_output!r} holds other "),
-            *("scores. Give ", Option("scores", LOGITS), " or ", Option("scores", PROBABILITIES)),
-        )
-    answer, own = read.view(LOGITS if scores == LOGITS else PROBABILITIES).answer, batch.outputs[name]
+    answer, own = _picked(read), batch.outputs[name]
     if task.emitted and task.classes:
         is_signed = task.classes.names == [-1, 1] and task.emitted.code(-1) == 0
         answer = np.array((task.classes if is_signed else task.emitted).names, object)[answer]
