@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import csv
+from pyarrow import csv, fs
 
 import rowcall
 from rowcall import InvalidInput, ModelError, RowcallError
 from rowcall.data.files import find_files
-from rowcall.jobs.parts import shares
+from rowcall.jobs.parts import folder, shares
 from tests.jobs.harness import COMMAND, command, model_of
 
 ROWS = 2000
@@ -204,6 +204,21 @@ def test_another_job_does_not_delete_the_finished_parts():
         with pytest.raises(InvalidInput, match="finished parts of another job"):
             predict(**options)
     assert os.listdir("out") == before
+
+
+def test_a_complete_folder_that_cannot_be_listed_once_is_not_taken_for_empty(monkeypatch):
+    class Flaky(fs.LocalFileSystem):
+        def get_file_info(self, wanted):
+            if isinstance(wanted, fs.FileSelector) and failures:
+                raise failures.pop()
+            return super().get_file_info(wanted)
+
+    predict()
+    failures = [OSError("try again later")]
+    monkeypatch.setattr(folder, "locate", lambda name: (Flaky(), os.path.abspath(name)))
+    with pytest.raises(RowcallError, match="try again later"):
+        predict(Doubler(factor=3))
+    assert_complete()
 
 
 def test_other_rows_of_the_same_size_and_time_are_noticed():
