@@ -78,6 +78,7 @@ def test_a_second_model_and_a_second_process_compile_nothing(folder):
 
 def test_without_numba_a_model_runs_in_its_library(folder):
     code = "import sys; sys.modules['numba'] = None; import rowcall; print(type(rowcall.load('model.ubj')))"
+    code += "; rowcall.load('model.ubj', optimize='exact')"
     done = python("-c", code, folder=folder)
     assert "BoosterModel" in done.stdout and "needs Numba" in done.stderr
 

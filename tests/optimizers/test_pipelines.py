@@ -401,6 +401,19 @@ def test_a_ufunc_gets_small_integers_as_they_are(tmp_path):
     np.testing.assert_array_equal(got, estimator.predict_proba(frame))
 
 
+@pytest.mark.parametrize(("function", "dtype"), [(np.reciprocal, np.int64), (np.square, np.int32)])
+def test_a_ufunc_truncates_and_overflows_as_in_the_library(function, dtype, tmp_path):
+    frame = table(2)[0][["floor"]].astype(dtype) * 2000 + 1
+    frame.to_parquet(path := tmp_path / "rows.parquet")
+    estimator = make_pipeline(pre.FunctionTransformer(function), linear_model.Ridge()).fit(
+        frame, numbers(1)[1]
+    )
+    with rowcall.Engine(rowcall.load(estimator, example=frame)) as engine:
+        for rows in frame, frame.astype(float):
+            assert_as_library(engine.predict(rows), estimator, rows, exact=False)
+    assert_as_library({"prediction": rowcall.predict(estimator, path)["prediction"]}, estimator, frame, False)
+
+
 def test_a_release_that_rounds_otherwise_keeps_its_step(monkeypatch):
     right = step_readers._yeo_johnson
     monkeypatch.setattr(step_readers, "_yeo_johnson", lambda *given: np.nextafter(right(*given), 9))

@@ -51,11 +51,19 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
 
 
 def frame_of(specs: Sequence[TensorSpec], inputs: Tensors) -> Any:
-    import pandas as pd
-
     labels = [spec.name if spec.column.name is None else spec.column.name for spec in specs]
     columns = [spec.column.to_pandas(inputs[spec.name], f"input {spec.name!r}") for spec in specs]
-    return pd.DataFrame(dict(zip(labels, columns, strict=True)))
+    return data_frame(labels, columns)
+
+
+def data_frame(labels: Any, columns: Sequence[Any]) -> Any:
+    """From columns of `Column.to_pandas`.
+
+    pandas' constructor takes several times as long, and infers a string type for an array of objects.
+    """
+    import pandas as pd
+
+    return pd.DataFrame._from_arrays(columns, labels, pd.RangeIndex(len(columns[0])), verify_integrity=False)
 
 
 def as_output(values: Any) -> Any:

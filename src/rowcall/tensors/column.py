@@ -24,6 +24,7 @@ MISSING_NUMBER_WORDS = frozenset(map(str.lower, MISSING_WORDS)) - {"nan"} | {"?"
 #: NumPy's letters for float32, float16, and the types that it joins with float32 to give float32.
 SMALL_FLOATS = frozenset("fe")
 SMALL_TYPES = SMALL_FLOATS | frozenset("?bBhH")
+_SMALL_TYPES_AND_INTEGERS = SMALL_TYPES | frozenset(np.typecodes["AllInteger"])
 BOOLEAN_DIGITS = {"False": "0", "false": "0", "FALSE": "0", "True": "1", "true": "1", "TRUE": "1"}
 
 
@@ -47,6 +48,7 @@ class Column:
     is_quantity: bool = field(default=False, compare=False)  # it never held booleans, so it refuses them
     is_category: bool = False  # its strings are names from a short list, and not documents
     keeps_small_types: bool = False  # it is float64, but an array of one of `SMALL_TYPES` stays as it is
+    keeps_integers: bool = False  # and so does an array of any integers
     time: TimeType | None = None  # its strings are dates or timestamps
     json_sample: bytes = b"[]"  # for the type `json`: a list of values that show its fields and their types
     is_arrow: bool = False  # a job makes this `json` output as an Arrow column, of the sample's type
@@ -59,6 +61,11 @@ class Column:
     booleans_as_digits: bool = False
     pandas_dtype: Any = None
     unseen_is_missing: bool = False  # or else a value outside the categories of `pandas_dtype` is refused
+
+    @property
+    def kept_types(self) -> frozenset[str]:
+        """The letters of the types that stay as they are, if it `keeps_small_types`."""
+        return _SMALL_TYPES_AND_INTEGERS if self.keeps_integers else SMALL_TYPES
 
     @cached_property
     def known_strings(self) -> frozenset[str]:
@@ -111,7 +118,7 @@ class Column:
         return np.where(missing, np.array(self.missing_values or [np.nan], object), objects)
 
     def to_pandas(self, values: Any, what: str) -> Any:
-        """The same, as a column for `pandas.DataFrame`, which copies it."""
+        """The same, as a column for `backends.frames.data_frame`, which copies an array."""
         import pandas as pd
 
         dtype = self.pandas_dtype
@@ -120,7 +127,7 @@ class Column:
             return self.to_pandas(values.dictionary, what).take(values.codes).reset_index(drop=True)
         if self.time:
             series = self.time.as_pandas(np.asarray(values), what)
-        elif (array := self.to_numpy(values, what)).dtype != object and array.ndim == 1 and dtype is None:
+        elif (array := self.to_numpy(values, what)).ndim == 1 and dtype is None:
             return array
         else:  # left to itself, pandas would infer a string type, and turn None into NaN
             series = pd.Series(

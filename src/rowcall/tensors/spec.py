@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from rowcall.errors import InvalidInput
 from rowcall.tensors.casting import are_plain_strings, cast, with_integers_as_text, with_missing_filled
 from rowcall.tensors.categorical import Categorical
-from rowcall.tensors.column import SMALL_TYPES, Column, with_named_bins
+from rowcall.tensors.column import Column, with_named_bins
 from rowcall.tensors.json_values import JSON, json_texts, object_array, parsed
 from rowcall.tensors.times import TimeType, with_times_as_text
 
@@ -147,7 +147,8 @@ class TensorSpec:
         dtype = self.dtype
         if column.keeps_small_types and not isinstance(value, list | tuple):
             with suppress(ValueError, TypeError):  # `cast` says what is wrong
-                dtype = np.dtype(own) if (own := np.asarray(value).dtype.char) in SMALL_TYPES else dtype
+                own = np.asarray(value).dtype.char
+                dtype = np.dtype(own) if own in column.kept_types else dtype
         try:
             array = cast(value, dtype, what, takes_none=takes_none)
         except InvalidInput:
@@ -186,6 +187,14 @@ def small_types(tensors: Tensors, names: Iterable[str]) -> str:
     """The letters of these inputs' types, or "" if all are float64."""
     letters = "".join([tensors[name].dtype.char for name in names])
     return letters if letters.strip("d") else ""
+
+
+def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
+    """By name, the specs of these tensors with any number of rows. Objects are taken to be strings."""
+    return {
+        name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
+        for name, array in tensors.items()
+    }
 
 
 def json_spec(name: str, sample: Sequence[object]) -> TensorSpec:

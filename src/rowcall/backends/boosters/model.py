@@ -26,6 +26,7 @@ from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_c
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column, booleans_as_digits
 from rowcall.tensors.signature import column_names
+from rowcall.tensors.spec import specs_of
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
 _FEW_ROWS = 64  # up to here, a dict finds numbers sooner than NumPy does
@@ -81,10 +82,7 @@ class BoosterModel(TabularModel):
 
         row = {"X": np.ones((1, len(features)))} if self._packed else dict(map(_sample, features, inputs))
         sample = self._predict(row, None, ModelError)
-        specs = {
-            name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
-            for name, array in sample.items()
-        }
+        specs = specs_of(sample)
         self._wanted = Signature(inputs, specs.values()).select(outputs)
         self.signature = Signature(inputs, [specs[name] for name in self._wanted])
         self._empty = take_rows(sample, slice(0))

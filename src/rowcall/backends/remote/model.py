@@ -51,7 +51,10 @@ class RemoteModel(Replaceable):
         own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
         sides = [[TensorSpec(*spec) for spec in side] for side in own or ()]
         if small := facts.get("keeps_small_types"):
-            sides[0] = [spec.with_column(Column(keeps_small_types=spec.name in small)) for spec in sides[0]]
+            kept = Column(
+                keeps_small_types=True, keeps_integers=True
+            )  # the server widens what it does not keep
+            sides[0] = [spec.with_column(kept) if spec.name in small else spec for spec in sides[0]]
         declared = signature or (Signature(*sides) if own else description.signature)
         if declared is None:
             self.close()

@@ -8,22 +8,27 @@ import numpy as np
 import pandas as pd
 
 from rowcall.backends.fingerprint_texts import table_text
+from rowcall.backends.frames import data_frame
 from rowcall.backends.sklearn.columns import NUMBER, Inferred
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
 from rowcall.errors import InvalidInput
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed
 from rowcall.tensors.casting import is_missing
-from rowcall.tensors.column import SMALL_FLOATS, SMALL_TYPES, Column
+from rowcall.tensors.column import SMALL_FLOATS, Column
 from rowcall.tensors.spec import small_types
 
 _MOST_LISTED = 10  # categories in an error
+_INTEGER_ARITHMETIC = np.negative, np.reciprocal, np.square  # they truncate or overflow, where floats do not
 _MAGNITUDES = np.array([1.0, 3.0, 0.1, 30.0, 1000.0, 0.001, 100.0])
 
 
 class InputTable:
-    def __init__(self, schema: InputSchema, *, has_ufunc: bool) -> None:
+    def __init__(self, schema: InputSchema, functions: list[Any]) -> None:
+        """`functions` are those that the estimator's steps apply."""
+        ufuncs = {function for function in functions if isinstance(function, np.ufunc)}
+        self._keeps_integers = not ufuncs.isdisjoint(_INTEGER_ARITHMETIC)
         # With no float32 beside them, small integers give float64. But the log of an int8 is a float16.
-        self._small = SMALL_TYPES if has_ufunc else SMALL_FLOATS
+        self._small = Column(keeps_integers=self._keeps_integers).kept_types if ufuncs else SMALL_FLOATS
         self._form, self.names, self._packed = schema.form, schema.names, schema.packed
         self._columns = columns = schema.used
         self._read = {name: column for name, column in columns.items() if not column.is_dropped}
@@ -77,8 +82,7 @@ class InputTable:
             for n in self.names
         }
         if self._form == "frame":
-            (frame := pd.DataFrame(dict(enumerate(arrays.values())))).columns = self._labels
-            return frame
+            return data_frame(self._labels, list(arrays.values()))
         return (
             arrays[self.names[0]].copy() if self._form == "flat" else np.stack(list(arrays.values()), axis=1)
         )
@@ -160,7 +164,12 @@ class InputTable:
     def keep_small_types(self, names: list[str]) -> None:
         """These inputs reach the estimator in the type that they come in, as they would without rowcall."""
         self._keeping = names
-        self.specs = [s.with_column(replace(s.column, keeps_small_types=s.name in names)) for s in self.specs]
+        self.specs = [
+            s.with_column(
+                replace(s.column, keeps_small_types=s.name in names, keeps_integers=self._keeps_integers)
+            )
+            for s in self.specs
+        ]
 
     def narrow(self) -> None:
         """Take float32, as some estimators that were trained on it insist."""

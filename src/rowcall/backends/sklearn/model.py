@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import joblib
-import numpy as np
 import sklearn
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
@@ -35,6 +34,7 @@ from rowcall.models.registry import is_booster
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Signature, Tensors, TensorSpec, cast, row_count, take_rows
+from rowcall.tensors.spec import specs_of
 
 _WORTH_JOBS = 1024  # rows. For fewer, starting `n_jobs` threads or processes takes longer than the work
 _MOST_TRIED = 64  # inputs that are tried one by one for missing values
@@ -97,8 +97,8 @@ class SklearnModel(TabularModel):
         self.estimator, self.unseen = estimator, UnseenCategories(self._name, {})
         self._has_jobs = not library_code or any(getattr(part, "n_jobs", None) for part in parts)
         self.outputs = EstimatorOutputs(estimator, parts)
-        has_ufunc = any(isinstance(getattr(part, "func", None), np.ufunc) for part in parts)
-        self.table = InputTable(schema := schema_of(estimator, inputs, options.example), has_ufunc=has_ufunc)
+        functions = [getattr(part, "func", None) for part in parts]
+        self.table = InputTable(schema := schema_of(estimator, inputs, options.example), functions)
         with warnings.catch_warnings(action="ignore"):  # they would be about rows that nobody sent
             real = None if options.example is None else self.table.rows_of(options.example)
             rows, sample = self._first_run(real, is_declared=inputs is not None)
@@ -109,6 +109,7 @@ class SklearnModel(TabularModel):
                 self.traits = replace(self.traits, example=typical)
             if inputs is None:
                 self._keep_small_types(rows)
+                real = real and self.table.rows_of(options.example)  # now in the types that are kept
             self._describe(sample, options)
             set_verdict(self, verdict := self._examine(rows, parts))
             if real is not None and not verdict.random:
@@ -216,10 +217,7 @@ class SklearnModel(TabularModel):
 
     def _describe(self, sample: Tensors, options: ModelConfig) -> None:
         self.table.allow_missing(self._inputs_taking_missing())
-        specs = {
-            name: TensorSpec(name, str if array.dtype.hasobject else array.dtype, (None, *array.shape[1:]))
-            for name, array in sample.items()
-        }
+        specs = specs_of(sample)
         signature = Signature(self.table.specs, specs.values())
         if options.signature is not None:
             names = signature.select(spec.name for spec in options.signature.outputs)

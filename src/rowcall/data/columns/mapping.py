@@ -31,7 +31,6 @@ from rowcall.data.output.to_text import as_text
 from rowcall.errors import BadData, InvalidInput, Option
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, cast, shape_text
 from rowcall.tensors.categorical import Categorical
-from rowcall.tensors.column import SMALL_TYPES
 from rowcall.tensors.json_values import json_rows, object_array, parsed
 
 #: For each shape of row: the positions of the rows in their batch, ascending, and their values.
@@ -126,9 +125,10 @@ class ColumnMap:
         for place, spec in enumerate(self._specs):
             if spec.column.keeps_small_types:
                 own = {natural_dtype(schema.field(name).type) for name in self.inputs[spec.name]}
-                if all(dtype.char in SMALL_TYPES for dtype in own):
+                kept = spec.column.kept_types
+                if all(dtype.char in kept for dtype in own) and np.result_type(*own).char in kept:
                     found[place] = np.result_type(*own)
-        return {place: dtype for place, dtype in found.items() if dtype.char in SMALL_TYPES}
+        return found
 
     def feed(self, batch: Batch, *, labels: bool = False, advise: bool = False) -> Feed:
         """The batch as tensors. With `labels`, labels are converted too, and a row without one is bad.

@@ -13,13 +13,14 @@ from sklearn.preprocessing import OneHotEncoder
 from rowcall.backends.sklearn.files import parts_of
 from rowcall.optimizers.tabular.columns import Columns
 from rowcall.optimizers.tabular.hard_rows import hard_inputs
-from rowcall.optimizers.tabular.library_steps import Handover, LibraryTable, specs_of
+from rowcall.optimizers.tabular.library_steps import Handover, LibraryTable
 from rowcall.optimizers.tabular.plan import Features, Plan, Predictor, Steps, columns_in
 from rowcall.optimizers.tabular.signals import Unsupported, require
 from rowcall.optimizers.tabular.steps import Traces
 from rowcall.optimizers.tabular.tracing import features_of, with_categories
 from rowcall.optimizers.tabular.walk import Walk, title_of
 from rowcall.tensors import Tensors, take_rows
+from rowcall.tensors.spec import specs_of
 
 _WIDE = 1000  # features
 _MOST_COMPARED = 1 << 20  # cells
@@ -65,7 +66,7 @@ def _traced(source: Source, cut: int | None, predictor: Predictor) -> tuple[Feat
         table = LibraryTable(before)
         after = replace(whole, first=table.table_of, steps=whole.steps[cut:], example=table.example)
         columns = table.traces
-    walk = Walk(len(columns_in(specs_of(after.example))))
+    walk = Walk(len(columns_in([*specs_of(after.example).values()])))
     row = table.sample.copy() if table else whole.first(whole.example)
     traces = walk.through(after.steps, columns, row, is_first=True)
     require(len(traces) == predictor.width, "its steps do not give the features that it takes")
@@ -78,7 +79,7 @@ def _traced(source: Source, cut: int | None, predictor: Predictor) -> tuple[Feat
     handover = Handover(before, table, walk.library_branches) if table or walk.library_branches else None
     example = handover(whole.example, {}) if handover else whole.example
     tabulated = _with_sparse_one_hots(after, columns) if predictor.width > _WIDE else after
-    features = features_of(specs_of(example), traces + walk.dropped, tabulated)
+    features = features_of([*specs_of(example).values()], traces + walk.dropped, tabulated)
     return replace(features, library=handover), walk.library_steps
 
 

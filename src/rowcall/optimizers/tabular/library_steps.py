@@ -12,7 +12,7 @@ from rowcall.optimizers.tabular.plan import Done, LibraryFeatures, Select, Steps
 from rowcall.optimizers.tabular.signals import require
 from rowcall.optimizers.tabular.tracing import Trace
 from rowcall.optimizers.tabular.walk import is_numeric
-from rowcall.tensors import Array, Tensors, TensorSpec, row_count
+from rowcall.tensors import Array, Tensors, row_count
 
 
 class LibraryRun:
@@ -101,12 +101,6 @@ class Handover:
             table = branch(inputs, done)
             handed[f"branch {number}"] = np.asarray(table, np.result_type(*dtypes_of(table)))
         return handed
-
-
-def specs_of(inputs: Tensors) -> list[TensorSpec]:
-    return [
-        TensorSpec(n, str if a.dtype.hasobject else a.dtype, (None, *a.shape[1:])) for n, a in inputs.items()
-    ]
 
 
 def _kind_of(column: Any) -> str | None:
