@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from rowcall import InvalidInput, Signature, TensorSpec
+from rowcall.tensors.column import Column
+from rowcall.tensors.times import TimeType
 
 NUMBERS = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()  # noqa: SIM905
 
@@ -138,3 +140,17 @@ def test_a_data_frame_feeds_column_vectors_by_name(names):
     checked = Signature(specs, specs).check(pd.DataFrame({"a": [1, 2], "b": [3, 4], "c": [5, 6]}))
     expected = {"a": [[1], [2]], "b": [[3], [4]]}
     assert {name: array.tolist() for name, array in checked.items()} == {n: expected[n] for n in names}
+
+
+def test_a_masked_value_is_missing_and_a_time_is_no_number():
+    def column(dtype, **facts):
+        return TensorSpec("x", dtype, (None,)).with_column(Column(**facts))
+
+    numbers, names = column(float, takes_missing=True), column(str, takes_integers=True)
+    masked, days = np.ma.array([1, 2], mask=[False, True]), np.array(["2024-05-31"] * 2, "M8[D]")
+    np.testing.assert_array_equal(numbers.check(masked), [1, np.nan])
+    dates = column(str, takes_missing=True, time=TimeType("D"))
+    assert dates.check(np.ma.array(days, mask=masked.mask)).tolist() == ["2024-05-31", None]
+    for spec, value in [(names, masked), (names, days.astype("M8[ns]")), (numbers, np.array([5], "m8[ns]"))]:
+        with pytest.raises(InvalidInput):
+            spec.check(value)

@@ -195,3 +195,14 @@ def test_a_server_looks_a_large_request_up_on_a_worker_and_in_pieces(monkeypatch
     assert dispatcher.stats().cache_hits == dispatcher.stats().rows_computed == 40_000
     assert all(thread is not threading.current_thread() and count <= 16_384 for thread, count in lookups)
     dispatcher.close(None)
+
+
+@pytest.mark.parametrize("optimize", ["off", "auto"])
+def test_classes_that_are_numpy_strings_become_pythons_own(optimize):
+    from sklearn.linear_model import LogisticRegression
+
+    x, y = np.arange(8.0).reshape(4, 2), np.array([*np.array(list("aabb"))], object)
+    estimator = LogisticRegression().fit(x, y)
+    with rowcall.Engine(rowcall.load(estimator, optimize=optimize)) as engine:
+        labels = engine.predict(x)["label"].tolist()
+    assert labels == estimator.predict(x).tolist() and set(map(type, labels)) == {str}

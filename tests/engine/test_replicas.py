@@ -1,11 +1,15 @@
+import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import rowcall
 from rowcall import DeadlineExceeded, Overloaded
+from rowcall.models.pickling import is_installed
 from tests.doubles import WAIT, Scaler, rows
 
 MODES = ["batched", "sequential", "inplace"]
@@ -93,3 +97,9 @@ def test_inplace_times_only_the_wait_and_bounds_the_line():
             engine.predict(rows(4))
         model.gate.set()
         assert [future.result()["y"][0, 0] for future in (running, waiting)] == [2, 6]
+
+
+def test_an_application_under_pythons_prefix_is_the_users_own_code():
+    assert all(map(is_installed, (sys, json, pytest, rowcall)))
+    for file in (f"{sys.base_prefix}/src/app/model.py", f"{rowcall.__path__[0]}_models/model.py"):
+        assert not is_installed(SimpleNamespace(__file__=file))

@@ -5,8 +5,8 @@ import inspect
 import io
 import os
 import sys
+import sysconfig
 import threading
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +22,9 @@ from rowcall.models.python_code import FILE_MODULE
 from rowcall.models.wrapper import users_object
 
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
-_INSTALLED = tuple(map(os.path.realpath, (sys.prefix, sys.base_prefix, os.path.dirname(rowcall.__file__))))
+# Not all of `sys.prefix`, which may be /usr and so hold an application in /usr/src.
+_HOMES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(rowcall.__file__)
+_INSTALLED = tuple(os.path.join(path, "") for home in _HOMES for path in (home, os.path.realpath(home)))
 _MEMOIZED = type(lru_cache(id))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -53,13 +55,13 @@ def pickled(value: object, what: str, to: str, *, loaded_by_name: bool = False) 
 
 
 def is_installed(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None) or sys.base_prefix
-    return any(f.startswith(_INSTALLED) or "site-packages" in f for f in _with_real_path(file))
+    file = getattr(module, "__file__", None)
+    # The path as it is settles most modules, without a look at the disk.
+    return not file or _is_installed(file) or _is_installed(os.path.realpath(file))
 
 
-def _with_real_path(file: str) -> Iterator[str]:
-    yield file  # which settles most modules without a look at the disk
-    yield os.path.realpath(file)
+def _is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file
 
 
 def _dumps(value: object, recipes: dict[int, tuple[object, ...]]) -> bytes:

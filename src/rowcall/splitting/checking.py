@@ -17,7 +17,7 @@ _ENOUGH = 0.2  # seconds: a longer run is timed once
 
 
 @dataclass(frozen=True)
-class Trial:
+class StageRun:
     """One stage on the last sample."""
 
     seconds: float
@@ -25,11 +25,11 @@ class Trial:
     merges_wrongly: bool  # whether a server of it alone might merge or split requests, and must not
 
 
-def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
+def try_stages(pipeline: PipelineModel, original: Original) -> list[StageRun]:
     flows = original.batches()
     independent = original.facts.independence == "independent"
     counts = [row_count(flow) for flow in flows] if independent else []
-    trials = []
+    runs = []
     for stage in pipeline.stages:
         for flow in flows:
             try:
@@ -44,8 +44,8 @@ def try_stages(pipeline: PipelineModel, original: Original) -> list[Trial]:
             for flow, rows in zip(flows, counts, strict=True)
         )
         safe = from_inputs(stage.model.signature) or (follows and stage.model.independence == "independent")
-        trials.append(Trial(seconds, outputs, not safe))
-    return trials
+        runs.append(StageRun(seconds, outputs, not safe))
+    return runs
 
 
 def largest_difference(pipeline: PipelineModel, original: Original) -> float | None:

@@ -69,9 +69,9 @@ def split(
 
         plan = plans.Plan(plans.FORMAT, written, original.facts)
         with closing(_loaded(plan, folder)) as pipeline:
-            trials = checking.try_stages(pipeline, original)
+            runs = checking.try_stages(pipeline, original)
             gap = checking.largest_difference(pipeline, original)
-        if unsafe := [stage for stage, trial in zip(written, trials, strict=True) if trial.merges_wrongly]:
+        if unsafe := [stage for stage, run in zip(written, runs, strict=True) if run.merges_wrongly]:
             for stage in unsafe:
                 _forbid_merging(stage, folder)
             with closing(_loaded(plan, folder)) as pipeline:
@@ -80,7 +80,7 @@ def split(
         for stage, device in zip(written, devices, strict=True):
             stage.device = device
         plans.write(plan, folder)
-        report = SplitReport.of(plan, folder, trials, gap, original.batches()[-1])
+        report = SplitReport.of(plan, folder, runs, gap, original.batches()[-1])
         (folder / destination.DRAWING).write_bytes(draw(report))
     return report
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rowcall.backends.pipeline.plan import Plan
-from rowcall.splitting.checking import Trial
+from rowcall.splitting.checking import StageRun
 from rowcall.tensors import Tensors, shape_text
 from rowcall.text import printable
 
@@ -31,16 +31,16 @@ class SplitReport:
 
     @classmethod
     def of(
-        cls, plan: Plan, folder: Path, trials: Sequence[Trial], difference: float | None, sample: Tensors
+        cls, plan: Plan, folder: Path, runs: Sequence[StageRun], difference: float | None, sample: Tensors
     ) -> "SplitReport":
         stages, arrays = [], dict(sample)
-        for index, (stage, trial) in enumerate(zip(plan.stages, trials, strict=True)):
+        for index, (stage, run) in enumerate(zip(plan.stages, runs, strict=True)):
             later = {name for other in plan.stages[index + 1 :] for name in other.inputs}
             size = sum((folder / file).stat().st_size for file in stage.sha256)
             crossing = tuple(name for name in stage.outputs if name in later)
             edges = tuple(stage.inputs), tuple(stage.outputs), crossing
-            stages.append(StageReport(stage.name, stage.device, size, trial.seconds, *edges))
-            arrays |= trial.outputs
+            stages.append(StageReport(stage.name, stage.device, size, run.seconds, *edges))
+            arrays |= run.outputs
         tensors = {
             name: f"{'str' if a.dtype.hasobject else a.dtype} {shape_text(a.shape)}, {size_text(a.nbytes)}"
             for name, a in arrays.items()

@@ -72,9 +72,7 @@ def is_missing(value: object) -> bool:
 
 def with_missing_filled(value: object, dtype: np.dtype[Any]) -> object:
     """`value` with each missing element as a tensor of `dtype` holds it: NaN, or None among strings."""
-    try:
-        boxed = np.array(value, dtype=object)
-    except ValueError:
+    if (boxed := _as_objects(value)) is None:
         return value
     items, usual = boxed.ravel().tolist(), str if dtype.kind == "U" else (float, int)
     others = np.flatnonzero(~np.fromiter(map(isinstance, items, repeat(usual)), bool, len(items))).tolist()
@@ -83,11 +81,22 @@ def with_missing_filled(value: object, dtype: np.dtype[Any]) -> object:
 
 
 def with_integers_as_text(value: object) -> object:
-    try:
-        boxed = np.array(value, dtype=object)
-    except ValueError:
+    if (boxed := _as_objects(value)) is None:
         return value
     boxed.flat[:] = [str(int(v)) if isinstance(v, int | np.integer | np.bool_) else v for v in boxed.flat]
+    return boxed
+
+
+def _as_objects(value: Any) -> NDArray[Any] | None:
+    """A copy made of Python objects, with None for a masked value. None if `cast` must refuse the value."""
+    try:
+        if not isinstance(value, list | tuple) and np.asarray(value).dtype.kind in "mM":
+            return None  # as objects, times in nanoseconds would be integers
+        boxed = np.array(value, dtype=object)
+    except ValueError:
+        return None
+    if isinstance(value, np.ma.MaskedArray):
+        boxed[np.ma.getmaskarray(value)] = None
     return boxed
 
 

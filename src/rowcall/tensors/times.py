@@ -78,6 +78,8 @@ class TimeType:
 
 def with_times_as_text(value: Any) -> Any:
     """`value` with each date or timestamp as text. Other elements stay, for a cast to judge."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.array(None), with_times_as_text(value.data))
     if hasattr(value, "to_arrow"):  # Polars
         value = value.to_arrow()
     if type(value).__module__.startswith("pyarrow"):  # as NumPy's type, they would lose their zone

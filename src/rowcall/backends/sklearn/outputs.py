@@ -49,8 +49,10 @@ class EstimatorOutputs:
 
     def classes(self, sample: Tensors) -> list[Any] | None:
         """None where a row has several labels."""
-        single = self._classes is not None and "label" in sample and sample["label"].ndim == 1
-        return self._classes.tolist() if single and self._classes is not None else None
+        if self._classes is None or "label" not in sample or sample["label"].ndim != 1:
+            return None
+        # An array of objects may hold NumPy's own strings, which no encoder takes.
+        return [str(label) if isinstance(label, np.str_) else label for label in self._classes.tolist()]
 
     def __call__(self, table: Any) -> Tensors:
         for step in self._steps:
