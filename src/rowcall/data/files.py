@@ -102,7 +102,7 @@ class File:
             raise BadData(f"{self.name} changed while the job ran. Run it again when the file is complete")
 
     def digest(self) -> str:
-        """Of all of a local file, since a copy may keep its time. Object storage dates each write itself."""
+        """A hash of a whole local file, since a copy may keep its time. In object storage, of its end."""
         digest, local = hashlib.sha256(), isinstance(self.filesystem, fs.LocalFileSystem)
         if self.size:
             with suppress(OSError), self.open() as raw:  # the reader reports a file that does not open
@@ -169,7 +169,7 @@ def check_not_read(output: object, option: Option, sources: Iterable[object]) ->
 
 
 def check_utf8(path: str) -> str:
-    """pyarrow opens no other path."""
+    """Refuse a path that is not UTF-8, which pyarrow cannot open."""
     try:
         path.encode()
     except UnicodeEncodeError:
@@ -275,7 +275,7 @@ def _file(
     filesystem: fs.FileSystem, info: fs.FileInfo, name: str, format: Format | None, folders: list[str]
 ) -> File:
     format = format or format_of(info.path)[0]
-    if info.type != fs.FileType.File and not (format and format.row_column):  # which is one bad row
+    if info.type != fs.FileType.File and not (format and format.row_column):  # that would be a bad row
         raise InvalidInput(f"{name}: expected a file, got a broken link, a pipe or a device")
     if not format:
         suffixes = listed(

@@ -23,13 +23,13 @@ class Part:
     dialect: CsvDialect
     #: The data set's columns, whose names the batches take.
     columns: tuple[str, ...] = ()
-    #: Those that a file may lack, as a capture's files do when a new version has other outputs.
+    #: The columns that a file may lack, as a capture's files do when a new version has other outputs.
     optional: frozenset[str] = frozenset()
     row_groups: range | None = None
     #: A schemaless file's schema, kept because finding it takes a pass over the file.
     schema: pa.Schema | None = None
     paths: PathColumn | None = None
-    #: False for a job that began when such rows were skipped, since its parts are counted in rows.
+    #: False to resume a job of an earlier release, which skipped blank rows and counted its parts so.
     keeps_blank_rows: bool = True
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
@@ -45,7 +45,7 @@ class Part:
         try:
             yield from self._stored_batches(columns)
         except BadData:
-            self.file.check_unchanged()  # which would be the cause
+            self.file.check_unchanged()  # if the file changed, that is the error to report
             raise
         with self.file.naming_errors():
             self.file.check_unchanged()

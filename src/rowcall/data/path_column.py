@@ -57,7 +57,7 @@ class PathColumn:
             since = batch.done
 
     def files(self, batch: Batch, table: File) -> Iterator[File]:
-        """Those that the rows name. One that is not there has no size."""
+        """The files that the rows name. A file that is not there has the size 0."""
         for cell in self._cells(batch):
             if isinstance(cell, str) and (path := _path_of(cell, table)):
                 with suppress(OSError):  # the reader makes that a bad row

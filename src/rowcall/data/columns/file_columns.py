@@ -9,14 +9,14 @@ _PATHS = b"rowcall.paths"
 
 
 def contents_field(name: str, paths: str | None = None) -> pa.Field:
-    """For bytes that a reader takes from files. `paths` is the column that names those."""
+    """A column of files' bytes. `paths` is the column that names the files."""
     return with_origin(
         pa.field(name, pa.binary(), metadata=None if paths is None else {_PATHS: paths}), "file"
     )
 
 
 def with_contents(schema: pa.Schema, columns: tuple[str, ...]) -> tuple[str, ...]:
-    """A column of paths stands for its files."""
+    """The columns, with the column of files' bytes in the place of the column of their paths."""
     last = schema.field(len(schema) - 1)
     paths = (last.metadata or {}).get(_PATHS)
     return tuple(last.name if name.encode() == paths else name for name in columns)
@@ -29,7 +29,7 @@ def is_file_struct(kind: pa.DataType) -> bool:
 
 
 def bytes_of(column: pa.Array) -> pa.Array:
-    """Any column but a `{bytes, path}` stays as it is."""
+    """The bytes of a `{bytes, path}` column. Any other column as it is."""
     if not is_file_struct(column.type):
         return column
     return column.flatten()[column.type.get_field_index("bytes")]

@@ -64,10 +64,9 @@ class ColumnMap:
     """The role of each column. It is made and checked from a schema alone, and can be pickled.
 
     `inputs` maps an input's name to its columns. `keep` chooses the columns that pass through; by default,
-    all but files' bytes and the numeric ones that feed the model.
-    `label_type` is what labels are converted to; by default
-    the column's own type, and float64 for numbers in a text file. `missing_as_nan` gives every float input
-    NaN for a missing value. `aside` are columns that the job reads for itself, such as weights.
+    all but files' bytes and the numeric ones that feed the model. `label_type` is what labels are converted
+    to; by default the column's own type, and float64 for numbers in a text file. `missing_as_nan` gives every
+    float input NaN for a missing value. `aside` are columns that the job reads for itself, such as weights.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-#: Its value is a JSON list in a field's metadata. In a pandas frame's `attrs`, it has those by column.
+#: In a field's metadata, the key of a JSON list. In a pandas frame's `attrs`, of such lists by column.
 CLASSES_KEY = "rowcall.classes"
 
 

@@ -56,7 +56,7 @@ class Format:
         return resolve_name(f"{__name__}.{member}")
 
 
-# rowcall's own models refuse these, so each is a bad row, and is not passed over.
+# rowcall's own models cannot decode these. They are listed to be bad rows, and not to be skipped.
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".ppm", ".pgm", ".dcm")
 _JSON_LINES = Format(
     name="jsonl",

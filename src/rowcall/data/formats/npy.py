@@ -33,7 +33,7 @@ class _StoredArray:
             shape, self._by_column, self._dtype = header(stream)
         except (SyntaxError, TokenError, TypeError) as error:
             raise ValueError(f"the header of {name!r} is damaged: {error}") from None
-        if version == (3, 0) and self._dtype.names:  # its header is UTF-8, and that of version 2 Latin-1
+        if version == (3, 0) and self._dtype.names:  # its names are UTF-8, but were read as Latin-1
             self._dtype.names = tuple(field.encode("latin-1").decode() for field in self._dtype.names)
         declared, held = math.prod(shape) * self._dtype.itemsize, size - stream.tell()
         if self._dtype.hasobject:
