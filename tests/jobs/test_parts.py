@@ -19,6 +19,7 @@ from rowcall import InvalidInput, ModelError, RowcallError
 from rowcall.data.files import find_files
 from rowcall.jobs.parts import folder, shares
 from tests.jobs.harness import COMMAND, command, model_of
+from tests.server.repositories import Bucket
 
 ROWS = 2000
 FIRST = 1000.0  # above any row that is made up to check a model
@@ -219,6 +220,15 @@ def test_a_complete_folder_that_cannot_be_listed_once_is_not_taken_for_empty(mon
     with pytest.raises(RowcallError, match="try again later"):
         predict(Doubler(factor=3))
     assert_complete()
+
+
+def test_a_folder_in_a_bucket_whose_uri_has_options():
+    with Bucket() as bucket:
+        assert predict(data=TABLE, to=bucket.uri("out/")) == (ROWS, 0)
+        filesystem, path = fs.FileSystem.from_uri(bucket.uri("out"))
+        assert pq.read_table(path, filesystem=filesystem)["id"].equals(TABLE["id"])
+        with pytest.raises(InvalidInput, match="new or empty folder"):
+            predict(data=TABLE, to=bucket.uri("out/"))
 
 
 def test_other_rows_of_the_same_size_and_time_are_noticed():

@@ -131,6 +131,11 @@ class File:
             raise BadData(f"{self.name} cannot be read as {self.format.name}: {error}") from None
 
 
+def without_query(location: str) -> str:
+    """A URI may end in its file system's options, as in s3://bucket/out/?region=eu-west-1."""
+    return location.partition("?")[0] if "://" in location else location
+
+
 def locate(location: str) -> tuple[fs.FileSystem, str]:
     """The file system of a path or URI, and the absolute path in it."""
     if "://" not in location:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from rowcall.data.batch import Batch
 from rowcall.data.columns.mapping import ColumnMap, Feed
 from rowcall.data.columns.names import ColumnNames, Selector, name_list
-from rowcall.data.files import File
+from rowcall.data.files import File, without_query
 from rowcall.data.formats import format_of
 from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
@@ -98,7 +98,8 @@ class PredictJob(Job[WrittenPart, Written]):
         self._has_label = gives_label(scorer.signature.outputs, scorer.classes)
         if self.explains:
             why = explanations_of(scorer, columns, self._top if isinstance(self._top, Threshold) else None)
-            typed = not getattr(format_of(os.fspath(self.output_path(0)))[0], "is_text", False)
+            format, _ = format_of(without_query(os.fspath(self.output_path(0))))
+            typed = format is None or not format.is_text
             self._explained = ExplainedColumns(why, schema, self.explain, self.reasons, typed=typed)
             self.outputs = [*self.outputs, *self._explained.specs]
         self._names = schema.names

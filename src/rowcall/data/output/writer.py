@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.data.batch import BATCH_BYTES, Batch
-from rowcall.data.files import File, check_utf8, locate
+from rowcall.data.files import File, check_utf8, locate, without_query
 from rowcall.data.formats import COMPRESSIONS, Format, format_of, or_list, output_suffixes
 from rowcall.data.output.nested import NestingWriter
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
@@ -41,7 +41,7 @@ def output_format(path: str, name: str) -> tuple[Format, str | None]:
 
 def names_a_folder(to: str | os.PathLike[str], resume: bool) -> bool:
     """It ends in a slash. A `Path` cannot, so a name with no format's suffix may also be a folder."""
-    if (name := os.fspath(to)).endswith(("/", os.sep)):
+    if (name := without_query(os.fspath(to))).endswith(("/", os.sep)):
         return True
     if name and format_of(name)[0] is None:
         return resume or os.path.isdir(os.path.expanduser(name))

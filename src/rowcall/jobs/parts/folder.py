@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 from pyarrow import fs
 
-from rowcall.data.files import File, locate, sync
+from rowcall.data.files import File, locate, sync, without_query
 from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
 from rowcall.errors import InvalidInput, Option, RowcallError
@@ -33,12 +33,13 @@ class PartsFolder:
     """`part-00000000.parquet` and so on, in input order. The folder's own suffix may name another format."""
 
     def __init__(self, to: str | os.PathLike[str], inputs: Sequence[File], resume: bool) -> None:
-        self.name = os.fspath(to).rstrip("/") or "/"
-        self._filesystem, self._path = locate(self.name)
+        plain = without_query(to := os.fspath(to))
+        self.name, self._query = plain.rstrip("/") or "/", to.removeprefix(plain)
+        self._filesystem, self._path = locate(self.name + self._query)
         format, codec = format_of(self._path)
         self._suffix = "." + ".".join(self._path.split(".")[-2 if codec else -1 :]) if format else ".parquet"
         self._location = self.name if "://" in self.name else self._path
-        format, codec = output_format(self.part(0), self.name)
+        format, codec = output_format(self._part_name(0), self.name)
         # Any bytes are a valid text file, so the marker is named as compressed to make readers fail.
         self._marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)
         #: It keeps the readers of the parts that were removed, for those that take their place.
@@ -56,7 +57,7 @@ class PartsFolder:
             )
 
     def part(self, number: int) -> str:
-        return f"{self._location}/{self._part_name(number)}"
+        return f"{self._location}/{self._part_name(number)}{self._query}"
 
     def has_parts(self) -> bool:
         return any(name.startswith("part-") for name in self._sizes())
