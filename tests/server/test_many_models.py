@@ -210,3 +210,18 @@ def test_one_slow_look_does_not_put_off_the_next(serve, folder, monkeypatch):
     monkeypatch.setattr(repository, "thread_time", lambda: 100.0 * (len(looks) > 9))  # the tenth takes 100 s
     serve([folder], watch=True)
     until(lambda: len(looks) > 11)
+
+
+def test_a_version_that_loads_while_the_watcher_looks_at_it_is_still_watched(serve, folder, loads):
+    server = serve([folder], max_loaded=1, watch=True)
+    slot = server.repository.slots["m2", "1"]
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(factor_of, server.connect(), "m2")
+        until(lambda: "m2" in loads)
+        look = pool.submit(server.repository._reload, ("m2", "1"), slot.source)
+        until(look.running)
+        loads.gate.set()
+    assert answer.result() == 2
+    put(folder / "m2/1/model.onnx", 9)
+    client = server.connect()
+    until(lambda: factor_of(client, "m2") == 9)

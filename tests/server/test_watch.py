@@ -40,6 +40,12 @@ def test_a_graph_and_its_weights_change_together(serve, tmp_path, first, second,
     until(lambda: factor_of(client, "m") == (touched if touch else 35))
 
 
+def test_a_replacement_with_other_inputs_is_pointed_out(serve, tmp_path, caplog):
+    serve([put(tmp_path / "m.onnx", 2)], watch=True)
+    onnx.save(parse("g (float[N,2] z) => (float[N,2] y) { y = Neg(z) }"), tmp_path / "m.onnx")
+    until(lambda: "m, version 1 now takes other inputs: 'z'" in caplog.text)
+
+
 def test_an_optional_file_joins_only_files_that_have_just_come(tmp_path):
     paths = [put(tmp_path / "m.onnx", 1), tmp_path / "settings.json"]
     old = stamp_of(paths)

@@ -12,6 +12,7 @@ from time import monotonic, thread_time
 from rowcall.backends.builtin import runs_code
 from rowcall.errors import InvalidInput, ModelError, Option, RowcallError, Unavailable, with_flags
 from rowcall.models.config import ModelConfig
+from rowcall.models.description import Description
 from rowcall.models.names import python_name
 from rowcall.server.errors import HttpError
 from rowcall.server.observers import Observer
@@ -224,14 +225,16 @@ class Repository:
     def _reload(self, key: Key, source: Source, *, on_request: bool = False) -> RowcallError | None:
         slot, error = self._slot(key), None
         is_wanted = (on_request and not source.is_remote) or key in (self._awaited or ())
-        if not (slot.description or is_wanted or self._is_eager(source)):
-            with slot.lock:
+        with slot.lock:  # a caller may be loading it, and a loaded version without a stamp is not watched
+            if not ((before := slot.description) or is_wanted or self._is_eager(source)):
                 slot.source, slot.reason, slot.stamp, slot.retry_at = source, "", None, math.inf
-        elif error := self.loader.load(slot, source, on_request=on_request):
-            kept = "; the old one goes on serving" if slot.endpoint else ""
-            log.error("%s did not load%s: %s", slot, kept, slot.reason)
-        else:
-            log.info("loaded %s", slot)
+            elif error := self.loader.load(slot, source, on_request=on_request):
+                kept = "; the old one goes on serving" if slot.endpoint else ""
+                log.error("%s did not load%s: %s", slot, kept, slot.reason)
+            else:
+                log.info("loaded %s", slot)
+                if before and _input_names(before) != (names := _input_names(slot.describe())):
+                    log.warning("%s now takes other inputs: %s", slot, listed(sorted(names)))
         self._publish({key: slot})
         return error
 
@@ -439,6 +442,10 @@ class Repository:
             self._check_rollouts(catalog, kept | usable)
             undo.pop_all()
         return loaded
+
+
+def _input_names(description: Description) -> set[str]:
+    return {spec.name for spec in description.natural.signature.inputs}
 
 
 def _is_due(slot: Slot) -> bool:

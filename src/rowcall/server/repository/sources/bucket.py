@@ -106,11 +106,12 @@ class Bucket(RemoteLister):
         for version in (settled := [each for each in settled if each not in unread]):
             for key in self._outlined[version].keys() - now[version].keys():
                 self._remove(self.outline / key)
-            self._outlined[version] = now[version]
         for key in (key for key in keys if _version_of(key) not in unread):
             with suppress(NotADirectoryError, FileExistsError, IsADirectoryError):  # a key may be a prefix
                 (self.outline / key).parent.mkdir(parents=True, exist_ok=True)
                 (self.outline / key).write_bytes(heads[key] or b"")
+        # Only now, or a load could pass its check and then note the state of an outline that is behind.
+        self._outlined.update({version: now[version] for version in settled})
         troubles = [f"the upload of {self.shown}/{v} is not finished" for v in changed if now[v] != last[v]]
         troubles += [f"{self.shown}/{each} is archived, or cannot be read" for each in sorted(unread)]
         return bool(settled), "; ".join(troubles[:5])
