@@ -7,7 +7,7 @@ from rowcall.server import metadata
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError
 from rowcall.server.http.exchange import Exchange
-from rowcall.server.http.routes import Route, infer, infer_path, quoted
+from rowcall.server.http.routes import Route, infer, where_json_goes
 from rowcall.tensors import TensorSpec
 from rowcall.wire import json_text
 from rowcall.wire.codec import Body, JsonCodec
@@ -49,10 +49,7 @@ def _post(
     compressed = b"content-encoding" in exchange.headers
     if b"json" in exchange.headers.get(b"content-type", b"") if compressed else is_text(body):
         exchange.codec = _JSON
-        paths = ", ".join(
-            f"/models/{quoted(name)}/predict or {infer_path(name)}" for name in server.repository.defaults
-        )
-        raise HttpError(400, f"expected a GraphPipe message, in FlatBuffers; JSON goes to {paths}")
+        raise HttpError(400, f"expected a GraphPipe message, in FlatBuffers; {where_json_goes(server)}")
     if len(body) >= 100 or compressed or not is_metadata_request(body):
         infer(server, exchange, body, name or server.router.only_name(_NAMED_PATH), version)
         return
@@ -68,7 +65,7 @@ def _post(
 def _get(
     server: ServerContext, _: Exchange, __: Body, name: str | None, version: str | None
 ) -> GraphPipeMetadata:
-    slot = server.router.find(name or server.router.only_name(_NAMED_PATH), version)
+    slot = server.router.find(name or server.router.only_name(f"{_NAMED_PATH} or /v2/models/NAME"), version)
     signature = slot.describe().natural.signature
     return {
         "name": slot.name,

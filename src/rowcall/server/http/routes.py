@@ -144,8 +144,7 @@ class RouteTable:
         if other:
             allow = f"Allow: {other.method}\r\n".encode()
             raise HttpError(405, f"{path}: expected {other.method}, got {method}", headers=allow)
-        paths = ", ".join(map(infer_path, self._server.repository.defaults))
-        raise HttpError(404, f"no route {path}; inference is at {paths}; /openapi.json lists all")
+        raise HttpError(404, f"no route {path}; {where_json_goes(self._server)}; /openapi.json lists all")
 
     def _check_sender(self, exchange: Exchange) -> None:
         """Keeps out the web pages that someone who can reach the server happens to have open."""
@@ -197,6 +196,12 @@ def _routed(server: ServerContext, exchange: Exchange, name: str, version: str |
     if (rollout := server.repository.rollouts.by_name.get(name)) and rollout.is_active:
         exchange.reply_headers += b"Rowcall-Version: %b\r\n" % slot.version.encode()
     return slot
+
+
+def where_json_goes(server: ServerContext) -> str:
+    names = list(server.repository.defaults)
+    name = names[0] if len(names) == 1 else "NAME"
+    return f"records go to /models/{quoted(name)}/predict, and tensors to {infer_path(name)}"
 
 
 def infer_path(name: str) -> str:
