@@ -106,11 +106,9 @@ def _check_trees(trees: _Table, conditions: int) -> None:
     is_whole = np.array_equal(starts, sizes.cumsum() - sizes) and sizes.sum() == len(splits)
     if not len(steps) and not len(leaves):  # each tree tests one condition on each level
         is_whole = is_whole and within(sizes, 0, _MOST_DEPTH + 1) and (2**sizes).sum() * scores == values
-    elif (
-        is_whole := is_whole
-        and within(sizes, 1, len(splits) + 1)
-        and len(steps) == len(leaves) == len(splits)
-    ):
+    else:
+        is_whole = is_whole and within(sizes, 1, len(splits) + 1)
+        require(bool(is_whole) and len(steps) == len(leaves) == len(splits), "a tree")
         left_in_tree = (starts + sizes).repeat(sizes) - np.arange(len(steps))
         is_whole = (steps.max(axis=1) < left_in_tree).all()
         is_whole &= within(leaves[steps.min(axis=1) == 0], 0, values - scores + 1)

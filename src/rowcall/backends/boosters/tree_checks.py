@@ -14,10 +14,8 @@ _MOST_CATEGORIES = 2**24  # XGBoost's limit. It makes a bit for each code up to 
 
 def check_xgboost(learner: Mapping[str, Any]) -> None:
     sizes, outer = learner["learner_model_param"], learner["gradient_booster"]
-    width, scores = (
-        int(sizes["num_feature"]),
-        max(1, int(sizes["num_class"]), int(sizes.get("num_target", 1))),
-    )
+    width = int(sizes["num_feature"])
+    scores = max(1, int(sizes["num_class"]), int(sizes.get("num_target", 1)))
     model = outer.get("gbtree", outer)["model"]
     if outer["name"] == "gblinear":
         require(len(model["weights"]) == (width + 1) * scores, "the number of its weights")

@@ -60,7 +60,9 @@ class XGBoost(Booster):
         kinds = native.feature_types or [None] * count
         stored = native.get_categories(export_to_arrow=True) if "c" in kinds else None
         columns = [None] * count if not stored or stored.empty() else [c for _, c in stored.to_arrow()]
-        quantities = _split_as_quantities(document["learner"]["gradient_booster"])
+        outer = document["learner"]["gradient_booster"]
+        trees = outer.get("gbtree", outer)["model"].get("trees", ())
+        quantities = _split_as_quantities(trees)
         self.features = [
             self._category(name, column, given)
             if kind == "c"
@@ -68,13 +70,12 @@ class XGBoost(Booster):
             for n, (name, kind, column) in enumerate(zip(names, kinds, columns, strict=True))
         ]
         if given and stored and stored.empty():
-            self._doubt_short_lists()
+            self._doubt_short_lists(trees)
 
-    def _doubt_short_lists(self) -> None:
+    def _doubt_short_lists(self, trees: Any) -> None:
         """An example may have only the categories of its own rows. The trees' codes can show that."""
-        booster = json.loads(self.native.save_raw("json"))["learner"]["gradient_booster"]
-        for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
-            splits = (tree[f"categories_{key}"] for key in ("nodes", "segments", "sizes"))
+        for tree in trees:
+            splits = (tree.get(f"categories_{key}", ()) for key in ("nodes", "segments", "sizes"))
             for node, start, size in zip(*splits, strict=True):
                 feature = self.features[place := tree["split_indices"][node]]
                 highest = max(tree["categories"][start : start + size], default=-1)
@@ -129,12 +130,11 @@ class XGBoost(Booster):
         return {"label": labels, "probabilities": both}
 
 
-def _split_as_quantities(booster: Any) -> set[int]:
+def _split_as_quantities(trees: Any) -> set[int]:
     """Between booleans it splits at up to 1, and beside missing values at up to a little over 2."""
     places = set[int]()
-    for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
-        far = (np.asarray(tree["left_children"]) != -1) & (
-            np.abs(np.asarray(tree["split_conditions"], float)) > 3
-        )
-        places.update(np.asarray(tree["split_indices"])[far].tolist())
+    for tree in trees:
+        is_split = np.asarray(tree["left_children"]) != -1
+        is_far = np.abs(np.asarray(tree["split_conditions"], float)) > 3
+        places.update(np.asarray(tree["split_indices"])[is_split & is_far].tolist())
     return places

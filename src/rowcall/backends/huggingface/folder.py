@@ -1,19 +1,28 @@
 """What kind of model a folder's files make."""
 
+import logging
 import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rowcall.backends.huggingface.raw_texts import with_raw_texts
-from rowcall.backends.huggingface.sentence_config import is_cross_encoder, read_sentence_config
+from rowcall.backends.huggingface.heads import Classifier, Embedder
+from rowcall.backends.huggingface.sentence_config import (
+    is_cross_encoder,
+    read_activation,
+    read_sentence_config,
+)
 from rowcall.backends.images.hub import with_images
-from rowcall.errors import ModelError
+from rowcall.errors import ModelError, RowcallError
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model
 from rowcall.models.model_files import Fetch, ModelFiles
 from rowcall.models.multi_device import on_each_device
+from rowcall.models.with_method import WithMethod
+from rowcall.tensors.methods import RAW
+
+log = logging.getLogger("rowcall")
 
 GRAPHS = (".onnx", ".ort")
 _ONNX = ("onnx/model.onnx", "model.onnx")
@@ -68,9 +77,8 @@ def open_folder(
     if not _reads_text(files, config):
         return with_images(network, files, config, title)
     if sentence is None:
-        return with_raw_texts(network, files, config, title, graph=weights.endswith(GRAPHS))
-    from rowcall.backends.huggingface.heads import Classifier, Embedder
-    from rowcall.backends.huggingface.text_classifier import TextClassifier
+        return _with_raw_texts(network, files, config, title, graph=weights.endswith(GRAPHS))
+    from rowcall.backends.huggingface.pairs import TextClassifier
     from rowcall.backends.huggingface.text_model import TextModel
     from rowcall.backends.huggingface.tokenizer import read_tokenizer
 
@@ -79,6 +87,40 @@ def open_folder(
     if task == "embedding":
         return TextModel(title, tokenizer, head, files.paths(), network)
     return TextClassifier(title, replace(tokenizer, truncate=options.truncate), head, files.paths(), network)
+
+
+def _with_raw_texts(
+    model: Model, files: ModelFiles, config: dict[str, Any], title: str, *, graph: bool
+) -> Model:
+    """For a reranker or a tagger. If its files cannot be followed, a notice says why it takes no texts."""
+    (architecture, *_) = config.get("architectures") or [""]
+    head, reranks = Classifier.read(config), is_cross_encoder(files, config)
+    tags = architecture.endswith("ForTokenClassification")
+    if not (tags or reranks):
+        return model
+    try:
+        from rowcall.backends.huggingface.entities import OVERLAP, EntityTagger
+        from rowcall.backends.huggingface.pairs import Reranker
+        from rowcall.backends.huggingface.tokenizer import read_tokenizer
+
+        sentence = read_sentence_config(files, cross_encoder=reranks)
+        tokenizer = read_tokenizer(files, config, sentence, by_transformers=not graph, overlap=OVERLAP * tags)
+        if not tags:
+            _check_scores_pairs(model, config, head)
+        head = Classifier(head.classes, "softmax" if tags else read_activation(files, config))
+        kind = EntityTagger if tags else Reranker
+        return WithMethod(model, RAW, partial(kind, title, tokenizer, head, files.paths()))
+    except RowcallError as error:
+        log.warning("%s takes no %s: %s", title, "texts" if tags else "pairs of texts", error)
+        return model
+
+
+def _check_scores_pairs(network: Model, config: dict[str, Any], head: Classifier) -> None:
+    if len(head.classes) != 1:
+        raise ModelError(f"expected one score for a pair, got {len(head.classes)} labels")
+    inputs = [spec.name for spec in network.signature.inputs]
+    if config.get("type_vocab_size", 0) > 1 and "token_type_ids" not in inputs:
+        raise ModelError("without token_type_ids, its network cannot tell the query from the document")
 
 
 def _reads_text(files: ModelFiles, config: dict[str, Any]) -> bool:

@@ -20,6 +20,7 @@ from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdi
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, listed, take_rows
 from rowcall.tensors.column import Column
+from rowcall.tensors.spec import specs_of
 
 log = logging.getLogger("rowcall")
 
@@ -146,7 +147,7 @@ class TextModel(AroundNetwork):
         return {name: np.array(texts, object) for name in self._TEXTS}
 
     def _output_spec(self, name: str, sample: Array) -> TensorSpec:
-        return TensorSpec(name, str if sample.dtype.hasobject else sample.dtype, [None, *sample.shape[1:]])
+        return specs_of({name: sample})[name]
 
     def _encode(self, inputs: Tensors, config: str = "") -> Sequence[Any]:
         return self._tokenizer.encode(inputs["text"].tolist(), config)

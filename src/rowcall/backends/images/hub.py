@@ -1,11 +1,12 @@
 """The image classifiers and encoders of Hugging Face."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from rowcall.backends.huggingface.heads import Classifier
 from rowcall.backends.images.head import STATES, Head
-from rowcall.backends.images.model import ImageForm
+from rowcall.backends.images.model import ImageModel
 from rowcall.backends.images.processor_config import read_preparation
 from rowcall.errors import ModelError
 from rowcall.models.model import Model
@@ -31,7 +32,7 @@ def with_images(network: Model, files: ModelFiles, config: dict[str, Any], title
     except ModelError as error:
         log.warning("%s takes tensors but no image files: %s", title, error)
         return network
-    return WithMethod(network, RAW, ImageForm(title, preparation, head, files.paths()))
+    return WithMethod(network, RAW, partial(ImageModel, title, preparation, head, files.paths()))
 
 
 def _settings(files: ModelFiles) -> Any:

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -15,37 +15,28 @@ from rowcall.backends.kinds import AroundNetwork
 from rowcall.errors import InvalidInput
 from rowcall.models.model import Model, call, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.verdict import Verdict
-from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows
+from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, take_rows
 
 _MOST_DECODERS = 16
 _CPU_BATCH, _GPU_BATCH = 4, 64  # on a CPU, a larger batch is no faster
 
 
-@dataclass(frozen=True)
-class ImageForm:
-    """All of an image model but its network. Without a `head`, the outputs are the network's."""
-
-    title: str
-    preparation: Preparation
-    head: Head | None = None
-    files: tuple[Path, ...] = ()
-
-    def __call__(self, network: Model) -> "ImageModel":
-        return ImageModel(self, network)
-
-
 class ImageModel(AroundNetwork):
     """A few images at a time go through the network, while other workers decode theirs."""
 
-    def __init__(self, form: ImageForm, network: Model) -> None:
-        super().__init__(form, network)
-        self._form, self._network, head = form, network, form.head
+    def __init__(
+        self, title: str, preparation: Preparation, head: Head | None, files: tuple[Path, ...], network: Model
+    ) -> None:
+        """Without a `head`, the outputs are the network's."""
+        super().__init__(title, preparation, head, files, network)
+        self._title, self._preparation, self._head, self._network = title, preparation, head, network
+        self.can_draft = preparation.side is not None
         (self._pixels,) = network.signature.inputs
-        self._draft = form.preparation.side if network.traits.draft_images else None
+        self._draft = preparation.side if network.traits.draft_images else None
         outputs = head.outputs(network.signature) if head else network.signature.outputs
         self.signature = Signature([TensorSpec("image", bytes, [None])], outputs)
         self.classes = head.classes if head else network.classes
-        facts = form.preparation.facts(), head and astuple(head), self._draft
+        facts = preparation.facts(), head and astuple(head), self._draft
         self.fingerprint = network.fingerprint and fingerprint_of(b"", "image", network.fingerprint, *facts)
         self.thread_safe = network.thread_safe or network.concurrency > 1
         if self.thread_safe:
@@ -58,7 +49,7 @@ class ImageModel(AroundNetwork):
             trusted_io=True,
             loose_shapes=network.traits.loose_shapes and not head,
             example={"image": np.array([_made_up_image(seed) for seed in range(3)], object)},
-            files=(*form.files, *network.traits.files),
+            files=(*files, *network.traits.files),
         )
         verdict, self._batch = verdict_of(network), 1
         if verdict.independent and network.traits.on_gpu:
@@ -73,15 +64,10 @@ class ImageModel(AroundNetwork):
         else:
             set_verdict(self, Verdict("independent", "each image runs alone", declared=True))
 
-    @property
-    def can_draft(self) -> bool:
-        return self._form.preparation.side is not None
-
     def run(self, inputs: Tensors) -> Tensors:
         files = inputs["image"]
         if not len(files):
-            made_up = self.run({"image": np.array([_made_up_image(0)], object)})
-            return {name: array[:0] for name, array in made_up.items()}
+            return take_rows(self.run({"image": np.array([_made_up_image(0)], object)}), slice(0))
         answers = []
         for start in range(0, len(files), self._batch):
             prepared = map(self._prepare, files[start : start + self._batch])
@@ -89,7 +75,7 @@ class ImageModel(AroundNetwork):
         return answers[0] if len(answers) == 1 else join_rows(answers)
 
     def __repr__(self) -> str:
-        return f"<image model {self._form.title}>"
+        return f"<image model {self._title}>"
 
     def _free_network(self) -> None:
         # A second run fills the cores that the first leaves idle between its layers.
@@ -99,14 +85,14 @@ class ImageModel(AroundNetwork):
         from rowcall.backends.image_file import decode_image
 
         try:
-            return self._form.preparation(decode_image(file, draft=self._draft))
+            return self._preparation(decode_image(file, draft=self._draft))
         except InvalidInput as error:
             raise InvalidInput("input 'image': ", error) from None
 
     def _answer(self, pixels: Array) -> Tensors:
         with self._in_network:
             outputs = call(self._network, {self._pixels.name: pixels.astype(self._pixels.dtype, copy=False)})
-        return self._form.head(outputs) if self._form.head else outputs
+        return self._head(outputs) if self._head else outputs
 
 
 def _made_up_image(seed: int) -> bytes:

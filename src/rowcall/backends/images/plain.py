@@ -1,6 +1,8 @@
 """Any network of pixels as a model of image files, by the options that start with `image_`."""
 
-from rowcall.backends.images.model import ImageForm
+from functools import partial
+
+from rowcall.backends.images.model import ImageModel
 from rowcall.backends.images.preparation import Size, Steps
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import ModelConfig
@@ -17,7 +19,9 @@ def with_images(network: Model, config: ModelConfig) -> Model:
     if len(inputs) != 1 or inputs[0].is_string or len(inputs[0].shape or range(4)) != 4:
         came = listed(map(str, inputs))
         raise InvalidInput(option, f" is for a model with one input of four axes, got {came}")
-    return WithMethod(network, RAW, ImageForm(title_of(network), _steps(inputs[0], config)))
+    return WithMethod(
+        network, RAW, partial(ImageModel, title_of(network), _steps(inputs[0], config), None, ())
+    )
 
 
 def _steps(spec: TensorSpec, config: ModelConfig) -> Steps:
@@ -46,7 +50,7 @@ def _steps(spec: TensorSpec, config: ModelConfig) -> Steps:
             raise InvalidInput(
                 Option(name), f": expected at most 1, as pixels go from 0 to 1, got {values}: divide by 255"
             )
-    if spec.dtype.kind != "f" and spec.dtype.name in ("bool", "int8"):
+    if spec.dtype.name in ("bool", "int8"):
         raise InvalidInput(f"expected an input that holds the levels 0 to 255, got {spec}")
     if spec.dtype.kind == "f" and not (config.image_mean or config.image_std):
         raise InvalidInput(

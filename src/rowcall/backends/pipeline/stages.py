@@ -1,9 +1,10 @@
 """From a stage of the plan to a model on its device, or on another host."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rowcall.backends.onnx.output_shapes import unsqueezed_fingerprint
 from rowcall.backends.pipeline.plan import Plan, Stage
@@ -74,50 +75,45 @@ def devices_of(plan: Plan, options: ModelConfig) -> dict[str, Device]:
 
 
 def open_stage(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> LoadedStage:
-    with _naming(stage.name):
-        model, found = (
+    with _naming(stage.name), ExitStack() as undo:
+        model = (
             _remote(stage, device.host, options) if device.host else _local(folder, stage, device, options)
         )
-        try:
-            known = [stage.fingerprint(kind) for kind in _KINDS]
-            if not options.check_spelling:
-                known += [stage.fingerprint(kind, ANY_SPELLING) for kind in _KINDS]
-            if found not in (*known, *map(unsqueezed_fingerprint, known)):
-                where = device.host or folder / stage.file
-                raise ModelError(
-                    f"{where} is not the plan's stage: expected the fingerprint {stage.fingerprint('cpu')}, "
-                    f"got {found or 'none'}"
-                )
-            inputs, outputs = (
-                {s.name for s in side} for side in (model.signature.inputs, model.signature.outputs)
+        undo.callback(model.close)
+        found = model.pin if device.host else model.fingerprint
+        known = [stage.fingerprint(kind) for kind in _KINDS]
+        if not options.check_spelling:
+            known += [stage.fingerprint(kind, ANY_SPELLING) for kind in _KINDS]
+        if found not in (*known, *map(unsqueezed_fingerprint, known)):
+            raise ModelError(
+                f"{device.host or folder / stage.file} is not the plan's stage: expected the fingerprint "
+                f"{known[0]}, got {found or 'none'}"
             )
-            if wrong := sorted((inputs ^ set(stage.inputs)) | (set(stage.outputs) - outputs)):
-                raise ModelError(f"the plan and {stage.file} disagree on the tensors {listed(wrong)}")
-        except ModelError:
-            model.close()
-            raise
-    assert found is not None
+        inputs, outputs = (
+            {s.name for s in side} for side in (model.signature.inputs, model.signature.outputs)
+        )
+        if wrong := sorted((inputs ^ set(stage.inputs)) | (set(stage.outputs) - outputs)):
+            raise ModelError(f"the plan and {stage.file} disagree on the tensors {listed(wrong)}")
+        undo.pop_all()
     return LoadedStage(stage, device, model, found)
 
 
-def _local(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> tuple[Model, str | None]:
+def _local(folder: Path, stage: Stage, device: Device, options: ModelConfig) -> Any:
     from rowcall.backends.onnx.model import OnnxModel
 
     config = ModelConfig(device=device, workers=options.workers, check_spelling=options.check_spelling)
-    model = OnnxModel(ModelFiles(folder / stage.file), config)
-    return model, model.fingerprint
+    return OnnxModel(ModelFiles(folder / stage.file), config)
 
 
-def _remote(stage: Stage, url: str, options: ModelConfig) -> tuple[Model, str | None]:
-    from rowcall.backends.remote import RemoteModel
+def _remote(stage: Stage, url: str, options: ModelConfig) -> Any:
+    from rowcall.backends.remote.model import RemoteModel
 
     # A bare address means the name under which `rowcall serve` offers the stage's file.
     scheme, bare = url.partition(":")[0].removesuffix("s"), url.rstrip("/")
     paths = {"http": "/v2/models/", "grpc": "/", "graphpipe": "/graphpipe/"}
     if scheme in paths and bare.count("/") == 2:
         url = bare + paths[scheme] + stage.name
-    model = RemoteModel(url, options.api_key, stage.timeout if options.timeout is None else options.timeout)
-    return model, model.pin
+    return RemoteModel(url, options.api_key, stage.timeout if options.timeout is None else options.timeout)
 
 
 @contextmanager

@@ -34,9 +34,7 @@ class Inferred(Column):
     refuses_unseen: bool = False
     typical: float | None = field(default=None, compare=False)  # a number like those of training
     speller: Speller | None = field(default=None, compare=False)  # if its categories cannot be listed
-    imputer_marker: Any = field(
-        default=np.nan, compare=False
-    )  # from Python 3.13 on, NaN would never be equal
+    imputer_marker: Any = field(default=np.nan, compare=False)  # from Python 3.13 on, no NaN is equal
     is_float32: bool = False  # and its numbers are matched against those of training
     is_computed_on: bool = False  # by a step, whose result then depends on the type
     is_integer: bool = False
@@ -51,8 +49,12 @@ class Inferred(Column):
     def is_text(self) -> bool:
         return self.kind in ("category", "text", "time")
 
+    def fields(self, *names: str) -> dict[str, Any]:
+        """For `replace`, to carry them over to another column."""
+        return {name: getattr(self, name) for name in names}
+
     def settled(self) -> "Inferred":
-        """With the fields that hang on all of its uses."""
+        """With the fields that can be set only once all of its uses are known."""
         kind = "text" if self.kind == "category" and self.feeds_vectorizer else self.kind
         return replace(
             self,
@@ -67,6 +69,10 @@ UNUSED, UNKNOWN, NUMBER = Inferred(kind="unused"), Inferred(kind="unknown"), Inf
 EXPOSED = Inferred(kind="unknown", reaches_user_code=True, is_computed_on=True)
 # Attributes of transformers. `StandardScaler` keeps its own in float64, whatever it was trained on.
 _IN_THE_TYPE_OF_TRAINING = ("scale_", "center_", "lambdas_", "components_")
+_TRUE_OF_ANY_USE = (
+    *("is_float32", "is_computed_on", "is_integer", "is_quantity"),
+    *("refuses_unseen", "reaches_user_code", "unseen_is_missing"),
+)
 
 
 def steps_of(estimator: Any) -> list[Any]:
@@ -175,11 +181,11 @@ def of_values(values: Any) -> Inferred:
     kinds.append(("number", int | float | np.number))
     for kind, types in kinds:
         if present and values.dtype.kind not in "mM" and all(isinstance(item, types) for item in present):
-            column = Inferred(
-                kind=kind, values=present, as_objects=values.dtype.hasobject, missing_values=gaps
-            )
-            return replace(
-                column,
+            return Inferred(
+                kind=kind,
+                values=present,
+                as_objects=values.dtype.hasobject,
+                missing_values=gaps,
                 is_float32=_were_float32(present),
                 is_integer=values.dtype.kind in "iu",
                 is_quantity=shows_quantity(present),
@@ -240,20 +246,10 @@ def _any_of(after: Sequence[Inferred] | None) -> Inferred:
 
 def _as_number(later: Inferred) -> Inferred:
     """The column of a step that takes only numbers, and passes them on as they are."""
-    values = later.values * (later.kind == "number")
-    known = later.known if later.kind == "number" else None
-    narrow, exposed = later.is_float32, later.reaches_user_code
-    return replace(
-        NUMBER,
-        values=values,
-        is_float32=narrow,
-        is_computed_on=later.is_computed_on,
-        reaches_user_code=exposed,
-        known=known,
-        refuses_unseen=later.refuses_unseen,
-        typical=later.typical,
-        is_quantity=later.is_quantity,
-    )
+    kept = ["is_float32", "is_computed_on", "reaches_user_code", "refuses_unseen", "typical", "is_quantity"]
+    if later.kind == "number":
+        kept += ["values", "known"]
+    return replace(NUMBER, **later.fields(*kept))
 
 
 def _through(steps: list[Any], count: int, after: Sequence[Inferred] | None) -> list[Inferred]:
@@ -316,10 +312,8 @@ def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
         after = [c if c.known is None else replace(c, known=c.known | {marker}) for c in after]
     if trained.kind != "O":
         # It passes integers on only if it was trained on them: in any other case nobody sees their type.
-        whole, marked = (
-            trained.kind in "iu",
-            trained == np.float32 and not is_missing(marker) and marker % 1 != 0,
-        )
+        whole = trained.kind in "iu"
+        marked = trained == np.float32 and not is_missing(marker) and marker % 1 != 0
         return [
             replace(
                 _as_number(c),
@@ -333,7 +327,7 @@ def _imputed(imputer: Any, after: list[Inferred]) -> list[Inferred]:
     columns = []
     for place, later in enumerate(after):
         if imputer.strategy != "constant" and later.kind in ("unknown", "unused"):
-            uses = {name: getattr(later, name) for name in ("reaches_user_code", "feeds_vectorizer")}
+            uses = later.fields("reaches_user_code", "feeds_vectorizer")
             later = replace(of_values(fills[place : place + 1]), **uses)
         # It leaves alone the gaps that are not its marker, None for one, and the next step learns them.
         if later.missing_values and imputer.strategy == "constant" and fills[place] in later.values:
@@ -384,15 +378,9 @@ def _merged(count: int, uses: Iterable[tuple[Sequence[int], list[Inferred]]]) ->
             columns[place] = replace(
                 best,
                 missing_values=_distinct(old.missing_values + new.missing_values),
-                is_float32=old.is_float32 or new.is_float32,
-                is_computed_on=old.is_computed_on or new.is_computed_on,
-                is_integer=old.is_integer or new.is_integer,
-                is_quantity=old.is_quantity or new.is_quantity,
-                refuses_unseen=old.refuses_unseen or new.refuses_unseen,
-                reaches_user_code=old.reaches_user_code or new.reaches_user_code,
+                **{flag: getattr(old, flag) or getattr(new, flag) for flag in _TRUE_OF_ANY_USE},
                 known=(old.known or frozenset()) | (new.known or frozenset()) or None,
                 pandas_dtype=old.pandas_dtype if new.pandas_dtype is None else new.pandas_dtype,
-                unseen_is_missing=old.unseen_is_missing or new.unseen_is_missing,
                 example_decides=best.example_decides
                 and all(c.example_decides or c.kind in ("unused", "unknown") for c in (old, new)),
             )

@@ -259,18 +259,15 @@ class SklearnModel(TabularModel):
             return filled
         found = None
         if row_count(rows) > SUBJECTS:
-            subjects, neighbours = (
-                take_rows(rows, slice(SUBJECTS)),
-                take_rows(rows, slice(SUBJECTS, 2 * SUBJECTS)),
-            )
+            subjects = take_rows(rows, slice(SUBJECTS))
+            neighbours = take_rows(rows, slice(SUBJECTS, 2 * SUBJECTS))
             with suppress(RowcallError):
                 found = probe(partial(call, self), subjects, neighbours, kind="trial")
         # A tree may give all made-up rows one answer, which shows nothing. scikit-learn checks the property.
         is_listed = all(map(files.is_quick_and_row_by_row, parts))
         if plain and (found is None or (is_listed and found.word == "independent")):
-            reason = "it is made of scikit-learn's own estimators" + " and boosters" * any(
-                map(kind_of, parts)
-            )
+            others = " and boosters" if any(map(kind_of, parts)) else ""
+            reason = f"it is made of scikit-learn's own estimators{others}"
             return Verdict("independent", reason, by_construction=is_listed)
         return found or UNDECIDED
 

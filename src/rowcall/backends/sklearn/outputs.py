@@ -62,9 +62,8 @@ class EstimatorOutputs:
             if self.wanted is not None and not any(wanted.startswith(name) for wanted in self.wanted):
                 continue
             if name == "label":
-                return {
-                    name: self._labels(table, outputs.get("probabilities", outputs.get("scores")))
-                } | outputs
+                scores = outputs.get("probabilities", outputs.get("scores"))
+                return {name: self._labels(table, scores), **outputs}
             may_run_again = not self._is_plain and "label" in self._methods
             result = getattr(self._last, method)(copy.deepcopy(table) if may_run_again else table)
             if isinstance(result, list) and result and np.ndim(result[0]) == 2:

@@ -75,7 +75,3 @@ def join_pinned(parts: Sequence[Tensors]) -> Tensors:
 
 def _pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
-
-
-def runner_on(device: Device) -> Cpu | Gpu:
-    return Cpu() if device.kind == "cpu" else Gpu(device)

@@ -13,7 +13,7 @@ import torch
 from rowcall.backends.kinds import TorchNetwork
 from rowcall.backends.onnx.output_shapes import true_outputs
 from rowcall.backends.torch.conversion import Tensor, named
-from rowcall.backends.torch.devices import join_pinned, runner_on
+from rowcall.backends.torch.devices import Cpu, Gpu, join_pinned
 from rowcall.checks.closeness import OTHER_BATCH
 from rowcall.checks.made_up_rows import made_up_rows
 from rowcall.checks.probe import probe
@@ -32,7 +32,11 @@ class TorchModel(TorchNetwork):
     _squeezed: Sequence[str] = ()  # the outputs that lose their row axis in a batch of one row
 
     def __init__(self, title: str, device: Device) -> None:
-        self._title, self._device, self._runner = title, device, runner_on(device)
+        self._title, self._device, self._runner = (
+            title,
+            device,
+            Cpu() if device.kind == "cpu" else Gpu(device),
+        )
         # On the CPU, PyTorch shares each run among the cores itself.
         on_gpu = device.kind == "cuda"
         self.concurrency = GPU_CALLS if on_gpu else 1

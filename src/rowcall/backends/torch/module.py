@@ -48,18 +48,13 @@ class ModuleModel(TorchModel, Adapter):
         self._examine()
 
     def replicate(self) -> "ModuleModel":
-        replica = copy.copy(self)
-        replica._module = _copied(self._module)
+        replica = object.__new__(type(self))  # `copy` would use a subclass's `__reduce__`, and load it again
+        vars(replica).update(vars(self), _module=_copied(self._module))
         return replica
 
     @property
     def wrapped(self) -> object:  # type: ignore[override]
         return self._module
-
-    def __copy__(self) -> "ModuleModel":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_runner": None}

@@ -1,6 +1,7 @@
-"""A cross-encoder as a model from a query and a document to a score, as `CrossEncoder.predict` gives it."""
+"""The models that read two texts as one: rerankers, and classifiers of pairs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -11,14 +12,21 @@ import numpy as np
 from rowcall.backends.huggingface.text_model import TextModel
 from rowcall.backends.huggingface.tokenizer import Tokenizer
 from rowcall.errors import InvalidInput
+from rowcall.models.model import Model
 from rowcall.tensors import Tensors
 from rowcall.wire.codec import LOGITS, UNCUT
 
 _CONFIG = re.compile(rf"(?:{LOGITS}(\d{{0,9}})({UNCUT})?)?")
 
 
-class Reranker(TextModel):
-    """Its head is a classifier of one class."""
+class _PairModel(TextModel):
+    @cached_property
+    def _pairs(self) -> "PairEncoder":
+        return PairEncoder(self._tokenizer)
+
+
+class Reranker(_PairModel):
+    """It gives the score of `CrossEncoder.predict`. Its head is a classifier of one class."""
 
     _TEXTS, _KIND = ("query", "document"), "pairs"
 
@@ -30,10 +38,6 @@ class Reranker(TextModel):
     def run(self, inputs: Tensors, config: str = "") -> Tensors:
         logits = super().run(inputs, config)["score"]
         return {"score": logits if config else self._head(logits[:, None], logits)["scores"][:, 0]}
-
-    @cached_property
-    def _pairs(self) -> "PairEncoder":
-        return PairEncoder(self._tokenizer)
 
     def _encode(self, inputs: Tensors, config: str = "") -> list["Pair"]:
         if not (asked := _CONFIG.fullmatch(config)):
@@ -49,6 +53,31 @@ class Reranker(TextModel):
 
     def _answer(self, encodings: Any) -> Tensors:
         return {"score": self._forward(encodings)[0].astype(np.float32).reshape(len(encodings))}
+
+
+class TextClassifier(TextModel):
+    """A classifier of one text, which also takes two, as transformers' pipeline does."""
+
+    @property
+    def methods(self) -> Mapping[str, Model]:
+        return {**super().methods, "pair": self._of_pairs}
+
+    @cached_property
+    def _of_pairs(self) -> Model:
+        return _PairClassifier(*self._recipe)
+
+
+class _PairClassifier(_PairModel):
+    _TEXTS, _KIND = ("text", "text_pair"), "text_pair"
+
+    def close(self) -> None:
+        """The network belongs to the default method."""
+
+    def _encode(self, inputs: Tensors, config: str = "") -> list[Any]:
+        """The pipeline reads a text alone if its pair is empty."""
+        texts, seconds = inputs["text"].tolist(), inputs["text_pair"].tolist()
+        rows = zip(texts, seconds, self._pairs.encode(texts, seconds, None), strict=True)
+        return [pair if second else self._tokenizer.encode([text])[0] for text, second, pair in rows]
 
 
 @dataclass(frozen=True)
