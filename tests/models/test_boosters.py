@@ -469,3 +469,13 @@ def test_predict_on_a_csv_file_equals_xgboost(tmp_path):
     written = pd.read_parquet(tmp_path / "out.parquet")
     assert written["label"].tolist() == fitted.predict(X).tolist()
     assert np.array_equal(np.stack(written["probabilities"]), fitted.predict_proba(X))
+
+
+def test_a_sum_of_catboost_models_gives_its_rare_third_class(tmp_path):
+    rows = np.random.default_rng(0).integers(0, 8, (4000, 3)).astype(float)
+    kinds = np.where((rows == 7).all(axis=1), 2, rows[:, 0] > 3)
+    fitted = catboost.CatBoostClassifier(30, 0.7, verbose=0, allow_writing_files=False, thread_count=1)
+    catboost.sum_models([fitted.fit(rows, kinds)] * 2).save_model(path := tmp_path / "m.cbm")
+    expected = catboost.CatBoostClassifier().load_model(path).predict(rows).ravel()
+    assert 2 in expected
+    np.testing.assert_array_equal(rowcall.load(path).run({"X": rows})["label"], expected)

@@ -180,7 +180,8 @@ class CatBoost(Booster):
 
     def _best(self, probabilities: Array) -> tuple[Array, Array]:
         """The column of each row's label, and the rows in which rounding or a rule for ties may decide it."""
-        if self.objective.startswith("MultiClass"):
+        # A file from `sum_models`, or with the user's own loss, names no objective.
+        if self.objective.startswith("MultiClass") or probabilities.shape[1] > 2:
             ranked = np.sort(probabilities, axis=1)
             best, lead = probabilities.argmax(axis=1), ranked[:, -1] - ranked[:, -2]
         else:
