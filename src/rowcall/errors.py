@@ -1,5 +1,6 @@
 """The errors, sorted by whose fault they are."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ _FLAGS = {
     "namespace": "--cache-namespace",
     "to": "-o",
 }
+_PASSWORD = re.compile(
+    r"(?<=://)[^/@:\s]{0,256}+:(?!\d+/)[^@\s]{0,2048}+@"
+)  # after a host, digits are a port
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,12 @@ def _rebuilt(kind: type[RowcallError], arguments: tuple[object, ...]) -> Rowcall
 def _pieces(part: object) -> tuple[str | Option, ...]:
     if isinstance(part, RowcallError):
         return getattr(part, "parts", (str(part),))  # a user's subclass may not call `__init__`
-    return (part if isinstance(part, Option) else str(part),)
+    return (part if isinstance(part, Option) else without_passwords(str(part)),)
+
+
+def without_passwords(text: str) -> str:
+    """A URI may hold a name and a password, or a bucket's keys, and a library's error may quote it whole."""
+    return _PASSWORD.sub("", text)
 
 
 def with_flags(message: object) -> str:

@@ -231,6 +231,24 @@ def test_a_folder_in_a_bucket_whose_uri_has_options():
             predict(data=TABLE, to=bucket.uri("out/"))
 
 
+def test_the_keys_in_a_uri_are_never_shown(caplog):
+    caplog.set_level("INFO", "rowcall")
+    with Bucket() as bucket:
+        bucket.put("in.csv", b"x,y\n1,2\nnone,2\n")
+        data, model = bucket.uri("in.csv"), Doubler().model
+        shown = [
+            predict(data=data, to=to, on_error="keep", inputs="x") for to in ("o.csv", bucket.uri("out/"))
+        ]
+        rowcall.evaluate(model, [data], label="y", task="regression", on_error="keep", report="report.html")
+        for wrong in ({"data": bucket.uri("absent.csv")}, {"data": data, "to": bucket.uri("out/")}):
+            with pytest.raises(InvalidInput) as error:
+                predict(**wrong)
+            shown.append(error.value)
+    text = f"{shown}{caplog.text}{Path('o.csv').read_text()}{Path('report.html').read_text()}"
+    assert "s3://models/in.csv" in Path("o.csv").read_text() and "s3://models/out" in caplog.text
+    assert ":hidden" not in text
+
+
 def test_other_rows_of_the_same_size_and_time_are_noticed():
     os.utime("in.csv", (1, 1))
     stop_early()

@@ -23,7 +23,7 @@ from rowcall.data.part import Part
 from rowcall.data.path_column import PathColumn
 from rowcall.data.readahead import read_in_order
 from rowcall.data.streams import NAME, Stream, are_paths, first_rows, stream_of
-from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.errors import BadData, InvalidInput, Option, without_passwords
 from rowcall.host import usable_cpus
 from rowcall.tensors import listed
 
@@ -80,7 +80,7 @@ class DataSet:
         self._stream: Stream | None = None
         if are_paths(data):
             locations = [os.fspath(path) for path in (data if isinstance(data, list | tuple) else [data])]
-            self.name = ", ".join(locations)
+            self.name = ", ".join(map(without_passwords, locations))
             forced = None if format is None else FORMATS[format]
             found = (file for location in locations for file in find_files(location, forced))
             sheet = None if sheet is None else str(sheet)

@@ -22,7 +22,7 @@ from pyarrow import fs
 from rowcall.data.formats import FORMATS, Format, format_of
 from rowcall.data.lakehouse import table_holding
 from rowcall.data.media import data_among, media_format
-from rowcall.errors import BadData, InvalidInput, Option
+from rowcall.errors import BadData, InvalidInput, Option, without_passwords
 from rowcall.tensors import listed
 from rowcall.text import printable
 
@@ -50,6 +50,9 @@ class File:
     sheet: str | None = None
     #: For a run of files that are one row each: those files, by their numbers in their folder.
     members: dict[int, "File"] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", without_passwords(self.name))
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Collection
 
 from rowcall.data.formats import Format, format_of
-from rowcall.errors import InvalidInput, Option
+from rowcall.errors import InvalidInput, Option, without_passwords
 from rowcall.tensors import listed
 
 log = logging.getLogger("rowcall")
@@ -33,5 +33,5 @@ def data_among(paths: Collection[str], format: Format | None, location: str) -> 
     if skipped := sorted(posixpath.basename(path) for path in paths if media.get(path) is not format):
         names = listed(skipped[:3]) + f" and {len(skipped) - 3:,} more" * (len(skipped) > 3)
         notice = "%s: reading the %s, and skipping %s. To read a table that lists them, name it and give %s"
-        log.warning(notice, location, format.name, names, Option("path_column", "COLUMN"))
+        log.warning(notice, without_passwords(location), format.name, names, Option("path_column", "COLUMN"))
     return [path for path, kind in media.items() if kind is format]

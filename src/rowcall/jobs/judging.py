@@ -21,7 +21,15 @@ from rowcall.data.columns.select_columns import is_numeric
 from rowcall.data.columns.to_numpy import by_shape
 from rowcall.data.dataset import ReadOptions
 from rowcall.data.formats.parse_numbers import content_of, mark_of
-from rowcall.errors import BadData, InvalidInput, ModelError, Option, RequirementNotMet, RowcallError
+from rowcall.errors import (
+    BadData,
+    InvalidInput,
+    ModelError,
+    Option,
+    RequirementNotMet,
+    RowcallError,
+    without_passwords,
+)
 from rowcall.jobs.row_values import columns_to_show, row_values
 from rowcall.jobs.scorer import KEEP_HINT, Scorer
 from rowcall.metrics import BadRow, ComparisonReport, Metric, Options, Report
@@ -206,7 +214,7 @@ def delivered(report: AnyReport, page: Path | None, title: str) -> AnyReport:
             page.write_text(report.html(title), encoding="utf-8")
         except OSError as error:
             raise RowcallError(f"cannot write {page}: {error.strerror}") from None
-        log.info("wrote %s", page)
+        log.info("wrote %s", without_passwords(str(page)))
     if failed := [verdict for verdict in report.requirements if verdict.failures]:
         unmet = RequirementNotMet("\n".join(f"{v.requirement} is not met: {v.summary}" for v in failed))
         unmet.report = report

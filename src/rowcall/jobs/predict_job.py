@@ -17,7 +17,7 @@ from rowcall.data.formats import format_of
 from rowcall.data.output.nested import with_nested_columns
 from rowcall.data.output.results import OutputGroups, ResultTable, as_answered
 from rowcall.data.output.writer import OutputWriter
-from rowcall.errors import BadData, ModelError, Option
+from rowcall.errors import BadData, ModelError, Option, without_passwords
 from rowcall.jobs.explanations import ExplainedColumns, explanations_of
 from rowcall.jobs.job import Inputs, Job, ScoredByModel
 from rowcall.jobs.scorer import KEEP_HINT, Scored, Scorer
@@ -179,7 +179,9 @@ class PredictJob(Job[WrittenPart, Written]):
         return WrittenPart(*map(sum, zip(a, b, strict=True)))
 
     def finish(self, total: WrittenPart) -> Written:
-        log.info("wrote %s to %s", f"{total.rows:,} row{'s' * (total.rows != 1)}", self.to)
+        log.info(
+            "wrote %s to %s", f"{total.rows:,} row{'s' * (total.rows != 1)}", without_passwords(str(self.to))
+        )
         if total.bad_rows:
             log.warning("bad rows, written with their error and no outputs: %s", f"{total.bad_rows:,}")
         report_nan_rows(total.nan_rows)

@@ -12,7 +12,7 @@ from pyarrow import fs
 from rowcall.data.files import File, locate, sync, without_query
 from rowcall.data.formats import format_of
 from rowcall.data.output.writer import output_format
-from rowcall.errors import InvalidInput, Option, RowcallError
+from rowcall.errors import InvalidInput, Option, RowcallError, without_passwords
 from rowcall.file_modes import keep_access
 from rowcall.jobs.parts.manifest import Manifest, read_manifest
 
@@ -34,11 +34,12 @@ class PartsFolder:
 
     def __init__(self, to: str | os.PathLike[str], inputs: Sequence[File], resume: bool) -> None:
         plain = without_query(to := os.fspath(to))
-        self.name, self._query = plain.rstrip("/") or "/", to.removeprefix(plain)
-        self._filesystem, self._path = locate(self.name + self._query)
+        folder, self._query = plain.rstrip("/") or "/", to.removeprefix(plain)
+        self.name = without_passwords(folder)
+        self._filesystem, self._path = locate(folder + self._query)
         format, codec = format_of(self._path)
         self._suffix = "." + ".".join(self._path.split(".")[-2 if codec else -1 :]) if format else ".parquet"
-        self._location = self.name if "://" in self.name else self._path
+        self._location = folder if "://" in folder else self._path
         format, codec = output_format(self._part_name(0), self.name)
         # Any bytes are a valid text file, so the marker is named as compressed to make readers fail.
         self._marker = _UNFINISHED + self._suffix + ".gz" * (format.is_text and not codec)

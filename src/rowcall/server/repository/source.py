@@ -1,11 +1,11 @@
 """Where one version of a served model comes from."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from rowcall.errors import without_passwords
 from rowcall.models.model import Model
 from rowcall.models.names import PLAN, URL, python_name
 from rowcall.server.repository.stamps import Stamp
@@ -51,11 +51,6 @@ def file_of(location: str) -> Path | None:
     if path.is_dir():
         return path / (PLAN if (path / PLAN).exists() else "config.json")
     return path
-
-
-def without_passwords(text: str) -> str:
-    """A client's error may quote its server's URL whole."""
-    return re.sub(r"(?<=://)[^/@\s]*:[^@\s]*@", "", text)
 
 
 def as_utf8(text: str) -> str:

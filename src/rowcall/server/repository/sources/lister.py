@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from rowcall.errors import RowcallError, with_flags
-from rowcall.server.repository.source import Source, without_passwords
+from rowcall.errors import RowcallError, with_flags, without_passwords
+from rowcall.server.repository.source import Source
 
 log = logging.getLogger("rowcall")
 
