@@ -46,6 +46,7 @@ THREE = model(x=("f4", [None, 3]))
         (schema("x y z"), {}, "x y z", ""),
         (schema("paid grid class"), {}, "paid grid class", ""),
         (schema("user_id item_id shopId"), {}, "user_id item_id shopId", ""),
+        (schema("VendorID km ZoneID", day=pa.string()), {}, "VendorID km ZoneID", "day"),
         (schema("id a b"), {"inputs": "id:b"}, "id a b", ""),
         (schema("a b c shop_id"), {"by": "shop_id"}, "a b c", "shop_id"),
         (schema("a b c", X=FLOATS), {}, "X", "a b c"),

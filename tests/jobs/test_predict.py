@@ -195,6 +195,24 @@ def test_a_frame_with_mixed_objects_bins_and_a_nameless_index(predicted, caplog)
     assert predicted(model_of(total), frame, keep="") == {"y": [2, 3, 4]}
 
 
+def test_pandas_missing_values_do_not_make_a_column_mixed(predicted):
+    noon = pd.Timestamp("2020-01-01 12:00")
+    gaps = {"text": ["x", np.nan], "flag": [True, pd.NA], "time": [noon, pd.NaT]}
+    found = predicted(model_of(total), {"a": [1, 2], "b": [3, 4], **gaps}, inputs="a,b")
+    assert [found[name] for name in gaps] == [["x", None], [True, None], [noon, None]]
+    nested = {"tags": [["x", np.nan], ["y"]], "owner": [{"name": "x"}, {"name": np.nan}]}
+    found = predicted(model_of(total), pd.DataFrame({"a": [1, 2], "b": [3, 4], **nested}))
+    assert [found[name] for name in nested] == [[["x", None], ["y"]], [{"name": "x"}, {"name": None}]]
+
+
+def test_a_function_gets_the_levels_of_its_examples_columns():
+    frame = pd.DataFrame({("a", "x"): [1.0, 2.0], ("a", "y"): [3.0, 4.0]})
+    model = rowcall.load(lambda rows: rows["a"].sum(axis=1).to_numpy(), example=frame)
+    with rowcall.Engine(model) as engine:
+        (sums,) = engine.predict({str(label): column for label, column in frame.items()}).values()
+    assert sums.tolist() == [4, 6]
+
+
 def test_a_numeric_folder_column_counts_but_has_no_place_in_the_order(predicted, tmp_path):
     data = tmp_path / "data"
     pd.DataFrame({"id": [7, 8], "a": [1, 2], "b": [3, 4]}).to_parquet(data, partition_cols=["a"])

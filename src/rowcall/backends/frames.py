@@ -51,9 +51,11 @@ def spec_like(label: Any, example: Any) -> TensorSpec:
 
 
 def frame_of(specs: Sequence[TensorSpec], inputs: Tensors) -> Any:
+    import pandas as pd
+
     labels = [spec.name if spec.column.name is None else spec.column.name for spec in specs]
     columns = [spec.column.to_pandas(inputs[spec.name], f"input {spec.name!r}") for spec in specs]
-    return data_frame(labels, columns)
+    return data_frame(pd.Index(labels), columns)  # which makes a MultiIndex of tuples
 
 
 def data_frame(labels: Any, columns: Sequence[Any]) -> Any:

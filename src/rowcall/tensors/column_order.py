@@ -12,14 +12,17 @@ IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|uuid)|index)|.*[a-z]I[dD]|Unnamed: 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
-def doubtful_feature(features: Iterable[str], columns: Iterable[str]) -> str | None:
+def doubtful_feature(features: Sequence[str], columns: Iterable[str]) -> str | None:
     """An identifier or a label among the features, which may only fill the place of a missing feature.
 
-    Where all the `columns` are identifiers, as for a recommender, nothing else can be meant.
+    Where all the `columns` are identifiers, nothing else can be meant. Nor do several fit by chance, such as
+    a user's and an item's.
     """
     if all(map(IDENTIFIER.fullmatch, columns)):
         return None
-    return next((n for n in features if IDENTIFIER.fullmatch(n) or n.lower() in ("label", "target")), None)
+    identifiers = list(filter(IDENTIFIER.fullmatch, features))
+    labels = (name for name in features if name.lower() in ("label", "target"))
+    return identifiers[0] if len(identifiers) == 1 else next(labels, None)
 
 
 def out_of_order(names: Sequence[str]) -> tuple[str, str] | None:

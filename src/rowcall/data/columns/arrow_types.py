@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowcall.tensors import Array
+from rowcall.tensors.casting import is_missing
 from rowcall.tensors.categorical import Categorical
 
 #: The name of the one column of a bare array or an .npy file.
@@ -150,9 +151,19 @@ def column_of_values(values: Sequence[Any], kind: pa.DataType | None) -> pa.Arra
     return pa.array([None if value is None else value_as_text(value) for value in values], pa.string())
 
 
-def arrow_would_change(values: Sequence[Any]) -> bool:
-    """Arrow makes values fit the type of others without a word: true becomes 1.0, and noon only its date."""
+def with_nulls(values: Sequence[Any]) -> list[Any]:
+    """None in the place of NaN, and of pandas' NA and NaT."""
+    return [None if is_missing(value) or type(value).__name__ == "NaTType" else value for value in values]
+
+
+def arrow_would_change(values: Sequence[Any], from_pandas: bool = False) -> bool:
+    """Arrow makes values fit the type of others without a word: true becomes 1.0, and noon only its date.
+
+    `from_pandas` is Arrow's option, with which NaN is a null at any depth.
+    """
     types = set(map(type, values))
+    if from_pandas and len(types) > 1:
+        types = set(map(type, values := with_nulls(values)))
     sorts = {next((sort for sort in _SORTS if issubclass(each, sort)), None) for each in types} - {None}
     if len(sorts) > 1:
         return True
@@ -164,9 +175,10 @@ def arrow_would_change(values: Sequence[Any]) -> bool:
         fields = defaultdict(list)
         for key, item in chain.from_iterable(value.items() for value in values if type(value) is dict):
             fields[key].append(item)
-        return any(map(arrow_would_change, fields.values()))
+        return any(arrow_would_change(items, from_pandas) for items in fields.values())
     if types & {list, tuple}:
-        return arrow_would_change(list(chain.from_iterable(v for v in values if type(v) in (list, tuple))))
+        items = list(chain.from_iterable(value for value in values if type(value) in (list, tuple)))
+        return arrow_would_change(items, from_pandas)
     return False
 
 

@@ -16,6 +16,7 @@ from rowcall.data.columns.arrow_types import (
     from_numpy,
     is_number,
     is_text,
+    with_nulls,
 )
 from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.formats.parse_numbers import text_field
@@ -55,9 +56,10 @@ def table_of(data: Any) -> pa.Table:
 def _from_columns(data: Mapping[Any, Any]) -> pa.Table:
     fields, columns = [], []
     for name, values in data.items():
-        columns.append(column := _column(values))
-        is_mixed = isinstance(values, list | tuple) and is_text(column.type)
-        is_mixed = is_mixed and not all(isinstance(value, str | None) for value in values)
+        if is_mixed := _is_mixed(values, column := _column(values)):  # perhaps only with missing values
+            column = _column(values := with_nulls(values))
+            is_mixed = _is_mixed(values, column)
+        columns.append(column)
         fields.append(_mixed_field(str(name), column) if is_mixed else pa.field(str(name), column.type))
     if len(set(map(len, columns))) > 1:
         lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in zip(data, columns, strict=True))
@@ -76,6 +78,11 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, str | bytes):
         raise ValueError(f"expected an array or a list for each column, got {values[:20]!r}")
     return pa.array(values)
+
+
+def _is_mixed(values: Any, column: pa.Array | pa.ChunkedArray) -> bool:
+    is_listed_text = isinstance(values, list | tuple) and is_text(column.type)
+    return is_listed_text and not all(isinstance(value, str | None) for value in values)
 
 
 def _mixed_field(name: str, text: pa.Array) -> pa.Field:
@@ -105,7 +112,7 @@ def _from_pandas(frame: Any) -> pa.Table:
 def _in_one_type(objects: Any) -> pa.Array | None:
     with suppress(pa.ArrowException, OverflowError, TypeError):
         column = pa.array(objects, from_pandas=True)
-        if is_text(column.type) or not arrow_would_change(objects.dropna().tolist()):
+        if is_text(column.type) or not arrow_would_change(objects.dropna().tolist(), from_pandas=True):
             return column
     return None
 
