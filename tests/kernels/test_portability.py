@@ -76,6 +76,21 @@ def test_a_second_model_and_a_second_process_compile_nothing(folder):
     assert "data loaded" in log and "data saved" not in log
 
 
+def test_a_damaged_cache_is_made_again(folder):
+    code = "import numpy as np; from rowcall.kernels.links import exp; assert exp(np.zeros(1)) == 1"
+    cache = {"NUMBA_CACHE_DIR": str(folder / "cache"), "NUMBA_DEBUG_CACHE": "1"}
+    python("-c", code, folder=folder, **cache)
+    (index,) = folder.rglob("*.nbi")
+    index.write_bytes(b"")
+    assert "data saved" in python("-c", code, folder=folder, **cache).stdout
+
+
+def test_with_numba_turned_off_a_model_runs_in_its_library(folder):
+    code = "import rowcall; print(type(rowcall.load('model.ubj')))"
+    done = python("-c", code, folder=folder, NUMBA_DISABLE_JIT="1")
+    assert "BoosterModel" in done.stdout and "NUMBA_DISABLE_JIT" in done.stderr
+
+
 def test_without_numba_a_model_runs_in_its_library(folder):
     code = "import sys; sys.modules['numba'] = None; import rowcall; print(type(rowcall.load('model.ubj')))"
     code += "; rowcall.load('model.ubj', optimize='exact')"

@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined, unused-ignore]
+    raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run as Python")
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -17,11 +21,32 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's own cache raises on a damaged file or a full disk. With this one, the loop is just compiled."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling may raise anything
+            self._forget()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception:  # the index is written first, so it may now point to the code of an older release
+            self._forget()
+
+    def _forget(self) -> None:
+        with suppress(OSError):
+            self.flush()
+
+
 def kernel(function: Loop, signature: Any = None) -> Loop:
     """For a loop that Python calls. Without a `signature`, it is compiled for its first call's types."""
     compiled: Any = numba.njit(function, nogil=True, **_OPTIONS)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles it
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     if signature:
         compiled.compile(signature)
         compiled.disable_compile()
