@@ -101,6 +101,7 @@ def beside_thresholds(model, x):
         (ensemble.HistGradientBoostingClassifier(**HIST | {"max_iter": 2}), 5, True),
         (ensemble.HistGradientBoostingRegressor(loss="poisson", **HIST), 1, False),
         (xgb.XGBClassifier(**XGB), 2, True),
+        (xgb.XGBClassifier(learning_rate=300, **XGB), 2, True),  # where its sigmoid stops falling
         (xgb.XGBClassifier(**XGB), 3, True),
         (xgb.XGBClassifier(objective="multi:softmax", **XGB), 3, False),
         (xgb.XGBClassifier(gamma=8, tree_method="exact", **XGB), 2, True),
@@ -239,6 +240,20 @@ def test_categories_that_were_trained_as_codes():
         outputs, kept = answered(converted(estimator), {"X": x})
         assert kept.max() == 195
         assert_as_library(outputs, estimator, x[kept], exact=True)
+
+
+def test_an_older_xgboost_stored_nan_as_the_threshold_of_a_categorical_split():
+    x, y = numbers(3)
+    x[:, 3] = y
+    estimator = xgb.XGBRegressor(enable_categorical=True, feature_types=[*"qqqc"], **XGB).fit(x, y)
+    dump = json.loads(estimator.get_booster().save_raw("json"))
+    for each in dump["learner"]["gradient_booster"]["model"]["trees"]:
+        for node in each["categories_nodes"]:
+            each["split_conditions"][node] = np.nan
+    text = json.dumps(dump)
+    assert "NaN" in text
+    model = converted(xgb.Booster(model_file=bytearray(text.encode())))
+    assert_as_library(answered(model, {"X": x})[0], estimator, x, exact=True)
 
 
 def test_an_encoder_refuses_a_column_that_a_later_step_drops():

@@ -4,12 +4,15 @@
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import uint64
 
-from rowcall.kernels.compiler import kernels_by_type
+from rowcall.kernels.compiler import kernels_by_type, step
 from rowcall.tensors import Array
+
+_LARGEST_POWER = np.float32(88.7)  # XGBoost stops here, so that float32 does not overflow
 
 
 def exp(scores: Array) -> Array:
@@ -43,18 +46,26 @@ def best_classes(scores: Array, doubtful: Array, lead: float) -> Array:
     return best
 
 
+@step
+def _sigmoid(score: Any, scores: Array) -> Any:
+    """In the type of `scores`. Only XGBoost's are float32."""
+    one, power = scores.dtype.type(1), -score
+    if scores.itemsize == 4 and power > _LARGEST_POWER:
+        power = _LARGEST_POWER
+    return one / (one + math.exp(power))
+
+
 @kernels_by_type
 def _exp(values: Array, as_sigmoid: bool) -> None:
-    one = values.dtype.type(1)
     for n in range(uint64(len(values))):
-        values[n] = one / (one + math.exp(-values[n])) if as_sigmoid else math.exp(values[n])
+        values[n] = _sigmoid(values[n], values) if as_sigmoid else math.exp(values[n])
 
 
 @kernels_by_type
 def _two_classes(scores: Array, both: Array) -> None:
     one = scores.dtype.type(1)
     for row in range(uint64(len(scores))):
-        second = one / (one + math.exp(-scores[row]))
+        second = _sigmoid(scores[row], scores)
         both[row, 0], both[row, 1] = one - second, second
 
 

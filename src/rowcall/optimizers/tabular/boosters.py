@@ -1,14 +1,15 @@
 """XGBoost's and LightGBM's trees, read from their own formats: an allow-list of objectives and parameters."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from rowcall.backends.boosters import ubjson
 from rowcall.backends.boosters.booster import Booster
 from rowcall.backends.boosters.tree_checks import lightgbm_blocks
 from rowcall.kernels.trees import Tree, Trees, as_if_float32, codes_in
@@ -98,40 +99,42 @@ def for_sparse_matrix(predictor: Predictor) -> Predictor:
 def _xgboost(booster: Booster) -> Predictor:
     require(booster.objective in _XGBOOST, f"its objective is {booster.objective}")
     require(booster.objective != "multi:softmax" or booster.classes, "it predicts the number of a class")
-    dump = msgspec.json.decode(booster.native.save_raw("json"))
+    dump = ubjson.loads(bytes(booster.native.save_raw("ubj")))
     outer = dump["learner"]["gradient_booster"]
     require(outer["name"] in ("gbtree", "dart"), f"its booster is {outer['name']}")
     model, base = outer.get("gbtree", outer)["model"], _xgboost_base(booster)
     count = model["iteration_indptr"][booster.iterations or -1]
     require(count, "it has no trees")
     trees = list(map(_xgboost_tree, model["trees"][:count], model["tree_info"]))
-    for tree, weight in zip(trees, outer.get("weight_drop") or model.get("weight_drop", ()), strict=False):
+    for tree, weight in zip(trees, outer.get("weight_drop", model.get("weight_drop", ())), strict=False):
         if "gbtree" in outer:  # up to 3.2, `dart` runs each tree as a model, and takes the base off again
             tree.value[:] = tree.value + base[tree.target] - base[tree.target]
         tree.value[:] *= np.float32(weight)
     joined = Trees.of(trees, width := len(booster.features), members_go_right=True)
     ensemble = Ensemble(replace(joined, threshold=as_if_float32(joined.threshold, strict=True)), base)
     after = _XGBOOST[booster.objective]
-    if booster.objective == "reg:quantileerror" and dump["version"] >= [3, 4]:  # it sorts a row's quantiles
-        after = [np.sort]
+    if booster.objective == "reg:quantileerror" and list(dump["version"]) >= [3, 4]:
+        after = [np.sort]  # it sorts a row's quantiles
     return Predictor(ensemble, width, after, takes_missing=True, sparse_gaps=True)
 
 
 def _xgboost_base(booster: Booster) -> Array:
     """The scores before any tree. They are stored in the objective's terms, so empty trees are run."""
-    dump = msgspec.json.decode(booster.native[:1].save_raw("json"))
+    dump = json.loads(booster.native[:1].save_raw("json"))  # it may hold NaN, which msgspec refuses
     outer = dump["learner"]["gradient_booster"]
     for tree in outer.get("gbtree", outer)["model"]["trees"]:
         for name in {"split_conditions", "leaf_weights"} & tree.keys():
             tree[name] = [0.0] * len(tree[name])
-    empty = type(booster.native)({"nthread": 1}, model_file=bytearray(msgspec.json.encode(dump)))
+    empty = type(booster.native)(
+        {"nthread": 1}, model_file=bytearray(json.dumps(dump, ensure_ascii=False).encode())
+    )
     row = np.zeros((1, len(booster.features)))
     return np.array(empty.inplace_predict(row, predict_type="margin", validate_features=False)).ravel()
 
 
 def _xgboost_tree(tree: dict[str, Any], target: int) -> Tree:
     left, right, feature = (
-        np.array(tree[key]) for key in ("left_children", "right_children", "split_indices")
+        np.array(tree[key], int) for key in ("left_children", "right_children", "split_indices")
     )
     threshold, missing_left = np.array(tree["split_conditions"], np.float32), np.array(tree["default_left"])
     spans = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
@@ -139,9 +142,8 @@ def _xgboost_tree(tree: dict[str, Any], target: int) -> Tree:
     values = threshold[:, None].copy()
     if (width := int(tree["tree_param"]["size_leaf_vector"])) > 1:  # a leaf's `right` numbers its values
         values = np.array(tree["leaf_weights"], np.float32).reshape(-1, width)[np.where(left < 0, right, 0)]
-    return Tree(
-        left, right, feature, threshold, missing_left, values, np.array(tree["sum_hessian"]), target, members
-    )
+    cover = np.array(tree["sum_hessian"], float)
+    return Tree(left, right, feature, threshold, missing_left, values, cover, int(target), members)
 
 
 def _lightgbm(booster: Booster) -> Predictor:
