@@ -291,6 +291,14 @@ def test_rows_that_the_kernel_leaves_to_the_library():
         explained(model, np.array([[0, 0, 0, -0.5]]))
 
 
+def test_xgboost_rounds_a_code_to_float32_first():
+    x, y = numbers(3)
+    x[:, 3] = y
+    model = xgb.XGBRegressor(**XGB, enable_categorical=True, feature_types=[*"qqqc"]).fit(x, y)
+    x[:, 3] = np.nextafter(y + 1, 0)
+    np.testing.assert_allclose(explained(model, x).sum(axis=1), model.predict(x), atol=1e-5)
+
+
 def test_a_row_that_the_library_refuses_gets_its_error():
     model = ensemble.RandomForestRegressor(**FEW).fit(*numbers(1))
     with pytest.raises(rowcall.InvalidInput, match=r"the estimator refused.*infinity"):
@@ -341,6 +349,11 @@ def test_only_a_score_that_is_log_odds_is_called_so(task, scale):
     assert explaining(rowcall.load(lgb.LGBMClassifier(**LGB).fit(*numbers(task)))).traits.scale == scale
 
 
+def test_a_scaled_score_beneath_a_calibration_is_not_called_log_odds():
+    calibrated = CalibratedClassifierCV(lgb.LGBMClassifier(**LGB, sigmoid=0.5), cv=2).fit(*numbers(2))
+    assert explaining(rowcall.load(calibrated)).traits.scale == "score"
+
+
 @pytest.mark.parametrize("optimize", ["auto", "off"])
 @pytest.mark.parametrize(
     ("model", "task", "reason"),
@@ -348,11 +361,13 @@ def test_only_a_score_that_is_log_odds_is_called_so(task, scale):
         (neural_network.MLPClassifier(**NET), 2, "it is a network"),
         (make_pipeline(PCA(2), ensemble.RandomForestRegressor(**FEW)), 1, "PCA may mix columns"),
         (make_pipeline(PCA(2), catboost.CatBoostRegressor(**CAT)), 1, "PCA"),
+        (catboost.CatBoostRegressor(**CAT | {"depth": 6}, grow_policy="Depthwise"), 1, "do not add up"),
+        (catboost.CatBoostRegressor(**CAT, loss_function="RMSEWithUncertainty"), 1, "some of its scores"),
         (svm.SVR(), 1, "SVR is not converted"),
         (ensemble.RandomForestRegressor(**FEW), 0, "several answers for a row"),
         (ensemble.StackingRegressor([("a", linear_model.Ridge())]), 1, "StackingRegressor"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_cannot_be_explained_exactly_is_refused(model, task, reason, optimize):
     x, y = numbers(task)

@@ -8,12 +8,15 @@ import numpy as np
 from rowcall.backends.boosters.booster import cause_of
 from rowcall.backends.boosters.libraries import booster_of
 from rowcall.backends.boosters.model import BoosterModel
+from rowcall.errors import ModelError
 from rowcall.models.registry import instance
 from rowcall.optimizers.tabular.plan import Steps, columns_in
 from rowcall.optimizers.tabular.signals import Unsupported, name_of, require
 from rowcall.tensors import Array, Tensors
 
 _CLASSES = "CatBoost", "CatBoostClassifier", "CatBoostRegressor", "CatBoostRanker"
+_ROUNDING = 1e-6  # of a sum of contributions, as a share of their sizes
+_WRONG_SUM = "the SHAP values that CatBoost gives do not add up to its score"
 
 
 def catboost_explainers(model: Any) -> list["CatBoostExplainer"]:
@@ -55,22 +58,31 @@ class CatBoostExplainer:
         self._booster, self._table, self._sources = booster, table, np.array(sources)
         self._width = len(columns_in(model.signature.inputs))
         try:
-            self.scores = self._values(model.traits.example).shape[1]
+            values, raw = self._values_and_scores(model.traits.example)
         except Exception as error:
             raise Unsupported(f"CatBoost gives no contributions for it: {cause_of(error)}") from error
+        self.scores = raw.shape[1]
+        require(values.shape[1] == self.scores, "CatBoost explains only some of its scores")
+        require(_add_up(values, raw), _WRONG_SUM)
         is_log = booster.objective in ("Poisson", "Tweedie")
         self.scale = "log-odds" if booster.classes else "log of the prediction" if is_log else "prediction"
 
     def __call__(self, inputs: Tensors, scores: Array) -> tuple[Array, Array]:
-        values, found = (
-            self._values(inputs)[np.arange(len(scores)), scores],
-            np.zeros((len(scores), self._width)),
-        )
+        values, raw = self._values_and_scores(inputs)
+        if not _add_up(values, raw):
+            raise ModelError(f"it cannot be explained exactly, since {_WRONG_SUM}")
+        values, found = values[np.arange(len(scores)), scores], np.zeros((len(scores), self._width))
         np.add.at(found.T, self._sources, values[:, :-1].T)
         return values[:, -1].copy(), found
 
-    def _values(self, inputs: Tensors) -> Array:
-        """Of shape [rows, scores, features + 1], with the base value last."""
-        rows = self._booster.pool(self._table(inputs))
-        values = np.asarray(self._booster.native.get_feature_importance(rows, "ShapValues", thread_count=1))
-        return values.reshape(len(values), -1, values.shape[-1])
+    def _values_and_scores(self, inputs: Tensors) -> tuple[Array, Array]:
+        """SHAP values of shape [rows, scores, features + 1], with the base value last, and the raw scores."""
+        native, rows = self._booster.native, self._booster.pool(self._table(inputs))
+        values = np.asarray(native.get_feature_importance(rows, "ShapValues", thread_count=1))
+        raw = np.asarray(native.predict(rows, prediction_type="RawFormulaVal", thread_count=1))
+        return values.reshape(len(values), -1, values.shape[-1]), raw.reshape(len(values), -1)
+
+
+def _add_up(values: Array, raw: Array) -> bool:
+    """CatBoost's SHAP values are wrong for many trees that are not symmetric, and for a rescaled model."""
+    return bool((np.abs(values.sum(axis=2) - raw) <= _ROUNDING * np.abs(values).sum(axis=2)).all())

@@ -105,13 +105,14 @@ class PlanExplainer:
         return self._terms_of(self._library_columns.slots, ())
 
     def _library_blocks(self, inputs: Tensors) -> Iterator[tuple[Array, Array]]:
-        scorer, columns, is_code = self._plan.predictor.scorer, self._library_columns, np.zeros(0, int)
-        if isinstance(scorer, Ensemble):
-            is_code = np.isin([*columns.slots], scorer.trees.feature[scorer.trees.member_set >= 0])
+        scorer, columns = self._plan.predictor.scorer, self._library_columns
         for slots, _ in columns.blocks(self._plan.steps.matrix(inputs), self._rows):
-            # The boosters drop a code's fraction, and find one that is out of range in no set.
-            codes = slots[is_code]
-            slots[is_code] = np.where((codes <= -1) | (codes >= MAX_CODE), MAX_CODE - 1, np.floor(codes))
+            if isinstance(scorer, Ensemble):
+                # A booster rounds a code to the type of its scores, and then drops the fraction.
+                # A code that is out of range is in no set.
+                is_code = np.isin([*columns.slots], scorer.trees.feature[scorer.trees.member_set >= 0])
+                codes = slots[is_code].clip(-1, MAX_CODE - 1).astype(scorer.base.dtype)
+                slots[is_code] = np.where(codes == -1, MAX_CODE - 1, np.floor(codes))
             yield slots, np.zeros(slots.shape[1], bool)
 
 

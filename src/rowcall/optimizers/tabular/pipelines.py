@@ -82,7 +82,9 @@ def _read(estimator: Any, source: Source, *, raw: bool = False) -> Plan | Combin
         require(name in ESTIMATORS, f"{name} is not converted")
         predictor = ESTIMATORS[name](last)
     if raw and predictor.output != "scores":
-        predictor = replace(predictor, links=(), output="scores", exact_ties=False)
+        # LightGBM's raw score is not the log-odds if a link multiplies or divides it first.
+        scale = "score" if any(isinstance(link, partial) for link in predictor.links) else predictor.scale
+        predictor = replace(predictor, links=(), output="scores", scale=scale, exact_ties=False)
     if encoder := vars(last).get("_preprocessor"):  # histogram boosting's own, for categories
         source, last = source.then([encoder]), copy.copy(last)
         last._preprocessor = None
