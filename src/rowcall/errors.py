@@ -15,9 +15,7 @@ _FLAGS = {
     "namespace": "--cache-namespace",
     "to": "-o",
 }
-_PASSWORD = re.compile(
-    r"(?<=://)[^/@:\s]{0,256}+:(?!\d+/)[^@\s]{0,2048}+@"
-)  # after a host, digits are a port
+_PASSWORD = re.compile(r"(?<=://)[^/@:\s]{0,256}+:[^@\s]{0,2048}+@")
 
 
 @dataclass(frozen=True)
