@@ -145,7 +145,13 @@ class Dispatcher:
         return None
 
     def offer_joined(
-        self, pool: Pool, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
+        self,
+        pool: Pool,
+        inputs: Tensors,
+        outputs: Iterable[str] | None,
+        done: Done,
+        timeout: float | None,
+        inline_budget: float,
     ) -> Request | None:
         """Queue the rows of several callers as one request, if the model allows it and all is well.
 
@@ -158,7 +164,7 @@ class Dispatcher:
             if request.group is None or request.rows > (self.config.max_queue or request.rows):
                 return None
             request.regrouped = True
-            taken = pool.run_inline(request, INLINE_BUDGET) or self._queue(pool, request, timeout)
+            taken = pool.run_inline(request, inline_budget) or self._queue(pool, request, timeout)
             return request if taken else None
         except RowcallError:
             return None

@@ -7,7 +7,7 @@ import msgspec
 
 from rowcall.engine.answers import AnswerRule, answer_rules, pin_of
 from rowcall.engine.deadlines import timed_out
-from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.dispatcher import INLINE_BUDGET, Dispatcher
 from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.relay import MAX_SUCCESSORS
@@ -25,6 +25,7 @@ from rowcall.tensors.explanations import Explanations
 from rowcall.tensors.methods import DEFAULT, EXPLAIN, Signatures
 
 __all__ = [
+    "INLINE_BUDGET",
     "MAX_QUEUED_BYTES",
     "MAX_SUCCESSORS",
     "Counters",
@@ -35,7 +36,7 @@ __all__ = [
     "timed_out",
 ]
 
-_INLINE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
+_LONE_BUDGET = 0.0001  # seconds; a request this short runs at once, because batching it would save less
 
 
 class VersionHandle(msgspec.Struct, frozen=True, eq=False):
@@ -109,7 +110,7 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         if self._rule:
             outputs, done = None, self._rule.before(done, outputs)
         # An explanation never runs on the event loop, where predictions would wait for it.
-        pool, budget = (self._pool.others[EXPLAIN], 0.0) if explains else (self._pool, _INLINE_BUDGET)
+        pool, budget = (self._pool.others[EXPLAIN], 0.0) if explains else (self._pool, _LONE_BUDGET)
         return self._dispatcher.offer_to(
             pool, inputs, outputs, done, timeout, inline_budget=budget, config=config
         )
@@ -120,12 +121,20 @@ class VersionHandle(msgspec.Struct, frozen=True, eq=False):
         return self._rule.apply(outputs) if outputs and self._rule else outputs
 
     def submit_joined(
-        self, inputs: Tensors, outputs: Iterable[str] | None, done: Done, timeout: float | None
+        self,
+        inputs: Tensors,
+        outputs: Iterable[str] | None,
+        done: Done,
+        timeout: float | None,
+        budget: float = INLINE_BUDGET,
     ) -> Request | None:
-        """Queue several callers' rows as one request. If that gives None or fails, submit each alone."""
+        """Queue several callers' rows as one request. If that gives None or fails, submit each alone.
+
+        It may run on this thread, if that takes no more than `budget` seconds.
+        """
         if self._rule:
             outputs, done = None, self._rule.before(done, outputs)
-        return self._dispatcher.offer_joined(self._pool, inputs, outputs, done, timeout)
+        return self._dispatcher.offer_joined(self._pool, inputs, outputs, done, timeout, budget)
 
 
 class ServingEngine:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rowcall.engine.serving_engine import Request, ServingEngine, VersionHandle
+from rowcall.engine.serving_engine import INLINE_BUDGET, Request, ServingEngine, VersionHandle
 from rowcall.server.call import Call
 from rowcall.server.observers import Answered, Observer, notify
 from rowcall.server.request_stats import RequestStats
@@ -20,6 +20,9 @@ from rowcall.wire.codec import DecodedRequest
 from rowcall.wire.template import RequestTemplate, TemplateCache
 
 T = TypeVar("T")
+
+_MOST_BUDGET = 0.004  # seconds for which a batch may hold up the event loop
+_BUDGET_DECAY = 0.99
 
 
 class _Waiting(msgspec.Struct):
@@ -47,6 +50,7 @@ class _Group(msgspec.Struct):
     values: list[Any]
     ids: list[str | None]
     waiting: _Waiting | None = None
+    submitted: float = 0.0
     kept: Tensors | None = None
 
 
@@ -71,6 +75,9 @@ class Coalescer(ABC):
         self._handle: VersionHandle | None = None  # the version that they were matched for
         self._finished: deque[tuple[Callable[[Any, Request], None], Any, Request]] = deque()
         self._will_dispatch = self._will_deliver = False
+        # A batch runs on the event loop if that is quicker than workers have lately been. Waking a thread
+        # takes microseconds on one machine and a millisecond on another, so it is measured.
+        self._budget = INLINE_BUDGET
         self._loop: asyncio.AbstractEventLoop  # set before anything is submitted
 
     def infer(self, call: Call, body: Any) -> None:
@@ -151,8 +158,8 @@ class Coalescer(ABC):
         timeout = template.request.timeout
         if calls[0].timeout:  # the transport has deadlines of its own
             timeout = min([call.timeout or math.inf for call in calls] + [timeout or math.inf])
-        done = partial(self._deliver_soon, self._reply, group)
-        request = group.handle.submit_joined(inputs, names, done, timeout)
+        done, group.submitted = partial(self._deliver_soon, self._reply, group), monotonic()
+        request = group.handle.submit_joined(inputs, names, done, timeout, max(self._budget, INLINE_BUDGET))
         if request is not None and request.open:
             waiting = _Waiting(request, len(calls), self.stats)
             for call in calls:
@@ -167,6 +174,10 @@ class Coalescer(ABC):
             callback(waiter, request)
 
     def _reply(self, group: _Group, request: Request) -> None:
+        if group.waiting:
+            self._budget = (self._budget + min(monotonic() - group.submitted, _MOST_BUDGET)) / 2
+        else:
+            self._budget *= _BUDGET_DECAY  # so that the workers are timed again now and then
         if request.error is None:
             self._send(group, request.inputs, request.result, request.batch)
         else:
