@@ -23,7 +23,7 @@ from rowcall.tensors.explanations import unexplained
 
 _IN_FLIGHT = 3  # batches: the workers have the next ones while the caller uses the first
 _BATCH_SECONDS = 0.5  # so that the progress bar moves and a bad row is found soon
-_FIRST_ROWS, _FIRST_CHEAP_ROWS = 64, 8192  # the second is for a kernel or a booster
+_FIRST_ROWS, _FIRST_CHEAP_ROWS = 64, 32_768  # the second is for a kernel or a booster
 _GROWTH = 16  # from one batch to the next
 _MAX_REQUESTS = 1024  # for one batch
 

@@ -162,8 +162,11 @@ class Backlog:
             if (whole := group.requests[0].cost) > limit and len(group.requests) == 1 and not self._on_gpu:
                 # As many equal parts for each worker, so that none is left to finish alone.
                 limit = math.ceil(whole / (workers * math.ceil(whole / (workers * limit))))
-            # A job's next request is on its way, and halving a large one would only double the fixed cost.
-            expected = 2 * whole if whole > _LARGE and group.requests[0].regrouped and self._bulk else 0
+            # A job's next request is on its way, so halving a large or short one only doubles the fixed cost.
+            is_job = self._bulk and group.requests[0].regrouped
+            expected = (
+                2 * whole if is_job and (whole > _LARGE or group.sizer.seconds(whole) < _LONG_RUN) else 0
+            )
             share = -(-max(group.cost + running_cost, expected) // workers)
             if share < limit and group.sizer.seconds(group.cost) > _WORTH_SHARING:
                 limit = share
