@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import time
 from contextlib import closing
 from itertools import count
 
@@ -13,7 +14,8 @@ import rowcall
 from rowcall.wire.oip import grpc_codec, http_body
 from rowcall.wire.oip.grpc_messages import parse
 from tests import http2
-from tests.serving import WAIT, post, until
+from tests.doubles import Scaler
+from tests.serving import WAIT, first_value, post, until
 
 RECORDS, INSTANCES = "/models/m/predict", "/v1/models/m:predict"
 SPECS = {"plan": (str, ()), "paid": (bool, ()), "visits": ("int32", ()), "spend": ("float32", (2,))}
@@ -237,3 +239,23 @@ def test_joined_requests_are_dropped_when_their_clients_have_left(serve, monkeyp
     model.gate.set()
     assert staying.read().status == 200
     assert 200 not in model.seen and endpoint.stats.errors["cancelled"] == 4
+
+
+@pytest.mark.parametrize(("seconds", "moves"), [(0.001, True), (0.006, False)])
+def test_a_short_batch_moves_to_the_event_loop_where_workers_are_slow(serve, seconds, moves):
+    class SlowToWake(Scaler):
+        def run(self, inputs):
+            on_loop.append(threading.current_thread().name != "rowcall-worker")
+            time.sleep(0 if on_loop[-1] else 0.01)
+            end = time.thread_time() + seconds
+            while time.thread_time() < end:
+                pass
+            return super().run(inputs)
+
+    on_loop, model = [], SlowToWake()
+    model.traits = rowcall.Traits(predictable_time=True)
+    client = serve(model).connect()
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [32, 1], "data": [3] * 32}]}
+    on_loop.clear()
+    assert [first_value(client.ask(post(body))) for _ in range(20)] == [6] * 20
+    assert any(on_loop) == moves
