@@ -67,7 +67,7 @@ def test_a_request_that_is_much_larger_is_checked_before_it_is_split(kept, count
     with engine:
         np.testing.assert_array_equal(engine.predict(rows)["output"], top(kept)(rows))
         assert model.independence == "coupled"
-        assert engine.stats().verdicts_revoked == caplog.text.count("is coupled") == 1
+    assert engine.stats().verdicts_revoked == caplog.text.count("is coupled") == 1  # once its workers end
 
 
 def test_a_graph_that_fills_from_its_batch_is_found_on_the_servers_fast_path(tmp_path):

@@ -1,5 +1,6 @@
 """A CSV request, which the reader of a job's files reads by the same rules."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,16 +30,18 @@ class CsvCodec(MlflowCodec):
         def chunks(size: int) -> Iterator[tuple[bytes, float]]:
             return ((text[start : start + size], 1.0) for start in range(0, len(text), size))
 
-        text = bytes(body).lstrip(b"\r\n")
+        text = bytes(body).removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
         self.check_count(text.count(b",") + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n"))
         file, rows = SimpleNamespace(name="the body", chunks=chunks), list[Any]()
         inputs = [spec for each in reversed([*model.choices.values()]) for spec in each.inputs]
         try:
+            if b"\0" in text[:4]:  # as in UTF-16
+                raise UnicodeError
             reader = CsvReader(Part(cast(Any, file), CsvDialect(delimiter=",", header_row=1)))
             if not (names := reader.schema.names):
                 raise InvalidInput("expected CSV with a header, got an empty body")
             specs = dict(zip(names_for(inputs, names), inputs, strict=True))
-            head = split_rows(text[:_SAMPLE_BYTES].decode("utf-8-sig", "replace"), ",", quotes=True)
+            head = split_rows(text[:_SAMPLE_BYTES].decode(errors="replace"), ",", quotes=True)
             if specs.keys().isdisjoint(names) and is_data(head[:9], 0):
                 raise InvalidInput("expected column names in the first line, got data: add a header")
             for batch in reader.batches(names):
