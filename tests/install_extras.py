@@ -86,7 +86,7 @@ pair = {"query": ["a cat"] * 2, "document": ["cats purr", "tax law"]}
 assert answer("hf://cross-encoder/ms-marco-MiniLM-L6-v2", pair, "score", optimize="exact").argmax() == 0""",
     "traces": """
 from rowcall.server.traces import Traces
-Traces()""",
+Traces("http/protobuf")""",
     "xgboost": """
 import xgboost
 xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(x, y), 20).save_model("m.ubj")
