@@ -13,7 +13,7 @@ import numpy as np
 
 from bench import WORK, servers, verdict
 
-COUNT = int(os.environ.get("MODELS", "1000"))
+COUNT = int(os.environ.get("MODEL_COUNT", "1000"))
 LIMIT, IDLE = max(COUNT // 20, 1), 10
 RECORD = {f"x{n}": 0.5 for n in range(20)}
 
