@@ -89,6 +89,12 @@ def test_a_tokenizer_may_keep_the_token_types_from_the_network(tmp_path):
     assert rowcall.load(folder).methods["raw"].fingerprint != typed.fingerprint
 
 
+def test_the_class_of_a_tokenizer_decides_on_the_token_types_too(tmp_path):
+    folder = tiny_bert(tmp_path, "Sequence")
+    change(folder / "tokenizer_config.json", tokenizer_class="DistilBertTokenizer")
+    np.testing.assert_allclose(scores(folder), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
+
+
 def test_a_problem_type_makes_one_label_a_score_of_one_text(tmp_path):
     folder = tiny_bert(tmp_path, "Sequence", problem_type="regression")
     signature = rowcall.load(folder).signature

@@ -93,8 +93,10 @@ def read_tokenizer(
     try:
         if files.has("tokenizer.json") and not by_transformers:
             backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
+            names = settings.get("model_input_names") or ["token_type_ids"]
         else:
-            backend = _from_transformers(files)
+            whole = _from_transformers(files)
+            backend, names = whole.backend_tokenizer, whole.model_input_names
     except (ValueError, OSError, AttributeError) as error:
         raise ModelError(f"cannot read the tokenizer in {files.path.parent}: {error}") from error
     # The file's own padding and limit are whatever its author's last call left there.
@@ -102,7 +104,7 @@ def read_tokenizer(
     backend.enable_truncation(
         limit, stride=int(limit * overlap), direction=settings.get("truncation_side", "right")
     )
-    gives_types = "token_type_ids" in (settings.get("model_input_names") or ["token_type_ids"])
+    gives_types = "token_type_ids" in names or not any(backend.encode("a", "a").type_ids)  # all 0 either way
     prompts, pools_prompt = sentence.prompts, sentence.pools_prompt
     return Tokenizer(
         backend, limit, padding, sentence.prompt, sentence.lower, prompts, pools_prompt, gives_types
@@ -116,4 +118,4 @@ def _from_transformers(files: ModelFiles) -> Any:
     with tempfile.TemporaryDirectory() as folder:  # so that it reads just the bytes that were read here
         for name in filter(files.has, _FILES):
             Path(folder, name).write_bytes(files.read(name))
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
