@@ -22,6 +22,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import (
     GradientBoostingClassifier,
     HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
     IsolationForest,
     RandomForestClassifier,
     VotingClassifier,
@@ -275,13 +276,14 @@ def test_an_example_or_a_signature_settles_what_the_estimator_does_not_tell(tmp_
     assert_own(answers(nameless, frame[SIZES[::-1]], example=frame[:2]), nameless, NUMBERS)
 
 
-@pytest.mark.parametrize("as_function", [False, True])
-def test_the_bins_of_pd_cut_are_categories(as_function, tmp_path):
+@pytest.mark.parametrize("kind", ["encoder", "function", "histogram boosting"])
+def test_the_bins_of_pd_cut_are_categories(kind, tmp_path):
     age = np.arange(1.0, 61)
     rows = pd.DataFrame({"band": pd.cut(age, [0, 9, 40, 50]), "age": age})
     encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["band"]))
-    estimator = make_pipeline(encoder, Ridge()).fit(rows, age)
-    model = rowcall.load(estimator.predict if as_function else estimator, example=rows[:5])
+    steps = [HistGradientBoostingRegressor(min_samples_leaf=2)] if "boosting" in kind else [encoder, Ridge()]
+    estimator = make_pipeline(*steps).fit(rows, age)
+    model = rowcall.load(estimator.predict if kind == "function" else estimator, example=rows[:5])
     rows.to_csv(tmp_path / "rows.csv", index=False)
     with rowcall.Engine(model) as engine:
         (direct,) = engine.predict(rows).values()

@@ -42,7 +42,7 @@ class Inferred(Column):
     feeds_vectorizer: bool = False  # by way of that code, so its strings are texts, and "" is one
     example_decides: bool = False  # a booster takes it in several types
     is_dropped: bool = False  # it is an input only because a signature names it
-    needs_categories: bool = field(default=False, compare=False)  # or its values would be taken for codes
+    needs_categories: bool = field(default=False, compare=False)  # only a categorical example fits it
     dtype: Any = None  # its tensor's, once that is chosen
 
     @property
@@ -138,7 +138,8 @@ def columns_of(estimator: Any, count: int, after: Sequence[Inferred] | None = No
     if isinstance(estimator, FeatureUnion):
         return _side_by_side(estimator, count, after)
     if vars(estimator).get("_preprocessor") is not None:  # histogram boosting, with categories
-        return [NUMBER if c.kind == "unknown" else c for c in columns_of(estimator._preprocessor, count)]
+        uses = columns_of(estimator._preprocessor, count)
+        return [NUMBER if c.kind == "unknown" and not c.needs_categories else c for c in uses]
     if members := _members(estimator, count):
         return _merged(count, ((places, columns_of(member, len(places))) for member, places in members))
     # A transformer gives float32 only where it got float32.
@@ -190,7 +191,7 @@ def of_values(values: Any) -> Inferred:
                 is_integer=values.dtype.kind in "iu",
                 is_quantity=shows_quantity(present),
             )
-    return UNKNOWN
+    return replace(UNKNOWN, needs_categories=any(isinstance(item, pd.Interval) for item in present))
 
 
 def trained_on(estimator: Any) -> tuple[list[str] | None, int | None]:

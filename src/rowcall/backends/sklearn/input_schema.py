@@ -132,7 +132,7 @@ def column_of(values: Any) -> Any:
 def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferred:
     if inferred.needs_categories and not hasattr(getattr(given, "dtype", None), "categories"):
         raise InvalidInput(
-            f"the booster does not tell the categories of {name!r}: load it with ",
+            f"the estimator does not tell the categories of {name!r}: load it with ",
             Option("example"),
             ", a data frame whose category columns have the categories of training, in their order",
         )
