@@ -349,6 +349,18 @@ def test_only_a_score_that_is_log_odds_is_called_so(task, scale):
     assert explaining(rowcall.load(lgb.LGBMClassifier(**LGB).fit(*numbers(task)))).traits.scale == scale
 
 
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_the_scale_of_a_poisson_catboost_is_that_of_its_own_predict(is_bare):
+    (x, y), settings = numbers(1), CAT | {"loss_function": "Poisson"}
+    last = catboost.CatBoost(settings) if is_bare else catboost.CatBoostRegressor(**settings)
+    pipeline = make_pipeline(SimpleImputer(), last).fit(x, np.abs(y))
+    model = explaining(rowcall.load(pipeline))
+    outputs = model.run(model.signature.check(x))
+    total = outputs["base_value"] + outputs["contributions"].sum(axis=1)
+    undo = {"prediction": np.positive, "log of the prediction": np.exp}[model.traits.scale]
+    np.testing.assert_allclose(undo(total), pipeline.predict(x), atol=1e-6)
+
+
 def test_a_scaled_score_beneath_a_calibration_is_not_called_log_odds():
     calibrated = CalibratedClassifierCV(lgb.LGBMClassifier(**LGB, sigmoid=0.5), cv=2).fit(*numbers(2))
     assert explaining(rowcall.load(calibrated)).traits.scale == "score"

@@ -46,7 +46,10 @@ def _explainers_in(model: Any, estimator: Any, before: list[Any]) -> list["CatBo
     require((name := name_of(last, "catboost")) in _CLASSES, f"{name} is not converted")
     library = Steps(model.table.build, steps, model.traits.example)
     sources = [trace.source for trace in traces_of(model, library)]
-    return [CatBoostExplainer(model, booster_of(last), library.transform, sources)]
+    explainer = CatBoostExplainer(model, booster := booster_of(last), library.transform, sources)
+    if name != "CatBoostRegressor" and not booster.classes:  # the others predict the raw score itself
+        explainer.scale = "prediction"
+    return [explainer]
 
 
 class CatBoostExplainer:
