@@ -154,3 +154,8 @@ def test_a_masked_value_is_missing_and_a_time_is_no_number():
     for spec, value in [(names, masked), (names, days.astype("M8[ns]")), (numbers, np.array([5], "m8[ns]"))]:
         with pytest.raises(InvalidInput):
             spec.check(value)
+
+
+def test_a_list_in_the_place_of_a_number_is_named():
+    with pytest.raises(InvalidInput, match=r"expected float64, got the list value \[1, 2\]"):
+        TensorSpec("x", float, [None]).check(pd.Series([[1, 2], [3, 4]]))

@@ -118,7 +118,9 @@ def _unboxed(boxed: NDArray[Any], dtype: np.dtype[Any], what: str) -> NDArray[An
         limits = np.iinfo(dtype)
         if all(limits.min <= v <= limits.max for v in integers):
             return boxed.astype(dtype)
-    array = np.array(boxed.tolist()).reshape(boxed.shape)
+    if (array := np.array(boxed.tolist())).size != boxed.size:  # each cell is a list
+        _refuse(what, dtype.name, boxed.flat[0])
+    array = array.reshape(boxed.shape)
     if array.dtype.kind == "f":
         for integer in integers:
             if float(integer) != integer:
