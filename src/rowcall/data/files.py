@@ -50,11 +50,15 @@ class File:
     sheet: str | None = None
     #: For a run of files that are one row each: those files, by their numbers in their folder.
     members: dict[int, "File"] | None = None
+    #: The bytes of a file that is only in memory, such as a request's body.
+    contents: bytes | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", without_passwords(self.name))
 
     def open(self) -> pa.NativeFile:
+        if self.contents is not None:
+            return pa.BufferReader(self.contents)
         return self.filesystem.open_input_file(self.path)
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, float]]:

@@ -2,10 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from rowcall.errors import InvalidInput
 from rowcall.tensors import TensorSpec
@@ -22,22 +20,21 @@ _HINT = re.compile(r"(\. Give|, or give) \w+=.*| \(\w+=\)")
 class CsvCodec(MlflowCodec):
     def _records(self, body: Body, model: ModelInfo) -> tuple[str, list[Any], str]:
         import pyarrow as pa  # all of these are slow to import
+        from pyarrow import fs
 
+        from rowcall.data.files import File
+        from rowcall.data.formats import FORMATS
         from rowcall.data.formats.csv import CsvReader
         from rowcall.data.formats.csv_sniff import CsvDialect, is_data, split_rows
         from rowcall.data.part import Part
 
-        def chunks(size: int) -> Iterator[tuple[bytes, float]]:
-            return ((text[start : start + size], 1.0) for start in range(0, len(text), size))
-
         text = bytes(body).removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
         self.check_count(text.count(b",") + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n"))
-        file, rows = SimpleNamespace(name="the body", chunks=chunks), list[Any]()
+        file = File(fs.LocalFileSystem(), "", "the body", len(text), FORMATS["csv"], {}, contents=text)
+        rows: list[Any] = []
         inputs = [spec for each in reversed([*model.choices.values()]) for spec in each.inputs]
         try:
-            if b"\0" in text[:4]:  # as in UTF-16
-                raise UnicodeError
-            reader = CsvReader(Part(cast(Any, file), CsvDialect(delimiter=",", header_row=1)))
+            reader = CsvReader(Part(file, CsvDialect(delimiter=",", header_row=1)))
             if not (names := reader.schema.names):
                 raise InvalidInput("expected CSV with a header, got an empty body")
             specs = dict(zip(names_for(inputs, names), inputs, strict=True))
