@@ -11,10 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd  # pyarrow would import these two during the job
+import pyarrow.compute  # noqa: F401
 
 
 def with_rowcall():
     import rowcall.backends.onnx.model
+    import rowcall.data.formats.parquet_arrow
     from rowcall import evaluate
 
     def job(model, data):
@@ -69,7 +72,6 @@ def with_nothing_else():
 
 def with_pandas():
     import onnxruntime
-    import pandas as pd
     from sklearn.metrics import accuracy_score, f1_score, log_loss
 
     def job(model, data):
