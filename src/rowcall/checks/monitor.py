@@ -19,6 +19,7 @@ from rowcall.checks.probe import SHAPE_VARIES
 from rowcall.checks.real_rows import RealRowProbe
 from rowcall.checks.recheck import Finding, parts_of, recheck_batch, recheck_request, recheck_row
 from rowcall.errors import InvalidInput, ModelError, Option
+from rowcall.memo import Memo
 from rowcall.models.config import ModelConfig
 from rowcall.models.model import Model, set_verdict, verdict_of
 from rowcall.models.traits import uncounted
@@ -32,7 +33,6 @@ _EACH_SIZE = 128  # up to here each new batch size is checked, and above it thos
 _FIRST_SAMPLE = 32  # rows of a large request, however slow the model is
 _SLOW = 1.0  # seconds for those rows, from which no larger sample is tried
 _DOUBTS, _AMONG = 3, 100  # so many doubtful audits of the cache, among the last so many, are a mismatch
-_REMEMBERED_SHAPES = 1024
 
 
 class RowsCoupled(ModelError):
@@ -63,7 +63,7 @@ class IndependenceMonitor:
         self._checks: Counter[Kind] = Counter()
         self._checked_rows = _PROBED_ROWS
         self._checked_request_rows: float = _PROBED_ROWS  # infinite once the limit on a batch was reached
-        self._output_shapes: dict[Hashable, Hashable] = {}  # by input shapes
+        self._output_shapes = Memo[Hashable, Hashable](1024)  # by input shapes
         shapes = [spec.shape for spec in model.signature.outputs]
         self._shapes_may_vary = model.traits.loose_shapes or any(s is None or None in s[1:] for s in shapes)
         self._rounding = 1e-7 if model.traits.trusted_io else 0.0  # a label hides its scores' rounding
@@ -107,8 +107,9 @@ class IndependenceMonitor:
         """Whether a request must be checked before it is answered in parts, or from the cache."""
         if not self._checking or rows < 2:
             return False
-        kinds = input_kinds(inputs, witnesses=False)
-        return _is_larger(rows, self._checked_request_rows) or not self._checked_kinds.issuperset(kinds)
+        if _is_larger(rows, self._checked_request_rows):
+            return True
+        return not self._checked_kinds.issuperset(input_kinds(inputs, witnesses=False))
 
     @uncounted()
     def check_request(self, run: Run, request: Rows, most: int, target_seconds: float) -> None:
@@ -197,10 +198,8 @@ class IndependenceMonitor:
                 Option("independence", "coupled"),
             )
         if self._shapes_may_vary and self._checking and rows:
-            if len(self._output_shapes) >= _REMEMBERED_SHAPES:
-                self._output_shapes.clear()
-            shapes = row_shapes(outputs)
-            if self._output_shapes.setdefault((row_shapes(inputs), config), shapes) != shapes:
+            key, shapes = (row_shapes(inputs), config), row_shapes(outputs)
+            if (self._output_shapes.get(key) or self._output_shapes.add(key, shapes)) != shapes:
                 self._note(Finding(SHAPE_VARIES))
 
     def revoke(self, reason: str, *, failed_audit: bool) -> None:

@@ -9,6 +9,7 @@ from rowcall.checks.closeness import Tolerance
 from rowcall.checks.neighbours import Run
 from rowcall.checks.probe import SUBJECTS, probe, repeats
 from rowcall.errors import InvalidInput, ModelError
+from rowcall.memo import Memo
 from rowcall.models.verdict import UNDECIDED, Verdict
 from rowcall.tensors import Array, Tensors, join_rows, misaligned, row_count, row_shapes, take_rows
 from rowcall.tensors.json_values import length_array
@@ -20,14 +21,13 @@ class RealRowProbe:
     """The probe for a model that may not be sent made-up rows: it gathers real ones until it can decide."""
 
     _MOST_INCONCLUSIVE = 16  # probes whose rows all got one answer, before that is taken as agreement
-    _SHAPES = 64
 
     def __init__(self, tolerance: Tolerance) -> None:
         self._tolerance = tolerance
         self.repeatable = False  # an input has run twice, with one answer
         self.only_magnitude = 0.0  # the magnitude of the rows that it passed on, if they were all much alike
         self._busy = threading.Lock()
-        self._kept: dict[object, Tensors] = {}  # rows known to run, by row shape
+        self._kept = Memo[object, Tensors](64)  # rows known to run, by row shape
         self._inconclusive = 0
 
     def examine(self, run: Run, inputs: Tensors, config: str) -> Verdict:
@@ -78,9 +78,7 @@ class RealRowProbe:
             problem = misaligned(first, 1)
             verdict = Verdict("coupled", problem) if problem else repeats(run, rows, first)
         self.repeatable = verdict is None or not verdict.random
-        if len(self._kept) >= self._SHAPES:
-            self._kept.clear()
-        self._kept[shape] = rows
+        self._kept.add(shape, rows)
         return verdict
 
 

@@ -1,13 +1,13 @@
 """Request templates, which let the server decode and encode many small requests at once."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+from rowcall.memo import Memo
 from rowcall.tensors import Signature, Tensors
 from rowcall.wire.codec import DecodedRequest, ModelInfo, Reply
 
 MAX_TEMPLATE_BYTES = 4096  # of a request without its values
-_MAX_ENTRIES = 512
 
 
 class RequestTemplate:
@@ -35,18 +35,13 @@ class RequestTemplate:
 
 Match = tuple[RequestTemplate, Any, str | None]  # a request's template, its values for `join`, and its id
 
-T = TypeVar("T")
 
-
-class TemplateCache(dict[Hashable, Any]):
+class TemplateCache(Memo[Hashable, Any]):
     """The templates of recent requests, in every protocol.
 
     A key starts with a word for its kind, so that one kind of key never finds the template of another.
     Plain bytes, which are the quickest to look up, are kept for the Open Inference Protocol over HTTP.
     """
 
-    def add(self, key: Hashable, template: T) -> T:
-        if len(self) >= _MAX_ENTRIES:
-            self.clear()
-        self[key] = template
-        return template
+    def __init__(self) -> None:
+        super().__init__(512)

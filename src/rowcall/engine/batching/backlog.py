@@ -8,6 +8,7 @@ from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.engine.options import MAX_QUEUED_BYTES, MAX_QUEUED_ROWS
 from rowcall.engine.request import Request
 from rowcall.errors import Option, Overloaded
+from rowcall.memo import Memo
 from rowcall.models.config import ModelConfig
 
 _WORTH_SHARING = 0.001  # seconds: shorter work is done before another worker has woken
@@ -15,7 +16,6 @@ _LONG_RUN = 0.01  # seconds
 _PAUSE = 0.05  # of a long run
 _LONGEST_PAUSE = 0.005  # seconds
 _FEW, _LARGE = 8, 16_384  # rows
-_REMEMBERED_SHAPES = 1024
 
 
 class Capacity:
@@ -61,7 +61,7 @@ class Backlog:
     ) -> None:
         self._config, self._on_gpu, self._bulk, self._is_cheap = config, on_gpu, bulk, is_cheap
         self._capacity = Capacity(config.max_queue)
-        self._known: dict[Hashable | None, Group] = {}
+        self._known = Memo[Hashable | None, Group](1024)
         self.groups: dict[Hashable | None, Group] = {}  # those with requests, in the order of their turns
 
     def add(self, request: Request, now: float, force: bool = False) -> None:
@@ -182,8 +182,6 @@ class Backlog:
         return max(due, group.until) if group.cost < group.expected_cost else due
 
     def _new_group(self, request: Request) -> Group:
-        if len(self._known) >= _REMEMBERED_SHAPES:
-            self._known.clear()
         row_bytes = request.checked.size // max(1, request.rows)
         row_cost = max(1, request.cost // max(1, request.rows))
         sizer = BatchSizer(
@@ -194,5 +192,4 @@ class Backlog:
             bulk=self._bulk,
             is_cheap=self._is_cheap,
         )
-        group = self._known[request.group] = Group(request.group, sizer)
-        return group
+        return self._known.add(request.group, Group(request.group, sizer))

@@ -4,18 +4,17 @@ from collections.abc import Callable, Hashable
 
 from rowcall.engine.batching.batch_sizer import BatchSizer
 from rowcall.errors import OutOfMemory
+from rowcall.memo import Memo
 from rowcall.tensors import Tensors, join_rows, row_shapes, take_rows
 
 Compute = Callable[[Tensors, int], Tensors]  # takes inputs and their number of rows
-
-_REMEMBERED_SHAPES = 4096
 
 
 class OomLimits:
     """For independent rows only. Workers share it with no lock: a lost update costs one more failed run."""
 
     def __init__(self) -> None:
-        self._most: dict[Hashable, int] = {}
+        self._most = Memo[Hashable, int](4096)
 
     def run(self, compute: Compute, inputs: Tensors, rows: int, sizer: BatchSizer | None) -> Tensors:
         """The outputs, computed in as many pieces as it takes. Raises `OutOfMemory` only for a single row."""
@@ -45,11 +44,9 @@ class OomLimits:
         return join_rows(answers)
 
     def _set(self, inputs: Tensors, most: int | None, sizer: BatchSizer | None) -> None:
-        if len(self._most) >= _REMEMBERED_SHAPES:
-            self._most.clear()
         if most is None:
             self._most.pop(row_shapes(inputs), None)
         else:
-            self._most[row_shapes(inputs)] = most
+            self._most.add(row_shapes(inputs), most)
         if sizer is not None:
             sizer.cap(most)

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rowcall.errors import Option
+from rowcall.memo import Memo
 from rowcall.server.access_log import safe_text
 from rowcall.server.errors import HttpError, message_of, origin_of
 from rowcall.server.http.exchange import CLOSE, Exchange
@@ -22,7 +23,7 @@ log = logging.getLogger("rowcall")
 
 READ_SIZE = 1 << 16
 _ALIGNMENT = 64
-_SMALL_REQUEST, _KNOWN_HEADS = 10_000, 256  # bytes; how many heads of such requests are remembered
+_SMALL_REQUEST = 10_000  # bytes; the heads of such requests are remembered
 
 
 class SharedReadState:
@@ -34,7 +35,7 @@ class SharedReadState:
         self.upload_budget = limits.max_uploading  # bytes that unfinished bodies may still take
         self.now = 0.0  # up to one tick behind, and far cheaper to read than the real time
         #: Clients repeat a head byte for byte, so it is parsed once. The key has the body's length too.
-        self.known_heads: dict[tuple[bytes, int], Exchange] = {}
+        self.known_heads = Memo[tuple[bytes, int], Exchange](256)
 
 
 class RequestReader(asyncio.BufferedProtocol, ABC):
@@ -229,11 +230,9 @@ class RequestReader(asyncio.BufferedProtocol, ABC):
 
     def _remember_head(self, key: tuple[bytes, int], exchange: Exchange, body_size: int) -> None:
         """Only if the read held this request and nothing else. A request with an id does not come again."""
-        known, self._new_head = self._shared.known_heads, None
+        self._new_head = None
         if body_size == key[1] and not exchange.request_id:
-            if len(known) >= _KNOWN_HEADS:
-                known.clear()
-            known[key] = replace(exchange, on_reply=None)  # it must not keep this connection alive
+            self._shared.known_heads.add(key, replace(exchange, on_reply=None))  # it holds no connection
 
     def _prepare_for_body(self, exchange: Exchange, length: bytes | None) -> None:
         self._new_head = None  # such a head has effects of its own, so it is parsed each time

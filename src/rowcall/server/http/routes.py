@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote
 import httptools
 
 from rowcall.errors import Option, RowcallError
+from rowcall.memo import Memo
 from rowcall.server.context import ServerContext
 from rowcall.server.errors import HttpError, origin_of
 from rowcall.server.http import cors
@@ -28,7 +29,6 @@ log = logging.getLogger("rowcall")
 
 _PathParts = tuple[Any, ...]  # each is a string, or None if it was left out
 
-_MAX_CACHED_TARGETS = 1024
 _BASIC_CHALLENGE = b'WWW-Authenticate: Basic realm="rowcall"\r\n'
 BEARER_CHALLENGE = _BASIC_CHALLENGE.replace(b"Basic", b"Bearer")
 
@@ -59,7 +59,7 @@ class RouteTable:
     def __init__(self, server: ServerContext, routes: Iterable[Route]) -> None:
         self._server = server
         self._routes = [(_pattern(route.path), route) for route in routes]
-        self._recent_posts: dict[bytes, tuple[Route, _PathParts]] = {}  # by target, to skip the patterns
+        self._recent_posts = Memo[bytes, tuple[Route, _PathParts]](1024)  # by target, to skip the patterns
         self._has_key, self._has_cors = server.access.api_key is not None, bool(server.access.cors_origins)
         #: Whether a foreign host name is refused. A server that has a key, or is public, has any name.
         self.checks_host = not self._has_key
@@ -133,9 +133,7 @@ class RouteTable:
                     parts = (part and unquote(part, errors="surrogateescape") for part in match.groups())
                     found = route, tuple(parts)
                     if method == "POST" and len(exchange.target) < 256:
-                        if len(self._recent_posts) >= _MAX_CACHED_TARGETS:
-                            self._recent_posts.clear()
-                        self._recent_posts[exchange.target] = found
+                        self._recent_posts.add(exchange.target, found)
                     return found
                 other = other or route
         if other:

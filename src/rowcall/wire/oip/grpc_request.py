@@ -16,13 +16,13 @@ import msgspec
 import numpy as np
 
 from rowcall.errors import InvalidInput
+from rowcall.memo import Memo
 from rowcall.wire.codec import Body
 from rowcall.wire.oip.grpc_messages import field_head, not_protobuf, parse
 from rowcall.wire.template import MAX_TEMPLATE_BYTES
 
 SMALL_MESSAGE = 1 << 16  # bytes; up to here, a message is parsed whole
 _MAX_FIELDS, _MAX_DECLARED = 1 << 14, 1 << 20  # a request's fields and bytes, apart from its values
-_KNOWN_FRAMES = 256
 _NAMES, _INPUTS, _RAW = (1, 2, 3), 5, 7  # the numbers of a request's fields
 _CONTENTS = 5  # and of an input's
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
@@ -38,12 +38,25 @@ class RepeatedRequest(msgspec.Struct, gc=False):
     model_version: str
     id: ClassVar[str] = ""
 
+    def parsed(self) -> Any:
+        return parse("ModelInferRequest", self.frame + self.values)
+
+
+def frame_of(request: Any) -> bytes:
+    """The bytes before the values of a request's one raw tensor, if the request had no id."""
+    request_id, values = request.id, request.raw_input_contents.pop()
+    request.id = ""
+    frame: bytes = request.SerializeToString()
+    request.id = request_id
+    request.raw_input_contents.append(values)
+    return frame + field_head(_RAW, len(values))
+
 
 class SmallRequests:
     """Clients repeat the bytes before a lone tensor's values. The last such frame of each length is kept."""
 
     def __init__(self) -> None:
-        self._last: dict[int, tuple[bytes, str, str]] = {}  # by the length of the whole message
+        self._last = Memo[int, tuple[bytes, str, str]](256)  # by the length of the whole message
 
     def read(self, data: bytes) -> Any:
         """A `RepeatedRequest`, or else the parsed message."""
@@ -52,13 +65,9 @@ class SmallRequests:
             return RepeatedRequest(frame, data[len(frame) :], name, version)
         request = parse("ModelInferRequest", data)
         if not (request.id or request.parameters) and len(raw := request.raw_input_contents) == 1:
-            values = raw.pop()
-            frame = request.SerializeToString() + field_head(_RAW, len(values))
-            raw.append(values)
-            if data == frame + values and len(frame) <= MAX_TEMPLATE_BYTES:
-                if len(self._last) >= _KNOWN_FRAMES:
-                    self._last.clear()
-                self._last[len(data)] = frame, request.model_name, request.model_version
+            frame = frame_of(request)
+            if data == frame + raw[0] and len(frame) <= MAX_TEMPLATE_BYTES:
+                self._last.add(len(data), (frame, request.model_name, request.model_version))
         return request
 
 
