@@ -74,3 +74,17 @@ def test_a_misspelt_keyword_gets_the_nearest_name(name, typed, meant):
 def test_a_keyword_of_load_is_sent_there(name):
     with pytest.raises(TypeError, match=r"rowcall.load\(model, outputs=...\)"):
         getattr(rowcall, name)("m.onnx", outputs=["label"])
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("s3://key:12/se/cret@bucket/icon@2x.png", "s3://bucket/icon@2x.png"),
+        ("http://me:p@ssw0rd@host:80/a@b", "http://host:80/a@b"),
+        ("hdfs://node:8020/img/icon@2x.png", None),
+        ("hdfs://[::1]:8020/ann@example.com", None),
+        ("models:/fraud@champion", None),
+    ],
+)
+def test_a_message_leaves_out_a_password_and_nothing_else(uri, shown):
+    assert str(rowcall.InvalidInput(f"cannot read {uri}: no")) == f"cannot read {shown or uri}: no"

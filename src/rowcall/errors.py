@@ -15,7 +15,11 @@ _FLAGS = {
     "namespace": "--cache-namespace",
     "to": "-o",
 }
-_PASSWORD = re.compile(r"(?<=://)[^/@:\s]{0,256}+:[^@\s]{0,2048}+@")
+# A password may hold "/" or "@". Digits before a slash are a port instead, except in S3, which has none.
+_PASSWORD = re.compile(
+    r"(?:(?<=s3://)|(?<=://)(?![^/@\s]{0,256}:\d{1,5}[/?]))"
+    r"[^/@:\s]{0,256}+:[^@\s]{0,2048}+@(?:[^/@\s]{0,256}+@)*+"
+)
 
 
 @dataclass(frozen=True)

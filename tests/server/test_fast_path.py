@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import rowcall
+from rowcall.engine.dispatcher import Dispatcher
 from rowcall.wire.oip import grpc_codec, http_body
 from rowcall.wire.oip.grpc_messages import parse
 from tests import http2
@@ -141,6 +142,19 @@ def test_both_paths_give_the_same_answers_and_errors(serve, monkeypatch, tmp_pat
             assert trial or (sum(joined) == 6 and {status for status, _ in fast} == {200}), name
             statuses |= {status for status, _ in fast}
     assert statuses == {200, 400, 500}
+
+
+def test_the_groups_of_one_dispatch_share_its_time_on_the_event_loop(serve, monkeypatch):
+    def slowly(*arguments):
+        budgets.append(arguments[-1])
+        time.sleep(0.005)
+        return offer(*arguments)
+
+    (server, _), budgets, offer = start(serve, monkeypatch), [], Dispatcher.offer_joined
+    monkeypatch.setattr(Dispatcher, "offer_joined", slowly)
+    requests = [FORMS["tensors"]([record(random.Random(0))] * rows) for rows in (2, 3, 4)]
+    assert [status for status, _ in burst(server.connect(), requests)] == [200] * 3
+    assert [budget > 0 for budget in budgets[1:]] == [False, False]
 
 
 def as_message(records, typed):

@@ -206,14 +206,20 @@ def test_the_copies_are_removed_at_exit(bucket, tmp_path):
         assert (server.wait(), list(tmp_path.glob("rowcall-*"))) == (0, [])
 
 
-def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lost_its_copy", [False, True])
+def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, monkeypatch, lost_its_copy):
     monkeypatch.setattr(loader, "_LOADS_AT_ONCE", 1)
     for factor in (1, 2):
         put(tmp_path / f"m{factor}.onnx", factor)
     bucket.put("all/far.onnx", parse(times(3)).SerializeToString())
     server = with_catalog(serve, [str(tmp_path), bucket.uri("all")], max_loaded=3)
+    far = server.repository.defaults["far"]
+    if lost_its_copy:
+        far.load().result()
+        server.repository.loader.evict(far)
+        far.copy[1].remove()
     with held_load(monkeypatch, "far") as began:
-        loading = server.repository.defaults["far"].load()
+        loading = far.load()
         until(began.is_set)
         assert [factor_of(server.connect(), name) for name in ("m1", "m2")] == [1, 2]
     loading.result()

@@ -1,6 +1,5 @@
 """A model's file or folder under a URI that pyarrow opens. It is copied here, and loaded as a local one."""
 
-import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -9,7 +8,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rowcall.backends.copies import new_copy
-from rowcall.errors import ModelError, RowcallError
+from rowcall.errors import ModelError, RowcallError, without_passwords
 from rowcall.models.model import Model
 from rowcall.models.model_files import fetching
 
@@ -28,7 +27,7 @@ def load(uri: str, open_model: Callable[[object], Model]) -> Model:
 
 
 def without_keys(uri: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", uri)
+    return without_passwords(uri.replace(" ", "%20")).partition("?")[0]
 
 
 def load_from(

@@ -29,9 +29,6 @@ from rowcall.tensors import Rows, Tensors
 from rowcall.tensors.methods import EXPLAIN, method_for
 from rowcall.tensors.signature import column_names
 
-# Seconds. Handing a batch to a thread and back costs about as much as running one this short, and an event
-# loop that runs it is held up for no longer.
-INLINE_BUDGET = 0.0005
 _LONGEST_CONFIG = 4096  # it is hashed into the key of every row
 
 

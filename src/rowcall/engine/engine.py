@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from rowcall.engine.dispatcher import INLINE_BUDGET, Dispatcher
-from rowcall.engine.options import IN_PROCESS, Policy, checked_timeout
+from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.options import IN_PROCESS, INLINE_BUDGET, Policy, checked_timeout
 from rowcall.engine.request import Done, Request
 from rowcall.engine.stats import Stats
 from rowcall.models.config import EngineOptions, ModelConfig

@@ -6,6 +6,7 @@ from numbers import Real
 
 from rowcall.errors import InvalidInput, Option
 
+INLINE_BUDGET = 0.0005  # seconds. A hand-over to a thread and back costs about as much as a batch this short
 MAX_QUEUED_ROWS = 1 << 20
 MAX_QUEUED_BYTES = 1 << 30
 MAX_RUN = 600.0  # seconds

@@ -7,8 +7,8 @@ import msgspec
 
 from rowcall.engine.answers import AnswerRule, answer_rules, pin_of
 from rowcall.engine.deadlines import timed_out
-from rowcall.engine.dispatcher import INLINE_BUDGET, Dispatcher
-from rowcall.engine.options import MAX_QUEUED_BYTES, SERVING
+from rowcall.engine.dispatcher import Dispatcher
+from rowcall.engine.options import INLINE_BUDGET, MAX_QUEUED_BYTES, SERVING
 from rowcall.engine.pools.pool import Pool
 from rowcall.engine.relay import MAX_SUCCESSORS
 from rowcall.engine.request import Done, Request

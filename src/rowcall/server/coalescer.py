@@ -21,7 +21,7 @@ from rowcall.wire.template import RequestTemplate, TemplateCache
 
 T = TypeVar("T")
 
-_MOST_BUDGET = 0.004  # seconds for which a batch may hold up the event loop
+_MOST_BUDGET = 0.004  # seconds for which one dispatch may hold up the event loop
 _BUDGET_DECAY = 0.99
 
 
@@ -131,11 +131,11 @@ class Coalescer(ABC):
 
     def _dispatch(self) -> None:
         groups, self._groups, self._handle = self._groups, {}, None
-        self._will_deliver = True
+        self._will_deliver, until = True, monotonic() + max(self._budget, INLINE_BUDGET)
         try:
             for group in groups.values():
                 try:
-                    submitted = self._submit(group)
+                    submitted = self._submit(group, until)
                 except Exception:
                     submitted = False
                 if not submitted:
@@ -146,8 +146,8 @@ class Coalescer(ABC):
             if self._finished:
                 self._deliver()
 
-    def _submit(self, group: _Group) -> bool:
-        """The engine watches one deadline for the whole group, which is its earliest."""
+    def _submit(self, group: _Group, until: float) -> bool:
+        """The group may run here if it would end by `until`. Its deadline is its calls' earliest."""
         template, calls = group.template, group.calls
         if group.handle.keep:
             group.kept = template.take_kept(group.values, group.handle)
@@ -159,7 +159,7 @@ class Coalescer(ABC):
         if calls[0].timeout:  # the transport has deadlines of its own
             timeout = min([call.timeout or math.inf for call in calls] + [timeout or math.inf])
         done, group.submitted = partial(self._deliver_soon, self._reply, group), monotonic()
-        request = group.handle.submit_joined(inputs, names, done, timeout, max(self._budget, INLINE_BUDGET))
+        request = group.handle.submit_joined(inputs, names, done, timeout, until - group.submitted)
         if request is not None and request.open:
             waiting = _Waiting(request, len(calls), self.stats)
             for call in calls:

@@ -84,14 +84,15 @@ class Loader:
         return None
 
     def load_on_demand(self, slot: Slot) -> None:
-        downloads = bool(slot.source and slot.source.is_remote and not slot.copy)
-        with self._turns[downloads], slot.lock:
+        if slot.copy and not self._closed.is_set():
+            with self._turns[False], slot.lock:
+                if slot.endpoint or self._restore(slot):
+                    return
+        with self._turns[bool(slot.source and slot.source.is_remote)], slot.lock:
             if slot.endpoint:
                 return
             if slot.source is None or self._closed.is_set():
                 raise Unavailable("it is no longer served")
-            if self._restore(slot):
-                return
             said = slot.reason
             if (error := self.load(slot, slot.source)) and slot.reason != said:
                 log.error("%s did not load: %s", slot, slot.reason)
