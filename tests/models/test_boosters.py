@@ -479,3 +479,18 @@ def test_a_sum_of_catboost_models_gives_its_rare_third_class(tmp_path):
     expected = catboost.CatBoostClassifier().load_model(path).predict(rows).ravel()
     assert 2 in expected
     np.testing.assert_array_equal(rowcall.load(path).run({"X": rows})["label"], expected)
+
+
+def test_text_features_that_catboost_cannot_save_again_are_refused(tmp_path):
+    words = np.random.default_rng(0).choice(["aa", "bb", "cc", "dd"], (400, 2))
+    rows = pd.DataFrame({"text": list(map(" ".join, words))})
+    fitted = catboost.CatBoostClassifier(**CAT, text_features=["text"]).fit(rows, words[:, 0] == "aa")
+    fitted.save_model(tmp_path / "m.cbm")
+    joblib.dump(fitted, tmp_path / "m.joblib")
+    unpickled = joblib.load(tmp_path / "m.joblib")
+    for source in (tmp_path / "m.joblib", unpickled, make_pipeline(unpickled), make_pipeline(fitted)):
+        with pytest.raises(ModelError, match="right after training"):
+            rowcall.load(source)
+    for source in (tmp_path / "m.cbm", rowcall.load(unpickled.predict_proba, example=rows[:4])):
+        answers = np.stack(rowcall.predict(source, rows).iloc[:, -1])
+        np.testing.assert_allclose(answers, fitted.predict_proba(rows))

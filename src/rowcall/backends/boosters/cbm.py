@@ -4,6 +4,7 @@ After its magic, the file has the trees and then any tables of category statisti
 follows its length, and whose fields are known by their places in CatBoost's schema.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rowcall.backends.boosters.tree_checks import require, within
 _MOST_COLUMNS, _MOST_DEPTH = 2**22, 16
 _BUCKET = np.dtype([("hash", "<u8"), ("row", "<u4")])
 _EMPTY = 2**64 - 1
+_HEADLESS_DICTIONARY = re.compile(rb"MMapDictionary\0\0.{8}\0{8}", re.S)  # its size, and its header's
 
 
 class _Table:
@@ -74,6 +76,11 @@ def check_catboost(data: bytes) -> None:
     core, classes = _Table(trees := take(count())), {}
     if len(core.array(3)) and b"static_provider_v1" in bytes(trees):  # among the names of the later parts
         classes = dict(_statistics(_Table(take(count()))) for _ in range(count()))
+    if _HEADLESS_DICTIONARY.search(rest):
+        raise ValueError(
+            "CatBoost cannot save text features again once it has loaded or copied them. Save the model as "
+            ".cbm right after training and load that file, or load a function that calls it"
+        )
     _check_trees(core.table(1), _check_features(core.table(1), classes))
 
 

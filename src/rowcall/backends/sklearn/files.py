@@ -1,5 +1,6 @@
 """An estimator out of a .skops file or a pickle, and the objects that it is made of."""
 
+import copy
 import io
 import pickle
 import sys
@@ -11,8 +12,9 @@ import joblib
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from rowcall.backends.boosters.libraries import LIBRARIES
+from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
 from rowcall.errors import ModelError, RowcallError
+from rowcall.models.registry import instance
 from rowcall.tensors import listed
 
 # A scorer calls whichever method the file names, so it is accepted only where no prediction calls it.
@@ -111,6 +113,14 @@ def parts_of(estimator: object) -> list[Any]:
 
     Visitor(SimpleNamespace(write=len)).dump(estimator)
     return list(parts.values())
+
+
+def own_copy(estimator: Any) -> Any:
+    """The caller may go on training theirs."""
+    for part in parts_of(estimator) if "catboost" in sys.modules else ():
+        if instance("catboost", "CatBoost")(part) and part.is_fitted() and part.get_text_feature_indices():
+            booster_of(part)  # it refuses a model whose copy would end the process
+    return copy.deepcopy(estimator)
 
 
 def library_versions(parts: list[Any]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """A fitted scikit-learn estimator or pipeline, run as it is."""
 
-import copy
 import hashlib
 import importlib
 import warnings
@@ -75,8 +74,7 @@ class SklearnModel(TabularModel):
             )
         try:
             check_is_fitted(estimator)
-            # The caller may go on training theirs.
-            estimator = estimator if self.traits.files else copy.deepcopy(estimator)
+            estimator = estimator if self.traits.files else files.own_copy(estimator)
             parts = files.parts_of(estimator)
         except Exception as error:
             raise ModelError(f"cannot use {self._name} as a fitted estimator: {error!s:.300}") from error
