@@ -11,7 +11,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rowcall
+from rowcall.backends.huggingface.sentence_config import read_sentence_config
+from rowcall.backends.huggingface.tokenizer import WITHOUT_TYPES, read_tokenizer
 from rowcall.models.description import describe
+from rowcall.models.model_files import ModelFiles
 from rowcall.server.ui.sample_request import curl_line
 from tests.serving import Running, post
 from tests.tiny_bert import LIMIT, change, cross_encoder_scores, tiny_bert
@@ -93,6 +96,17 @@ def test_the_class_of_a_tokenizer_decides_on_the_token_types_too(tmp_path):
     folder = tiny_bert(tmp_path, "Sequence")
     change(folder / "tokenizer_config.json", tokenizer_class="DistilBertTokenizer")
     np.testing.assert_allclose(scores(folder), cross_encoder_scores(folder, QUERIES, DOCUMENTS), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Bert", "DebertaV2", *WITHOUT_TYPES])
+def test_a_tokenizer_that_is_read_without_transformers_gives_the_same_types(tmp_path, kind):
+    import transformers
+
+    name = kind if kind == "TokenizersBackend" else f"{kind}Tokenizer"
+    change(tiny_bert(tmp_path, "Sequence") / "tokenizer_config.json", tokenizer_class=name)
+    files = ModelFiles(tmp_path / "config.json")
+    own = read_tokenizer(files, {}, read_sentence_config(files, cross_encoder=True), by_transformers=False)
+    assert own.gives_types == ("token_type_ids" in getattr(transformers, name).model_input_names)
 
 
 def test_a_problem_type_makes_one_label_a_score_of_one_text(tmp_path):

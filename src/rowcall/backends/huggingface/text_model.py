@@ -66,7 +66,8 @@ class TextModel(AroundNetwork):
         self.concurrency, self.thread_safe = network.concurrency, network.thread_safe
         self.classes, self.takes_config = head.classes, isinstance(head, Embedder) and bool(tokenizer.prompts)
         facts = [self._KIND, network.fingerprint, tokenizer.facts(), astuple(head)]
-        if len(self._TEXTS) == 2 and "token_type_ids" in self._inputs and not tokenizer.gives_types:
+        has_types = any(tokenizer.backend.encode(*["a"] * len(self._TEXTS)).type_ids)
+        if has_types and "token_type_ids" in self._inputs and not tokenizer.gives_types:
             facts.append("one type")
         self.fingerprint = fingerprint_of(b"", *facts)
         self._has_cut = False

@@ -24,6 +24,11 @@ _FILES = (
 )
 _COUNT_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their first positions are unused
 _NO_LIMIT = 1 << 20
+# transformers' tokenizers that tell the two texts of a pair apart, and keep that from the network.
+WITHOUT_TYPES = (
+    *("TokenizersBackend", "PreTrained", "Albert", "BigBird", "DistilBert", "Funnel", "Herbert", "RemBert"),
+    *("RoFormer", "Splinter", "XLNet"),
+)
 
 
 @dataclass
@@ -93,7 +98,8 @@ def read_tokenizer(
     try:
         if files.has("tokenizer.json") and not by_transformers:
             backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
-            names = settings.get("model_input_names") or ["token_type_ids"]
+            kind = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
+            names = settings.get("model_input_names") or ["token_type_ids"] * (kind not in WITHOUT_TYPES)
         else:
             whole = _from_transformers(files)
             backend, names = whole.backend_tokenizer, whole.model_input_names
@@ -104,7 +110,7 @@ def read_tokenizer(
     backend.enable_truncation(
         limit, stride=int(limit * overlap), direction=settings.get("truncation_side", "right")
     )
-    gives_types = "token_type_ids" in names or not any(backend.encode("a", "a").type_ids)  # all 0 either way
+    gives_types = "token_type_ids" in names
     prompts, pools_prompt = sentence.prompts, sentence.pools_prompt
     return Tokenizer(
         backend, limit, padding, sentence.prompt, sentence.lower, prompts, pools_prompt, gives_types
