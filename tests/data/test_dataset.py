@@ -96,6 +96,14 @@ def test_npy_and_npz_stream_in_any_memory_order(tmp_path, layout):
         np.testing.assert_array_equal(features(data, (None, 20, 25)), images)
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_the_fields_of_an_npy_file_keep_their_names(tmp_path):
+    names = ["价格\xa0元", "é"]
+    np.save(tmp_path / "x.npy", np.ones(2, [(name, "f8") for name in names]))
+    (batch,) = DataSet(tmp_path / "x.npy").batches()
+    assert batch.columns.to_pydict() == {name: [1, 1] for name in names}
+
+
 def test_a_folder_is_read_in_natural_order_without_its_clutter(tmp_path, caplog):
     for i in (10, 2, 1):
         save(tmp_path / f"part-{i}.parquet", pa.table({"i": [i]}))

@@ -1,3 +1,5 @@
+import datetime
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -193,6 +195,23 @@ def test_a_frame_with_mixed_objects_bins_and_a_nameless_index(predicted, caplog)
     assert found["__index_level_0__"] == ["u", "v", "w"]
     assert frame["c"].tolist() == ["x", 1, "y"]
     assert predicted(model_of(total), frame, keep="") == {"y": [2, 3, 4]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "last"),
+    [
+        ([1.5, True], "true"),
+        ([datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 12)], "2020-01-01 12:00:00"),
+        ([pd.Timedelta(0), pd.Timedelta(1)], "0 days 00:00:00.000000001"),
+        ([datetime.time(1), datetime.time(2, tzinfo=datetime.UTC)], "02:00:00+00:00"),
+    ],
+)
+def test_objects_that_arrow_would_change_are_text_in_any_container(predicted, keys, last):
+    numbers, series = {"a": [1, 2], "b": [3, 4]}, pd.Series(keys, dtype=object, name="key")
+    index = pd.Index(series, dtype=object)
+    frames = [pd.DataFrame(numbers, index), pd.DataFrame(numbers | {"key": series})]
+    for data in (numbers | {"key": series}, numbers | {"key": series.to_numpy()}, *frames):
+        assert predicted(model_of(total), data, inputs="a,b")["key"][1].lower() == last
 
 
 def test_pandas_missing_values_do_not_make_a_column_mixed(predicted):

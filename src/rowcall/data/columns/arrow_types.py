@@ -171,6 +171,8 @@ def arrow_would_change(values: Sequence[Any], from_pandas: bool = False) -> bool
         moments = [value for value in values if isinstance(value, datetime)]
         has_nanoseconds = any(getattr(moment, "nanosecond", 0) for moment in moments)  # as in pandas
         return has_nanoseconds or len({moment.tzinfo is None for moment in moments}) > 1
+    if sorts & {time, timedelta}:
+        return any(getattr(value, "tzinfo", None) or getattr(value, "nanoseconds", 0) for value in values)
     if dict in types:
         fields = defaultdict(list)
         for key, item in chain.from_iterable(value.items() for value in values if type(value) is dict):

@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, read a run of rows at a time. Pickles in them are never loaded."""
 
+import io
 import math
 import shutil
 import tempfile
@@ -30,11 +31,9 @@ class _StoredArray:
         version = npy.read_magic(stream)
         header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         try:
-            shape, self._by_column, self._dtype = header(stream)
+            shape, self._by_column, self._dtype = header(_in_ascii(stream) if version == (3, 0) else stream)
         except (SyntaxError, TokenError, TypeError) as error:
             raise ValueError(f"the header of {name!r} is damaged: {error}") from None
-        if version == (3, 0) and self._dtype.names:  # its names are UTF-8, but were read as Latin-1
-            self._dtype.names = tuple(field.encode("latin-1").decode() for field in self._dtype.names)
         declared, held = math.prod(shape) * self._dtype.itemsize, size - stream.tell()
         if self._dtype.hasobject:
             raise ValueError(f"{name!r} holds pickled objects: save it as numbers or as strings")
@@ -67,6 +66,13 @@ class _StoredArray:
         if len(data) != math.prod(shape) * self._dtype.itemsize:
             raise ValueError(f"it ends before the {self.rows} rows that its header declares")
         return np.frombuffer(data, self._dtype).reshape(shape)
+
+
+def _in_ascii(stream: IO[bytes]) -> IO[bytes]:
+    """A header of version 3, which is UTF-8, as one of version 2. NumPy has no public reader for it."""
+    text = stream.read(min(int.from_bytes(stream.read(4), "little"), 1 << 16)).decode()
+    escaped = text.encode("ascii", "backslashreplace")
+    return io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
 
 
 @contextmanager

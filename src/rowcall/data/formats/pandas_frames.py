@@ -56,6 +56,8 @@ def table_of(data: Any) -> pa.Table:
 def _from_columns(data: Mapping[Any, Any]) -> pa.Table:
     fields, columns = [], []
     for name, values in data.items():
+        if _holds_objects(values):
+            values = values.tolist() if isinstance(values, np.ndarray) else with_nulls(values.tolist())
         if is_mixed := _is_mixed(values, column := _column(values)):  # perhaps only with missing values
             column = _column(values := with_nulls(values))
             is_mixed = _is_mixed(values, column)
@@ -65,6 +67,11 @@ def _from_columns(data: Mapping[Any, Any]) -> pa.Table:
         lengths = ", ".join(f"{len(column)} in {name!r}" for name, column in zip(data, columns, strict=True))
         raise ValueError(f"expected the same number of rows in every column, got {lengths}")
     return pa.table(columns, schema=pa.schema(fields))
+
+
+def _holds_objects(values: Any) -> bool:
+    dtype = getattr(values, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind == "O" and values.ndim == 1
 
 
 def _column(values: Any) -> pa.Array | pa.ChunkedArray:
@@ -82,7 +89,7 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
 
 def _is_mixed(values: Any, column: pa.Array | pa.ChunkedArray) -> bool:
     is_listed_text = isinstance(values, list | tuple) and is_text(column.type)
-    return is_listed_text and not all(isinstance(value, str | None) for value in values)
+    return is_listed_text and not all(issubclass(kind, str | None) for kind in set(map(type, values)))
 
 
 def _mixed_field(name: str, text: pa.Array) -> pa.Field:
@@ -102,6 +109,10 @@ def _from_pandas(frame: Any) -> pa.Table:
             if (column := _in_one_type(objects)) is None:
                 column = mixed[place] = pa.array(objects.map(str, na_action="ignore"), pa.string())
             frame.isetitem(place, sys.modules["pandas"].arrays.ArrowExtensionArray(column))
+    levels = list(map(frame.index.get_level_values, range(frame.index.nlevels)))
+    if odd := [n for n, keys in enumerate(levels) if _holds_objects(keys) and _in_one_type(keys) is None]:
+        levels = [keys.map(str, na_action="ignore") if n in odd else keys for n, keys in enumerate(levels)]
+        frame = frame.set_index(levels)
     table = pa.table(frame)
     fields = [_mixed_field(f.name, mixed[n]) if n in mixed else f for n, f in enumerate(table.schema)]
     if isinstance(stored := frame.attrs.get(CLASSES_KEY), dict):
