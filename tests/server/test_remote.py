@@ -38,6 +38,21 @@ def test_evaluating_a_live_server(serve, digits, protocol):
 
 
 @PROTOCOLS
+def test_gaps_cross_and_a_category_that_looks_like_one_stays(serve, tmp_path, protocol):
+    import pandas as pd
+    from xgboost import XGBRegressor
+
+    random = np.random.default_rng(0)
+    regions = pd.Categorical(random.choice(["EU", "NA", None], 60))
+    frame = pd.DataFrame({"region": regions, "size": random.choice([1, 2, np.nan], 60)})
+    estimator = XGBRegressor(n_estimators=5, enable_categorical=True).fit(frame, random.normal(size=60))
+    frame.to_csv(tmp_path / "rows.csv", index=False, na_rep="NULL")
+    url = serve(estimator, grpc=True).urls[protocol]
+    for data in (frame, tmp_path / "rows.csv"):
+        np.testing.assert_allclose(rowcall.predict(url, data)["prediction"], estimator.predict(frame))
+
+
+@PROTOCOLS
 def test_text_bools_and_errors_cross(serve, protocol):
     def shout(text, loud):
         assert "boom" not in text

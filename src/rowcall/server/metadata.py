@@ -10,6 +10,7 @@ from rowcall.server.context import ServerContext
 from rowcall.server.repository.repository import NO_WORKER, Repository
 from rowcall.server.slot import Slot
 from rowcall.tensors import TensorSpec
+from rowcall.tensors.column import MISSING_WORDS
 from rowcall.wire.oip.datatypes import DATATYPES
 
 _ANY_BATCH = 2**31 - 1  # the engine splits a request of any size
@@ -42,6 +43,8 @@ class Facts(TypedDict):
     classes: list[Any] | None
     signature: list[list[tuple[str, str, tuple[int | None, ...] | None]]]
     keeps_small_types: list[str]  # inputs of float64 that are computed in float32 if they come so
+    #: The inputs that take NaN or "" for a missing value, each with its categories that only look like one.
+    takes_missing: dict[str, list[str]]
     independence: str
     reason: str
     random: bool
@@ -135,6 +138,11 @@ def facts(description: Description, pin: str | None) -> Facts:
         "classes": classes(method),
         "signature": [[(spec.name, spec.type_name, spec.shape) for spec in side] for side in sides],
         "keeps_small_types": [spec.name for spec in sides[0] if spec.column.keeps_small_types],
+        "takes_missing": {
+            spec.name: sorted(text for text in spec.column.known_strings if text.strip() in MISSING_WORDS)
+            for spec in sides[0]
+            if spec.dtype.kind in "fU" and spec.column.empty_is_missing
+        },
         "independence": verdict.word,
         "reason": verdict.reason,
         "random": verdict.random,

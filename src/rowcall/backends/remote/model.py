@@ -4,10 +4,13 @@ import hashlib
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import SplitResult, urlsplit
+
+import numpy as np
 
 from rowcall.backends.remote.client import Busy, Link, Settings
 from rowcall.backends.remote.optional_inputs import WithOptionalInputs
@@ -18,7 +21,6 @@ from rowcall.models.replaceable import Replaceable
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
 from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
-from rowcall.tensors.column import Column
 from rowcall.tensors.spec import from_json_text, to_json_text
 
 T = TypeVar("T")
@@ -50,11 +52,8 @@ class RemoteModel(Replaceable):
             raise ModelError(f"cannot load {error}") from None
         own = facts.get("signature")  # with the types and free ranks that the protocols cannot say
         sides = [[TensorSpec(*spec) for spec in side] for side in own or ()]
-        if small := facts.get("keeps_small_types"):
-            kept = Column(
-                keeps_small_types=True, keeps_integers=True
-            )  # the server widens what it does not keep
-            sides[0] = [spec.with_column(kept) if spec.name in small else spec for spec in sides[0]]
+        if own:
+            sides[0] = [_as_served(spec, facts) for spec in sides[0]]
         declared = signature or (Signature(*sides) if own else description.signature)
         if declared is None:
             self.close()
@@ -72,6 +71,7 @@ class RemoteModel(Replaceable):
             set_verdict(self, Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"]))
         set_verdict(self, verdict_of(self))
         self._outputs = [spec.name for spec in self.signature.outputs]
+        self._with_gaps = [s.name for s in self.signature.inputs if s.is_string and s.column.takes_missing]
 
     def run(self, inputs: Tensors) -> Tensors:
         if isinstance(self.signature, WithOptionalInputs):
@@ -79,7 +79,9 @@ class RemoteModel(Replaceable):
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
-        inputs = to_json_text(inputs, self.signature.inputs)
+        # The protocols have no null.
+        filled = {name: np.where(inputs[name] == None, "", inputs[name]) for name in self._with_gaps}  # noqa: E711
+        inputs = to_json_text(inputs | filled, self.signature.inputs)
         outputs = self._with_retries(partial(self._link.infer, inputs, self._outputs, self.pin))
         try:
             return from_json_text(outputs, self.signature.outputs)
@@ -113,6 +115,15 @@ class RemoteModel(Replaceable):
                 time.sleep(pause * random.uniform(0.5, 1))  # so that callers do not come back together
             except RowcallError as error:
                 raise type(error)(f"{self._url}: ", error) from None
+
+
+def _as_served(spec: TensorSpec, facts: Mapping[str, Any]) -> TensorSpec:
+    column, gaps = spec.column, facts.get("takes_missing", {})
+    if spec.name in facts.get("keeps_small_types", ()):  # the server widens what it does not keep
+        column = replace(column, keeps_small_types=True, keeps_integers=True)
+    if spec.name in gaps:
+        column = replace(column, takes_missing=True, categories=tuple(gaps[spec.name]))
+    return spec.with_column(column)
 
 
 def _link(url: str, api_key: str | None, timeout: float) -> Link:
