@@ -52,6 +52,7 @@ def test_the_rules_are_those_of_a_file(serve, churn, tmp_path):
         (b"a,a,c\n1,2,3\n", "each column once"),
         (b"a,b,c\n1,2,\xff\n", "UTF-8"),
         (b"", "empty body"),
+        (b"a,b,c1,2,34,5,6", "--data-binary"),  # as from `curl -d @rows.csv`
     ],
 )
 def test_a_bad_body_is_refused(body, message):

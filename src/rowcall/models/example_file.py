@@ -18,5 +18,7 @@ def read_example(path: Path) -> object:
         loaded = np.load(path)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        problem = f": expected .parquet, or a .npy or .npz file of plain arrays, got {path}: {error}"
-        raise InvalidInput(Option("example"), problem) from None
+        problem = f": expected .parquet, or a .npy or .npz file of plain arrays, got {path}"
+        # Of any other file, NumPy says that it is a pickle.
+        cause = f": {error}" * (path.suffix.lower() in (".parquet", ".npy", ".npz"))
+        raise InvalidInput(Option("example"), problem, cause) from None

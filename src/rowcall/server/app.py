@@ -53,7 +53,8 @@ def run(repository: Repository, config: ServerConfig, ready: Ready) -> None:
         loop = asyncio.get_running_loop()
 
         def on_signal(*_: object) -> None:
-            loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
+            if not loop.is_closed():  # or else all that is left is to write the cache and the capture
+                loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)

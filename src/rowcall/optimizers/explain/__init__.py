@@ -12,7 +12,7 @@ def explaining(model: Model) -> Model:
     """A model that adds `base_value` and `contributions` to the outputs of `model`, or `InvalidInput`."""
     refusal = f"{title_of(model)} cannot be explained exactly"
     if not isinstance(layers_of(model)[-1], TabularModel):
-        raise InvalidInput(f"{refusal}: it is not a tree model or a linear model that rowcall can read")
+        raise InvalidInput(f"{refusal}: it is not a tree model or a linear model that rowcall can read here")
     with needs_extra("sklearn", "An explanation"):
         from rowcall.optimizers.explain.model import Explaining
         from rowcall.optimizers.tabular.signals import Unsupported

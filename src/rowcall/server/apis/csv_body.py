@@ -30,6 +30,8 @@ class CsvCodec(MlflowCodec):
 
         text = bytes(body).removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
         self.check_count(text.count(b",") + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n"))
+        if text and b"\n" not in text and b"\r" not in text:
+            raise InvalidInput("expected a header and rows, got one line. With curl, use --data-binary")
         file = File(fs.LocalFileSystem(), "", "the body", len(text), FORMATS["csv"], {}, contents=text)
         rows: list[Any] = []
         inputs = [spec for each in reversed([*model.choices.values()]) for spec in each.inputs]
