@@ -225,6 +225,24 @@ def test_a_download_that_hangs_holds_up_no_local_load(serve, bucket, tmp_path, m
     loading.result()
 
 
+def test_a_damaged_copy_keeps_no_place_while_it_waits_for_a_download(serve, bucket, tmp_path):
+    put(tmp_path / "near.onnx", 2)
+    bucket.put("all/far.onnx", parse(times(3)).SerializeToString())
+    server = with_catalog(serve, [str(tmp_path), bucket.uri("all")], max_loaded=1)
+    own, far = server.repository.loader, server.repository.defaults["far"]
+    far.load().result()
+    own.evict(far)
+    far.copy[1].path.write_bytes(b"damaged")
+    with ExitStack() as stack:
+        for _ in range(loader._LOADS_AT_ONCE):
+            stack.enter_context(own._turns[True])
+        loading = far.load()
+        until(lambda: far.copy is None)
+        assert factor_of(server.connect(), "near") == 2
+    loading.result()
+    assert factor_of(server.connect(), "far") == 3
+
+
 def test_sources_that_hang_hold_up_no_other_kind():
     def lister(listing):
         return type("Kind", (RemoteLister,), {"read": None, "_list": lambda _: (listing(), "")})

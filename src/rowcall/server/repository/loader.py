@@ -190,6 +190,8 @@ class Loader:
                 slot.hold(self._endpoint(slot, source, model))
                 slot.used = monotonic()
                 return True
+            with self._lock:  # loads that hold every remote turn may be waiting for its place
+                self._resident.discard(slot)
         slot.copy = None
         return False
 
