@@ -52,6 +52,19 @@ def test_gaps_cross_and_a_category_that_looks_like_one_stays(serve, tmp_path, pr
         np.testing.assert_allclose(rowcall.predict(url, data)["prediction"], estimator.predict(frame))
 
 
+def test_a_gap_that_no_protocol_can_send_is_refused(serve, tmp_path):
+    import pandas as pd
+
+    def lengths(rows):
+        return rows["text"].str.len().fillna(-1).to_numpy(float)
+
+    url = serve(rowcall.load(lengths, example=pd.DataFrame({"text": ["a", "bc"]}))).urls["http"]
+    (tmp_path / "rows.csv").write_text("text\nabc\nNULL\n")
+    with pytest.raises(InvalidInput, match=r"row 3.*a missing value cannot be sent"):
+        rowcall.predict(url, tmp_path / "rows.csv")
+    assert rowcall.predict(url, {"text": ["", "abc"]}).columns[-1].to_pylist() == [0, 3]
+
+
 @PROTOCOLS
 def test_text_bools_and_errors_cross(serve, protocol):
     def shout(text, loud):

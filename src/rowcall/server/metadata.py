@@ -43,8 +43,8 @@ class Facts(TypedDict):
     classes: list[Any] | None
     signature: list[list[tuple[str, str, tuple[int | None, ...] | None]]]
     keeps_small_types: list[str]  # inputs of float64 that are computed in float32 if they come so
-    #: The inputs that take NaN or "" for a missing value, each with its categories that only look like one.
-    takes_missing: dict[str, list[str]]
+    #: For each input that may be missing: whether NaN or "" says so, and its categories that only look so.
+    takes_missing: dict[str, tuple[bool, list[str]]]
     independence: str
     reason: str
     random: bool
@@ -139,9 +139,9 @@ def facts(description: Description, pin: str | None) -> Facts:
         "signature": [[(spec.name, spec.type_name, spec.shape) for spec in side] for side in sides],
         "keeps_small_types": [spec.name for spec in sides[0] if spec.column.keeps_small_types],
         "takes_missing": {
-            spec.name: sorted(text for text in spec.column.known_strings if text.strip() in MISSING_WORDS)
+            spec.name: (spec.column.empty_is_missing, _looking_missing(spec))
             for spec in sides[0]
-            if spec.dtype.kind in "fU" and spec.column.empty_is_missing
+            if spec.dtype.kind in "fU" and spec.column.takes_missing
         },
         "independence": verdict.word,
         "reason": verdict.reason,
@@ -221,6 +221,10 @@ def _statistics(slot: Slot) -> ModelStatistics:
             for size, (count, seconds) in sizes.items()
         ],
     }
+
+
+def _looking_missing(spec: TensorSpec) -> list[str]:
+    return sorted(text for text in spec.column.known_strings if text.strip() in MISSING_WORDS)
 
 
 def _duration(count: int, seconds: float) -> Duration:
