@@ -81,6 +81,8 @@ def test_a_keyword_of_load_is_sent_there(name):
     [
         ("s3://key:12/se/cret@bucket/icon@2x.png", "s3://bucket/icon@2x.png"),
         ("http://me:p@ssw0rd@host:80/a@b", "http://host:80/a@b"),
+        ("abfs://account:12/KEY==@container", "abfs://container"),
+        ("http://ann@example.com:a:12/b@host", "http://host"),
         ("hdfs://node:8020/img/icon@2x.png", None),
         ("hdfs://[::1]:8020/ann@example.com", None),
         ("models:/fraud@champion", None),

@@ -15,10 +15,11 @@ _FLAGS = {
     "namespace": "--cache-namespace",
     "to": "-o",
 }
-# A password may hold "/" or "@". Digits before a slash are a port instead, except in S3, which has none.
+# A password may hold "/" or "@". The first choice keeps a host and its port, before a path that may hold "@".
 _PASSWORD = re.compile(
-    r"(?:(?<=s3://)|(?<=://)(?![^/@\s]{0,256}:\d{1,5}[/?]))"
-    r"[^/@:\s]{0,256}+:[^@\s]{0,2048}+@(?:[^/@\s]{0,256}+@)*+"
+    r"((?:hdfs|viewfs|http|grpc|graphpipe)s?://(?:\[[0-9a-f:]{2,45}\]|[^/:\s]{1,256}+)(?::\d{1,5})?[/?])"
+    r"|(?<=://)[^/:\s]{0,256}+:[^@\s]{0,2048}+@(?:[^/@\s]{0,256}+@)*+",
+    re.IGNORECASE,
 )
 
 
@@ -73,7 +74,7 @@ def _pieces(part: object) -> tuple[str | Option, ...]:
 
 def without_passwords(text: str) -> str:
     """A URI may hold a name and a password, or a bucket's keys, and a library's error may quote it whole."""
-    return _PASSWORD.sub("", text)
+    return _PASSWORD.sub(r"\1", text)
 
 
 def with_flags(message: object) -> str:

@@ -53,9 +53,6 @@ class File:
     #: The bytes of a file that is only in memory, such as a request's body.
     contents: bytes | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", without_passwords(self.name))
-
     def open(self) -> pa.NativeFile:
         if self.contents is not None:
             return pa.BufferReader(self.contents)
@@ -193,6 +190,7 @@ def check_utf8(path: str) -> str:
 def find_files(location: str, format: Format | None) -> list[File]:
     """The data files at `location`, in the order of their names, with `part-2` before `part-10`."""
     filesystem, path = locate(location)
+    location = without_passwords(location)  # from here on it only names the files
     try:
         info = filesystem.get_file_info(path)
         for kind in FORMATS.values() if format is None else [format]:
