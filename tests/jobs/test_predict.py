@@ -210,6 +210,7 @@ def test_objects_that_arrow_would_change_are_text_in_any_container(predicted, ke
     numbers, series = {"a": [1, 2], "b": [3, 4]}, pd.Series(keys, dtype=object, name="key")
     index = pd.Index(series, dtype=object)
     frames = [pd.DataFrame(numbers, index), pd.DataFrame(numbers | {"key": series})]
+    frames.append(frames[1].to_records(index=False))
     for data in (numbers | {"key": series}, numbers | {"key": series.to_numpy()}, *frames):
         assert predicted(model_of(total), data, inputs="a,b")["key"][1].lower() == last
 
@@ -220,8 +221,10 @@ def test_pandas_missing_values_do_not_make_a_column_mixed(predicted):
     found = predicted(model_of(total), {"a": [1, 2], "b": [3, 4], **gaps}, inputs="a,b")
     assert [found[name] for name in gaps] == [["x", None], [True, None], [noon, None]]
     nested = {"tags": [["x", np.nan], ["y"]], "owner": [{"name": "x"}, {"name": np.nan}]}
-    found = predicted(model_of(total), pd.DataFrame({"a": [1, 2], "b": [3, 4], **nested}))
-    assert [found[name] for name in nested] == [[["x", None], ["y"]], [{"name": "x"}, {"name": None}]]
+    frame = pd.DataFrame({"a": [1, 2], "b": [3, 4], **nested})
+    for data in (frame, dict(frame.items())):
+        found = predicted(model_of(total), data)
+        assert [found[name] for name in nested] == [[["x", None], ["y"]], [{"name": "x"}, {"name": None}]]
 
 
 def test_a_function_gets_the_levels_of_its_examples_columns():

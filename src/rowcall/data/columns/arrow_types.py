@@ -153,7 +153,11 @@ def column_of_values(values: Sequence[Any], kind: pa.DataType | None) -> pa.Arra
 
 def with_nulls(values: Sequence[Any]) -> list[Any]:
     """None in the place of NaN, and of pandas' NA and NaT."""
-    return [None if is_missing(value) or type(value).__name__ == "NaTType" else value for value in values]
+    return [None if is_missing(value) or _is_nat(value) else value for value in values]
+
+
+def _is_nat(value: Any) -> bool:
+    return type(value).__name__ in ("NaTType", "datetime64", "timedelta64") and bool(value != value)
 
 
 def arrow_would_change(values: Sequence[Any], from_pandas: bool = False) -> bool:

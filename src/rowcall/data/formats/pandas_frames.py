@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from rowcall.data.columns.arrow_types import (
     ARRAY_COLUMN,
-    array_columns,
     arrow_would_change,
     column_of_values,
     from_numpy,
@@ -40,7 +39,8 @@ def table_of(data: Any) -> pa.Table:
     data = as_frame(data)
     try:
         if isinstance(data, np.ndarray):
-            return pa.table(array_columns(ARRAY_COLUMN, np.atleast_1d(data)))
+            data = np.atleast_1d(data)
+            data = {name: data[name] for name in data.dtype.names or ()} or {ARRAY_COLUMN: data}
         if isinstance(data, Mapping):
             return _from_columns(data)
         if instance("polars", "DataFrame")(data):
@@ -57,7 +57,8 @@ def _from_columns(data: Mapping[Any, Any]) -> pa.Table:
     fields, columns = [], []
     for name, values in data.items():
         if _holds_objects(values):
-            values = values.tolist() if isinstance(values, np.ndarray) else with_nulls(values.tolist())
+            column = None if isinstance(values, np.ndarray) else _in_one_type(values)
+            values = values.tolist() if column is None else column
         if is_mixed := _is_mixed(values, column := _column(values)):  # perhaps only with missing values
             column = _column(values := with_nulls(values))
             is_mixed = _is_mixed(values, column)
@@ -78,8 +79,9 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, list | tuple):
-        are_matrices = any(getattr(row, "ndim", 0) > 1 for row in values[:1])
-        return column_of_values([row.tolist() for row in values] if are_matrices else values, None)
+        if any(getattr(row, "ndim", 0) > 1 for row in values[:1]):
+            values = [row.tolist() if hasattr(row, "tolist") else row for row in values]
+        return column_of_values(values, None)
     if getattr(values, "ndim", 1) > 1 or isinstance(values, np.ndarray):
         return from_numpy(np.asanyarray(values))
     if isinstance(values, str | bytes):
