@@ -98,8 +98,7 @@ def read_tokenizer(
     try:
         if files.has("tokenizer.json") and not by_transformers:
             backend = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json"))
-            kind = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
-            names = settings.get("model_input_names") or ["token_type_ids"] * (kind not in WITHOUT_TYPES)
+            names = settings.get("model_input_names") or _default_inputs(config | settings)
         else:
             whole = _from_transformers(files)
             backend, names = whole.backend_tokenizer, whole.model_input_names
@@ -115,6 +114,12 @@ def read_tokenizer(
     return Tokenizer(
         backend, limit, padding, sentence.prompt, sentence.lower, prompts, pools_prompt, gives_types
     )
+
+
+def _default_inputs(settings: dict[str, Any]) -> list[str]:
+    name = str(settings.get("tokenizer_class") or settings.get("model_type"))
+    kind = name.removesuffix("Fast").removesuffix("Tokenizer").replace("_", "").lower()
+    return [] if kind in map(str.lower, WITHOUT_TYPES) else ["token_type_ids"]
 
 
 def _from_transformers(files: ModelFiles) -> Any:
