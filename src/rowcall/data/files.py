@@ -190,7 +190,6 @@ def check_utf8(path: str) -> str:
 def find_files(location: str, format: Format | None) -> list[File]:
     """The data files at `location`, in the order of their names, with `part-2` before `part-10`."""
     filesystem, path = locate(location)
-    location = without_passwords(location)  # from here on it only names the files
     try:
         info = filesystem.get_file_info(path)
         for kind in FORMATS.values() if format is None else [format]:
@@ -198,7 +197,7 @@ def find_files(location: str, format: Format | None) -> list[File]:
                 return list(kind.load(kind.files)(filesystem, path, location))
         if info.type == fs.FileType.File:
             _check_plain(filesystem, [path], format, location)
-            return [_file(filesystem, info, location, format, [])]
+            return [_file(filesystem, info, without_passwords(location), format, [])]
         if info.type == fs.FileType.Unknown:
             raise InvalidInput(f"{location}: expected a file or a folder, got a pipe or a device")
         root, pattern = path, list[str]()
@@ -213,7 +212,7 @@ def find_files(location: str, format: Format | None) -> list[File]:
     except OSError as error:
         raise InvalidInput(f"{location}: {error}") from None
     _check_plain(filesystem, found, format, location)
-    shown = location.rstrip("/").split("/")[: -len(pattern) or None]
+    shown = without_passwords(location).rstrip("/").split("/")[: -len(pattern) or None]
     files = []
     for path in sorted(data_among(found, format, location), key=_natural_order):
         below = path[len(root) :].strip("/").split("/")

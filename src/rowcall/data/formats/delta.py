@@ -15,7 +15,7 @@ from rowcall.data.files import File, locate
 from rowcall.data.formats import FORMATS
 from rowcall.data.formats.parquet_arrow import ParquetReader
 from rowcall.data.part import Part
-from rowcall.errors import BadData, InvalidInput, needs_extra
+from rowcall.errors import BadData, InvalidInput, needs_extra, without_passwords
 from rowcall.tensors import listed
 
 # The reader features that are applied here, or that concern only the log.
@@ -83,7 +83,7 @@ def table_files(filesystem: fs.FileSystem, path: str, location: str) -> list[Fil
         files.append(
             DeltaFile(
                 *(locate(uri) if is_outside else (filesystem, f"{path}/{own}")),
-                name=own if is_outside else f"{location.rstrip('/')}/{own}",
+                name=without_passwords(own if is_outside else f"{location.rstrip('/')}/{own}"),
                 size=entry["size_bytes"],
                 format=FORMATS["delta"],
                 partition={},
