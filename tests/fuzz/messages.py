@@ -110,7 +110,9 @@ def json_tensor(data):
         return
     for tensor in json.loads(body)["inputs"]:
         got, sent = query.inputs[tensor["name"]].ravel(), np.array(tensor["data"], object).ravel()
-        if got.dtype.kind == "f":
+        if not got.size:  # empty arrays may be nested in any way
+            assert not json.dumps(tensor["data"]).strip("[], ")
+        elif got.dtype.kind == "f":
             np.testing.assert_array_equal(got, sent.astype(float).astype(got.dtype))
         else:
             assert got.tolist() == sent.tolist()
