@@ -13,7 +13,15 @@ class Memo(dict[K, V]):
         self._most = most
 
     def add(self, key: K, value: V) -> V:
-        if len(self) >= self._most:
-            self.clear()
+        self._make_room()
         self[key] = value
         return value
+
+    def first(self, key: K, value: V) -> V:
+        """The value that came first for the key, also if two threads bring one at once."""
+        self._make_room()
+        return self.setdefault(key, value)
+
+    def _make_room(self) -> None:
+        if len(self) >= self._most:
+            self.clear()

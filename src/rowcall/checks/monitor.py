@@ -198,8 +198,8 @@ class IndependenceMonitor:
                 Option("independence", "coupled"),
             )
         if self._shapes_may_vary and self._checking and rows:
-            key, shapes = (row_shapes(inputs), config), row_shapes(outputs)
-            if (self._output_shapes.get(key) or self._output_shapes.add(key, shapes)) != shapes:
+            shapes = row_shapes(outputs)
+            if self._output_shapes.first((row_shapes(inputs), config), shapes) != shapes:
                 self._note(Finding(SHAPE_VARIES))
 
     def revoke(self, reason: str, *, failed_audit: bool) -> None:

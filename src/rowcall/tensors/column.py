@@ -134,7 +134,7 @@ class Column:
                 list(array) if array.ndim > 1 else array, dtype=object if array.dtype.hasobject else None
             )
         if hasattr(dtype, "categories"):
-            known = pd.Index([*map(str, dtype.categories)]) if _holds_bins(dtype) else dtype.categories
+            known = pd.Index([*map(str, dtype.categories)]) if holds_bins(dtype) else dtype.categories
             codes = known.astype(object).get_indexer(pd.Index(series, dtype=object))
             if not self.unseen_is_missing and len(odd := series[codes < 0].dropna()):
                 raise InvalidInput(f"{what}: {odd.tolist()[0]!r} is not among the example's categories")
@@ -145,13 +145,13 @@ class Column:
             raise InvalidInput(f"{what}: expected {dtype}, as in the example: {error}") from None
 
 
-def _holds_bins(dtype: object) -> bool:
+def holds_bins(dtype: object) -> bool:
     return type(getattr(dtype, "categories", None)).__name__ == "IntervalIndex"
 
 
 def with_named_bins(values: Any) -> Any:
     """A column from `pd.cut` with its bins as text, such as "(0, 5]". Anything else stays as it is."""
-    is_binned = _holds_bins(getattr(values, "dtype", None)) and hasattr(values, "cat")
+    is_binned = holds_bins(getattr(values, "dtype", None)) and hasattr(values, "cat")
     return values.cat.rename_categories(str) if is_binned else values
 
 

@@ -20,7 +20,7 @@ from rowcall.models.model import Model, fingerprint_of, set_verdict, verdict_of
 from rowcall.models.replaceable import Replaceable
 from rowcall.models.traits import Traits
 from rowcall.models.verdict import Verdict
-from rowcall.tensors import Array, Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
+from rowcall.tensors import Signature, Tensors, TensorSpec, join_rows, row_count, take_rows
 from rowcall.tensors.spec import from_json_text, to_json_text
 
 T = TypeVar("T")
@@ -71,7 +71,9 @@ class RemoteModel(Replaceable):
             set_verdict(self, Verdict(facts["independence"], reason, facts["random"], facts["row_for_row"]))
         set_verdict(self, verdict_of(self))
         self._outputs = [spec.name for spec in self.signature.outputs]
-        self._with_gaps = [s for s in self.signature.inputs if s.is_string and s.column.takes_missing]
+        # The encoders write None as "", which these inputs would take for a value.
+        with_gaps = (s for s in self.signature.inputs if s.is_string and s.column.takes_missing)
+        self._refusing_null = [spec.name for spec in with_gaps if not spec.column.empty_is_missing]
 
     def run(self, inputs: Tensors) -> Tensors:
         if isinstance(self.signature, WithOptionalInputs):
@@ -79,8 +81,13 @@ class RemoteModel(Replaceable):
         step = self._most_rows
         if step and self.independence != "coupled" and (rows := row_count(inputs)) > step:
             return join_rows([self.run(take_rows(inputs, slice(n, n + step))) for n in range(0, rows, step)])
-        filled = {s.name: _without_nulls(s, inputs[s.name]) for s in self._with_gaps if s.name in inputs}
-        inputs = to_json_text(inputs | filled, self.signature.inputs)
+        for name in self._refusing_null:
+            if name in inputs and None in np.ravel(inputs[name]).tolist():
+                raise InvalidInput(
+                    f"input {name!r}: a missing value cannot be sent, since the protocol has no null and "
+                    "this model takes an empty string for a value"
+                )
+        inputs = to_json_text(inputs, self.signature.inputs)
         outputs = self._with_retries(partial(self._link.infer, inputs, self._outputs, self.pin))
         try:
             return from_json_text(outputs, self.signature.outputs)
@@ -125,15 +132,6 @@ def _as_served(spec: TensorSpec, facts: Mapping[str, Any]) -> TensorSpec:
         column = replace(column, takes_missing=True, categories=tuple(categories))
         column = column if empty_is_missing else replace(column, kind="text")
     return spec.with_column(column)
-
-
-def _without_nulls(spec: TensorSpec, strings: Array) -> Array:
-    if (missing := np.asarray(strings) == None).any() and not spec.column.empty_is_missing:  # noqa: E711
-        raise InvalidInput(
-            f"input {spec.name!r}: a missing value cannot be sent, since the protocol has no null and "
-            "this model takes an empty string for a value"
-        )
-    return np.where(missing, "", strings)
 
 
 def _link(url: str, api_key: str | None, timeout: float) -> Link:

@@ -21,7 +21,7 @@ from rowcall.data.columns.stored_classes import CLASSES_KEY, with_classes
 from rowcall.data.formats.parse_numbers import text_field
 from rowcall.errors import InvalidInput
 from rowcall.models.registry import instance
-from rowcall.tensors.column import with_named_bins
+from rowcall.tensors.column import holds_bins, with_named_bins
 
 
 def as_frame(data: Any) -> Any:
@@ -101,7 +101,7 @@ def _mixed_field(name: str, text: pa.Array) -> pa.Field:
 def _from_pandas(frame: Any) -> pa.Table:
     frame, mixed = frame.copy(deep=False), {}
     for place, dtype in enumerate(frame.dtypes):
-        if instance("pandas", "IntervalIndex")(getattr(dtype, "categories", None)):
+        if holds_bins(dtype):
             # In Arrow, the bins of `pd.cut` would lose which end is closed.
             frame.isetitem(place, with_named_bins(frame.iloc[:, place]))
         elif instance("pandas", "SparseDtype")(dtype):  # which Arrow lacks

@@ -46,17 +46,21 @@ def _explainers_in(model: Any, estimator: Any, before: list[Any]) -> list["CatBo
     require((name := name_of(last, "catboost")) in _CLASSES, f"{name} is not converted")
     library = Steps(model.table.build, steps, model.traits.example)
     sources = [trace.source for trace in traces_of(model, library)]
-    explainer = CatBoostExplainer(model, booster := booster_of(last), library.transform, sources)
-    if name != "CatBoostRegressor" and not booster.classes:  # the others predict the raw score itself
-        explainer.scale = "prediction"
-    return [explainer]
+    gives_raw = name != "CatBoostRegressor"  # only a regressor's `predict` takes the exponent
+    return [CatBoostExplainer(model, booster_of(last), library.transform, sources, gives_raw=gives_raw)]
 
 
 class CatBoostExplainer:
     """Stands in for `PlanExplainer`. `table` makes the features, and `sources` has each one's column."""
 
     def __init__(
-        self, model: Any, booster: Any, table: Callable[[Tensors], Any], sources: Sequence[int]
+        self,
+        model: Any,
+        booster: Any,
+        table: Callable[[Tensors], Any],
+        sources: Sequence[int],
+        *,
+        gives_raw: bool = False,
     ) -> None:
         self._booster, self._table, self._sources = booster, table, np.array(sources)
         self._width = len(columns_in(model.signature.inputs))
@@ -67,7 +71,7 @@ class CatBoostExplainer:
         self.scores = raw.shape[1]
         require(values.shape[1] == self.scores, "CatBoost explains only some of its scores")
         require(_add_up(values, raw), _WRONG_SUM)
-        is_log = booster.objective in ("Poisson", "Tweedie")
+        is_log = booster.objective in ("Poisson", "Tweedie") and not gives_raw
         self.scale = "log-odds" if booster.classes else "log of the prediction" if is_log else "prediction"
 
     def __call__(self, inputs: Tensors, scores: Array) -> tuple[Array, Array]:

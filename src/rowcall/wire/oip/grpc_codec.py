@@ -16,7 +16,7 @@ from rowcall.wire.declared import SMALL_BODY, check_declared, method_of
 from rowcall.wire.oip import binary_tensors
 from rowcall.wire.oip.datatypes import DATATYPES, dtype_named
 from rowcall.wire.oip.grpc_messages import MESSAGES, field_head
-from rowcall.wire.oip.grpc_request import LargeRequest, RepeatedRequest, fill_contents, frame_of
+from rowcall.wire.oip.grpc_request import LargeRequest, RepeatedRequest, fill_contents
 from rowcall.wire.oip.http_body import ContentType, RequestParameters
 from rowcall.wire.template import MAX_TEMPLATE_BYTES, Match, TemplateCache
 from rowcall.wire.tensor_template import TensorTemplate, rounded_timeout, split_evenly
@@ -67,8 +67,12 @@ class GrpcCodec:
         elif type(body) is LargeRequest:
             return None
         raw, frame, request_id = body.raw_input_contents[:], b"", body.id
-        if len(raw) == 1:
-            frame = frame_of(body)
+        if len(raw) == 1:  # fields are written in order, so the values come last
+            if request_id:
+                body.id = ""
+            frame = body.SerializeToString().removesuffix(raw[0])
+            if request_id:
+                body.id = request_id
             if (template := templates.get(("grpc frame", frame))) and len(raw[0]) == template.sizes[0]:
                 return template, raw, request_id
         try:

@@ -42,16 +42,6 @@ class RepeatedRequest(msgspec.Struct, gc=False):
         return parse("ModelInferRequest", self.frame + self.values)
 
 
-def frame_of(request: Any) -> bytes:
-    """The bytes before the values of a request's one raw tensor, if the request had no id."""
-    request_id, values = request.id, request.raw_input_contents.pop()
-    request.id = ""
-    frame: bytes = request.SerializeToString()
-    request.id = request_id
-    request.raw_input_contents.append(values)
-    return frame + field_head(_RAW, len(values))
-
-
 class SmallRequests:
     """Clients repeat the bytes before a lone tensor's values. The last such frame of each length is kept."""
 
@@ -65,8 +55,10 @@ class SmallRequests:
             return RepeatedRequest(frame, data[len(frame) :], name, version)
         request = parse("ModelInferRequest", data)
         if not (request.id or request.parameters) and len(raw := request.raw_input_contents) == 1:
-            frame = frame_of(request)
-            if data == frame + raw[0] and len(frame) <= MAX_TEMPLATE_BYTES:
+            values = raw.pop()  # cutting the bytes' end off might cut a later field that only looks like them
+            frame = request.SerializeToString() + field_head(_RAW, len(values))
+            raw.append(values)
+            if data == frame + values and len(frame) <= MAX_TEMPLATE_BYTES:
                 self._last.add(len(data), (frame, request.model_name, request.model_version))
         return request
 
