@@ -11,6 +11,7 @@ import pytest
 import rowcall
 from rowcall import DeadlineExceeded, EngineClosed, Overloaded
 from tests.doubles import WAIT, Scaler, occupied, rows
+from tests.serving import until
 
 
 def test_callers_of_a_hung_model_time_out_and_free_their_places():
@@ -24,6 +25,22 @@ def test_callers_of_a_hung_model_time_out_and_free_their_places():
         assert isinstance(running.exception(WAIT), DeadlineExceeded)
         model.gate.set()
     assert model.batches == [[1]]
+
+
+def test_a_request_that_times_out_before_it_is_queued_takes_no_place(monkeypatch):
+    engine, model, _ = occupied()
+    pool = engine._dispatcher.pool
+
+    def late(request, timeout, offer=pool.offer):
+        until(lambda: not request.open)
+        return offer(request, timeout)
+
+    monkeypatch.setattr(pool, "offer", late)
+    with engine:
+        assert isinstance(engine.submit(rows(1), timeout=0.001).exception(WAIT), DeadlineExceeded)
+        waiting = pool.waiting_rows
+        model.gate.set()
+    assert (waiting, model.batches) == (0, [[0]])
 
 
 def test_a_full_queue_refuses_and_recovers():

@@ -64,7 +64,8 @@ class WorkerPool(Pool):
                     raise Overloaded(
                         f"about {delay:.2g} s of work waits, too much for a timeout of {timeout:.3g} s"
                     )
-            self._backlog.add(request, monotonic(), accepted)
+            if request.open:  # it may have timed out before it could be withdrawn
+                self._backlog.add(request, monotonic(), accepted)
         return True
 
     @property
