@@ -245,8 +245,14 @@ def test_a_read_only_folder_still_gives_its_rows(tmp_path):
     assert (computed, ["Read-only" in warning for warning in warnings]) == (["400"], [True])
 
 
+@pytest.fixture
+def one_commit(monkeypatch):
+    """The pages then lie alike, however long the session takes."""
+    monkeypatch.setattr(writer, "_LINGER", WAIT)
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_check_finds_garbage_over_inner_pages_and_survives(tmp_path, seed):
+def test_check_finds_garbage_over_inner_pages_and_survives(tmp_path, seed, one_commit):
     session(tmp_path, 0, 3000)
     (path,) = data_files(tmp_path)
     data, random = bytearray(path.read_bytes()), np.random.default_rng(seed)
@@ -259,7 +265,7 @@ def test_check_finds_garbage_over_inner_pages_and_survives(tmp_path, seed):
     assert session(tmp_path, 0, 3000) == 3000
 
 
-def test_garbage_that_ends_one_process_does_not_end_the_next(tmp_path):
+def test_garbage_that_ends_one_process_does_not_end_the_next(tmp_path, one_commit):
     session(tmp_path, 0, 3000)
     (path,) = data_files(tmp_path)
     data, random = bytearray(path.read_bytes()), np.random.default_rng(1)
@@ -272,7 +278,7 @@ def test_garbage_that_ends_one_process_does_not_end_the_next(tmp_path):
     assert (second.stdout.split(), path.name in second.stderr) == (["3000"], True)
 
 
-def test_check_finds_garbage_that_only_a_writer_would_meet(tmp_path):
+def test_check_finds_garbage_that_only_a_writer_would_meet(tmp_path, one_commit):
     for start in range(3):
         session(tmp_path, 100 * start, 100)
     (path,) = data_files(tmp_path)

@@ -175,6 +175,7 @@ def test_a_lone_short_row_skips_the_queue_and_is_still_checked_and_counted(digit
     with rowcall.Engine(digits.path) as engine:
         for _ in range(3):
             engine.predict(digits.rows[:1])
+            until(lambda: not engine._dispatcher.is_busy)  # a worker answers before it is free
         with monkeypatch.context() as patch:
             patch.setattr("rowcall.engine.version.Request", None)
             labels = [next(iter(engine.predict(digits.rows[n : n + 1]).values()))[0] for n in range(20)]

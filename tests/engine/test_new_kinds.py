@@ -155,8 +155,14 @@ def test_the_folder_remembers_what_a_check_found(tmp_path):
         assert engine.stats().cache_hits == 2  # by whole request
 
 
+@pytest.fixture
+def frequent_audits(monkeypatch):
+    """At the usual share, a pause of the machine during an audit delays the next one by many seconds."""
+    monkeypatch.setattr("rowcall.checks.budget.SHARE", 1.0)
+
+
 @pytest.mark.parametrize(("rows", "offset"), [(1, 0.0), (1, 1.8e9), (40, 0.0), (40, 1.8e9)])
-def test_an_audit_finds_a_small_change(rows, offset):
+def test_an_audit_finds_a_small_change(rows, offset, frequent_audits):
     """Also before a verdict, beside float32's rounding, and in a number as large as a clock's."""
     random, rates = np.random.default_rng(0), [1.0]
     weights, x = random.random((64, 8), np.float32), 100 * random.random((rows, 64), np.float32)
@@ -236,7 +242,7 @@ def test_an_audit_finds_a_stale_cache_and_the_folder_remembers(tmp_path, caplog)
         assert engine.predict([1.0, 5.0])["output"].tolist() == [4, 20]
 
 
-def test_an_audit_finds_a_dependence_that_no_kind_shows():
+def test_an_audit_finds_a_dependence_that_no_kind_shows(frequent_audits):
     def clip_after_a_marker(x):
         time.sleep(0.002)  # audits get a share of the model's time
         return x * (x != 7).all()

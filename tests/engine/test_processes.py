@@ -43,8 +43,11 @@ def moody(tmp_path):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def impatient(monkeypatch, moody):
+    """It gives a run 0.2 s, but ends none before the model has met its trouble."""
+    overdue = hang_detector.HangDetector.overdue
     monkeypatch.setattr(hang_detector, "_MIN_SECONDS", 0.2)
+    monkeypatch.setattr(hang_detector.HangDetector, "overdue", lambda *a: moody.troubles() and overdue(*a))
 
 
 def one_process(model, **options):

@@ -20,16 +20,14 @@ from tests.serving import until
 @pytest.mark.parametrize("mode", ["batched", "sequential", "inplace"])
 def test_swaps_under_load_are_all_or_nothing(tmp_path, mode, balance):
     paths = [save(tmp_path, times(factor), f"{factor}.onnx") for factor in range(1, 21)]
-    x, stop, at_least = rows(*range(1, 12)), threading.Event(), 1
+    x, stop, at_least, seen = rows(*range(1, 12)), threading.Event(), 1, set()
 
     def ask():
-        seen = set()
         while not stop.is_set():
             floor = at_least
             (factor,) = np.unique(engine.predict(x)["y"] / x)
             assert factor >= floor
             seen.add(factor)
-        return seen
 
     with (
         rowcall.Engine(paths[0], mode=mode, balance=balance, workers=3, max_batch=2) as engine,
@@ -37,15 +35,17 @@ def test_swaps_under_load_are_all_or_nothing(tmp_path, mode, balance):
     ):
         callers = [pool.submit(ask) for _ in range(3)]
         try:
+            until(lambda: 1 in seen)
             for factor, path in enumerate(paths[1:], 2):
                 engine.swap(path)
                 at_least = factor
                 assert [replica.fingerprint for replica in engine.replicas] == [
                     rowcall.load(path).fingerprint
                 ] * 3
+            until(lambda: 20 in seen)
         finally:
             stop.set()
-        assert len(set.union(*(caller.result() for caller in callers))) > 1
+        assert [caller.result() for caller in callers] == [None] * 3
 
 
 def test_accepted_work_ends_on_the_old_model_while_the_new_one_answers():

@@ -198,11 +198,14 @@ def test_a_model_with_one_answer_for_all_rows(capturing, tmp_path):
 def test_the_folder_stays_within_its_size(capturing, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(folder, "_SCAN_INTERVAL", 0)
     server, noise = capturing(Scaler(), max_bytes=100_000), np.random.default_rng(0).random((50, 5, 100))
-    requests = b"".join(post({"instances": each}, path="/v1/models/m:predict") for each in noise.tolist())
+    requests = [post({"instances": each}, path="/v1/models/m:predict") for each in noise.tolist()]
+    convert, client = server.capture._convert, server.connect()
+    # Each round is one write, as a later request might fit the room that is left.
+    server.capture._convert = lambda: len(server.capture._waiting) == 50 and convert()
     for sent in (250, 500):
-        (client := server.connect()).send(requests)
-        assert [client.read().status for _ in noise] == [200] * 50
+        assert [client.ask(request).status for request in requests] == [200] * 50
         settled(server, sent)
+    del server.capture._convert
     assert 50_000 < sum(file.stat().st_size for file in files(tmp_path)) <= 100_000
     assert caplog.text.count("has reached its size limit") == 1
     metrics, kept = server.connect().ask(get("/metrics")).body.decode(), len(stored(tmp_path))

@@ -82,6 +82,7 @@ def test_many_asyncio_callers_share_batches_and_get_their_own_rows(serve, digits
     scores = np.concatenate([result.as_numpy("output_probability") for result in results])
     np.testing.assert_allclose(scores, digits.probabilities, atol=1e-5)
     assert [r.get_response().get("id", "") for r in results] == [str(n) * (n % 2) for n in range(450)]
+    server.accepted(450)  # joined requests are counted after their replies
     stats = server.dispatcher.counters.snapshot()
     assert stats.batches < stats.requests == stats.rows == 450
 

@@ -162,7 +162,7 @@ def test_a_stream_whose_replies_are_not_read_takes_no_more_requests(serve, conne
     client.send(headers(1, STREAM) + data(1, framed(request(1, width=1000)) * 200))
     client.ping()
     answered, counters = server.repository.defaults["m"].stats.latencies, server.dispatcher.counters
-    until(lambda: client.ping() or sum(answered) == counters.snapshot().requests)
+    until(lambda: client.ping() or 16 < sum(answered) == counters.snapshot().requests)
     assert 16 < sum(answered) <= 17 + MAX_PIPELINED  # 17 replies are over 64 KiB
     client.send(frame(http2.WINDOW_UPDATE, 0, 1, (1 << 30).to_bytes(4)))
     assert (client.status(1), len(client.messages(1))) == (OK, 200)

@@ -46,6 +46,11 @@ def loads(monkeypatch):
     seen.gate.set()
 
 
+def put_damaged(path):
+    path.parent.mkdir(parents=True)
+    path.write_text("?")
+
+
 def in_memory(server):
     return sorted(slot.name for slot in server.repository.slots.values() if slot.endpoint)
 
@@ -55,9 +60,11 @@ def test_the_one_unused_longest_is_freed_and_its_figures_and_metadata_stay(serve
     client = server.connect()
     gc.disable()  # no cycle may hold a model, or the server must collect it
     try:
-        assert [factor_of(client, f"m{n}") for n in (3, 1, 4, 4, 3)] == [3, 1, 4, 4, 3]
+        for n in (3, 1, 4, 4, 3):
+            assert factor_of(client, f"m{n}") == n
+            until(lambda n=n: not server.repository.defaults[f"m{n}"].endpoint.is_busy)
         assert (loads, in_memory(server)) == (["m1", "m3", "m4", "m3"], ["m3", "m4"])
-        assert len(loads.models) == 2
+        until(lambda: len(loads.models) == 2)
     finally:
         gc.enable()
     assert client.ask(get("/v2/models/m1")).json["inputs"][0]["shape"] == [-1, 2]
@@ -117,11 +124,11 @@ def test_no_good_request_fails_while_models_come_and_go(serve, folder, loads, li
 
 def test_the_default_depends_on_what_can_load_and_not_on_what_is_in_memory(serve, folder):
     put(folder / "m3/2/model.onnx", 30)
-    put(folder / "m4/2/model.onnx", 40).write_text("?")
+    put_damaged(folder / "m4/2/model.onnx")
     server = serve([folder], max_loaded=1, watch=True)
     client = server.connect()
     assert [factor_of(client, r) for r in ("m3/versions/1", "m3", "m3/versions/1", "m4")] == [3, 30, 3, 4]
-    put(folder / "m3/3/model.onnx", 300).write_text("?")  # it is tried before it may replace one that works
+    put_damaged(folder / "m3/3/model.onnx")  # it is tried before it may replace one that works
     until(lambda: index(server).get(("m3", "3"), "?")[0] == "UNAVAILABLE")
     assert factor_of(client, "m3") == 30
     put(folder / "m3/3/model.onnx", 300)
@@ -165,7 +172,7 @@ def test_strict_readiness_waits_for_every_model_that_was_there(serve, folder, li
     assert [client.ask(get("/health")).status for client in (lax, strict)] == [200, 503]
     put(folder / "m5/1/model.onnx", 5)
     until(lambda: strict.ask(get("/health")).status == 200)
-    put(folder / "m7/1/model.onnx", 7).write_text("?")
+    put_damaged(folder / "m7/1/model.onnx")
     until(lambda: factor_of(strict, "m7") == 503)
     assert strict.ask(get("/health")).status == 200
 

@@ -139,7 +139,8 @@ def test_an_unfinished_upload_or_an_outage_changes_nothing_and_is_reported(serve
     bucket.is_down = True
     until(lambda: "cannot list s3://models/m" in server.repository.troubles.get("m", ""))
     assert b'rowcall_source_trouble{source="m"} 1' in client.ask(get("/metrics")).body
-    assert (factor_of(client, "m"), caplog.text.count("ACCESS_DENIED during List")) == (35, 1)
+    said = [text for text in caplog.messages if text.startswith("cannot list") and "ACCESS_DENIED" in text]
+    assert (factor_of(client, "m"), len(said)) == (35, 1)
     strict = configured(serve, tmp_path, (tmp_path / "rowcall.toml").read_text(), watch=True).connect()
     assert "cannot list" in predicted(strict)
     for each, tone in [(client, "warn"), (strict, "bad")]:  # the second has no version to answer with

@@ -63,7 +63,8 @@ def test_each_request_is_a_span_in_its_callers_trace(collector, tmp_path):
     (variables, exports), model = collector, save(tmp_path, times(2), "m.onnx")
     env = os.environ | variables | {"OTEL_SERVICE_NAME": "scoring"}
     message = encode_request("m", "", {"x": rows(31337)}, []).SerializeToString()
-    with command(model, "--grpc-port", 0, env=env, stderr=subprocess.PIPE) as server:
+    one_worker = "--workers", 1  # several would share a request's rows after a slow run
+    with command(model, "--grpc-port", 0, *one_worker, env=env, stderr=subprocess.PIPE) as server:
         with closing(Client(server.port)) as client, grpc.insecure_channel(server.grpc_address) as channel:
             bodies = [
                 (row(31337), "/v2/models/m/infer"),

@@ -578,7 +578,8 @@ def test_a_killed_job_is_resumed_while_its_task_lives_on(spark, connect_url, tmp
     try:
         with subprocess.Popen([*COMMAND, "predict", model, data, "-o", out, "--spark", connect_url]) as job:
             try:
-                while not (tmp_path / "stuck").exists():
+                awaited = [tmp_path / "stuck", *(out / f".part-{n:08}.done" for n in range(10))]
+                while not all(path.exists() for path in awaited):
                     assert job.poll() is None
                     time.sleep(0.05)
             finally:

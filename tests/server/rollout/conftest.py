@@ -74,5 +74,6 @@ class Site:
 def site(tmp_path, serve, monkeypatch):
     monkeypatch.setattr(repository, "POLL_INTERVAL", 0.02)
     monkeypatch.setattr(shadow, "PAUSE", 0.005)
+    monkeypatch.setattr(shadow, "_LONGEST_REST", 0.05)  # rests grow with the run time, so with a slow host
     monkeypatch.setattr(shadow, "MAX_LOAD", math.inf)  # the test's own client shares the server's process
     return Site(tmp_path, serve, monkeypatch)

@@ -29,21 +29,21 @@ def test_with_no_keys_the_highest_answers_and_nothing_is_added(site):
 
 def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site, caplog):
     site.start("default_version = 7", VERSIONS, watch=True)
-    models, stop = (
-        [e.endpoint.engine.current().model for e in site.server.repository.available()],
-        threading.Event(),
-    )
+    models = [e.endpoint.engine.current().model for e in site.server.repository.available()]
+    seen, stop = [], threading.Event()
 
     def ask(client):
-        return [factor_of(client, "m") for _ in iter(stop.is_set, True)]
+        while not stop.is_set():
+            seen.append(factor_of(client, "m"))
 
     with ThreadPoolExecutor(1) as pool:
         caller = pool.submit(ask, site.server.connect())
         try:
             assert site.client.ask(get("/v2/models/m/config")).status == 200
+            until(lambda: seen)
             for version in (10, 2):
                 site.write(f"default_version = {version}")
-                until(lambda version=version: site.answering() == version)
+                until(lambda version=version: site.answering() == seen[-1] == version)
             assert models == [e.endpoint.engine.current().model for e in site.server.repository.available()]
             site.write("default_version = 11")  # it applies once that version has come
             until(lambda: "changes nothing" in caplog.text)
@@ -52,8 +52,9 @@ def test_an_edit_rolls_forward_and_back_with_no_failed_request_and_no_load(site,
             until(lambda: site.answering() == 11)
         finally:
             stop.set()
-    assert [factor for factor, _ in groupby(caller.result())][:3] == [7, 10, 2]
-    assert set(caller.result()) <= {7, 10, 2, 11}
+    caller.result()
+    assert [factor for factor, _ in groupby(seen)][:3] == [7, 10, 2]
+    assert set(seen) <= {7, 10, 2, 11}
 
 
 def test_a_new_version_or_lost_files_do_not_move_a_pinned_default(site, caplog):

@@ -217,7 +217,7 @@ def test_a_version_that_agrees_on_enough_distinct_rows_takes_over(site):
     site.answering(value=19)
     until(lambda: site.states() == {1: "standby", 2: "default"})
     assert site.status(2)["reason"].startswith("promoted: 20 of 20 distinct rows agree")
-    assert not any(endpoint.observers for endpoint in site.server.repository.available())
+    until(lambda: not any(endpoint.observers for endpoint in site.server.repository.available()))
     assert site.restart(watch=True).answering() == 2
     site.put(0, 2)
     site.write(PROMOTE.replace("= 1", "= 0"))  # going back by an edit must last too
