@@ -78,7 +78,11 @@ def _connected(url: str) -> SparkSession:
     session = SparkSession.builder.remote(url).getOrCreate()
     patient = session.client.get_retry_policies()
     session.client.set_retry_policies([DefaultPolicy(max_retries=_CONNECT_RETRIES)])
-    log.debug("connected to Spark %s", session.version)
+    try:
+        log.debug("connected to Spark %s", session.version)
+    except Exception:
+        session.client.set_retry_policies([])  # pyspark calls the server again at exit
+        raise
     session.client.set_retry_policies(patient)
     return session
 
