@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -35,6 +36,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_optimize_store(tmp_path_factory):
     os.environ["ROWCALL_OPTIMIZE_DIR"] = str(tmp_path_factory.mktemp("optimize"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """With every library imported, a full collection would stop all threads for over half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

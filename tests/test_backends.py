@@ -77,19 +77,15 @@ def test_unloading_frees_a_model_that_was_there_at_the_start(case):
         server.repository.unload("m")
         until(lambda: model() is None or model() is case.source)
     finally:
-        gc.unfreeze()
         server.stop()
 
 
 def test_closing_a_program_frees_its_weights_without_the_collector(tmp_path):
     model = rowcall.load(program(tmp_path, 0).source)
-    try:
-        gc.freeze()
-        weights = [weakref.ref(weight) for weight in model._module.parameters()]
-        model.close()
-        assert [weight() for weight in weights] == [None] * 4
-    finally:
-        gc.unfreeze()
+    gc.freeze()
+    weights = [weakref.ref(weight) for weight in model._module.parameters()]
+    model.close()
+    assert [weight() for weight in weights] == [None] * 4
 
 
 def test_a_file_job(case, tmp_path):

@@ -328,9 +328,9 @@ def test_every_row_counts_once_when_an_executor_is_killed(spark, parquet, tmp_pa
     assert (tmp_path / "killed").exists()
 
 
-def test_the_commands(master, digits, tmp_path):
+def test_the_commands(master, connect_url, digits, tmp_path):
     (tmp_path / "m.py").write_text("def f(label):\n    return label + 1\nf.example = [1]\n")
-    result = run("evaluate", digits.path, digits.csv, "--label", "label", "--json", "--spark", master)
+    result = run("evaluate", digits.path, digits.csv, "--label", "label", "--json", "--spark", connect_url)
     assert json.loads(result.stdout)["metrics"]["accuracy"] == (digits.predicted == digits.labels).mean()
     result = run("predict", f"{tmp_path}/m.py:f", digits.csv, "-o", tmp_path / "out.csv", "--spark", master)
     assert result.returncode == 0, result.stderr
