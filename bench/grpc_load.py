@@ -36,7 +36,7 @@ def frame(kind, flags, stream, payload=b""):
 class Channel:
     def __init__(self, connection, streams, messages, answers):
         self.socket, self.messages, self.answers = connection, messages, answers
-        self.stream, self.asked, self.unparsed = -1, {}, b""
+        self.stream, self.asked, self.unparsed, self.under_way = -1, {}, b"", streams
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         window = frame(WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4))
         greeting = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0) + window
@@ -48,8 +48,8 @@ class Channel:
         headers = frame(HEADERS, END_HEADERS, stream, INDEXED if stream > 1 else SPELLED)
         return headers + frame(DATA, END_STREAM, stream, message)
 
-    def read(self):
-        """Each call that has ended is replaced with a new one."""
+    def read(self, again=True):
+        """With `again`, each call that has ended is replaced with a new one."""
         if not (data := self.socket.recv(1 << 16)):
             raise ConnectionError("the server closed a connection")
         data, start, out = self.unparsed + data, 0, []
@@ -61,7 +61,8 @@ class Channel:
             if kind == HEADERS and flags & END_STREAM:
                 if stream in self.asked:
                     raise RuntimeError(f"a call failed: {data[start:stop]}")
-                out.append(self.request())
+                self.under_way -= not again
+                out.append(self.request() if again else b"")
             elif kind == DATA and word >> 8:
                 self.answers.append((self.asked.pop(stream), data[start:stop]))
             elif kind in (SETTINGS, PING) and not flags & ACK:
@@ -88,4 +89,9 @@ def run(port, messages, connections, streams, seconds):
             while (elapsed := time.monotonic() - began) < span:
                 for descriptor, _ in poller.poll(0.1):
                     channels[descriptor].read()
-    return (len(answers) - before) / elapsed, answers
+        rate = (len(answers) - before) / elapsed
+        for channel in channels.values():  # Triton may crash if a connection closes with calls under way
+            channel.socket.settimeout(30)
+            while channel.under_way:
+                channel.read(again=False)
+    return rate, answers
