@@ -19,7 +19,8 @@ class Memo(dict[K, V]):
 
     def first(self, key: K, value: V) -> V:
         """The value that came first for the key, also if two threads bring one at once."""
-        self._make_room()
+        if key not in self:
+            self._make_room()
         return self.setdefault(key, value)
 
     def _make_room(self) -> None:
