@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 
 from rowcall.backends.unseen import Speller
 from rowcall.errors import ModelError, RowcallError, needs_extra
+from rowcall.models.registry import instance
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
+from rowcall.tensors.signature import column_names
 
 Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training. Other columns have none
 
@@ -87,3 +89,10 @@ def _read_again(kind: type[Booster], data: bytes, name: str, given: Categories, 
             "install the same version"
         )
     return booster
+
+
+def categories_of(example: Any) -> Categories:
+    """Of each column of a pandas frame. Any other column has none."""
+    kinds: Any = {str(name): getattr(example[name], "dtype", None) for name in column_names(example) or ()}
+    is_category = instance("pandas", "CategoricalDtype")
+    return {name: kind.categories.tolist() if is_category(kind) else [] for name, kind in kinds.items()}

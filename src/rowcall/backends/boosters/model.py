@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowcall import host
-from rowcall.backends.boosters.booster import Booster, Categories, cause_of
+from rowcall.backends.boosters.booster import Booster, categories_of, cause_of
 from rowcall.backends.boosters.libraries import LIBRARIES, booster_of
 from rowcall.backends.fingerprint_texts import features_text, signature_text
 from rowcall.backends.kinds import TabularModel
@@ -25,7 +25,6 @@ from rowcall.models.verdict import Verdict
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed, row_count, take_rows
 from rowcall.tensors.categorical import Categorical
 from rowcall.tensors.column import Column, booleans_as_digits
-from rowcall.tensors.signature import column_names
 from rowcall.tensors.spec import specs_of
 
 _MOST_WORKERS = 8  # each needs the GIL between runs
@@ -37,7 +36,7 @@ def default_workers() -> int:
 
 
 def load(source: Any, config: ModelConfig, pickled_in: ModelFiles | None = None) -> Model:
-    categories, files = _categories_of(config.example), pickled_in
+    categories, files = categories_of(config.example), pickled_in
     if isinstance(source, Path):
         if (library := library_of(source)) is None:
             raise ModelError(f"{source} changed while it was loaded")
@@ -173,8 +172,3 @@ def _spec(feature: Column, booster: Booster) -> TensorSpec:
 
 def _sample(feature: Column, spec: TensorSpec) -> tuple[str, Array]:
     return spec.name, spec.check(list(feature.categories[:1]) or ["a" if spec.is_string else 1.0])
-
-
-def _categories_of(example: Any) -> Categories:
-    kinds = {str(name): getattr(example[name], "dtype", None) for name in column_names(example) or ()}
-    return {name: getattr(kind, "categories", np.empty(0)).tolist() for name, kind in kinds.items()}

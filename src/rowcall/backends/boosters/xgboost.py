@@ -10,7 +10,7 @@ import numpy as np
 from rowcall.backends.boosters import ubjson
 from rowcall.backends.boosters.booster import Booster, Categories
 from rowcall.backends.boosters.tree_checks import check_xgboost
-from rowcall.errors import ModelError
+from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import OLD_XGBOOST
 from rowcall.tensors import Array, Tensors
 from rowcall.tensors.column import Column
@@ -98,7 +98,11 @@ class XGBoost(Booster):
                     return Column(name, "category", tuple(map(bytes.decode, raw)))
             return Column(name, "unknown")
         if raw and (len(own) != len(raw) or not "".join(map(str, own)).encode().startswith(b"".join(raw))):
-            return Column(name, "unknown")
+            raise InvalidInput(
+                f"the categories of {name!r} in ",
+                Option("example"),
+                " are not those of training, in their order",
+            )
         return Column(name, "category", tuple(own))
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:

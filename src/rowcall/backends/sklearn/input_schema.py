@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from rowcall.backends.boosters.libraries import kind_of
+from rowcall.backends.boosters.booster import categories_of
+from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.columns import (
     NUMBER,
     UNKNOWN,
@@ -66,9 +67,11 @@ def schema_of(estimator: Any, inputs: Sequence[TensorSpec] | None, example: Any)
         # Unused columns stay in the matrix, so that the used ones keep their places.
         inferred = [NUMBER if column == UNUSED else column for column in inferred]
 
-    for name, column in zip(names, inferred, strict=True):
-        if column.needs_categories and name in (column_names(example) or ()):  # no signature has them
-            given[name] = example[name]
+    needed = [name for name, column in zip(names, inferred, strict=True) if column.needs_categories]
+    if lists := {name: own for name, own in categories_of(example).items() if name in needed}:
+        given |= {name: example[name] for name in lists}  # no signature has them
+        if kind_of(last := steps_of(estimator)[-1]):
+            booster_of(last, lists)  # it refuses those that differ from what it stores of them
 
     declared = inputs is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
