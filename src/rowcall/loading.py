@@ -57,7 +57,7 @@ def load(model: object, **options: Any) -> Model:
     `outputs` are the outputs to keep; a graph's inner tensors may be named. `device` is "cpu", "cuda",
     "cuda:1" or a list; without it a model runs on the CPU, or where its plan or its weights already put it.
     `independence` overrides the check of whether rows may be batched. A callable needs a `signature`, or an
-    `example` of real rows. Any model is tried on its `example`, if it has one. `place` moves the stages of a
+    `example`: real rows, or their file. Any model is tried on its `example`. `place` moves the stages of a
     split model, `pooling` and `normalize` are for embeddings, and `api_key` and `timeout` for other hosts.
     The options that start with `image_` say how a network of pixels is to take image files.
     With `truncate=True`, a text classifier cuts a text that is too long for it, and does not refuse it.
@@ -78,8 +78,8 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if backend.delegates:
         return backend.load(source, partial(open_model, config=config))
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
-    if isinstance(config.example, Path):
-        config = replace(config, example=read_example(config.example))
+    if isinstance(config.example, str | Path):
+        config = replace(config, example=read_example(Path(config.example)))
     # Files or texts are an example for the raw method. They show nothing of a network's tensors.
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)
     loaded = backend.load(source, replace(config, example=None) if for_raw else config)

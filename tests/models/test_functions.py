@@ -86,3 +86,9 @@ def test_python_code_is_loaded_by_name(tmp_path):
 def test_a_wrong_call_of_load(model, options, message):
     with pytest.raises(InvalidInput, match=message):
         rowcall.load(model, **options)
+
+
+def test_an_example_may_be_named_by_a_string(tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.ones((2, 3), np.float32))
+    (spec,) = rowcall.load(lambda x: x.sum(1), example=str(path)).signature.inputs
+    assert (spec.dtype, spec.shape) == (np.float32, (None, 3))
