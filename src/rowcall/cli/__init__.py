@@ -12,7 +12,7 @@ from rowcall.cli.compare import compare
 from rowcall.cli.evaluate import evaluate
 from rowcall.cli.groups import flattened
 from rowcall.cli.inspect import inspect
-from rowcall.cli.logs import log, log_as_text
+from rowcall.cli.logs import log, log_as_text, log_warnings_once
 from rowcall.cli.optimize import optimize
 from rowcall.cli.predict import predict
 from rowcall.cli.serve import ServeCommand, serve
@@ -46,6 +46,7 @@ def _root(
 def main() -> None:
     gc.freeze()  # the modules stay, so the collector need not scan them while more load, or at exit
     log_as_text()
+    log_warnings_once(messages=True)
     try:
         with checked_stdout():
             app(prog_name="rowcall")

@@ -50,13 +50,13 @@ def log_as_json() -> None:
         handler.setFormatter(_JsonLines())
 
 
-def log_warnings_without_messages() -> None:
-    """A library's warning may quote the values that it was given. Each kind and place is logged once."""
+def log_warnings_once(*, messages: bool) -> None:
+    """Each kind and place of a library's warnings. Their `messages` may quote the values of rows."""
     seen: set[tuple[type, str, int]] = set()
 
     def show(message: object, category: type, filename: str, lineno: int, *_: object, **__: object) -> None:
         if (category, filename, lineno) not in seen:
             seen.add((category, filename, lineno))
-            log.warning("%s at %s:%d", category.__name__, filename, lineno)
+            log.warning("%s at %s:%d%s", category.__name__, filename, lineno, f": {message}" * messages)
 
     warnings.showwarning = show

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from rowcall.cli.groups import ConfigFlags
 from rowcall.cli.inspect import lines_of
-from rowcall.cli.logs import log, log_as_json, log_through, log_warnings_without_messages
+from rowcall.cli.logs import log, log_as_json, log_through, log_warnings_once
 from rowcall.cli.options import MODEL_HELP
 from rowcall.errors import InvalidInput, Option
 from rowcall.models.config import CacheOptions, EngineOptions, LoadOptions, ModelConfig, checked
@@ -179,7 +179,7 @@ def serve(
             stack.callback(captured.close)
         os.environ.setdefault("PYTHONWARNINGS", "ignore")  # for worker processes, which share the log
         repository.start(watch=watch, strict_readiness=strict_readiness)
-        log_warnings_without_messages()
+        log_warnings_once(messages=False)
         server_config = app.ServerConfig(
             host=host,
             port=port,
