@@ -98,6 +98,14 @@ class UnsuitedOption(InvalidInput):
         self.option = option
 
 
+class BadCategory(InvalidInput):
+    """The model refuses a value of the input named `column`, in any row that holds it."""
+
+    def __init__(self, *parts: object, column: str | None = None) -> None:
+        super().__init__(*parts)
+        self.column = column
+
+
 class BadData(InvalidInput):
     """The data's fault: the call was right, but a row is bad or a file cannot be read."""
 

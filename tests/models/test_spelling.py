@@ -1,5 +1,7 @@
 """A known category in another spelling is refused, and not scored as a new one."""
 
+import re
+
 import catboost
 import joblib
 import lightgbm
@@ -12,6 +14,8 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 import rowcall
 from rowcall import InvalidInput
+from rowcall.engine.job_engine import JobEngine
+from tests.jobs.harness import command
 
 PLANS = pd.DataFrame({"plan": ["free", "pro", "007"] * 20})
 AMOUNTS = np.arange(60.0) % 3
@@ -76,3 +80,33 @@ def test_an_onnx_graphs_encoders(ordinal, tmp_path):
         with pytest.raises(InvalidInput, match=r"'plan'.*'pro'.*'PRO'"):
             engine.predict(misspelt := {"plan": [["PRO"]], "land": [["de"]]})
         assert [*other.predict(misspelt).values()] == [unseen]
+
+
+SHOPS = pd.DataFrame({"plan": ["free", "pro", "007"] * 20, "shop": ["a", "b"] * 30})
+
+
+@pytest.mark.parametrize("options", [{}, {"processes": True}], ids=["threads", "processes"])
+@pytest.mark.parametrize("unknown", ["ignore", "error"])
+def test_a_job_runs_one_row_for_all_that_share_a_refused_category(unknown, options, monkeypatch):
+    fitted = make_pipeline(OneHotEncoder(handle_unknown=unknown), Ridge()).fit(SHOPS, AMOUNTS)
+    random, model = np.random.default_rng(0), rowcall.load(fitted)
+    values = {"plan": ["free", "pro", "007", "PRO", "7", "new"], "shop": ["a", "b", "a", "B"]}
+    rows = pd.DataFrame({name: random.choice(each, 3000) for name, each in values.items()})
+    bad = rows.isin(["PRO", "7", "B", *["new"] * (unknown == "error")])
+    submit, requests = JobEngine.submit, []
+    monkeypatch.setattr(JobEngine, "submit", lambda *a: requests.append(a) or submit(*a))
+    got, good = rowcall.predict(model, rows, on_error="keep", **options), ~bad.any(axis=1)
+    assert got["error"].isna().tolist() == good.tolist()
+    np.testing.assert_allclose(got["prediction"][good], fitted.predict(rows[good]), atol=1e-12)
+    for number in np.flatnonzero(~good):  # a row with two bad values may name either
+        named = re.search(rf"row {number + 1}: input '(\w+)'.*(?:not|got) '(\w+)'", got["error"][number])
+        assert bad[named[1]][number] and rows[named[1]][number] == named[2]
+    assert len(requests) < 200
+
+
+def test_a_job_shows_a_librarys_warning_once(tmp_path):
+    encoder = OneHotEncoder(handle_unknown="ignore", drop="first")
+    joblib.dump(make_pipeline(encoder, Ridge()).fit(PLANS, AMOUNTS), model := tmp_path / "m.joblib")
+    pd.DataFrame({"plan": ["new"] * 200_000}).to_parquet(data := tmp_path / "in.parquet")
+    done = command("predict", model, data, "-o", tmp_path / "out.parquet", "--optimize", "off")
+    assert done.stderr.count("Found unknown categories") == 1

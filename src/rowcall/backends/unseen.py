@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowcall.errors import InvalidInput, Option
+from rowcall.errors import BadCategory, Option
 from rowcall.models.traits import counting
 from rowcall.tensors import Tensors
 from rowcall.tensors.casting import is_missing
@@ -95,11 +95,12 @@ class UnseenCategories:
                 raise _misspelt(name, value, right)
 
 
-def _misspelt(name: str, value: str, right: str) -> InvalidInput:
-    return InvalidInput(
+def _misspelt(name: str, value: str, right: str) -> BadCategory:
+    return BadCategory(
         f"input {name!r}: the model knows the category {right!r:.80}, but not {value!r:.80}. Spell it as in "
         "training or, if it is another category, load the model with ",
         Option("check_spelling", False),
+        column=name,
     )
 
 

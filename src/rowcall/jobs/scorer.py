@@ -14,7 +14,7 @@ from rowcall.data.batch import BATCH_BYTES, Batch
 from rowcall.data.columns.mapping import Feed, InputGroup
 from rowcall.data.columns.to_numpy import positions
 from rowcall.engine.job_engine import JobEngine
-from rowcall.errors import BadData, InvalidInput, ModelError, Option, RowcallError
+from rowcall.errors import BadCategory, BadData, InvalidInput, ModelError, Option, RowcallError
 from rowcall.jobs.row_signature import RowSignature
 from rowcall.models.model import title_of, verdict_of
 from rowcall.tensors import Array, Rows, Tensors, join_rows, size_in_bytes, take_rows
@@ -63,11 +63,13 @@ class Scored:
         )
 
 
+_Answered = tuple[Array, Tensors]  # places in a group, and their outputs
+
+
 class _Request(NamedTuple):
     group: InputGroup
     checked: Rows | None  # all the group's rows, unless each must run alone
-    start: int
-    stop: int
+    places: Array  # of its rows in the group, ascending
     future: Future[Tensors]
 
 
@@ -91,6 +93,9 @@ class Scorer:
         self._explains = bool(self.model.traits.scale)
         #: It leaves out the outputs of an explanation, so that they are not taken for scores.
         self.signature = unexplained(self._rows.signature) if self._explains else self._rows.signature
+        # Inputs that reach the model unchanged. A wrapper that may change them takes no `Categorical`.
+        unchanged = self.model.signature.inputs if self.model.traits.takes_categorical else ()
+        self._columns = {spec.name for spec in unchanged if spec.shape == (None,)}
         #: How many rows the next batch should have at most.
         self.limit = _FIRST_CHEAP_ROWS if verdict_of(self.model).by_construction else _FIRST_ROWS
         self._began: float | None = None
@@ -122,7 +127,8 @@ class Scorer:
         for group in feed.groups:
             count, checked = len(group.rows), self._engine.batchable(group.inputs)
             step = 1 if checked is None else count
-            requests.append([self._submit(group, checked, row, row + step) for row in range(0, count, step)])
+            parts = positions(count).reshape(-1, step)
+            requests.append([self._submit(group, checked, places) for places in parts])
         return PendingBatch(batch, feed, requests)
 
     def finish(self, pending: PendingBatch) -> Scored:
@@ -131,9 +137,14 @@ class Scorer:
         groups: list[ScoredGroup] = []
         try:
             for group, requests in zip(pending.feed.groups, pending.requests, strict=True):
-                groups += _join_by_shape(group, self._outputs(requests, batch, errors))
+                groups += _join_by_shape(group, self._outputs(requests, errors))
         finally:
             _cancel(pending)
+        for row in errors.keys() - pending.feed.errors.keys():
+            error = errors[row]
+            kind = ModelError if isinstance(error, ModelError) else BadData
+            errors[row] = kind(f"{batch.where(row)}: ", error)
+            errors[row].__cause__ = error.__cause__
         if errors and not self._keeps:
             first = errors[min(errors)]
             *parts, last = first.parts
@@ -144,38 +155,55 @@ class Scorer:
         fed = pending.feed.groups if self._explains else ()
         return Scored(batch, groups, {row: str(errors[row]) for row in sorted(errors)}, fed=fed)
 
-    def _submit(self, group: InputGroup, checked: Rows | None, start: int, stop: int) -> _Request:
-        rows = slice(start, stop)
+    def _submit(self, group: InputGroup, checked: Rows | None, places: Array) -> _Request:
+        start, stop = int(places[0]), int(places[-1]) + 1
+        rows = slice(start, stop) if stop - start == len(places) else places
         inputs = checked.take(rows) if checked else self._rows.request(plain(take_rows(group.inputs, rows)))
-        return _Request(group, checked, start, stop, self._engine.submit(inputs))
+        return _Request(group, checked, places, self._engine.submit(inputs))
 
-    def _outputs(
-        self, requests: list[_Request], batch: Batch, errors: dict[int, RowcallError]
-    ) -> Iterator[tuple[Array, Tensors]]:
-        """Positions in the group with their outputs. A failed request is bisected to find its bad rows."""
-        for group, checked, start, stop, future in requests:
-            row = int(group.rows[start])
+    def _outputs(self, requests: list[_Request], errors: dict[int, RowcallError]) -> Iterator[_Answered]:
+        """A failed request is bisected to find its bad rows, which join `errors`."""
+        for request in requests:
+            row = int(request.group.rows[request.places[0]])
             if errors and not self._keeps and min(errors) < row:
-                future.cancel()  # an earlier row stops the job
+                request.future.cancel()  # an earlier row stops the job
                 continue
             try:
-                outputs = future.result()
+                outputs = request.future.result()
             except RowsCoupled:  # no row's fault
                 raise
             except (InvalidInput, ModelError) as error:
-                if stop - start > 1:
-                    middle = (start + stop) // 2
-                    halves = [
-                        self._submit(group, checked, start, middle),
-                        self._submit(group, checked, middle, stop),
-                    ]
-                    yield from self._outputs(halves, batch, errors)
+                if len(request.places) == 1:
+                    errors[row] = error
+                elif self._keeps and isinstance(error, BadCategory) and error.column in self._columns:
+                    yield from self._by_category(request, error.column, errors)
                 else:
-                    kind = ModelError if isinstance(error, ModelError) else BadData
-                    errors[row] = kind(f"{batch.where(row)}: ", error)
-                    errors[row].__cause__ = error.__cause__
+                    yield from self._in_halves(request, request.places, errors)
             else:
-                yield positions(stop)[start:], self._rows.answer(outputs, stop - start)
+                yield request.places, self._rows.answer(outputs, len(request.places))
+
+    def _in_halves(
+        self, failed: _Request, places: Array, errors: dict[int, RowcallError]
+    ) -> Iterator[_Answered]:
+        halves = (half for half in np.split(places, [len(places) // 2]) if len(half))
+        return self._outputs([self._submit(failed.group, failed.checked, half) for half in halves], errors)
+
+    def _by_category(
+        self, failed: _Request, column: str, errors: dict[int, RowcallError]
+    ) -> Iterator[_Answered]:
+        """Runs one row for each value of the column first. Rows that share a refused value need no run."""
+        places, rows, firsts = failed.places, failed.group.rows, dict[object, int]()
+        values = failed.group.inputs[column][places].tolist()
+        first_alike = np.array(list(map(firsts.setdefault, values, places.tolist())))
+        yield from self._in_halves(failed, places[first_alike == places], errors)
+        left = first_alike != places
+        tried = ((place, errors.get(rows[place])) for place in firsts.values())
+        refused = {place: e for place, e in tried if isinstance(e, BadCategory) and e.column == column}
+        alike = left & np.isin(first_alike, list(refused))
+        errors.update(
+            zip(rows[places[alike]].tolist(), map(refused.__getitem__, first_alike[alike]), strict=True)
+        )
+        yield from self._in_halves(failed, places[left & ~alike], errors)
 
     def _adjust_limit(self, pending: PendingBatch, groups: list[ScoredGroup]) -> None:
         """Limit the batch size for a slow model or wide outputs. A reader knows only the input's size."""
@@ -206,7 +234,7 @@ def _cancel(pending: PendingBatch) -> None:
             request.future.cancel()
 
 
-def _join_by_shape(group: InputGroup, parts: Iterable[tuple[Array, Tensors]]) -> Iterator[ScoredGroup]:
+def _join_by_shape(group: InputGroup, parts: Iterable[_Answered]) -> Iterator[ScoredGroup]:
     by_shape = defaultdict(list)
     for places, outputs in parts:
         by_shape[tuple(array.shape[1:] for array in outputs.values())].append((places, outputs))
@@ -214,6 +242,8 @@ def _join_by_shape(group: InputGroup, parts: Iterable[tuple[Array, Tensors]]) ->
         places, outputs = alike[0]
         if len(alike) > 1:
             places, outputs = np.concatenate([p for p, _ in alike]), join_rows([o for _, o in alike])
+            order = places.argsort(kind="stable")
+            places, outputs = places[order], take_rows(outputs, order)
         own = slice(None) if len(places) == len(group.rows) else places
         labels, by = (None if column is None else column[own] for column in (group.labels, group.by))
         yield ScoredGroup(group.rows[own], outputs, labels, by)

@@ -11,7 +11,7 @@ from rowcall.backends.fingerprint_texts import table_text
 from rowcall.backends.frames import data_frame
 from rowcall.backends.sklearn.columns import NUMBER, Inferred
 from rowcall.backends.sklearn.input_schema import InputSchema, is_table
-from rowcall.errors import InvalidInput
+from rowcall.errors import BadCategory
 from rowcall.tensors import Array, Signature, Tensors, TensorSpec, listed
 from rowcall.tensors.casting import is_missing
 from rowcall.tensors.column import SMALL_FLOATS, Column
@@ -97,7 +97,9 @@ class InputTable:
                     some = listed(sorted(known, key=str)[:_MOST_LISTED]) + ", ..." * (
                         len(known) > _MOST_LISTED
                     )
-                    raise InvalidInput(f"input {what}: expected one of {some}, got {new[0]!r:.80}")
+                    raise BadCategory(
+                        f"input {what}: expected one of {some}, got {new[0]!r:.80}", column=name
+                    )
 
     def rows_of(self, example: Any) -> Tensors:
         """The example as checked inputs. It may hold other columns too."""
