@@ -16,7 +16,9 @@ import pandas as pd
 import polars as pl
 import pytest
 import xgboost
-from sklearn.compose import make_column_transformer
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer, make_column_transformer
+from sklearn.ensemble import VotingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -237,10 +239,18 @@ def test_xgboost_categories_that_the_file_lacks_come_from_an_example(tmp_path):
     with pytest.raises(InvalidInput, match="categories of 'island':"):
         rowcall.load(tmp_path / "old.json", example=few)
     reordered = foreign.astype({"island": str}).astype({"island": "category"})
-    for source in (native(fitted), fitted, make_pipeline(fitted)):
-        if source is native(fitted) or document["version"] < [3, 4]:
-            with pytest.raises(InvalidInput, match="'island' in example= are not those of training"):
-                rowcall.load(source, example=reordered)
+    renamed = ColumnTransformer([], remainder="passthrough").set_output(transform="pandas")
+    around = make_pipeline(renamed, clone(fitted)), VotingRegressor([("one", fitted), ("two", fitted)])
+    wrappers = [fitted, *(each.fit(foreign, AMOUNT) for each in around)] * (document["version"] < [3, 4])
+    for source in (native(fitted), *wrappers):
+        with pytest.raises(InvalidInput, match="'island' in example= are not those of training"):
+            rowcall.load(source, example=reordered)
+        with pytest.raises(InvalidInput, match="not those of training"):
+            rowcall.load(source, example=dict(reordered))
+    for source in wrappers:
+        check(answers(source, foreign.astype({"island": str}), example=foreign[:2]), source, foreign, VALUE)
+        with pytest.raises(InvalidInput, match="a pandas frame"):
+            rowcall.load(source, example=pl.from_pandas(foreign[:2]))
 
 
 @pytest.mark.parametrize("kind", [pl.Categorical, pl.Enum(list(X["island"].cat.categories))])

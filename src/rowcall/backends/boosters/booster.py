@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from rowcall.backends.unseen import Speller
@@ -13,6 +13,8 @@ from rowcall.tensors.column import Column
 from rowcall.tensors.signature import column_names
 
 Categories = Mapping[str, Sequence[Any]]  # by column, in the order of training. Other columns have none
+#: Gets a column's name and an example's categories for it, and raises if they do not fit.
+CategoryCheck = Callable[[str, Sequence[Any]], None]
 
 
 class Booster(ABC):
@@ -65,6 +67,10 @@ class Booster(ABC):
         """For a feature whose categories it cannot list."""
         return None
 
+    def category_check(self, name: str) -> CategoryCheck | None:
+        """For an "unknown" feature, if it can tell that some categories are not its own."""
+        return None
+
     def own_table(self, inputs: Tensors) -> Any:
         """The inputs in a form that the library takes faster than a matrix, if there is one."""
         return None
@@ -92,7 +98,8 @@ def _read_again(kind: type[Booster], data: bytes, name: str, given: Categories, 
 
 
 def categories_of(example: Any) -> Categories:
-    """Of each column of a pandas frame. Any other column has none."""
-    kinds: Any = {str(name): getattr(example[name], "dtype", None) for name in column_names(example) or ()}
+    """Those of each column, if it is a pandas series of categories."""
+    names = example if isinstance(example, Mapping) else column_names(example) or ()
+    kinds: Any = {str(name): getattr(example[name], "dtype", None) for name in names}
     is_category = instance("pandas", "CategoricalDtype")
     return {name: kind.categories.tolist() if is_category(kind) else [] for name, kind in kinds.items()}

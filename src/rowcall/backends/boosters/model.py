@@ -62,7 +62,7 @@ class BoosterModel(TabularModel):
                 f"{booster.name} does not tell the categories of {listed(unknown)}: "
                 f"{booster.unknown_because}. Load it with ",
                 Option("example"),
-                ", a data frame whose category columns have the categories of training, in their order",
+                ", a pandas frame whose category columns have the categories of training, in their order",
             )
         self._packed = not booster.named and all(feature.kind == "number" for feature in features)
         inputs = [_spec(feature, booster) for feature in features]

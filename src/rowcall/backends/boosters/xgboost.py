@@ -1,14 +1,15 @@
 """XGBoost's boosters."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rowcall.backends.boosters import ubjson
-from rowcall.backends.boosters.booster import Booster, Categories
+from rowcall.backends.boosters.booster import Booster, Categories, CategoryCheck
 from rowcall.backends.boosters.tree_checks import check_xgboost
 from rowcall.errors import InvalidInput, ModelError, Option
 from rowcall.models.booster_files import OLD_XGBOOST
@@ -63,6 +64,7 @@ class XGBoost(Booster):
         outer = document["learner"]["gradient_booster"]
         trees = outer.get("gbtree", outer)["model"].get("trees", ())
         quantities = _split_as_quantities(trees)
+        self._damaged: dict[str, list[bytes]] = {}  # what is stored of the categories that it cannot tell
         self.features = [
             self._category(name, column, given)
             if kind == "c"
@@ -93,17 +95,16 @@ class XGBoost(Booster):
         if raw and all(map(bytes.isascii, raw)):
             return Column(name, "category", tuple(map(bytes.decode, raw)))
         if not (own := given.get(name)):
+            self._damaged[name] = raw
             with suppress(UnicodeDecodeError):  # an older model that was saved again
                 if raw and self._stores_utf8:
                     return Column(name, "category", tuple(map(bytes.decode, raw)))
             return Column(name, "unknown")
-        if raw and (len(own) != len(raw) or not "".join(map(str, own)).encode().startswith(b"".join(raw))):
-            raise InvalidInput(
-                f"the categories of {name!r} in ",
-                Option("example"),
-                " are not those of training, in their order",
-            )
+        _check_categories(raw, name, own)
         return Column(name, "category", tuple(own))
+
+    def category_check(self, name: str) -> CategoryCheck:
+        return partial(_check_categories, self._damaged.get(name, []))
 
     def predict(self, matrix: Array, wanted: Collection[str] | None) -> Tensors:
         margin = self._classifies and self.objective == "multi:softmax"  # its own output is only the class
@@ -132,6 +133,18 @@ class XGBoost(Booster):
             return {"label": labels}
         both = np.stack([1 - values, values], axis=1) if values.ndim == 1 else values
         return {"label": labels, "probabilities": both}
+
+
+def _check_categories(stored: list[bytes], name: str, given: Sequence[Any]) -> None:
+    """The stored pieces have the categories' lengths, and join to the start of their text."""
+    texts = list(map(str, given))
+    lengths = [len(text) for text in texts], [len(text.encode()) for text in texts]
+    if stored and not (
+        list(map(len, stored)) in lengths and "".join(texts).encode().startswith(b"".join(stored))
+    ):
+        raise InvalidInput(
+            f"the categories of {name!r} in ", Option("example"), " are not those of training, in their order"
+        )
 
 
 def _split_as_quantities(trees: Any) -> set[int]:

@@ -17,7 +17,7 @@ from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer
 from sklearn.utils._set_output import _get_output_config
 
-from rowcall.backends.boosters.booster import Booster
+from rowcall.backends.boosters.booster import Booster, CategoryCheck
 from rowcall.backends.boosters.libraries import booster_of, kind_of
 from rowcall.backends.sklearn.files import is_library_code
 from rowcall.backends.unseen import Speller
@@ -43,6 +43,7 @@ class Inferred(Column):
     example_decides: bool = False  # a booster takes it in several types
     is_dropped: bool = False  # it is an input only because a signature names it
     needs_categories: bool = field(default=False, compare=False)  # only a categorical example fits it
+    category_check: CategoryCheck | None = field(default=None, compare=False)
     dtype: Any = None  # its tensor's, once that is chosen
 
     @property
@@ -71,7 +72,7 @@ EXPOSED = Inferred(kind="unknown", reaches_user_code=True, is_computed_on=True)
 _IN_THE_TYPE_OF_TRAINING = ("scale_", "center_", "lambdas_", "components_")
 _TRUE_OF_ANY_USE = (
     *("is_float32", "is_computed_on", "is_integer", "is_quantity"),
-    *("refuses_unseen", "reaches_user_code", "unseen_is_missing"),
+    *("refuses_unseen", "reaches_user_code", "unseen_is_missing", "category_check"),
 )
 
 
@@ -226,7 +227,8 @@ def _of_feature(feature: Column, booster: Booster) -> Inferred:
         )
     if feature.kind == "number":
         return replace(NUMBER, example_decides=booster.named, is_quantity=feature.is_quantity)
-    return replace(UNKNOWN, needs_categories=booster.library == "xgboost")  # LightGBM refuses plain values
+    needs = booster.library == "xgboost"  # LightGBM refuses plain values
+    return replace(UNKNOWN, needs_categories=needs, category_check=booster.category_check(feature.name))
 
 
 def _were_float32(values: Iterable[Any]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rowcall.backends.boosters.booster import categories_of
-from rowcall.backends.boosters.libraries import booster_of, kind_of
+from rowcall.backends.boosters.libraries import kind_of
 from rowcall.backends.sklearn.columns import (
     NUMBER,
     UNKNOWN,
@@ -67,11 +67,12 @@ def schema_of(estimator: Any, inputs: Sequence[TensorSpec] | None, example: Any)
         # Unused columns stay in the matrix, so that the used ones keep their places.
         inferred = [NUMBER if column == UNUSED else column for column in inferred]
 
-    needed = [name for name, column in zip(names, inferred, strict=True) if column.needs_categories]
-    if lists := {name: own for name, own in categories_of(example).items() if name in needed}:
-        given |= {name: example[name] for name in lists}  # no signature has them
-        if kind_of(last := steps_of(estimator)[-1]):
-            booster_of(last, lists)  # it refuses those that differ from what it stores of them
+    categories = categories_of(example)
+    for name, column in zip(names, inferred, strict=True):
+        if categories.get(name) and column.category_check:
+            column.category_check(name, categories[name])
+        if categories.get(name) and column.needs_categories and is_table(example):  # no signature has them
+            given[name] = example[name]
 
     declared = inputs is not None
     if declared and matrix and form == "frame":  # it would take a data frame's columns in any order
@@ -137,7 +138,7 @@ def _typed(name: str, inferred: Inferred, given: Any, declared: bool) -> Inferre
         raise InvalidInput(
             f"the estimator does not tell the categories of {name!r}: load it with ",
             Option("example"),
-            ", a data frame whose category columns have the categories of training, in their order",
+            ", a pandas frame whose category columns have the categories of training, in their order",
         )
     if given is not None and (inferred.kind in ("unknown", "unused") or inferred.example_decides):
         uses = {name: getattr(inferred, name) for name in ("feeds_vectorizer", "is_computed_on", "speller")}
