@@ -14,7 +14,7 @@ from rowcall.backends.builtin import ONNX, as_source, backend_for
 from rowcall.backends.other_kinds import other_kind
 from rowcall.errors import InvalidInput, ModelError
 from rowcall.models.config import SEARCHED, LoadOptions, ModelConfig
-from rowcall.models.example_file import read_example
+from rowcall.models.example_file import is_example_file, read_example
 from rowcall.models.keywords import takes_keywords
 from rowcall.models.model import Model, method_taking, try_example
 from rowcall.models.names import PLAN
@@ -78,7 +78,7 @@ def open_model(model: object, config: ModelConfig, *, may_run_code: bool = True)
     if backend.delegates:
         return backend.load(source, partial(open_model, config=config))
     config.allow(source if named or isinstance(source, Model) else backend.name, backend.options)
-    if isinstance(config.example, str | Path):
+    if is_example_file(config.example):
         config = replace(config, example=read_example(Path(config.example)))
     # Files or texts are an example for the raw method. They show nothing of a network's tensors.
     for_raw = (config.image_options or "example" not in backend.options) and holds_strings(config.example)

@@ -92,3 +92,5 @@ def test_an_example_may_be_named_by_a_string(tmp_path):
     np.save(path := tmp_path / "rows.npy", np.ones((2, 3), np.float32))
     (spec,) = rowcall.load(lambda x: x.sum(1), example=str(path)).signature.inputs
     assert (spec.dtype, spec.shape) == (np.float32, (None, 3))
+    (text,) = rowcall.load(lambda text: np.array([len(str(text))]), example="a fine film").signature.inputs
+    assert (text.is_string, text.shape) == (True, ())
