@@ -61,8 +61,10 @@ class Channel:
             if kind == HEADERS and flags & END_STREAM:
                 if stream in self.asked:
                     raise RuntimeError(f"a call failed: {data[start:stop]}")
-                self.under_way -= not again
-                out.append(self.request() if again else b"")
+                if again:
+                    out.append(self.request())
+                else:
+                    self.under_way -= 1
             elif kind == DATA and word >> 8:
                 self.answers.append((self.asked.pop(stream), data[start:stop]))
             elif kind in (SETTINGS, PING) and not flags & ACK:
